@@ -1,0 +1,131 @@
+//! The bodies of the answers, for the server and the commands alike.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    engine::Feature,
+    event::{CallId, CallSource, Mount, Operation, Process, Syscall, TableSource, Text},
+    table::{Entry, Table, mountinfo},
+};
+
+/// Where in the stream an answer from the table belongs. Both are unset without a daemon.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Position {
+    pub seq: u64,
+    /// A resync is due, so the answer may be wrong.
+    pub stale: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub node: String,
+    pub instance: String,
+    pub pid: u32,
+    pub mnt_ns: u32,
+    pub table_source: TableSource,
+    pub call_source: CallSource,
+    pub mounts: usize,
+    pub mountinfo_reads: u64,
+    pub lost: u64,
+    pub alerts: Vec<serde_json::Value>,
+    pub in_flight: Vec<InFlight>,
+    pub features: Vec<Feature>,
+    #[serde(flatten)]
+    pub position: Position,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct InFlight {
+    pub id: CallId,
+    pub syscall: Syscall,
+    pub target: Option<Text>,
+    pub phase: String,
+    pub age_ns: u64,
+    pub mnt_ns: u32,
+    pub process: Process,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Mounts {
+    pub mounts: Vec<Mount>,
+    #[serde(flatten)]
+    pub position: Position,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Check {
+    pub path: Text,
+    pub mounted: bool,
+    pub mount: Option<Mount>,
+    #[serde(flatten)]
+    pub position: Position,
+}
+
+impl Check {
+    pub fn new(table: &Table, path: Text, position: Position) -> Self {
+        let mount = table.visible_at(&path).map(Entry::to_event);
+        Self { path, mounted: mount.is_some(), mount, position }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Operations {
+    pub operations: Vec<Operation>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Failure {
+    pub error: FailureDetail,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FailureDetail {
+    pub code: String,
+    pub message: String,
+    pub operation_id: Option<String>,
+}
+
+/// Which mounts to list.
+pub enum Selection {
+    All,
+    Under(Text),
+    Refs(Text),
+}
+
+impl Selection {
+    pub fn apply(&self, table: &Table) -> Vec<Entry> {
+        match self {
+            Self::All => table.select(|_| true),
+            Self::Under(path) => table.under(path),
+            Self::Refs(path) => table.refs(path),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Encoding {
+    Json,
+    Mountinfo,
+}
+
+impl Encoding {
+    pub fn encode(self, entries: &[Entry], position: Position) -> Vec<u8> {
+        match self {
+            Self::Json => {
+                json(&Mounts { mounts: entries.iter().map(Entry::to_event).collect(), position })
+            }
+            Self::Mountinfo => entries.iter().fold(Vec::new(), |mut lines, entry| {
+                mountinfo::print_line(&entry.mount, &mut lines);
+                lines
+            }),
+        }
+    }
+}
+
+/// A body, ending in a newline.
+pub fn json(body: &impl Serialize) -> Vec<u8> {
+    let mut bytes = serde_json::to_vec(body).unwrap_or_default();
+    bytes.push(b'\n');
+    bytes
+}

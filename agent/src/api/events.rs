@@ -1,0 +1,109 @@
+//! `GET /v1/events`: the stream from now on, after a snapshot if one is wanted.
+
+use std::convert::Infallible;
+
+use axum::{
+    body::Body,
+    extract::{RawQuery, State},
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
+};
+use bytes::{Bytes, BytesMut};
+use futures_util::{Stream, StreamExt, stream};
+
+use super::{ApiError, Services, query::Query};
+use crate::{
+    engine::Engine,
+    event::{CallFilter, Event, MountEvent, Payload, Synced, Time},
+    sinks::{Filter, concatenate},
+};
+
+const SINK: &str = "subscriber";
+const MOST_SUBSCRIBERS: usize = 64;
+const QUEUE_BYTES: usize = 16 << 20;
+const CHUNK_BYTES: usize = 64 * 1024;
+const MOUNTS_PER_CHUNK: usize = 128;
+
+pub async fn stream(
+    State(services): State<Services>,
+    RawQuery(query): RawQuery,
+) -> Result<Response, ApiError> {
+    let query = Query::parse(query.as_deref(), &["type", "snapshot", "calls"])?;
+    let calls = query.choice(
+        "calls",
+        &[("all", CallFilter::All), ("home", CallFilter::Home), ("notable", CallFilter::Notable)],
+    )?;
+    let filter = Filter { calls: calls.unwrap_or(services.calls), types: types(&query)? };
+    let snapshot = query.flag("snapshot")?.unwrap_or(false);
+    let lines = services
+        .engine
+        .query(|engine| {
+            (engine.hub.count_sinks(SINK) < MOST_SUBSCRIBERS)
+                .then(|| subscribe(engine, filter, snapshot))
+        })
+        .await;
+    let lines = lines.ok_or_else(|| {
+        ApiError::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "too_many_subscribers",
+            format!("the limit of {MOST_SUBSCRIBERS} subscribers is reached"),
+        )
+    })?;
+    Ok((
+        [(header::CONTENT_TYPE, "application/x-ndjson")],
+        Body::from_stream(lines.map(Ok::<_, Infallible>)),
+    )
+        .into_response())
+}
+
+/// Each `type` is a list of names, where `mount` stands for `mount.added` and the like.
+fn types(query: &Query) -> Result<Option<Vec<&'static str>>, ApiError> {
+    let mut types = Vec::new();
+    for name in query
+        .all("type")
+        .flat_map(|list| list.to_string().split(',').map(str::to_owned).collect::<Vec<_>>())
+    {
+        let family = format!("{}.", name.trim_end_matches(".*"));
+        let exact = Payload::TYPES.iter().find(|known| **known == name);
+        let count = types.len();
+        types.extend(
+            Payload::TYPES
+                .iter()
+                .filter(|known| exact.map_or(known.starts_with(&family), |exact| exact == *known)),
+        );
+        if types.len() == count {
+            return Err(ApiError::malformed(format!(
+                "unknown event type \"{name}\": there are {}",
+                Payload::TYPES.join(", ")
+            )));
+        }
+    }
+    Ok((!types.is_empty()).then_some(types))
+}
+
+/// Chunks of whole lines. No change can fall between the snapshot and the events after it.
+pub fn subscribe(
+    engine: &mut Engine,
+    filter: Filter,
+    snapshot: bool,
+) -> impl Stream<Item = Bytes> + use<> {
+    let entries = if snapshot { engine.table().select(|_| true) } else { Vec::new() };
+    let (origin, time, mounts) = (engine.hub.origin.clone(), Time::now(), entries.len());
+    let first_seq = engine.hub.reserve(mounts as u64 + u64::from(snapshot));
+    let present = entries.into_iter().map(|entry| {
+        Payload::MountPresent(MountEvent { mount: entry.to_event(), previous: None, call_id: None })
+    });
+    let payloads = present.chain(snapshot.then_some(Payload::Synced { synced: Synced { mounts } }));
+    let opening =
+        stream::iter(payloads.zip(first_seq..)).chunks(MOUNTS_PER_CHUNK).map(move |payloads| {
+            let mut chunk = BytesMut::new();
+            payloads.into_iter().for_each(|(payload, seq)| {
+                origin.write(&Event::new(time, payload), seq, &mut chunk)
+            });
+            chunk.freeze()
+        });
+    let queue = engine.hub.add_sink(SINK, filter, QUEUE_BYTES);
+    opening.chain(stream::unfold(queue, async |queue| {
+        Some((concatenate(&queue.next(CHUNK_BYTES).await?).into(), queue))
+    }))
+}

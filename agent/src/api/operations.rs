@@ -1,0 +1,117 @@
+//! The executor's routes.
+
+use std::sync::Arc;
+
+use axum::{
+    Extension,
+    body::{Body, HttpBody},
+    extract::{Path, State},
+    http::StatusCode,
+    response::Response,
+};
+use serde::de::DeserializeOwned;
+
+use super::{ApiError, Services, bodies::Operations, json};
+use crate::{
+    event::{Process, Text},
+    executor::{Denial, Failure, FailureKind, MountBody, Request, Timing, UnmountBody},
+};
+
+const MOST_BODY_BYTES: usize = 64 * 1024;
+
+impl From<Denial> for ApiError {
+    fn from(Denial { failure, operation, retry_after }: Denial) -> Self {
+        let status = match failure.kind {
+            FailureKind::Malformed => StatusCode::BAD_REQUEST,
+            FailureKind::Outside => StatusCode::FORBIDDEN,
+            FailureKind::Occupied => StatusCode::CONFLICT,
+            FailureKind::Refused => StatusCode::UNPROCESSABLE_ENTITY,
+            FailureKind::BackingOff => StatusCode::TOO_MANY_REQUESTS,
+            FailureKind::QueueFull => StatusCode::SERVICE_UNAVAILABLE,
+            FailureKind::Deadline => StatusCode::GATEWAY_TIMEOUT,
+        };
+        let mut error =
+            Self { retry_after, ..Self::new(status, &failure.error.code, failure.error.message) };
+        error.detail.operation_id = operation.map(|id| id.to_string());
+        error
+    }
+}
+
+pub async fn mount(
+    State(services): State<Services>,
+    Extension(peer): Extension<Arc<Process>>,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let checked = parse::<MountBody>(body).await?.check(services.executor.roots());
+    perform(&services, checked, &peer).await
+}
+
+pub async fn unmount(
+    State(services): State<Services>,
+    Extension(peer): Extension<Arc<Process>>,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let checked = parse::<UnmountBody>(body).await?.check(services.executor.roots());
+    perform(&services, checked, &peer).await
+}
+
+pub async fn unfinished(State(services): State<Services>) -> Response {
+    json(&Operations { operations: services.executor.unfinished() })
+}
+
+pub async fn by_id(
+    State(services): State<Services>,
+    Path(id): Path<String>,
+) -> Result<Response, ApiError> {
+    let operation = id.parse().ok().and_then(|id| services.executor.operation(id));
+    Ok(json(&operation.ok_or_else(|| {
+        ApiError::new(
+            StatusCode::NOT_FOUND,
+            "not_found",
+            "there is no such operation, or it finished long ago",
+        )
+    })?))
+}
+
+async fn perform(
+    services: &Services,
+    checked: Result<(Request, Timing), Failure>,
+    peer: &Process,
+) -> Result<Response, ApiError> {
+    let (request, timing) = checked.map_err(Denial::from)?;
+    let comm =
+        peer.pid.and_then(|pid| services.procfs.line(&format!("{pid}/comm")).ok()).map(Text::from);
+    Ok(json(
+        &services
+            .executor
+            .perform(request, timing, Arc::new(Process { comm, ..peer.clone() }))
+            .await?,
+    ))
+}
+
+async fn parse<T: DeserializeOwned>(body: Body) -> Result<T, ApiError> {
+    let too_large = || {
+        ApiError::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            "too_large",
+            format!("a request's body can be {MOST_BODY_BYTES} bytes long at most"),
+        )
+    };
+    if body.size_hint().lower() > MOST_BODY_BYTES as u64 {
+        return Err(too_large());
+    }
+    let bytes = axum::body::to_bytes(body, MOST_BODY_BYTES).await.map_err(|_| too_large())?;
+    let text = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes);
+    if !text.trim_ascii_start().starts_with(b"{") {
+        return Err(ApiError::malformed("the body is not a JSON object"));
+    }
+    serde_json::from_slice(text).map_err(|error| {
+        // serde quotes a string of the wrong type, and that may be a secret.
+        let message = error.to_string();
+        let unquoted = message
+            .split_once(" \"")
+            .zip(message.rsplit_once('"'))
+            .map(|((before, _), (_, after))| format!("{before}{after}"));
+        ApiError::malformed(format!("the body is not valid: {}", unquoted.unwrap_or(message)))
+    })
+}

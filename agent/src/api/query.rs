@@ -1,0 +1,77 @@
+//! A request's query string. Values are bytes, in the same reversible form as in events.
+
+use percent_encoding::percent_decode_str;
+
+use super::ApiError;
+use crate::{
+    event::{Text, unescape},
+    table::path,
+};
+
+pub struct Query(Vec<(String, Text)>);
+
+impl Query {
+    /// A misspelled name is refused: ignoring it would answer another question.
+    pub fn parse(query: Option<&str>, known: &[&str]) -> Result<Self, ApiError> {
+        let decode = |text: &str| {
+            Text::copy(&unescape(&percent_decode_str(&text.replace('+', " ")).collect::<Vec<u8>>()))
+        };
+        let parameter = |pair: &str| {
+            let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+            if !known.contains(&name) {
+                return Err(ApiError::malformed(format!(
+                    "unknown parameter `{}`: this route takes {}",
+                    decode(name),
+                    if known.is_empty() { "none".to_owned() } else { known.join(", ") }
+                )));
+            }
+            Ok((name.to_owned(), decode(value)))
+        };
+        query
+            .unwrap_or_default()
+            .split('&')
+            .filter(|pair| !pair.is_empty())
+            .map(parameter)
+            .collect::<Result<_, _>>()
+            .map(Self)
+    }
+
+    pub fn all(&self, name: &str) -> impl Iterator<Item = &Text> {
+        self.0.iter().filter(move |(key, _)| key == name).map(|(_, value)| value)
+    }
+
+    pub fn one(&self, name: &str) -> Result<Option<&Text>, ApiError> {
+        let mut values = self.all(name);
+        match (values.next(), values.next()) {
+            (value, None) => Ok(value),
+            _ => Err(ApiError::malformed(format!("the parameter `{name}` is given twice"))),
+        }
+    }
+
+    pub fn path(&self, name: &str) -> Result<Option<Text>, ApiError> {
+        Ok(self.one(name)?.map(|value| path::normalize(value)).transpose()?)
+    }
+
+    pub fn required_path(&self, name: &str) -> Result<Text, ApiError> {
+        self.path(name)?
+            .ok_or_else(|| ApiError::malformed(format!("the parameter `{name}` is missing")))
+    }
+
+    pub fn choice<T: Copy>(
+        &self,
+        name: &str,
+        choices: &[(&str, T)],
+    ) -> Result<Option<T>, ApiError> {
+        let Some(value) = self.one(name)? else { return Ok(None) };
+        let chosen =
+            choices.iter().find(|(word, _)| word.as_bytes() == &**value).map(|(_, choice)| *choice);
+        let words = || choices.iter().map(|(word, _)| *word).collect::<Vec<_>>().join(", ");
+        chosen.map(Some).ok_or_else(|| {
+            ApiError::malformed(format!("`{name}` is \"{value}\", but must be one of {}", words()))
+        })
+    }
+
+    pub fn flag(&self, name: &str) -> Result<Option<bool>, ApiError> {
+        self.choice(name, &[("true", true), ("false", false)])
+    }
+}

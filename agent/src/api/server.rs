@@ -1,0 +1,94 @@
+//! Accepts connections, within limits, and notes who is at the other end.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use axum::http::{HeaderValue, Request};
+use hyper::{
+    body::Incoming,
+    server::conn::http1,
+    service::{Service, service_fn},
+};
+use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{UnixListener, UnixStream},
+    sync::Semaphore,
+    time::timeout,
+};
+
+use super::{
+    Services,
+    bodies::{self, Failure, FailureDetail},
+};
+use crate::event::Process;
+
+/// On every answer: the inode of the namespace that the table is of.
+pub const NAMESPACE_HEADER: &str = "mountscope-namespace";
+const MOST_CONNECTIONS: usize = 2048;
+/// The request line and the headers together.
+const MOST_HEAD_BYTES: usize = 64 * 1024;
+
+pub async fn serve(listener: UnixListener, services: Services) {
+    let namespace = HeaderValue::from(services.engine.lock().home_ns);
+    let router = TowerToHyperService::new(super::router(services));
+    let slots = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+    loop {
+        let stream = match listener.accept().await {
+            Ok((stream, _)) => stream,
+            Err(error) => {
+                tracing::warn!("cannot accept a connection: {error}");
+                tokio::time::sleep(Duration::from_millis(250)).await;
+                continue;
+            }
+        };
+        let Ok(slot) = slots.clone().try_acquire_owned() else {
+            tokio::spawn(timeout(Duration::from_millis(200), refuse(stream)));
+            continue;
+        };
+        let (peer, router, namespace) =
+            (Arc::new(peer(&stream)), router.clone(), namespace.clone());
+        let service = service_fn(move |mut request: Request<Incoming>| {
+            request.extensions_mut().insert(peer.clone());
+            let (response, namespace) = (router.call(request), namespace.clone());
+            async move {
+                let mut response = response.await?;
+                response.headers_mut().insert(NAMESPACE_HEADER, namespace);
+                Ok::<_, Infallible>(response)
+            }
+        });
+        tokio::spawn(async move {
+            let connection = http1::Builder::new()
+                .max_buf_size(MOST_HEAD_BYTES)
+                .auto_date_header(false)
+                .serve_connection(TokioIo::new(stream), service);
+            if let Err(error) = connection.await {
+                tracing::debug!("a connection failed: {error}");
+            }
+            drop(slot);
+        });
+    }
+}
+
+fn peer(stream: &UnixStream) -> Process {
+    let credentials = stream.peer_cred().ok();
+    let pid = credentials.and_then(|peer| u32::try_from(peer.pid()?).ok()).filter(|pid| *pid != 0);
+    Process { pid, uid: credentials.map(|peer| peer.uid()), ..Process::default() }
+}
+
+async fn refuse(mut stream: UnixStream) -> std::io::Result<()> {
+    let message = format!("the limit of {MOST_CONNECTIONS} connections is reached");
+    let body = bodies::json(&Failure {
+        error: FailureDetail {
+            code: "too_many_connections".to_owned(),
+            message,
+            operation_id: None,
+        },
+    });
+    let head = format!(
+        "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\ncontent-length: {}\r\nconnection: close\r\n\r\n",
+        body.len()
+    );
+    // Closing with a request unread would reset the connection, and lose the answer.
+    let _ = stream.read(&mut [0; 4096]).await?;
+    stream.write_all(&[head.as_bytes(), &body].concat()).await
+}

@@ -1,0 +1,71 @@
+//! `mountscope check`
+
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, process::ExitCode, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::{
+    Client, client, list,
+    output::{self, Json},
+    values,
+};
+use crate::{
+    api::bodies::{self, Check, Position},
+    event::Text,
+    sys::procfs::Procfs,
+    table::path,
+    worker::Pool,
+};
+
+/// As mountpoint(1) has it.
+const NOT_A_MOUNT_POINT: u8 = 32;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Without --resolve, PATH is matched by its text and never touched, so a hung mount cannot hang this."
+)]
+pub struct Arguments {
+    #[arg(value_parser = values::text())]
+    path: Text,
+    /// Follow symlinks and `..`, in a worker that is abandoned at the deadline
+    #[arg(long)]
+    resolve: bool,
+    /// The deadline of --resolve
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = values::duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    json: Json,
+}
+
+pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
+    let path = if arguments.resolve {
+        path::normalize(&resolve(arguments.path, arguments.timeout).await?)?
+    } else {
+        values::absolute(&arguments.path)
+            .map_err(|error| anyhow!("{error} (--resolve asks the kernel where a path leads)"))?
+    };
+    let body =
+        match client.get_if_ours(&format!("/v1/check?path={}", client::encoded(&path))).await? {
+            Some(body) => body,
+            None => bodies::json(&Check::new(&list::read_live("self")?, path, Position::default()))
+                .into(),
+        };
+    let check: Check = output::parse(&body)?;
+    ensure!(!check.position.stale, "the daemon's table is being read afresh: ask again");
+    let printed = arguments.json.print(&body, |Check { path, mount, .. }| match mount {
+        Some(mount) => format!("{path} is a mount point ({})\n", mount.fstype),
+        None => format!("{path} is not a mount point\n"),
+    });
+    // The exit code is the answer, even if nobody reads the text.
+    printed.or_else(|error| error.downcast::<output::Closed>().map(drop))?;
+    Ok(if check.mounted { ExitCode::SUCCESS } else { NOT_A_MOUNT_POINT.into() })
+}
+
+async fn resolve(written: Text, patience: Duration) -> Result<Text> {
+    let absolute =
+        std::path::absolute(OsStr::from_bytes(&written))?.into_os_string().into_encoded_bytes();
+    Pool::new(Procfs::open()?)
+        .follow(absolute.into(), patience)
+        .await
+        .with_context(|| format!("cannot resolve {written}"))
+}

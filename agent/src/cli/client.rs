@@ -1,0 +1,123 @@
+//! Talks to the daemon.
+
+use std::{io, path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, anyhow, bail};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::{Request, Response, body::Incoming, client::conn::http1};
+use hyper_util::rt::TokioIo;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use tokio::{net::UnixStream, time::timeout};
+
+use super::output;
+use crate::{
+    api::{NAMESPACE_HEADER, bodies::Failure},
+    event::Text,
+    sys::procfs::Procfs,
+};
+
+/// Longer than a query waits for the table.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Client {
+    socket: PathBuf,
+}
+
+/// A value for a query string.
+pub fn encoded(text: &Text) -> String {
+    utf8_percent_encode(&text.encode(), NON_ALPHANUMERIC).to_string()
+}
+
+impl Client {
+    pub fn new(socket: PathBuf) -> Self {
+        Self { socket }
+    }
+
+    pub async fn get(&self, route: &str) -> Result<Bytes> {
+        successful_body(self.send(Request::get(route), Vec::new(), PATIENCE).await?).await
+    }
+
+    /// The answer, whatever its status.
+    pub async fn post(
+        &self,
+        route: &str,
+        body: Vec<u8>,
+        takes: Duration,
+    ) -> Result<Response<Incoming>> {
+        self.send(
+            Request::post(route).header("content-type", "application/json"),
+            body,
+            takes + PATIENCE,
+        )
+        .await
+    }
+
+    /// `None` unless a daemon answers, and does so for the caller's mount namespace.
+    pub async fn ask_if_ours(&self, route: &str) -> Option<Response<Incoming>> {
+        let response = self.send(Request::get(route), Vec::new(), PATIENCE).await;
+        let is_absent = |error: &anyhow::Error| error.downcast_ref::<io::Error>().is_some();
+        let response = response
+            .inspect_err(|error| {
+                if !is_absent(error) {
+                    output::warn(format_args!("{error:#}; working without it"))
+                }
+            })
+            .ok()?;
+        let ours = Procfs::open().and_then(|procfs| procfs.namespace("self", "mnt")).ok()?;
+        (response.headers().get(NAMESPACE_HEADER)? == &ours.to_string()).then_some(response)
+    }
+
+    pub async fn get_if_ours(&self, route: &str) -> Result<Option<Bytes>> {
+        match self.ask_if_ours(route).await {
+            Some(response) => successful_body(response).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    async fn send(
+        &self,
+        request: hyper::http::request::Builder,
+        body: Vec<u8>,
+        patience: Duration,
+    ) -> Result<Response<Incoming>> {
+        let socket = self.socket.display();
+        let exchange = async {
+            let stream = UnixStream::connect(&self.socket).await.map_err(|error| {
+                let advice = if error.kind() == io::ErrorKind::PermissionDenied {
+                    "only its own user may"
+                } else {
+                    "start one with `mountscope run`, or pass --socket"
+                };
+                anyhow::Error::new(error)
+                    .context(format!("cannot reach a daemon on {socket} ({advice})"))
+            })?;
+            let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+            tokio::spawn(connection);
+            let request = request.header("host", "localhost").body(Full::new(Bytes::from(body)))?;
+            sender
+                .send_request(request)
+                .await
+                .with_context(|| format!("the daemon on {socket} hung up"))
+        };
+        timeout(patience, exchange)
+            .await
+            .map_err(|_| anyhow!("the daemon on {socket} did not answer in {patience:?}"))?
+    }
+}
+
+pub async fn body(response: Response<Incoming>) -> Result<Bytes> {
+    let collected = timeout(PATIENCE * 4, response.into_body().collect())
+        .await
+        .context("the daemon stopped in the middle of its answer")?;
+    Ok(collected.context("the daemon hung up in the middle of its answer")?.to_bytes())
+}
+
+pub async fn successful_body(response: Response<Incoming>) -> Result<Bytes> {
+    let succeeded = response.status().is_success();
+    let body = body(response).await?;
+    if !succeeded {
+        bail!("{}", output::parse::<Failure>(&body)?.error.message);
+    }
+    Ok(body)
+}

@@ -1,0 +1,32 @@
+//! Files that users name on the command line. `-` is stdin.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
+
+use anyhow::{Context, Result, ensure};
+
+pub fn open(file: &Path) -> Result<Box<dyn Read>> {
+    Ok(if file == "-" {
+        Box::new(io::stdin())
+    } else {
+        Box::new(File::open(file).with_context(|| format!("cannot open {}", file.display()))?)
+    })
+}
+
+pub fn read(file: &Path, most_bytes: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    open(file)?
+        .take(most_bytes + 1)
+        .read_to_end(&mut bytes)
+        .with_context(|| format!("cannot read {}", file.display()))?;
+    ensure!(
+        bytes.len() as u64 <= most_bytes,
+        "{} is larger than the limit of {} bytes",
+        file.display(),
+        crate::units::count(most_bytes)
+    );
+    Ok(bytes)
+}

@@ -1,0 +1,181 @@
+//! `mountscope list`
+
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::{Context, Result, bail};
+use foldhash::HashMap;
+
+use super::{
+    Client, client,
+    output::{self, Json, columns, joined, or_dash},
+    values,
+};
+use crate::{
+    api::bodies::{Encoding, Mounts, Position, Selection},
+    event::{Mount, Text},
+    secrets, sources,
+    sys::procfs::Procfs,
+    table::{Table, saved},
+};
+
+/// A full table of 100,000 long lines takes half of this.
+const MOST_FILE_BYTES: u64 = 128 << 20;
+const MOST_BAD_LINES_SHOWN: usize = 20;
+/// Thousands of mounts can be stacked on one path, each the child of the last.
+const DEEPEST_INDENT: usize = 16;
+
+#[derive(Clone, Copy, Eq, PartialEq, clap::ValueEnum)]
+enum Format {
+    Tree,
+    Json,
+    Mountinfo,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  mountscope list /var/lib/kubelet      The mounts at and under a path
+  mountscope list --refs /mnt/data      Where else the same data is mounted
+  mountscope list --from saved.txt      A mountinfo file from another machine")]
+pub struct Arguments {
+    #[arg(value_parser = values::absolute_path())]
+    path: Option<Text>,
+    #[arg(long, default_value = "tree", conflicts_with = "json")]
+    format: Format,
+    /// List the other mounts of the data at PATH
+    #[arg(long, requires = "path")]
+    refs: bool,
+    /// Read this process's namespace
+    #[arg(long, conflicts_with = "from")]
+    pid: Option<u32>,
+    /// Read a saved mountinfo; `-` is stdin
+    #[arg(long, value_name = "FILE")]
+    from: Option<PathBuf>,
+    #[command(flatten)]
+    json: Json,
+}
+
+pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
+    let encoding =
+        if arguments.format == Format::Mountinfo { Encoding::Mountinfo } else { Encoding::Json };
+    let selection = match arguments.path {
+        None => Selection::All,
+        Some(path) if arguments.refs => Selection::Refs(path),
+        Some(path) => Selection::Under(path),
+    };
+    let encode =
+        |table: Table| encoding.encode(&selection.apply(&table), Position::default()).into();
+    let body = match (&arguments.from, arguments.pid) {
+        (Some(file), _) => encode(read_saved(file)?),
+        (None, Some(pid)) => encode(
+            read_live(pid).with_context(|| format!("cannot list the mounts of process {pid}"))?,
+        ),
+        (None, None) => match client.get_if_ours(&route(&selection, encoding)).await? {
+            Some(body) => body,
+            None => encode(read_live("self")?),
+        },
+    };
+    Json { json: arguments.json.json || arguments.format != Format::Tree }.print(&body, render)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn route(selection: &Selection, encoding: Encoding) -> String {
+    let format = if encoding == Encoding::Json { "json" } else { "mountinfo" };
+    match selection {
+        Selection::All => format!("/v1/mounts?format={format}"),
+        Selection::Under(path) => {
+            format!("/v1/mounts?format={format}&under={}", client::encoded(path))
+        }
+        Selection::Refs(path) => {
+            format!("/v1/mounts?format={format}&refs={}", client::encoded(path))
+        }
+    }
+}
+
+pub fn read_live(process: impl std::fmt::Display) -> Result<Table> {
+    Ok(sources::read_table(&Procfs::open().context("cannot open /proc")?, process)?)
+}
+
+fn read_saved(file: &Path) -> Result<Table> {
+    let name = file.display();
+    let (mounts, bad_lines) = saved::parse(&super::input::read(file, MOST_FILE_BYTES)?);
+    if mounts.is_empty() {
+        let cause = bad_lines.first().map(|line| format!(" ({line})")).unwrap_or_default();
+        bail!(
+            "{name} has no mounts{cause}: it should be a copy of /proc/PID/mountinfo, not of /proc/mounts"
+        );
+    }
+    for line in bad_lines.iter().take(MOST_BAD_LINES_SHOWN) {
+        output::warn(format_args!("{name}: {line}"));
+    }
+    if bad_lines.len() > MOST_BAD_LINES_SHOWN {
+        output::warn(format_args!(
+            "{name}: {} more lines are not mounts",
+            bad_lines.len() - MOST_BAD_LINES_SHOWN
+        ));
+    }
+    Ok(Table::from_mounts(mounts.into_iter().map(secrets::mask_mount).collect()))
+}
+
+fn render(Mounts { mounts, position }: Mounts) -> String {
+    if position.stale {
+        output::warn("the daemon's table is being read afresh, so this may be out of date");
+    }
+    if mounts.is_empty() {
+        return String::new();
+    }
+    let row = |(branches, mount): (String, &Mount)| {
+        let root = mount
+            .root
+            .as_ref()
+            .filter(|root| ***root != *b"/")
+            .map(|root| format!("[{root}]"))
+            .unwrap_or_default();
+        let covered = if mount.covered { " (covered)" } else { "" };
+        [
+            format!("{branches}{}{covered}", mount.target),
+            format!("{}{root}", or_dash(mount.source.as_ref())),
+            mount.fstype.to_string(),
+            joined(&mount.options, ","),
+            joined(&mount.propagation, " "),
+        ]
+    };
+    columns(
+        ["TARGET", "SOURCE", "TYPE", "OPTIONS", "PROPAGATION"],
+        as_tree(&mounts).into_iter().map(row),
+    )
+}
+
+/// Each mount after its parent, with the branches to draw before it.
+fn as_tree(mounts: &[Mount]) -> Vec<(String, &Mount)> {
+    let by_id: HashMap<u32, usize> =
+        mounts.iter().enumerate().map(|(index, mount)| (mount.id, index)).collect();
+    let parent =
+        |index: usize| by_id.get(&mounts[index].parent).copied().filter(|parent| *parent != index);
+    let mut children = vec![Vec::new(); mounts.len()];
+    (0..mounts.len()).for_each(|index| {
+        parent(index).into_iter().for_each(|parent| children[parent].push(index))
+    });
+
+    let (mut rows, mut shown) = (Vec::new(), vec![false; mounts.len()]);
+    // The second pass takes in mounts whose parents form a circle.
+    for top in (0..mounts.len()).filter(|index| parent(*index).is_none()).chain(0..mounts.len()) {
+        let mut pending = vec![(top, String::new(), "", "")];
+        while let Some((index, indent, branch, trunk)) = pending.pop() {
+            if std::mem::replace(&mut shown[index], true) {
+                continue;
+            }
+            rows.push((format!("{indent}{branch}"), &mounts[index]));
+            let indent =
+                if indent.chars().count() < DEEPEST_INDENT * 2 { indent + trunk } else { indent };
+            for (from_last, child) in children[index].iter().rev().enumerate() {
+                let (branch, trunk) =
+                    if from_last == 0 { ("└─", "  ") } else { ("├─", "│ ") };
+                pending.push((*child, indent.clone(), branch, trunk));
+            }
+        }
+    }
+    rows
+}

@@ -1,0 +1,100 @@
+//! The command line: a file for each command.
+
+mod check;
+mod client;
+mod input;
+mod list;
+mod operations;
+mod output;
+mod run;
+mod status;
+mod values;
+
+use std::{io, path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::client::Client;
+
+/// What is mounted, who mounts it, how long that takes, and why a mount is stuck
+#[derive(Parser)]
+#[command(version, max_term_width = 100)]
+struct Cli {
+    /// The daemon's API socket
+    #[arg(
+        long,
+        global = true,
+        env = "MOUNTSCOPE_SOCKET",
+        value_name = "PATH",
+        default_value = "/run/mountscope/api.sock"
+    )]
+    socket: PathBuf,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the daemon: events go to stdout as JSON lines, its own log to stderr
+    Run(run::Arguments),
+    /// Show what is on and off and why, counters, open alerts and calls in flight
+    Status(output::Json),
+    /// List the mounts, or those at and under PATH
+    List(list::Arguments),
+    /// Say whether PATH is a mount point: exit 0 for yes, 32 for no
+    Check(check::Arguments),
+    /// Ask the daemon's executor to mount something
+    Mount(operations::MountArguments),
+    /// Ask the daemon's executor to unmount something
+    Umount(operations::UnmountArguments),
+    /// List the executor's operations that are running, waiting or backing off
+    Ops(output::Json),
+    /// Print the JSON Schema of the events
+    Schema(output::Json),
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Serve the daemon as one of its disposable workers
+    #[command(hide = true)]
+    Worker,
+}
+
+pub fn main() -> ExitCode {
+    let Cli { socket, command } = Cli::parse();
+    match dispatch(command, socket) {
+        Ok(code) => code,
+        Err(error) if error.downcast_ref::<output::Closed>().is_some() => ExitCode::SUCCESS,
+        Err(error) => {
+            output::warn(format_args!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn dispatch(command: Command, socket: PathBuf) -> Result<ExitCode> {
+    let client = Client::new(socket.clone());
+    match command {
+        Command::Run(arguments) => run::run(arguments, socket)?,
+        Command::Status(json) => block_on(status::run(json, &client))??,
+        Command::List(arguments) => return block_on(list::run(arguments, &client))?,
+        Command::Check(arguments) => return block_on(check::run(arguments, &client))?,
+        Command::Mount(arguments) => block_on(operations::mount(arguments, &client))??,
+        Command::Umount(arguments) => block_on(operations::unmount(arguments, &client))??,
+        Command::Ops(json) => block_on(operations::list(json, &client))??,
+        Command::Schema(_) => output::print(format!("{:#}\n", crate::event::schema().as_value()))?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "mountscope", &mut script);
+            output::print(script)?;
+        }
+        Command::Worker => crate::worker::serve()?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    runtime.shutdown_background();
+    Ok(result)
+}

@@ -1,0 +1,233 @@
+//! `mountscope mount`, `umount` and `ops`
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow, bail};
+use serde::Serialize;
+
+use super::{
+    Client, client,
+    output::{self, Json, columns, harmless, or_dash},
+    values,
+};
+use crate::{
+    api::bodies::{Failure, Operations},
+    event::{Operation, OperationKind, Text},
+    executor::{MountBody, UnmountBody},
+    table::{saved, split_options},
+    units,
+};
+
+const MOST_SECRET_BYTES: u64 = 32 * 1024;
+
+#[derive(clap::Args)]
+struct Common {
+    /// A name for the volume: on one volume, a mount runs alone
+    #[arg(long, value_name = "NAME", value_parser = values::text())]
+    volume: Option<Text>,
+    /// The deadline, waiting and retries included
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = values::duration)]
+    timeout: Duration,
+    /// Try again, with backoff, for this long
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    retry_for: Option<Duration>,
+    /// --timeout in milliseconds
+    #[arg(long, value_name = "MS", conflicts_with = "timeout")]
+    timeout_ms: Option<u32>,
+    /// --retry-for in milliseconds
+    #[arg(long, value_name = "MS", conflicts_with = "retry_for")]
+    retry_for_ms: Option<u32>,
+    #[command(flatten)]
+    json: Json,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  mountscope mount -t tmpfs -o size=64m scratch /srv/volumes/scratch
+  mountscope mount -o bind,ro /srv/volumes/data /srv/volumes/view
+  mountscope mount -t nfs -o vers=4.2 nas:/export /srv/volumes/nas --retry-for 1m")]
+pub struct MountArguments {
+    #[arg(value_parser = values::text())]
+    source: Text,
+    /// Made if it is missing
+    #[arg(value_parser = values::absolute_path())]
+    target: Text,
+    /// The filesystem's type; a bind needs none
+    #[arg(short = 't', long, visible_alias = "type", value_name = "TYPE")]
+    fstype: Option<String>,
+    /// Separated by commas (repeatable); `bind` and `rbind` are options
+    #[arg(short, long, value_parser = values::text())]
+    options: Vec<Text>,
+    /// A file with one secret option on each line; `-` is stdin
+    #[arg(long, value_name = "FILE")]
+    secret_options_file: Option<PathBuf>,
+    /// private, slave, shared or unbindable [default for a bind: private]
+    #[arg(long, value_name = "TYPE")]
+    propagation: Option<String>,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  mountscope umount --remove /srv/volumes/scratch
+  mountscope umount --lazy /srv/volumes/nas        Get rid of a mount whose server is dead")]
+pub struct UnmountArguments {
+    #[arg(value_parser = values::absolute_path())]
+    target: Text,
+    /// Remove only this mount, so that a retry is safe
+    #[arg(long, value_name = "UID")]
+    mount_uid: Option<String>,
+    /// Detach it even if it is busy; its last user tears it down
+    #[arg(short, long)]
+    lazy: bool,
+    /// Abort the filesystem's pending requests, which can lose writes
+    #[arg(short, long)]
+    force: bool,
+    /// Remove the target afterwards, if it is empty
+    #[arg(long)]
+    remove: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+impl Common {
+    fn timeout_ms(&self) -> u64 {
+        self.timeout_ms.map_or(self.timeout.as_millis() as u64, u64::from)
+    }
+
+    fn retry_for_ms(&self) -> Option<u64> {
+        self.retry_for_ms.map(u64::from).or(self.retry_for.map(|time| time.as_millis() as u64))
+    }
+
+    async fn ask(&self, client: &Client, route: &str, request: &impl Serialize) -> Result<()> {
+        let response = client
+            .post(route, serde_json::to_vec(request)?, Duration::from_millis(self.timeout_ms()))
+            .await?;
+        let succeeded = response.status().is_success();
+        let body = client::body(response).await?;
+        if succeeded {
+            return self.json.print(&body, render_result);
+        }
+        if self.json.json {
+            let _ = output::print(&body);
+        }
+        bail!("{}", output::parse::<Failure>(&body)?.error.message)
+    }
+}
+
+pub async fn mount(arguments: MountArguments, client: &Client) -> Result<()> {
+    let is_bind = arguments
+        .options
+        .iter()
+        .flat_map(|list| split_options(list))
+        .any(|option| matches!(option, b"bind" | b"rbind"));
+    let common = arguments.common;
+    let request = MountBody {
+        source: Some(if is_bind {
+            values::absolute(&arguments.source).map_err(|error| anyhow!(error))?
+        } else {
+            arguments.source
+        }),
+        target: arguments.target,
+        fstype: arguments.fstype,
+        options: Some(arguments.options),
+        secret_options: arguments.secret_options_file.as_deref().map(read_secrets).transpose()?,
+        propagation: arguments.propagation,
+        volume: common.volume.clone(),
+        timeout_ms: Some(common.timeout_ms()),
+        retry_for_ms: common.retry_for_ms(),
+    };
+    common.ask(client, "/v1/mount", &request).await
+}
+
+pub async fn unmount(arguments: UnmountArguments, client: &Client) -> Result<()> {
+    let common = arguments.common;
+    let request = UnmountBody {
+        target: arguments.target,
+        mount_uid: arguments.mount_uid,
+        lazy: Some(arguments.lazy),
+        force: Some(arguments.force),
+        remove: Some(arguments.remove),
+        volume: common.volume.clone(),
+        timeout_ms: Some(common.timeout_ms()),
+        retry_for_ms: common.retry_for_ms(),
+    };
+    common.ask(client, "/v1/unmount", &request).await
+}
+
+pub async fn list(json: Json, client: &Client) -> Result<()> {
+    json.print(&client.get("/v1/operations").await?, |Operations { operations }| {
+        render_list(&operations)
+    })
+}
+
+/// Commas and spaces are kept, since a password may have them.
+fn read_secrets(file: &Path) -> Result<Vec<Text>> {
+    let bytes = super::input::read(file, MOST_SECRET_BYTES)?;
+    let text = saved::to_utf8(&bytes);
+    let lines =
+        text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&text).split(|byte| b"\r\n".contains(byte));
+    Ok(lines
+        .map(<[u8]>::trim_ascii_start)
+        .filter(|line| !line.is_empty() && !line.starts_with(b"#"))
+        .map(Text::copy)
+        .collect())
+}
+
+fn render_result(operation: Operation) -> String {
+    let what =
+        match (operation.kind, operation.changed == Some(true), operation.detached == Some(true)) {
+            (OperationKind::Mount, true, _) => "is mounted",
+            (OperationKind::Mount, false, _) => "was mounted already",
+            (OperationKind::Unmount, _, true) => "is unmounted",
+            (OperationKind::Unmount, true, false) => "was not mounted, and is removed",
+            (OperationKind::Unmount, false, false) => "did not hold that mount",
+        };
+    let remaining = operation
+        .remaining
+        .filter(|count| *count > 0)
+        .map(|count| format!("; mounts still on it: {count}"))
+        .unwrap_or_default();
+    format!("{} {what}{remaining}\n", operation.target)
+}
+
+pub fn render_list(operations: &[Operation]) -> String {
+    if operations.is_empty() {
+        return "No operations are running, waiting or backing off.\n".to_owned();
+    }
+    let row = |operation: &Operation| {
+        let waits = (!operation.blocked_by.is_empty())
+            .then(|| format!("waits for {}", operation.blocked_by.join(", ")));
+        let retry = operation
+            .retry_after_ms
+            .map(|wait| format!("retries in {}", units::duration(wait * 1_000_000)));
+        let detached =
+            (operation.detached == Some(true)).then(|| "detached, in teardown".to_owned());
+        let why: Vec<String> = [
+            waits,
+            retry,
+            detached,
+            operation.error.as_ref().map(|error| harmless(&error.message)),
+        ]
+        .into_iter()
+        .flatten()
+        .collect();
+        [
+            operation.id.clone(),
+            operation.kind.to_string(),
+            operation.state.to_string(),
+            operation.attempts.to_string(),
+            operation.target.to_string(),
+            or_dash(operation.volume.as_ref()),
+            why.join("; "),
+        ]
+    };
+    columns(
+        [">ID", "KIND", "STATE", ">TRIES", "TARGET", "VOLUME", "WHY"],
+        operations.iter().map(row),
+    )
+}

@@ -1,0 +1,102 @@
+//! Printing for people and for scripts.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+};
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use unicode_width::UnicodeWidthStr;
+
+use crate::event::Text;
+
+/// The reader of stdout has gone, as `head` does. That is no failure.
+#[derive(Debug, thiserror::Error)]
+#[error("stdout is closed")]
+pub struct Closed;
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct Json {
+    /// Print JSON, as the API answers it
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Json {
+    /// Prints a route's body as it is, or as `render` puts it for people.
+    pub fn print<T: DeserializeOwned>(
+        self,
+        body: &[u8],
+        render: impl FnOnce(T) -> String,
+    ) -> Result<()> {
+        if self.json { print(body) } else { print(render(parse(body)?)) }
+    }
+}
+
+pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    serde_json::from_slice(body)
+        .context("cannot understand the daemon's answer: is it another version?")
+}
+
+pub fn print(text: impl AsRef<[u8]>) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_ref()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Closed.into()),
+        result => result.context("cannot write to stdout"),
+    }
+}
+
+pub fn warn(message: impl Display) {
+    let _ = writeln!(io::stderr(), "mountscope: {}", harmless(&message.to_string()));
+}
+
+/// Text from elsewhere, with nothing left in it that a terminal would act on.
+pub fn harmless(text: &str) -> String {
+    text.chars()
+        .map(|character| {
+            if Text::is_control(character) {
+                Text::from(character.to_string()).to_string()
+            } else {
+                character.to_string()
+            }
+        })
+        .collect()
+}
+
+/// Lines up rows under a header. A title that begins with `>` is aligned to the right.
+pub fn columns<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    /// One long cell does not push the rest of its column off the screen.
+    const WIDEST: usize = 64;
+    let titles = header.map(|title| title.trim_start_matches('>').to_owned());
+    let rows: Vec<[String; N]> = std::iter::once(titles).chain(rows).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].width().min(WIDEST)).max().unwrap_or(0)
+    });
+    let mut text = String::new();
+    for row in &rows {
+        let cell = |column: usize| {
+            let (cell, padding) =
+                (&row[column], " ".repeat(widths[column].saturating_sub(row[column].width())));
+            if header[column].starts_with('>') {
+                format!("{padding}{cell}")
+            } else {
+                format!("{cell}{padding}")
+            }
+        };
+        text.push_str((0..N).map(cell).collect::<Vec<_>>().join("  ").trim_end());
+        text.push('\n');
+    }
+    text
+}
+
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or_else(|| "-".to_owned(), |value| value.to_string())
+}
+
+pub fn joined(items: &[impl Display], separator: &str) -> String {
+    items.iter().map(ToString::to_string).collect::<Vec<_>>().join(separator)
+}

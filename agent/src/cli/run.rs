@@ -1,0 +1,82 @@
+//! `mountscope run`
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::Result;
+use tracing::level_filters::LevelFilter;
+
+use super::values;
+use crate::{
+    daemon::{self, Config},
+    engine::{Options, ProbeFamily, Scope},
+    event::{CallFilter, TableSource, Text},
+};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum TableChoice {
+    /// The best one that works
+    Auto,
+    /// Mount events from the kernel: Linux 6.15 and later
+    Fanotify,
+    /// Probes inside the kernel's mount code: older kernels with fentry
+    Hooks,
+    /// Re-reading mountinfo: any kernel, any user
+    Rescan,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  mountscope run | jq 'select(.level != \"info\")'   Observe, and show only what went wrong
+  mountscope run --allow-under /srv/volumes        Also do mount work under that directory")]
+pub struct Arguments {
+    /// The node's name in events [default: the host name]
+    #[arg(long, env = "MOUNTSCOPE_NODE", value_name = "NAME")]
+    node: Option<String>,
+    /// Where calls are traced
+    #[arg(long, env = "MOUNTSCOPE_SCOPE", default_value = "host")]
+    scope: Scope,
+    /// Which calls are logged
+    #[arg(long, env = "MOUNTSCOPE_CALLS", default_value = "home")]
+    calls: CallFilter,
+    /// A call that takes longer is notable
+    #[arg(long, env = "MOUNTSCOPE_SLOW", value_name = "DURATION", default_value = "10ms", value_parser = values::duration)]
+    slow: Duration,
+    /// How the table follows the kernel; a named source that cannot work is an error
+    #[arg(long, env = "MOUNTSCOPE_TABLE_SOURCE", value_name = "SOURCE", default_value = "auto")]
+    table_source: TableChoice,
+    /// Let the executor work under DIR (repeatable); with none, the daemon only observes
+    #[arg(long, env = "MOUNTSCOPE_ALLOW_UNDER", value_name = "DIR", value_delimiter = ':', value_parser = values::absolute_path())]
+    allow_under: Vec<Text>,
+    /// The size of the kernel's buffer of events
+    #[arg(long, env = "MOUNTSCOPE_RING_SIZE", value_name = "SIZE", default_value = "4M", value_parser = values::ring_size)]
+    ring_size: u32,
+    /// Leave these probes out (repeatable)
+    #[arg(long, env = "MOUNTSCOPE_WITHOUT", value_name = "PROBES", value_delimiter = ',')]
+    without: Vec<ProbeFamily>,
+    /// How much the daemon's own log says: error, warn, info or debug
+    #[arg(long, env = "MOUNTSCOPE_LOG", value_name = "LEVEL", default_value = "info")]
+    log: LevelFilter,
+}
+
+pub fn run(arguments: Arguments, socket: PathBuf) -> Result<()> {
+    let table_source = match arguments.table_source {
+        TableChoice::Auto => None,
+        TableChoice::Fanotify => Some(TableSource::Fanotify),
+        TableChoice::Hooks => Some(TableSource::Hooks),
+        TableChoice::Rescan => Some(TableSource::Rescan),
+    };
+    daemon::run(Config {
+        socket,
+        node: arguments.node,
+        calls: arguments.calls,
+        allow_under: arguments.allow_under,
+        log_level: arguments.log,
+        engine: Options {
+            scope: arguments.scope,
+            slow: arguments.slow,
+            table_source,
+            ring_bytes: arguments.ring_size,
+            without: arguments.without,
+        },
+    })
+}

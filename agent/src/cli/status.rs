@@ -1,0 +1,65 @@
+//! `mountscope status`
+
+use std::fmt::Write;
+
+use anyhow::Result;
+
+use super::{
+    Client,
+    output::{Json, columns, harmless, or_dash},
+};
+use crate::{api::bodies::Status, units};
+
+pub async fn run(json: Json, client: &Client) -> Result<()> {
+    json.print(&client.get("/v1/status").await?, render)
+}
+
+fn render(status: Status) -> String {
+    let mut text = format!(
+        "mountscope {} on {}, pid {}\n\n",
+        status.version,
+        harmless(&status.node),
+        status.pid
+    );
+    let stale = if status.position.stale { " (stale: a resync is due)" } else { "" };
+    let _ = writeln!(
+        text,
+        "Table    {} mounts, from {}{stale}",
+        units::count(status.mounts as u64),
+        status.table_source
+    );
+    let _ = writeln!(text, "Calls    {}", status.call_source);
+    let _ = writeln!(text, "Reads    {} of mountinfo", units::count(status.mountinfo_reads));
+    let _ = writeln!(text, "Lost     {} events", units::count(status.lost));
+    let on: Vec<&str> =
+        status.features.iter().filter(|feature| feature.on).map(|feature| &*feature.name).collect();
+    if !on.is_empty() {
+        let _ = writeln!(text, "On       {}", on.join(", "));
+    }
+    for feature in status.features.iter().filter(|feature| !feature.on) {
+        let _ = writeln!(
+            text,
+            "Off      {}: {}",
+            feature.name,
+            harmless(&or_dash(feature.reason.as_ref()))
+        );
+        let _ = writeln!(text, "         To get it, {}.", or_dash(feature.remedy.as_ref()));
+    }
+    if !status.in_flight.is_empty() {
+        let rows = status.in_flight.iter().map(|call| {
+            [
+                units::duration(call.age_ns),
+                call.syscall.to_string(),
+                call.phase.clone(),
+                call.process.to_string(),
+                or_dash(call.target.as_ref()),
+            ]
+        });
+        let _ = write!(
+            text,
+            "\nCalls in flight\n{}",
+            columns([">AGE", "CALL", "PHASE", "PROCESS", "TARGET"], rows)
+        );
+    }
+    text
+}

@@ -1,0 +1,64 @@
+//! Parsers for the values of flags.
+
+use std::{ffi::OsString, os::unix::ffi::OsStringExt, time::Duration};
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+
+use crate::{event::Text, table::path};
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    if text == "0" {
+        return Ok(Duration::ZERO);
+    }
+    let parsed = text
+        .parse::<jiff::SignedDuration>()
+        .ok()
+        .and_then(|duration| Duration::try_from(duration).ok());
+    parsed.filter(|duration| duration.as_secs() < 366 * 86_400).ok_or_else(|| {
+        "write a number and a unit, such as 500ms, 3s or 2m, and less than a year".to_owned()
+    })
+}
+
+pub fn ring_size(text: &str) -> Result<u32, String> {
+    let (digits, unit) = text
+        .split_at(text.find(|character: char| !character.is_ascii_digit()).unwrap_or(text.len()));
+    let unit = match unit {
+        "" => Some(1),
+        "k" | "K" | "KiB" => Some(1 << 10),
+        "m" | "M" | "MiB" => Some(1 << 20),
+        _ => None,
+    };
+    let bytes =
+        digits.parse::<u32>().ok().zip(unit).and_then(|(number, unit)| number.checked_mul(unit));
+    bytes
+        .filter(|bytes| bytes.is_power_of_two() && (4096..=1 << 30).contains(bytes))
+        .ok_or_else(|| "write a power of two from 4K to 1024M".to_owned())
+}
+
+/// Any bytes, as typed.
+pub fn text() -> impl TypedValueParser<Value = Text> {
+    OsStringValueParser::new().map(|text| text.into_vec().into())
+}
+
+/// A path made absolute by its text alone.
+pub fn absolute_path() -> impl TypedValueParser<Value = Text> {
+    OsStringValueParser::new().try_map(|path: OsString| absolute(&path.into_vec()))
+}
+
+/// A leading `..` is safe to take by text, since the working directory's path has no symlinks.
+pub fn absolute(written: &[u8]) -> Result<Text, String> {
+    if written.is_empty() {
+        return Err("the path is empty".to_owned());
+    }
+    if written.starts_with(b"/") {
+        return path::normalize(written).map_err(|error| error.to_string());
+    }
+    let directory = std::env::current_dir()
+        .map_err(|error| format!("cannot tell the working directory: {error}"))?
+        .into_os_string()
+        .into_vec();
+    let steps_up = path::components(written).take_while(|name| *name == b"..").count();
+    let base = path::ancestors(&directory).nth(steps_up).unwrap_or(b"/");
+    path::normalize(&path::join(base, path::components(written).skip(steps_up)))
+        .map_err(|error| error.to_string())
+}

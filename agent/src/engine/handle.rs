@@ -1,0 +1,105 @@
+//! Runs the engine, and lets the API and the executor at it between turns.
+
+use std::{
+    io,
+    os::fd::OwnedFd,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+use tokio::{
+    io::unix::AsyncFd,
+    time::{sleep, sleep_until},
+};
+
+use super::Engine;
+use crate::{event::Event, sources::Demand};
+
+/// After records have come, the loop lets more gather: waking for each would cost more than it does.
+const LINGER: Duration = Duration::from_millis(10);
+/// A query takes a stale answer, marked as such, rather than wait longer than this.
+const LONGEST_WAIT: Duration = Duration::from_secs(3);
+
+#[derive(Clone)]
+pub struct Handle(Arc<Mutex<Engine>>);
+
+impl Handle {
+    pub fn new(engine: Engine) -> Self {
+        Self(Arc::new(Mutex::new(engine)))
+    }
+
+    /// The engine as it stands. Its table may lag behind the kernel's.
+    pub fn lock(&self) -> MutexGuard<'_, Engine> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn publish(&self, event: &Event) {
+        let mut engine = self.lock();
+        engine.publish(event);
+        engine.hub.flush();
+    }
+
+    /// The engine after it has taken in what it can without waiting.
+    pub fn catch_up(&self) -> MutexGuard<'_, Engine> {
+        let mut engine = self.lock();
+        engine.turn(Some(Demand { asked: Instant::now() }));
+        engine
+    }
+
+    /// Runs `answer` once the table has every call that returned before now, or is marked stale.
+    pub async fn query<T>(&self, answer: impl FnOnce(&mut Engine) -> T) -> T {
+        let asked = Instant::now();
+        loop {
+            let retry = {
+                let mut engine = self.lock();
+                let turn = engine.turn(Some(Demand { asked }));
+                match turn.not_before {
+                    None => return answer(&mut engine),
+                    Some(time) if time > asked + LONGEST_WAIT => {
+                        engine.stale.get_or_insert_with(|| "the table fell behind".to_owned());
+                        return answer(&mut engine);
+                    }
+                    Some(time) => time,
+                }
+            };
+            sleep_until(retry.into()).await;
+        }
+    }
+
+    /// The event loop. It ends only if the ring cannot be waited on.
+    pub async fn run(&self) -> io::Error {
+        let (ring, wake) = {
+            let engine = self.lock();
+            (
+                engine.probes.as_ref().map(|probes| probes.ring().try_clone_to_owned()),
+                engine.wake.clone(),
+            )
+        };
+        let ring = match ring.map(|ring| crate::sys::watch_readable(ring?)).transpose() {
+            Ok(ring) => ring,
+            Err(error) => return error,
+        };
+        loop {
+            let turn = self.lock().turn(None);
+            if turn.busy {
+                // The kernel signals only a record that finds the ring empty, so look again unasked.
+                sleep(LINGER).await;
+                continue;
+            }
+            tokio::select! {
+                () = records_arrive(ring.as_ref()) => {}
+                () = wake.notified() => {}
+                () = sleep_until(turn.next.into()) => {}
+            }
+        }
+    }
+}
+
+async fn records_arrive(ring: Option<&AsyncFd<OwnedFd>>) {
+    if let Some(ring) = ring
+        && let Ok(mut ready) = ring.readable().await
+    {
+        return ready.clear_ready();
+    }
+    std::future::pending().await
+}

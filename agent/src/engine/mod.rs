@@ -1,0 +1,274 @@
+//! The event loop's work: from the probes' records to the table and the stream.
+//!
+//! The daemon and the commands that observe without one share it.
+
+mod calls;
+mod features;
+mod handle;
+mod publish;
+mod setup;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+pub use features::{Feature, Features, one_line};
+pub use handle::Handle;
+pub use setup::{Options, ProbeFamily, Scope, SetupError};
+use tokio::sync::Notify;
+
+use self::calls::{Calls, TEARDOWN_CHECK};
+use crate::{
+    event::{CallSource, DurationBound, Event, Payload, Resync, TableSource, Text},
+    probes::{CallInFlight, Probes, Record, TracedCall},
+    sinks::Hub,
+    sources::{Budget, Demand, Mountinfo, Source, Touched, cpu_time},
+    sys::{clock::Now, procfs::Procfs},
+    table::{Cause, Table},
+};
+
+/// The longest that the loop sleeps.
+const TICK: Duration = Duration::from_millis(500);
+/// How soon to look again for a record that another CPU is still writing.
+const RECORD_WAIT: Duration = Duration::from_millis(1);
+
+pub struct Engine {
+    pub hub: Hub,
+    pub features: Features,
+    pub mountinfo: Mountinfo,
+    pub call_source: CallSource,
+    pub home_ns: u32,
+    options: Options,
+    table: Table,
+    source: Box<dyn Source>,
+    probes: Option<Probes>,
+    calls: Calls,
+    wake: Arc<Notify>,
+    /// Why the table is due to be read afresh.
+    stale: Option<String>,
+    resyncs: Budget,
+    teardowns_checked: Instant,
+    lost_in_kernel: u64,
+}
+
+struct Turn {
+    /// Records came, so more are likely on their way.
+    busy: bool,
+    next: Instant,
+    /// A waiting query must ask again then.
+    not_before: Option<Instant>,
+}
+
+impl Engine {
+    /// Attaches the probes and loads the table.
+    pub fn start(options: Options, procfs: Procfs, hub: Hub) -> Result<Self, SetupError> {
+        let (mountinfo, wake) = (Mountinfo::new(procfs), Arc::new(Notify::new()));
+        let setup::Parts { probes, call_source, source, table, features, home_ns } =
+            setup::assemble(&options, &mountinfo, &wake)?;
+        Ok(Self {
+            hub,
+            features,
+            mountinfo,
+            call_source,
+            home_ns,
+            options,
+            table,
+            source,
+            probes,
+            calls: Calls::default(),
+            wake,
+            stale: None,
+            resyncs: Budget::new(4, Duration::from_millis(50)),
+            teardowns_checked: Instant::now(),
+            lost_in_kernel: 0,
+        })
+    }
+
+    pub fn table(&self) -> &Table {
+        &self.table
+    }
+
+    pub fn table_source(&self) -> TableSource {
+        self.source.kind()
+    }
+
+    pub fn is_stale(&self) -> bool {
+        self.stale.is_some()
+    }
+
+    /// Events dropped since the start, by the kernel and by the sinks.
+    pub fn lost(&self) -> u64 {
+        self.lost_in_kernel + self.hub.lost()
+    }
+
+    pub fn calls_in_flight(&mut self) -> Vec<CallInFlight> {
+        let mut calls = self.probes.as_mut().map(Probes::calls_in_flight).unwrap_or_default();
+        calls.retain(|call| self.is_in_scope(call.mnt_ns));
+        calls.sort_unstable_by_key(|call| call.id);
+        calls
+    }
+
+    /// Whether a call that detached a mount from `target` has yet to return.
+    pub fn is_tearing_down(&self, target: &Text) -> bool {
+        self.calls.in_teardown().any(|call| {
+            call.resolved_target.as_ref() == Some(target) && !call.has_flag("MNT_DETACH")
+        })
+    }
+
+    /// Reports what is left, and ends every stream.
+    pub fn finish(&mut self) {
+        self.turn(Some(Demand { asked: Instant::now() }));
+        let now = Now::read();
+        for finished in self.calls.take_all() {
+            self.publish_call(finished, now);
+        }
+        self.hub.close();
+    }
+
+    fn is_in_scope(&self, mnt_ns: u32) -> bool {
+        self.options.scope == Scope::Host || mnt_ns == self.home_ns
+    }
+
+    /// Takes in everything that has happened so far.
+    fn turn(&mut self, demand: Option<Demand>) -> Turn {
+        let now = Now::read();
+        let written = self.probes.as_ref().map(Probes::written);
+        let records =
+            self.probes.as_mut().map(|probes| probes.take_records(now)).unwrap_or_default();
+        let behind = self
+            .probes
+            .as_ref()
+            .zip(written)
+            .is_some_and(|(probes, written)| !probes.has_read(written));
+        let mut turn = Turn {
+            busy: behind || !records.is_empty(),
+            next: Instant::now() + TICK,
+            not_before: behind.then(|| Instant::now() + RECORD_WAIT),
+        };
+
+        self.source.preview(&records, &mut self.table);
+        self.publish_changes(now, false);
+        for record in records {
+            self.take_in(record, now);
+        }
+        self.check_losses();
+        self.settle(demand, &mut turn);
+        self.publish_changes(now, false);
+        self.resync_if_due(now, &mut turn);
+        self.check_teardowns(now, &mut turn);
+        self.hub.flush();
+        turn
+    }
+
+    fn take_in(&mut self, record: Record, now: Now) {
+        let finished = match record {
+            Record::Mount(state) => {
+                self.source.apply(&state, &mut self.table);
+                return self.publish_changes(now, true);
+            }
+            Record::Call(traced) => self.take_in_call(*traced, now),
+            Record::Return(returned) => {
+                let exact = self.call_source == CallSource::Fentry;
+                self.calls.returned(
+                    &returned,
+                    if exact { DurationBound::Exact } else { DurationBound::Upper },
+                )
+            }
+        };
+        if let Some(finished) = finished {
+            self.publish_call(finished, now);
+        }
+    }
+
+    fn take_in_call(&mut self, traced: TracedCall, now: Now) -> Option<calls::Finished> {
+        let call = &traced.call;
+        let at_home = call.mnt_ns == self.home_ns;
+        if let Some(touched) = Touched::by(&traced, at_home, &self.table) {
+            let time = now.wall_time_of(call.id.started + call.duration_ns);
+            let cause = Cause {
+                time: Some(time),
+                call: Some(call.id),
+                process: Some(traced.process.clone()),
+            };
+            self.source.touch(touched, &cause, &self.table);
+        }
+        self.is_in_scope(call.mnt_ns)
+            .then(|| self.calls.exited(traced, at_home.then_some(&self.table)))?
+    }
+
+    fn check_losses(&mut self) {
+        let losses = self.probes.as_mut().map(Probes::take_losses).unwrap_or_default();
+        if losses.calls + losses.changes > 0 {
+            self.publish_loss(Some(losses.calls + losses.changes), losses.calls);
+            self.calls.forget_effects();
+            // Even a lost call may have been the only sign of a change.
+            self.stale.get_or_insert_with(|| "the probes' records were lost".to_owned());
+        }
+    }
+
+    fn settle(&mut self, demand: Option<Demand>, turn: &mut Turn) {
+        match self.source.settle(&mut self.table, self.probes.as_mut(), demand) {
+            Ok(progress) => {
+                if progress.overflowed || progress.lost > 0 {
+                    self.publish_loss((!progress.overflowed).then_some(progress.lost), 0);
+                }
+                self.stale = self.stale.take().or(progress.resync.map(str::to_owned));
+                turn.not_before = turn.not_before.max(progress.not_before);
+                turn.next = turn.next.min(progress.next_turn.unwrap_or(turn.next));
+            }
+            Err(error) => drop(self.stale.get_or_insert_with(|| one_line(&error))),
+        }
+    }
+
+    fn resync_if_due(&mut self, now: Now, turn: &mut Turn) {
+        if let Some(reason) = self.stale.take_if(|_| self.resyncs.is_due()) {
+            let (result, cost) =
+                cpu_time(|| self.source.resync(&mut self.table, self.probes.as_mut()));
+            self.resyncs.spend(cost);
+            match result {
+                Ok(()) => {
+                    self.publish(&Event::now(Payload::Resync { resync: Resync { reason } }));
+                    self.publish_changes(now, false);
+                }
+                Err(error) => {
+                    tracing::error!("cannot resync the table: {}", one_line(&error));
+                    self.resyncs.spend(TICK);
+                    self.stale = Some(reason);
+                }
+            }
+        }
+        if self.is_stale() {
+            turn.not_before = turn.not_before.max(Some(self.resyncs.next()));
+            turn.next = turn.next.min(self.resyncs.next());
+        }
+    }
+
+    /// Looks after calls whose end the probes may never report by themselves.
+    fn check_teardowns(&mut self, now: Now, turn: &mut Turn) {
+        let Some(probes) =
+            self.probes.as_mut().filter(|_| self.calls.in_teardown().next().is_some())
+        else {
+            return;
+        };
+        let newest = self.calls.in_teardown().map(|call| call.id.started).max().unwrap_or_default();
+        // A teardown that has lasted long is checked on less often.
+        let pause = (Duration::from_nanos(now.monotonic.saturating_sub(newest)) / 4)
+            .clamp(TEARDOWN_CHECK, TICK);
+        turn.next = turn.next.min(Instant::now() + pause);
+        if self.teardowns_checked.elapsed() < pause {
+            return;
+        }
+        self.teardowns_checked = Instant::now();
+        if self.call_source == CallSource::Tracepoint {
+            for call in self.calls.in_teardown() {
+                if let Err(error) = probes.finish_if_computing(call.id.thread) {
+                    tracing::debug!("{}", one_line(&error));
+                }
+            }
+        }
+        for finished in self.calls.take_vanished(probes) {
+            self.publish_call(finished, now);
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Turns the engine's findings into events.
+
+use super::{Engine, calls::Finished};
+use crate::{
+    event::{Call, CallFilter, Event, Lost, MountEvent, Payload, Process, Ready},
+    sys::clock::Now,
+    table::{Change, Entry},
+};
+
+impl Engine {
+    pub fn publish(&mut self, event: &Event) {
+        self.hub.publish(event, CallFilter::Notable);
+    }
+
+    pub fn ready(&self, calls: CallFilter) -> Event {
+        let ready = Ready {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            boot_id: self.mountinfo.procfs.line("sys/kernel/random/boot_id").ok(),
+            table_source: self.table_source(),
+            call_source: self.call_source,
+            mounts: self.table.len(),
+            calls,
+            mnt_ns: self.home_ns,
+        };
+        Event::now(Payload::Ready { ready })
+    }
+
+    /// `during_call` says that the records of the calls that caused these are still to come.
+    pub(super) fn publish_changes(&mut self, now: Now, during_call: bool) {
+        let changes: Vec<_> = self.table.drain_changes().collect();
+        for (index, (change, cause)) in changes.into_iter().enumerate() {
+            let body = |entry: &Entry, previous: Option<&Entry>| MountEvent {
+                mount: entry.to_event(),
+                previous: previous.map(|previous| previous.to_event().into()),
+                call_id: cause.call,
+            };
+            let (entry, payload) = match &change {
+                Change::Added(entry) => (entry, Payload::MountAdded(body(entry, None))),
+                Change::Removed(entry) => (entry, Payload::MountRemoved(body(entry, None))),
+                Change::Changed { now, previous } => {
+                    (now, Payload::MountChanged(body(now, Some(previous))))
+                }
+            };
+            // The changes after the first are only of what that one covers or uncovers.
+            if let Some(call) = cause.call.filter(|_| during_call && index == 0) {
+                self.calls.note_effect(call, &entry.mount);
+            }
+            self.publish(&Event::new(cause.time.unwrap_or(now.wall), payload).by(cause.process));
+        }
+    }
+
+    pub(super) fn publish_call(&mut self, (call, process): Finished, now: Now) {
+        let is_slow = u128::from(call.duration_ns) > self.options.slow.as_nanos();
+        let needs = match call.error {
+            None if !is_slow && call.mnt_ns == self.home_ns => CallFilter::Home,
+            None if !is_slow => CallFilter::All,
+            _ => CallFilter::Notable,
+        };
+        let failure = failure_message(&call, &process);
+        let mut event = Event::new(
+            now.wall_time_of(call.id.started + call.duration_ns),
+            Payload::Call { call },
+        )
+        .by(Some(process));
+        if let Some(message) = failure {
+            event = event.warning(message);
+        }
+        self.hub.publish(&event, needs);
+    }
+
+    pub(super) fn publish_loss(&mut self, count: Option<u64>, calls: u64) {
+        // An overflow stands for at least one event.
+        self.lost_in_kernel += count.unwrap_or(1);
+        let how_many = count.map_or_else(|| "some".to_owned(), |count| count.to_string());
+        let message = format!(
+            "{how_many} events were lost on their way from the kernel: if this recurs, raise --ring-size or give the daemon more CPU"
+        );
+        let lost = Lost {
+            count,
+            r#where: "kernel".to_owned(),
+            calls: Some(calls),
+            first_seq: None,
+            last_seq: None,
+        };
+        self.publish(&Event::now(Payload::Lost { lost }).warning(message));
+    }
+}
+
+fn failure_message(call: &Call, process: &Process) -> Option<String> {
+    let error = call.error.as_ref()?;
+    let place = call.place().map(|place| format!(" on {place}")).unwrap_or_default();
+    let hint = call.hint().map(|hint| format!(": {hint}")).unwrap_or_default();
+    Some(format!("{}{place} by {process} failed with {error}{hint}", call.syscall))
+}

@@ -1,0 +1,243 @@
+//! The wire format. Nothing here imports the rest of the agent.
+
+mod call;
+mod mount;
+mod operation;
+mod process;
+mod text;
+mod time;
+
+use std::sync::Arc;
+
+pub use call::{Call, CallId, DurationBound, Syscall};
+pub use mount::{Mount, MountEvent};
+pub use operation::{Operation, OperationError, OperationKind, OperationState};
+pub use process::Process;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+pub use text::{Text, push_octal, unescape};
+pub use time::Time;
+
+/// The value of `v`. It changes only if a reader of earlier streams would break.
+pub const FORMAT_VERSION: u32 = 1;
+
+/// One line of mountscope's event stream.
+#[derive(Serialize, JsonSchema)]
+#[schemars(title = "mountscope event")]
+pub struct Envelope<'a> {
+    /// The format's version.
+    pub v: u32,
+    pub time: Time,
+    pub level: Level,
+    pub node: &'a str,
+    /// New at each start of the daemon.
+    pub instance: &'a str,
+    /// Rises within an instance. Gaps are normal: only a `lost` event means loss.
+    pub seq: u64,
+    #[serde(flatten)]
+    pub body: &'a Body,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Event {
+    pub time: Time,
+    pub level: Level,
+    #[serde(flatten)]
+    pub body: Body,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Body {
+    /// What happened and what to do, on every event above `info`. Its wording may change.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    #[serde(flatten)]
+    pub payload: Payload,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub process: Option<Arc<Process>>,
+}
+
+impl Event {
+    pub fn new(time: Time, payload: Payload) -> Self {
+        Self { time, level: Level::Info, body: Body { message: None, payload, process: None } }
+    }
+
+    pub fn now(payload: Payload) -> Self {
+        Self::new(Time::now(), payload)
+    }
+
+    pub fn by(mut self, process: Option<Arc<Process>>) -> Self {
+        self.body.process = process;
+        self
+    }
+
+    pub fn at_level(mut self, level: Level, message: String) -> Self {
+        self.level = level;
+        self.body.message = Some(message);
+        self
+    }
+
+    pub fn warning(self, message: String) -> Self {
+        self.at_level(Level::Warn, message)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Info,
+    Warn,
+    Error,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "type")]
+pub enum Payload {
+    /// The first line: the probes are attached and the table is loaded.
+    #[serde(rename = "ready")]
+    Ready { ready: Ready },
+    /// A mount syscall returned.
+    #[serde(rename = "call")]
+    Call { call: Call },
+    #[serde(rename = "mount.added")]
+    MountAdded(MountEvent),
+    #[serde(rename = "mount.removed")]
+    MountRemoved(MountEvent),
+    #[serde(rename = "mount.changed")]
+    MountChanged(MountEvent),
+    /// One mount of a snapshot.
+    #[serde(rename = "mount.present")]
+    MountPresent(MountEvent),
+    /// The end of a snapshot.
+    #[serde(rename = "synced")]
+    Synced { synced: Synced },
+    /// One of the executor's operations changed state.
+    #[serde(rename = "operation")]
+    Operation { operation: Operation },
+    /// Events were dropped.
+    #[serde(rename = "lost")]
+    Lost { lost: Lost },
+    /// The table is being read afresh. The differences follow as `mount.*` events.
+    #[serde(rename = "resync")]
+    Resync { resync: Resync },
+}
+
+impl Payload {
+    pub const TYPES: &[&str] = &[
+        "ready",
+        "call",
+        "mount.added",
+        "mount.removed",
+        "mount.changed",
+        "mount.present",
+        "synced",
+        "operation",
+        "lost",
+        "resync",
+    ];
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Ready { .. } => "ready",
+            Self::Call { .. } => "call",
+            Self::MountAdded(_) => "mount.added",
+            Self::MountRemoved(_) => "mount.removed",
+            Self::MountChanged(_) => "mount.changed",
+            Self::MountPresent(_) => "mount.present",
+            Self::Synced { .. } => "synced",
+            Self::Operation { .. } => "operation",
+            Self::Lost { .. } => "lost",
+            Self::Resync { .. } => "resync",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Ready {
+    pub version: String,
+    pub boot_id: Option<String>,
+    pub table_source: TableSource,
+    pub call_source: CallSource,
+    /// How many mounts the table starts with.
+    pub mounts: usize,
+    /// Which calls this stream holds.
+    pub calls: CallFilter,
+    /// The inode of the home namespace.
+    pub mnt_ns: u32,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize, Deserialize, JsonSchema, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum TableSource {
+    Fanotify,
+    Hooks,
+    Rescan,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize, Deserialize, JsonSchema, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum CallSource {
+    Fentry,
+    Tracepoint,
+    None,
+}
+
+/// From the fewest calls to the most: each holds those of the one before.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Eq,
+    Ord,
+    PartialEq,
+    PartialOrd,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    clap::ValueEnum,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum CallFilter {
+    /// Calls that failed or were slow
+    Notable,
+    /// Those, and all calls in the home namespace
+    Home,
+    /// Every call
+    All,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Synced {
+    /// How many `mount.present` events came before.
+    pub mounts: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Lost {
+    /// Null if the kernel says only that it dropped some.
+    pub count: Option<u64>,
+    /// `kernel`, or the name of a sink.
+    pub r#where: String,
+    /// For the kernel: how many of `count` were calls. The rest were changes to the table.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub calls: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_seq: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_seq: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Resync {
+    pub reason: String,
+}
+
+/// The JSON Schema of one line of the stream.
+pub fn schema() -> schemars::Schema {
+    schemars::generate::SchemaSettings::draft2020_12()
+        .for_serialize()
+        .into_generator()
+        .into_root_schema_for::<Envelope<'_>>()
+}

@@ -1,0 +1,83 @@
+//! A piece of the executor's work.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Text;
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Operation {
+    pub id: String,
+    pub kind: OperationKind,
+    pub target: Text,
+    pub volume: Option<Text>,
+    pub state: OperationState,
+    /// Whether it mounted, unmounted or removed anything. Null until that is known.
+    pub changed: Option<bool>,
+    /// The operations that it waits for.
+    pub blocked_by: Vec<String>,
+    pub attempts: u32,
+    /// How long until this request is tried again, or may be.
+    pub retry_after_ms: Option<u64>,
+    pub error: Option<OperationError>,
+    /// For an unmount: whether the mount has left the table.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detached: Option<bool>,
+    /// For an unmount: how many mounts are still stacked on the target.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remaining: Option<usize>,
+    /// For a mount: its `uid` in the table.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mount_uid: Option<String>,
+}
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Eq,
+    Hash,
+    PartialEq,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    strum::Display,
+    strum::IntoStaticStr,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum OperationKind {
+    Mount,
+    Unmount,
+}
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Eq,
+    Hash,
+    PartialEq,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    strum::Display,
+    strum::IntoStaticStr,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum OperationState {
+    Waiting,
+    Running,
+    Backoff,
+    /// Past its deadline, and holding its target until its worker has gone.
+    Stuck,
+    Done,
+    Failed,
+}
+
+#[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct OperationError {
+    pub code: String,
+    pub message: String,
+}

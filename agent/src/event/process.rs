@@ -1,0 +1,28 @@
+//! Who did something.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Text;
+
+#[derive(Clone, Debug, Default, Eq, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Process {
+    /// As the daemon sees it; null if its pid namespace does not contain the process.
+    pub pid: Option<u32>,
+    pub tid: Option<u32>,
+    pub comm: Option<Text>,
+    pub uid: Option<u32>,
+    pub cgroup: Option<Text>,
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = self.comm.as_ref().map_or_else(|| "?".to_owned(), Text::to_string);
+        match self.pid {
+            Some(pid) => formatter.pad(&format!("{name}[{pid}]")),
+            None => formatter.pad(&name),
+        }
+    }
+}

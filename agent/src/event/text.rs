@@ -1,0 +1,180 @@
+//! Bytes, such as paths, and their reversible form as text.
+
+use std::{
+    borrow::Cow,
+    fmt::{self, Write},
+    ops::Deref,
+};
+
+use bytes::Bytes;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// Any bytes. In JSON, a backslash and whatever is not UTF-8 are written as `\ooo`.
+///
+/// `Display` escapes control characters too, so it is safe for a terminal or a log.
+#[derive(Clone, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct Text(pub Bytes);
+
+impl Text {
+    pub fn copy(bytes: &[u8]) -> Self {
+        Self(Bytes::copy_from_slice(bytes))
+    }
+
+    pub fn decode(encoded: &str) -> Self {
+        Self::copy(&unescape(encoded.as_bytes()))
+    }
+
+    pub fn encode(&self) -> Cow<'_, str> {
+        match str::from_utf8(&self.0) {
+            Ok(plain) if !self.0.contains(&b'\\') => Cow::Borrowed(plain),
+            _ => Cow::Owned(self.escape(|_| false)),
+        }
+    }
+
+    fn escape(&self, also: impl Fn(char) -> bool) -> String {
+        let mut text = String::with_capacity(self.0.len());
+        let octal = |text: &mut String, bytes: &[u8]| {
+            for byte in bytes {
+                let _ = write!(text, "\\{byte:03o}");
+            }
+        };
+        for chunk in self.0.utf8_chunks() {
+            for character in chunk.valid().chars() {
+                if character == '\\' || also(character) {
+                    octal(&mut text, character.encode_utf8(&mut [0; 4]).as_bytes());
+                } else {
+                    text.push(character);
+                }
+            }
+            octal(&mut text, chunk.invalid());
+        }
+        text
+    }
+
+    /// Whether a terminal would act on the character, or reorder a line around it.
+    pub fn is_control(character: char) -> bool {
+        character.is_control()
+            || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    }
+}
+
+pub fn push_octal(out: &mut Vec<u8>, byte: u8) {
+    out.extend([b'\\', b'0' + (byte >> 6), b'0' + (byte >> 3 & 7), b'0' + (byte & 7)]);
+}
+
+/// Decodes each `\ooo`. Any other backslash stands for itself.
+pub fn unescape(mut text: &[u8]) -> Cow<'_, [u8]> {
+    if !text.contains(&b'\\') {
+        return Cow::Borrowed(text);
+    }
+    let mut bytes = Vec::with_capacity(text.len());
+    loop {
+        text = match text {
+            [b'\\', high @ b'0'..=b'3', middle @ b'0'..=b'7', low @ b'0'..=b'7', rest @ ..] => {
+                bytes.push((high - b'0') << 6 | (middle - b'0') << 3 | (low - b'0'));
+                rest
+            }
+            [byte, rest @ ..] => {
+                bytes.push(*byte);
+                rest
+            }
+            [] => return Cow::Owned(bytes),
+        };
+    }
+}
+
+impl Deref for Text {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl std::borrow::Borrow<[u8]> for Text {
+    fn borrow(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl From<&'static str> for Text {
+    fn from(text: &'static str) -> Self {
+        Self(text.into())
+    }
+}
+
+impl From<Vec<u8>> for Text {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self(bytes.into_boxed_slice().into())
+    }
+}
+
+impl From<String> for Text {
+    fn from(text: String) -> Self {
+        text.into_bytes().into()
+    }
+}
+
+impl fmt::Display for Text {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(&self.escape(Self::is_control))
+    }
+}
+
+impl fmt::Debug for Text {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "\"{self}\"")
+    }
+}
+
+impl Serialize for Text {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.encode())
+    }
+}
+
+impl<'de> Deserialize<'de> for Text {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        Ok(if text.contains('\\') { Self::decode(&text) } else { text.into() })
+    }
+}
+
+impl JsonSchema for Text {
+    fn schema_name() -> Cow<'static, str> {
+        "Text".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({
+            "type": "string",
+            "description": "Bytes. A backslash, and a byte that is not valid UTF-8, is written in octal: \\134, \\351.",
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::{any, prop_assert, prop_assert_eq, proptest};
+
+    use super::Text;
+
+    #[test]
+    fn only_backslashes_and_invalid_bytes_are_escaped_in_json() {
+        let text = Text::copy(b"/caf\xe9 \n\\101\xc3\xa9");
+        assert_eq!(serde_json::to_string(&text).unwrap(), r#""/caf\\351 \n\\134101é""#);
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn any_bytes_survive_json_and_are_harmless_on_a_terminal(bytes in any::<Vec<u8>>()) {
+            let text = Text::from(bytes);
+            prop_assert_eq!(&serde_json::from_str::<Text>(&serde_json::to_string(&text)?)?, &text);
+            prop_assert!(!text.to_string().contains(char::is_control));
+            prop_assert_eq!(Text::decode(&text.to_string()), text);
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Why a request was not carried out.
+
+use crate::{event::OperationError, worker::protocol::JobError};
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum FailureKind {
+    Malformed,
+    /// Outside `--allow-under`.
+    Outside,
+    /// The target holds something else.
+    Occupied,
+    /// The kernel or a helper said no. Only this kind backs off, and is retried.
+    Refused,
+    BackingOff,
+    QueueFull,
+    Deadline,
+}
+
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub error: OperationError,
+}
+
+impl Failure {
+    pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
+        let code = match kind {
+            FailureKind::Malformed => "malformed",
+            FailureKind::Outside => "not_allowed",
+            FailureKind::Occupied => "conflict",
+            FailureKind::Refused => "refused",
+            FailureKind::BackingOff => "backoff",
+            FailureKind::QueueFull => "queue_full",
+            FailureKind::Deadline => "deadline",
+        };
+        Self { kind, error: OperationError { code: code.to_owned(), message: message.into() } }
+    }
+
+    pub fn malformed(message: impl Into<String>) -> Self {
+        Self::new(FailureKind::Malformed, message)
+    }
+
+    pub fn occupied(message: String) -> Self {
+        Self::new(FailureKind::Occupied, message)
+    }
+}
+
+impl From<JobError> for Failure {
+    fn from(error: JobError) -> Self {
+        match error {
+            JobError::Malformed(message) => Self::malformed(message),
+            JobError::Outside(_) => Self::new(FailureKind::Outside, error.to_string()),
+            JobError::Occupied(message) => Self::occupied(message),
+            JobError::Refused { code, message } => {
+                Self { kind: FailureKind::Refused, error: OperationError { code, message } }
+            }
+        }
+    }
+}

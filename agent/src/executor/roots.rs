@@ -1,0 +1,91 @@
+//! The directories given by `--allow-under`, and the check of a path's text against them.
+
+use std::time::Duration;
+
+use super::{Failure, FailureKind};
+use crate::{
+    event::Text,
+    table::path::{self, PathError},
+    worker::Pool,
+};
+
+const RESOLVE_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct Roots {
+    /// Free of symlinks, as the table's targets are.
+    pub real: Vec<Text>,
+    written: Vec<Text>,
+}
+
+impl Roots {
+    pub async fn resolve(written: Vec<Text>, workers: &Pool) -> Self {
+        let mut real = Vec::new();
+        for root in &written {
+            real.push(workers.follow(root.clone(), RESOLVE_PATIENCE).await.unwrap_or_else(
+                |error| {
+                    tracing::warn!("--allow-under {root} is taken as it is written: {error}");
+                    root.clone()
+                },
+            ));
+        }
+        Self { real, written }
+    }
+
+    /// The path, normalized and spelled with its root's real name.
+    pub fn confine(&self, path: &[u8]) -> Result<Text, Failure> {
+        let outside = || {
+            let why = if self.real.is_empty() {
+                "the daemon only observes, as it was started without --allow-under"
+            } else {
+                "it is not under a directory given by --allow-under"
+            };
+            Failure::new(FailureKind::Outside, format!("{} is refused: {why}", Text::copy(path)))
+        };
+        match path::normalize(path) {
+            Ok(normal) => self.respell(&normal).ok_or_else(outside),
+            Err(PathError::ParentStep(_))
+                if self.respell(&without_parent_steps(path)).is_none() =>
+            {
+                Err(outside())
+            }
+            Err(error) => Err(Failure::malformed(error.to_string())),
+        }
+    }
+
+    fn respell(&self, path: &[u8]) -> Option<Text> {
+        let mut spellings =
+            self.written.iter().zip(&self.real).chain(self.real.iter().zip(&self.real));
+        spellings.find_map(|(spelling, real)| {
+            Some(path::join(real, path::components(path::below(path, spelling)?)))
+        })
+    }
+}
+
+fn without_parent_steps(path: &[u8]) -> Text {
+    let mut names = Vec::new();
+    for name in path::components(path) {
+        if name == b".." {
+            names.pop();
+        } else {
+            names.push(name);
+        }
+    }
+    path::join(b"/", names)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{FailureKind, Roots};
+
+    #[test]
+    fn only_paths_under_a_root_pass_by_either_of_its_names() {
+        let roots = Roots { real: vec!["/run/v".into()], written: vec!["/var/run/v".into()] };
+        let confine = |path: &str| roots.confine(path.as_bytes()).map_err(|failure| failure.kind);
+        assert_eq!(confine("/var/run/v//a/"), Ok("/run/v/a".into()));
+        assert_eq!(confine("/run/v"), Ok("/run/v".into()));
+        assert_eq!(confine("/run/vv"), Err(FailureKind::Outside));
+        assert_eq!(confine("/run/v/../x"), Err(FailureKind::Outside));
+        assert_eq!(confine("/run/v/a/../b"), Err(FailureKind::Malformed));
+    }
+}

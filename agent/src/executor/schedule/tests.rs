@@ -1,0 +1,274 @@
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Effect, Failure, FailureKind, Lane, MOST_ACTIVE, OperationId, Order, Outcome, Refusal, Request,
+    Scheduler, State, Timing,
+};
+use crate::{
+    executor::{Action, request::UnmountSpec},
+    table::Dev,
+    worker::protocol::{MountSpec, Mountable, UnmountMode},
+};
+
+fn mount(target: &str, volume: Option<&'static str>) -> Request {
+    let spec = MountSpec {
+        what: Mountable::Bind { source: "/s".into(), recursive: false },
+        attributes: 0,
+        sets_atime: false,
+        propagation: None,
+    };
+    Request {
+        target: target.to_owned().into(),
+        volume: volume.map(Into::into),
+        action: Action::Mount(spec),
+    }
+}
+
+fn unmount(target: &str, volume: Option<&'static str>, lazy: bool) -> Request {
+    Request {
+        action: Action::Unmount(UnmountSpec {
+            how: UnmountMode { lazy, force: false },
+            ..UnmountSpec::default()
+        }),
+        ..mount(target, volume)
+    }
+}
+
+fn refused() -> Outcome {
+    Outcome::Failed(Effect::default(), Failure::new(FailureKind::Refused, "no"))
+}
+
+fn done() -> Outcome {
+    Outcome::Done(Effect::default())
+}
+
+/// Plays the executor's part, and checks every order against its own books.
+struct World {
+    scheduler: Scheduler,
+    now: Instant,
+    active: BTreeMap<OperationId, Request>,
+    stopped: BTreeSet<OperationId>,
+    /// Those that wait, in the order in which they began to.
+    waiting: Vec<(OperationId, Request)>,
+    unanswered: BTreeSet<OperationId>,
+}
+
+/// Written from the promises, not from the scheduler.
+fn conflict(a: &Request, b: &Request) -> bool {
+    let (above, below) = (format!("{}/", a.target), format!("{}/", b.target));
+    let both_unmount = matches!((&a.action, &b.action), (Action::Unmount(_), Action::Unmount(_)));
+    above.starts_with(&below)
+        || below.starts_with(&above)
+        || a.volume.is_some() && a.volume == b.volume && !both_unmount
+}
+
+impl World {
+    fn new(seed: u64) -> Self {
+        Self {
+            scheduler: Scheduler::new(seed),
+            now: Instant::now(),
+            active: BTreeMap::new(),
+            stopped: BTreeSet::new(),
+            waiting: Vec::new(),
+            unanswered: BTreeSet::new(),
+        }
+    }
+
+    fn submit_in(
+        &mut self,
+        lane: u32,
+        request: Request,
+        timeout_ms: u64,
+        retry_for_ms: u64,
+    ) -> Result<OperationId, Refusal> {
+        let timing = Timing::new(Some(timeout_ms), Some(retry_for_ms)).unwrap();
+        let id = self.scheduler.submit(
+            request,
+            Lane::Served(Dev { major: 0, minor: lane }),
+            timing,
+            Arc::default(),
+            self.now,
+        )?;
+        self.unanswered.insert(id);
+        self.obey();
+        Ok(id)
+    }
+
+    fn submit(&mut self, request: Request) -> OperationId {
+        self.submit_in(0, request, 60_000, 0).ok().unwrap()
+    }
+
+    fn finish(&mut self, id: OperationId, outcome: Outcome) {
+        assert!(self.active.remove(&id).is_some(), "{id} is not running");
+        self.stopped.remove(&id);
+        self.scheduler.finish(id, outcome, self.now);
+        self.obey();
+    }
+
+    fn wait(&mut self, time: Duration) {
+        self.now += time;
+        self.scheduler.advance(self.now);
+        self.obey();
+        assert!(self.scheduler.next_alarm().is_none_or(|alarm| alarm > self.now));
+    }
+
+    fn state(&self, id: OperationId) -> State {
+        self.scheduler.get(id).unwrap().state
+    }
+
+    fn obey(&mut self) {
+        for order in self.scheduler.take_orders() {
+            match order {
+                Order::Start(id) => assert!(self.active.contains_key(&id)),
+                Order::Stop(id) => {
+                    assert!(self.active.contains_key(&id) && self.stopped.insert(id))
+                }
+                Order::Announce(operation, _) => {
+                    let (id, request) = (
+                        operation.id,
+                        Request {
+                            target: operation.target.clone(),
+                            ..Request::clone(&operation.request)
+                        },
+                    );
+                    match operation.state {
+                        State::Waiting => self.waiting.push((id, request)),
+                        State::Running => self.start(id, request),
+                        State::Done | State::Failed => {
+                            self.waiting.retain(|(other, _)| *other != id);
+                            assert!(!self.active.contains_key(&id) && self.unanswered.remove(&id));
+                        }
+                        State::Backoff | State::Stuck => {}
+                    }
+                }
+            }
+        }
+        assert!(self.active.len() <= MOST_ACTIVE);
+    }
+
+    fn start(&mut self, id: OperationId, request: Request) {
+        let is_lazy = matches!(request.action, Action::Unmount(spec) if spec.how.lazy);
+        for (other_id, other) in &self.active {
+            let cures = is_lazy
+                && self.stopped.contains(other_id)
+                && other.target.starts_with(format!("{}/", request.target).as_bytes());
+            assert!(cures || !conflict(&request, other), "{request:?} overlaps {other:?}");
+        }
+        for (_, earlier) in self.waiting.iter().take_while(|(other, _)| *other != id) {
+            assert!(!conflict(&request, earlier), "{request:?} overtook {earlier:?}");
+        }
+        self.waiting.retain(|(other, _)| *other != id);
+        self.active.insert(id, request);
+    }
+}
+
+#[test]
+fn random_interleavings_never_overlap_starve_or_leak() {
+    for seed in 0..5000 {
+        let (mut world, mut random) = (World::new(seed), fastrand::Rng::with_seed(seed));
+        let target = |random: &mut fastrand::Rng| {
+            (0..random.usize(1..4))
+                .map(|_| format!("/{}", random.char('a'..='c')))
+                .collect::<String>()
+        };
+        let mut patient = Vec::new();
+        for _ in 0..60 {
+            match (random.u8(0..10), random.choice(world.active.keys().copied())) {
+                (0..5, _) => {
+                    let volume = [None, Some("x"), Some("y")][random.usize(0..3)];
+                    let request = if random.bool() {
+                        mount(&target(&mut random), volume)
+                    } else {
+                        unmount(&target(&mut random), volume, random.bool())
+                    };
+                    let timeout_ms = [50, 900, 86_400_000][random.usize(0..3)];
+                    // Callers that hang up are all of them: the scheduler never hears of it.
+                    let submitted = world.submit_in(
+                        random.u32(0..2),
+                        request,
+                        timeout_ms,
+                        random.u64(0..2) * 3000,
+                    );
+                    patient.extend(submitted.ok().filter(|_| timeout_ms > 900));
+                }
+                (5 | 6, Some(id)) => world.finish(id, done()),
+                // A panic in an attempt arrives as a refusal, from its guard.
+                (7, Some(id)) => world.finish(id, refused()),
+                (8, Some(id)) => world.finish(
+                    id,
+                    Outcome::Redirected(target(&mut random).into(), Lane::Local(Dev::default())),
+                ),
+                _ => world.wait(Duration::from_millis(random.u64(0..700))),
+            }
+        }
+        for _ in 0..10 {
+            while let Some(id) = world.active.keys().next().copied() {
+                world.finish(id, done());
+            }
+            world.wait(Duration::from_secs(1));
+        }
+        assert!(
+            world.unanswered.is_empty()
+                && world.scheduler.unfinished.is_empty()
+                && world.scheduler.queue.is_empty(),
+            "seed {seed} leaked"
+        );
+        assert!(
+            patient.iter().all(|id| world.scheduler.get(*id).unwrap().attempts > 0),
+            "seed {seed} starved"
+        );
+    }
+}
+
+#[test]
+fn equal_requests_join_unless_a_conflicting_one_came_between() {
+    let mut world = World::new(0);
+    let first = world.submit(mount("/a", None));
+    assert_eq!(world.submit(mount("/a", None)), first);
+    world.submit(unmount("/a", None, false));
+    assert_ne!(world.submit(mount("/a", None)), first);
+}
+
+#[test]
+fn backoff_doubles_to_two_minutes_and_other_requests_neither_wait_nor_reset_it() {
+    let mut world = World::new(0);
+    for expected_ms in [500, 1000, 2000, 4000, 8000, 16_000, 32_000, 64_000, 120_000, 120_000] {
+        let failing = world.submit(mount("/a", None));
+        world.finish(failing, refused());
+        let other = world.submit(unmount("/a", None, false));
+        world.finish(other, done());
+        let Err(refusal) = world.submit_in(0, mount("/a", None), 1000, 0) else {
+            panic!("it did not back off")
+        };
+        assert!(
+            (expected_ms * 4 / 5..=expected_ms).contains(&refusal.retry_after.as_millis()),
+            "{:?}",
+            refusal.retry_after
+        );
+        assert!(refusal.failure.error.message.ends_with(": no"));
+        world.wait(refusal.retry_after);
+    }
+}
+
+#[test]
+fn a_hung_filesystem_takes_four_workers_and_part_of_the_queue() {
+    let mut world = World::new(0);
+    let accepted = (0..2000)
+        .filter(|index| world.submit_in(1, mount(&format!("/hung/{index}"), None), 1000, 0).is_ok())
+        .count();
+    assert_eq!((accepted, world.active.len()), (768, 4));
+    let healthy = world.submit(mount("/healthy", None));
+    assert_eq!(world.state(healthy), State::Running);
+
+    world.wait(Duration::from_secs(2));
+    let (cure, plain) =
+        (world.submit(unmount("/hung", None, true)), world.submit(unmount("/hung/0", None, false)));
+    assert_eq!(
+        (world.stopped.len(), world.state(cure), world.state(plain)),
+        (4, State::Running, State::Waiting)
+    );
+}

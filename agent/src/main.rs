@@ -1,0 +1,22 @@
+//! mountscope: what is mounted, who mounts it, how long that takes, and why a mount is stuck.
+
+mod api;
+mod cli;
+mod daemon;
+mod engine;
+mod event;
+mod executor;
+mod probes;
+mod secrets;
+mod sinks;
+mod sources;
+mod sys;
+mod table;
+#[cfg(test)]
+mod testing;
+mod units;
+mod worker;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -1,0 +1,71 @@
+//! What differs between architectures: syscall numbers and the registers that carry arguments.
+
+use mountscope_abi::{Settings, Syscall};
+
+pub struct Architecture {
+    /// Numbers from before 5.2, when they were unified: native, then 32-bit.
+    old_numbers: [&'static [(usize, Syscall)]; 2],
+    /// Offsets in `pt_regs`.
+    number_register: u32,
+    argument_registers: [[u32; 5]; 2],
+    /// `TS_COMPAT` or `TIF_32BIT`.
+    compat_bit: u32,
+}
+
+const NEW_NUMBERS: &[(usize, Syscall)] = &[
+    (428, Syscall::OpenTree),
+    (429, Syscall::MoveMount),
+    (430, Syscall::Fsopen),
+    (431, Syscall::Fsconfig),
+    (432, Syscall::Fsmount),
+    (433, Syscall::Fspick),
+    (442, Syscall::MountSetattr),
+    (467, Syscall::OpenTreeAttr),
+];
+
+const X86_64: Architecture = Architecture {
+    old_numbers: [
+        &[(165, Syscall::Mount), (166, Syscall::Umount2), (155, Syscall::PivotRoot)],
+        &[
+            (21, Syscall::Mount),
+            (22, Syscall::OldUmount),
+            (52, Syscall::Umount2),
+            (217, Syscall::PivotRoot),
+        ],
+    ],
+    number_register: 120,
+    // di, si, dx, r10, r8; and bx, cx, dx, si, di.
+    argument_registers: [[112, 104, 96, 56, 72], [40, 88, 96, 104, 112]],
+    compat_bit: 0x2,
+};
+
+const ARM64: Architecture = Architecture {
+    old_numbers: [
+        &[(40, Syscall::Mount), (39, Syscall::Umount2), (41, Syscall::PivotRoot)],
+        &[(21, Syscall::Mount), (52, Syscall::Umount2), (218, Syscall::PivotRoot)],
+    ],
+    number_register: 280,
+    argument_registers: [[0, 8, 16, 24, 32]; 2],
+    compat_bit: 1 << 22,
+};
+
+impl Architecture {
+    pub fn current() -> Option<&'static Self> {
+        match std::env::consts::ARCH {
+            "x86_64" => Some(&X86_64),
+            "aarch64" => Some(&ARM64),
+            _ => None,
+        }
+    }
+
+    pub fn configure(&self, settings: &mut Settings) {
+        settings.number_register = self.number_register;
+        settings.argument_registers = self.argument_registers;
+        settings.compat_bit = self.compat_bit;
+        for (abi, old_numbers) in self.old_numbers.iter().enumerate() {
+            for (number, syscall) in old_numbers.iter().chain(NEW_NUMBERS) {
+                settings.syscalls[*number][abi] = *syscall as u8;
+            }
+        }
+    }
+}

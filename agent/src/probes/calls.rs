@@ -1,0 +1,200 @@
+//! Decodes traced calls. Secrets stop here.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use mountscope_abi::{self as abi, CallRecord, InFlight, call_bits};
+use nix::errno::Errno;
+
+use super::{
+    flags,
+    records::{Reader, until_nul},
+    tasks::Processes,
+};
+use crate::{
+    event::{Call, CallId, DurationBound, Process, Syscall, Text},
+    secrets,
+    table::Dev,
+};
+
+pub struct TracedCall {
+    /// Its duration ends at the syscall's exit.
+    pub call: Call,
+    pub process: Arc<Process>,
+    /// Teardown is still to run, and a `Returned` follows.
+    pub deferred: bool,
+    /// The id of the mount at whose root the walk to the target began.
+    pub anchor: Option<u32>,
+    pub reconfigured: Option<Reconfigured>,
+}
+
+/// What a successful call changed without attaching or detaching anything.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Reconfigured {
+    /// The flags or the propagation of the target.
+    Mount {
+        recursive: bool,
+    },
+    /// The target's superblock, and its flags.
+    Remount,
+    Superblock(Dev),
+    /// Any mount: the call does not say which, or changed the paths of all.
+    Anything,
+}
+
+#[derive(Clone)]
+pub struct CallInFlight {
+    pub id: CallId,
+    pub syscall: Syscall,
+    pub target: Option<Text>,
+    pub process: Arc<Process>,
+    pub mnt_ns: u32,
+    /// The syscall has exited, and only teardown is left.
+    pub exited: bool,
+}
+
+fn syscall(code: u32) -> Option<Syscall> {
+    Some(match abi::Syscall::from_repr(code.try_into().ok()?)? {
+        abi::Syscall::Mount => Syscall::Mount,
+        abi::Syscall::Umount2 | abi::Syscall::OldUmount => Syscall::Umount2,
+        abi::Syscall::Fsopen => Syscall::Fsopen,
+        abi::Syscall::Fsconfig => Syscall::Fsconfig,
+        abi::Syscall::Fsmount => Syscall::Fsmount,
+        abi::Syscall::Fspick => Syscall::Fspick,
+        abi::Syscall::MoveMount => Syscall::MoveMount,
+        abi::Syscall::OpenTree => Syscall::OpenTree,
+        abi::Syscall::OpenTreeAttr => Syscall::OpenTreeAttr,
+        abi::Syscall::MountSetattr => Syscall::MountSetattr,
+        abi::Syscall::PivotRoot => Syscall::PivotRoot,
+    })
+}
+
+pub fn decode(
+    record: &CallRecord,
+    mut strings: Reader<'_>,
+    tasks: &mut impl Processes,
+) -> Option<TracedCall> {
+    let syscall = syscall(record.syscall)?;
+    let bits = [
+        call_bits::SOURCE,
+        call_bits::TARGET,
+        call_bits::FSTYPE,
+        call_bits::OPTIONS,
+        call_bits::VALUE,
+    ];
+    let [mut source, target, fstype, options, value] =
+        bits.map(|bit| (record.bits & bit != 0).then(|| strings.string()).flatten());
+    let (options, options_hidden) = match (syscall, options) {
+        (_, None) => (Vec::new(), 0),
+        (Syscall::Fsconfig, Some(b"source")) => {
+            source = value;
+            (Vec::new(), 0)
+        }
+        (Syscall::Fsconfig, Some(key)) => {
+            let option = value.map_or_else(|| key.to_vec(), |value| [key, b"=", value].concat());
+            if secrets::is_safe_option(&option) {
+                (vec![option.into()], 0)
+            } else {
+                (Vec::new(), 1)
+            }
+        }
+        (_, Some(data)) => secrets::safe_options(data),
+    };
+    let takes_fd = matches!(
+        syscall,
+        Syscall::Fsconfig | Syscall::Fsmount | Syscall::MoveMount | Syscall::MountSetattr
+    );
+    let gives_fd = matches!(
+        syscall,
+        Syscall::Fsopen
+            | Syscall::Fsmount
+            | Syscall::Fspick
+            | Syscall::OpenTree
+            | Syscall::OpenTreeAttr
+    );
+    // A 32-bit caller's result is not always sign-extended.
+    let result = record.result as i32;
+    let call = Call {
+        id: CallId { started: record.started, thread: record.task.global_tid },
+        syscall,
+        source: source.map(|source| Text::copy(&secrets::mask_source(source))),
+        target: target.map(Text::copy),
+        resolved_target: None,
+        fstype: fstype.map(Text::copy),
+        flags: flags::names(syscall, record),
+        options,
+        options_hidden,
+        error: (result < 0).then(|| error_name(result.saturating_neg())),
+        duration_ns: record.exited.saturating_sub(record.started),
+        duration_bound: DurationBound::Exact,
+        phases: BTreeMap::new(),
+        mnt_ns: record.mount_ns,
+        fd: Some(record.arguments[0] as i32).filter(|fd| takes_fd && *fd >= 0),
+        result_fd: Some(result).filter(|fd| gives_fd && *fd >= 0),
+    };
+    Some(TracedCall {
+        reconfigured: reconfigured(&call, record),
+        process: tasks.process(&record.task),
+        deferred: record.bits & call_bits::DEFERRED != 0,
+        anchor: (record.anchor != 0).then_some(record.anchor),
+        call,
+    })
+}
+
+fn error_name(number: i32) -> String {
+    match (number, Errno::from_raw(number)) {
+        // The kernel's restart codes: a signal cut the call short.
+        (512..=516, _) => "EINTR".to_owned(),
+        (524, _) => "ENOTSUPP".to_owned(),
+        (_, Errno::UnknownErrno) => format!("E{number}"),
+        (_, errno) => format!("{errno:?}"),
+    }
+}
+
+/// Follows the order in which mount(2) looks at its flags.
+fn reconfigured(call: &Call, record: &CallRecord) -> Option<Reconfigured> {
+    let has = |flag| call.has_flag(flag);
+    match call.syscall {
+        _ if call.error.is_some() => None,
+        Syscall::Mount if has("MS_REMOUNT") && has("MS_BIND") => {
+            Some(Reconfigured::Mount { recursive: false })
+        }
+        Syscall::Mount if has("MS_REMOUNT") => Some(Reconfigured::Remount),
+        Syscall::Mount
+            if !has("MS_BIND")
+                && ["MS_SHARED", "MS_PRIVATE", "MS_SLAVE", "MS_UNBINDABLE"]
+                    .into_iter()
+                    .any(has) =>
+        {
+            Some(Reconfigured::Mount { recursive: has("MS_REC") })
+        }
+        Syscall::MountSetattr => Some(Reconfigured::Mount { recursive: has("AT_RECURSIVE") }),
+        // Without a clone, this sets attributes on the live mount.
+        Syscall::OpenTreeAttr if !has("OPEN_TREE_CLONE") => Some(Reconfigured::Anything),
+        Syscall::MoveMount if has("MOVE_MOUNT_SET_GROUP") => {
+            Some(Reconfigured::Mount { recursive: false })
+        }
+        Syscall::Fsconfig if has("FSCONFIG_CMD_RECONFIGURE") => {
+            Some(Reconfigured::Superblock(Dev::from_kernel(record.dev)))
+        }
+        Syscall::PivotRoot => Some(Reconfigured::Anything),
+        _ => None,
+    }
+}
+
+pub fn decode_in_flight(
+    thread: u32,
+    call: &InFlight,
+    tasks: &mut impl Processes,
+) -> Option<CallInFlight> {
+    // The probe fills in the task a moment after it has stored the call.
+    (call.task.global_tid == thread).then_some(CallInFlight {
+        id: CallId { started: call.started, thread },
+        syscall: syscall(call.syscall)?,
+        target: Some(until_nul(&call.target))
+            .filter(|target| (1..call.target.len() - 1).contains(&target.len()))
+            .map(Text::copy),
+        process: tasks.process(&call.task),
+        mnt_ns: call.mount_ns,
+        exited: call.exited != 0,
+    })
+}

@@ -1,0 +1,52 @@
+//! Why a probe is not running, and what would help.
+
+use std::{error::Error, io};
+
+use aya::{EbpfError, maps::MapError, programs::ProgramError};
+
+use crate::sys::btf::BtfError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ProbeError {
+    #[error("there are no probes for the architecture {}", std::env::consts::ARCH)]
+    Architecture,
+    #[error("cannot read the kernel's BTF at {}", super::KERNEL_BTF)]
+    NoBtf(#[source] io::Error),
+    #[error("cannot use the kernel's BTF")]
+    BadBtf(#[from] BtfError),
+    #[error("this kernel has no {0}")]
+    Missing(&'static str),
+    #[error("cannot load the probes")]
+    Object(#[source] Box<EbpfError>),
+    #[error("cannot use a map of the probes")]
+    Map(#[from] MapError),
+    #[error("cannot map the ring buffer")]
+    Ring(#[source] nix::Error),
+    #[error("the probe object has no usable {0}")]
+    NotInObject(&'static str),
+    /// Its source carries the verifier's log.
+    #[error("cannot run a probe on {hook}")]
+    Program { hook: String, source: Box<ProgramError> },
+}
+
+impl ProbeError {
+    pub fn remedy(&self) -> &'static str {
+        let is_denied = |error: &(dyn Error + 'static)| {
+            error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.raw_os_error() == Some(libc::EPERM))
+        };
+        match self {
+            _ if std::iter::successors(Some(self as &dyn Error), |error| (*error).source())
+                .any(is_denied) =>
+            {
+                "run as root, or in a privileged container, on a host whose policy allows this kind of BPF program"
+            }
+            Self::Architecture => "run on x86-64 or arm64",
+            Self::NoBtf(_) => {
+                "mount sysfs on /sys, and use a kernel built with CONFIG_DEBUG_INFO_BTF"
+            }
+            _ => "use a kernel listed in docs/kernels.md, or report this one",
+        }
+    }
+}

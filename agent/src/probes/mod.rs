@@ -1,0 +1,189 @@
+//! Loads the eBPF programs, attaches them, and reads what they report.
+
+mod arch;
+mod calls;
+mod error;
+mod flags;
+mod programs;
+mod records;
+mod tasks;
+
+use std::{
+    fs,
+    os::fd::{AsFd, BorrowedFd},
+};
+
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::{Array, HashMap, Map, MapData, MapError, RingBuf},
+};
+use aya_log::EbpfLogger;
+use bytemuck::Zeroable;
+pub use calls::{CallInFlight, Reconfigured, TracedCall};
+pub use error::ProbeError;
+use mountscope_abi::{ABSENT, Counter, Family, Field, InFlight, Settings};
+pub use records::{MountState, Record, Returned};
+
+use self::{arch::Architecture, tasks::Tasks};
+use crate::sys::{btf::Btf, clock::Now, ring::Position};
+
+const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/probes.o");
+
+#[derive(Clone, Copy)]
+pub struct ProbeOptions {
+    pub home_ns: u32,
+    pub home_only: bool,
+    pub pid_ns: u32,
+    pub ring_bytes: u32,
+}
+
+#[derive(Clone, Copy, Default, Eq, PartialEq)]
+pub struct Losses {
+    pub calls: u64,
+    pub changes: u64,
+}
+
+pub struct Probes {
+    ebpf: Ebpf,
+    settings: Settings,
+    ring: RingBuf<MapData>,
+    written: Position,
+    read: Position,
+    logger: EbpfLogger<&'static dyn log::Log>,
+    counters: Array<MapData, u64>,
+    in_flight: HashMap<MapData, u32, [u8; size_of::<InFlight>()]>,
+    tasks: Tasks,
+    reported: Losses,
+}
+
+impl Probes {
+    /// Creates the maps and proves that programs can run. Attaches nothing.
+    pub fn load(options: ProbeOptions) -> Result<Self, ProbeError> {
+        let settings = settings(options)?;
+        require(&settings, Family::Calls)?;
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
+            .map_max_entries("EVENTS", options.ring_bytes)
+            .load(OBJECT)
+            .map_err(|error| ProbeError::Object(error.into()))?;
+        let ring: RingBuf<MapData> = take_map(&mut ebpf, "EVENTS")?;
+        let mut probes = Self {
+            written: Position::of_producer(ring.as_fd()).map_err(ProbeError::Ring)?,
+            read: Position::of_consumer(ring.as_fd()).map_err(ProbeError::Ring)?,
+            logger: EbpfLogger::init(&mut ebpf).map_err(|_| ProbeError::NotInObject("log"))?,
+            counters: take_map(&mut ebpf, "COUNTERS")?,
+            in_flight: take_map(&mut ebpf, "IN_FLIGHT")?,
+            tasks: Tasks::new(take_map(&mut ebpf, "CGROUP_PATHS")?),
+            reported: Losses::default(),
+            ring,
+            settings,
+            ebpf,
+        };
+        probes.run("greet", &[])?;
+        probes.logger.flush();
+        Ok(probes)
+    }
+
+    /// Becomes readable when a record arrives in an empty ring.
+    pub fn ring(&self) -> BorrowedFd<'_> {
+        self.ring.as_fd()
+    }
+
+    /// The position after every record begun so far.
+    pub fn written(&self) -> usize {
+        self.written.get()
+    }
+
+    pub fn has_read(&self, position: usize) -> bool {
+        self.read.get().wrapping_sub(position) as isize >= 0
+    }
+
+    /// The records begun so far, up to any that another CPU is still writing.
+    pub fn take_records(&mut self, now: Now) -> Vec<Record> {
+        self.logger.flush();
+        let end = self.written();
+        let mut records = Vec::new();
+        while !self.has_read(end)
+            && let Some(bytes) = self.ring.next()
+        {
+            match records::decode(&bytes, &mut self.tasks, now) {
+                Some(record) => records.push(record),
+                None => tracing::error!("a probe sent a malformed record of {} bytes", bytes.len()),
+            }
+        }
+        records
+    }
+
+    /// What the probes could not report since the last call.
+    pub fn take_losses(&mut self) -> Losses {
+        let read = |counter: Counter, before: u64| {
+            self.counters.get(&(counter as u32), 0).unwrap_or(before)
+        };
+        let before = self.reported;
+        self.reported = Losses {
+            calls: read(Counter::LostCalls, before.calls),
+            changes: read(Counter::LostChanges, before.changes),
+        };
+        Losses {
+            calls: self.reported.calls - before.calls,
+            changes: self.reported.changes - before.changes,
+        }
+    }
+
+    pub fn calls_in_flight(&mut self) -> Vec<CallInFlight> {
+        // The walk starts over whenever the key that it stands on is removed.
+        let mut seen = foldhash::HashSet::default();
+        let entries = self
+            .in_flight
+            .iter()
+            .take(16_384)
+            .filter_map(Result::ok)
+            .filter(|(thread, _)| seen.insert(*thread));
+        entries
+            .filter_map(|(thread, bytes)| {
+                calls::decode_in_flight(
+                    thread,
+                    &bytemuck::pod_read_unaligned(&bytes),
+                    &mut self.tasks,
+                )
+            })
+            .collect()
+    }
+
+    pub fn is_in_flight(&self, call: crate::event::CallId) -> bool {
+        let started = |bytes: [u8; _]| bytemuck::pod_read_unaligned::<InFlight>(&bytes).started;
+        self.in_flight.get(&call.thread, 0).is_ok_and(|bytes| started(bytes) == call.started)
+    }
+}
+
+fn settings(options: ProbeOptions) -> Result<Settings, ProbeError> {
+    let mut settings = Settings {
+        home_ns: options.home_ns,
+        home_only: options.home_only.into(),
+        pid_ns: options.pid_ns,
+        ..Settings::zeroed()
+    };
+    Architecture::current().ok_or(ProbeError::Architecture)?.configure(&mut settings);
+    let data = fs::read(KERNEL_BTF).map_err(ProbeError::NoBtf)?;
+    let btf = Btf::parse(&data, None)?;
+    for (field, _, query) in Field::ALL {
+        settings.offsets[*field as usize] = btf.query(query).unwrap_or(ABSENT);
+    }
+    Ok(settings)
+}
+
+fn require(settings: &Settings, family: Family) -> Result<(), ProbeError> {
+    let missing = Field::ALL
+        .iter()
+        .find(|(field, of, _)| *of == family && settings.offsets[*field as usize] == ABSENT);
+    missing.map_or(Ok(()), |(_, _, query)| Err(ProbeError::Missing(query)))
+}
+
+fn take_map<T: TryFrom<Map, Error = MapError>>(
+    ebpf: &mut Ebpf,
+    name: &'static str,
+) -> Result<T, ProbeError> {
+    Ok(ebpf.take_map(name).ok_or(ProbeError::NotInObject(name))?.try_into()?)
+}

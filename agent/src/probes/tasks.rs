@@ -1,0 +1,64 @@
+//! Turns the probes' tasks into processes.
+
+use std::sync::Arc;
+
+use aya::maps::{HashMap as KernelMap, MapData};
+use foldhash::HashMap;
+use mountscope_abi::{CGROUP_PATH_BYTES, Task};
+
+use super::records::until_nul;
+use crate::{
+    event::{Process, Text},
+    table::path,
+};
+
+const MOST_CGROUPS: usize = 4096;
+
+/// What the decoder needs to know about tasks.
+pub trait Processes {
+    fn process(&mut self, task: &Task) -> Arc<Process>;
+}
+
+pub struct Tasks {
+    paths: KernelMap<MapData, u64, [u8; CGROUP_PATH_BYTES]>,
+    cgroups: HashMap<u64, Text>,
+    /// Records come in runs from one thread.
+    last: Option<(Task, Arc<Process>)>,
+}
+
+impl Tasks {
+    pub fn new(paths: KernelMap<MapData, u64, [u8; CGROUP_PATH_BYTES]>) -> Self {
+        Self { paths, cgroups: HashMap::default(), last: None }
+    }
+
+    fn cgroup(&mut self, key: u64) -> Option<Text> {
+        if let Some(path) = self.cgroups.get(&key) {
+            return Some(path.clone());
+        }
+        let bytes = self.paths.get(&key, 0).ok()?;
+        let names: Vec<&[u8]> =
+            bytes.split(|byte| *byte == 0).take_while(|name| !name.is_empty()).collect();
+        if self.cgroups.len() >= MOST_CGROUPS {
+            self.cgroups.clear();
+        }
+        Some(self.cgroups.entry(key).or_insert(path::join(b"/", names.into_iter().rev())).clone())
+    }
+}
+
+impl Processes for Tasks {
+    fn process(&mut self, task: &Task) -> Arc<Process> {
+        if let Some((_, process)) = self.last.as_ref().filter(|(last, _)| last == task) {
+            return process.clone();
+        }
+        let visible = |pid: u32| (pid != 0).then_some(pid);
+        let process = Arc::new(Process {
+            pid: visible(task.pid),
+            tid: visible(task.tid),
+            comm: Some(Text::copy(until_nul(&task.comm))),
+            uid: Some(task.uid),
+            cgroup: self.cgroup(task.cgroup),
+        });
+        self.last = Some((*task, process.clone()));
+        process
+    }
+}

@@ -1,0 +1,205 @@
+//! Numbers each event, writes it as JSON once, and hands it to every sink's queue.
+//!
+//! Nothing here waits for a reader: a full queue drops events, and says so when it has room.
+
+mod queue;
+pub mod stdout;
+
+use std::sync::{Arc, Weak};
+
+use bytes::{BufMut, Bytes, BytesMut};
+pub use queue::{Line, Queue, concatenate};
+
+use crate::event::{CallFilter, Envelope, Event, FORMAT_VERSION, Lost, Payload};
+
+/// Lines are cut from blocks of this size, which saves an allocation for each.
+const BLOCK_BYTES: usize = 64 * 1024;
+
+/// What every line says about its origin.
+#[derive(Clone)]
+pub struct Origin {
+    pub node: String,
+    pub instance: String,
+}
+
+impl Origin {
+    pub fn write(&self, event: &Event, seq: u64, out: &mut BytesMut) {
+        let envelope = Envelope {
+            v: FORMAT_VERSION,
+            time: event.time,
+            level: event.level,
+            node: &self.node,
+            instance: &self.instance,
+            seq,
+            body: &event.body,
+        };
+        // Events have no map with odd keys, and memory does not fail to be written.
+        let _ = serde_json::to_writer(out.writer(), &envelope);
+        out.put_u8(b'\n');
+    }
+}
+
+#[derive(Clone)]
+pub struct Filter {
+    pub calls: CallFilter,
+    /// `None` lets every type through. `lost` always gets through.
+    pub types: Option<Vec<&'static str>>,
+}
+
+impl Filter {
+    pub fn wants_type(&self, name: &str) -> bool {
+        name == "lost" || self.types.as_ref().is_none_or(|types| types.contains(&name))
+    }
+}
+
+struct Sink {
+    name: &'static str,
+    filter: Filter,
+    queue: Weak<Queue>,
+}
+
+pub struct Hub {
+    pub origin: Origin,
+    seq: u64,
+    sinks: Vec<Sink>,
+    block: BytesMut,
+    lost: u64,
+}
+
+impl Hub {
+    pub fn new(origin: Origin) -> Self {
+        Self { origin, seq: 0, sinks: Vec::new(), block: BytesMut::new(), lost: 0 }
+    }
+
+    /// That of the latest event.
+    pub fn seq(&self) -> u64 {
+        self.seq
+    }
+
+    /// How many events the sinks have dropped.
+    pub fn lost(&self) -> u64 {
+        self.lost
+    }
+
+    /// Sets `count` numbers aside for events that only one reader sees, and gives the first.
+    pub fn reserve(&mut self, count: u64) -> u64 {
+        self.seq += count;
+        self.seq - count + 1
+    }
+
+    /// The sink lasts for as long as its queue is held.
+    pub fn add_sink(&mut self, name: &'static str, filter: Filter, capacity: usize) -> Arc<Queue> {
+        let queue = Arc::new(Queue::new(capacity));
+        self.sinks.push(Sink { name, filter, queue: Arc::downgrade(&queue) });
+        queue
+    }
+
+    pub fn count_sinks(&self, name: &str) -> usize {
+        self.sinks.iter().filter(|sink| sink.name == name && sink.queue.strong_count() > 0).count()
+    }
+
+    /// `needs` is the narrowest filter of calls that lets this event through.
+    pub fn publish(&mut self, event: &Event, needs: CallFilter) {
+        let name = event.body.payload.name();
+        let wants = |sink: &Sink| sink.filter.calls >= needs && sink.filter.wants_type(name);
+        if !self.sinks.iter().any(wants) {
+            // The table's answers carry the number of its latest change, heard or not.
+            self.seq += u64::from(name != "call");
+            return;
+        }
+        let line = self.number(event);
+        for queue in
+            self.sinks.iter().filter(|sink| wants(sink)).filter_map(|sink| sink.queue.upgrade())
+        {
+            self.lost += u64::from(!queue.push(line.clone()));
+        }
+    }
+
+    /// Wakes the readers, and tells those that have caught up what they missed.
+    pub fn flush(&mut self) {
+        self.report_gaps(false);
+    }
+
+    /// Ends every stream, once its reader has taken what is queued.
+    pub fn close(&mut self) {
+        self.report_gaps(true);
+        self.sinks
+            .drain(..)
+            .filter_map(|sink| sink.queue.upgrade())
+            .for_each(|queue| queue.close());
+    }
+
+    fn report_gaps(&mut self, even_if_full: bool) {
+        self.sinks.retain(|sink| sink.queue.strong_count() > 0);
+        for index in 0..self.sinks.len() {
+            let (name, Some(queue)) = (self.sinks[index].name, self.sinks[index].queue.upgrade())
+            else {
+                continue;
+            };
+            if let Some(gap) = queue.take_gap(even_if_full) {
+                let lost = Lost {
+                    count: Some(gap.count),
+                    r#where: name.to_owned(),
+                    calls: None,
+                    first_seq: Some(gap.first_seq),
+                    last_seq: Some(gap.last_seq),
+                };
+                let message = format!(
+                    "{} events were dropped because the {name} sink did not take them in time: check what reads it",
+                    gap.count
+                );
+                let line = self.number(&Event::now(Payload::Lost { lost }).warning(message));
+                queue.push(Line { stands_for: gap, urgent: true, ..line });
+            }
+            queue.wake();
+        }
+    }
+
+    fn number(&mut self, event: &Event) -> Line {
+        self.seq += 1;
+        if self.block.capacity() < BLOCK_BYTES / 16 {
+            self.block = BytesMut::with_capacity(BLOCK_BYTES);
+        }
+        self.origin.write(event, self.seq, &mut self.block);
+        let json: Bytes = self.block.split().freeze();
+        Line::new(json, self.seq, event.body.payload.name().starts_with("alert"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::{CallFilter, Event, Filter, Hub, Origin, Payload, Queue};
+    use crate::event::Resync;
+
+    fn take(queue: &Queue) -> Vec<Value> {
+        queue
+            .take(usize::MAX)
+            .iter()
+            .map(|line| serde_json::from_slice(&line.json).unwrap())
+            .collect()
+    }
+
+    #[test]
+    fn a_slow_reader_is_told_exactly_what_it_missed_and_others_miss_nothing() {
+        let mut hub = Hub::new(Origin { node: "n".into(), instance: "i".into() });
+        let filter = Filter { calls: CallFilter::All, types: None };
+        let (slow, quick) =
+            (hub.add_sink("slow", filter.clone(), 1000), hub.add_sink("quick", filter, 1 << 20));
+        for _ in 0..100 {
+            hub.publish(
+                &Event::now(Payload::Resync { resync: Resync { reason: String::new() } }),
+                CallFilter::Notable,
+            );
+            hub.flush();
+        }
+        let kept = take(&slow).len();
+        hub.flush();
+        assert_eq!(
+            take(&slow)[0]["lost"],
+            json!({"count": 100 - kept, "where": "slow", "first_seq": kept + 1, "last_seq": 100})
+        );
+        assert_eq!((take(&quick).len(), hub.lost() as usize), (100, 100 - kept));
+    }
+}

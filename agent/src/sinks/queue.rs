@@ -1,0 +1,151 @@
+//! One sink's backlog, bounded in bytes.
+
+use std::{
+    collections::VecDeque,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use bytes::Bytes;
+use tokio::sync::Notify;
+
+/// Beyond the capacity, for urgent lines only.
+const RESERVE_BYTES: usize = 1 << 20;
+/// A reader is woken in the middle of a burst each time that this much has piled up.
+const BURST_BYTES: usize = 256 * 1024;
+
+/// A run of events.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub count: u64,
+    pub first_seq: u64,
+    pub last_seq: u64,
+}
+
+#[derive(Clone)]
+pub struct Line {
+    /// With its newline.
+    pub json: Bytes,
+    /// What is lost if this line is: itself, or for a report of loss, what that reports.
+    pub stands_for: Span,
+    /// Among the last to be dropped.
+    pub urgent: bool,
+}
+
+impl Line {
+    pub fn new(json: Bytes, seq: u64, urgent: bool) -> Self {
+        Self { json, stands_for: Span { count: 1, first_seq: seq, last_seq: seq }, urgent }
+    }
+}
+
+#[derive(Default)]
+struct State {
+    lines: VecDeque<Line>,
+    bytes: usize,
+    gap: Option<Span>,
+    closed: bool,
+}
+
+impl State {
+    fn lose(&mut self, line: &Line) {
+        let lost = line.stands_for;
+        self.gap = Some(self.gap.map_or(lost, |gap| Span {
+            count: gap.count + lost.count,
+            first_seq: gap.first_seq.min(lost.first_seq),
+            last_seq: gap.last_seq.max(lost.last_seq),
+        }));
+    }
+}
+
+pub struct Queue {
+    capacity: usize,
+    state: Mutex<State>,
+    filled: Notify,
+}
+
+impl Queue {
+    pub(super) fn new(capacity: usize) -> Self {
+        Self { capacity, state: Mutex::default(), filled: Notify::new() }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// False if the line was dropped. Once one is, so are the next, until the gap is reported.
+    pub(super) fn push(&self, line: Line) -> bool {
+        let mut state = self.lock();
+        let bytes = state.bytes + line.json.len();
+        let fits = if line.urgent {
+            bytes <= self.capacity + RESERVE_BYTES
+        } else {
+            bytes <= self.capacity && state.gap.is_none()
+        };
+        if !fits {
+            state.lose(&line);
+            return false;
+        }
+        if bytes / BURST_BYTES > state.bytes / BURST_BYTES {
+            self.filled.notify_one();
+        }
+        state.bytes = bytes;
+        state.lines.push_back(line);
+        true
+    }
+
+    pub(super) fn take_gap(&self, even_if_full: bool) -> Option<Span> {
+        let mut state = self.lock();
+        let has_room = even_if_full || state.bytes <= self.capacity / 2;
+        state.gap.take_if(|_| has_room)
+    }
+
+    pub(super) fn wake(&self) {
+        if !self.lock().lines.is_empty() {
+            self.filled.notify_one();
+        }
+    }
+
+    pub(super) fn close(&self) {
+        self.lock().closed = true;
+        self.filled.notify_one();
+    }
+
+    /// Counts lines that were taken but could not be delivered.
+    pub fn give_up_on(&self, lines: &[Line]) {
+        let mut state = self.lock();
+        lines.iter().for_each(|line| state.lose(line));
+    }
+
+    /// The oldest lines, stopping once they exceed `most_bytes`.
+    pub fn take(&self, most_bytes: usize) -> Vec<Line> {
+        let mut state = self.lock();
+        let (mut lines, mut bytes) = (Vec::new(), 0);
+        while bytes < most_bytes
+            && let Some(line) = state.lines.pop_front()
+        {
+            bytes += line.json.len();
+            lines.push(line);
+        }
+        state.bytes -= bytes;
+        lines
+    }
+
+    /// Waits for lines. `None` once the stream has ended.
+    pub async fn next(&self, most_bytes: usize) -> Option<Vec<Line>> {
+        loop {
+            let was_closed = self.lock().closed;
+            let lines = self.take(most_bytes);
+            if !lines.is_empty() {
+                return Some(lines);
+            }
+            if was_closed {
+                return None;
+            }
+            self.filled.notified().await;
+        }
+    }
+}
+
+/// The lines as one piece of a stream.
+pub fn concatenate(lines: &[Line]) -> Vec<u8> {
+    lines.iter().map(|line| &*line.json).collect::<Vec<_>>().concat()
+}

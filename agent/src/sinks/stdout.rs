@@ -1,0 +1,74 @@
+//! Writes the stream to standard output, from a thread that may block for as long as it likes.
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
+
+use nix::{
+    errno::Errno,
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+};
+use tokio::{runtime::Handle, sync::oneshot};
+
+use super::{Queue, concatenate};
+
+pub const QUEUE_BYTES: usize = 16 << 20;
+const BATCH_BYTES: usize = 128 * 1024;
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(200);
+
+/// The receiver resolves when the stream has ended and everything is written.
+pub fn spawn(queue: Arc<Queue>) -> io::Result<oneshot::Receiver<()>> {
+    let (done, finished) = oneshot::channel();
+    let runtime = Handle::current();
+    thread::Builder::new().name("stdout".to_owned()).spawn(move || {
+        let (mut failing, mut mid_line) = (false, false);
+        while let Some(lines) = runtime.block_on(queue.next(BATCH_BYTES)) {
+            let mut batch = concatenate(&lines);
+            // A full disk can cut a line short. The next one must not be glued to it.
+            if mid_line {
+                batch.insert(0, b'\n');
+            }
+            let (written, result) = write_all(io::stdout().as_fd(), &batch);
+            let whole_lines = batch[..written]
+                .iter()
+                .filter(|byte| **byte == b'\n')
+                .count()
+                .saturating_sub(mid_line.into());
+            mid_line = batch[..written].last().map_or(mid_line, |last| *last != b'\n');
+            if let Err(errno) = result {
+                if !failing {
+                    tracing::error!(
+                        "cannot write events to stdout, so they are being dropped: {}",
+                        errno.desc()
+                    );
+                }
+                queue.give_up_on(&lines[whole_lines..]);
+                thread::sleep(PAUSE_AFTER_ERROR);
+                queue.give_up_on(&queue.take(usize::MAX));
+            }
+            failing = result.is_err();
+        }
+        let _ = done.send(());
+    })?;
+    Ok(finished)
+}
+
+fn write_all(out: BorrowedFd<'_>, bytes: &[u8]) -> (usize, Result<(), Errno>) {
+    let mut written = 0;
+    while written < bytes.len() {
+        match nix::unistd::write(out, &bytes[written..]) {
+            Ok(count) => written += count,
+            Err(Errno::EINTR) => {}
+            // Whoever shares the pipe may have made it non-blocking.
+            Err(Errno::EAGAIN) => {
+                drop(poll(&mut [PollFd::new(out, PollFlags::POLLOUT)], PollTimeout::NONE))
+            }
+            Err(errno) => return (written, Err(errno)),
+        }
+    }
+    (written, Ok(()))
+}

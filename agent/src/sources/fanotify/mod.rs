@@ -1,0 +1,316 @@
+//! The source for Linux 6.15 and later.
+//!
+//! fanotify says which mount changed, and statmount says how it looks now. A probe's sighting
+//! says how it looked at that moment and who did it, which is all there is to know of a mount
+//! that has already gone. Where the kernel has no tracepoint for that, calls describe their mounts.
+
+mod ledger;
+
+use std::{
+    collections::BTreeMap,
+    mem,
+    os::fd::AsFd,
+    time::{Duration, Instant},
+};
+
+use foldhash::{HashMap, HashSet};
+use mountscope_abi::RecordKind;
+use nix::errno::Errno;
+
+use self::ledger::Ledger;
+use super::{Demand, Progress, Source, SourceError, Touched, printed, sweep::Sweep};
+use crate::{
+    event::TableSource,
+    probes::{MountState, Probes, Record},
+    sys::{
+        fanotify::{MountWatch, Notice},
+        procfs::Procfs,
+        statmount,
+    },
+    table::{Cause, Mount, Table, Uid},
+};
+
+/// How long a notice and the description from its call wait for each other.
+const JOIN_TIME: Duration = Duration::from_secs(1);
+
+enum Lookup {
+    Found(Box<Mount>),
+    /// In the namespace but not below our root, so mountinfo leaves it out.
+    Unreachable,
+    /// Its detach is on the way to us.
+    Gone,
+}
+
+pub struct Fanotify {
+    watch: MountWatch,
+    /// `None` if there are no sightings.
+    ledger: Option<Ledger>,
+    buffer: Vec<u8>,
+    /// The mounts that this batch detaches: asking about them would be wasted.
+    doomed: HashSet<Uid>,
+    /// To be read again at the end of the batch. In order of uid, which puts most parents first.
+    dirty: BTreeMap<Uid, Cause>,
+    /// Peer groups that may have lost their last member, which changes their slaves.
+    dirty_groups: HashMap<u32, Cause>,
+    described: HashMap<Uid, (Instant, MountState)>,
+    undescribed: HashMap<Uid, Instant>,
+    sweep: Sweep,
+    progress: Progress,
+    failure: Option<SourceError>,
+}
+
+impl Fanotify {
+    pub fn new(procfs: &Procfs) -> Result<Self, SourceError> {
+        Ok(Self {
+            watch: MountWatch::new(procfs.file("self/ns/mnt")?.as_fd())
+                .map_err(SourceError::Fanotify)?,
+            ledger: None,
+            buffer: Vec::new(),
+            doomed: HashSet::default(),
+            dirty: BTreeMap::new(),
+            dirty_groups: HashMap::default(),
+            described: HashMap::default(),
+            undescribed: HashMap::default(),
+            sweep: Sweep::new(),
+            progress: Progress::default(),
+            failure: None,
+        })
+    }
+
+    pub fn expect_sightings(&mut self) {
+        self.ledger = Some(Ledger::default());
+    }
+
+    fn look_up(&mut self, uid: Uid) -> Lookup {
+        if self.doomed.contains(&uid) {
+            return Lookup::Gone;
+        }
+        match statmount::status(uid.0, &mut self.buffer) {
+            Ok(status) if status.target.is_empty() => Lookup::Unreachable,
+            Ok(status) => Lookup::Found(printed::from_statmount(uid, &status).into()),
+            Err(Errno::ENOENT) => Lookup::Gone,
+            Err(errno) => {
+                self.failure = Some(SourceError::Statmount(errno));
+                Lookup::Gone
+            }
+        }
+    }
+
+    fn read_notices(&mut self) -> Vec<Notice> {
+        let notices = self.watch.read().unwrap_or_else(|errno| {
+            self.failure = Some(SourceError::Fanotify(errno));
+            Vec::new()
+        });
+        if notices.contains(&Notice::Overflow) {
+            self.progress.resync = Some("fanotify's queue overflowed");
+            // With sightings, the probes have counted whatever was really lost.
+            self.progress.overflowed = self.ledger.is_none();
+        }
+        notices
+    }
+
+    /// The mount as a probe saw it, if its parent is known.
+    fn as_seen(state: &MountState, table: &Table) -> Option<Mount> {
+        let parent = table.get(Uid(state.fields.parent_unique_id))?;
+        let mut mount =
+            printed::from_probe(Uid(state.fields.unique_id), state, &parent.target, table)?;
+        mount.super_options =
+            table.of_dev(mount.dev).next().and_then(|twin| table.get(twin)?.super_options.clone());
+        Some(mount)
+    }
+
+    fn attach(&mut self, uid: Uid, seen: Option<&MountState>, table: &mut Table) {
+        let cause = seen.map(|state| state.cause.clone()).unwrap_or_default();
+        let then = seen.and_then(|state| Self::as_seen(state, table));
+        let known = table.get(uid).cloned();
+        let mount = match (then, self.look_up(uid)) {
+            (Some(mut then), Lookup::Found(now)) => {
+                then.super_options = None;
+                printed::complete(&mut then, &now);
+                if then != *now {
+                    self.dirty.insert(uid, Cause::default());
+                }
+                then
+            }
+            (Some(mut then), Lookup::Gone) => {
+                known.iter().for_each(|known| printed::complete(&mut then, known));
+                then
+            }
+            (None, Lookup::Found(now)) => *now,
+            (None, Lookup::Gone) => {
+                if known.is_none() {
+                    self.undescribed.insert(uid, Instant::now());
+                }
+                return;
+            }
+            (_, Lookup::Unreachable) => return self.mark(table.subtree(uid), &cause),
+        };
+        // A mount may have slipped beneath another, which then has a new parent.
+        let displaced =
+            table.children_at(mount.parent, &mount.target).filter(|other| *other != uid);
+        self.mark(displaced, &cause);
+        if known.is_some() {
+            self.mark(table.subtree(uid), &cause);
+        }
+        if let Some(group) = mount.peer_group().filter(|group| !table.has_peers_in(*group)) {
+            self.dirty_groups.insert(group, cause.clone());
+        }
+        table.put(mount, &cause);
+    }
+
+    fn detach(&mut self, uid: Uid, cause: &Cause, table: &mut Table) {
+        let Some(mount) = table.get(uid) else { return };
+        // A propagated unmount hands the mount on top of this one to its parent.
+        self.mark(table.children_at(mount.id, &mount.target), cause);
+        self.dirty_groups.extend(mount.peer_group().map(|group| (group, cause.clone())));
+        table.remove(uid, cause);
+    }
+
+    fn mark(&mut self, mounts: impl IntoIterator<Item = Uid>, cause: &Cause) {
+        self.dirty.extend(mounts.into_iter().map(|uid| (uid, cause.clone())));
+    }
+
+    fn refresh(&mut self, uid: Uid, cause: &Cause, table: &mut Table) {
+        if table.get(uid).is_some() {
+            match self.look_up(uid) {
+                Lookup::Found(mount) => table.put(*mount, cause),
+                Lookup::Unreachable => table.remove(uid, cause),
+                Lookup::Gone => {}
+            }
+        }
+    }
+
+    fn refresh_dirty(&mut self, table: &mut Table) {
+        for (group, cause) in mem::take(&mut self.dirty_groups) {
+            self.mark(table.followers_of(group), &cause);
+        }
+        let dirty = mem::take(&mut self.dirty);
+        for (uid, cause) in &dirty {
+            self.refresh(*uid, cause, table);
+        }
+        // Slaves again, after their masters: a group that ends in between would go unnoticed.
+        for (uid, cause) in &dirty {
+            if table.get(*uid).is_some_and(|mount| mount.followed_groups().next().is_some()) {
+                self.refresh(*uid, cause, table);
+            }
+        }
+    }
+
+    /// Without sightings: applies fanotify's notices, joined with the calls' descriptions.
+    fn apply_notices(&mut self, table: &mut Table) {
+        let notices = self.read_notices();
+        self.doomed.extend(notices.iter().filter_map(|notice| {
+            if let Notice::Detached(id) = notice { Some(Uid(*id)) } else { None }
+        }));
+        for notice in notices {
+            match notice {
+                Notice::Attached(id) => {
+                    let described =
+                        self.described.remove(&Uid(id)).filter(|_| table.get(Uid(id)).is_none());
+                    self.attach(Uid(id), described.as_ref().map(|(_, state)| state), table);
+                }
+                Notice::Detached(id) => self.detach(Uid(id), &Cause::default(), table),
+                Notice::Overflow => {}
+            }
+        }
+    }
+}
+
+impl Source for Fanotify {
+    fn kind(&self) -> TableSource {
+        TableSource::Fanotify
+    }
+
+    fn resync(&mut self, table: &mut Table, _: Option<&mut Probes>) -> Result<(), SourceError> {
+        self.watch.read().map_err(SourceError::Fanotify)?;
+        self.ledger = self.ledger.take().map(|_| Ledger::default());
+        self.doomed.clear();
+        let ids = statmount::list().map_err(SourceError::Statmount)?;
+        let mounts = ids
+            .into_iter()
+            .filter_map(|id| {
+                if let Lookup::Found(mount) = self.look_up(Uid(id)) { Some(*mount) } else { None }
+            })
+            .collect();
+        self.failure.take().map_or(Ok(()), Err)?;
+        table.replace(mounts);
+        Ok(())
+    }
+
+    fn preview(&mut self, batch: &[Record], table: &mut Table) {
+        for record in batch {
+            let Record::Mount(state) = record else { continue };
+            let uid = Uid(state.fields.unique_id);
+            match state.kind {
+                RecordKind::Detached => drop(self.doomed.insert(uid)),
+                RecordKind::Described if self.undescribed.contains_key(&uid) => {
+                    if let Some(mount) = Self::as_seen(state, table) {
+                        self.undescribed.remove(&uid);
+                        table.note_transient(mount, &Cause::default());
+                    }
+                }
+                RecordKind::Described if table.get(uid).is_none() => {
+                    // The newest mount need not be the call's own, so the call is not named.
+                    self.described
+                        .entry(uid)
+                        .or_insert_with(|| (Instant::now(), state.without_cause()));
+                }
+                _ => {}
+            }
+        }
+        if self.ledger.is_none() {
+            self.apply_notices(table);
+        }
+    }
+
+    fn apply(&mut self, state: &MountState, table: &mut Table) {
+        let (id, Some(ledger)) = (state.fields.unique_id, &mut self.ledger) else { return };
+        if state.kind == RecordKind::Attached {
+            ledger.sighted(Notice::Attached(id));
+            self.attach(Uid(id), Some(state), table);
+        } else {
+            ledger.sighted(Notice::Detached(id));
+            self.detach(Uid(id), &state.cause, table);
+        }
+    }
+
+    fn touch(&mut self, touched: Touched, cause: &Cause, table: &Table) {
+        let Touched::Mounts(mounts) = touched else { return self.sweep.request() };
+        let groups = mounts.iter().filter_map(|uid| table.get(*uid)?.peer_group());
+        self.dirty_groups.extend(groups.map(|group| (group, cause.clone())));
+        self.mark(mounts, cause);
+    }
+
+    fn settle(
+        &mut self,
+        table: &mut Table,
+        _: Option<&mut Probes>,
+        demand: Option<Demand>,
+    ) -> Result<Progress, SourceError> {
+        self.refresh_dirty(table);
+        self.doomed.clear();
+        let mut sweep = mem::replace(&mut self.sweep, Sweep::new());
+        sweep.advance(table, demand.is_some(), |table, slice| {
+            slice.into_iter().for_each(|uid| self.refresh(uid, &Cause::default(), table))
+        });
+        self.progress.next_turn = Some(sweep.next_turn());
+        self.sweep = sweep;
+
+        if self.ledger.is_some() {
+            let notices = self.read_notices();
+            let ledger = self.ledger.get_or_insert_default();
+            notices.into_iter().for_each(|notice| ledger.noticed(notice));
+            if ledger.close_turn() {
+                self.progress
+                    .resync
+                    .get_or_insert("fanotify reported a change that the probes missed");
+            } else if ledger.awaits_sightings() {
+                self.progress.next_turn = Some(Instant::now());
+            }
+        }
+        self.described.retain(|_, (since, _)| since.elapsed() < JOIN_TIME);
+        self.progress.lost +=
+            self.undescribed.extract_if(|_, since| since.elapsed() >= JOIN_TIME).count() as u64;
+        self.failure.take().map_or_else(|| Ok(mem::take(&mut self.progress)), Err)
+    }
+}

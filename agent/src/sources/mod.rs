@@ -1,0 +1,99 @@
+//! The ways of keeping the table equal to the kernel's. Only a source changes the table.
+
+mod budget;
+mod fanotify;
+mod printed;
+mod rescan;
+mod snapshot;
+mod sweep;
+mod touched;
+
+use std::{io, time::Instant};
+
+pub use budget::{Budget, cpu_time};
+pub use fanotify::Fanotify;
+use nix::errno::Errno;
+pub use rescan::Rescan;
+pub use snapshot::{Mountinfo, read_table};
+pub use touched::{Touched, resolve_target};
+
+use crate::{
+    event::{TableSource, Time},
+    probes::{MountState, ProbeError, Probes, Record},
+    table::{Cause, Table, Uid, mountinfo::LineError},
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum SourceError {
+    #[error("cannot read mountinfo")]
+    Read(#[from] io::Error),
+    #[error("cannot parse a line of mountinfo")]
+    Line(#[from] LineError),
+    #[error("fanotify has no mount events here")]
+    Fanotify(#[source] Errno),
+    #[error("cannot ask the kernel about mounts by id")]
+    Statmount(#[source] Errno),
+    #[error(transparent)]
+    Probe(#[from] ProbeError),
+}
+
+/// A query that is waiting for the table.
+#[derive(Clone, Copy)]
+pub struct Demand {
+    /// It must see every call that returned before this.
+    pub asked: Instant,
+}
+
+/// How a source stands at the end of a turn.
+#[derive(Default)]
+pub struct Progress {
+    /// Changes that happened but could not be reported.
+    pub lost: u64,
+    /// The kernel dropped changes, and did not count them.
+    pub overflowed: bool,
+    /// Why the table may have missed a change.
+    pub resync: Option<&'static str>,
+    /// The demand cannot be met before then.
+    pub not_before: Option<Instant>,
+    /// It has more to do then.
+    pub next_turn: Option<Instant>,
+}
+
+/// In each turn, a source sees a batch of the probes' records, and then settles.
+pub trait Source: Send {
+    fn kind(&self) -> TableSource;
+
+    /// Reads the whole table afresh.
+    fn resync(&mut self, table: &mut Table, probes: Option<&mut Probes>)
+    -> Result<(), SourceError>;
+
+    /// A look at the whole batch, before its records come one by one.
+    fn preview(&mut self, _batch: &[Record], _table: &mut Table) {}
+
+    fn apply(&mut self, _state: &MountState, _table: &mut Table) {}
+
+    /// A call changed mounts in a way that the kernel sends no notice of.
+    fn touch(&mut self, touched: Touched, cause: &Cause, table: &Table);
+
+    fn settle(
+        &mut self,
+        table: &mut Table,
+        probes: Option<&mut Probes>,
+        demand: Option<Demand>,
+    ) -> Result<Progress, SourceError>;
+}
+
+/// Uids for mounts whose unique id the kernel does not tell.
+struct Uids(u64);
+
+impl Uids {
+    /// Starts from the time, so that a uid from before a restart names no other mount after it.
+    fn new() -> Self {
+        Self(Time::now().0.unsigned_abs() / 1000)
+    }
+
+    fn next(&mut self) -> Uid {
+        self.0 += 1;
+        Uid(self.0)
+    }
+}

@@ -1,0 +1,159 @@
+//! The source for any kernel and any user: re-reads mountinfo when it may have changed.
+
+use std::{
+    os::fd::AsFd,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use foldhash::HashMap;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use tokio::sync::Notify;
+
+use super::{Budget, Demand, Mountinfo, Progress, Source, SourceError, Touched, Uids, cpu_time};
+use crate::{
+    event::TableSource,
+    probes::Probes,
+    sys::{procfs::Procfs, statmount},
+    table::{Cause, Mount, Table},
+};
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+
+pub struct Rescan {
+    mountinfo: Mountinfo,
+    changed: Arc<AtomicBool>,
+    /// When the latest read began.
+    read_at: Instant,
+    for_changes: Budget,
+    for_queries: Budget,
+    for_healing: Budget,
+    /// By mountinfo's ids, which are reused at once, the kernel's unique ones where it has them.
+    unique_ids: HashMap<u32, u64>,
+    uids: Uids,
+}
+
+impl Rescan {
+    /// `wake` is notified when the kernel signals a change.
+    pub fn new(mountinfo: Mountinfo, wake: Arc<Notify>) -> Result<Self, SourceError> {
+        let changed = Arc::new(AtomicBool::new(false));
+        let (procfs, flag) = (mountinfo.procfs.clone(), Arc::downgrade(&changed));
+        thread::Builder::new()
+            .name("mountinfo-poll".to_owned())
+            .spawn(move || watch(&procfs, &flag, &wake))?;
+        Ok(Self {
+            mountinfo,
+            changed,
+            read_at: Instant::now(),
+            for_changes: Budget::new(20, SHORTEST_PAUSE),
+            for_queries: Budget::new(3, Duration::ZERO),
+            for_healing: Budget::for_healing(),
+            unique_ids: HashMap::default(),
+            uids: Uids::new(),
+        })
+    }
+
+    fn scan(&mut self, table: &mut Table) -> Result<(), SourceError> {
+        let mut mounts = self.mountinfo.read()?;
+        let before = std::mem::take(&mut self.unique_ids);
+        self.unique_ids = unique_ids(&before);
+        for mount in &mut mounts {
+            let ids = before.get(&mount.id).zip(self.unique_ids.get(&mount.id));
+            let known = table
+                .by_id(mount.id)
+                .filter(|known| is_same(known, mount, ids.map(|(before, now)| before == now)));
+            mount.uid = known.map_or_else(|| self.uids.next(), |known| known.uid);
+        }
+        table.replace(mounts);
+        Ok(())
+    }
+}
+
+/// Without unique ids, a mount that moved looks like a new one with a reused id, and counts as one.
+fn is_same(known: &Mount, read: &Mount, same_unique_id: Option<bool>) -> bool {
+    let same_place = || {
+        known.target == read.target
+            && known.source == read.source
+            && known.root.as_ref().zip(read.root.as_ref()).is_some_and(|(known, read)| {
+                read.strip_suffix(b"//deleted").unwrap_or(read) == &**known || known == read
+            })
+    };
+    known.dev == read.dev
+        && known.fstype == read.fstype
+        && same_unique_id.unwrap_or_else(same_place)
+}
+
+/// Empty before Linux 6.8.
+fn unique_ids(known: &HashMap<u32, u64>) -> HashMap<u32, u64> {
+    let known: HashMap<u64, u32> = known.iter().map(|(id, unique)| (*unique, *id)).collect();
+    let with_id = |unique| {
+        Some((known.get(&unique).copied().or_else(|| statmount::old_id(unique).ok())?, unique))
+    };
+    statmount::list().unwrap_or_default().into_iter().filter_map(with_id).collect()
+}
+
+/// Waits in a thread, since epoll would consume the signal while checking for it.
+fn watch(procfs: &Procfs, changed: &Weak<AtomicBool>, wake: &Notify) {
+    while let Some(changed) = changed.upgrade() {
+        // Opened before the flag is raised: the read covers what came before, the poll the rest.
+        let file = procfs.file(Mountinfo::PATH);
+        changed.store(true, Ordering::Release);
+        drop(changed);
+        wake.notify_one();
+        if let Ok(file) = file {
+            let _ = poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLPRI)], PollTimeout::NONE);
+        } else {
+            thread::sleep(Duration::from_secs(1));
+        }
+        thread::sleep(SHORTEST_PAUSE / 4);
+    }
+}
+
+impl Source for Rescan {
+    fn kind(&self) -> TableSource {
+        TableSource::Rescan
+    }
+
+    fn resync(&mut self, table: &mut Table, _: Option<&mut Probes>) -> Result<(), SourceError> {
+        self.changed.store(false, Ordering::Release);
+        let began = Instant::now();
+        let (result, cost) = cpu_time(|| self.scan(table));
+        for budget in [&mut self.for_changes, &mut self.for_queries, &mut self.for_healing] {
+            budget.spend(cost);
+        }
+        result.map(|()| self.read_at = began)
+    }
+
+    fn touch(&mut self, _: Touched, _: &Cause, _: &Table) {
+        self.changed.store(true, Ordering::Release);
+    }
+
+    fn settle(
+        &mut self,
+        table: &mut Table,
+        _: Option<&mut Probes>,
+        demand: Option<Demand>,
+    ) -> Result<Progress, SourceError> {
+        // The kernel does not signal every change, so a query always waits for a read.
+        let is_unmet = |source: &Self| demand.is_some_and(|demand| demand.asked > source.read_at);
+        let unasked = |source: &Self| {
+            if source.changed.load(Ordering::Acquire) {
+                source.for_changes
+            } else {
+                source.for_healing
+            }
+        };
+        if is_unmet(self) && self.for_queries.is_due() || unasked(self).is_due() {
+            self.resync(table, None)?;
+        }
+        Ok(Progress {
+            not_before: is_unmet(self).then(|| self.for_queries.next()),
+            next_turn: Some(unasked(self).next()),
+            ..Progress::default()
+        })
+    }
+}

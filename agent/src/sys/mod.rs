@@ -1,0 +1,30 @@
+//! Thin, safe wrappers around what the kernel offers.
+
+#![expect(unsafe_code, reason = "this is where raw syscalls are made safe")]
+
+pub mod btf;
+pub mod clock;
+pub mod fanotify;
+pub mod mount_api;
+pub mod process;
+pub mod procfs;
+pub mod ring;
+pub mod statmount;
+
+use std::os::fd::{FromRawFd, OwnedFd};
+
+use nix::errno::Errno;
+use tokio::io::{Interest, unix::AsyncFd};
+
+/// Lets a task wait until a descriptor is readable.
+pub fn watch_readable(descriptor: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open, and keeps its number, for as long as it is held.
+    Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
+}
+
+/// Takes over the descriptor that a syscall has just returned.
+fn own(result: libc::c_long) -> Result<OwnedFd, Errno> {
+    let descriptor = Errno::result(result)?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor as libc::c_int) })
+}

@@ -1,0 +1,48 @@
+//! Starting children whose exit status cannot get lost.
+
+use std::{io, os::unix::process::CommandExt, process::Command};
+
+use nix::{
+    sys::{
+        prctl,
+        signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction},
+    },
+    unistd::{fchdir, getpid, getppid, setsid},
+};
+
+use super::procfs::Procfs;
+
+/// Undoes an inherited `SIG_IGN`, under which the kernel throws children's statuses away.
+/// Call it before any handler for SIGCHLD is installed.
+pub fn keep_child_statuses() -> io::Result<()> {
+    // SAFETY: the default action runs no code of ours.
+    unsafe {
+        sigaction(
+            Signal::SIGCHLD,
+            &SigAction::new(SigHandler::SigDfl, SaFlags::empty(), SigSet::empty()),
+        )
+    }?;
+    Ok(SigSet::from(Signal::SIGCHLD).thread_unblock()?)
+}
+
+/// Runs this program again, wherever its file is by now, with procfs as its working directory.
+pub fn own_program(procfs: &Procfs) -> Command {
+    let mut command = Command::new("self/exe");
+    let directory = procfs.directory();
+    // SAFETY: fchdir is async-signal-safe, and the closure keeps the descriptor open.
+    unsafe { command.arg0("mountscope").pre_exec(move || Ok(fchdir(&directory)?)) };
+    command
+}
+
+/// The child gets a session of its own, and is killed when the calling thread ends.
+/// Its own children inherit the session but not that fate.
+pub fn tie_to_this_thread(command: &mut Command) -> &mut Command {
+    let parent = getpid();
+    let prepare = move || {
+        setsid()?;
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        if getppid() == parent { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
+    };
+    // SAFETY: the closure makes only async-signal-safe calls, and does not allocate.
+    unsafe { command.pre_exec(prepare) }
+}

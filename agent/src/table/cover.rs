@@ -1,0 +1,83 @@
+//! Keeps each mount's `covered` true as the mounts around it come and go.
+//!
+//! A mount is covered if another sits on its root, or if it is shadowed. It is shadowed if its
+//! parent is, or if a sibling sits on a directory above its target.
+
+use super::{Cause, Change, Entry, Mount, Table, Uid, path};
+use crate::event::Text;
+
+impl Table {
+    /// Whether `mount` is shadowed, and whether it is covered, given its parent's state.
+    pub(super) fn cover_of(&self, mount: &Mount) -> (bool, bool) {
+        let parent = self.parent_entry(mount);
+        // A path walk starts below whatever is mounted on `/`, and so never sees it.
+        if *mount.target == *b"/" {
+            return (parent.is_some(), parent.is_some());
+        }
+        let shortest = parent.map_or(0, |parent| parent.mount.target.len()).max(2);
+        let mut above =
+            path::ancestors(&mount.target).skip(1).take_while(|above| above.len() >= shortest);
+        let shadowed = parent.is_some_and(|parent| parent.shadowed)
+            || above.any(|above| {
+                self.has_child_at(mount.parent, &Text(mount.target.0.slice_ref(above)))
+            });
+        (shadowed, shadowed || self.has_child_at(mount.id, &mount.target))
+    }
+
+    fn has_child_at(&self, parent: u32, target: &Text) -> bool {
+        self.by_target.count(&**target) > 0 && self.children_at(parent, target).next().is_some()
+    }
+
+    /// The mounts whose cover depends on whether `mount` is there, its children apart.
+    pub(super) fn neighbours(&self, mount: &Mount) -> Vec<Uid> {
+        let under = Text::from([&*mount.target, b"/"].concat());
+        let siblings = self.children.range((mount.parent, under.clone(), Uid(0))..);
+        let siblings = siblings.take_while(|(parent, target, _)| {
+            *parent == mount.parent && target.starts_with(&under)
+        });
+        let beneath = self.parent_of(mount).filter(|parent| parent.target == mount.target);
+        siblings.map(|(_, _, uid)| *uid).chain(beneath.map(|parent| parent.uid)).collect()
+    }
+
+    pub(super) fn update_cover(&mut self, mut affected: Vec<Uid>, cause: &Cause) {
+        while let Some(uid) = affected.pop() {
+            let Some((previous, now)) = self.recover(uid) else { continue };
+            if now.shadowed != previous.shadowed {
+                affected.extend(self.children_of(now.mount.id));
+            }
+            if now.covered != previous.covered {
+                self.journal.push((Change::Changed { now, previous }, cause.clone()));
+            }
+        }
+    }
+
+    /// Works out every mount's cover, parents first.
+    pub(super) fn cover_all(&mut self) {
+        let tops = self.entries.values().filter(|entry| self.parent_entry(&entry.mount).is_none());
+        let mut pending: Vec<Uid> = tops.map(|entry| entry.mount.uid).collect();
+        // Each mount is visited through one parent only, even if ids repeat.
+        while let Some(uid) = pending.pop() {
+            self.recover(uid);
+            if let Some(mount) = self
+                .get(uid)
+                .filter(|mount| self.by_id(mount.id).is_some_and(|owner| owner.uid == uid))
+            {
+                pending.extend(self.children_of(mount.id));
+            }
+        }
+    }
+
+    /// Recomputes one mount's cover, and gives it before and after if that differs.
+    fn recover(&mut self, uid: Uid) -> Option<(Entry, Entry)> {
+        let (shadowed, covered) = self.cover_of(self.get(uid)?);
+        let entry = self
+            .entries
+            .get_mut(&uid)
+            .filter(|entry| (entry.shadowed, entry.covered) != (shadowed, covered))?;
+        let previous = entry.clone();
+        (entry.shadowed, entry.covered) = (shadowed, covered);
+        self.by_target.remove(&entry.mount.target, (previous.covered, uid));
+        self.by_target.insert(entry.mount.target.clone(), (covered, uid));
+        Some((previous, entry.clone()))
+    }
+}

@@ -1,0 +1,153 @@
+//! One mount, with what mountinfo says of it.
+
+use std::{borrow::Cow, fmt};
+
+use crate::event::{self, Text, unescape};
+
+/// Names one mount for as long as the daemon runs.
+#[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct Uid(pub u64);
+
+#[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
+pub struct Dev {
+    pub major: u32,
+    pub minor: u32,
+}
+
+impl Dev {
+    /// From the kernel's internal `dev_t`, which is not the one that `stat` gives.
+    pub fn from_kernel(dev: u32) -> Self {
+        Self { major: dev >> 20, minor: dev & 0xf_ffff }
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let (major, minor) = text.split_once(':')?;
+        Some(Self { major: major.parse().ok()?, minor: minor.parse().ok()? })
+    }
+}
+
+impl fmt::Display for Dev {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}:{}", self.major, self.minor)
+    }
+}
+
+/// `root` and `target` are plain bytes. The rest is kept as printed, escapes and all, because
+/// kernels and filesystems differ in what they escape.
+///
+/// `None` stands for what only the filesystem can print, and has not been asked for yet.
+#[derive(Clone, Debug, Default, Eq, PartialEq)]
+pub struct Mount {
+    pub uid: Uid,
+    pub id: u32,
+    pub parent: u32,
+    pub dev: Dev,
+    pub root: Option<Text>,
+    pub target: Text,
+    pub options: Text,
+    pub propagation: Text,
+    pub fstype: Text,
+    pub source: Option<Text>,
+    pub super_options: Option<Text>,
+}
+
+impl Mount {
+    /// The number in an optional field, such as `shared:1`.
+    fn group(&self, tag: &[u8]) -> Option<u32> {
+        let number = self
+            .propagation
+            .split(|byte| *byte == b' ')
+            .find_map(|field| field.strip_prefix(tag))?;
+        str::from_utf8(number).ok()?.parse().ok()
+    }
+
+    pub fn peer_group(&self) -> Option<u32> {
+        self.group(b"shared:")
+    }
+
+    /// The peer groups from which it receives mounts.
+    pub fn followed_groups(&self) -> impl Iterator<Item = u32> {
+        [self.group(b"master:"), self.group(b"propagate_from:")].into_iter().flatten()
+    }
+
+    pub fn has_option(&self, wanted: &[u8]) -> bool {
+        split_options(&self.options).any(|option| option == wanted)
+    }
+
+    pub fn is_fuse(&self) -> bool {
+        matches!(self.fstype.split(|byte| *byte == b'.').next(), Some(b"fuse" | b"fuseblk"))
+    }
+
+    pub fn is_nfs(&self) -> bool {
+        matches!(&*self.fstype, b"nfs" | b"nfs4")
+    }
+
+    /// Whether its filesystem depends on a server or a process, which can stop answering.
+    pub fn is_served(&self) -> bool {
+        self.is_fuse()
+            || self.is_nfs()
+            || matches!(
+                &*self.fstype,
+                b"9p"
+                    | b"afs"
+                    | b"autofs"
+                    | b"beegfs"
+                    | b"ceph"
+                    | b"cifs"
+                    | b"gpfs"
+                    | b"lustre"
+                    | b"smb3"
+                    | b"virtiofs"
+            )
+    }
+
+    pub fn to_event(&self, covered: bool) -> event::Mount {
+        let list =
+            |options: &Text| split_options(options).map(|option| plain(options, option)).collect();
+        event::Mount {
+            uid: self.uid.0.to_string(),
+            id: self.id,
+            parent: self.parent,
+            dev: self.dev.to_string(),
+            root: self.root.clone(),
+            target: self.target.clone(),
+            fstype: plain(&self.fstype, &self.fstype),
+            source: self.source.as_ref().map(|source| plain(source, source)),
+            options: list(&self.options),
+            super_options: self.super_options.as_ref().map(list),
+            propagation: self
+                .propagation
+                .split(|byte| *byte == b' ')
+                .filter(|field| !field.is_empty())
+                .map(|field| plain(&self.propagation, field))
+                .collect(),
+            covered,
+        }
+    }
+}
+
+/// A part of `whole` with its escapes decoded, and not copied if it has none.
+fn plain(whole: &Text, part: &[u8]) -> Text {
+    match unescape(part) {
+        Cow::Borrowed(part) => Text(whole.0.slice_ref(part)),
+        Cow::Owned(bytes) => bytes.into(),
+    }
+}
+
+/// Splits at commas, except those in double quotes, as in SELinux's `context="a:c1,c2"`.
+pub fn split_options(options: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut quoted = false;
+    let is_separator = move |byte: &u8| {
+        quoted ^= *byte == b'"';
+        *byte == b',' && !quoted
+    };
+    options.split(is_separator).filter(|option| !option.is_empty())
+}
+
+/// An option's key, and its value if it has one.
+pub fn split_option(option: &[u8]) -> (&[u8], Option<&[u8]>) {
+    match option.iter().position(|byte| *byte == b'=') {
+        Some(equals) => (&option[..equals], Some(&option[equals + 1..])),
+        None => (option, None),
+    }
+}

@@ -1,0 +1,108 @@
+//! Questions to the table. Paths are normalized, and match by their text.
+
+use super::{Dev, Entry, Mount, Table, Uid, path};
+use crate::event::Text;
+
+impl Table {
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn uids(&self) -> impl Iterator<Item = Uid> {
+        self.entries.keys().copied()
+    }
+
+    pub fn get(&self, uid: Uid) -> Option<&Mount> {
+        self.entries.get(&uid).map(|entry| &*entry.mount)
+    }
+
+    pub fn by_id(&self, id: u32) -> Option<&Mount> {
+        self.get(self.by_id.get(&id).next_back()?)
+    }
+
+    pub(super) fn parent_entry(&self, mount: &Mount) -> Option<&Entry> {
+        let parent =
+            self.by_id.get(&mount.parent).next_back().filter(|_| mount.parent != mount.id)?;
+        self.entries.get(&parent)
+    }
+
+    pub fn parent_of(&self, mount: &Mount) -> Option<&Mount> {
+        self.parent_entry(mount).map(|entry| &*entry.mount)
+    }
+
+    pub fn children_of(&self, id: u32) -> impl Iterator<Item = Uid> {
+        let children = self.children.range((id, Text::default(), Uid(0))..);
+        children.take_while(move |(parent, _, _)| *parent == id).map(|(_, _, uid)| *uid)
+    }
+
+    pub fn children_at(&self, id: u32, target: &Text) -> impl Iterator<Item = Uid> {
+        let range = (id, target.clone(), Uid(0))..=(id, target.clone(), Uid(u64::MAX));
+        self.children.range(range).map(|(_, _, uid)| *uid)
+    }
+
+    /// Every mount on `target`, covered or not.
+    pub fn all_at(&self, target: &[u8]) -> impl Iterator<Item = Uid> {
+        self.by_target.get(target).map(|(_, uid)| uid)
+    }
+
+    pub fn count_at(&self, target: &[u8]) -> usize {
+        self.by_target.count(target)
+    }
+
+    /// The mount whose root a walk to `target` ends on.
+    pub fn visible_at(&self, target: &[u8]) -> Option<&Entry> {
+        let (covered, uid) = self.by_target.get(target).next()?;
+        self.entries.get(&uid).filter(|_| !covered)
+    }
+
+    /// The mount in which a walk to `path` ends.
+    pub fn containing(&self, path: &[u8]) -> Option<&Entry> {
+        path::ancestors(path).find_map(|above| self.visible_at(above))
+    }
+
+    pub fn of_dev(&self, dev: Dev) -> impl Iterator<Item = Uid> {
+        self.by_dev.get(&dev)
+    }
+
+    pub fn has_peers_in(&self, group: u32) -> bool {
+        self.peers.count(&group) > 0
+    }
+
+    /// The mounts that name `group` as their master, or as where they propagate from.
+    pub fn followers_of(&self, group: u32) -> impl Iterator<Item = Uid> {
+        self.followers.get(&group)
+    }
+
+    /// Names what is at `path` as a mount of it would: by device and root.
+    pub fn data_at(&self, path: &[u8]) -> Option<(Dev, Text)> {
+        let mount = &self.containing(path)?.mount;
+        let rest = path::below(path, &mount.target)?;
+        Some((mount.dev, path::join(mount.root.as_ref()?, path::components(rest))))
+    }
+
+    /// The other mounts of the data that is at `path`.
+    pub fn refs(&self, path: &[u8]) -> Vec<Entry> {
+        let Some((dev, root)) = self.data_at(path) else { return Vec::new() };
+        let own = self.visible_at(path).map(|entry| entry.mount.uid);
+        self.entries_of(self.by_data.get(&(dev, Some(root))).filter(|uid| Some(*uid) != own))
+    }
+
+    pub fn under(&self, top: &[u8]) -> Vec<Entry> {
+        self.select(|mount| path::is_at_or_under(&mount.target, top))
+    }
+
+    /// The mounts that are `wanted`, in mountinfo's order.
+    pub fn select(&self, wanted: impl Fn(&Mount) -> bool) -> Vec<Entry> {
+        in_order(self.entries.values().filter(|entry| wanted(&entry.mount)))
+    }
+
+    pub fn entries_of(&self, uids: impl Iterator<Item = Uid>) -> Vec<Entry> {
+        in_order(uids.filter_map(|uid| self.entries.get(&uid)))
+    }
+}
+
+fn in_order<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<Entry> {
+    let mut entries: Vec<Entry> = entries.cloned().collect();
+    entries.sort_unstable_by_key(|entry| entry.rank);
+    entries
+}

@@ -1,0 +1,42 @@
+//! Numbers as people read them.
+
+/// Three significant digits, such as `812µs` or `1.25s`.
+pub fn duration(nanoseconds: u64) -> String {
+    let seconds = (nanoseconds as f64 / 1e9).round() as u64;
+    let (value, unit) = match nanoseconds as f64 {
+        _ if seconds >= 6000 => return format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+        _ if seconds >= 100 => return format!("{}m{:02}s", seconds / 60, seconds % 60),
+        value if value >= 999.5e6 => (value / 1e9, "s"),
+        value if value >= 999.5e3 => (value / 1e6, "ms"),
+        value if value >= 1e3 => (value / 1e3, "µs"),
+        _ => return format!("{nanoseconds}ns"),
+    };
+    let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
+    format!("{value:.decimals$}{unit}")
+}
+
+/// With commas between thousands.
+pub fn count(number: u64) -> String {
+    if number < 1000 {
+        number.to_string()
+    } else {
+        format!("{},{:03}", count(number / 1000), number % 1000)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{count, duration};
+
+    #[test]
+    fn durations_round_into_the_next_unit() {
+        let durations =
+            [999, 9_996, 999_600, 1_250_000_000, 125_000_000_000, 56_340_000_000_000].map(duration);
+        assert_eq!(durations, ["999ns", "10.0µs", "1.00ms", "1.25s", "2m05s", "15h39m"]);
+    }
+
+    #[test]
+    fn counts_have_commas() {
+        assert_eq!([999, 8_192, 1_000_007].map(count), ["999", "8,192", "1,000,007"]);
+    }
+}

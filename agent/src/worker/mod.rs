@@ -1,0 +1,11 @@
+//! Disposable processes: the only code that may touch a path, since any path can hang for ever.
+//!
+//! `pool` and `process` are the daemon's side. `jobs` runs in the worker.
+
+mod jobs;
+mod pool;
+mod process;
+pub mod protocol;
+
+pub use jobs::serve;
+pub use pool::{Pool, WorkerError};

@@ -1,0 +1,103 @@
+//! One worker process. This is its only owner, and holds it by a pidfd.
+
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+    process::Stdio,
+    time::Duration,
+};
+
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, kill_process_group, pidfd_open,
+    pidfd_send_signal, test_kill_process_group, waitid,
+};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, unix::AsyncFd},
+    net::UnixStream,
+};
+
+use super::protocol::{Job, Message};
+use crate::sys::{self, process, procfs::Procfs};
+
+const MOST_MESSAGE_BYTES: u64 = 16 << 20;
+
+pub struct Worker {
+    pub pid: Pid,
+    pidfd: AsyncFd<OwnedFd>,
+    channel: BufReader<UnixStream>,
+    /// Kept between calls, so that waiting for a message can be cancelled.
+    partial: Vec<u8>,
+    /// The process group of the helper that it is running.
+    helper: Option<Pid>,
+}
+
+impl Worker {
+    pub fn spawn(procfs: &Procfs) -> io::Result<Self> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        let mut command = process::own_program(procfs);
+        // A worker that cannot be killed must not hold our output open.
+        command
+            .arg("worker")
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        let pid = Pid::from_child(&process::tie_to_this_thread(&mut command).spawn()?);
+        Ok(Self {
+            pid,
+            pidfd: sys::watch_readable(pidfd_open(pid, PidfdFlags::empty())?)?,
+            channel: BufReader::new(UnixStream::from_std(ours)?),
+            partial: Vec::new(),
+            helper: None,
+        })
+    }
+
+    pub async fn send(&mut self, job: &Job) -> io::Result<()> {
+        let mut line = serde_json::to_vec(job)?;
+        line.push(b'\n');
+        self.channel.write_all(&line).await
+    }
+
+    pub async fn receive(&mut self) -> io::Result<Message> {
+        (&mut self.channel).take(MOST_MESSAGE_BYTES).read_until(b'\n', &mut self.partial).await?;
+        let message = serde_json::from_slice(&std::mem::take(&mut self.partial))?;
+        match message {
+            Message::HelperStarted(pid) => self.helper = Pid::from_raw(pid),
+            Message::Finished(_) => self.helper = None,
+            Message::Detached => {}
+        }
+        Ok(message)
+    }
+
+    pub fn kill(&self) {
+        let _ = pidfd_send_signal(self.pidfd.get_ref(), Signal::KILL);
+        if let Some(helper) = self.helper {
+            let _ = kill_process_group(helper, Signal::KILL);
+        }
+    }
+
+    /// Reaps the worker once it has exited. In a hung filesystem, that can take for ever.
+    pub async fn reap(&self) {
+        let _ = self.pidfd.readable().await;
+        let _ = waitid(
+            WaitId::PidFd(self.pidfd.get_ref().as_fd()),
+            WaitIdOptions::EXITED | WaitIdOptions::NOHANG,
+        );
+    }
+
+    /// Waits until nothing is left of the killed helper's process group.
+    pub async fn helper_gone(&mut self) {
+        let mut pause = Duration::from_millis(1);
+        while self.helper.is_some_and(|helper| test_kill_process_group(helper).is_ok()) {
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_secs(1));
+        }
+        self.helper = None;
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}

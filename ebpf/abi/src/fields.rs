@@ -1,0 +1,124 @@
+//! The kernel's struct members that the probes read.
+//!
+//! Rust probes have no CO-RE, so the agent looks each one up in BTF and passes the offsets in.
+
+/// The probes that cannot work without a field.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Family {
+    Calls,
+    /// Reading a `struct mount`.
+    Mounts,
+    /// Finding a mount by its unique id.
+    Sightings,
+    /// None: the probes check for [`ABSENT`].
+    Optional,
+}
+
+/// The offset of a field that this kernel lacks.
+pub const ABSENT: u32 = u32::MAX;
+
+pub type Offsets = [u32; Field::ALL.len()];
+
+macro_rules! fields {
+    ($($family:ident { $($name:ident = $query:literal,)* })*) => {
+        #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+        pub enum Field { $($($name,)*)* }
+
+        impl Field {
+            /// Each field with its BTF query: `struct.member.member`, `sizeof struct` or
+            /// `enum CONSTANT`. Spellings of different kernels are separated by `|`.
+            pub const ALL: &[(Field, Family, &str)] = &[$($((Field::$name, Family::$family, $query),)*)*];
+        }
+    };
+}
+
+fields! {
+    Calls {
+        TaskNsproxy = "task_struct.nsproxy",
+        TaskPid = "task_struct.thread_pid",
+        TaskLeader = "task_struct.group_leader",
+        TaskComm = "task_struct.comm",
+        TaskFiles = "task_struct.files",
+        TaskFs = "task_struct.fs",
+        TaskWorks = "task_struct.task_works",
+        TaskUserTime = "task_struct.utime",
+        TaskCompatWord = "task_struct.thread_info.status|task_struct.thread_info.flags",
+        NsproxyMountNs = "nsproxy.mnt_ns",
+        MountNsInode = "mnt_namespace.ns.inum",
+        PidLevel = "pid.level",
+        PidNumbers = "pid.numbers",
+        UpidSize = "sizeof upid",
+        UpidNumber = "upid.nr",
+        UpidNs = "upid.ns",
+        PidNsInode = "pid_namespace.ns.inum",
+        FilesTable = "files_struct.fdt",
+        FdtableSize = "fdtable.max_fds",
+        FdtableFiles = "fdtable.fd",
+        FileMount = "file.f_path.mnt",
+        FileDentry = "file.f_path.dentry",
+        FilePrivate = "file.private_data",
+        FsRootMount = "fs_struct.root.mnt",
+        FsRootDentry = "fs_struct.root.dentry",
+        FsCwdMount = "fs_struct.pwd.mnt",
+        FsCwdDentry = "fs_struct.pwd.dentry",
+        ContextType = "fs_context.fs_type",
+        ContextRoot = "fs_context.root",
+        TypeName = "file_system_type.name",
+        DentryName = "dentry.d_name.name",
+        DentrySuper = "dentry.d_sb",
+        SuperDev = "super_block.s_dev",
+        SuperType = "super_block.s_type",
+        MountVfs = "mount.mnt",
+        MountId = "mount.mnt_id",
+        MountParent = "mount.mnt_parent",
+        MountRoot = "mount.mnt.mnt_root",
+        MountSuper = "mount.mnt.mnt_sb",
+        MountWork = "mount.mnt_rcu",
+        WorkNext = "callback_head.next",
+    }
+    Mounts {
+        MountNs = "mount.mnt_ns",
+        MountPoint = "mount.mnt_mountpoint",
+        MountFlags = "mount.mnt.mnt_flags",
+        MountSource = "mount.mnt_devname",
+        MountGroup = "mount.mnt_group_id",
+        MountMaster = "mount.mnt_master",
+        DentryParent = "dentry.d_parent",
+        DentryHashed = "dentry.d_hash.pprev",
+        SuperFlags = "super_block.s_flags",
+        SuperSubtype = "super_block.s_subtype",
+        SuperOperations = "super_block.s_op",
+        ShowsPath = "super_operations.show_path",
+        ShowsSource = "super_operations.show_devname",
+    }
+    Sightings {
+        MountUniqueId = "mount.mnt_id_unique",
+        MountNode = "mount.mnt_node",
+        MountNsTree = "mnt_namespace.mounts.rb_node",
+        MountNsNewest = "mnt_namespace.mnt_last_node",
+        NodeLeft = "rb_node.rb_left",
+        NodeRight = "rb_node.rb_right",
+        NoticeNs = "fsnotify_mnt.ns",
+        NoticeId = "fsnotify_mnt.mnt_id",
+    }
+    Optional {
+        TaskCgroups = "task_struct.cgroups",
+        CgroupsUnified = "css_set.dfl_cgrp",
+        CgroupsControllers = "css_set.subsys",
+        MemoryController = "enum memory_cgrp_id",
+        ControllerCgroup = "cgroup_subsys_state.cgroup",
+        CgroupLevel = "cgroup.level",
+        CgroupNode = "cgroup.kn",
+        KernfsId = "kernfs_node.id",
+        KernfsName = "kernfs_node.name",
+        KernfsParent = "kernfs_node.__parent|kernfs_node.parent",
+        // Propagation flags left `mnt_flags` for a word of their own in 6.17.
+        MountTreeFlags = "mount.mnt_t_flags",
+        MountIdmap = "mount.mnt.mnt_idmap",
+        IdmapExtents = "mnt_idmap.uid_map.nr_extents",
+        IdmapOwner = "mnt_idmap.owner",
+        MountUserNs = "mount.mnt.mnt_userns",
+        UserNsParent = "user_namespace.parent",
+        SuperUserNs = "super_block.s_user_ns",
+    }
+}

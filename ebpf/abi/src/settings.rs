@@ -1,0 +1,46 @@
+//! What the agent tells the probes at load, so that one object serves every architecture.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::Offsets;
+
+/// Every traced syscall has a number below this.
+pub const SYSCALL_NUMBERS: usize = 512;
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq, strum::FromRepr)]
+#[repr(u8)]
+pub enum Syscall {
+    Mount = 1,
+    Umount2,
+    /// The flagless `umount` of 32-bit x86.
+    OldUmount,
+    Fsopen,
+    Fsconfig,
+    Fsmount,
+    Fspick,
+    MoveMount,
+    OpenTree,
+    OpenTreeAttr,
+    MountSetattr,
+    PivotRoot,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Settings {
+    /// The inode of the mount namespace whose table is kept.
+    pub home_ns: u32,
+    /// Non-zero if calls in other namespaces are not wanted.
+    pub home_only: u32,
+    /// The inode of the pid namespace in which pids are reported.
+    pub pid_ns: u32,
+    /// The bit of `Field::TaskCompatWord` that marks a 32-bit call.
+    pub compat_bit: u32,
+    /// Where `pt_regs` keeps the syscall's number.
+    pub number_register: u32,
+    /// Where `pt_regs` keeps the arguments: of a native call, then of a 32-bit one.
+    pub argument_registers: [[u32; 5]; 2],
+    /// By number, the native and the 32-bit [`Syscall`]; zero for one that is not traced.
+    pub syscalls: [[u8; 2]; SYSCALL_NUMBERS],
+    pub offsets: Offsets,
+}

@@ -1,0 +1,150 @@
+//! Which argument of which syscall is what, and what its descriptors refer to.
+
+use mountscope_abi::{CallRecord, Field, InFlight, Syscall, call_bits};
+
+use crate::{
+    kernel::{Address, UserAddress, current},
+    output::{Buffer, NAME_BYTES, PATH_BYTES},
+    task,
+};
+
+const MOUNT: u32 = Syscall::Mount as u32;
+const UMOUNT2: u32 = Syscall::Umount2 as u32;
+const OLD_UMOUNT: u32 = Syscall::OldUmount as u32;
+const FSOPEN: u32 = Syscall::Fsopen as u32;
+const FSCONFIG: u32 = Syscall::Fsconfig as u32;
+const FSMOUNT: u32 = Syscall::Fsmount as u32;
+const FSPICK: u32 = Syscall::Fspick as u32;
+const MOVE_MOUNT: u32 = Syscall::MoveMount as u32;
+const OPEN_TREE: u32 = Syscall::OpenTree as u32;
+const OPEN_TREE_ATTR: u32 = Syscall::OpenTreeAttr as u32;
+const MOUNT_SETATTR: u32 = Syscall::MountSetattr as u32;
+const PIVOT_ROOT: u32 = Syscall::PivotRoot as u32;
+
+const AT_FDCWD: i32 = -100;
+const FSCONFIG_SET_STRING: u32 = 1;
+const FSCONFIG_SET_PATH: u32 = 3;
+const FSCONFIG_SET_PATH_EMPTY: u32 = 4;
+
+/// The address of the call's target path, or zero.
+#[inline(always)]
+pub fn target(syscall: u32, arguments: &[u64; 5]) -> u64 {
+    match syscall {
+        UMOUNT2 | OLD_UMOUNT | PIVOT_ROOT => arguments[0],
+        MOUNT | FSPICK | MOUNT_SETATTR => arguments[1],
+        MOVE_MOUNT => arguments[3],
+        _ => 0,
+    }
+}
+
+/// Completes the `CallRecord` at the head of `buffer` with its strings.
+#[inline(always)]
+pub fn append(buffer: &mut Buffer, call: &InFlight) {
+    let [first, second, third, fourth, fifth] = call.arguments;
+    let target = target(call.syscall, &call.arguments);
+    let source = match call.syscall {
+        MOUNT => first,
+        MOVE_MOUNT | OPEN_TREE | OPEN_TREE_ATTR | PIVOT_ROOT => second,
+        _ => 0,
+    };
+    push_user(buffer, source, call_bits::SOURCE);
+    push_user(buffer, target, call_bits::TARGET);
+    let mut directory = AT_FDCWD as u64;
+    match call.syscall {
+        MOUNT => {
+            push_user(buffer, third, call_bits::FSTYPE);
+            push_user(buffer, fifth, call_bits::OPTIONS);
+        }
+        FSOPEN => push_user(buffer, first, call_bits::FSTYPE),
+        FSMOUNT => push_context_type(buffer, first),
+        FSCONFIG => {
+            push_context_type(buffer, first);
+            push_user(buffer, third, call_bits::OPTIONS);
+            if matches!(
+                second as u32,
+                FSCONFIG_SET_STRING | FSCONFIG_SET_PATH | FSCONFIG_SET_PATH_EMPTY
+            ) {
+                push_user(buffer, fourth, call_bits::VALUE);
+            }
+        }
+        MOVE_MOUNT => {
+            directory = third;
+            if first_byte(second) == 0 {
+                push_mount_type(buffer, first);
+            }
+        }
+        FSPICK | MOUNT_SETATTR => directory = first,
+        _ => {}
+    }
+    let record = buffer.head::<CallRecord>();
+    if matches!(call.syscall, MOUNT_SETATTR | OPEN_TREE_ATTR) && fourth != 0 {
+        UserAddress(fourth).load_into(&mut record.attributes);
+    }
+    if target != 0 {
+        record.anchor = anchor(directory, first_byte(target) == b'/');
+    }
+}
+
+#[inline(always)]
+fn first_byte(string: u64) -> u8 {
+    let mut byte = 0;
+    UserAddress(string).load_into(&mut byte);
+    byte
+}
+
+#[inline(never)]
+fn push_user(buffer: &mut Buffer, string: u64, bit: u32) {
+    if string != 0 && buffer.push::<PATH_BYTES>(|room| UserAddress(string).copy_string(room)) {
+        buffer.head::<CallRecord>().bits |= bit;
+    }
+}
+
+#[inline(always)]
+fn push_type(buffer: &mut Buffer, fstype: Address) {
+    if buffer.push::<NAME_BYTES>(|room| fstype.follow(Field::TypeName).copy_string(room)) {
+        buffer.head::<CallRecord>().bits |= call_bits::FSTYPE;
+    }
+}
+
+#[inline(never)]
+fn push_context_type(buffer: &mut Buffer, descriptor: u64) {
+    let file = task::file(descriptor);
+    // Any other file's private data is something else entirely.
+    let name: u64 = file.follow(Field::FileDentry).follow(Field::DentryName).load();
+    if name != u64::from_ne_bytes(*b"[fsconte") {
+        return;
+    }
+    let context = file.follow(Field::FilePrivate);
+    push_type(buffer, context.follow(Field::ContextType));
+    let root = context.follow(Field::ContextRoot);
+    if !root.is_null() {
+        buffer.head::<CallRecord>().dev = root.follow(Field::DentrySuper).read(Field::SuperDev);
+    }
+}
+
+#[inline(never)]
+fn push_mount_type(buffer: &mut Buffer, descriptor: u64) {
+    let file = task::file(descriptor);
+    if !file.is_null() {
+        push_type(
+            buffer,
+            file.follow(Field::FileDentry).follow(Field::DentrySuper).follow(Field::SuperType),
+        );
+    }
+}
+
+/// The id of the mount at whose root a path walk starts, or zero if it starts further down.
+#[inline(never)]
+fn anchor(directory: u64, absolute: bool) -> u32 {
+    let fs = current().follow(Field::TaskFs);
+    let (vfsmount, dentry) = if absolute {
+        (fs.follow(Field::FsRootMount), fs.follow(Field::FsRootDentry))
+    } else if directory as i32 == AT_FDCWD {
+        (fs.follow(Field::FsCwdMount), fs.follow(Field::FsCwdDentry))
+    } else {
+        let file = task::file(directory);
+        (file.follow(Field::FileMount), file.follow(Field::FileDentry))
+    };
+    let mount = vfsmount.container(Field::MountVfs);
+    if mount.follow(Field::MountRoot) == dentry { mount.read(Field::MountId) } else { 0 }
+}

@@ -1,0 +1,181 @@
+//! The life of a traced call: entry, exit, and the teardown that may follow the exit.
+
+use aya_ebpf::{macros::map, maps::HashMap};
+use mountscope_abi::{
+    CallRecord, Counter, Field, InFlight, RecordKind, ReturnRecord, SYSCALL_NUMBERS, Syscall,
+    call_bits,
+};
+
+use crate::{
+    arguments,
+    kernel::{Address, UserAddress, add, current, current_tid, entry, fresh, now, setting},
+    output::{Buffer, EVENTS, count},
+    task,
+};
+
+#[map]
+static IN_FLIGHT: HashMap<u32, InFlight> = HashMap::with_max_entries(4096, 0);
+
+/// Calls in flight by a hash of the thread, so that other threads skip the map lookup.
+static mut BUSY: [u64; 1024] = [0; 1024];
+
+const X32_BIT: u64 = 0x4000_0000;
+const MS_REMOUNT: u64 = 0x20;
+const MS_BIND: u64 = 0x1000;
+const FSCONFIG_CMD_RECONFIGURE: u32 = 7;
+/// How many queued task works are looked at.
+const WORKS: usize = 8;
+
+#[inline(always)]
+fn busy(tid: u32) -> &'static mut u64 {
+    // SAFETY: the index is in bounds, and the counters change only atomically.
+    unsafe { &mut *(&raw mut BUSY).cast::<u64>().add(tid as usize % 1024) }
+}
+
+#[inline(always)]
+pub fn in_flight(tid: u32) -> Option<&'static mut InFlight> {
+    if fresh(busy(tid)) == 0 {
+        return None;
+    }
+    entry(IN_FLIGHT.get_ptr_mut(tid))
+}
+
+/// False if another CPU removed the call first.
+#[inline(always)]
+fn forget(tid: u32) -> bool {
+    let removed = IN_FLIGHT.remove(tid).is_ok();
+    if removed {
+        add(busy(tid), -1);
+    }
+    removed
+}
+
+/// Starts tracking a call if it is one of ours. False if there was no room for it.
+#[inline(always)]
+pub fn enter(registers: Address, number: u64) -> bool {
+    let number = (number & !X32_BIT) as usize;
+    if number >= SYSCALL_NUMBERS {
+        return true;
+    }
+    let [native, compat] = setting(|s| &s.syscalls[number]);
+    if native | compat == 0 {
+        return true;
+    }
+    let is_compat = current().read::<u32>(Field::TaskCompatWord) & setting(|s| &s.compat_bit) != 0;
+    let syscall = if is_compat { compat } else { native };
+    syscall == 0 || track(registers, syscall.into(), is_compat)
+}
+
+#[inline(never)]
+fn track(registers: Address, syscall: u32, is_compat: bool) -> bool {
+    let mut arguments = [0; 5];
+    for (index, argument) in arguments.iter_mut().enumerate() {
+        *argument = if is_compat {
+            registers.plus(setting(|s| &s.argument_registers[1][index]).into()).load::<u32>().into()
+        } else {
+            registers.plus(setting(|s| &s.argument_registers[0][index]).into()).load()
+        };
+    }
+    let mount_ns: u32 = task::mount_ns().read(Field::MountNsInode);
+    let unwanted = setting(|s| &s.home_only) != 0 && mount_ns != setting(|s| &s.home_ns);
+    if unwanted && !changes_superblock(syscall, &arguments) {
+        return true;
+    }
+    let tid = current_tid();
+    forget(tid);
+    let stored = Buffer::with(|buffer| {
+        let call = buffer.start::<InFlight>();
+        call.syscall = syscall;
+        call.mount_ns = mount_ns;
+        call.arguments = arguments;
+        let target = arguments::target(syscall, &arguments);
+        if target != 0 {
+            UserAddress(target).copy_string(&mut call.target);
+        }
+        call.started = now();
+        IN_FLIGHT.insert(tid, &*call, 0).is_ok()
+    });
+    if !stored {
+        count(Counter::LostCalls);
+        return false;
+    }
+    add(busy(tid), 1);
+    if let Some(call) = in_flight(tid) {
+        task::describe_current(&mut call.task);
+    }
+    true
+}
+
+/// A superblock is shared between namespaces, so the table needs these calls from all of them.
+#[inline(always)]
+fn changes_superblock(syscall: u32, arguments: &[u64; 5]) -> bool {
+    syscall == Syscall::Mount as u32 && arguments[3] & (MS_REMOUNT | MS_BIND) == MS_REMOUNT
+        || syscall == Syscall::Fsconfig as u32 && arguments[1] as u32 == FSCONFIG_CMD_RECONFIGURE
+}
+
+/// Reports the call. If a teardown is queued, the call stays in flight until [`finish`].
+#[inline(never)]
+pub fn exit(call: &mut InFlight, result: i64) {
+    let exited = now();
+    let thread = current();
+    let deferred = teardown_queued(thread.follow(Field::TaskWorks));
+    let sent = Buffer::with(|buffer| {
+        let record = buffer.start::<CallRecord>();
+        record.kind = RecordKind::Call as u32;
+        record.syscall = call.syscall;
+        record.started = call.started;
+        record.exited = exited;
+        record.result = result;
+        record.arguments = call.arguments;
+        record.phases = call.phases;
+        record.task = call.task;
+        record.mount_ns = call.mount_ns;
+        record.bits = if deferred { call_bits::DEFERRED } else { 0 };
+        // Only now: the kernel has since faulted in every page that the strings are on.
+        arguments::append(buffer, call);
+        buffer.send()
+    });
+    if !sent {
+        count(Counter::LostCalls);
+    }
+    if sent && deferred {
+        call.thread = thread.0;
+        call.user_time = thread.read(Field::TaskUserTime);
+        call.exited = exited;
+    } else {
+        forget(current_tid());
+    }
+}
+
+/// Whether a list of task works holds the clean-up of a mount.
+///
+/// Such a work is embedded in its mount, and a mount that is down to it is its own parent.
+#[inline(never)]
+pub fn teardown_queued(mut work: Address) -> bool {
+    for _ in 0..WORKS {
+        if work.is_null() {
+            break;
+        }
+        let mount = work.container(Field::MountWork);
+        if mount.follow(Field::MountParent) == mount {
+            return true;
+        }
+        work = work.follow(Field::WorkNext);
+    }
+    false
+}
+
+/// Ends a call whose teardown is over. If the ring is full, the agent sees the call vanish.
+#[inline(never)]
+pub fn finish(call: &InFlight, returned: u64) {
+    let record = ReturnRecord {
+        kind: RecordKind::Return as u32,
+        global_tid: call.task.global_tid,
+        started: call.started,
+        returned,
+        phases: call.phases,
+    };
+    // Sent before the call is forgotten, so that it never seems to have vanished.
+    let _ = EVENTS.output::<ReturnRecord>(&record, 0);
+    forget(record.global_tid);
+}

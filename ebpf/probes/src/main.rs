@@ -1,0 +1,25 @@
+//! The eBPF programs. They only observe: none changes what the kernel does.
+
+#![no_std]
+#![no_main]
+#![feature(core_intrinsics)]
+#![expect(internal_features, reason = "the BPF target has atomic addition only as an intrinsic")]
+
+mod arguments;
+mod calls;
+mod kernel;
+mod mounts;
+mod output;
+mod sightings;
+mod task;
+mod tracepoints;
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier rejects this loop, so a program that could panic does not load.
+    loop {}
+}

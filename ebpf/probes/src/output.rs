@@ -1,0 +1,141 @@
+//! The ring buffer, and the scratch space in which records of varying length are built.
+
+use aya_ebpf::{
+    helpers::generated::bpf_ringbuf_output,
+    macros::map,
+    maps::{Array, PerCpuArray, RingBuf},
+};
+use mountscope_abi::{Counter, RECORD_BYTES};
+
+use crate::kernel::{Address, add, entry, fresh};
+
+/// One ring for every family, so that records keep their order. The agent sets its size.
+#[map]
+pub static EVENTS: RingBuf = RingBuf::with_byte_size(4096, 0);
+
+#[map]
+static COUNTERS: Array<u64> = Array::with_max_entries(2, 0);
+
+/// A second buffer serves a program that preempts or interrupts the user of the first.
+#[map]
+static BUFFERS: PerCpuArray<Buffer> = PerCpuArray::with_max_entries(2, 0);
+
+pub const PATH_BYTES: usize = 4096;
+pub const NAME_BYTES: usize = 256;
+
+#[inline(always)]
+pub fn count(counter: Counter) {
+    if let Some(value) = entry(COUNTERS.get_ptr_mut(counter as u32)) {
+        add(value, 1);
+    }
+}
+
+/// Loop state lives here too: the verifier does not track map values, which keeps it quick.
+#[repr(C)]
+pub struct Buffer {
+    users: u64,
+    length: u64,
+    pub cursor: Address,
+    pub goal: Address,
+    /// With slack, so that only the start of a write needs a bounds check.
+    bytes: [u8; RECORD_BYTES + PATH_BYTES],
+}
+
+impl Buffer {
+    /// Lends a buffer to `work`. False if there is none free, or if `work` says so.
+    #[inline(always)]
+    pub fn with(work: impl FnOnce(&mut Self) -> bool) -> bool {
+        let Some(buffer) = Self::claim(0).or_else(|| Self::claim(1)) else {
+            return false;
+        };
+        let done = work(buffer);
+        add(&mut buffer.users, -1);
+        done
+    }
+
+    #[inline(always)]
+    fn claim(index: u32) -> Option<&'static mut Self> {
+        let buffer = entry(BUFFERS.get_ptr_mut(index))?;
+        add(&mut buffer.users, 1);
+        if fresh(&buffer.users) == 1 {
+            return Some(buffer);
+        }
+        add(&mut buffer.users, -1);
+        None
+    }
+
+    /// Starts a record with a zeroed `T`.
+    #[inline(always)]
+    pub fn start<T>(&mut self) -> &mut T {
+        self.length = size_of::<T>() as u64;
+        let words = self.bytes.as_mut_ptr().cast::<u64>();
+        for word in 0..size_of::<T>() / 8 {
+            // SAFETY: records are far smaller than `bytes`. Volatile, or it becomes a bytewise memset.
+            unsafe { words.add(word).write_volatile(0) };
+        }
+        self.head()
+    }
+
+    #[inline(always)]
+    pub fn head<T>(&mut self) -> &mut T {
+        // SAFETY: `bytes` is aligned to eight, and records are plain data smaller than it.
+        unsafe { &mut *self.bytes.as_mut_ptr().cast() }
+    }
+
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        self.length = 0;
+    }
+
+    #[inline(always)]
+    pub fn length(&self) -> usize {
+        fresh(&self.length) as usize
+    }
+
+    /// Appends what `write` puts in `N` bytes and counts. False if it fails or space has run out.
+    #[inline(always)]
+    pub fn push<const N: usize>(&mut self, write: impl FnOnce(&mut [u8; N]) -> i64) -> bool {
+        const { assert!(N <= PATH_BYTES) };
+        let at = self.length();
+        if at >= RECORD_BYTES {
+            return false;
+        }
+        // SAFETY: `at + N` is within the slack.
+        let written = write(unsafe { &mut *self.bytes.as_mut_ptr().add(at).cast() });
+        if written <= 0 {
+            return false;
+        }
+        self.length = at as u64 + written as u64;
+        true
+    }
+
+    /// Appends a kernel string, which is empty if it cannot be read.
+    #[inline(always)]
+    pub fn push_string<const N: usize>(&mut self, string: Address) -> bool {
+        self.push::<N>(|room| {
+            room[0] = 0;
+            // A fault is handled, but slowly.
+            if string.is_null() { 1 } else { string.copy_string(room).max(1) }
+        })
+    }
+
+    #[inline(always)]
+    pub fn push_word(&mut self, word: u64) -> bool {
+        self.push::<8>(|room| {
+            *room = word.to_ne_bytes();
+            8
+        })
+    }
+
+    /// False if the ring is full.
+    #[inline(always)]
+    pub fn send(&mut self) -> bool {
+        let length = self.length();
+        if length > RECORD_BYTES + PATH_BYTES {
+            return false;
+        }
+        let ring = (&raw const EVENTS).cast_mut().cast();
+        // SAFETY: `RingBuf` wraps the map's definition, and `length` is within `bytes`.
+        unsafe { bpf_ringbuf_output(ring, self.bytes.as_mut_ptr().cast(), length as u64, 0) == 0 }
+    }
+}

@@ -1,0 +1,111 @@
+//! Who is running: pids as the agent sees them, namespaces, descriptors and the cgroup.
+
+use aya_ebpf::{helpers::bpf_get_current_uid_gid, macros::map, maps::LruHashMap};
+use mountscope_abi::{CGROUP_PATH_BYTES, CgroupPath, Field, Task};
+
+use crate::{
+    kernel::{Address, current, current_tid, has, offset, setting},
+    output::{Buffer, NAME_BYTES},
+};
+
+/// Written once for each cgroup: a short-lived caller is gone before /proc could be asked.
+#[map]
+static CGROUP_PATHS: LruHashMap<u64, CgroupPath> = LruHashMap::with_max_entries(1024, 0);
+
+const INITIAL_PID_NS: u32 = 0xEFFF_FFFC;
+const PID_LEVELS: u64 = 6;
+const CGROUP_LEVELS: usize = 16;
+
+#[inline(always)]
+pub fn mount_ns() -> Address {
+    current().follow(Field::TaskNsproxy).follow(Field::NsproxyMountNs)
+}
+
+#[inline(always)]
+pub fn is_home(mount_ns: Address) -> bool {
+    !mount_ns.is_null() && mount_ns.read::<u32>(Field::MountNsInode) == setting(|s| &s.home_ns)
+}
+
+/// The `struct file` behind one of the caller's descriptors, or null.
+#[inline(never)]
+pub fn file(descriptor: u64) -> Address {
+    let index = descriptor as u32;
+    let table = current().follow(Field::TaskFiles).follow(Field::FilesTable);
+    if index >= table.read::<u32>(Field::FdtableSize) {
+        return Address::NULL;
+    }
+    Address(table.follow(Field::FdtableFiles).plus(u64::from(index) * 8).load())
+}
+
+#[inline(never)]
+pub fn describe_current(out: &mut Task) {
+    let task = current();
+    out.global_tid = current_tid();
+    out.uid = bpf_get_current_uid_gid() as u32;
+    out.tid = number(task.follow(Field::TaskPid));
+    out.pid = number(task.follow(Field::TaskLeader).follow(Field::TaskPid));
+    task.member(Field::TaskComm).copy_string(&mut out.comm);
+    out.cgroup = cgroup(task);
+}
+
+/// A `struct pid`'s number in the agent's namespace, or zero.
+#[inline(never)]
+fn number(pid: Address) -> u32 {
+    let wanted = setting(|s| &s.pid_ns);
+    let numbers = pid.member(Field::PidNumbers);
+    if wanted == INITIAL_PID_NS {
+        return numbers.read(Field::UpidNumber);
+    }
+    let deepest = u64::from(pid.read::<u32>(Field::PidLevel));
+    for level in 1..PID_LEVELS {
+        if level > deepest {
+            break;
+        }
+        let upid = numbers.plus(level * offset(Field::UpidSize));
+        if upid.follow(Field::UpidNs).read::<u32>(Field::PidNsInode) == wanted {
+            return upid.read(Field::UpidNumber);
+        }
+    }
+    0
+}
+
+/// The task's key in `CGROUP_PATHS`, which is filled in if need be.
+#[inline(never)]
+fn cgroup(task: Address) -> u64 {
+    if !has(Field::TaskCgroups) || !has(Field::KernfsParent) {
+        return 0;
+    }
+    let set = task.follow(Field::TaskCgroups);
+    let mut cgroup = set.follow(Field::CgroupsUnified);
+    let mut hierarchy = 0;
+    // On a cgroup v1 node, pods are only to be found in the controllers' own hierarchies.
+    if cgroup.read::<u32>(Field::CgroupLevel) == 0 && has(Field::MemoryController) {
+        let controller =
+            set.member(Field::CgroupsControllers).plus(offset(Field::MemoryController) * 8);
+        cgroup = Address(controller.load()).follow(Field::ControllerCgroup);
+        hierarchy = 1;
+    }
+    let node = cgroup.follow(Field::CgroupNode);
+    let key = node.read::<u64>(Field::KernfsId) << 1 | hierarchy;
+    if CGROUP_PATHS.get_ptr(key).is_none() {
+        Buffer::with(|buffer| save_path(buffer, key, node));
+    }
+    key
+}
+
+#[inline(always)]
+fn save_path(buffer: &mut Buffer, key: u64, mut node: Address) -> bool {
+    buffer.clear();
+    for _ in 0..CGROUP_LEVELS {
+        let parent = node.follow(Field::KernfsParent);
+        if parent.is_null() {
+            buffer.push_word(0);
+            return buffer.length() <= CGROUP_PATH_BYTES
+                && CGROUP_PATHS.insert(key, &*buffer.head::<CgroupPath>(), 0).is_ok();
+        }
+        let name = node.follow(Field::KernfsName);
+        buffer.push::<NAME_BYTES>(|room| name.copy_string(room));
+        node = parent;
+    }
+    false
+}

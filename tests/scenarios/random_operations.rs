@@ -1,0 +1,86 @@
+//! The table against the kernel's own, under random mount operations.
+
+use std::{sync::Barrier, thread};
+
+use mountscope_tests::{Daemon, Sandbox, churn::Churn, host};
+
+const THREADS: u64 = 4;
+
+fn seed() -> u64 {
+    std::env::var("SCENARIO_SEED").map_or(1, |seed| seed.parse().unwrap())
+}
+
+/// A table that is only right because it was read afresh would hide a broken source.
+fn assert_never_resynced(mut daemon: Daemon) {
+    assert!(daemon.stop().success());
+    assert_eq!(daemon.events_of("resync"), Vec::<serde_json::Value>::new());
+}
+
+fn compare_after_each(source: &str) {
+    let sandbox = Sandbox::enter();
+    let daemon = Daemon::start(&sandbox, &["--table-source", source]);
+    let mut churn = Churn::new(sandbox.root(), seed());
+    churn.renames = source != "fanotify";
+    for round in 0..host::rounds(3000, 300) {
+        let operation = churn.step();
+        if let Some(difference) = daemon.table_difference() {
+            panic!("after operation {round}, {operation}, {difference}");
+        }
+    }
+    assert_never_resynced(daemon);
+}
+
+/// Threads work on the same mounts at once, and stop now and then for a comparison.
+fn compare_between_bursts(source: &str) {
+    let sandbox = Sandbox::enter();
+    let daemon = Daemon::start(&sandbox, &["--table-source", source]);
+    let (bursts, pause) = (host::rounds(3000, 300) / 20, Barrier::new(THREADS as usize + 1));
+    let differences: Vec<String> = thread::scope(|scope| {
+        for index in 0..THREADS {
+            let mut churn = Churn::new(sandbox.root(), seed() * 100 + index);
+            let pause = &pause;
+            scope.spawn(move || {
+                for _ in 0..bursts {
+                    (0..5).for_each(|_| drop(churn.step()));
+                    pause.wait();
+                    pause.wait();
+                }
+            });
+        }
+        let compare = |_| {
+            pause.wait();
+            let difference = std::panic::catch_unwind(|| daemon.table_difference())
+                .unwrap_or_else(|_| Some("the daemon did not answer".to_owned()));
+            pause.wait();
+            difference
+        };
+        (0..bursts).filter_map(compare).collect()
+    });
+    assert!(
+        differences.is_empty(),
+        "{} mismatches, the first {}",
+        differences.len(),
+        differences[0]
+    );
+    assert_never_resynced(daemon);
+}
+
+#[test]
+fn the_event_source_is_exact_after_each_operation() {
+    compare_after_each(host::event_source());
+}
+
+#[test]
+fn rescan_is_exact_after_each_operation() {
+    compare_after_each("rescan");
+}
+
+#[test]
+fn the_event_source_is_exact_with_several_threads() {
+    compare_between_bursts(host::event_source());
+}
+
+#[test]
+fn rescan_is_exact_with_several_threads() {
+    compare_between_bursts("rescan");
+}

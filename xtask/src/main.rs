@@ -1,0 +1,64 @@
+//! Development commands. Each does its own set-up.
+
+mod ebpf;
+mod shell;
+mod test;
+mod toolchain;
+
+use std::{ffi::OsString, os::unix::process::CommandExt};
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Build and start the daemon, through sudo if needed
+    #[command(disable_help_flag = true)]
+    Run {
+        /// Passed on to `mountscope run`
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Run the unit tests, and the scenarios on this kernel
+    Test {
+        /// Passed on to each test binary, such as part of a test's name
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Rebuild the probes
+    Ebpf {
+        /// Fail if the committed object differs, and change nothing
+        #[arg(long)]
+        check: bool,
+    },
+    /// Run rustfmt and clippy on all code, the probes included, with warnings denied
+    Lint,
+}
+
+fn main() -> Result<()> {
+    if std::env::var_os(toolchain::AS_RUSTC_WRAPPER).is_some() {
+        return Err(toolchain::wrap_rustc());
+    }
+    std::env::set_current_dir(shell::checkout())?;
+    match Task::parse() {
+        Task::Run { arguments } => {
+            let daemon = shell::build_daemon("release")?;
+            Err(shell::as_root(daemon).arg("run").args(arguments).exec().into())
+        }
+        Task::Test { arguments } => test::run(&arguments),
+        Task::Ebpf { check } => ebpf::build(check),
+        Task::Lint => {
+            shell::run(shell::cargo().args(["fmt", "--all", "--check"]))?;
+            shell::run(shell::cargo().args([
+                "clippy",
+                "--locked",
+                "--workspace",
+                "--all-targets",
+                "--",
+                "-Dwarnings",
+            ]))?;
+            ebpf::lint()
+        }
+    }
+}
