@@ -3,8 +3,11 @@
 mod api;
 pub mod churn;
 mod daemon;
+pub mod disk;
+pub mod fuse;
 pub mod host;
 pub mod mounts;
+pub mod nfs;
 mod sandbox;
 pub mod sys;
 

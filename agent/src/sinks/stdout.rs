@@ -65,7 +65,7 @@ fn write_all(out: BorrowedFd<'_>, bytes: &[u8]) -> (usize, Result<(), Errno>) {
             Err(Errno::EINTR) => {}
             // Whoever shares the pipe may have made it non-blocking.
             Err(Errno::EAGAIN) => {
-                drop(poll(&mut [PollFd::new(out, PollFlags::POLLOUT)], PollTimeout::NONE))
+                let _ = poll(&mut [PollFd::new(out, PollFlags::POLLOUT)], PollTimeout::NONE);
             }
             Err(errno) => return (written, Err(errno)),
         }

@@ -1,0 +1,1 @@
+//! The guest itself, and its NFS server.

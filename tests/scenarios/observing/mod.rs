@@ -1,0 +1,1 @@
+//! What the daemon and its commands report: the table, calls, the stream and the socket.

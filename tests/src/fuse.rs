@@ -1,0 +1,1 @@
+//! A FUSE filesystem whose server can hang or die.
