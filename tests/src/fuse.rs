@@ -1,1 +1,248 @@
 //! A FUSE filesystem whose server can hang or die.
+//!
+//! It holds `file`, `dir` and `dir/inner`, is read-only, and lets the kernel cache nothing, so
+//! every lookup and `stat` reaches the server. Touch a hung one from a child process: a thread of
+//! this process would wait for a server that only this process can end.
+
+use std::{
+    ffi::CString,
+    fs::{self, File},
+    io::{self, PipeReader, PipeWriter, Read, Write},
+    os::{
+        fd::{AsFd, AsRawFd},
+        unix::fs::OpenOptionsExt,
+    },
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    thread::{self, JoinHandle},
+};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+
+use crate::{mounts, wait_until};
+
+pub const FSTYPE: &str = "fuse.scenario";
+pub const SOURCE: &str = "scenario";
+/// What `file` holds.
+pub const CONTENT: &[u8] = b"served\n";
+
+/// Each node's parent, name and mode. Its id is its index plus one.
+const NODES: [(u64, &str, u32); 4] = [
+    (0, "", libc::S_IFDIR | 0o755),
+    (1, "file", libc::S_IFREG | 0o644),
+    (1, "dir", libc::S_IFDIR | 0o755),
+    (3, "inner", libc::S_IFDIR | 0o755),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Answering,
+    NotReading,
+    Withholding,
+    Dead,
+}
+
+struct State {
+    mode: Mode,
+    /// The replies to requests that were read and not answered.
+    withheld: Vec<Vec<u8>>,
+    requests: usize,
+}
+
+/// When dropped, the server dies, which frees all that wait for it, and the mount is detached.
+pub struct Fuse {
+    target: PathBuf,
+    state: Arc<Mutex<State>>,
+    device: Option<Arc<File>>,
+    wake: PipeWriter,
+    server: Option<JoinHandle<()>>,
+}
+
+impl Fuse {
+    /// Makes the directory if need be. The server answers until it is told otherwise.
+    #[track_caller]
+    pub fn mount(target: impl AsRef<Path>) -> Self {
+        Self::mount_with(target, "user_id=0,group_id=0,allow_other")
+    }
+
+    /// One that belongs to another user, so that even root may not look at it.
+    #[track_caller]
+    pub fn mount_forbidden(target: impl AsRef<Path>) -> Self {
+        Self::mount_with(target, "user_id=65534,group_id=65534")
+    }
+
+    #[track_caller]
+    fn mount_with(target: impl AsRef<Path>, owner: &str) -> Self {
+        let target = target.as_ref().to_owned();
+        fs::create_dir_all(&target).unwrap();
+        let mut opener = File::options();
+        opener.read(true).write(true).custom_flags(libc::O_NONBLOCK);
+        let device = Arc::new(opener.open("/dev/fuse").unwrap());
+        let options = CString::new(format!("fd={},rootmode=40000,{owner}", device.as_raw_fd()));
+        let flags = MountFlags::NOSUID | MountFlags::NODEV;
+        mount(SOURCE, &target, FSTYPE, flags, &*options.unwrap()).unwrap();
+        let state = State { mode: Mode::Answering, withheld: Vec::new(), requests: 0 };
+        let (state, (woken, wake)) = (Arc::new(Mutex::new(state)), io::pipe().unwrap());
+        let server = thread::spawn({
+            let (device, state) = (device.clone(), state.clone());
+            move || serve(&device, &state, woken)
+        });
+        let fuse = Self { target, state, device: Some(device), wake, server: Some(server) };
+        wait_until("the FUSE handshake", || fuse.requests() > 0);
+        fuse
+    }
+
+    /// Callers hang from now on, and can be killed.
+    pub fn stop_reading(&self) {
+        self.set(Mode::NotReading);
+    }
+
+    /// Requests are read and never answered. Callers hang, and not even SIGKILL frees them.
+    pub fn withhold_answers(&self) {
+        self.set(Mode::Withholding);
+    }
+
+    /// Answers all that waits, and all that follows.
+    pub fn resume(&self) {
+        self.set(Mode::Answering);
+    }
+
+    /// Closes the connection. The mount stays, and gives ENOTCONN.
+    pub fn die(&mut self) {
+        self.set(Mode::Dead);
+        if let Some(server) = self.server.take() {
+            let _ = server.join();
+        }
+        self.device = None;
+    }
+
+    /// How many requests the server has read.
+    pub fn requests(&self) -> usize {
+        self.state.lock().unwrap().requests
+    }
+
+    /// How many of them it has yet to answer.
+    pub fn withheld(&self) -> usize {
+        self.state.lock().unwrap().withheld.len()
+    }
+
+    /// Whether a request waits to be read.
+    pub fn has_unread(&self) -> bool {
+        self.device.as_ref().is_some_and(|device| {
+            let mut watched = [PollFd::new(device.as_fd(), PollFlags::POLLIN)];
+            poll(&mut watched, PollTimeout::ZERO).is_ok()
+                && watched[0].revents() == Some(PollFlags::POLLIN)
+        })
+    }
+
+    fn set(&self, mode: Mode) {
+        self.state.lock().unwrap().mode = mode;
+        let _ = (&self.wake).write(&[0]);
+    }
+}
+
+impl Drop for Fuse {
+    fn drop(&mut self) {
+        self.die();
+        let top = mounts::lines_at(&self.target.to_string_lossy()).pop();
+        if top.is_some_and(|line| line.contains(FSTYPE)) {
+            let _ = unmount(&self.target, UnmountFlags::DETACH);
+        }
+    }
+}
+
+fn serve(mut device: &File, state: &Mutex<State>, mut woken: PipeReader) {
+    let mut buffer = vec![0; 64 * 1024];
+    loop {
+        let mut state = state.lock().unwrap();
+        let is_reading = match state.mode {
+            Mode::Dead => return,
+            mode => mode != Mode::NotReading,
+        };
+        if is_reading {
+            match device.read(&mut buffer) {
+                Ok(length) => {
+                    state.requests += 1;
+                    state.withheld.extend(reply_to(&buffer[..length]));
+                }
+                Err(error) if error.raw_os_error() == Some(libc::ENODEV) => return,
+                Err(_) => {}
+            }
+        }
+        if state.mode == Mode::Answering {
+            // The caller may have gone by now.
+            state.withheld.drain(..).for_each(|reply| _ = device.write(&reply));
+        }
+        drop(state);
+        let mut watched =
+            [woken.as_fd(), device.as_fd()].map(|file| PollFd::new(file, PollFlags::POLLIN));
+        let _ = poll(&mut watched[..1 + usize::from(is_reading)], PollTimeout::NONE);
+        if watched[0].any() == Some(true) {
+            let _ = woken.read(&mut buffer);
+        }
+    }
+}
+
+/// The layouts are those of `linux/fuse.h`, version 7.31. Some requests take no reply.
+fn reply_to(request: &[u8]) -> Option<Vec<u8>> {
+    const LOOKUP: u32 = 1;
+    const FORGET: u32 = 2;
+    const GETATTR: u32 = 3;
+    const MKNOD: u32 = 8;
+    const LINK: u32 = 13;
+    const OPEN: u32 = 14;
+    const READ: u32 = 15;
+    const STATFS: u32 = 17;
+    const RELEASE: u32 = 18;
+    const INIT: u32 = 26;
+    const OPENDIR: u32 = 27;
+    const READDIR: u32 = 28;
+    const RELEASEDIR: u32 = 29;
+    const INTERRUPT: u32 = 36;
+    const BATCH_FORGET: u32 = 42;
+    const PARALLEL_DIROPS: u32 = 1 << 18;
+    // Else every child that inherits an open file would ask the server as it closes it.
+    const NOFLUSH: u32 = 1 << 5;
+
+    let long = |at: usize| u64::from_ne_bytes(request[at..at + 8].try_into().unwrap());
+    let (opcode, node) = (u32::from_ne_bytes(request[4..8].try_into().unwrap()), long(16));
+    let children = || (1..).zip(NODES).filter(|(_, (parent, ..))| *parent == node);
+    let body = match opcode {
+        FORGET | BATCH_FORGET | INTERRUPT => return None,
+        INIT => Ok(pack(&[], &[7, 31, 0, PARALLEL_DIROPS, 0, 4096, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0])),
+        LOOKUP => children()
+            .find(|(_, (_, name, _))| name.as_bytes() == &request[40..request.len() - 1])
+            .map(|(id, _)| [pack(&[id, 0, 0, 0], &[0, 0]), attributes(id)].concat())
+            .ok_or(libc::ENOENT),
+        GETATTR => Ok([pack(&[0], &[0, 0]), attributes(node)].concat()),
+        OPEN | OPENDIR => Ok(pack(&[0], &[NOFLUSH, 0])),
+        READ => Ok(CONTENT.get(long(48) as usize..).unwrap_or_default().to_vec()),
+        READDIR => Ok(children()
+            .filter(|(id, _)| *id > long(48))
+            .flat_map(|(id, (_, name, mode))| {
+                let mut entry = pack(&[id, id], &[name.len() as u32, mode >> 12]);
+                entry.extend(name.bytes());
+                entry.resize(entry.len().next_multiple_of(8), 0);
+                entry
+            })
+            .collect()),
+        STATFS => Ok(pack(&[0; 5], &[4096, 255, 4096, 0, 0, 0, 0, 0, 0, 0])),
+        RELEASE | RELEASEDIR => Ok(Vec::new()),
+        MKNOD..=LINK => Err(libc::EROFS),
+        _ => Err(libc::ENOSYS),
+    };
+    let (error, body) = body.map_or_else(|errno| (-errno, Vec::new()), |body| (0, body));
+    let head = pack(&[], &[16 + body.len() as u32, error as u32]);
+    Some([&head, &request[8..16], &body].concat())
+}
+
+fn attributes(id: u64) -> Vec<u8> {
+    let mode = NODES[id as usize - 1].2;
+    pack(&[id, CONTENT.len() as u64, 0, 0, 0, 0], &[0, 0, 0, mode, 1, 0, 0, 0, 4096, 0])
+}
+
+fn pack(longs: &[u64], words: &[u32]) -> Vec<u8> {
+    let longs = longs.iter().flat_map(|long| long.to_ne_bytes());
+    longs.chain(words.iter().flat_map(|word| word.to_ne_bytes())).collect()
+}

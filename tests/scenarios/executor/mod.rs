@@ -1,1 +1,3 @@
 //! The executor's promises.
+
+mod hung;
