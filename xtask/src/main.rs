@@ -4,8 +4,9 @@ mod ebpf;
 mod shell;
 mod test;
 mod toolchain;
+mod vm;
 
-use std::{ffi::OsString, os::unix::process::CommandExt};
+use std::{ffi::OsString, os::unix::process::CommandExt, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
@@ -26,6 +27,8 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Run the scenarios, or a command, in a guest with one of Debian's kernels
+    Vm(vm::Options),
     /// Rebuild the probes
     Ebpf {
         /// Fail if the committed object differs, and change nothing
@@ -36,29 +39,31 @@ enum Task {
     Lint,
 }
 
-fn main() -> Result<()> {
+fn main() -> Result<ExitCode> {
     if std::env::var_os(toolchain::AS_RUSTC_WRAPPER).is_some() {
         return Err(toolchain::wrap_rustc());
     }
+    let called_from = std::env::current_dir()?;
     std::env::set_current_dir(shell::checkout())?;
     match Task::parse() {
         Task::Run { arguments } => {
             let daemon = shell::build_daemon("release")?;
-            Err(shell::as_root(daemon).arg("run").args(arguments).exec().into())
+            return Err(shell::as_root(daemon).arg("run").args(arguments).exec().into());
         }
-        Task::Test { arguments } => test::run(&arguments),
-        Task::Ebpf { check } => ebpf::build(check),
-        Task::Lint => {
-            shell::run(shell::cargo().args(["fmt", "--all", "--check"]))?;
-            shell::run(shell::cargo().args([
-                "clippy",
-                "--locked",
-                "--workspace",
-                "--all-targets",
-                "--",
-                "-Dwarnings",
-            ]))?;
-            ebpf::lint()
-        }
+        Task::Test { arguments } => test::run(&arguments)?,
+        Task::Vm(options) => return vm::run(&options, &called_from),
+        Task::Ebpf { check } => ebpf::build(check)?,
+        Task::Lint => lint()?,
     }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn lint() -> Result<()> {
+    shell::run(shell::cargo().args(["fmt", "--all", "--check"]))?;
+    shell::run(
+        shell::cargo()
+            .args(["clippy", "--locked", "--workspace", "--all-targets"])
+            .args(["--", "-Dwarnings"]),
+    )?;
+    ebpf::lint()
 }

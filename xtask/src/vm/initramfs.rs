@@ -1,0 +1,37 @@
+//! The part of a guest that is made afresh for each run.
+
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result};
+
+use super::image::Image;
+use crate::shell;
+
+pub fn build(image: &Image, job: &str, scratch: &Path) -> Result<PathBuf> {
+    let (tree, archive) = (scratch.join("tree"), scratch.join("initramfs"));
+    fs::create_dir_all(tree.join("guest/bin"))?;
+    for (name, text) in [
+        ("init", include_str!("guest/init.sh")),
+        ("guest/supervise", include_str!("guest/supervise.sh")),
+        ("guest/bin/nfs-server", include_str!("guest/nfs-server.sh")),
+        ("guest/job", job),
+    ] {
+        fs::write(tree.join(name), text)?;
+        fs::set_permissions(tree.join(name), Permissions::from_mode(0o755))?;
+    }
+    let busybox = shell::find("busybox").context("busybox is missing")?;
+    fs::copy(busybox, tree.join("guest/busybox"))?;
+    shell::run(Command::new("cp").arg("-r").args([image.boot_modules(), tree.join("modules")]))?;
+    shell::run(
+        Command::new("sh")
+            .args(["-c", "find . | cpio --create --quiet --format=newc --owner=0:0"])
+            .current_dir(tree)
+            .stdout(fs::File::create(&archive)?),
+    )?;
+    Ok(archive)
+}

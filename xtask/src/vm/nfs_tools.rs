@@ -1,0 +1,39 @@
+//! The programs behind the guest's `nfs-server`. Installing them would start services on the host.
+
+use std::{fs, path::Path, process::Command};
+
+use anyhow::Result;
+
+use super::{apt, image::Image};
+use crate::shell;
+
+const PACKAGES: &[&str] =
+    &["libtirpc-common", "netbase", "nfs-common", "nfs-kernel-server", "nftables", "rpcbind"];
+
+/// What is kept of them, and where. `/sbin` and `/lib` must remain the host's links into `/usr`.
+const KEPT: &[(&str, &str)] = &[
+    ("etc/netconfig", "etc"),
+    ("etc/protocols", "etc"),
+    ("etc/rpc", "etc"),
+    ("etc/services", "etc"),
+    ("sbin", "usr"),
+    ("usr/sbin", "usr"),
+    ("lib/x86_64-linux-gnu", "usr/lib"),
+    ("usr/lib/x86_64-linux-gnu", "usr/lib"),
+];
+
+pub fn install(image: &Image, scratch: &Path) -> Result<()> {
+    let mut packages = apt::missing_for(PACKAGES)?;
+    packages.retain(|package| package.starts_with("lib") && !PACKAGES.contains(&&**package));
+    packages.extend(PACKAGES.iter().map(ToString::to_string));
+    apt::unpack(&packages, scratch)?;
+    for (from, to) in KEPT {
+        let (from, to) = (scratch.join(from), image.layer().join(to));
+        if from.exists() {
+            fs::create_dir_all(&to)?;
+            shell::run(Command::new("cp").arg("--archive").args([from, to]))?;
+        }
+    }
+    // The kernel would run this for every new client, which is slow under emulation.
+    Ok(fs::remove_file(image.layer().join("usr/sbin/nfsdcltrack"))?)
+}

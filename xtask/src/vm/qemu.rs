@@ -1,0 +1,114 @@
+//! Boots a guest, and passes on what it says.
+
+use std::{
+    fs,
+    io::{self, BufRead, BufReader, Read, Write},
+    path::Path,
+    process::{Command, ExitCode, Stdio},
+    thread,
+};
+
+use anyhow::{Context, Result};
+
+use super::image::Image;
+
+pub const PROGRAM: &str = "qemu-system-x86_64";
+
+/// The last three only save time.
+const KERNEL_ARGUMENTS: &str =
+    "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests init_on_alloc=0";
+const GUEST_FAILED: u8 = 125;
+/// The exit code of timeout(1).
+const TIMED_OUT: i32 = 124;
+const CONSOLE_LINES: usize = 40;
+
+#[derive(clap::Args)]
+pub struct Machine {
+    /// How many CPUs the guest has
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
+    cpus: u8,
+    /// How much memory it has
+    #[arg(long, value_name = "MIB", default_value_t = 1024)]
+    memory: u32,
+    /// End it after this long, and exit with 125
+    #[arg(long, value_name = "SECONDS", default_value_t = 3600)]
+    timeout: u32,
+    /// Use KVM instead of software emulation
+    #[arg(long)]
+    kvm: bool,
+}
+
+impl Machine {
+    /// Gives the exit code of the guest's job.
+    pub fn run(&self, image: &Image, initramfs: &Path, scratch: &Path) -> Result<ExitCode> {
+        let (console, status) = (scratch.join("console"), scratch.join("status"));
+        let mut qemu = self.command(image, initramfs);
+        // In the order of the guest's ttyS0 to ttyS3.
+        for port in [&console, Path::new("/dev/stdout"), Path::new("/dev/stderr"), &status] {
+            qemu.arg("-serial").arg(format!("file:{}", port.display()));
+        }
+        qemu.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut qemu = qemu.spawn().context("cannot start QEMU")?;
+        let (stdout, stderr) = qemu.stdout.take().zip(qemu.stderr.take()).context("no pipes")?;
+        thread::scope(|scope| {
+            scope.spawn(|| copy_lines(stdout, io::stdout()));
+            scope.spawn(|| copy_lines(stderr, io::stderr()));
+        });
+        let ended = qemu.wait()?;
+
+        let status = fs::read_to_string(status).unwrap_or_default();
+        if let Some(Ok(code)) = status.lines().next().map(str::parse::<u8>) {
+            return Ok(code.into());
+        }
+        if ended.code() == Some(TIMED_OUT) {
+            eprintln!("\nthe guest was still running after {} s", self.timeout);
+        } else {
+            eprintln!("\nthe guest died (QEMU: {ended})");
+        }
+        print_tail(&console);
+        Ok(GUEST_FAILED.into())
+    }
+
+    fn command(&self, image: &Image, initramfs: &Path) -> Command {
+        let (accelerator, cpu) = if self.kvm { ("kvm", "host") } else { ("tcg", "qemu64") };
+        // Through setpriv, so that the guest does not outlive us if we are killed.
+        let mut command = Command::new("setpriv");
+        command
+            .args(["--pdeathsig=TERM", "timeout", "--foreground", "--kill-after=10"])
+            .args([&self.timeout.to_string(), PROGRAM])
+            .args(["-nodefaults", "-no-reboot", "-nic", "none", "-display", "none"])
+            .args(["-accel", accelerator, "-cpu", cpu])
+            .args(["-smp", &self.cpus.to_string(), "-m", &self.memory.to_string()])
+            .args(["-append", KERNEL_ARGUMENTS, "-kernel"])
+            .arg(image.vmlinux())
+            .arg("-initrd")
+            .arg(initramfs)
+            .args(read_only_share("host", Path::new("/")))
+            .args(read_only_share("layer", &image.layer()));
+        command
+    }
+}
+
+fn read_only_share(tag: &str, directory: &Path) -> [String; 2] {
+    let path = directory.to_string_lossy().replace(',', ",,");
+    let options = "security_model=none,readonly=on,multidevs=remap";
+    ["-virtfs".to_owned(), format!("local,mount_tag={tag},path={path},{options}")]
+}
+
+/// Serial ports give single bytes, which would mix where both streams go to one place.
+fn copy_lines(from: impl Read, mut to: impl Write) -> io::Result<()> {
+    let (mut from, mut line) = (BufReader::new(from), Vec::new());
+    while from.read_until(b'\n', &mut line)? > 0 {
+        to.write_all(&line)?;
+        line.clear();
+    }
+    to.flush()
+}
+
+fn print_tail(console: &Path) {
+    let console = fs::read(console).unwrap_or_default();
+    let console = String::from_utf8_lossy(&console);
+    for line in console.lines().skip(console.lines().count().saturating_sub(CONSOLE_LINES)) {
+        eprintln!("console: {line}");
+    }
+}
