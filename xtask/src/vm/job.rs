@@ -24,7 +24,8 @@ impl Job {
 
     pub fn scenarios(filters: &[String]) -> Result<Self> {
         let scenarios = test::build_scenarios()?;
-        let daemon = shell::build_daemon("dev")?;
+        // Test programs are in `deps`, below the daemon.
+        let daemon = scenarios.with_file_name("../mountscope");
         // From copies, so that a build on the host cannot change them under a running guest.
         let copy = |from: &Path, name| format!("cp {} /run/guest/bin/{name}", quoted_path(from));
         let preparation = vec![
@@ -41,7 +42,7 @@ impl Job {
         let built = quoted_path(&shell::checkout().join("target/debug"));
         let mut lines = vec![
             "#!/bin/sh -e".to_owned(),
-            format!("export HOME=/root SCENARIOS_IN_GUEST=1 PATH={PATH}:{built}"),
+            format!("export HOME=/root TERM=dumb SCENARIOS_IN_GUEST=1 PATH={PATH}:{built}"),
         ];
         lines.extend(passed_variables().map(|variable| format!("export {}", quoted(&variable))));
         lines.push(format!("cd {}", quoted_path(&self.directory)));

@@ -26,9 +26,10 @@ mkdir dev/pts dev/shm
 mount -t devpts -o ptmxmode=666 devpts dev/pts
 mount -t tmpfs shm dev/shm
 
-# As udev would. Opening one of these two devices loads its module.
-mknod -m 666 dev/fuse c 10 229
-mknod -m 660 dev/loop-control c 10 237
+# As udev would. Opening one of these two devices loads its module, unless that is built in.
+[ -e dev/fuse ] || mknod dev/fuse c 10 229
+[ -e dev/loop-control ] || mknod -m 660 dev/loop-control c 10 237
+chmod 666 dev/fuse
 ln -s /proc/self/fd dev/fd
 ln -s fd/0 dev/stdin
 ln -s fd/1 dev/stdout
