@@ -5,6 +5,7 @@ use std::{
     ffi::OsStr,
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    sync::LazyLock,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -12,8 +13,14 @@ use nix::unistd::Uid;
 use serde_json::Value;
 
 pub fn checkout() -> &'static Path {
-    let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
-    xtask.parent().unwrap_or(xtask)
+    // Cargo does not rebuild xtask in a copy of a checkout, so the built-in path can be stale.
+    static XTASK: LazyLock<PathBuf> = LazyLock::new(|| {
+        env::var_os("CARGO_MANIFEST_DIR")
+            .map(PathBuf::from)
+            .filter(|directory| directory.ends_with("xtask"))
+            .unwrap_or_else(|| env!("CARGO_MANIFEST_DIR").into())
+    });
+    XTASK.parent().unwrap_or(&XTASK)
 }
 
 /// Where downloaded and built tools are kept, across checkouts.
