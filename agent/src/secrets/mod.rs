@@ -71,15 +71,22 @@ fn secret_value_start(text: &[u8]) -> Option<usize> {
 
 /// Masks by key. That is enough for options that a filesystem printed, as it escapes commas.
 pub fn mask_printed_options(options: Text) -> Text {
-    fn exposed_key(option: &[u8]) -> Option<&[u8]> {
-        let (key, value) = split_option(option);
-        (value.is_some_and(|value| value != b"<hidden>") && is_secret_key(key)).then_some(key)
+    // A stray quote in one value joins the options after it to that one, so look past commas.
+    fn secret_start(option: &[u8]) -> Option<usize> {
+        let mut start = 0;
+        option.split(|byte| *byte == b',').find_map(|piece| {
+            let (key, value) = split_option(piece);
+            let value_start = start + key.len() + 1;
+            start += piece.len() + 1;
+            (value? != b"<hidden>" && is_secret_key(key)).then_some(value_start)
+        })
     }
-    if !split_options(&options).any(|option| exposed_key(option).is_some()) {
+    if !split_options(&options).any(|option| secret_start(option).is_some()) {
         return options;
     }
-    let mask = |option| {
-        exposed_key(option).map_or_else(|| option.to_vec(), |key| [key, b"=", MASK].concat())
+    let mask = |option: &[u8]| {
+        secret_start(option)
+            .map_or_else(|| option.to_vec(), |start| [&option[..start], MASK].concat())
     };
     split_options(&options).map(mask).collect::<Vec<_>>().join(&b',').into()
 }
@@ -171,6 +178,14 @@ mod tests {
         assert_eq!(
             mask_printed_options("rw,secret=<hidden>,password=a\\054b,passthrough=1".into()),
             "rw,secret=<hidden>,password=***,passthrough=1".into()
+        );
+    }
+
+    #[test]
+    fn a_stray_quote_does_not_shield_a_printed_password() {
+        assert_eq!(
+            mask_printed_options("rw,user=o\"neil,password=a".into()),
+            "rw,user=o\"neil,password=***".into()
         );
     }
 }
