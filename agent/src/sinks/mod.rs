@@ -12,9 +12,6 @@ pub use queue::{Line, Queue, concatenate};
 
 use crate::event::{CallFilter, Envelope, Event, FORMAT_VERSION, Lost, Payload};
 
-/// Lines are cut from blocks of this size, which saves an allocation for each.
-const BLOCK_BYTES: usize = 64 * 1024;
-
 /// What every line says about its origin.
 #[derive(Clone)]
 pub struct Origin {
@@ -62,13 +59,13 @@ pub struct Hub {
     pub origin: Origin,
     seq: u64,
     sinks: Vec<Sink>,
-    block: BytesMut,
+    scratch: BytesMut,
     lost: u64,
 }
 
 impl Hub {
     pub fn new(origin: Origin) -> Self {
-        Self { origin, seq: 0, sinks: Vec::new(), block: BytesMut::new(), lost: 0 }
+        Self { origin, seq: 0, sinks: Vec::new(), scratch: BytesMut::new(), lost: 0 }
     }
 
     /// That of the latest event.
@@ -136,6 +133,7 @@ impl Hub {
             else {
                 continue;
             };
+            self.lost += queue.take_undelivered();
             if let Some(gap) = queue.take_gap(even_if_full) {
                 let lost = Lost {
                     count: Some(gap.count),
@@ -149,7 +147,7 @@ impl Hub {
                     gap.count
                 );
                 let line = self.number(&Event::now(Payload::Lost { lost }).warning(message));
-                queue.push(Line { stands_for: gap, urgent: true, ..line });
+                queue.push(Line { stands_for: gap, urgent: true, is_report: true, ..line });
             }
             queue.wake();
         }
@@ -157,11 +155,10 @@ impl Hub {
 
     fn number(&mut self, event: &Event) -> Line {
         self.seq += 1;
-        if self.block.capacity() < BLOCK_BYTES / 16 {
-            self.block = BytesMut::with_capacity(BLOCK_BYTES);
-        }
-        self.origin.write(event, self.seq, &mut self.block);
-        let json: Bytes = self.block.split().freeze();
+        self.scratch.clear();
+        self.origin.write(event, self.seq, &mut self.scratch);
+        // Cut from a shared block, each line in a filtered sink's queue would keep a block alive.
+        let json = Bytes::copy_from_slice(&self.scratch);
         Line::new(json, self.seq, event.body.payload.name().starts_with("alert"))
     }
 }

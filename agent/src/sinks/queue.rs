@@ -29,11 +29,18 @@ pub struct Line {
     pub stands_for: Span,
     /// Among the last to be dropped.
     pub urgent: bool,
+    /// It reports a loss, which has been counted already.
+    pub is_report: bool,
 }
 
 impl Line {
     pub fn new(json: Bytes, seq: u64, urgent: bool) -> Self {
-        Self { json, stands_for: Span { count: 1, first_seq: seq, last_seq: seq }, urgent }
+        Self {
+            json,
+            stands_for: Span { count: 1, first_seq: seq, last_seq: seq },
+            urgent,
+            is_report: false,
+        }
     }
 }
 
@@ -42,6 +49,8 @@ struct State {
     lines: VecDeque<Line>,
     bytes: usize,
     gap: Option<Span>,
+    /// Events that the reader gave up on, and that the hub has yet to count.
+    undelivered: u64,
     closed: bool,
 }
 
@@ -98,6 +107,10 @@ impl Queue {
         state.gap.take_if(|_| has_room)
     }
 
+    pub(super) fn take_undelivered(&self) -> u64 {
+        std::mem::take(&mut self.lock().undelivered)
+    }
+
     pub(super) fn wake(&self) {
         if !self.lock().lines.is_empty() {
             self.filled.notify_one();
@@ -113,6 +126,7 @@ impl Queue {
     pub fn give_up_on(&self, lines: &[Line]) {
         let mut state = self.lock();
         lines.iter().for_each(|line| state.lose(line));
+        state.undelivered += lines.iter().filter(|line| !line.is_report).count() as u64;
     }
 
     /// The oldest lines, stopping once they exceed `most_bytes`.
