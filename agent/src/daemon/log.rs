@@ -30,15 +30,13 @@ impl Log {
         let (sender, messages) = mpsc::sync_channel(QUEUED_LINES);
         thread::Builder::new().name("log".to_owned()).spawn(move || {
             for message in messages {
-                let _ = match (message, DROPPED.swap(0, Ordering::Relaxed)) {
-                    (Message::Flush(done), _) => done.send(()).map_err(io::Error::other),
-                    (Message::Line(line), 0) => io::stderr().write_all(&line),
-                    (Message::Line(line), dropped) => write!(
-                        io::stderr(),
-                        "{}{dropped} lines of this log were dropped\n",
-                        String::from_utf8_lossy(&line)
-                    ),
-                };
+                if let dropped @ 1.. = DROPPED.swap(0, Ordering::Relaxed) {
+                    let _ = writeln!(io::stderr(), "{dropped} lines of this log were dropped");
+                }
+                match message {
+                    Message::Line(line) => drop(io::stderr().write_all(&line)),
+                    Message::Flush(done) => drop(done.send(())),
+                }
             }
         })?;
         let (log, writer) = (Self(sender.clone()), Self(sender));
