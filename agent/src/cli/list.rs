@@ -5,7 +5,7 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use foldhash::HashMap;
 
 use super::{
@@ -100,7 +100,13 @@ pub fn read_live(process: impl std::fmt::Display) -> Result<Table> {
 
 fn read_saved(file: &Path) -> Result<Table> {
     let name = file.display();
-    let (mounts, bad_lines) = saved::parse(&super::input::read(file, MOST_FILE_BYTES)?);
+    let contents = super::input::read(file, MOST_FILE_BYTES)?;
+    // Files in /proc claim a size of zero, which some ways of copying believe.
+    ensure!(
+        !contents.trim_ascii().is_empty(),
+        "{name} is empty: save it with `cat /proc/PID/mountinfo`"
+    );
+    let (mounts, bad_lines) = saved::parse(&contents);
     if mounts.is_empty() {
         let cause = bad_lines.first().map(|line| format!(" ({line})")).unwrap_or_default();
         bail!(
