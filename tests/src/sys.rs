@@ -4,14 +4,22 @@
 
 use std::{
     ffi::CString,
+    io::Write,
+    num::NonZeroUsize,
     os::{
-        fd::{AsRawFd, BorrowedFd},
+        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
     path::Path,
 };
 
-use nix::errno::Errno;
+use nix::{
+    errno::Errno,
+    sys::mman::{MapFlags, ProtFlags, mmap, munmap},
+};
+
+/// The same on every architecture that we run on.
+const SYS_OPEN_TREE_ATTR: libc::c_long = 467;
 
 /// `attributes` are set, clear, propagation and the user namespace's descriptor.
 pub fn mount_setattr(
@@ -33,4 +41,43 @@ pub fn mount_setattr(
         )
     })
     .map(drop)
+}
+
+/// Needs Linux 6.15. `path` is absolute, and `attributes` are those of [`mount_setattr`].
+pub fn open_tree_attr(path: &str, flags: u32, attributes: [u64; 4]) -> Result<OwnedFd, Errno> {
+    let path = CString::new(path).map_err(|_| Errno::EINVAL)?;
+    // SAFETY: the path is a C string, and the size is that of the array.
+    let descriptor = Errno::result(unsafe {
+        libc::syscall(
+            SYS_OPEN_TREE_ATTR,
+            libc::AT_FDCWD,
+            path.as_ptr(),
+            flags,
+            attributes.as_ptr(),
+            size_of_val(&attributes),
+        )
+    })?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) })
+}
+
+/// mount(2) with its source, target, type and options each in a page that is not yet faulted in.
+pub fn mount_from_untouched_pages(strings: [&str; 4]) -> Result<(), Errno> {
+    const LENGTH: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+    let pages = strings.map(|string| {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(CString::new(string).unwrap().as_bytes_with_nul()).unwrap();
+        // SAFETY: a new mapping, at an address of the kernel's choice.
+        unsafe { mmap(None, LENGTH, ProtFlags::PROT_READ, MapFlags::MAP_PRIVATE, file, 0) }.unwrap()
+    });
+    let [source, target, fstype, options] = pages.map(|page| page.as_ptr().cast_const());
+    // SAFETY: each page holds a C string.
+    let result = Errno::result(unsafe {
+        libc::mount(source.cast(), target.cast(), fstype.cast(), 0, options)
+    });
+    for page in pages {
+        // SAFETY: it was mapped above, and nothing refers to it any more.
+        unsafe { munmap(page, LENGTH.get()) }.unwrap();
+    }
+    result.map(drop)
 }

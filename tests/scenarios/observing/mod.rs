@@ -1,1 +1,16 @@
 //! What the daemon and its commands report: the table, calls, the stream and the socket.
+
+mod api;
+mod calls;
+mod commands;
+mod durations;
+mod fallback;
+mod filters;
+mod lifecycle;
+mod loss;
+mod saved;
+mod secrets;
+mod short_lived;
+mod stream;
+mod support;
+mod table;

@@ -1,0 +1,86 @@
+//! Starting, logging and stopping.
+
+use std::{fs, process::Stdio};
+
+use mountscope_tests::{Daemon, Sandbox, mounts, wait_until};
+use nix::sys::signal::Signal;
+
+use super::support::{Redirected, all_calls, exited_with, mount_and_unmount};
+
+#[test]
+fn a_second_daemon_on_the_same_socket_is_refused() {
+    let sandbox = Sandbox::enter();
+    let daemon = Daemon::start(&sandbox, &[]);
+    // One that is stopped still lives.
+    for signal in [Signal::SIGSTOP, Signal::SIGCONT] {
+        daemon.signal(signal);
+        assert!(exited_with(1, &sandbox.run(&["run"])).contains("already listening"));
+    }
+    assert_eq!(daemon.status()["pid"], daemon.pid());
+}
+
+#[test]
+fn a_socket_left_by_a_crash_is_replaced() {
+    let sandbox = Sandbox::enter();
+    let crashed = Daemon::start(&sandbox, &[]).status();
+    assert!(sandbox.socket().exists());
+    assert_eq!(exited_with(0, &sandbox.run(&["check", "/"])), "");
+    assert_ne!(Daemon::start(&sandbox, &[]).status()["instance"], crashed["instance"]);
+}
+
+#[test]
+fn a_file_in_the_sockets_place_is_left_alone() {
+    let sandbox = Sandbox::enter();
+    fs::write(sandbox.socket(), "precious").unwrap();
+    assert!(exited_with(1, &sandbox.run(&["run"])).contains("not a socket"));
+    assert_eq!(fs::read_to_string(sandbox.socket()).unwrap(), "precious");
+}
+
+#[test]
+fn sigterm_flushes_and_removes_the_socket() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, &[]);
+    // The signal is there before the daemon has read any of this.
+    daemon.signal(Signal::SIGSTOP);
+    mount_and_unmount(&sandbox.path("a"), 100);
+    daemon.signal(Signal::SIGTERM);
+    daemon.signal(Signal::SIGCONT);
+    assert_eq!(all_calls(&mut daemon).len(), 200);
+    assert_eq!(daemon.events_of("mount.removed").len(), 100);
+    assert!(!sandbox.socket().exists());
+}
+
+#[test]
+fn a_blocked_stdout_holds_up_neither_the_table_nor_sigterm() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Redirected::start(&sandbox, Stdio::piped());
+    // Far more than a pipe holds.
+    mount_and_unmount(&sandbox.path("a"), 200);
+    mounts::tmpfs(sandbox.path("b"));
+    assert_eq!(daemon.api.get("/v1/mounts?format=mountinfo").body, mounts::mountinfo());
+    assert!(daemon.stop().success());
+    assert!(!sandbox.socket().exists());
+}
+
+#[test]
+fn the_daemon_keeps_no_working_directory_busy() {
+    let sandbox = Sandbox::enter();
+    let target = sandbox.path("a");
+    mounts::tmpfs(&target);
+    let daemon = Daemon::start_with(&sandbox, sandbox.command(&["run"]).current_dir(&target));
+    mounts::unmount(&target);
+    assert_eq!(daemon.check(&target)["mounted"], false);
+}
+
+#[test]
+fn the_probes_messages_reach_the_log_at_their_level() {
+    const GREETING: &str = "the probes are running";
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, &["--log", "debug"]);
+    wait_until("the probes' greeting", || daemon.log().contains(GREETING));
+    assert!(daemon.stop().success());
+
+    let daemon = Daemon::start(&sandbox, &[]);
+    wait_until("the daemon's greeting", || daemon.log().contains("listening on"));
+    assert!(!daemon.log().contains(GREETING));
+}

@@ -1,0 +1,73 @@
+//! A mount that is gone before the daemon can ask about it is still reported.
+
+use std::collections::HashSet;
+
+use mountscope_tests::{Daemon, Sandbox, host, mounts};
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use super::support::assert_has;
+
+fn each_is_reported_with_its_path(arguments: &[&str], while_stopped: bool) {
+    let sandbox = Sandbox::enter();
+    let source = sandbox.dir("source");
+    let targets: Vec<String> =
+        (0..host::rounds(500, 50)).map(|index| sandbox.dir(&format!("in/{index}"))).collect();
+    let mut daemon = Daemon::start(&sandbox, arguments);
+    if while_stopped {
+        daemon.signal(Signal::SIGSTOP);
+    }
+    for target in &targets {
+        mounts::bind(&source, target);
+        mounts::unmount(target);
+    }
+    daemon.signal(Signal::SIGCONT);
+    daemon.assert_table_is_exact();
+    assert!(daemon.stop().success());
+
+    assert_eq!(daemon.events_of("lost"), Vec::<Value>::new());
+    let [added, removed] = ["mount.added", "mount.removed"].map(|kind| {
+        let mut events = daemon.events_of(kind);
+        assert_eq!(events.len(), targets.len(), "{kind}");
+        let index =
+            |event: &Value| targets.iter().position(|path| event["mount"]["target"] == *path);
+        events.sort_by_cached_key(index);
+        events
+    });
+    let mut uids = HashSet::new();
+    for ((added, removed), target) in added.iter().zip(&removed).zip(&targets) {
+        assert_has(
+            &added["mount"],
+            json!({"target": target, "root": "/source", "fstype": "tmpfs"}),
+        );
+        assert_has(&removed["mount"], json!({"target": target, "uid": added["mount"]["uid"]}));
+        assert!(added["seq"].as_u64() < removed["seq"].as_u64());
+        assert!(uids.insert(added["mount"]["uid"].to_string()));
+    }
+}
+
+#[test]
+fn while_the_daemon_runs() {
+    each_is_reported_with_its_path(&[], false);
+}
+
+#[test]
+fn while_the_daemon_is_stopped() {
+    each_is_reported_with_its_path(&[], true);
+}
+
+mod recent_kernel {
+    use super::each_is_reported_with_its_path;
+
+    const WITHOUT_SIGHTINGS: &[&str] = &["--table-source", "fanotify", "--without", "sightings"];
+
+    #[test]
+    fn without_sightings_while_the_daemon_runs() {
+        each_is_reported_with_its_path(WITHOUT_SIGHTINGS, false);
+    }
+
+    #[test]
+    fn without_sightings_while_the_daemon_is_stopped() {
+        each_is_reported_with_its_path(WITHOUT_SIGHTINGS, true);
+    }
+}
