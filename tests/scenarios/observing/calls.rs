@@ -8,6 +8,7 @@ use std::{
 };
 
 use mountscope_tests::{Daemon, Sandbox, mounts, sys};
+use nix::sys::signal::Signal;
 use rustix::{
     fs::CWD,
     io::Errno,
@@ -23,7 +24,7 @@ use rustix::{
 };
 use serde_json::{Value, json};
 
-use super::support::{all_calls, assert_has, namespace};
+use super::support::{all_calls, assert_has, namespace, with_each_source};
 
 /// The daemon saw these calls and no others, and they succeeded unless they say otherwise.
 #[track_caller]
@@ -181,6 +182,24 @@ fn a_change_names_its_call_and_a_relative_target_is_resolved() {
         let change = daemon.wait_for(kind, |event| event["mount"]["target"] == target);
         assert_has(&change, json!({"call_id": call["call"]["id"], "process": call["process"]}));
     }
+}
+
+#[test]
+fn a_table_that_lags_gives_a_call_no_wrong_type() {
+    with_each_source(|sandbox, daemon| {
+        let (source, target) = (sandbox.dir("source"), sandbox.dir("a"));
+        mount("src", &target, "ramfs", MountFlags::empty(), None).unwrap();
+        daemon.assert_table_is_exact();
+        daemon.signal(Signal::SIGSTOP);
+        mounts::bind(&source, &target);
+        mounts::unmount(&target);
+        daemon.signal(Signal::SIGCONT);
+        let calls = all_calls(daemon);
+        assert_eq!(calls.len(), 3);
+        for call in &calls[1..] {
+            assert!(call["fstype"].is_null() || call["fstype"] == "tmpfs", "{call}");
+        }
+    });
 }
 
 #[test]
