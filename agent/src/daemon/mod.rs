@@ -87,7 +87,8 @@ async fn serve(config: Config, procfs: Procfs, listener: UnixListener) -> Result
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };
-    engine.lock().finish();
+    // As a query, so that a source which is pausing between reads takes in the last changes.
+    engine.query(Engine::finish).await;
     if timeout(FLUSH_PATIENCE, written).await.is_err() {
         tracing::warn!("stdout is blocked, so the last events are lost");
     }

@@ -2,10 +2,12 @@
 
 use std::{fs, process::Stdio};
 
-use mountscope_tests::{Daemon, Sandbox, mounts, wait_until};
+use mountscope_tests::{Daemon, Sandbox, host, mounts, wait_until};
 use nix::sys::signal::Signal;
 
-use super::support::{Redirected, all_calls, exited_with, mount_and_unmount};
+use super::support::{
+    Redirected, all_calls, events_at, exited_with, mount_and_unmount, with_each_source,
+};
 
 #[test]
 fn a_second_daemon_on_the_same_socket_is_refused() {
@@ -48,6 +50,22 @@ fn sigterm_flushes_and_removes_the_socket() {
     assert_eq!(all_calls(&mut daemon).len(), 200);
     assert_eq!(daemon.events_of("mount.removed").len(), 100);
     assert!(!sandbox.socket().exists());
+}
+
+#[test]
+fn sigterm_flushes_a_change_that_follows_a_query() {
+    with_each_source(|sandbox, daemon| {
+        // With a large table, rescan pauses for long after each read.
+        let source = sandbox.dir("source");
+        for index in 0..host::rounds(2000, 200) {
+            mounts::bind(&source, sandbox.dir(&index.to_string()));
+        }
+        daemon.status();
+        let last = sandbox.path("last");
+        mounts::tmpfs(&last);
+        assert!(daemon.stop().success());
+        assert_eq!(events_at(daemon, "mount.added", &last).len(), 1);
+    });
 }
 
 #[test]
