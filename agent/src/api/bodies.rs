@@ -115,10 +115,14 @@ impl Encoding {
             Self::Json => {
                 json(&Mounts { mounts: entries.iter().map(Entry::to_event).collect(), position })
             }
-            Self::Mountinfo => entries.iter().fold(Vec::new(), |mut lines, entry| {
-                mountinfo::print_line(&entry.mount, &mut lines);
-                lines
-            }),
+            // A mount that could not be completed had gone by then.
+            Self::Mountinfo => entries.iter().filter(|entry| entry.mount.is_complete()).fold(
+                Vec::new(),
+                |mut lines, entry| {
+                    mountinfo::print_line(&entry.mount, &mut lines);
+                    lines
+                },
+            ),
         }
     }
 }

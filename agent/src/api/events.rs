@@ -37,7 +37,7 @@ pub async fn stream(
     let snapshot = query.flag("snapshot")?.unwrap_or(false);
     let lines = services
         .engine
-        .query(|engine| {
+        .ask(snapshot, |engine| {
             (engine.hub.count_sinks(SINK) < MOST_SUBSCRIBERS)
                 .then(|| subscribe(engine, filter, snapshot))
         })

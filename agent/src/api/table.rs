@@ -33,7 +33,7 @@ pub async fn status(
             id: call.id,
             syscall: call.syscall,
             target: call.target,
-            phase: if call.exited { "teardown" } else { "syscall" }.to_owned(),
+            phase: call.phase.to_owned(),
             age_ns: now.saturating_sub(call.id.started),
             mnt_ns: call.mnt_ns,
             process: Process::clone(&call.process),
@@ -72,8 +72,10 @@ pub async fn mounts(
         (None, Some(path)) => Selection::Refs(path),
         (Some(_), Some(_)) => return Err(ApiError::malformed("give `under` or `refs`, not both")),
     };
-    let (entries, position) =
-        services.engine.query(|engine| (selection.apply(engine.table()), position(engine))).await;
+    let (entries, position) = services
+        .engine
+        .query_complete(|engine| (selection.apply(engine.table()), position(engine)))
+        .await;
     let body = if entries.len() <= ENCODE_INLINE {
         encoding.encode(&entries, position)
     } else {

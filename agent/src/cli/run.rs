@@ -9,7 +9,7 @@ use super::values;
 use crate::{
     daemon::{self, Config},
     engine::{Options, ProbeFamily, Scope},
-    event::{CallFilter, TableSource, Text},
+    event::{CallFilter, CallSource, TableSource, Text},
 };
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -22,6 +22,16 @@ enum TableChoice {
     Hooks,
     /// Re-reading mountinfo: any kernel, any user
     Rescan,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum CallChoice {
+    /// fentry if the host allows it, and else tracepoints
+    Auto,
+    /// Exact times and phases, at no cost to other syscalls
+    Fentry,
+    /// Works on more hosts, and slows every syscall a little
+    Tracepoint,
 }
 
 #[derive(clap::Args)]
@@ -44,6 +54,12 @@ pub struct Arguments {
     /// How the table follows the kernel; a named source that cannot work is an error
     #[arg(long, env = "MOUNTSCOPE_TABLE_SOURCE", value_name = "SOURCE", default_value = "auto")]
     table_source: TableChoice,
+    /// How calls are traced; a named way that cannot work is an error
+    #[arg(long, env = "MOUNTSCOPE_CALL_SOURCE", value_name = "SOURCE", default_value = "auto")]
+    call_source: CallChoice,
+    /// Leave this kernel function unhooked, to test that the daemon notices
+    #[arg(long, hide = true, value_name = "FUNCTION")]
+    break_hook: Option<String>,
     /// Let the executor work under DIR (repeatable); with none, the daemon only observes
     #[arg(long, env = "MOUNTSCOPE_ALLOW_UNDER", value_name = "DIR", value_delimiter = ':', value_parser = values::absolute_path())]
     allow_under: Vec<Text>,
@@ -65,6 +81,11 @@ pub fn run(arguments: Arguments, socket: PathBuf) -> Result<()> {
         TableChoice::Hooks => Some(TableSource::Hooks),
         TableChoice::Rescan => Some(TableSource::Rescan),
     };
+    let call_source = match arguments.call_source {
+        CallChoice::Auto => None,
+        CallChoice::Fentry => Some(CallSource::Fentry),
+        CallChoice::Tracepoint => Some(CallSource::Tracepoint),
+    };
     daemon::run(Config {
         socket,
         node: arguments.node,
@@ -75,6 +96,8 @@ pub fn run(arguments: Arguments, socket: PathBuf) -> Result<()> {
             scope: arguments.scope,
             slow: arguments.slow,
             table_source,
+            call_source,
+            broken_hook: arguments.break_hook,
             ring_bytes: arguments.ring_size,
             without: arguments.without,
         },

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use crate::{
     event::{Call, CallId, DurationBound, Process, Syscall, Text},
-    probes::{Probes, Returned, TracedCall},
+    probes::{Probes, Returned, TracedCall, named_phases},
     sources::resolve_target,
     table::{Mount, Table, path},
 };
@@ -72,6 +72,7 @@ impl Calls {
         let ((mut call, process), _) = self.in_teardown.remove(&returned.call)?;
         call.duration_ns = returned.at.saturating_sub(call.id.started);
         call.duration_bound = bound;
+        call.phases = named_phases(returned.phases);
         Some((call, process))
     }
 

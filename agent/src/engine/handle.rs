@@ -42,17 +42,26 @@ impl Handle {
     /// The engine after it has taken in what it can without waiting.
     pub fn catch_up(&self) -> MutexGuard<'_, Engine> {
         let mut engine = self.lock();
-        engine.turn(Some(Demand { asked: Instant::now() }));
+        engine.turn(Some(Demand { asked: Instant::now(), complete: false }));
         engine
     }
 
     /// Runs `answer` once the table has every call that returned before now, or is marked stale.
     pub async fn query<T>(&self, answer: impl FnOnce(&mut Engine) -> T) -> T {
+        self.ask(false, answer).await
+    }
+
+    /// As [`Self::query`], with the fields that only filesystems can print. That may cost a read of mountinfo.
+    pub async fn query_complete<T>(&self, answer: impl FnOnce(&mut Engine) -> T) -> T {
+        self.ask(true, answer).await
+    }
+
+    pub async fn ask<T>(&self, complete: bool, answer: impl FnOnce(&mut Engine) -> T) -> T {
         let asked = Instant::now();
         loop {
             let retry = {
                 let mut engine = self.lock();
-                let turn = engine.turn(Some(Demand { asked }));
+                let turn = engine.turn(Some(Demand { asked, complete }));
                 match turn.not_before {
                     None => return answer(&mut engine),
                     Some(time) if time > asked + LONGEST_WAIT => {

@@ -23,7 +23,7 @@ use crate::{
     event::{CallSource, DurationBound, Event, Payload, Resync, TableSource, Text},
     probes::{CallInFlight, Probes, Record, TracedCall},
     sinks::Hub,
-    sources::{Budget, Demand, Mountinfo, Source, Touched, cpu_time},
+    sources::{Budget, Demand, Mountinfo, Rescan, Source, SourceError, Touched, cpu_time},
     sys::{clock::Now, procfs::Procfs},
     table::{Cause, Table},
 };
@@ -32,6 +32,8 @@ use crate::{
 const TICK: Duration = Duration::from_millis(500);
 /// How soon to look again for a record that another CPU is still writing.
 const RECORD_WAIT: Duration = Duration::from_millis(1);
+
+const MOST_FAILED_RESYNCS: u32 = 3;
 
 pub struct Engine {
     pub hub: Hub,
@@ -48,6 +50,7 @@ pub struct Engine {
     /// Why the table is due to be read afresh.
     stale: Option<String>,
     resyncs: Budget,
+    failed_resyncs: u32,
     teardowns_checked: Instant,
     lost_in_kernel: u64,
 }
@@ -80,6 +83,7 @@ impl Engine {
             wake,
             stale: None,
             resyncs: Budget::new(4, Duration::from_millis(50)),
+            failed_resyncs: 0,
             teardowns_checked: Instant::now(),
             lost_in_kernel: 0,
         })
@@ -118,7 +122,7 @@ impl Engine {
 
     /// Reports what is left, and ends every stream.
     pub fn finish(&mut self) {
-        self.turn(Some(Demand { asked: Instant::now() }));
+        self.turn(Some(Demand { asked: Instant::now(), complete: false }));
         let now = Now::read();
         for finished in self.calls.take_all() {
             self.publish_call(finished, now);
@@ -228,19 +232,42 @@ impl Engine {
             self.resyncs.spend(cost);
             match result {
                 Ok(()) => {
+                    self.failed_resyncs = 0;
+                    // What the source held back meanwhile is taken in before anyone is answered.
+                    turn.not_before = turn.not_before.max(Some(Instant::now()));
+                    turn.next = Instant::now();
                     self.publish(&Event::now(Payload::Resync { resync: Resync { reason } }));
                     self.publish_changes(now, false);
                 }
+                Err(SourceError::Disturbed) => self.stale = Some(reason),
                 Err(error) => {
                     tracing::error!("cannot resync the table: {}", one_line(&error));
-                    self.resyncs.spend(TICK);
+                    self.resyncs.spend(TICK / 4);
                     self.stale = Some(reason);
+                    self.fall_back(&error);
                 }
             }
         }
         if self.is_stale() {
             turn.not_before = turn.not_before.max(Some(self.resyncs.next()));
             turn.next = turn.next.min(self.resyncs.next());
+        }
+    }
+
+    /// A source that keeps failing gives way to `rescan`, even if it was asked for by name.
+    fn fall_back(&mut self, error: &SourceError) {
+        self.failed_resyncs += 1;
+        let failing = self.source.kind();
+        if self.failed_resyncs >= MOST_FAILED_RESYNCS
+            && failing != TableSource::Rescan
+            && let Ok(rescan) = Rescan::new(self.mountinfo.clone(), self.wake.clone())
+        {
+            self.features.off(
+                &failing.to_string(),
+                one_line(error),
+                "restart the daemon once the cause has gone",
+            );
+            self.source = Box::new(rescan);
         }
     }
 

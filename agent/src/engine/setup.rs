@@ -7,10 +7,12 @@ use tokio::sync::Notify;
 use super::{Features, one_line};
 use crate::{
     event::{CallSource, TableSource},
-    probes::{ProbeError, ProbeOptions, Probes},
-    sources::{Fanotify, Mountinfo, Rescan, Source, SourceError},
+    probes::{Functions, ProbeError, ProbeOptions, Probes},
+    sources::{Fanotify, Hooks, Mountinfo, Rescan, Source, SourceError},
     table::Table,
 };
+
+const LOAD_ATTEMPTS: usize = 10;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq, clap::ValueEnum)]
 pub enum Scope {
@@ -27,6 +29,9 @@ pub enum ProbeFamily {
     All,
     /// The one that describes mounts for fanotify
     Sightings,
+    /// The test of the hooks at start
+    #[value(hide = true)]
+    SelfTest,
 }
 
 #[derive(Clone)]
@@ -35,6 +40,9 @@ pub struct Options {
     pub slow: Duration,
     /// `None` picks the best that works.
     pub table_source: Option<TableSource>,
+    pub call_source: Option<CallSource>,
+    /// A function to leave unhooked, to test that this is noticed.
+    pub broken_hook: Option<String>,
     pub ring_bytes: u32,
     pub without: Vec<ProbeFamily>,
 }
@@ -43,8 +51,8 @@ pub struct Options {
 pub enum SetupError {
     #[error("cannot look at our own namespaces in /proc")]
     Procfs(#[from] std::io::Error),
-    #[error("the table source {name} cannot work here: {reason}. To get it, {remedy}")]
-    SourceUnavailable { name: TableSource, reason: String, remedy: &'static str },
+    #[error("{name} cannot work here: {reason}. To get it, {remedy}")]
+    Unavailable { name: String, reason: String, remedy: &'static str },
     #[error("cannot load the mount table")]
     Table(#[from] SourceError),
 }
@@ -109,43 +117,35 @@ pub fn assemble(
 ) -> Result<Parts, SetupError> {
     let procfs = &mountinfo.procfs;
     let home_ns = procfs.namespace("self", "mnt")?;
+    let fanotify = options.may_use(TableSource::Fanotify).then(|| Fanotify::new(procfs));
     let probe_options = ProbeOptions {
         home_ns,
         home_only: options.scope == Scope::Namespace,
         pid_ns: procfs.namespace("self", "pid")?,
         ring_bytes: options.ring_bytes,
+        for_hooks: options.may_use(TableSource::Hooks) && !matches!(fanotify, Some(Ok(_))),
     };
-    let mut features = Features::default();
-    let mut probes =
-        options.allow(ProbeFamily::All).and_then(|()| Ok(Probes::load(probe_options)?));
+    let probes = options
+        .allow(ProbeFamily::All)
+        .and_then(|()| Ok((Probes::load(probe_options)?, Functions::read()?)));
+    let mut assembly = Assembly { options, probes, features: Features::default(), describe: false };
 
-    let mut fanotify = Err(Off::by_request());
-    let mut describe = false;
-    if options.may_use(TableSource::Fanotify) {
-        fanotify = needs(&mut probes).and_then(|probes| {
-            let mut source = Fanotify::new(procfs)?;
-            probes.can_describe_by_id()?;
-            let sightings =
-                options.allow(ProbeFamily::Sightings).and_then(|()| Ok(probes.attach_sightings()?));
-            match features.record("sightings", sightings) {
-                Some(()) => source.expect_sightings(),
-                None => describe = true,
-            }
-            Ok(source)
-        });
+    // A source is made ready before calls are traced, and loads its table after.
+    let mut source = None;
+    if let Some(fanotify) = fanotify {
+        let prepared = assembly.prepare_fanotify(fanotify);
+        source = assembly.accept(TableSource::Fanotify, prepared)?;
     }
-
-    let mut probes = probes
-        .and_then(|mut probes| Ok(probes.attach_tracepoint_calls(describe).map(|()| probes)?));
-    let call_source = if probes.is_ok() { CallSource::Tracepoint } else { CallSource::None };
+    if probe_options.for_hooks {
+        let prepared = assembly.prepare_hooks(mountinfo);
+        source = assembly.accept(TableSource::Hooks, prepared)?;
+    }
+    let call_source = assembly.attach_calls()?;
 
     let mut table = Table::default();
-    let mut source: Option<Box<dyn Source>> = None;
-    if options.may_use(TableSource::Fanotify) {
-        let loaded = fanotify.and_then(|mut source| {
-            Ok(source.resync(&mut table, Some(needs(&mut probes)?)).map(|()| source)?)
-        });
-        source = accept(options, TableSource::Fanotify, loaded, &mut features)?;
+    if let Some(prepared) = source.take() {
+        let (kind, loaded) = (prepared.kind(), assembly.load(prepared, &mut table));
+        source = assembly.accept(kind, loaded)?;
     }
     let source = match source {
         Some(source) => source,
@@ -156,8 +156,9 @@ pub fn assemble(
         }
     };
     table.drain_changes().for_each(drop);
+    let Assembly { probes, mut features, .. } = assembly;
     Ok(Parts {
-        probes: features.record("calls", probes),
+        probes: features.record("calls", probes).map(|(probes, _)| probes),
         call_source,
         source,
         table,
@@ -166,25 +167,116 @@ pub fn assemble(
     })
 }
 
-fn needs(probes: &mut Result<Probes, Off>) -> Result<&mut Probes, Off> {
-    probes.as_mut().map_err(|Off(reason, remedy)| {
-        Off(format!("it needs the probes, which are off ({reason})"), remedy)
-    })
+struct Assembly<'a> {
+    options: &'a Options,
+    probes: Result<(Probes, Functions), Off>,
+    features: Features,
+    /// Calls must describe their mounts, for want of sightings.
+    describe: bool,
 }
 
-/// A source that was asked for by name must work.
-fn accept(
-    options: &Options,
-    name: TableSource,
-    outcome: Result<impl Source + 'static, Off>,
-    features: &mut Features,
-) -> Result<Option<Box<dyn Source>>, SetupError> {
-    match outcome {
-        Err(Off(reason, remedy)) if options.table_source.is_some() => {
-            Err(SetupError::SourceUnavailable { name, reason, remedy })
+impl Assembly<'_> {
+    fn probes(&mut self) -> Result<&mut (Probes, Functions), Off> {
+        self.probes.as_mut().map_err(|Off(reason, remedy)| {
+            Off(format!("it needs the probes, which are off ({reason})"), remedy)
+        })
+    }
+
+    fn prepare_fanotify(
+        &mut self,
+        source: Result<Fanotify, SourceError>,
+    ) -> Result<Box<dyn Source>, Off> {
+        let allowed = self.options.allow(ProbeFamily::Sightings);
+        let (probes, _) = self.probes()?;
+        let mut source = source?;
+        probes.can_describe_by_id()?;
+        let sightings = allowed.and_then(|()| Ok(probes.attach_sightings()?));
+        match self.features.record("sightings", sightings) {
+            Some(()) => source.expect_sightings(),
+            None => self.describe = true,
         }
-        outcome => {
-            Ok(features.record(&name.to_string(), outcome).map(|source| Box::new(source) as _))
+        Ok(Box::new(source))
+    }
+
+    fn prepare_hooks(&mut self, mountinfo: &Mountinfo) -> Result<Box<dyn Source>, Off> {
+        let options = self.options;
+        let (probes, functions) = self.probes()?;
+        let mut source = Hooks::new(
+            probes.attach_hooks(functions, options.broken_hook.as_deref())?,
+            mountinfo.clone(),
+        );
+        if options.allow(ProbeFamily::SelfTest).is_ok() {
+            source.self_test(probes)?;
+        }
+        Ok(Box::new(source))
+    }
+
+    fn attach_calls(&mut self) -> Result<CallSource, SetupError> {
+        let (named, describe) = (self.options.call_source, self.describe);
+        let unavailable = |name: CallSource, Off(reason, remedy)| SetupError::Unavailable {
+            name: format!("the call source {name}"),
+            reason,
+            remedy,
+        };
+        if named != Some(CallSource::Tracepoint) {
+            let attached = self.probes().and_then(|(probes, functions)| {
+                Ok(probes.attach_fentry_calls(functions, describe)?)
+            });
+            if let (Some(name), Err(off)) = (named, &attached) {
+                return Err(unavailable(name, off.clone()));
+            }
+            if self.features.record("fentry", attached).is_some() {
+                let phases = self
+                    .probes()
+                    .and_then(|(probes, functions)| Ok(probes.attach_phases(functions)?));
+                self.features.record("phases", phases);
+                return Ok(CallSource::Fentry);
+            }
+        }
+        if let Ok((probes, _)) = &mut self.probes
+            && let Err(error) = probes.attach_tracepoint_calls(describe)
+        {
+            self.probes = Err(error.into());
+        }
+        match (&self.probes, named) {
+            (Ok(_), _) => Ok(CallSource::Tracepoint),
+            (Err(off), Some(name)) => Err(unavailable(name, off.clone())),
+            (Err(_), None) => Ok(CallSource::None),
+        }
+    }
+
+    fn load(
+        &mut self,
+        mut source: Box<dyn Source>,
+        table: &mut Table,
+    ) -> Result<Box<dyn Source>, Off> {
+        let (probes, _) = self.probes()?;
+        // Heavy churn can spoil an attempt.
+        let mut attempts = std::iter::repeat_with(|| source.resync(table, Some(probes)));
+        attempts
+            .by_ref()
+            .take(LOAD_ATTEMPTS)
+            .find(Result::is_ok)
+            .or_else(|| attempts.next())
+            .transpose()?;
+        Ok(source)
+    }
+
+    /// A source that was asked for by name must work.
+    fn accept(
+        &mut self,
+        name: TableSource,
+        outcome: Result<Box<dyn Source>, Off>,
+    ) -> Result<Option<Box<dyn Source>>, SetupError> {
+        match outcome {
+            Err(Off(reason, remedy)) if self.options.table_source.is_some() => {
+                Err(SetupError::Unavailable {
+                    name: format!("the table source {name}"),
+                    reason,
+                    remedy,
+                })
+            }
+            outcome => Ok(self.features.record(&name.to_string(), outcome)),
         }
     }
 }

@@ -3,6 +3,8 @@
 use mountscope_abi::{Settings, Syscall};
 
 pub struct Architecture {
+    /// Of the functions that implement syscalls: native, then 32-bit if those are apart.
+    pub prefixes: &'static [&'static str],
     /// Numbers from before 5.2, when they were unified: native, then 32-bit.
     old_numbers: [&'static [(usize, Syscall)]; 2],
     /// Offsets in `pt_regs`.
@@ -24,6 +26,7 @@ const NEW_NUMBERS: &[(usize, Syscall)] = &[
 ];
 
 const X86_64: Architecture = Architecture {
+    prefixes: &["__x64_sys_", "__ia32_sys_"],
     old_numbers: [
         &[(165, Syscall::Mount), (166, Syscall::Umount2), (155, Syscall::PivotRoot)],
         &[
@@ -40,6 +43,7 @@ const X86_64: Architecture = Architecture {
 };
 
 const ARM64: Architecture = Architecture {
+    prefixes: &["__arm64_sys_"],
     old_numbers: [
         &[(40, Syscall::Mount), (39, Syscall::Umount2), (41, Syscall::PivotRoot)],
         &[(21, Syscall::Mount), (52, Syscall::Umount2), (218, Syscall::PivotRoot)],

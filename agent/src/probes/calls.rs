@@ -1,8 +1,8 @@
 //! Decodes traced calls. Secrets stop here.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
-use mountscope_abi::{self as abi, CallRecord, InFlight, call_bits};
+use mountscope_abi::{self as abi, CallRecord, InFlight, PHASES, Phase, call_bits};
 use nix::errno::Errno;
 
 use super::{
@@ -48,8 +48,8 @@ pub struct CallInFlight {
     pub target: Option<Text>,
     pub process: Arc<Process>,
     pub mnt_ns: u32,
-    /// The syscall has exited, and only teardown is left.
-    pub exited: bool,
+    /// A phase's name, or `syscall` outside them all.
+    pub phase: &'static str,
 }
 
 fn syscall(code: u32) -> Option<Syscall> {
@@ -126,7 +126,7 @@ pub fn decode(
         error: (result < 0).then(|| error_name(result.saturating_neg())),
         duration_ns: record.exited.saturating_sub(record.started),
         duration_bound: DurationBound::Exact,
-        phases: BTreeMap::new(),
+        phases: named_phases(record.phases),
         mnt_ns: record.mount_ns,
         fd: Some(record.arguments[0] as i32).filter(|fd| takes_fd && *fd >= 0),
         result_fd: Some(result).filter(|fd| gives_fd && *fd >= 0),
@@ -138,6 +138,15 @@ pub fn decode(
         anchor: (record.anchor != 0).then_some(record.anchor),
         call,
     })
+}
+
+/// Leaves out the phases that took no time.
+pub fn named_phases(times: [u64; PHASES]) -> BTreeMap<Cow<'static, str>, u64> {
+    let named = times
+        .into_iter()
+        .enumerate()
+        .filter_map(|(index, time)| Some((<&str>::from(Phase::from_repr(index)?).into(), time)));
+    named.filter(|(_, time)| *time > 0).collect()
 }
 
 fn error_name(number: i32) -> String {
@@ -195,6 +204,9 @@ pub fn decode_in_flight(
             .map(Text::copy),
         process: tasks.process(&call.task),
         mnt_ns: call.mount_ns,
-        exited: call.exited != 0,
+        phase: match Phase::from_repr(call.phase as usize).filter(|_| call.phase_depth > 0) {
+            _ if call.exited != 0 => Phase::Teardown.into(),
+            phase => phase.map_or("syscall", Into::into),
+        },
     })
 }

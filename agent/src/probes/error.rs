@@ -16,6 +16,8 @@ pub enum ProbeError {
     BadBtf(#[from] BtfError),
     #[error("this kernel has no {0}")]
     Missing(&'static str),
+    #[error("this kernel has no function {function} with {parameters} parameters")]
+    NoFunction { function: &'static str, parameters: u32 },
     #[error("cannot load the probes")]
     Object(#[source] Box<EbpfError>),
     #[error("cannot use a map of the probes")]

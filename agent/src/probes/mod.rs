@@ -4,6 +4,8 @@ mod arch;
 mod calls;
 mod error;
 mod flags;
+mod functions;
+mod hooks;
 mod programs;
 mod records;
 mod tasks;
@@ -11,6 +13,7 @@ mod tasks;
 use std::{
     fs,
     os::fd::{AsFd, BorrowedFd},
+    time::{Duration, Instant},
 };
 
 use aya::{
@@ -19,15 +22,20 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use bytemuck::Zeroable;
-pub use calls::{CallInFlight, Reconfigured, TracedCall};
+pub use calls::{CallInFlight, Reconfigured, TracedCall, named_phases};
 pub use error::ProbeError;
+pub use functions::Functions;
+pub use hooks::AttachedHooks;
 use mountscope_abi::{ABSENT, Counter, Family, Field, InFlight, Settings};
 pub use records::{MountState, Record, Returned};
 
-use self::{arch::Architecture, tasks::Tasks};
+use self::{arch::Architecture, functions::Attachment, tasks::Tasks};
 use crate::sys::{btf::Btf, clock::Now, ring::Position};
 
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
+/// Beyond these, the rename of a directory above a mount is found only by healing.
+const WATCHED_DENTRIES: u32 = 65_536;
+const SKIP_CHECK_PERIOD: Duration = Duration::from_secs(2);
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/probes.o");
 
 #[derive(Clone, Copy)]
@@ -36,6 +44,8 @@ pub struct ProbeOptions {
     pub home_only: bool,
     pub pid_ns: u32,
     pub ring_bytes: u32,
+    /// Whether the `hooks` source may be used.
+    pub for_hooks: bool,
 }
 
 #[derive(Clone, Copy, Default, Eq, PartialEq)]
@@ -55,6 +65,14 @@ pub struct Probes {
     in_flight: HashMap<MapData, u32, [u8; size_of::<InFlight>()]>,
     tasks: Tasks,
     reported: Losses,
+    ring_bytes: usize,
+    replies: RingBuf<MapData>,
+    /// Records that were taken from the ring but not dealt with.
+    held_back: Vec<Record>,
+    on_calls: Vec<Attachment>,
+    on_phases: Vec<Attachment>,
+    /// How often the kernel skipped a call's probe, and when that was asked.
+    skipped: (u64, Instant),
 }
 
 impl Probes {
@@ -66,6 +84,7 @@ impl Probes {
             .btf(None)
             .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
             .map_max_entries("EVENTS", options.ring_bytes)
+            .map_max_entries("WATCHED", if options.for_hooks { WATCHED_DENTRIES } else { 1 })
             .load(OBJECT)
             .map_err(|error| ProbeError::Object(error.into()))?;
         let ring: RingBuf<MapData> = take_map(&mut ebpf, "EVENTS")?;
@@ -77,6 +96,12 @@ impl Probes {
             in_flight: take_map(&mut ebpf, "IN_FLIGHT")?,
             tasks: Tasks::new(take_map(&mut ebpf, "CGROUP_PATHS")?),
             reported: Losses::default(),
+            ring_bytes: options.ring_bytes as usize,
+            replies: take_map(&mut ebpf, "REPLIES")?,
+            held_back: Vec::new(),
+            on_calls: Vec::new(),
+            on_phases: Vec::new(),
+            skipped: (0, Instant::now()),
             ring,
             settings,
             ebpf,
@@ -104,7 +129,7 @@ impl Probes {
     pub fn take_records(&mut self, now: Now) -> Vec<Record> {
         self.logger.flush();
         let end = self.written();
-        let mut records = Vec::new();
+        let mut records = std::mem::take(&mut self.held_back);
         while !self.has_read(end)
             && let Some(bytes) = self.ring.next()
         {
@@ -116,19 +141,34 @@ impl Probes {
         records
     }
 
+    /// These come first in the next batch.
+    pub fn put_back(&mut self, records: Vec<Record>) {
+        self.held_back = records;
+    }
+
+    pub fn ring_bytes(&self) -> usize {
+        self.ring_bytes
+    }
+
+    /// Since the start.
+    pub fn lost_changes(&self) -> u64 {
+        self.counters.get(&(Counter::LostChanges as u32), 0).unwrap_or(self.reported.changes)
+    }
+
     /// What the probes could not report since the last call.
     pub fn take_losses(&mut self) -> Losses {
-        let read = |counter: Counter, before: u64| {
-            self.counters.get(&(counter as u32), 0).unwrap_or(before)
-        };
-        let before = self.reported;
-        self.reported = Losses {
-            calls: read(Counter::LostCalls, before.calls),
-            changes: read(Counter::LostChanges, before.changes),
-        };
+        if self.skipped.1.elapsed() >= SKIP_CHECK_PERIOD {
+            self.skipped = (functions::misses(&self.on_calls), Instant::now());
+        }
+        let calls = self
+            .counters
+            .get(&(Counter::LostCalls as u32), 0)
+            .map_or(self.reported.calls, |lost| lost + self.skipped.0);
+        let total = Losses { calls, changes: self.lost_changes() };
+        let before = std::mem::replace(&mut self.reported, total);
         Losses {
-            calls: self.reported.calls - before.calls,
-            changes: self.reported.changes - before.changes,
+            calls: total.calls.saturating_sub(before.calls),
+            changes: total.changes - before.changes,
         }
     }
 
@@ -162,6 +202,7 @@ fn settings(options: ProbeOptions) -> Result<Settings, ProbeError> {
     let mut settings = Settings {
         home_ns: options.home_ns,
         home_only: options.home_only.into(),
+        watch_dentries: options.for_hooks.into(),
         pid_ns: options.pid_ns,
         ..Settings::zeroed()
     };

@@ -3,7 +3,30 @@
 use aya::programs::{ProgramError, RawTracePoint, RawTracePointRunOptions, TestRun};
 use mountscope_abi::Family;
 
-use super::{ProbeError, Probes, require};
+use super::{Architecture, Functions, ProbeError, Probes, require};
+
+/// The names of their functions, after the architecture's prefix. Not every kernel has all.
+const SYSCALLS: [&str; 12] = [
+    "mount",
+    "umount",
+    "oldumount",
+    "pivot_root",
+    "fsopen",
+    "fsconfig",
+    "fsmount",
+    "fspick",
+    "move_mount",
+    "open_tree",
+    "open_tree_attr",
+    "mount_setattr",
+];
+
+/// The function of each phase but teardown, with the programs for its end and its start.
+const PHASES: [(&str, [&str; 2]); 3] = [
+    ("rwsem_down_write_slowpath", ["lock_wait_end", "lock_wait_begin"]),
+    ("vfs_get_tree", ["fs_setup_end", "fs_setup_begin"]),
+    ("synchronize_rcu_expedited", ["rcu_wait_end", "rcu_wait_begin"]),
+];
 
 impl Probes {
     /// Traces calls. With `describe`, each call also describes the mount that it made.
@@ -12,6 +35,50 @@ impl Probes {
         self.attach_raw("thread_exit", "sched_process_exit")?;
         self.attach_raw(if describe { "sys_exit_describing" } else { "sys_exit" }, "sys_exit")?;
         self.attach_raw("sys_enter", "sys_enter")
+    }
+
+    /// As [`Self::attach_tracepoint_calls`], at no cost to other syscalls. All or nothing.
+    pub fn attach_fentry_calls(
+        &mut self,
+        functions: &Functions,
+        describe: bool,
+    ) -> Result<(), ProbeError> {
+        let teardown = ["teardown_end", "teardown_begin"].map(|program| (program, "__cleanup_mnt"));
+        let mut attachments = teardown
+            .into_iter()
+            .map(|(program, function)| self.attach_to_function(program, function, functions))
+            .collect::<Result<Vec<_>, _>>()?;
+
+        let prefixes = Architecture::current().ok_or(ProbeError::Architecture)?.prefixes;
+        let names: Vec<String> = prefixes
+            .iter()
+            .flat_map(|prefix| SYSCALLS.map(|syscall| format!("{prefix}{syscall}")))
+            .collect();
+        let names: Vec<&str> = names.iter().map(String::as_str).collect();
+        // mount itself must be there; if it is not, attaching says so.
+        for (index, (name, found)) in names.iter().zip(functions.parameters(&names)?).enumerate() {
+            if (found.is_some() || index == 0) && *name != "__x64_sys_oldumount" {
+                let describes = describe && name.ends_with("_mount");
+                attachments.push(self.attach_to_function(
+                    if describes { "call_exit_describing" } else { "call_exit" },
+                    name,
+                    functions,
+                )?);
+                attachments.push(self.attach_to_function("call_enter", name, functions)?);
+            }
+        }
+        self.on_calls = attachments;
+        Ok(())
+    }
+
+    pub fn attach_phases(&mut self, functions: &Functions) -> Result<(), ProbeError> {
+        for (function, programs) in PHASES {
+            for program in programs {
+                let attachment = self.attach_to_function(program, function, functions)?;
+                self.on_phases.push(attachment);
+            }
+        }
+        Ok(())
     }
 
     /// Whether the probes can find and describe the mount that a fanotify event names.
@@ -52,6 +119,6 @@ impl Probes {
     }
 }
 
-fn failed_on(hook: &str) -> impl Fn(ProgramError) -> ProbeError {
+pub fn failed_on(hook: &str) -> impl Fn(ProgramError) -> ProbeError {
     move |source| ProbeError::Program { hook: hook.to_owned(), source: source.into() }
 }

@@ -138,7 +138,7 @@ mod tests {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn any_bytes_decode_without_panic_and_short_ones_are_refused(kind in 1..6u32, second in 0..64u32, rest in vec(any::<u8>(), 0..600)) {
+        fn any_bytes_decode_without_panic_and_short_ones_are_refused(kind in 1..12u32, second in 0..64u32, rest in vec(any::<u8>(), 0..600)) {
             let bytes = [bytemuck::bytes_of(&[kind, second]), &rest].concat();
             if let Some(Record::Mount(state)) = decode(&bytes, &mut Anonymous, Now::read()) {
                 prop_assert!(state.names().is_none_or(|names| names.root.len() < rest.len()));

@@ -2,6 +2,7 @@
 
 mod budget;
 mod fanotify;
+mod hooks;
 mod printed;
 mod rescan;
 mod snapshot;
@@ -12,6 +13,7 @@ use std::{io, time::Instant};
 
 pub use budget::{Budget, cpu_time};
 pub use fanotify::Fanotify;
+pub use hooks::Hooks;
 use nix::errno::Errno;
 pub use rescan::Rescan;
 pub use snapshot::{Mountinfo, read_table};
@@ -33,6 +35,20 @@ pub enum SourceError {
     Fanotify(#[source] Errno),
     #[error("cannot ask the kernel about mounts by id")]
     Statmount(#[source] Errno),
+    #[error("records were lost while the table was being read")]
+    Disturbed,
+    #[error("the paths of mount {0} are too long for the probes")]
+    Undescribable(u32),
+    #[error("{0}")]
+    Disagrees(String),
+    #[error("the self-test failed at {step}")]
+    SelfTest {
+        step: &'static str,
+        #[source]
+        cause: Box<SourceError>,
+    },
+    #[error(transparent)]
+    Io(io::Error),
     #[error(transparent)]
     Probe(#[from] ProbeError),
 }
@@ -42,6 +58,8 @@ pub enum SourceError {
 pub struct Demand {
     /// It must see every call that returned before this.
     pub asked: Instant,
+    /// It wants the fields that only a filesystem can print, too.
+    pub complete: bool,
 }
 
 /// How a source stands at the end of a turn.
@@ -90,6 +108,11 @@ impl Uids {
     /// Starts from the time, so that a uid from before a restart names no other mount after it.
     fn new() -> Self {
         Self(Time::now().0.unsigned_abs() / 1000)
+    }
+
+    /// Zero stands for no unique id.
+    fn unless_given(&mut self, unique_id: u64) -> Uid {
+        if unique_id == 0 { self.next() } else { Uid(unique_id) }
     }
 
     fn next(&mut self) -> Uid {

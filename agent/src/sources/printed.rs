@@ -164,3 +164,10 @@ pub fn complete(mount: &mut Mount, from: &Mount) {
     mount.source = mount.source.take().or_else(|| from.source.clone());
     mount.super_options = mount.super_options.take().or_else(|| from.super_options.clone());
 }
+
+/// The superblock's options, if another mount of it has them.
+pub fn options_of_twin(mount: &Mount, table: &Table) -> Option<Text> {
+    let twin = table.get(table.of_dev(mount.dev).next()?)?;
+    // btrfs names the subvolume of each mount there.
+    twin.super_options.clone().filter(|_| *mount.fstype != *b"btrfs" || twin.root == mount.root)
+}

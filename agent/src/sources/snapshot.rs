@@ -4,6 +4,10 @@ use std::sync::{
     Arc,
     atomic::{AtomicU64, Ordering},
 };
+use std::{
+    fs::File,
+    io::{self, Read},
+};
 
 use super::SourceError;
 use crate::{
@@ -20,7 +24,7 @@ pub struct Mountinfo {
 }
 
 impl Mountinfo {
-    pub const PATH: &str = "self/mountinfo";
+    pub const PATH: &str = "thread-self/mountinfo";
 
     pub fn new(procfs: Procfs) -> Self {
         Self { procfs, reads: Arc::default() }
@@ -31,9 +35,15 @@ impl Mountinfo {
     }
 
     /// Opens the file anew, as an open one keeps the root that it was opened with.
-    pub fn read(&self) -> Result<Vec<Mount>, SourceError> {
+    pub fn open(&self) -> io::Result<File> {
         self.reads.fetch_add(1, Ordering::Relaxed);
-        parse(&self.procfs.read(Self::PATH)?)
+        self.procfs.file(Self::PATH)
+    }
+
+    pub fn read(&self) -> Result<Vec<Mount>, SourceError> {
+        let mut text = Vec::with_capacity(64 * 1024);
+        self.open()?.read_to_end(&mut text)?;
+        parse(&text)
     }
 }
 
@@ -42,7 +52,7 @@ pub fn read_table(procfs: &Procfs, process: impl std::fmt::Display) -> Result<Ta
     Ok(Table::from_mounts(parse(&procfs.read(&format!("{process}/mountinfo"))?)?))
 }
 
-fn parse(text: &[u8]) -> Result<Vec<Mount>, SourceError> {
+pub fn parse(text: &[u8]) -> Result<Vec<Mount>, SourceError> {
     let mut seen = foldhash::HashSet::default();
     let mut mounts = Vec::new();
     // An id that was reused during the read is there twice, and the later line is the live one.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Budget, cpu_time};
+use super::Budget;
 use crate::table::{Table, Uid};
 
 /// About a millisecond of work.
@@ -35,13 +35,8 @@ impl Sweep {
         self.wanted = true;
     }
 
-    /// Refreshes the next slice if one is due, or all that a waiting query depends on.
-    pub fn advance(
-        &mut self,
-        table: &mut Table,
-        query_waits: bool,
-        refresh: impl FnOnce(&mut Table, Vec<Uid>),
-    ) {
+    /// The mounts to refresh now: a slice if one is due, or all that a waiting query depends on.
+    pub fn next_slice(&mut self, table: &Table, query_waits: bool) -> Vec<Uid> {
         let is_idle = self.pending.is_empty();
         if self.wanted && (query_waits || !self.urgent && self.when_wanted.is_due())
             || is_idle && !query_waits && self.routine.is_due()
@@ -51,14 +46,17 @@ impl Sweep {
             self.urgent = std::mem::take(&mut self.wanted);
         }
         if self.pending.is_empty() || query_waits && !self.urgent {
-            return;
+            return Vec::new();
         }
-        let slice = self.pending.split_off(if query_waits {
+        self.pending.split_off(if query_waits {
             0
         } else {
             self.pending.len().saturating_sub(SLICE)
-        });
-        let ((), cost) = cpu_time(|| refresh(table, slice));
+        })
+    }
+
+    /// Books what refreshing that slice cost.
+    pub fn account(&mut self, cost: Duration) {
         self.cost += cost;
         if self.pending.is_empty() {
             self.urgent = false;

@@ -11,7 +11,10 @@ use crate::{
 
 pub enum Touched {
     Mounts(Vec<Uid>),
+    /// Any mount.
     Unknown,
+    /// A superblock, through a mount in another namespace.
+    SomeSuperblock,
 }
 
 /// The call's target as an absolute path, if it began at the root of a mount and has no `..`.
@@ -37,7 +40,8 @@ impl Touched {
         };
         let mounts = match (traced.reconfigured?, at_home) {
             (Reconfigured::Superblock(dev), _) => Some(table.of_dev(dev).collect()),
-            (Reconfigured::Remount, false) | (Reconfigured::Anything, true) => None,
+            (Reconfigured::Remount, false) => return Some(Self::SomeSuperblock),
+            (Reconfigured::Anything, true) => None,
             (_, false) => return None,
             (Reconfigured::Remount, true) => at_target().map(|mounts: Vec<Uid>| {
                 let devs: foldhash::HashSet<_> =

@@ -105,13 +105,15 @@ impl<'a> Btf<'a> {
         })
     }
 
-    /// How many parameters a function has. `None` if the compiler inlined it everywhere.
-    pub fn parameters(&self, function: &str) -> Option<u32> {
-        let found = self
-            .types
+    /// How many parameters each function has. `None` if the compiler inlined it everywhere.
+    pub fn parameters(&self, functions: &[&str]) -> Vec<Option<u32>> {
+        let all = self.types.iter().filter(|found| found.kind() == FUNC);
+        let prototypes: HashMap<&[u8], u32> =
+            all.map(|found| (self.string(found.name), found.operand)).collect();
+        functions
             .iter()
-            .find(|found| found.kind() == FUNC && self.is_named(found.name, function))?;
-        Some(self.by_id(found.operand)?.info & 0xffff)
+            .map(|function| Some(self.by_id(*prototypes.get(function.as_bytes())?)?.info & 0xffff))
+            .collect()
     }
 
     fn structs_named(&self, name: &str) -> &[Type<'a>] {
@@ -249,7 +251,7 @@ mod tests {
                 data[at] = byte;
             }
             if let Ok(btf) = Btf::parse(&data, None) {
-                let _ = (["s.b.a", "sizeof s", "enum e"].map(|query| btf.query(query)), btf.parameters("s"));
+                let _ = (["s.b.a", "sizeof s", "enum e"].map(|query| btf.query(query)), btf.parameters(&["s"]));
                 prop_assert_eq!(btf.query("absent.a"), None);
             }
         }

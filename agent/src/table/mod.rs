@@ -69,6 +69,8 @@ pub struct Table {
     followers: Index<u32, Uid>,
     /// Each mount's parent id, target and uid.
     children: BTreeSet<(u32, Text, Uid)>,
+    /// How many mounts lack a field that only their filesystem can print.
+    incomplete: usize,
     journal: Vec<(Change, Cause)>,
 }
 
@@ -111,6 +113,17 @@ impl Table {
         self.update_cover(affected, cause);
     }
 
+    /// Updates a mount of which more has become known. That is no change, so it is not journalled.
+    pub fn put_quietly(&mut self, mount: Mount) {
+        if let Some(entry) = self.unlink(mount.uid) {
+            self.link(Entry { mount: Arc::new(mount), ..entry });
+        }
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.incomplete == 0
+    }
+
     pub fn remove(&mut self, uid: Uid, cause: &Cause) {
         let Some(entry) = self.unlink(uid) else { return };
         let mut affected = self.neighbours(&entry.mount);
@@ -150,6 +163,7 @@ impl Table {
 
     fn link(&mut self, entry: Entry) {
         let (mount, uid) = (&entry.mount, entry.mount.uid);
+        self.incomplete += usize::from(!mount.is_complete());
         self.by_id.insert(mount.id, uid);
         self.by_target.insert(mount.target.clone(), (entry.covered, uid));
         self.by_dev.insert(mount.dev, uid);
@@ -170,6 +184,7 @@ impl Table {
     fn unlink(&mut self, uid: Uid) -> Option<Entry> {
         let entry = self.entries.remove(&uid)?;
         let mount = &entry.mount;
+        self.incomplete -= usize::from(!mount.is_complete());
         self.by_id.remove(&mount.id, uid);
         self.by_target.remove(&mount.target, (entry.covered, uid));
         self.by_dev.remove(&mount.dev, uid);

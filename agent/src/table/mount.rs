@@ -74,6 +74,10 @@ impl Mount {
         split_options(&self.options).any(|option| option == wanted)
     }
 
+    pub fn is_complete(&self) -> bool {
+        self.root.is_some() && self.source.is_some() && self.super_options.is_some()
+    }
+
     pub fn is_fuse(&self) -> bool {
         matches!(self.fstype.split(|byte| *byte == b'.').next(), Some(b"fuse" | b"fuseblk"))
     }

@@ -10,6 +10,8 @@ pub enum Family {
     Mounts,
     /// Finding a mount by its unique id.
     Sightings,
+    /// Following the kernel's own changes to the tree of mounts.
+    Hooks,
     /// None: the probes check for [`ABSENT`].
     Optional,
 }
@@ -100,6 +102,13 @@ fields! {
         NodeRight = "rb_node.rb_right",
         NoticeNs = "fsnotify_mnt.ns",
         NoticeId = "fsnotify_mnt.mnt_id",
+    }
+    Hooks {
+        MountNsCount = "mnt_namespace.nr_mounts|mnt_namespace.mounts",
+        MountChildren = "mount.mnt_mounts.next",
+        MountSibling = "mount.mnt_child.next",
+        MountPeers = "mount.mnt_share.next",
+        MountSlaves = "mount.mnt_slave_list.next",
     }
     Optional {
         TaskCgroups = "task_struct.cgroups",

@@ -11,6 +11,6 @@ mod settings;
 pub use fields::{ABSENT, Family, Field, Offsets};
 pub use records::{
     CGROUP_PATH_BYTES, CallRecord, CgroupPath, Counter, InFlight, MASTERS, MountRecord, PHASES,
-    RECORD_BYTES, RecordKind, ReturnRecord, Task, call_bits, mount_bits,
+    Phase, RECORD_BYTES, RecordKind, ReturnRecord, Task, call_bits, mount_bits,
 };
 pub use settings::{SYSCALL_NUMBERS, Settings, Syscall};

@@ -10,8 +10,17 @@ pub const RECORD_BYTES: usize = 16 * 1024;
 pub const CGROUP_PATH_BYTES: usize = 1024;
 /// How far up a chain of propagation masters is followed.
 pub const MASTERS: usize = 8;
-/// Lock wait, filesystem set-up, RCU wait and teardown.
 pub const PHASES: usize = 4;
+
+/// Where a call spends its time. Phases do not overlap: the outermost one gets the time.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, strum::FromRepr, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Phase {
+    LockWait,
+    FsSetup,
+    RcuWait,
+    Teardown,
+}
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq, strum::FromRepr)]
 #[repr(u32)]
@@ -26,6 +35,18 @@ pub enum RecordKind {
     Detached,
     /// A [`MountRecord`] that reports no change, only how the mount looked.
     Described,
+    /// A [`MountRecord`]: a mount that is already in the namespace moved, or changed its propagation.
+    Changed,
+    /// A [`MountRecord`]: the mount has a new parent, and the same target.
+    Reparented,
+    /// A [`MountRecord`] with only `group`: that peer group lost its last member.
+    GroupEnded,
+    /// A [`MountRecord`] with only `dev`: that superblock was reconfigured.
+    Reconfigured,
+    /// A [`MountRecord`] with only `address`: that dentry was renamed or deleted.
+    DentryChanged,
+    /// A [`MountRecord`] with only the cause: the home namespace has a new root.
+    Pivoted,
 }
 
 /// Indexes of the `COUNTERS` map.
@@ -70,6 +91,12 @@ pub struct InFlight {
     pub thread: u64,
     pub user_time: u64,
     pub phases: [u64; PHASES],
+    /// The current [`Phase`], if `phase_depth` is not zero.
+    pub phase: u32,
+    pub phase_depth: u32,
+    pub phase_started: u64,
+    /// The task work after the teardown that is running.
+    pub next_work: u64,
     /// The start of the target path. Empty if its page was not in memory.
     pub target: [u8; 256],
 }

@@ -32,6 +32,8 @@ pub struct Settings {
     pub home_ns: u32,
     /// Non-zero if calls in other namespaces are not wanted.
     pub home_only: u32,
+    /// Non-zero if the dentries of described mounts are to be watched for renames.
+    pub watch_dentries: u32,
     /// The inode of the pid namespace in which pids are reported.
     pub pid_ns: u32,
     /// The bit of `Field::TaskCompatWord` that marks a 32-bit call.

@@ -21,6 +21,7 @@ const OPEN_TREE_ATTR: u32 = Syscall::OpenTreeAttr as u32;
 const MOUNT_SETATTR: u32 = Syscall::MountSetattr as u32;
 const PIVOT_ROOT: u32 = Syscall::PivotRoot as u32;
 
+const MNT_DETACH: u64 = 2;
 const AT_FDCWD: i32 = -100;
 const FSCONFIG_SET_STRING: u32 = 1;
 const FSCONFIG_SET_PATH: u32 = 3;
@@ -38,8 +39,9 @@ pub fn target(syscall: u32, arguments: &[u64; 5]) -> u64 {
 }
 
 /// Completes the `CallRecord` at the head of `buffer` with its strings.
+/// `doomed` is a mount that the call has left to be torn down, or null.
 #[inline(always)]
-pub fn append(buffer: &mut Buffer, call: &InFlight) {
+pub fn append(buffer: &mut Buffer, call: &InFlight, doomed: Address) {
     let [first, second, third, fourth, fifth] = call.arguments;
     let target = target(call.syscall, &call.arguments);
     let source = match call.syscall {
@@ -54,6 +56,10 @@ pub fn append(buffer: &mut Buffer, call: &InFlight) {
         MOUNT => {
             push_user(buffer, third, call_bits::FSTYPE);
             push_user(buffer, fifth, call_bits::OPTIONS);
+        }
+        // A lazy one may have detached a tree of several types.
+        UMOUNT2 if !doomed.is_null() && second & MNT_DETACH == 0 => {
+            push_type(buffer, doomed.follow(Field::MountSuper).follow(Field::SuperType));
         }
         FSOPEN => push_user(buffer, first, call_bits::FSTYPE),
         FSMOUNT => push_context_type(buffer, first),

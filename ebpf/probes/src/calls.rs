@@ -118,7 +118,8 @@ fn changes_superblock(syscall: u32, arguments: &[u64; 5]) -> bool {
 pub fn exit(call: &mut InFlight, result: i64) {
     let exited = now();
     let thread = current();
-    let deferred = teardown_queued(thread.follow(Field::TaskWorks));
+    let doomed = awaiting_teardown(thread.follow(Field::TaskWorks));
+    let deferred = !doomed.is_null();
     let sent = Buffer::with(|buffer| {
         let record = buffer.start::<CallRecord>();
         record.kind = RecordKind::Call as u32;
@@ -132,8 +133,8 @@ pub fn exit(call: &mut InFlight, result: i64) {
         record.mount_ns = call.mount_ns;
         record.bits = if deferred { call_bits::DEFERRED } else { 0 };
         // Only now: the kernel has since faulted in every page that the strings are on.
-        arguments::append(buffer, call);
-        buffer.send()
+        arguments::append(buffer, call, doomed);
+        buffer.send(&EVENTS)
     });
     if !sent {
         count(Counter::LostCalls);
@@ -147,22 +148,22 @@ pub fn exit(call: &mut InFlight, result: i64) {
     }
 }
 
-/// Whether a list of task works holds the clean-up of a mount.
+/// The first mount whose clean-up is in a list of task works, or null.
 ///
 /// Such a work is embedded in its mount, and a mount that is down to it is its own parent.
 #[inline(never)]
-pub fn teardown_queued(mut work: Address) -> bool {
+pub fn awaiting_teardown(mut work: Address) -> Address {
     for _ in 0..WORKS {
         if work.is_null() {
             break;
         }
         let mount = work.container(Field::MountWork);
         if mount.follow(Field::MountParent) == mount {
-            return true;
+            return mount;
         }
         work = work.follow(Field::WorkNext);
     }
-    false
+    Address::NULL
 }
 
 /// Ends a call whose teardown is over. If the ring is full, the agent sees the call vanish.

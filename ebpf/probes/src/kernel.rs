@@ -6,7 +6,7 @@ use core::{
     mem::MaybeUninit,
 };
 
-use aya_ebpf::helpers::generated as helpers;
+use aya_ebpf::{EbpfContext, helpers::generated as helpers};
 use mountscope_abi::{ABSENT, Field, Settings};
 
 #[unsafe(no_mangle)]
@@ -101,6 +101,13 @@ impl Address {
             )
         }
     }
+}
+
+/// An argument of a traced function, or after the last, its result. Read this way, it is a
+/// plain number to the verifier, and one program fits functions of any signature.
+#[inline(always)]
+pub fn argument(context: &impl EbpfContext, index: u64) -> Address {
+    Address(Address(context.as_ptr() as u64).plus(index * 8).load())
 }
 
 /// An address in the calling process.

@@ -7,6 +7,8 @@
 
 mod arguments;
 mod calls;
+mod fentry;
+mod hooks;
 mod kernel;
 mod mounts;
 mod output;

@@ -1,13 +1,18 @@
 //! Turns a `struct mount` into a `MountRecord`.
 
+use aya_ebpf::{macros::map, maps::LruHashMap};
 use mountscope_abi::{Counter, Field, MASTERS, MountRecord, RecordKind, Task, mount_bits};
 
 use crate::{
     calls,
-    kernel::{Address, Walk, current_tid, fresh, has, now},
-    output::{Buffer, NAME_BYTES, PATH_BYTES, count},
+    kernel::{Address, Walk, current_tid, fresh, has, now, setting},
+    output::{Buffer, EVENTS, NAME_BYTES, PATH_BYTES, count},
     task,
 };
+
+/// The dentries in the chains that were reported. The agent sets its size.
+#[map]
+pub static WATCHED: LruHashMap<u64, u8> = LruHashMap::with_max_entries(1, 0);
 
 const MNT_UNBINDABLE: u32 = 0x2000;
 const T_UNBINDABLE: u32 = 2;
@@ -33,7 +38,7 @@ pub fn report(kind: RecordKind, fill: impl FnOnce(&mut Buffer)) {
         record.task = cause;
         record.call_started = call_started;
         fill(buffer);
-        buffer.send()
+        buffer.send(&EVENTS)
     });
     if !sent {
         count(Counter::LostChanges);
@@ -143,6 +148,10 @@ impl Walk for Chain<'_> {
         if dentry == self.0.goal || parent == dentry {
             self.0.cursor = Address::NULL;
             return false;
+        }
+        // Before its name is read, so that no rename can fall between the two.
+        if setting(|s| &s.watch_dentries) != 0 && WATCHED.get_ptr(dentry.0).is_none() {
+            let _ = WATCHED.insert(dentry.0, 0, 0);
         }
         let pushed = self.0.push_word(dentry.0)
             && self.0.push_string::<NAME_BYTES>(dentry.follow(Field::DentryName));

@@ -129,12 +129,12 @@ impl Buffer {
 
     /// False if the ring is full.
     #[inline(always)]
-    pub fn send(&mut self) -> bool {
+    pub fn send(&mut self, ring: &RingBuf) -> bool {
         let length = self.length();
         if length > RECORD_BYTES + PATH_BYTES {
             return false;
         }
-        let ring = (&raw const EVENTS).cast_mut().cast();
+        let ring = core::ptr::from_ref(ring).cast_mut().cast();
         // SAFETY: `RingBuf` wraps the map's definition, and `length` is within `bytes`.
         unsafe { bpf_ringbuf_output(ring, self.bytes.as_mut_ptr().cast(), length as u64, 0) == 0 }
     }

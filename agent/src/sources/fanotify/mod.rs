@@ -18,7 +18,7 @@ use mountscope_abi::RecordKind;
 use nix::errno::Errno;
 
 use self::ledger::Ledger;
-use super::{Demand, Progress, Source, SourceError, Touched, printed, sweep::Sweep};
+use super::{Demand, Progress, Source, SourceError, Touched, cpu_time, printed, sweep::Sweep};
 use crate::{
     event::TableSource,
     probes::{MountState, Probes, Record},
@@ -114,8 +114,7 @@ impl Fanotify {
         let parent = table.get(Uid(state.fields.parent_unique_id))?;
         let mut mount =
             printed::from_probe(Uid(state.fields.unique_id), state, &parent.target, table)?;
-        mount.super_options =
-            table.of_dev(mount.dev).next().and_then(|twin| table.get(twin)?.super_options.clone());
+        mount.super_options = printed::options_of_twin(&mount, table);
         Some(mount)
     }
 
@@ -289,12 +288,14 @@ impl Source for Fanotify {
     ) -> Result<Progress, SourceError> {
         self.refresh_dirty(table);
         self.doomed.clear();
-        let mut sweep = mem::replace(&mut self.sweep, Sweep::new());
-        sweep.advance(table, demand.is_some(), |table, slice| {
-            slice.into_iter().for_each(|uid| self.refresh(uid, &Cause::default(), table))
-        });
-        self.progress.next_turn = Some(sweep.next_turn());
-        self.sweep = sweep;
+        let slice = self.sweep.next_slice(table, demand.is_some());
+        if !slice.is_empty() {
+            let ((), cost) = cpu_time(|| {
+                slice.into_iter().for_each(|uid| self.refresh(uid, &Cause::default(), table))
+            });
+            self.sweep.account(cost);
+        }
+        self.progress.next_turn = Some(self.sweep.next_turn());
 
         if self.ledger.is_some() {
             let notices = self.read_notices();

@@ -1,0 +1,233 @@
+//! The source for kernels before 6.15: probes in the kernel's own mount code report each change.
+//!
+//! Flags change without the namespace lock, so for those a call marks the mount, and a probe is
+//! then run to look at it. What only a filesystem can print is fetched when it is asked for.
+
+mod known;
+mod self_test;
+mod snapshot;
+
+use std::{
+    collections::BTreeMap,
+    mem,
+    time::{Duration, Instant},
+};
+
+use foldhash::HashMap;
+use mountscope_abi::RecordKind;
+
+use self::known::Known;
+use super::{
+    Budget, Demand, Mountinfo, Progress, Source, SourceError, Touched, Uids, cpu_time, printed,
+    sweep::Sweep,
+};
+use crate::{
+    event::TableSource,
+    probes::{AttachedHooks, MountState, Probes},
+    sys::clock::Now,
+    table::{Cause, Dev, Mount, Table, Uid},
+};
+
+/// Something that looks wrong may be a change in progress. It counts if it still does after this.
+const AUDIT_PERIOD: Duration = Duration::from_secs(1);
+
+pub struct Hooks {
+    attached: AttachedHooks,
+    mountinfo: Mountinfo,
+    known: Known,
+    uids: Uids,
+    /// To be looked at again at the end of the batch.
+    dirty: BTreeMap<Uid, Cause>,
+    /// Mounts that were not where the table has them, and since when.
+    suspects: HashMap<Uid, Instant>,
+    fetches: Budget,
+    audited_at: Instant,
+    was_miscounted: bool,
+    misses: u64,
+    sweep: Sweep,
+    progress: Progress,
+}
+
+impl Hooks {
+    pub fn new(attached: AttachedHooks, mountinfo: Mountinfo) -> Self {
+        Self {
+            attached,
+            mountinfo,
+            known: Known::default(),
+            uids: Uids::new(),
+            dirty: BTreeMap::new(),
+            suspects: HashMap::default(),
+            fetches: Budget::new(3, Duration::ZERO),
+            audited_at: Instant::now(),
+            was_miscounted: false,
+            misses: 0,
+            sweep: Sweep::new(),
+            progress: Progress::default(),
+        }
+    }
+
+    fn mark(dirty: &mut BTreeMap<Uid, Cause>, mounts: impl Iterator<Item = Uid>, cause: &Cause) {
+        dirty.extend(mounts.map(|uid| (uid, cause.clone())));
+    }
+
+    fn poll(
+        &mut self,
+        uid: Uid,
+        cause: &Cause,
+        table: &mut Table,
+        probes: &mut Probes,
+        now: Now,
+    ) -> Result<(), SourceError> {
+        let Some((mount, address)) = table.get(uid).zip(self.known.address_of(uid)) else {
+            return Ok(());
+        };
+        match probes
+            .poll_mount(address, now)?
+            .filter(|state| self.known.recognises(mount, &state.fields))
+        {
+            Some(state) => {
+                self.suspects.remove(&uid);
+                self.progress.resync =
+                    self.progress.resync.or(self.known.update(&state, cause, table).err());
+            }
+            // Most likely a record about it is on its way.
+            None if self.suspects.entry(uid).or_insert_with(Instant::now).elapsed()
+                < AUDIT_PERIOD => {}
+            None => self.progress.resync = Some("a mount went or moved, and no hook reported it"),
+        }
+        Ok(())
+    }
+
+    /// Looks for signs that the hooks have missed a change.
+    fn audit(&mut self, table: &Table, probes: &mut Probes) -> Result<(), SourceError> {
+        self.audited_at = Instant::now();
+        self.suspects.retain(|uid, _| table.get(*uid).is_some());
+        Self::mark(&mut self.dirty, self.suspects.keys().copied(), &Cause::default());
+        let is_miscounted = probes.is_miscounted()?;
+        if mem::replace(&mut self.was_miscounted, is_miscounted) && is_miscounted {
+            self.progress.resync =
+                Some("the namespace has another number of mounts than the hooks reported");
+        }
+        let misses = self.attached.misses();
+        if mem::replace(&mut self.misses, misses) != misses {
+            self.progress.resync = Some("the kernel skipped a hook");
+        }
+        Ok(())
+    }
+
+    /// Fetches what only the filesystems can print.
+    fn fetch(&mut self, table: &mut Table) -> Result<(), SourceError> {
+        let (lines, cost) = cpu_time(|| self.mountinfo.read());
+        self.fetches.spend(cost);
+        for line in lines? {
+            // The id may have passed to another mount since the last record.
+            if let Some(mut mount) = table
+                .by_id(line.id)
+                .filter(|mount| {
+                    !mount.is_complete() && mount.dev == line.dev && mount.fstype == line.fstype
+                })
+                .cloned()
+            {
+                printed::complete(&mut mount, &line);
+                table.put_quietly(mount);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Source for Hooks {
+    fn kind(&self) -> TableSource {
+        TableSource::Hooks
+    }
+
+    fn resync(
+        &mut self,
+        table: &mut Table,
+        probes: Option<&mut Probes>,
+    ) -> Result<(), SourceError> {
+        let snapshot = snapshot::take(
+            &self.mountinfo,
+            probes.ok_or(SourceError::Disturbed)?,
+            &self.known,
+            table,
+            &mut self.uids,
+        )?;
+        if snapshot.needs_sweep {
+            self.sweep.request();
+        }
+        (self.known, self.was_miscounted, self.progress.lost) =
+            (snapshot.known, false, self.progress.lost + snapshot.lost);
+        self.suspects.clear();
+        table.replace(snapshot.mounts);
+        Ok(())
+    }
+
+    fn apply(&mut self, state: &MountState, table: &mut Table) {
+        let (fields, cause) = (&state.fields, &state.cause);
+        let mut applied = Ok(());
+        match state.kind {
+            RecordKind::Attached => applied = self.known.attach(state, &mut self.uids, table),
+            RecordKind::Detached => applied = self.known.detach(state, table),
+            RecordKind::Changed | RecordKind::Reparented => {
+                applied = self.known.update(state, cause, table);
+                self.known.uid_at(fields.address).inspect(|uid| _ = self.suspects.remove(uid));
+            }
+            RecordKind::GroupEnded => self.known.end_group(fields.group, cause, table),
+            RecordKind::DentryChanged => {
+                Self::mark(&mut self.dirty, self.known.using_dentry(fields.address), cause)
+            }
+            RecordKind::Reconfigured => {
+                for entry in table.entries_of(table.of_dev(Dev::from_kernel(fields.dev))) {
+                    table.put(Mount { super_options: None, ..Mount::clone(&entry.mount) }, cause);
+                }
+            }
+            RecordKind::Pivoted => applied = Err("pivot_root changed every path"),
+            RecordKind::Described | RecordKind::Call | RecordKind::Return => {}
+        }
+        self.progress.resync = self.progress.resync.or(applied.err());
+    }
+
+    fn touch(&mut self, touched: Touched, cause: &Cause, _: &Table) {
+        match touched {
+            Touched::Mounts(mounts) => Self::mark(&mut self.dirty, mounts.into_iter(), cause),
+            Touched::Unknown => self.sweep.request(),
+            // A hook reports which one.
+            Touched::SomeSuperblock => {}
+        }
+    }
+
+    fn settle(
+        &mut self,
+        table: &mut Table,
+        probes: Option<&mut Probes>,
+        demand: Option<Demand>,
+    ) -> Result<Progress, SourceError> {
+        let (probes, now) = (probes.ok_or(SourceError::Disturbed)?, Now::read());
+        if self.audited_at.elapsed() >= AUDIT_PERIOD {
+            self.audit(table, probes)?;
+        }
+        for (uid, cause) in mem::take(&mut self.dirty) {
+            self.poll(uid, &cause, table, probes, now)?;
+        }
+        let slice = self.sweep.next_slice(table, demand.is_some());
+        if !slice.is_empty() {
+            let (polled, cost) = cpu_time(|| {
+                slice
+                    .into_iter()
+                    .try_for_each(|uid| self.poll(uid, &Cause::default(), table, probes, now))
+            });
+            self.sweep.account(cost);
+            polled?;
+        }
+        if demand.is_some_and(|demand| demand.complete) && !table.is_complete() {
+            if self.fetches.is_due() {
+                self.fetch(table)?;
+            } else {
+                self.progress.not_before = Some(self.fetches.next());
+            }
+        }
+        self.progress.next_turn = Some(self.sweep.next_turn());
+        Ok(mem::take(&mut self.progress))
+    }
+}

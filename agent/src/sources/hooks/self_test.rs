@@ -1,0 +1,139 @@
+//! Proves the hooks on this kernel before they are trusted: a compiler may have inlined a
+//! function at some of its calls, and a vendor may have changed what it does.
+//!
+//! A thread makes every kind of change in a namespace of its own, inside a fresh tmpfs.
+
+use std::{fs, io, time::Instant};
+
+use nix::sched::{CloneFlags, unshare};
+use rustix::{
+    fs::CWD,
+    mount::{
+        self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags,
+        MountPropagationFlags as Propagation, MoveMountFlags, UnmountFlags,
+    },
+};
+
+use super::Hooks;
+use crate::{
+    event::Text,
+    probes::{Probes, Record},
+    sources::{Demand, Mountinfo, Source, SourceError},
+    sys::clock::Now,
+    table::{Mount, Table, Uid, mountinfo},
+};
+
+type Step = (&'static str, fn() -> io::Result<()>);
+
+fn tmpfs(target: &str) -> io::Result<()> {
+    fs::create_dir_all(target)?;
+    Ok(mount::mount("self test", target, "tmpfs", MountFlags::NOSUID | MountFlags::NOATIME, None)?)
+}
+
+fn bind(source: &str, target: &str) -> io::Result<()> {
+    fs::create_dir_all(source)?;
+    fs::create_dir_all(target)?;
+    Ok(mount::mount_bind_recursive(source, target)?)
+}
+
+fn change(target: &str, propagation: Propagation) -> io::Result<()> {
+    Ok(mount::mount_change(target, propagation)?)
+}
+
+const STEPS: &[Step] = &[
+    ("a mount", || tmpfs("/up/a")),
+    ("sharing", || change("/up/a", Propagation::SHARED)),
+    ("a slave", || bind("/up/a", "/b").and_then(|()| change("/b", Propagation::DOWNSTREAM))),
+    ("a propagated mount beneath another", || tmpfs("/b/x").and_then(|()| tmpfs("/up/a/x"))),
+    ("a propagated unmount", || Ok(mount::unmount("/up/a/x", UnmountFlags::empty())?)),
+    ("a recursive bind", || bind("/b", "/c")),
+    ("a move", || fs::create_dir("/d").and_then(|()| Ok(mount::mount_move("/c", "/d")?))),
+    ("the end of a peer group", || change("/up/a", Propagation::UNBINDABLE)),
+    ("a rename", || fs::rename("/up", "/down")),
+    ("a deleted root", || bind("/e", "/f").and_then(|()| fs::remove_dir("/e"))),
+    ("a reconfiguration", || {
+        Ok(mount::mount_remount("/b/x", MountFlags::NOSUID | MountFlags::NOATIME, "size=1m")?)
+    }),
+    ("a lazy unmount", || Ok(mount::unmount("/d", UnmountFlags::DETACH)?)),
+];
+
+impl Hooks {
+    pub fn self_test(&mut self, probes: &mut Probes) -> Result<(), SourceError> {
+        let scratch = Mountinfo::new(self.mountinfo.procfs.clone());
+        let real = std::mem::replace(&mut self.mountinfo, scratch);
+        let result = std::thread::scope(|scope| {
+            let tested = scope.spawn(|| {
+                let result = self.run_steps(probes);
+                probes.stop_following().map_err(SourceError::from).and(result)
+            });
+            tested.join().unwrap_or_else(|_| Err(SourceError::Disturbed))
+        });
+        self.mountinfo = real;
+        result
+    }
+
+    fn run_steps(&mut self, probes: &mut Probes) -> Result<(), SourceError> {
+        let failed = |step| move |cause| SourceError::SelfTest { step, cause: Box::new(cause) };
+        enter_scratch_namespace().map_err(|error| failed("its set-up")(SourceError::Io(error)))?;
+        let mut table = Table::default();
+        self.resync(&mut table, Some(probes)).map_err(failed("a snapshot"))?;
+        STEPS.iter().try_for_each(|(name, step)| {
+            step()
+                .map_err(SourceError::Io)
+                .and_then(|()| self.check(probes, &mut table))
+                .map_err(failed(name))
+        })
+    }
+
+    fn check(&mut self, probes: &mut Probes, table: &mut Table) -> Result<(), SourceError> {
+        for record in probes.take_records(Now::read()) {
+            if let Record::Mount(state) = record {
+                self.apply(&state, table);
+            }
+        }
+        let progress = self.settle(
+            table,
+            Some(probes),
+            Some(Demand { asked: Instant::now(), complete: true }),
+        )?;
+        progress.resync.map_or(Ok(()), |reason| Err(SourceError::Disagrees(reason.to_owned())))?;
+        compare(
+            table.select(|_| true).iter().map(|entry| Mount::clone(&entry.mount)),
+            self.mountinfo.read()?.into_iter(),
+        )
+    }
+}
+
+fn enter_scratch_namespace() -> io::Result<()> {
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    // Before anything is mounted, or it would propagate to the host.
+    change("/", Propagation::PRIVATE | Propagation::REC)?;
+    let context = mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    mount::fsconfig_create(&context)?;
+    let root = mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
+    mount::move_mount(&root, "", CWD, "/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    nix::unistd::fchdir(&root)?;
+    Ok(nix::unistd::chroot(".")?)
+}
+
+/// Names the first line that differs.
+pub fn compare(
+    ours: impl Iterator<Item = Mount>,
+    kernels: impl Iterator<Item = Mount>,
+) -> Result<(), SourceError> {
+    let bare = |mount| Some(Mount { uid: Uid::default(), ..mount });
+    let mut pairs = ours.map(bare).chain([None]).zip(kernels.map(bare).chain([None]));
+    let Some((ours, kernels)) = pairs.find(|(ours, kernels)| ours != kernels) else {
+        return Ok(());
+    };
+    let show = |mount: Option<Mount>| {
+        let mut line = Vec::new();
+        mount.inspect(|mount| mountinfo::print_line(mount, &mut line));
+        Text::copy(line.trim_ascii_end())
+    };
+    Err(SourceError::Disagrees(format!(
+        "the table has \"{}\" where the kernel has \"{}\"",
+        show(ours),
+        show(kernels)
+    )))
+}

@@ -1,0 +1,214 @@
+//! Loads the whole table while it may be changing.
+//!
+//! During one read of mountinfo, a hook describes each mount that is printed. Those records share
+//! the ring with the changes, so taking them all in order gives the state at the end of the read.
+
+use std::io::Read;
+
+use foldhash::{HashMap, HashSet};
+use mountscope_abi::RecordKind;
+
+use super::known::{Known, remove_master};
+use crate::{
+    event::Text,
+    probes::{MountState, Probes, Record},
+    sources::{Mountinfo, SourceError, Uids, printed, snapshot},
+    sys::clock::Now,
+    table::{Dev, Mount, Table, Uid},
+};
+
+pub struct Snapshot {
+    pub known: Known,
+    pub mounts: Vec<Mount>,
+    /// Events of mounts that came and went during the read.
+    pub lost: u64,
+    /// Paths may have changed during the read.
+    pub needs_sweep: bool,
+}
+
+/// Where a mount stands in mountinfo before Linux 6.8: old ones first, then new ones.
+#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
+enum Order {
+    Printed(usize),
+    Attached(usize),
+}
+
+#[derive(Default)]
+struct Collector {
+    states: HashMap<u64, (Option<Order>, Box<MountState>)>,
+    count: usize,
+    changed: bool,
+    pivoted: bool,
+    renamed: bool,
+    reconfigured: HashSet<Dev>,
+    lost: u64,
+}
+
+impl Collector {
+    fn take_in(&mut self, state: Box<MountState>) {
+        let fields = state.fields;
+        self.count += 1;
+        self.changed |= state.kind != RecordKind::Described;
+        let earlier = self.states.get(&fields.address).and_then(|(order, _)| *order);
+        let order = match state.kind {
+            RecordKind::Attached => Some(Order::Attached(self.count)),
+            RecordKind::Described => earlier.or(Some(Order::Printed(self.count))),
+            RecordKind::Changed | RecordKind::Reparented => earlier,
+            RecordKind::Detached => {
+                self.lost += 2 * u64::from(matches!(
+                    self.states.remove(&fields.address),
+                    Some((Some(Order::Attached(_)), _))
+                ));
+                return;
+            }
+            RecordKind::GroupEnded => {
+                return self
+                    .states
+                    .values_mut()
+                    .for_each(|(_, state)| remove_master(&mut state.fields.masters, fields.group));
+            }
+            RecordKind::Reconfigured => {
+                return self.reconfigured.extend([Dev::from_kernel(fields.dev)]);
+            }
+            RecordKind::DentryChanged => return self.renamed = true,
+            _ => return self.pivoted = true,
+        };
+        self.states.insert(fields.address, (order, state));
+    }
+
+    /// Takes the records up to now. Those of calls are left for the engine.
+    fn drain(&mut self, probes: &mut Probes, others: &mut Vec<Record>) {
+        let end = probes.written();
+        loop {
+            for record in probes.take_records(Now::read()) {
+                match record {
+                    Record::Mount(state) => self.take_in(state),
+                    other => others.push(other),
+                }
+            }
+            if probes.has_read(end) {
+                return;
+            }
+            std::thread::yield_now();
+        }
+    }
+}
+
+/// `before` and `table` are what was known so far: mounts that are still there keep their uids.
+pub fn take(
+    mountinfo: &Mountinfo,
+    probes: &mut Probes,
+    before: &Known,
+    table: &Table,
+    uids: &mut Uids,
+) -> Result<Snapshot, SourceError> {
+    let (mut collector, mut others, mut text) = (Collector::default(), Vec::new(), Vec::new());
+    // Records from before a loss would describe mounts whose end was not reported.
+    let lost_before = probes.lost_changes();
+    collector.drain(probes, &mut others);
+    collector = Collector { lost: collector.lost, ..Collector::default() };
+    probes.set_snapshot(true)?;
+    let read = mountinfo.open().and_then(|mut file| {
+        // A mount's record is several times the size of its line.
+        let mut chunk = vec![0; (probes.ring_bytes() / 32).min(64 * 1024)];
+        while let length @ 1.. = file.read(&mut chunk)? {
+            text.extend_from_slice(&chunk[..length]);
+            collector.drain(probes, &mut others);
+        }
+        Ok(())
+    });
+    probes.set_snapshot(false)?;
+    collector.drain(probes, &mut others);
+    probes.put_back(others);
+    read?;
+    if probes.lost_changes() != lost_before || collector.pivoted {
+        return Err(SourceError::Disturbed);
+    }
+    build(collector, &snapshot::parse(&text)?, before, table, uids)
+}
+
+fn build(
+    collector: Collector,
+    lines: &[Mount],
+    before: &Known,
+    table: &Table,
+    uids: &mut Uids,
+) -> Result<Snapshot, SourceError> {
+    let line_by_id: HashMap<u32, &Mount> = lines.iter().map(|line| (line.id, line)).collect();
+    let mut states: Vec<(Order, &MountState)> = collector
+        .states
+        .values()
+        .filter_map(|(order, state)| Some(((*order)?, &**state)))
+        .collect();
+    states.sort_unstable_by_key(|(order, state)| (state.fields.unique_id, *order));
+    let mut placed = place(&states, &line_by_id, table)?;
+
+    let (mut known, mut mounts) = (Known::default(), Vec::<Mount>::new());
+    for (order, state) in states {
+        let Some(mut mount) = placed.remove(&state.fields.address) else { continue };
+        // Addresses and ids are reused, but a new mount never comes before an old one.
+        let survivor = before.uid_at(state.fields.address).and_then(|uid| table.get(uid));
+        let survivor = survivor.filter(|old| {
+            before.recognises(old, &state.fields)
+                && mounts.last().is_none_or(|last| last.uid < old.uid)
+        });
+        mount.uid =
+            survivor.map_or_else(|| uids.unless_given(state.fields.unique_id), |old| old.uid);
+        if let Some(line) = line_by_id.get(&mount.id).filter(|_| {
+            matches!(order, Order::Printed(_)) && !collector.reconfigured.contains(&mount.dev)
+        }) {
+            printed::complete(&mut mount, line);
+        }
+        known.note(mount.uid, state);
+        mounts.push(mount);
+    }
+    let groups: HashSet<u32> = mounts.iter().filter_map(Mount::peer_group).collect();
+    for mount in &mut mounts {
+        mount.propagation =
+            known.propagation(mount.uid, |group| groups.contains(&group)).unwrap_or_default();
+    }
+    if !collector.changed {
+        // A remount takes no lock that the read does, so flags prove nothing here.
+        let bare = |mount: &Mount| Mount { options: Text::default(), ..mount.clone() };
+        super::self_test::compare(mounts.iter().map(bare), lines.iter().map(bare))?;
+    }
+    Ok(Snapshot { known, mounts, lost: collector.lost, needs_sweep: collector.renamed })
+}
+
+/// Derives each mount's target from its parent's, starting at those whose parent is not shown.
+fn place(
+    states: &[(Order, &MountState)],
+    line_by_id: &HashMap<u32, &Mount>,
+    table: &Table,
+) -> Result<HashMap<u64, Mount>, SourceError> {
+    let addresses: HashSet<u64> = states.iter().map(|(_, state)| state.fields.address).collect();
+    let mut children: HashMap<u64, Vec<&MountState>> = HashMap::default();
+    let mut pending: Vec<(&MountState, Text, bool)> = Vec::new();
+    for (_, state) in states {
+        let fields = &state.fields;
+        if fields.parent_address != fields.address && addresses.contains(&fields.parent_address) {
+            children.entry(fields.parent_address).or_default().push(state);
+        } else if let Some(line) =
+            line_by_id.get(&fields.id).filter(|line| line.parent == fields.parent)
+        {
+            pending.push((state, line.target.clone(), true));
+        }
+    }
+    let mut placed = HashMap::default();
+    while let Some((state, base, is_top)) = pending.pop() {
+        let mut mount = printed::from_probe(Uid::default(), state, &base, table)
+            .ok_or(SourceError::Undescribable(state.fields.id))?;
+        if is_top {
+            mount.target = base;
+        }
+        pending.extend(
+            children
+                .remove(&state.fields.address)
+                .into_iter()
+                .flatten()
+                .map(|child| (child, mount.target.clone(), false)),
+        );
+        placed.insert(state.fields.address, mount);
+    }
+    Ok(placed)
+}

@@ -1,0 +1,36 @@
+//! What aya does not tell about a loaded program.
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use nix::errno::Errno;
+
+const BPF_OBJ_GET_INFO_BY_FD: libc::c_int = 15;
+/// `struct bpf_prog_info`, in words, up to and with `recursion_misses`.
+const INFO_WORDS: usize = 27;
+
+#[repr(C)]
+struct InfoRequest {
+    descriptor: u32,
+    length: u32,
+    info: u64,
+}
+
+/// How often the kernel skipped the program because it was already running on that CPU.
+pub fn recursion_misses(program: BorrowedFd<'_>) -> Result<u64, Errno> {
+    let mut info = [0u64; INFO_WORDS];
+    let mut request = InfoRequest {
+        descriptor: program.as_raw_fd() as u32,
+        length: size_of_val(&info) as u32,
+        info: info.as_mut_ptr() as u64,
+    };
+    // SAFETY: `info` is as long as the request says, and being zero, asks for no further buffers.
+    Errno::result(unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            BPF_OBJ_GET_INFO_BY_FD,
+            &raw mut request,
+            size_of::<InfoRequest>(),
+        )
+    })?;
+    Ok(info[INFO_WORDS - 1])
+}

@@ -1,0 +1,110 @@
+//! Call probes on the syscalls' own functions, which cost other syscalls nothing.
+//!
+//! The agent loads `call_enter` and `call_exit` once for each of those functions.
+
+use aya_ebpf::{
+    macros::{fentry, fexit},
+    programs::{FEntryContext, FExitContext},
+};
+use mountscope_abi::{Field, InFlight, Phase};
+
+use crate::{
+    calls,
+    kernel::{Address, argument, current, current_tid, now, setting},
+    sightings,
+};
+
+#[fentry]
+fn call_enter(ctx: FEntryContext) -> i32 {
+    let registers = argument(&ctx, 0);
+    calls::enter(
+        registers,
+        registers.plus(setting(|s| &s.number_register).into()).load::<u32>().into(),
+    );
+    0
+}
+
+#[fexit]
+fn call_exit(ctx: FExitContext) -> i32 {
+    if let Some(call) = calls::in_flight(current_tid()) {
+        calls::exit(call, argument(&ctx, 1).0 as i64);
+    }
+    0
+}
+
+/// Stands in for [`call_exit`] where fanotify needs its help. Kept apart, as it needs `bpf_loop`.
+#[fexit]
+fn call_exit_describing(ctx: FExitContext) -> i32 {
+    if let Some(call) = calls::in_flight(current_tid()) {
+        let result = argument(&ctx, 1).0 as i64;
+        sightings::describe_newest(call, result);
+        calls::exit(call, result);
+    }
+    0
+}
+
+/// On `__cleanup_mnt`. The work is freed with its mount, so its successor is noted now.
+#[fentry]
+fn teardown_begin(ctx: FEntryContext) -> i32 {
+    if let Some(call) = begin(Phase::Teardown) {
+        call.next_work = argument(&ctx, 0).read(Field::WorkNext);
+    }
+    0
+}
+
+#[fexit]
+fn teardown_end(_: FExitContext) -> i32 {
+    if let Some(call) = end(Phase::Teardown)
+        && call.exited != 0
+        && calls::awaiting_teardown(Address(call.next_work)).is_null()
+        && calls::awaiting_teardown(current().follow(Field::TaskWorks)).is_null()
+    {
+        calls::finish(call, now());
+    }
+    0
+}
+
+macro_rules! phase {
+    ($phase:ident, $begin:ident, $end:ident) => {
+        #[fentry]
+        fn $begin(_: FEntryContext) -> i32 {
+            begin(Phase::$phase);
+            0
+        }
+
+        #[fexit]
+        fn $end(_: FExitContext) -> i32 {
+            end(Phase::$phase);
+            0
+        }
+    };
+}
+
+phase!(LockWait, lock_wait_begin, lock_wait_end);
+phase!(FsSetup, fs_setup_begin, fs_setup_end);
+phase!(RcuWait, rcu_wait_begin, rcu_wait_end);
+
+#[inline(always)]
+fn begin(phase: Phase) -> Option<&'static mut InFlight> {
+    let call = calls::in_flight(current_tid())?;
+    if call.phase_depth == 0 {
+        call.phase = phase as u32;
+        call.phase_started = now();
+    }
+    if call.phase == phase as u32 {
+        call.phase_depth += 1;
+    }
+    Some(call)
+}
+
+#[inline(always)]
+fn end(phase: Phase) -> Option<&'static mut InFlight> {
+    let call = calls::in_flight(current_tid())?;
+    if call.phase == phase as u32 && call.phase_depth > 0 {
+        call.phase_depth -= 1;
+        if call.phase_depth == 0 {
+            call.phases[phase as usize] += now() - call.phase_started;
+        }
+    }
+    Some(call)
+}
