@@ -2,5 +2,6 @@
 
 mod executor;
 mod guest;
+mod kernels;
 mod observing;
 mod random_operations;

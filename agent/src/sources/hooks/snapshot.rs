@@ -140,6 +140,10 @@ fn build(
         .values()
         .filter_map(|(order, state)| Some(((*order)?, &**state)))
         .collect();
+    // The hook also runs for mounts outside our root, whose lines the kernel then drops.
+    states.retain(|(order, state)| {
+        matches!(order, Order::Attached(_)) || line_by_id.contains_key(&state.fields.id)
+    });
     states.sort_unstable_by_key(|(order, state)| (state.fields.unique_id, *order));
     let mut placed = place(&states, &line_by_id, table)?;
 

@@ -1,0 +1,227 @@
+//! The `hooks` source.
+
+use std::{
+    ffi::CString,
+    fs::{self, File},
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+};
+
+use mountscope_tests::{
+    Daemon, Sandbox, churn::Churn, disk::Disk, host, mounts, nfs::NfsServer, wait_until,
+};
+use nix::sys::signal::Signal;
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use serde_json::{Value, json};
+
+fn reason_off(daemon: &Daemon, name: &str) -> String {
+    let status = daemon.status();
+    let feature = status["features"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|feature| feature["name"] == name)
+        .unwrap();
+    feature["reason"].as_str().unwrap().to_owned()
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn hooks_and_fentry_are_chosen_and_churn_causes_no_read_of_mountinfo() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::with_executor(&sandbox);
+    let ready = daemon.wait_for("ready", |_| true);
+    assert_eq!(
+        (&ready["ready"]["table_source"], &ready["ready"]["call_source"]),
+        (&json!("hooks"), &json!("fentry"))
+    );
+
+    let reads = daemon.status()["mountinfo_reads"].as_u64().unwrap();
+    for index in 0..20 {
+        let (volume, view) =
+            (sandbox.path(&format!("volume{index}")), sandbox.path(&format!("view{index}")));
+        mounts::tmpfs(&volume);
+        assert_eq!(daemon.check(&volume)["mounted"], true);
+        for _ in 0..2 {
+            daemon
+                .post(
+                    "/v1/mount",
+                    &json!({"source": volume, "target": view, "options": ["bind", "ro"]}),
+                )
+                .expect(200);
+        }
+        daemon.post("/v1/unmount", &json!({"target": view})).expect(200);
+    }
+    assert_eq!(daemon.status()["mountinfo_reads"], reads);
+
+    // Only a listing needs what the filesystem prints, and one read serves the next as well.
+    assert_eq!(daemon.check(sandbox.path("volume0"))["mount"]["super_options"], Value::Null);
+    daemon.assert_table_is_exact();
+    daemon.assert_table_is_exact();
+    assert_eq!(daemon.status()["mountinfo_reads"], reads + 1);
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn the_table_is_exact_with_filesystems_that_print_their_own_fields() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, &["--table-source", "hooks"]);
+    let place = |name: &str| {
+        fs::create_dir_all(sandbox.own(name)).unwrap();
+        sandbox.own(name)
+    };
+    let (disk, server) = (Disk::ext4(32), NfsServer::start());
+    disk.mount(place("ext4"));
+    server.mount(place("nfs3"), "vers=3");
+    server.mount(place("nfs4"), "vers=4.2");
+    let layers = format!(
+        "lowerdir={},upperdir={},workdir={}",
+        place("lower").display(),
+        place("upper").display(),
+        place("work").display()
+    );
+    mount(
+        "layers",
+        place("overlay"),
+        "overlay",
+        MountFlags::empty(),
+        &*CString::new(layers).unwrap(),
+    )
+    .unwrap();
+    mount("none", place("cgroup"), "cgroup2", MountFlags::empty(), None).unwrap();
+    let namespace = sandbox.path("net");
+    File::create(&namespace).unwrap();
+    mounts::bind("/proc/self/ns/net", &namespace);
+    daemon.assert_table_is_exact();
+
+    let mut churn = Churn::new(sandbox.dir("churn"), 7);
+    churn.renames = true;
+    churn.sources =
+        ["ext4", "ext4/sub", "nfs3", "nfs4/sub", "overlay", "overlay/sub"].map(place).to_vec();
+    // Directories below this one would be cgroups, so it is bound where the churn does not reach.
+    let group = place("cgroup/scenario");
+    mounts::bind(&group, sandbox.dir("group"));
+    for round in 0..host::rounds(3000, 200) {
+        let operation = churn.step();
+        if let Some(difference) = daemon.table_difference() {
+            panic!("after operation {round}, {operation}, {difference}");
+        }
+    }
+    fs::remove_dir(group).unwrap();
+    daemon.assert_table_is_exact();
+    assert_eq!(daemon.events_of("resync"), Vec::<Value>::new());
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn a_slave_follows_changes_of_its_masters_in_another_namespace() {
+    let sandbox = Sandbox::enter();
+    let (top, middle, slave) = (sandbox.dir("top"), sandbox.dir("middle"), sandbox.dir("slave"));
+    let change = |path: &str, flags| mount_change(path, flags).unwrap();
+    mounts::tmpfs(&top);
+    change(&top, MountPropagationFlags::SHARED);
+    mounts::bind(&top, &middle);
+    change(&middle, MountPropagationFlags::DOWNSTREAM);
+    change(&middle, MountPropagationFlags::SHARED);
+    mounts::bind(&middle, &slave);
+    change(&slave, MountPropagationFlags::DOWNSTREAM);
+    let daemon = Daemon::start(&sandbox, &["--table-source", "hooks"]);
+
+    let mut other = std::process::Command::new("unshare")
+        .args(["-m", "--propagation", "unchanged", "cat"])
+        .stdin(std::process::Stdio::piped())
+        .spawn()
+        .unwrap();
+    wait_until("the other namespace", || {
+        fs::read_to_string(format!("/proc/{}/comm", other.id())).unwrap() == "cat\n"
+    });
+    mounts::unmount(&middle);
+    assert!(mounts::lines_at(&slave)[0].contains("propagate_from:"));
+    daemon.assert_table_is_exact();
+    drop(other.stdin.take());
+    other.wait().unwrap();
+    assert!(!mounts::lines_at(&slave)[0].contains("propagate_from:"));
+    daemon.assert_table_is_exact();
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn starting_in_the_middle_of_heavy_churn_gives_an_exact_table() {
+    let sandbox = Sandbox::enter();
+    (0..300).for_each(|index| mounts::tmpfs(sandbox.path(&format!("standing/{index}"))));
+    let (stop, root) = (AtomicBool::new(false), sandbox.dir("churn"));
+    let daemon = thread::scope(|scope| {
+        for seed in 0..2 {
+            let (mut churn, stop) = (Churn::new(&root, seed), &stop);
+            scope.spawn(move || {
+                while !stop.load(Ordering::Relaxed) {
+                    churn.step();
+                }
+            });
+        }
+        let daemon = std::panic::catch_unwind(|| Daemon::start(&sandbox, &[]));
+        stop.store(true, Ordering::Relaxed);
+        daemon.unwrap()
+    });
+    assert_eq!(daemon.status()["table_source"], "hooks");
+    daemon.assert_table_is_exact();
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn a_tiny_ring_loses_records_says_so_and_recovers() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, &["--table-source", "hooks", "--ring-size", "4K"]);
+    let mut churn = Churn::new(sandbox.root(), 3);
+    for round in 1..=3 {
+        daemon.signal(Signal::SIGSTOP);
+        (0..40).for_each(|_| drop(churn.step()));
+        daemon.signal(Signal::SIGCONT);
+        wait_until("a resync", || daemon.events_of("resync").len() >= round);
+        daemon.assert_table_is_exact();
+    }
+    assert!(
+        daemon.wait_for("lost", |event| event["lost"]["where"] == "kernel")["lost"]["count"]
+            .as_u64()
+            > Some(40)
+    );
+    assert_eq!(daemon.status()["table_source"], "hooks");
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn a_hook_that_does_not_fire_fails_the_self_test() {
+    let sandbox = Sandbox::enter();
+    let before = mounts::mountinfo();
+    for (function, step) in [("attach_recursive_mnt", "a move"), ("d_delete", "a deleted root")] {
+        let daemon =
+            Daemon::start(&sandbox, &["--break-hook", function, "--call-source", "tracepoint"]);
+        assert_eq!(daemon.status()["table_source"], "rescan");
+        assert!(reason_off(&daemon, "hooks").contains(&format!("the self-test failed at {step}")));
+    }
+    assert_eq!(mounts::mountinfo(), before);
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn a_change_that_a_hook_misses_is_noticed_and_repaired() {
+    let sandbox = Sandbox::enter();
+    mounts::tmpfs(sandbox.path("old"));
+    let broken = |function| {
+        Daemon::start(
+            &sandbox,
+            &["--table-source", "hooks", "--without", "self-test", "--break-hook", function],
+        )
+    };
+
+    let mut daemon = broken("commit_tree");
+    mounts::tmpfs(sandbox.path("unseen"));
+    daemon.wait_for("resync", |_| true);
+    daemon.assert_table_is_exact();
+    drop(daemon);
+
+    let mut daemon = broken("attach_recursive_mnt");
+    rustix::mount::mount_move(sandbox.path("old"), sandbox.dir("unseen/new")).unwrap();
+    daemon.wait_for("resync", |_| true);
+    daemon.assert_table_is_exact();
+}

@@ -1,0 +1,4 @@
+//! What only the guests' older kernels can show: the `hooks` source and the fentry probes.
+
+mod fentry;
+mod hooks;
