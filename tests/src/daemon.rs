@@ -197,7 +197,7 @@ impl Drop for Daemon {
         if std::thread::panicking() {
             let log = self.log();
             let stream = fs::read_to_string(&self.stream_path).unwrap_or_default();
-            let last: Vec<&str> = stream.lines().rev().take(8).collect();
+            let last: Vec<&str> = stream.lines().rev().take(4).collect();
             eprintln!(
                 "the daemon's log:\n{log}\nits last events, newest first:\n{}",
                 last.join("\n")

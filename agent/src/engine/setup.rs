@@ -125,9 +125,7 @@ pub fn assemble(
         ring_bytes: options.ring_bytes,
         for_hooks: options.may_use(TableSource::Hooks) && !matches!(fanotify, Some(Ok(_))),
     };
-    let probes = options
-        .allow(ProbeFamily::All)
-        .and_then(|()| Ok((Probes::load(probe_options)?, Functions::read()?)));
+    let probes = options.allow(ProbeFamily::All).and_then(|()| Ok(Probes::load(probe_options)?));
     let mut assembly = Assembly { options, probes, features: Features::default(), describe: false };
 
     // A source is made ready before calls are traced, and loads its table after.

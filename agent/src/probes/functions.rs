@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use aya::programs::{Program, ProgramError, links::FdLink};
 
-use super::{KERNEL_BTF, ProbeError, Probes};
+use super::{ProbeError, Probes};
 use crate::sys::{self, btf::Btf};
 
 /// A program on a function, until this is dropped.
@@ -21,23 +21,26 @@ pub fn misses(attachments: &[Attachment]) -> u64 {
         .sum()
 }
 
-/// The kernel's functions. This is large, so it is kept only while programs are attached.
+/// The kernel's functions. This is large, so it is kept only while programs are being attached.
 pub struct Functions {
-    data: Vec<u8>,
+    /// How many parameters each has.
+    parameters: foldhash::HashMap<Box<[u8]>, u32>,
     ids: aya::Btf,
 }
 
 impl Functions {
-    pub fn read() -> Result<Self, ProbeError> {
-        let data = std::fs::read(KERNEL_BTF).map_err(ProbeError::NoBtf)?;
-        let ids = aya::Btf::parse(&data, aya::Endianness::default())
+    pub(super) fn new(data: &[u8], btf: &Btf<'_>) -> Result<Self, ProbeError> {
+        let ids = aya::Btf::parse(data, aya::Endianness::default())
             .map_err(|error| ProbeError::Object(Box::new(error.into())))?;
-        Ok(Self { data, ids })
+        Ok(Self {
+            parameters: btf.functions().map(|(name, count)| (name.into(), count)).collect(),
+            ids,
+        })
     }
 
-    /// How many parameters each of `names` has, if the kernel has it as a function.
-    pub(super) fn parameters(&self, names: &[&str]) -> Result<Vec<Option<u32>>, ProbeError> {
-        Ok(Btf::parse(&self.data, None)?.parameters(names))
+    /// `None` if the kernel has no such function, or the compiler inlined it everywhere.
+    pub(super) fn parameters(&self, function: &str) -> Option<u32> {
+        self.parameters.get(function.as_bytes()).copied()
     }
 }
 

@@ -41,11 +41,9 @@ impl Probes {
     ) -> Result<AttachedHooks, ProbeError> {
         require(&self.settings, Family::Mounts)?;
         require(&self.settings, Family::Hooks)?;
-        for ((_, function, expected), found) in
-            HOOKS.into_iter().zip(functions.parameters(&HOOKS.map(|(_, function, _)| function))?)
-        {
-            if found != Some(expected) {
-                return Err(ProbeError::NoFunction { function, parameters: expected });
+        for (_, function, parameters) in HOOKS {
+            if functions.parameters(function) != Some(parameters) {
+                return Err(ProbeError::NoFunction { function, parameters });
             }
         }
         let hooks = HOOKS.into_iter().filter(|(_, function, _)| sabotage != Some(*function));
@@ -58,16 +56,17 @@ impl Probes {
     /// Makes the hooks follow this thread's namespace, and says whether to describe each mount
     /// that this thread reads from mountinfo.
     pub fn set_snapshot(&mut self, on: bool) -> Result<(), ProbeError> {
-        self.run("set_snapshot", &[on.into()]).map(drop)
+        self.run("set_snapshot", &[on.into()])
     }
 
     /// For a namespace that is about to go.
     pub fn stop_following(&mut self) -> Result<(), ProbeError> {
-        self.run("stop_following", &[]).map(drop)
+        self.run("stop_following", &[])
     }
 
     pub fn is_miscounted(&mut self) -> Result<bool, ProbeError> {
-        Ok(self.run("is_miscounted", &[])? != 0)
+        self.run("is_miscounted", &[])?;
+        Ok(self.replies.next().is_some())
     }
 
     /// The present state of the mount at `address`, if that is a mount in the home namespace.

@@ -77,8 +77,10 @@ pub struct Probes {
 
 impl Probes {
     /// Creates the maps and proves that programs can run. Attaches nothing.
-    pub fn load(options: ProbeOptions) -> Result<Self, ProbeError> {
-        let settings = settings(options)?;
+    pub fn load(options: ProbeOptions) -> Result<(Self, Functions), ProbeError> {
+        let data = fs::read(KERNEL_BTF).map_err(ProbeError::NoBtf)?;
+        let btf = Btf::parse(&data, None)?;
+        let settings = settings(options, &btf)?;
         require(&settings, Family::Calls)?;
         let mut ebpf = EbpfLoader::new()
             .btf(None)
@@ -108,7 +110,7 @@ impl Probes {
         };
         probes.run("greet", &[])?;
         probes.logger.flush();
-        Ok(probes)
+        Ok((probes, Functions::new(&data, &btf)?))
     }
 
     /// Becomes readable when a record arrives in an empty ring.
@@ -198,7 +200,7 @@ impl Probes {
     }
 }
 
-fn settings(options: ProbeOptions) -> Result<Settings, ProbeError> {
+fn settings(options: ProbeOptions, btf: &Btf<'_>) -> Result<Settings, ProbeError> {
     let mut settings = Settings {
         home_ns: options.home_ns,
         home_only: options.home_only.into(),
@@ -207,8 +209,6 @@ fn settings(options: ProbeOptions) -> Result<Settings, ProbeError> {
         ..Settings::zeroed()
     };
     Architecture::current().ok_or(ProbeError::Architecture)?.configure(&mut settings);
-    let data = fs::read(KERNEL_BTF).map_err(ProbeError::NoBtf)?;
-    let btf = Btf::parse(&data, None)?;
     for (field, _, query) in Field::ALL {
         settings.offsets[*field as usize] = btf.query(query).unwrap_or(ABSENT);
     }

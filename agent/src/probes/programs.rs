@@ -50,22 +50,20 @@ impl Probes {
             .collect::<Result<Vec<_>, _>>()?;
 
         let prefixes = Architecture::current().ok_or(ProbeError::Architecture)?.prefixes;
-        let names: Vec<String> = prefixes
-            .iter()
-            .flat_map(|prefix| SYSCALLS.map(|syscall| format!("{prefix}{syscall}")))
-            .collect();
-        let names: Vec<&str> = names.iter().map(String::as_str).collect();
+        let names =
+            prefixes.iter().flat_map(|prefix| SYSCALLS.map(|syscall| format!("{prefix}{syscall}")));
         // mount itself must be there; if it is not, attaching says so.
-        for (index, (name, found)) in names.iter().zip(functions.parameters(&names)?).enumerate() {
-            if (found.is_some() || index == 0) && *name != "__x64_sys_oldumount" {
-                let describes = describe && name.ends_with("_mount");
-                attachments.push(self.attach_to_function(
-                    if describes { "call_exit_describing" } else { "call_exit" },
-                    name,
-                    functions,
-                )?);
-                attachments.push(self.attach_to_function("call_enter", name, functions)?);
-            }
+        for (_, name) in names
+            .enumerate()
+            .filter(|(index, name)| *index == 0 || functions.parameters(name).is_some())
+        {
+            let exit = if describe && name.ends_with("_mount") {
+                "call_exit_describing"
+            } else {
+                "call_exit"
+            };
+            attachments.push(self.attach_to_function(exit, &name, functions)?);
+            attachments.push(self.attach_to_function("call_enter", &name, functions)?);
         }
         self.on_calls = attachments;
         Ok(())
@@ -93,18 +91,18 @@ impl Probes {
 
     /// Ends the thread's call if the thread has been back in user space.
     pub fn finish_if_computing(&mut self, thread: u32) -> Result<(), ProbeError> {
-        self.run("finish_if_computing", &[thread.into()]).map(drop)
+        self.run("finish_if_computing", &[thread.into()])
     }
 
     fn attach_raw(&mut self, name: &'static str, tracepoint: &str) -> Result<(), ProbeError> {
         self.raw_program(name)?.attach(tracepoint).map(drop).map_err(failed_on(tracepoint))
     }
 
-    /// Runs a program once, here and now, and gives its result.
-    pub(super) fn run(&mut self, name: &'static str, arguments: &[u64]) -> Result<u32, ProbeError> {
+    /// Runs a program once, here and now.
+    pub(super) fn run(&mut self, name: &'static str, arguments: &[u64]) -> Result<(), ProbeError> {
         let mut options = RawTracePointRunOptions::new();
         options.args[..arguments.len()].copy_from_slice(arguments);
-        Ok(self.raw_program(name)?.test_run(options).map_err(failed_on(name))?.return_value)
+        self.raw_program(name)?.test_run(options).map(drop).map_err(failed_on(name))
     }
 
     /// Loads the program if this is its first use.

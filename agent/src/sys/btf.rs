@@ -105,15 +105,12 @@ impl<'a> Btf<'a> {
         })
     }
 
-    /// How many parameters each function has. `None` if the compiler inlined it everywhere.
-    pub fn parameters(&self, functions: &[&str]) -> Vec<Option<u32>> {
-        let all = self.types.iter().filter(|found| found.kind() == FUNC);
-        let prototypes: HashMap<&[u8], u32> =
-            all.map(|found| (self.string(found.name), found.operand)).collect();
-        functions
-            .iter()
-            .map(|function| Some(self.by_id(*prototypes.get(function.as_bytes())?)?.info & 0xffff))
-            .collect()
+    /// Each function's name, and how many parameters it has.
+    pub fn functions(&self) -> impl Iterator<Item = (&'a [u8], u32)> {
+        let functions = self.types.iter().filter(|found| found.kind() == FUNC);
+        functions.filter_map(|found| {
+            Some((self.string(found.name), self.by_id(found.operand)?.info & 0xffff))
+        })
     }
 
     fn structs_named(&self, name: &str) -> &[Type<'a>] {
@@ -251,7 +248,7 @@ mod tests {
                 data[at] = byte;
             }
             if let Ok(btf) = Btf::parse(&data, None) {
-                let _ = (["s.b.a", "sizeof s", "enum e"].map(|query| btf.query(query)), btf.parameters(&["s"]));
+                let _ = (["s.b.a", "sizeof s", "enum e"].map(|query| btf.query(query)), btf.functions().count());
                 prop_assert_eq!(btf.query("absent.a"), None);
             }
         }

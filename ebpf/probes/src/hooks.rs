@@ -22,7 +22,7 @@ const MOVING: u64 = 1;
 /// As far as `bpf_loop` goes. A mount takes two steps.
 const WALK_STEPS: u32 = 1 << 23;
 
-/// The answers of [`poll_mount`].
+/// The answers of the programs that the agent runs.
 #[map]
 static REPLIES: RingBuf = RingBuf::with_byte_size(1 << 16, 0);
 
@@ -112,22 +112,25 @@ fn show_mountinfo(ctx: FEntryContext) -> i32 {
     0
 }
 
-/// Run by the agent: whether the namespace has another number of mounts than was reported.
+/// Run by the agent: replies if the namespace has another number of mounts than was reported.
 #[raw_tracepoint]
 fn is_miscounted(_: RawTracePointContext) -> i32 {
-    (state().mounts != state().home.read::<u32>(Field::MountNsCount)).into()
+    if state().mounts != state().home.read::<u32>(Field::MountNsCount) {
+        let _ = REPLIES.output::<u64>(&0, 0);
+    }
+    0
 }
 
 /// Run by the agent: describes the mount at an address, which may have been freed meanwhile.
 #[raw_tracepoint]
 fn poll_mount(ctx: RawTracePointContext) -> i32 {
     let mount = Address(ctx.arg(0));
-    let sent = Buffer::with(|buffer| {
+    Buffer::with(|buffer| {
         buffer.start::<MountRecord>().kind = RecordKind::Described as u32;
         mounts::describe(buffer, mount);
         is_home(mount) && buffer.send(&REPLIES)
     });
-    sent.into()
+    0
 }
 
 /// A new tree, or a propagated copy of one, has joined a namespace.
@@ -136,7 +139,6 @@ fn commit_tree(ctx: FExitContext) -> i32 {
     let top = argument(&ctx, 0);
     if is_home(top) {
         walk::<true>(top);
-        check_count();
     }
     state().tucked = Address::NULL;
     0
@@ -147,6 +149,10 @@ fn attach_recursive_mnt(ctx: FExitContext) -> i32 {
     let top = argument(&ctx, 0);
     if argument(&ctx, 3).0 & MOVING != 0 && is_home(top) {
         walk::<false>(top);
+    }
+    // Not before: the kernel counts all propagated copies when it commits the first.
+    if !state().home.is_null() {
+        check_count();
     }
     0
 }

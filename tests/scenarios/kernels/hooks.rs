@@ -180,11 +180,9 @@ fn a_tiny_ring_loses_records_says_so_and_recovers() {
         wait_until("a resync", || daemon.events_of("resync").len() >= round);
         daemon.assert_table_is_exact();
     }
-    assert!(
-        daemon.wait_for("lost", |event| event["lost"]["where"] == "kernel")["lost"]["count"]
-            .as_u64()
-            > Some(40)
-    );
+    let lost: u64 =
+        daemon.events_of("lost").iter().map(|event| event["lost"]["count"].as_u64().unwrap()).sum();
+    assert!(lost > 100 && daemon.status()["lost"] == lost, "{lost}");
     assert_eq!(daemon.status()["table_source"], "hooks");
 }
 
