@@ -3,9 +3,11 @@
 mod api;
 mod cli;
 mod daemon;
+mod detect;
 mod engine;
 mod event;
 mod executor;
+mod inspect;
 mod probes;
 mod secrets;
 mod sinks;

@@ -10,3 +10,13 @@ pub fn seeded() -> Config {
         ..Config::with_cases(512)
     }
 }
+
+/// A call that began at `started`, on the monotonic clock.
+pub fn call(syscall: &str, target: &str, error: Option<&str>, started: u64) -> crate::event::Call {
+    let call = serde_json::json!({
+        "id": format!("{started:x}-1"), "syscall": syscall, "target": target, "error": error,
+        "flags": [], "options": [], "options_hidden": 0,
+        "duration_ns": 1000, "duration_bound": "exact", "phases": {}, "mnt_ns": 1,
+    });
+    serde_json::from_value(call).unwrap()
+}

@@ -1,7 +1,9 @@
 //! Black-box scenarios: the real binary, on the real kernel, each in a mount namespace of its own.
 
+mod diagnosis;
 mod executor;
 mod guest;
 mod kernels;
 mod observing;
+mod profiling;
 mod random_operations;

@@ -4,7 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     engine::Feature,
-    event::{CallId, CallSource, Mount, Operation, Process, Syscall, TableSource, Text},
+    event::{
+        Alert, CallId, CallSource, Event, Mount, Operation, Payload, Process, Syscall, TableSource,
+        Text, Time, Workload,
+    },
     table::{Entry, Table, mountinfo},
 };
 
@@ -28,11 +31,62 @@ pub struct Status {
     pub mounts: usize,
     pub mountinfo_reads: u64,
     pub lost: u64,
-    pub alerts: Vec<serde_json::Value>,
+    pub alerts: Vec<OpenAlert>,
     pub in_flight: Vec<InFlight>,
     pub features: Vec<Feature>,
     #[serde(flatten)]
     pub position: Position,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct OpenAlert {
+    #[serde(flatten)]
+    pub alert: Alert,
+    pub since: Time,
+    pub message: String,
+    pub process: Option<Process>,
+    #[serde(flatten)]
+    pub workload: Workload,
+}
+
+impl OpenAlert {
+    pub fn from_event(Event { time, body, .. }: Event) -> Option<Self> {
+        let Payload::Alert { alert } = body.payload else { return None };
+        Some(Self {
+            alert: *alert,
+            since: time,
+            message: body.message?,
+            process: body.process.as_deref().cloned(),
+            workload: body.workload,
+        })
+    }
+}
+
+/// What the kernel sums. Every number only grows, so a period is the difference of two answers.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Counters {
+    /// Every event up to this one has been queued for the subscribers.
+    pub seq: u64,
+    pub nfs: Vec<NfsLatency>,
+    /// Counted only while a subscriber asks for it with `?readers=true`.
+    pub readers: Vec<Reader>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct NfsLatency {
+    pub server: String,
+    pub port: u16,
+    pub procedure: String,
+    pub total_us: u64,
+    /// Bucket `n` counts the replies that took less than 2^n microseconds, and not less than half that.
+    pub buckets: Vec<u64>,
+}
+
+/// A process that reads /proc/mounts or a mountinfo file.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Reader {
+    pub process: Process,
+    pub reads: u64,
 }
 
 #[derive(Serialize, Deserialize)]

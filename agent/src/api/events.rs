@@ -13,7 +13,7 @@ use futures_util::{Stream, StreamExt, stream};
 
 use super::{ApiError, Services, query::Query};
 use crate::{
-    engine::Engine,
+    engine::{Engine, one_line},
     event::{CallFilter, Event, MountEvent, Payload, Synced, Time},
     sinks::{Filter, concatenate},
 };
@@ -28,12 +28,17 @@ pub async fn stream(
     State(services): State<Services>,
     RawQuery(query): RawQuery,
 ) -> Result<Response, ApiError> {
-    let query = Query::parse(query.as_deref(), &["type", "snapshot", "calls"])?;
+    let query =
+        Query::parse(query.as_deref(), &["type", "snapshot", "calls", "readers", "followed"])?;
     let calls = query.choice(
         "calls",
         &[("all", CallFilter::All), ("home", CallFilter::Home), ("notable", CallFilter::Notable)],
     )?;
-    let filter = Filter { calls: calls.unwrap_or(services.calls), types: types(&query)? };
+    let filter = Filter {
+        calls: calls.unwrap_or(services.calls),
+        types: types(&query)?,
+        followed_only: query.flag("followed")? == Some(true),
+    };
     let snapshot = query.flag("snapshot")?.unwrap_or(false);
     let lines = services
         .engine
@@ -49,6 +54,16 @@ pub async fn stream(
             format!("the limit of {MOST_SUBSCRIBERS} subscribers is reached"),
         )
     })?;
+    // The probe stays attached for as long as the stream holds this.
+    let counting = match query.flag("readers")? {
+        Some(true) => services.engine.lock().probes().and_then(|probes| {
+            probes.count_readers().inspect_err(|error| tracing::warn!("{}", one_line(error))).ok()
+        }),
+        _ => None,
+    };
+    let lines = lines.inspect(move |_| {
+        let _held = &counting;
+    });
     Ok((
         [(header::CONTENT_TYPE, "application/x-ndjson")],
         Body::from_stream(lines.map(Ok::<_, Infallible>)),
@@ -82,7 +97,7 @@ fn types(query: &Query) -> Result<Option<Vec<&'static str>>, ApiError> {
 }
 
 /// Chunks of whole lines. No change can fall between the snapshot and the events after it.
-pub fn subscribe(
+fn subscribe(
     engine: &mut Engine,
     filter: Filter,
     snapshot: bool,

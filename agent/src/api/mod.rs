@@ -1,6 +1,7 @@
 //! The HTTP front end on the Unix socket. It parses and prints, and decides nothing.
 
 pub mod bodies;
+mod diagnosis;
 mod error;
 mod events;
 mod operations;
@@ -15,17 +16,50 @@ use axum::{
     routing::{get, post},
 };
 use error::ApiError;
-pub use server::{NAMESPACE_HEADER, serve};
+pub use server::{NAMESPACE_HEADER, serve, serve_connection};
 
-use crate::{engine::Handle, event::CallFilter, executor::Executor, sys::procfs::Procfs};
+use crate::{
+    engine::Handle,
+    event::{CallFilter, Text},
+    executor::Executor,
+    inspect::Inspector,
+    sys::procfs::Procfs,
+    worker::Pool,
+};
 
 #[derive(Clone)]
 pub struct Services {
     pub engine: Handle,
     pub executor: Executor,
+    pub inspector: Inspector,
     pub procfs: Procfs,
     /// Which calls a subscriber gets unless it asks for others.
     pub calls: CallFilter,
+}
+
+impl Services {
+    pub async fn start(
+        engine: Handle,
+        workers: Pool,
+        procfs: Procfs,
+        allow_under: Vec<Text>,
+        calls: CallFilter,
+    ) -> Self {
+        let inspector = Inspector::new(engine.clone(), workers.clone());
+        Self {
+            executor: Executor::start(allow_under, engine.clone(), workers).await,
+            engine,
+            inspector,
+            procfs,
+            calls,
+        }
+    }
+
+    /// Starts looking for dead servers.
+    pub fn watch(&self) {
+        tokio::spawn(self.inspector.clone().watch_fuse());
+        tokio::spawn(self.inspector.clone().expose_old_nfs_outages());
+    }
 }
 
 fn router(services: Services) -> Router {
@@ -33,6 +67,8 @@ fn router(services: Services) -> Router {
         .route("/v1/status", get(table::status))
         .route("/v1/mounts", get(table::mounts))
         .route("/v1/check", get(table::check))
+        .route("/v1/why", get(diagnosis::why))
+        .route("/v1/counters", get(diagnosis::counters))
         .route("/v1/events", get(events::stream))
         .route("/v1/mount", post(operations::mount))
         .route("/v1/unmount", post(operations::unmount))

@@ -2,7 +2,10 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use axum::http::{HeaderValue, Request};
+use axum::{
+    Router,
+    http::{HeaderValue, Request},
+};
 use hyper::{
     body::Incoming,
     server::conn::http1,
@@ -29,8 +32,7 @@ const MOST_CONNECTIONS: usize = 2048;
 const MOST_HEAD_BYTES: usize = 64 * 1024;
 
 pub async fn serve(listener: UnixListener, services: Services) {
-    let namespace = HeaderValue::from(services.engine.lock().home_ns);
-    let router = TowerToHyperService::new(super::router(services));
+    let (namespace, router) = (services.engine.lock().home_ns, super::router(services.clone()));
     let slots = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     loop {
         let stream = match listener.accept().await {
@@ -45,27 +47,38 @@ pub async fn serve(listener: UnixListener, services: Services) {
             tokio::spawn(timeout(Duration::from_millis(200), refuse(stream)));
             continue;
         };
-        let (peer, router, namespace) =
-            (Arc::new(peer(&stream)), router.clone(), namespace.clone());
-        let service = service_fn(move |mut request: Request<Incoming>| {
-            request.extensions_mut().insert(peer.clone());
-            let (response, namespace) = (router.call(request), namespace.clone());
-            async move {
-                let mut response = response.await?;
-                response.headers_mut().insert(NAMESPACE_HEADER, namespace);
-                Ok::<_, Infallible>(response)
-            }
-        });
+        let connection = converse(stream, router.clone(), namespace);
         tokio::spawn(async move {
-            let connection = http1::Builder::new()
-                .max_buf_size(MOST_HEAD_BYTES)
-                .auto_date_header(false)
-                .serve_connection(TokioIo::new(stream), service);
-            if let Err(error) = connection.await {
-                tracing::debug!("a connection failed: {error}");
-            }
+            connection.await;
             drop(slot);
         });
+    }
+}
+
+/// For a client in this same process.
+pub async fn serve_connection(stream: UnixStream, services: Services) {
+    let namespace = services.engine.lock().home_ns;
+    converse(stream, super::router(services), namespace).await;
+}
+
+async fn converse(stream: UnixStream, router: Router, namespace: u32) {
+    let (peer, router, namespace) =
+        (Arc::new(peer(&stream)), TowerToHyperService::new(router), HeaderValue::from(namespace));
+    let service = service_fn(move |mut request: Request<Incoming>| {
+        request.extensions_mut().insert(peer.clone());
+        let (response, namespace) = (router.call(request), namespace.clone());
+        async move {
+            let mut response = response.await?;
+            response.headers_mut().insert(NAMESPACE_HEADER, namespace);
+            Ok::<_, Infallible>(response)
+        }
+    });
+    let connection = http1::Builder::new()
+        .max_buf_size(MOST_HEAD_BYTES)
+        .auto_date_header(false)
+        .serve_connection(TokioIo::new(stream), service);
+    if let Err(error) = connection.await {
+        tracing::debug!("a connection failed: {error}");
     }
 }
 

@@ -8,7 +8,7 @@ use axum::{
 
 use super::{
     ApiError, Services,
-    bodies::{Check, Encoding, InFlight, Position, Selection, Status},
+    bodies::{Check, Encoding, InFlight, OpenAlert, Position, Selection, Status},
     json,
     query::Query,
 };
@@ -49,9 +49,9 @@ pub async fn status(
             mounts: engine.table().len(),
             mountinfo_reads: engine.mountinfo.reads(),
             lost: engine.lost(),
-            alerts: Vec::new(),
+            alerts: engine.open_alerts().into_iter().filter_map(OpenAlert::from_event).collect(),
             in_flight: in_flight.collect(),
-            features: engine.features.0.clone(),
+            features: engine.features.list.clone(),
             position: position(engine),
         }
     };

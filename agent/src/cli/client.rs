@@ -10,9 +10,12 @@ use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::{net::UnixStream, time::timeout};
 
-use super::output;
+use super::{
+    local::{self, Needs},
+    output,
+};
 use crate::{
-    api::{NAMESPACE_HEADER, bodies::Failure},
+    api::{self, NAMESPACE_HEADER, Services, bodies::Failure},
     event::Text,
     sys::procfs::Procfs,
 };
@@ -22,6 +25,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Client {
     socket: PathBuf,
+    /// Answers in the daemon's place.
+    local: Option<Services>,
 }
 
 /// A value for a query string.
@@ -31,7 +36,19 @@ pub fn encoded(text: &Text) -> String {
 
 impl Client {
     pub fn new(socket: PathBuf) -> Self {
-        Self { socket }
+        Self { socket, local: None }
+    }
+
+    /// Does the daemon's work in this process.
+    pub async fn local(needs: Needs) -> Result<Self> {
+        Ok(Self { socket: "this process".into(), local: Some(local::start(needs).await?) })
+    }
+
+    async fn connect(&self) -> io::Result<UnixStream> {
+        let Some(services) = &self.local else { return UnixStream::connect(&self.socket).await };
+        let (ours, theirs) = UnixStream::pair()?;
+        tokio::spawn(api::serve_connection(theirs, services.clone()));
+        Ok(ours)
     }
 
     pub async fn get(&self, route: &str) -> Result<Bytes> {
@@ -83,7 +100,7 @@ impl Client {
     ) -> Result<Response<Incoming>> {
         let socket = self.socket.display();
         let exchange = async {
-            let stream = UnixStream::connect(&self.socket).await.map_err(|error| {
+            let stream = self.connect().await.map_err(|error| {
                 let advice = if error.kind() == io::ErrorKind::PermissionDenied {
                     "only its own user may"
                 } else {

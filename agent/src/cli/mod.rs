@@ -4,11 +4,13 @@ mod check;
 mod client;
 mod input;
 mod list;
+mod local;
 mod operations;
 mod output;
 mod run;
 mod status;
 mod values;
+mod why;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
@@ -44,6 +46,8 @@ enum Command {
     List(list::Arguments),
     /// Say whether PATH is a mount point: exit 0 for yes, 32 for no
     Check(check::Arguments),
+    /// Say who mounted PATH, whether it answers, what holds it, and where else it is mounted
+    Why(why::Arguments),
     /// Ask the daemon's executor to mount something
     Mount(operations::MountArguments),
     /// Ask the daemon's executor to unmount something
@@ -78,6 +82,7 @@ fn dispatch(command: Command, socket: PathBuf) -> Result<ExitCode> {
         Command::Status(json) => block_on(status::run(json, &client))??,
         Command::List(arguments) => return block_on(list::run(arguments, &client))?,
         Command::Check(arguments) => return block_on(check::run(arguments, &client))?,
+        Command::Why(arguments) => block_on(why::run(arguments, &client))??,
         Command::Mount(arguments) => block_on(operations::mount(arguments, &client))??,
         Command::Umount(arguments) => block_on(operations::unmount(arguments, &client))??,
         Command::Ops(json) => block_on(operations::list(json, &client))??,

@@ -51,6 +51,9 @@ pub struct Arguments {
     /// A call that takes longer is notable
     #[arg(long, env = "MOUNTSCOPE_SLOW", value_name = "DURATION", default_value = "10ms", value_parser = values::duration)]
     slow: Duration,
+    /// When a call, an NFS server or a FUSE server counts as stuck
+    #[arg(long, env = "MOUNTSCOPE_STUCK_AFTER", value_name = "DURATION", default_value = "3s", value_parser = values::duration)]
+    stuck_after: Duration,
     /// How the table follows the kernel; a named source that cannot work is an error
     #[arg(long, env = "MOUNTSCOPE_TABLE_SOURCE", value_name = "SOURCE", default_value = "auto")]
     table_source: TableChoice,
@@ -95,6 +98,8 @@ pub fn run(arguments: Arguments, socket: PathBuf) -> Result<()> {
         engine: Options {
             scope: arguments.scope,
             slow: arguments.slow,
+            stuck_after: arguments.stuck_after,
+            follow_descendants: false,
             table_source,
             call_source,
             broken_hook: arguments.break_hook,

@@ -45,6 +45,16 @@ fn render(status: Status) -> String {
         );
         let _ = writeln!(text, "         To get it, {}.", or_dash(feature.remedy.as_ref()));
     }
+    text.push_str(if status.alerts.is_empty() { "\nNo alerts are open.\n" } else { "\nAlerts\n" });
+    for open in &status.alerts {
+        let _ = writeln!(
+            text,
+            "{}, since {}\n  {}",
+            open.alert.kind,
+            open.since,
+            harmless(&open.message)
+        );
+    }
     if !status.in_flight.is_empty() {
         let rows = status.in_flight.iter().map(|call| {
             [

@@ -18,7 +18,6 @@ use crate::{
     api::{self, Services},
     engine::{self, Engine, Handle},
     event::{CallFilter, Text},
-    executor::Executor,
     sinks::{Filter, Hub, Origin, stdout},
     sys::procfs::Procfs,
     worker::Pool,
@@ -67,20 +66,19 @@ async fn serve(config: Config, procfs: Procfs, listener: UnixListener) -> Result
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hub = Hub::new(origin(config.node));
-    let written = stdout::spawn(hub.add_sink(
-        "stdout",
-        Filter { calls: config.calls, types: None },
-        stdout::QUEUE_BYTES,
-    ))?;
+    let written =
+        stdout::spawn(hub.add_sink("stdout", Filter::new(config.calls), stdout::QUEUE_BYTES))?;
     let engine = Handle::new(Engine::start(config.engine, procfs.clone(), hub)?);
     let workers = Pool::new(procfs.clone());
     workers.adopt_orphans()?;
-    let executor = Executor::start(config.allow_under, engine.clone(), workers).await;
+    let services =
+        Services::start(engine.clone(), workers, procfs, config.allow_under, config.calls).await;
+    engine.lock().features.start_logging();
     let ready = engine.lock().ready(config.calls);
     engine.publish(&ready);
     tracing::info!("listening on {}", config.socket.display());
 
-    let services = Services { engine: engine.clone(), executor, procfs, calls: config.calls };
+    services.watch();
     tokio::spawn(api::serve(tokio::net::UnixListener::from_std(listener)?, services));
     let result = tokio::select! {
         error = engine.run() => Err(error).context("cannot wait for the probes"),

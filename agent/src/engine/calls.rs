@@ -47,9 +47,12 @@ impl Calls {
         &mut self,
         mut traced: TracedCall,
         home_table: Option<&Table>,
+        table_is_current: bool,
     ) -> Option<Finished> {
         let tops = self.effects.remove(&traced.call.id).unwrap_or_default();
-        if let Some((target, fstype)) = home_table.and_then(|table| place(&traced, &tops, table)) {
+        if let Some((target, fstype)) =
+            home_table.and_then(|table| place(&traced, &tops, table, table_is_current))
+        {
             let call = &mut traced.call;
             call.resolved_target = Some(target);
             // The kernel ignores the type of a bind, a move or a remount, so callers pass anything.
@@ -57,7 +60,7 @@ impl Calls {
                 && call.error.is_none()
                 || call.syscall == Syscall::Umount2
             {
-                call.fstype = Some(fstype);
+                call.fstype = fstype.or(call.fstype.take());
             }
         }
         let finished = (traced.call, traced.process);
@@ -74,6 +77,11 @@ impl Calls {
         call.duration_bound = bound;
         call.phases = named_phases(returned.phases);
         Some((call, process))
+    }
+
+    /// Where a call that is in its teardown took effect.
+    pub fn place_of(&self, call: CallId) -> Option<Text> {
+        self.in_teardown.get(&call)?.0.0.place().cloned()
     }
 
     pub fn in_teardown(&self) -> impl Iterator<Item = &Call> {
@@ -99,13 +107,24 @@ fn at_least((call, process): Finished) -> Finished {
 }
 
 /// The target and type of the mount that a call worked on, if that is certain.
-fn place(traced: &TracedCall, tops: &[Arc<Mount>], table: &Table) -> Option<(Text, Text)> {
+fn place(
+    traced: &TracedCall,
+    tops: &[Arc<Mount>],
+    table: &Table,
+    table_is_current: bool,
+) -> Option<(Text, Option<Text>)> {
     let written = resolve_target(traced, table);
     let mount = match tops {
         _ if traced.call.syscall == Syscall::PivotRoot => return None,
-        [] => &table.visible_at(&written?)?.mount,
+        [] => {
+            // A table that lags has the right path, and may have another mount on it.
+            let mount = &table.visible_at(&written?)?.mount;
+            let is_certain =
+                table_is_current && (traced.reconfigured.is_some() || traced.call.error.is_some());
+            return Some((mount.target.clone(), is_certain.then(|| mount.fstype.clone())));
+        }
         [only] => only,
         several => several.iter().find(|top| Some(&top.target) == written.as_ref())?,
     };
-    Some((mount.target.clone(), mount.fstype.clone()))
+    Some((mount.target.clone(), Some(mount.fstype.clone())))
 }

@@ -15,7 +15,10 @@ pub struct Feature {
 }
 
 #[derive(Clone, Default)]
-pub struct Features(pub Vec<Feature>);
+pub struct Features {
+    pub list: Vec<Feature>,
+    logs: bool,
+}
 
 impl Features {
     pub fn on(&mut self, name: &str) {
@@ -23,7 +26,6 @@ impl Features {
     }
 
     pub fn off(&mut self, name: &str, reason: String, remedy: &str) {
-        tracing::info!("{name} is off: {reason}. To get it, {remedy}");
         self.set(Feature {
             name: name.to_owned(),
             on: false,
@@ -32,9 +34,25 @@ impl Features {
         });
     }
 
+    /// Logs what is off, and from now on each change. Start-up is left to settle first.
+    pub fn start_logging(&mut self) {
+        self.logs = true;
+        self.list.iter().filter(|feature| !feature.on).for_each(log);
+    }
+
     fn set(&mut self, feature: Feature) {
-        self.0.retain(|other| other.name != feature.name);
-        self.0.push(feature);
+        if self.logs {
+            log(&feature);
+        }
+        self.list.retain(|other| other.name != feature.name);
+        self.list.push(feature);
+    }
+}
+
+fn log(Feature { name, reason, remedy, .. }: &Feature) {
+    match reason.as_ref().zip(remedy.as_ref()) {
+        Some((reason, remedy)) => tracing::info!("{name} is off: {reason}. To get it, {remedy}"),
+        None => tracing::info!("{name} is on"),
     }
 }
 

@@ -35,7 +35,7 @@ impl Handle {
 
     pub fn publish(&self, event: &Event) {
         let mut engine = self.lock();
-        engine.publish(event);
+        engine.publish(event.clone());
         engine.hub.flush();
     }
 

@@ -3,6 +3,7 @@
 //! The daemon and the commands that observe without one share it.
 
 mod calls;
+mod diagnosis;
 mod features;
 mod handle;
 mod publish;
@@ -14,18 +15,22 @@ use std::{
 };
 
 pub use features::{Feature, Features, one_line};
+use foldhash::HashMap;
 pub use handle::Handle;
 pub use setup::{Options, ProbeFamily, Scope, SetupError};
 use tokio::sync::Notify;
 
-use self::calls::{Calls, TEARDOWN_CHECK};
+use self::{
+    calls::{Calls, TEARDOWN_CHECK},
+    diagnosis::Detectors,
+};
 use crate::{
     event::{CallSource, DurationBound, Event, Payload, Resync, TableSource, Text},
-    probes::{CallInFlight, Probes, Record, TracedCall},
+    probes::{CallInFlight, Losses, Probes, Record, TracedCall},
     sinks::Hub,
     sources::{Budget, Demand, Mountinfo, Rescan, Source, SourceError, Touched, cpu_time},
     sys::{clock::Now, procfs::Procfs},
-    table::{Cause, Table},
+    table::{Cause, Table, Uid},
 };
 
 /// The longest that the loop sleeps.
@@ -46,6 +51,9 @@ pub struct Engine {
     source: Box<dyn Source>,
     probes: Option<Probes>,
     calls: Calls,
+    detectors: Detectors,
+    /// What made each mount that came after the start.
+    origins: HashMap<Uid, Cause>,
     wake: Arc<Notify>,
     /// Why the table is due to be read afresh.
     stale: Option<String>,
@@ -67,9 +75,9 @@ impl Engine {
     /// Attaches the probes and loads the table.
     pub fn start(options: Options, procfs: Procfs, hub: Hub) -> Result<Self, SetupError> {
         let (mountinfo, wake) = (Mountinfo::new(procfs), Arc::new(Notify::new()));
-        let setup::Parts { probes, call_source, source, table, features, home_ns } =
+        let setup::Parts { probes, call_source, source, table, features, home_ns, nfs } =
             setup::assemble(&options, &mountinfo, &wake)?;
-        Ok(Self {
+        let mut engine = Self {
             hub,
             features,
             mountinfo,
@@ -86,11 +94,24 @@ impl Engine {
             failed_resyncs: 0,
             teardowns_checked: Instant::now(),
             lost_in_kernel: 0,
-        })
+            detectors: Detectors { nfs, ..Detectors::default() },
+            origins: HashMap::default(),
+        };
+        engine.attach_nfs();
+        engine.look_for_old_piles();
+        Ok(engine)
     }
 
     pub fn table(&self) -> &Table {
         &self.table
+    }
+
+    pub fn probes(&mut self) -> Option<&mut Probes> {
+        self.probes.as_mut()
+    }
+
+    pub fn origin_of(&self, mount: Uid) -> Option<&Cause> {
+        self.origins.get(&mount)
     }
 
     pub fn table_source(&self) -> TableSource {
@@ -110,6 +131,9 @@ impl Engine {
         let mut calls = self.probes.as_mut().map(Probes::calls_in_flight).unwrap_or_default();
         calls.retain(|call| self.is_in_scope(call.mnt_ns));
         calls.sort_unstable_by_key(|call| call.id);
+        for call in &mut calls {
+            call.target = self.calls.place_of(call.id).or(call.target.take());
+        }
         calls
     }
 
@@ -127,6 +151,11 @@ impl Engine {
         for finished in self.calls.take_all() {
             self.publish_call(finished, now);
         }
+        self.detectors.helpers.report_until(u64::MAX);
+        for timeout in self.detectors.timeouts.tick(u64::MAX) {
+            self.publish_timeout(timeout);
+        }
+        self.publish_findings(now);
         self.hub.close();
     }
 
@@ -161,6 +190,8 @@ impl Engine {
         self.publish_changes(now, false);
         self.resync_if_due(now, &mut turn);
         self.check_teardowns(now, &mut turn);
+        turn.next = turn.next.min(self.diagnose(now));
+        self.publish_findings(now);
         self.hub.flush();
         turn
     }
@@ -171,6 +202,10 @@ impl Engine {
                 self.source.apply(&state, &mut self.table);
                 return self.publish_changes(now, true);
             }
+            Record::HelperExited(_)
+            | Record::HelperReaped(_)
+            | Record::HelperMissed(_)
+            | Record::NfsTimeout(_) => return self.show_detectors(record, now),
             Record::Call(traced) => self.take_in_call(*traced, now),
             Record::Return(returned) => {
                 let exact = self.call_source == CallSource::Fentry;
@@ -197,14 +232,19 @@ impl Engine {
             };
             self.source.touch(touched, &cause, &self.table);
         }
-        self.is_in_scope(call.mnt_ns)
-            .then(|| self.calls.exited(traced, at_home.then_some(&self.table)))?
+        if !self.is_in_scope(call.mnt_ns) {
+            return None;
+        }
+        self.show_detectors_call(&traced, now);
+        self.calls.exited(traced, at_home.then_some(&self.table), self.source.is_in_step())
     }
 
     fn check_losses(&mut self) {
         let losses = self.probes.as_mut().map(Probes::take_losses).unwrap_or_default();
+        if losses != Losses::default() {
+            self.publish_loss(Some(losses.calls + losses.changes + losses.others), losses.calls);
+        }
         if losses.calls + losses.changes > 0 {
-            self.publish_loss(Some(losses.calls + losses.changes), losses.calls);
             self.calls.forget_effects();
             // Even a lost call may have been the only sign of a change.
             self.stale.get_or_insert_with(|| "the probes' records were lost".to_owned());
@@ -236,7 +276,7 @@ impl Engine {
                     // What the source held back meanwhile is taken in before anyone is answered.
                     turn.not_before = turn.not_before.max(Some(Instant::now()));
                     turn.next = Instant::now();
-                    self.publish(&Event::now(Payload::Resync { resync: Resync { reason } }));
+                    self.publish(Event::now(Payload::Resync { resync: Resync { reason } }));
                     self.publish_changes(now, false);
                 }
                 Err(SourceError::Disturbed) => self.stale = Some(reason),

@@ -8,8 +8,24 @@ use crate::{
 };
 
 impl Engine {
-    pub fn publish(&mut self, event: &Event) {
-        self.hub.publish(event, CallFilter::Notable);
+    pub fn publish(&mut self, event: Event) {
+        self.publish_for(CallFilter::Notable, event);
+    }
+
+    /// Every event passes here. `needs` is the narrowest filter of calls that lets it through.
+    pub(super) fn publish_for(&mut self, needs: CallFilter, event: Event) {
+        self.hub.publish(&event, needs);
+    }
+
+    /// For a call or a helper.
+    pub(super) fn filter_needed(&self, failed: bool, duration_ns: u64, mnt_ns: u32) -> CallFilter {
+        match mnt_ns == self.home_ns {
+            _ if failed || u128::from(duration_ns) > self.options.slow.as_nanos() => {
+                CallFilter::Notable
+            }
+            true => CallFilter::Home,
+            false => CallFilter::All,
+        }
     }
 
     pub fn ready(&self, calls: CallFilter) -> Event {
@@ -41,21 +57,21 @@ impl Engine {
                     (now, Payload::MountChanged(body(now, Some(previous))))
                 }
             };
+            match &change {
+                Change::Added(entry) => self.note_added(entry, &cause, now),
+                Change::Removed(entry) => drop(self.origins.remove(&entry.mount.uid)),
+                Change::Changed { .. } => {}
+            }
             // The changes after the first are only of what that one covers or uncovers.
             if let Some(call) = cause.call.filter(|_| during_call && index == 0) {
                 self.calls.note_effect(call, &entry.mount);
             }
-            self.publish(&Event::new(cause.time.unwrap_or(now.wall), payload).by(cause.process));
+            self.publish(Event::new(cause.time.unwrap_or(now.wall), payload).by(cause.process));
         }
     }
 
     pub(super) fn publish_call(&mut self, (call, process): Finished, now: Now) {
-        let is_slow = u128::from(call.duration_ns) > self.options.slow.as_nanos();
-        let needs = match call.error {
-            None if !is_slow && call.mnt_ns == self.home_ns => CallFilter::Home,
-            None if !is_slow => CallFilter::All,
-            _ => CallFilter::Notable,
-        };
+        let needs = self.filter_needed(call.error.is_some(), call.duration_ns, call.mnt_ns);
         let failure = failure_message(&call, &process);
         let mut event = Event::new(
             now.wall_time_of(call.id.started + call.duration_ns),
@@ -65,7 +81,7 @@ impl Engine {
         if let Some(message) = failure {
             event = event.warning(message);
         }
-        self.hub.publish(&event, needs);
+        self.publish_for(needs, event);
     }
 
     pub(super) fn publish_loss(&mut self, count: Option<u64>, calls: u64) {
@@ -82,7 +98,7 @@ impl Engine {
             first_seq: None,
             last_seq: None,
         };
-        self.publish(&Event::now(Payload::Lost { lost }).warning(message));
+        self.publish(Event::now(Payload::Lost { lost }).warning(message));
     }
 }
 

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::sync::Notify;
 
-use super::{Features, one_line};
+use super::{Features, diagnosis::NfsProbes, one_line};
 use crate::{
     event::{CallSource, TableSource},
     probes::{Functions, ProbeError, ProbeOptions, Probes},
@@ -29,6 +29,10 @@ pub enum ProbeFamily {
     All,
     /// The one that describes mounts for fanotify
     Sightings,
+    /// Those on mount helpers and the waits for them
+    Helpers,
+    /// Those on NFS RPCs
+    Nfs,
     /// The test of the hooks at start
     #[value(hide = true)]
     SelfTest,
@@ -38,6 +42,9 @@ pub enum ProbeFamily {
 pub struct Options {
     pub scope: Scope,
     pub slow: Duration,
+    pub stuck_after: Duration,
+    /// Marks this process's descendants as followed.
+    pub follow_descendants: bool,
     /// `None` picks the best that works.
     pub table_source: Option<TableSource>,
     pub call_source: Option<CallSource>,
@@ -45,6 +52,22 @@ pub struct Options {
     pub broken_hook: Option<String>,
     pub ring_bytes: u32,
     pub without: Vec<ProbeFamily>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            scope: Scope::Host,
+            slow: Duration::from_millis(10),
+            stuck_after: Duration::from_secs(3),
+            follow_descendants: false,
+            table_source: None,
+            call_source: None,
+            broken_hook: None,
+            ring_bytes: 4 << 20,
+            without: Vec::new(),
+        }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -64,6 +87,7 @@ pub struct Parts {
     pub table: Table,
     pub features: Features,
     pub home_ns: u32,
+    pub nfs: NfsProbes,
 }
 
 /// Why something is off, and how to get it.
@@ -123,6 +147,7 @@ pub fn assemble(
         home_only: options.scope == Scope::Namespace,
         pid_ns: procfs.namespace("self", "pid")?,
         ring_bytes: options.ring_bytes,
+        follow_descendants: options.follow_descendants,
         for_hooks: options.may_use(TableSource::Hooks) && !matches!(fanotify, Some(Ok(_))),
     };
     let probes = options.allow(ProbeFamily::All).and_then(|()| Ok(Probes::load(probe_options)?));
@@ -139,6 +164,7 @@ pub fn assemble(
         source = assembly.accept(TableSource::Hooks, prepared)?;
     }
     let call_source = assembly.attach_calls()?;
+    let nfs = assembly.attach_others(call_source)?;
 
     let mut table = Table::default();
     if let Some(prepared) = source.take() {
@@ -162,6 +188,7 @@ pub fn assemble(
         table,
         features,
         home_ns,
+        nfs,
     })
 }
 
@@ -241,6 +268,37 @@ impl Assembly<'_> {
             (Err(off), Some(name)) => Err(unavailable(name, off.clone())),
             (Err(_), None) => Ok(CallSource::None),
         }
+    }
+
+    fn attach_others(&mut self, call_source: CallSource) -> Result<NfsProbes, SetupError> {
+        let options = self.options;
+        let helpers = options.allow(ProbeFamily::Helpers).and_then(|()| {
+            let (probes, functions) = self.probes()?;
+            Ok(probes
+                .attach_children(Some(&*functions).filter(|_| call_source == CallSource::Fentry))?)
+        });
+        self.features.record("helpers", helpers);
+        if options.follow_descendants {
+            let followed = self.probes().and_then(|(probes, _)| Ok(probes.follow_descendants()?));
+            followed.map_err(|Off(reason, remedy)| SetupError::Unavailable {
+                name: "following a command".to_owned(),
+                reason,
+                remedy,
+            })?;
+        }
+        let (Off(reason, remedy), nfs) =
+            match options.allow(ProbeFamily::Nfs).and_then(|()| self.probes().map(drop)) {
+                Ok(()) => (
+                    Off(
+                        "the kernel has not loaded sunrpc".to_owned(),
+                        "do nothing: it starts by itself with the first NFS mount",
+                    ),
+                    NfsProbes::Waiting(0),
+                ),
+                Err(off) => (off, NfsProbes::Off),
+            };
+        self.features.off("nfs", reason, remedy);
+        Ok(nfs)
     }
 
     fn load(

@@ -1,22 +1,30 @@
 //! The wire format. Nothing here imports the rest of the agent.
 
+mod alert;
 mod call;
+mod helper;
 mod mount;
+mod nfs;
 mod operation;
 mod process;
 mod text;
 mod time;
+mod workload;
 
 use std::sync::Arc;
 
+pub use alert::{Alert, AlertKind, Facts, TheftCause};
 pub use call::{Call, CallId, DurationBound, Syscall};
+pub use helper::Helper;
 pub use mount::{Mount, MountEvent};
+pub use nfs::{NfsTimeout, TimeoutStage};
 pub use operation::{Operation, OperationError, OperationKind, OperationState};
 pub use process::Process;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use text::{Text, push_octal, unescape};
 pub use time::Time;
+pub use workload::{Pod, Workload};
 
 /// The value of `v`. It changes only if a reader of earlier streams would break.
 pub const FORMAT_VERSION: u32 = 1;
@@ -55,11 +63,17 @@ pub struct Body {
     pub payload: Payload,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub process: Option<Arc<Process>>,
+    #[serde(flatten)]
+    pub workload: Workload,
 }
 
 impl Event {
     pub fn new(time: Time, payload: Payload) -> Self {
-        Self { time, level: Level::Info, body: Body { message: None, payload, process: None } }
+        Self {
+            time,
+            level: Level::Info,
+            body: Body { message: None, payload, process: None, workload: Workload::default() },
+        }
     }
 
     pub fn now(payload: Payload) -> Self {
@@ -114,6 +128,15 @@ pub enum Payload {
     /// One of the executor's operations changed state.
     #[serde(rename = "operation")]
     Operation { operation: Operation },
+    /// A mount helper ended. `process` is its parent.
+    #[serde(rename = "helper")]
+    Helper { helper: Helper },
+    #[serde(rename = "nfs.timeout")]
+    NfsTimeout { nfs: NfsTimeout },
+    #[serde(rename = "alert")]
+    Alert { alert: Box<Alert> },
+    #[serde(rename = "alert.cleared")]
+    AlertCleared { alert: Box<Alert> },
     /// Events were dropped.
     #[serde(rename = "lost")]
     Lost { lost: Lost },
@@ -132,6 +155,10 @@ impl Payload {
         "mount.present",
         "synced",
         "operation",
+        "helper",
+        "nfs.timeout",
+        "alert",
+        "alert.cleared",
         "lost",
         "resync",
     ];
@@ -146,6 +173,10 @@ impl Payload {
             Self::MountPresent(_) => "mount.present",
             Self::Synced { .. } => "synced",
             Self::Operation { .. } => "operation",
+            Self::Helper { .. } => "helper",
+            Self::NfsTimeout { .. } => "nfs.timeout",
+            Self::Alert { .. } => "alert",
+            Self::AlertCleared { .. } => "alert.cleared",
             Self::Lost { .. } => "lost",
             Self::Resync { .. } => "resync",
         }

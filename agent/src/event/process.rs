@@ -15,6 +15,9 @@ pub struct Process {
     pub comm: Option<Text>,
     pub uid: Option<u32>,
     pub cgroup: Option<Text>,
+    /// Whether it descends from a command that is being followed.
+    #[serde(skip)]
+    pub followed: bool,
 }
 
 impl fmt::Display for Process {

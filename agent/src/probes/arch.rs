@@ -1,6 +1,8 @@
 //! What differs between architectures: syscall numbers and the registers that carry arguments.
 
-use mountscope_abi::{Settings, Syscall};
+use mountscope_abi::{Settings, Syscall, WatchedSyscalls};
+
+const NONE: u32 = u32::MAX;
 
 pub struct Architecture {
     /// Of the functions that implement syscalls: native, then 32-bit if those are apart.
@@ -10,6 +12,8 @@ pub struct Architecture {
     /// Offsets in `pt_regs`.
     number_register: u32,
     argument_registers: [[u32; 5]; 2],
+    first_argument_at_exit: [u32; 2],
+    watched: [WatchedSyscalls; 2],
     /// `TS_COMPAT` or `TIF_32BIT`.
     compat_bit: u32,
 }
@@ -39,6 +43,11 @@ const X86_64: Architecture = Architecture {
     number_register: 120,
     // di, si, dx, r10, r8; and bx, cx, dx, si, di.
     argument_registers: [[112, 104, 96, 56, 72], [40, 88, 96, 104, 112]],
+    first_argument_at_exit: [112, 40],
+    watched: [
+        WatchedSyscalls { wait4: 61, waitpid: NONE, waitid: 247, read: 0, pread: 17 },
+        WatchedSyscalls { wait4: 114, waitpid: 7, waitid: 284, read: 3, pread: 180 },
+    ],
     compat_bit: 0x2,
 };
 
@@ -50,6 +59,12 @@ const ARM64: Architecture = Architecture {
     ],
     number_register: 280,
     argument_registers: [[0, 8, 16, 24, 32]; 2],
+    // orig_x0
+    first_argument_at_exit: [272; 2],
+    watched: [
+        WatchedSyscalls { wait4: 260, waitpid: NONE, waitid: 95, read: 63, pread: 67 },
+        WatchedSyscalls { wait4: 114, waitpid: NONE, waitid: 280, read: 3, pread: 180 },
+    ],
     compat_bit: 1 << 22,
 };
 
@@ -65,6 +80,8 @@ impl Architecture {
     pub fn configure(&self, settings: &mut Settings) {
         settings.number_register = self.number_register;
         settings.argument_registers = self.argument_registers;
+        settings.first_argument_at_exit = self.first_argument_at_exit;
+        settings.watched = self.watched;
         settings.compat_bit = self.compat_bit;
         for (abi, old_numbers) in self.old_numbers.iter().enumerate() {
             for (number, syscall) in old_numbers.iter().chain(NEW_NUMBERS) {

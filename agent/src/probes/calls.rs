@@ -25,6 +25,8 @@ pub struct TracedCall {
     /// The id of the mount at whose root the walk to the target began.
     pub anchor: Option<u32>,
     pub reconfigured: Option<Reconfigured>,
+    /// How many mounts the caller's namespace has now.
+    pub mounts: u64,
 }
 
 /// What a successful call changed without attaching or detaching anything.
@@ -133,6 +135,7 @@ pub fn decode(
     };
     Some(TracedCall {
         reconfigured: reconfigured(&call, record),
+        mounts: record.mounts,
         process: tasks.process(&record.task),
         deferred: record.bits & call_bits::DEFERRED != 0,
         anchor: (record.anchor != 0).then_some(record.anchor),

@@ -39,8 +39,8 @@ impl Probes {
         functions: &Functions,
         sabotage: Option<&str>,
     ) -> Result<AttachedHooks, ProbeError> {
-        require(&self.settings, Family::Mounts)?;
-        require(&self.settings, Family::Hooks)?;
+        require(&self.settings.offsets, Family::Mounts)?;
+        require(&self.settings.offsets, Family::Hooks)?;
         for (_, function, parameters) in HOOKS {
             if functions.parameters(function) != Some(parameters) {
                 return Err(ProbeError::NoFunction { function, parameters });

@@ -2,36 +2,47 @@
 
 mod arch;
 mod calls;
+mod children;
 mod error;
 mod flags;
 mod functions;
 mod hooks;
+mod nfs;
 mod programs;
+mod readers;
 mod records;
 mod tasks;
 
 use std::{
     fs,
-    os::fd::{AsFd, BorrowedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Weak,
     time::{Duration, Instant},
 };
 
 use aya::{
     Ebpf, EbpfLoader,
     maps::{Array, HashMap, Map, MapData, MapError, RingBuf},
+    programs::raw_trace_point::RawTracePointLink,
 };
 use aya_log::EbpfLogger;
 use bytemuck::Zeroable;
 pub use calls::{CallInFlight, Reconfigured, TracedCall, named_phases};
+pub use children::{HelperExit, Wait};
 pub use error::ProbeError;
 pub use functions::Functions;
 pub use hooks::AttachedHooks;
-use mountscope_abi::{ABSENT, Counter, Family, Field, InFlight, Settings};
+use mountscope_abi::{ABSENT, Counter, Family, Field, InFlight, Offsets, Settings};
+pub use nfs::{NfsServer, Waiter};
 pub use records::{MountState, Record, Returned};
 
 use self::{arch::Architecture, functions::Attachment, tasks::Tasks};
-use crate::sys::{btf::Btf, clock::Now, ring::Position};
+use crate::sys::{bpf::Plain, btf::Btf, clock::Now, ring::Position};
 
+const BTF_DIRECTORY: &str = "/sys/kernel/btf";
+/// Four times the largest map that is walked.
+const MOST_ENTRIES: usize = 32_768;
+const FOLLOWED_PROCESSES: u32 = 65_536;
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 /// Beyond these, the rename of a directory above a mount is found only by healing.
 const WATCHED_DENTRIES: u32 = 65_536;
@@ -46,12 +57,14 @@ pub struct ProbeOptions {
     pub ring_bytes: u32,
     /// Whether the `hooks` source may be used.
     pub for_hooks: bool,
+    pub follow_descendants: bool,
 }
 
 #[derive(Clone, Copy, Default, Eq, PartialEq)]
 pub struct Losses {
     pub calls: u64,
     pub changes: u64,
+    pub others: u64,
 }
 
 pub struct Probes {
@@ -62,7 +75,6 @@ pub struct Probes {
     read: Position,
     logger: EbpfLogger<&'static dyn log::Log>,
     counters: Array<MapData, u64>,
-    in_flight: HashMap<MapData, u32, [u8; size_of::<InFlight>()]>,
     tasks: Tasks,
     reported: Losses,
     ring_bytes: usize,
@@ -70,7 +82,11 @@ pub struct Probes {
     /// Records that were taken from the ring but not dealt with.
     held_back: Vec<Record>,
     on_calls: Vec<Attachment>,
-    on_phases: Vec<Attachment>,
+    others: Vec<Attachment>,
+    counting_readers: Weak<RawTracePointLink>,
+    /// Held open, so that looking for a module walks no path.
+    btf_directory: OwnedFd,
+    nfs_attached: usize,
     /// How often the kernel skipped a call's probe, and when that was asked.
     skipped: (u64, Instant),
 }
@@ -81,12 +97,16 @@ impl Probes {
         let data = fs::read(KERNEL_BTF).map_err(ProbeError::NoBtf)?;
         let btf = Btf::parse(&data, None)?;
         let settings = settings(options, &btf)?;
-        require(&settings, Family::Calls)?;
+        require(&settings.offsets, Family::Calls)?;
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
             .map_max_entries("EVENTS", options.ring_bytes)
             .map_max_entries("WATCHED", if options.for_hooks { WATCHED_DENTRIES } else { 1 })
+            .map_max_entries(
+                "FOLLOWED",
+                if options.follow_descendants { FOLLOWED_PROCESSES } else { 1 },
+            )
             .load(OBJECT)
             .map_err(|error| ProbeError::Object(error.into()))?;
         let ring: RingBuf<MapData> = take_map(&mut ebpf, "EVENTS")?;
@@ -95,14 +115,16 @@ impl Probes {
             read: Position::of_consumer(ring.as_fd()).map_err(ProbeError::Ring)?,
             logger: EbpfLogger::init(&mut ebpf).map_err(|_| ProbeError::NotInObject("log"))?,
             counters: take_map(&mut ebpf, "COUNTERS")?,
-            in_flight: take_map(&mut ebpf, "IN_FLIGHT")?,
             tasks: Tasks::new(take_map(&mut ebpf, "CGROUP_PATHS")?),
             reported: Losses::default(),
             ring_bytes: options.ring_bytes as usize,
             replies: take_map(&mut ebpf, "REPLIES")?,
             held_back: Vec::new(),
             on_calls: Vec::new(),
-            on_phases: Vec::new(),
+            others: Vec::new(),
+            counting_readers: Weak::new(),
+            btf_directory: fs::File::open(BTF_DIRECTORY).map_err(ProbeError::NoBtf)?.into(),
+            nfs_attached: 0,
             skipped: (0, Instant::now()),
             ring,
             settings,
@@ -166,37 +188,49 @@ impl Probes {
             .counters
             .get(&(Counter::LostCalls as u32), 0)
             .map_or(self.reported.calls, |lost| lost + self.skipped.0);
-        let total = Losses { calls, changes: self.lost_changes() };
+        let others =
+            self.counters.get(&(Counter::LostOthers as u32), 0).unwrap_or(self.reported.others);
+        let total = Losses { calls, changes: self.lost_changes(), others };
         let before = std::mem::replace(&mut self.reported, total);
         Losses {
             calls: total.calls.saturating_sub(before.calls),
             changes: total.changes - before.changes,
+            others: total.others - before.others,
         }
     }
 
     pub fn calls_in_flight(&mut self) -> Vec<CallInFlight> {
-        // The walk starts over whenever the key that it stands on is removed.
-        let mut seen = foldhash::HashSet::default();
-        let entries = self
-            .in_flight
-            .iter()
-            .take(16_384)
-            .filter_map(Result::ok)
-            .filter(|(thread, _)| seen.insert(*thread));
+        let entries = self.entries::<u32, InFlight>("IN_FLIGHT").into_iter();
         entries
-            .filter_map(|(thread, bytes)| {
-                calls::decode_in_flight(
-                    thread,
-                    &bytemuck::pod_read_unaligned(&bytes),
-                    &mut self.tasks,
-                )
-            })
+            .filter_map(|(thread, call)| calls::decode_in_flight(thread, &call, &mut self.tasks))
             .collect()
     }
 
+    /// What a hash map holds, while the probes go on changing it.
+    fn entries<K: bytemuck::Pod, V: bytemuck::Pod>(&self, name: &str) -> Vec<(K, V)> {
+        let Some(map) = self.hash_map::<K, V>(name) else { return Vec::new() };
+        // The walk starts over whenever the key that it stands on is removed.
+        let mut seen = foldhash::HashSet::default();
+        let entries = map
+            .iter()
+            .take(MOST_ENTRIES)
+            .filter_map(Result::ok)
+            .map(|(Plain(key), Plain(value))| (key, value));
+        entries.filter(|(key, _)| seen.insert(bytemuck::bytes_of(key).to_vec())).collect()
+    }
+
+    fn hash_map<K: bytemuck::Pod, V: bytemuck::Pod>(
+        &self,
+        name: &str,
+    ) -> Option<HashMap<&MapData, Plain<K>, Plain<V>>> {
+        self.ebpf.map(name)?.try_into().ok()
+    }
+
     pub fn is_in_flight(&self, call: crate::event::CallId) -> bool {
-        let started = |bytes: [u8; _]| bytemuck::pod_read_unaligned::<InFlight>(&bytes).started;
-        self.in_flight.get(&call.thread, 0).is_ok_and(|bytes| started(bytes) == call.started)
+        let found = self
+            .hash_map::<u32, InFlight>("IN_FLIGHT")
+            .and_then(|calls| calls.get(&Plain(call.thread), 0).ok());
+        found.is_some_and(|Plain(found)| found.started == call.started)
     }
 }
 
@@ -205,20 +239,23 @@ fn settings(options: ProbeOptions, btf: &Btf<'_>) -> Result<Settings, ProbeError
         home_ns: options.home_ns,
         home_only: options.home_only.into(),
         watch_dentries: options.for_hooks.into(),
+        follow: options.follow_descendants.into(),
+        offsets: resolve(btf),
         pid_ns: options.pid_ns,
         ..Settings::zeroed()
     };
     Architecture::current().ok_or(ProbeError::Architecture)?.configure(&mut settings);
-    for (field, _, query) in Field::ALL {
-        settings.offsets[*field as usize] = btf.query(query).unwrap_or(ABSENT);
-    }
     Ok(settings)
 }
 
-fn require(settings: &Settings, family: Family) -> Result<(), ProbeError> {
+fn resolve(btf: &Btf<'_>) -> Offsets {
+    std::array::from_fn(|index| btf.query(Field::ALL[index].2).unwrap_or(ABSENT))
+}
+
+fn require(offsets: &Offsets, family: Family) -> Result<(), ProbeError> {
     let missing = Field::ALL
         .iter()
-        .find(|(field, of, _)| *of == family && settings.offsets[*field as usize] == ABSENT);
+        .find(|(field, of, _)| *of == family && offsets[*field as usize] == ABSENT);
     missing.map_or(Ok(()), |(_, _, query)| Err(ProbeError::Missing(query)))
 }
 

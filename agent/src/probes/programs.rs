@@ -73,7 +73,7 @@ impl Probes {
         for (function, programs) in PHASES {
             for program in programs {
                 let attachment = self.attach_to_function(program, function, functions)?;
-                self.on_phases.push(attachment);
+                self.others.push(attachment);
             }
         }
         Ok(())
@@ -81,8 +81,8 @@ impl Probes {
 
     /// Whether the probes can find and describe the mount that a fanotify event names.
     pub fn can_describe_by_id(&self) -> Result<(), ProbeError> {
-        require(&self.settings, Family::Mounts)?;
-        require(&self.settings, Family::Sightings)
+        require(&self.settings.offsets, Family::Mounts)?;
+        require(&self.settings.offsets, Family::Sightings)
     }
 
     pub fn attach_sightings(&mut self) -> Result<(), ProbeError> {
@@ -94,7 +94,11 @@ impl Probes {
         self.run("finish_if_computing", &[thread.into()])
     }
 
-    fn attach_raw(&mut self, name: &'static str, tracepoint: &str) -> Result<(), ProbeError> {
+    pub(super) fn attach_raw(
+        &mut self,
+        name: &'static str,
+        tracepoint: &str,
+    ) -> Result<(), ProbeError> {
         self.raw_program(name)?.attach(tracepoint).map(drop).map_err(failed_on(tracepoint))
     }
 
@@ -106,7 +110,10 @@ impl Probes {
     }
 
     /// Loads the program if this is its first use.
-    fn raw_program(&mut self, name: &'static str) -> Result<&mut RawTracePoint, ProbeError> {
+    pub(super) fn raw_program(
+        &mut self,
+        name: &'static str,
+    ) -> Result<&mut RawTracePoint, ProbeError> {
         let program: Option<&mut RawTracePoint> =
             self.ebpf.program_mut(name).and_then(|program| program.try_into().ok());
         let program = program.ok_or(ProbeError::NotInObject(name))?;

@@ -3,13 +3,21 @@
 use bytemuck::Pod;
 use mountscope_abi::{MountRecord, PHASES, RecordKind, ReturnRecord, mount_bits};
 
-use super::{TracedCall, calls, tasks::Processes};
-use crate::{event::CallId, sys::clock::Now, table::Cause};
+use super::{HelperExit, TracedCall, Wait, calls, children, nfs, tasks::Processes};
+use crate::{
+    event::{CallId, NfsTimeout},
+    sys::clock::Now,
+    table::Cause,
+};
 
 pub enum Record {
     Call(Box<TracedCall>),
     Return(Returned),
     Mount(Box<MountState>),
+    HelperExited(Box<HelperExit>),
+    HelperReaped(Wait),
+    HelperMissed(Wait),
+    NfsTimeout(NfsTimeout),
 }
 
 /// The end of a call whose teardown ran after its exit.
@@ -99,6 +107,16 @@ pub fn decode(bytes: &[u8], tasks: &mut impl Processes, now: Now) -> Option<Reco
                 phases: record.phases,
             })
         }
+        RecordKind::HelperExited => {
+            Record::HelperExited(children::decode_exit(&reader.take()?, tasks).into())
+        }
+        RecordKind::HelperReaped => {
+            Record::HelperReaped(children::decode_wait(&reader.take()?, tasks))
+        }
+        RecordKind::HelperMissed => {
+            Record::HelperMissed(children::decode_wait(&reader.take()?, tasks))
+        }
+        RecordKind::NfsTimeout => Record::NfsTimeout(nfs::decode_timeout(&reader.take()?)?),
         _ => {
             let fields: MountRecord = reader.take()?;
             let cause = Cause {
@@ -138,7 +156,7 @@ mod tests {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn any_bytes_decode_without_panic_and_short_ones_are_refused(kind in 1..12u32, second in 0..64u32, rest in vec(any::<u8>(), 0..600)) {
+        fn any_bytes_decode_without_panic_and_short_ones_are_refused(kind in 1..16u32, second in 0..64u32, rest in vec(any::<u8>(), 0..600)) {
             let bytes = [bytemuck::bytes_of(&[kind, second]), &rest].concat();
             if let Some(Record::Mount(state)) = decode(&bytes, &mut Anonymous, Now::read()) {
                 prop_assert!(state.names().is_none_or(|names| names.root.len() < rest.len()));

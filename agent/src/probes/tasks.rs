@@ -57,6 +57,7 @@ impl Processes for Tasks {
             comm: Some(Text::copy(until_nul(&task.comm))),
             uid: Some(task.uid),
             cgroup: self.cgroup(task.cgroup),
+            followed: task.followed != 0,
         });
         self.last = Some((*task, process.clone()));
         process

@@ -41,11 +41,28 @@ pub struct Filter {
     pub calls: CallFilter,
     /// `None` lets every type through. `lost` always gets through.
     pub types: Option<Vec<&'static str>>,
+    /// Of the events that have a process, only those of followed ones.
+    pub followed_only: bool,
 }
 
 impl Filter {
-    pub fn wants_type(&self, name: &str) -> bool {
-        name == "lost" || self.types.as_ref().is_none_or(|types| types.contains(&name))
+    pub fn new(calls: CallFilter) -> Self {
+        Self { calls, types: None, followed_only: false }
+    }
+
+    fn wants(&self, event: &Event, needs: CallFilter) -> bool {
+        let name = event.body.payload.name();
+        let is_followed = || {
+            event
+                .body
+                .process
+                .as_ref()
+                .map_or(!name.starts_with("mount."), |process| process.followed)
+        };
+        name == "lost"
+            || self.calls >= needs
+                && self.types.as_ref().is_none_or(|types| types.contains(&name))
+                && (!self.followed_only || is_followed())
     }
 }
 
@@ -98,7 +115,7 @@ impl Hub {
     /// `needs` is the narrowest filter of calls that lets this event through.
     pub fn publish(&mut self, event: &Event, needs: CallFilter) {
         let name = event.body.payload.name();
-        let wants = |sink: &Sink| sink.filter.calls >= needs && sink.filter.wants_type(name);
+        let wants = |sink: &Sink| sink.filter.wants(event, needs);
         if !self.sinks.iter().any(wants) {
             // The table's answers carry the number of its latest change, heard or not.
             self.seq += u64::from(name != "call");
@@ -181,7 +198,7 @@ mod tests {
     #[test]
     fn a_slow_reader_is_told_exactly_what_it_missed_and_others_miss_nothing() {
         let mut hub = Hub::new(Origin { node: "n".into(), instance: "i".into() });
-        let filter = Filter { calls: CallFilter::All, types: None };
+        let filter = Filter::new(CallFilter::All);
         let (slow, quick) =
             (hub.add_sink("slow", filter.clone(), 1000), hub.add_sink("quick", filter, 1 << 20));
         for _ in 0..100 {

@@ -81,6 +81,9 @@ pub struct Progress {
 pub trait Source: Send {
     fn kind(&self) -> TableSource;
 
+    /// Whether, at a call's record, the table is as it was at that call's exit.
+    fn is_in_step(&self) -> bool;
+
     /// Reads the whole table afresh.
     fn resync(&mut self, table: &mut Table, probes: Option<&mut Probes>)
     -> Result<(), SourceError>;

@@ -118,6 +118,10 @@ impl Source for Rescan {
         TableSource::Rescan
     }
 
+    fn is_in_step(&self) -> bool {
+        false
+    }
+
     fn resync(&mut self, table: &mut Table, _: Option<&mut Probes>) -> Result<(), SourceError> {
         self.changed.store(false, Ordering::Release);
         let began = Instant::now();

@@ -1,4 +1,4 @@
-//! What aya does not tell about a loaded program.
+//! The little about BPF that aya leaves to us.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -7,6 +7,14 @@ use nix::errno::Errno;
 const BPF_OBJ_GET_INFO_BY_FD: libc::c_int = 15;
 /// `struct bpf_prog_info`, in words, up to and with `recursion_misses`.
 const INFO_WORDS: usize = 27;
+
+/// Lets a shared record be a key or a value of one of aya's maps.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Plain<T>(pub T);
+
+// SAFETY: aya asks for what bytemuck guarantees: no padding, and no invalid bit patterns.
+unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
 
 #[repr(C)]
 struct InfoRequest {

@@ -6,6 +6,7 @@ pub mod bpf;
 pub mod btf;
 pub mod clock;
 pub mod fanotify;
+pub mod fusectl;
 pub mod mount_api;
 pub mod process;
 pub mod procfs;

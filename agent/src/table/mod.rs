@@ -65,6 +65,8 @@ pub struct Table {
     by_target: Index<Text, (bool, Uid)>,
     by_dev: Index<Dev, Uid>,
     by_data: Index<(Dev, Option<Text>), Uid>,
+    /// The mounts that depend on a server.
+    served: BTreeSet<Uid>,
     peers: Index<u32, Uid>,
     followers: Index<u32, Uid>,
     /// Each mount's parent id, target and uid.
@@ -167,6 +169,7 @@ impl Table {
         self.by_id.insert(mount.id, uid);
         self.by_target.insert(mount.target.clone(), (entry.covered, uid));
         self.by_dev.insert(mount.dev, uid);
+        self.served.extend(mount.is_served().then_some(uid));
         self.by_data.insert((mount.dev, mount.root.clone()), uid);
         if let Some(group) = mount.peer_group() {
             self.peers.insert(group, uid);
@@ -188,6 +191,7 @@ impl Table {
         self.by_id.remove(&mount.id, uid);
         self.by_target.remove(&mount.target, (entry.covered, uid));
         self.by_dev.remove(&mount.dev, uid);
+        self.served.remove(&uid);
         self.by_data.remove(&(mount.dev, mount.root.clone()), uid);
         if let Some(group) = mount.peer_group() {
             self.peers.remove(&group, uid);

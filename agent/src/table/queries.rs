@@ -64,6 +64,11 @@ impl Table {
         self.by_dev.get(&dev)
     }
 
+    /// The mounts that depend on a server or a process.
+    pub fn served(&self) -> impl Iterator<Item = &Mount> {
+        self.served.iter().filter_map(|uid| self.get(*uid))
+    }
+
     pub fn has_peers_in(&self, group: u32) -> bool {
         self.peers.count(&group) > 0
     }

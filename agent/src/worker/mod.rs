@@ -2,6 +2,7 @@
 //!
 //! `pool` and `process` are the daemon's side. `jobs` runs in the worker.
 
+pub mod findings;
 mod jobs;
 mod pool;
 mod process;

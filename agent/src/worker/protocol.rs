@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::Text;
+use super::findings::{Holder, MountElsewhere, Wanted};
+use crate::{event::Text, table::Dev};
 
 #[derive(Serialize, Deserialize)]
 pub enum Job {
@@ -27,6 +28,12 @@ pub enum Job {
     Remove(Text),
     /// Asks the filesystem mounted on this path something that only its server can answer.
     Probe(Text),
+    /// These two take the ids and targets of the mounts in question.
+    FindOpenFiles(Vec<(u32, Text)>),
+    FindMappedFiles(Vec<(u32, Text)>),
+    FindCopies(Wanted),
+    FindDevice(Text),
+    FindRpcWaiters,
 }
 
 #[derive(Clone, Debug, Eq, Hash, PartialEq, Serialize, Deserialize)]
@@ -96,6 +103,10 @@ pub enum Reply {
     },
     /// The target does not hold what the table said, so nothing was done.
     Raced,
+    Holders(Vec<Holder>),
+    Copies(Vec<MountElsewhere>),
+    Device(Option<Dev>),
+    Found(bool),
 }
 
 #[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize, thiserror::Error)]

@@ -12,6 +12,10 @@ pub enum Family {
     Sightings,
     /// Following the kernel's own changes to the tree of mounts.
     Hooks,
+    Children,
+    /// In the sunrpc module, which may load after the probes have.
+    Nfs,
+    Readers,
     /// None: the probes check for [`ABSENT`].
     Optional,
 }
@@ -39,6 +43,11 @@ fields! {
         TaskNsproxy = "task_struct.nsproxy",
         TaskPid = "task_struct.thread_pid",
         TaskLeader = "task_struct.group_leader",
+        TaskId = "task_struct.pid",
+        TaskGroupId = "task_struct.tgid",
+        TaskState = "task_struct.__state|task_struct.state",
+        TaskCredentials = "task_struct.real_cred",
+        CredentialsUid = "cred.uid",
         TaskComm = "task_struct.comm",
         TaskFiles = "task_struct.files",
         TaskFs = "task_struct.fs",
@@ -47,6 +56,9 @@ fields! {
         TaskCompatWord = "task_struct.thread_info.status|task_struct.thread_info.flags",
         NsproxyMountNs = "nsproxy.mnt_ns",
         MountNsInode = "mnt_namespace.ns.inum",
+        MountNsCount = "mnt_namespace.nr_mounts|mnt_namespace.mounts",
+        TaskSignals = "task_struct.signal",
+        SignalsLive = "signal_struct.live",
         PidLevel = "pid.level",
         PidNumbers = "pid.numbers",
         UpidSize = "sizeof upid",
@@ -104,11 +116,46 @@ fields! {
         NoticeId = "fsnotify_mnt.mnt_id",
     }
     Hooks {
-        MountNsCount = "mnt_namespace.nr_mounts|mnt_namespace.mounts",
         MountChildren = "mount.mnt_mounts.next",
         MountSibling = "mount.mnt_child.next",
         MountPeers = "mount.mnt_share.next",
         MountSlaves = "mount.mnt_slave_list.next",
+    }
+    Children {
+        TaskParent = "task_struct.real_parent",
+        TaskExitCode = "task_struct.exit_code",
+        TaskHandlers = "task_struct.sighand",
+        SignalsFlags = "signal_struct.flags",
+        SignalsExitCode = "signal_struct.group_exit_code",
+        HandlersActions = "sighand_struct.action",
+        ActionSize = "sizeof k_sigaction",
+        ActionHandler = "k_sigaction.sa.sa_handler",
+        ActionFlags = "k_sigaction.sa.sa_flags",
+        ExecPath = "linux_binprm.filename",
+    }
+    Nfs {
+        TaskFlags = "task_struct.flags",
+        NetInode = "net.ns.inum",
+        RpcClient = "rpc_task.tk_client",
+        RpcTransport = "rpc_task.tk_xprt",
+        RpcRequest = "rpc_task.tk_rqstp",
+        RpcProcedure = "rpc_task.tk_msg.rpc_proc",
+        RpcStarted = "rpc_task.tk_start",
+        RpcOwner = "rpc_task.tk_owner",
+        ClientProgram = "rpc_clnt.cl_prog",
+        ClientTransport = "rpc_clnt.cl_xprt",
+        TransportAddress = "rpc_xprt.addr",
+        TransportNet = "rpc_xprt.xprt_net",
+        RequestReceived = "rpc_rqst.rq_reply_bytes_recvd",
+        RequestNode = "rpc_rqst.rq_recv",
+        RequestId = "rpc_rqst.rq_xid",
+        RequestTask = "rpc_rqst.rq_task",
+        TransportRequests = "rpc_xprt.recv_queue.rb_node",
+        ProcedureName = "rpc_procinfo.p_name",
+    }
+    Readers {
+        FilePosition = "file.f_pos",
+        SuperMagic = "super_block.s_magic",
     }
     Optional {
         TaskCgroups = "task_struct.cgroups",

@@ -4,13 +4,19 @@
 
 #![no_std]
 
+mod children;
 mod fields;
+mod nfs;
 mod records;
 mod settings;
 
+pub use children::{HELPER_PATH_BYTES, HelperRecord, RunningHelper, WaitRecord};
 pub use fields::{ABSENT, Family, Field, Offsets};
+pub use nfs::{
+    LATENCY_BUCKETS, Latency, LatencyKey, Rpc, Server, ServerState, Stage, TimeoutRecord,
+};
 pub use records::{
     CGROUP_PATH_BYTES, CallRecord, CgroupPath, Counter, InFlight, MASTERS, MountRecord, PHASES,
-    Phase, RECORD_BYTES, RecordKind, ReturnRecord, Task, call_bits, mount_bits,
+    Phase, RECORD_BYTES, Reader, RecordKind, ReturnRecord, Task, call_bits, mount_bits,
 };
-pub use settings::{SYSCALL_NUMBERS, Settings, Syscall};
+pub use settings::{SYSCALL_NUMBERS, Settings, Syscall, WatchedSyscalls};

@@ -47,6 +47,14 @@ pub enum RecordKind {
     DentryChanged,
     /// A [`MountRecord`] with only the cause: the home namespace has a new root.
     Pivoted,
+    /// A [`HelperRecord`](crate::HelperRecord).
+    HelperExited,
+    /// A [`WaitRecord`](crate::WaitRecord).
+    HelperReaped,
+    /// A [`WaitRecord`](crate::WaitRecord).
+    HelperMissed,
+    /// A [`TimeoutRecord`](crate::TimeoutRecord).
+    NfsTimeout,
 }
 
 /// Indexes of the `COUNTERS` map.
@@ -55,6 +63,8 @@ pub enum RecordKind {
 pub enum Counter {
     LostCalls,
     LostChanges,
+    /// Of helpers and NFS timeouts.
+    LostOthers,
 }
 
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
@@ -69,6 +79,17 @@ pub struct Task {
     /// A key of the `CGROUP_PATHS` map, or zero.
     pub cgroup: u64,
     pub comm: [u8; 16],
+    /// Non-zero if it is in the `FOLLOWED` map.
+    pub followed: u64,
+}
+
+/// A process that reads a list of mounts in procfs, keyed by its global pid.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Reader {
+    pub task: Task,
+    /// How often it has read one from the start.
+    pub reads: u64,
 }
 
 /// A cgroup's path: its components from the leaf up, then an empty one.
@@ -132,6 +153,8 @@ pub struct CallRecord {
     pub anchor: u32,
     /// The device of the superblock that `fsconfig` worked on, or zero.
     pub dev: u32,
+    /// How many mounts the caller's namespace has after the call, or zero.
+    pub mounts: u64,
 }
 
 /// The caller is back from a deferred teardown.

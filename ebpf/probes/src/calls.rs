@@ -10,7 +10,7 @@ use crate::{
     arguments,
     kernel::{Address, UserAddress, add, current, current_tid, entry, fresh, now, setting},
     output::{Buffer, EVENTS, count},
-    task,
+    syscall, task,
 };
 
 #[map]
@@ -61,7 +61,7 @@ pub fn enter(registers: Address, number: u64) -> bool {
     if native | compat == 0 {
         return true;
     }
-    let is_compat = current().read::<u32>(Field::TaskCompatWord) & setting(|s| &s.compat_bit) != 0;
+    let is_compat = syscall::is_compat();
     let syscall = if is_compat { compat } else { native };
     syscall == 0 || track(registers, syscall.into(), is_compat)
 }
@@ -70,11 +70,7 @@ pub fn enter(registers: Address, number: u64) -> bool {
 fn track(registers: Address, syscall: u32, is_compat: bool) -> bool {
     let mut arguments = [0; 5];
     for (index, argument) in arguments.iter_mut().enumerate() {
-        *argument = if is_compat {
-            registers.plus(setting(|s| &s.argument_registers[1][index]).into()).load::<u32>().into()
-        } else {
-            registers.plus(setting(|s| &s.argument_registers[0][index]).into()).load()
-        };
+        *argument = syscall::argument(registers, index, is_compat);
     }
     let mount_ns: u32 = task::mount_ns().read(Field::MountNsInode);
     let unwanted = setting(|s| &s.home_only) != 0 && mount_ns != setting(|s| &s.home_ns);
@@ -131,6 +127,7 @@ pub fn exit(call: &mut InFlight, result: i64) {
         record.phases = call.phases;
         record.task = call.task;
         record.mount_ns = call.mount_ns;
+        record.mounts = task::mount_ns().read::<u32>(Field::MountNsCount).into();
         record.bits = if deferred { call_bits::DEFERRED } else { 0 };
         // Only now: the kernel has since faulted in every page that the strings are on.
         arguments::append(buffer, call, doomed);

@@ -9,18 +9,15 @@ use aya_ebpf::{
 use mountscope_abi::{Field, InFlight, Phase};
 
 use crate::{
-    calls,
-    kernel::{Address, argument, current, current_tid, now, setting},
-    sightings,
+    calls, children,
+    kernel::{Address, argument, current, current_tid, now},
+    sightings, syscall,
 };
 
 #[fentry]
 fn call_enter(ctx: FEntryContext) -> i32 {
     let registers = argument(&ctx, 0);
-    calls::enter(
-        registers,
-        registers.plus(setting(|s| &s.number_register).into()).load::<u32>().into(),
-    );
+    calls::enter(registers, syscall::number(registers).into());
     0
 }
 
@@ -40,6 +37,13 @@ fn call_exit_describing(ctx: FExitContext) -> i32 {
         sightings::describe_newest(call, result);
         calls::exit(call, result);
     }
+    0
+}
+
+/// On wait4, waitid and waitpid.
+#[fexit]
+fn wait_exit(ctx: FExitContext) -> i32 {
+    children::after_syscall(current_tid(), || (argument(&ctx, 0), argument(&ctx, 1).0));
     0
 }
 

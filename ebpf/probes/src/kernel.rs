@@ -6,12 +6,16 @@ use core::{
     mem::MaybeUninit,
 };
 
-use aya_ebpf::{EbpfContext, helpers::generated as helpers};
-use mountscope_abi::{ABSENT, Field, Settings};
+use aya_ebpf::{EbpfContext, helpers::generated as helpers, macros::map, maps::Array};
+use mountscope_abi::{ABSENT, Family, Field, Offsets, Settings};
 
 #[unsafe(no_mangle)]
 // SAFETY: `Settings` is plain data, for which zeroes are valid.
 static SETTINGS: Settings = unsafe { core::mem::zeroed() };
+
+/// The settings are frozen at load, and a module may come later.
+#[map]
+static LATE_OFFSETS: Array<Offsets> = Array::with_max_entries(1, 0);
 
 /// Reads a setting. The loader overwrites them, so the compiler must not fold the zeroes in.
 #[inline(always)]
@@ -28,6 +32,9 @@ pub fn fresh<T: Copy>(place: &T) -> T {
 
 #[inline(always)]
 pub fn offset(field: Field) -> u64 {
+    if Field::ALL[field as usize].1 == Family::Nfs {
+        return LATE_OFFSETS.get(0).map_or(0, |offsets| offsets[field as usize].into());
+    }
     setting(|settings| &settings.offsets[field as usize]).into()
 }
 
@@ -165,6 +172,12 @@ pub fn current() -> Address {
 #[inline(always)]
 pub fn current_tid() -> u32 {
     aya_ebpf::helpers::bpf_get_current_pid_tgid() as u32
+}
+
+/// The current process's id in the initial pid namespace.
+#[inline(always)]
+pub fn current_pid() -> u32 {
+    (aya_ebpf::helpers::bpf_get_current_pid_tgid() >> 32) as u32
 }
 
 #[inline(always)]

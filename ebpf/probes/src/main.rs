@@ -7,14 +7,19 @@
 
 mod arguments;
 mod calls;
+mod children;
 mod fentry;
 mod hooks;
 mod kernel;
 mod mounts;
+mod nfs;
 mod output;
+mod readers;
 mod sightings;
+mod syscall;
 mod task;
 mod tracepoints;
+mod tree;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

@@ -14,7 +14,7 @@ use crate::kernel::{Address, add, entry, fresh};
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(4096, 0);
 
 #[map]
-static COUNTERS: Array<u64> = Array::with_max_entries(2, 0);
+static COUNTERS: Array<u64> = Array::with_max_entries(3, 0);
 
 /// A second buffer serves a program that preempts or interrupts the user of the first.
 #[map]
@@ -27,6 +27,18 @@ pub const NAME_BYTES: usize = 256;
 pub fn count(counter: Counter) {
     if let Some(value) = entry(COUNTERS.get_ptr_mut(counter as u32)) {
         add(value, 1);
+    }
+}
+
+/// Sends a record of fixed size that is neither a call nor a change, or counts its loss.
+#[inline(always)]
+pub fn send_other<T>(fill: impl FnOnce(&mut T)) {
+    let sent = Buffer::with(|buffer| {
+        fill(buffer.start());
+        buffer.send(&EVENTS)
+    });
+    if !sent {
+        count(Counter::LostOthers);
     }
 }
 

@@ -1,11 +1,12 @@
 //! Who is running: pids as the agent sees them, namespaces, descriptors and the cgroup.
 
-use aya_ebpf::{helpers::bpf_get_current_uid_gid, macros::map, maps::LruHashMap};
+use aya_ebpf::{macros::map, maps::LruHashMap};
 use mountscope_abi::{CGROUP_PATH_BYTES, CgroupPath, Field, Task};
 
 use crate::{
-    kernel::{Address, current, current_tid, has, offset, setting},
+    kernel::{Address, current, has, offset, setting},
     output::{Buffer, NAME_BYTES},
+    tree,
 };
 
 /// Written once for each cgroup: a short-lived caller is gone before /proc could be asked.
@@ -26,6 +27,12 @@ pub fn is_home(mount_ns: Address) -> bool {
     !mount_ns.is_null() && mount_ns.read::<u32>(Field::MountNsInode) == setting(|s| &s.home_ns)
 }
 
+/// Whether the exiting thread is the last of its process.
+#[inline(always)]
+pub fn is_last_thread() -> bool {
+    current().follow(Field::TaskSignals).read::<u32>(Field::SignalsLive) == 0
+}
+
 /// The `struct file` behind one of the caller's descriptors, or null.
 #[inline(never)]
 pub fn file(descriptor: u64) -> Address {
@@ -37,11 +44,16 @@ pub fn file(descriptor: u64) -> Address {
     Address(table.follow(Field::FdtableFiles).plus(u64::from(index) * 8).load())
 }
 
-#[inline(never)]
+#[inline(always)]
 pub fn describe_current(out: &mut Task) {
-    let task = current();
-    out.global_tid = current_tid();
-    out.uid = bpf_get_current_uid_gid() as u32;
+    describe(current(), out);
+}
+
+#[inline(never)]
+pub fn describe(task: Address, out: &mut Task) {
+    out.global_tid = task.read(Field::TaskId);
+    out.uid = task.follow(Field::TaskCredentials).read(Field::CredentialsUid);
+    out.followed = tree::is_followed(task).into();
     out.tid = number(task.follow(Field::TaskPid));
     out.pid = number(task.follow(Field::TaskLeader).follow(Field::TaskPid));
     task.member(Field::TaskComm).copy_string(&mut out.comm);

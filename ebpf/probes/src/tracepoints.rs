@@ -5,13 +5,15 @@ use aya_log_ebpf::{debug, warn};
 use mountscope_abi::{Field, InFlight};
 
 use crate::{
-    calls,
+    calls, children,
     kernel::{Address, current_tid, now},
     sightings,
 };
 
 /// User time is sampled by the tick, so it can be too high by the longest tick there is.
 const TICK_NS: u64 = 10_000_000;
+/// A stop signal takes effect only after the teardown.
+const TASK_STOPPED: u32 = 4;
 
 #[raw_tracepoint]
 fn sys_enter(ctx: RawTracePointContext) -> i32 {
@@ -24,19 +26,23 @@ fn sys_enter(ctx: RawTracePointContext) -> i32 {
 
 #[raw_tracepoint]
 fn sys_exit(ctx: RawTracePointContext) -> i32 {
-    if let Some(call) = calls::in_flight(current_tid()) {
+    let tid = current_tid();
+    if let Some(call) = calls::in_flight(tid) {
         calls::exit(call, ctx.arg(1));
     }
+    children::after_syscall(tid, || (Address(ctx.arg(0)), ctx.arg(1)));
     0
 }
 
 /// Stands in for [`sys_exit`] where fanotify needs its help. Kept apart, as it needs `bpf_loop`.
 #[raw_tracepoint]
 fn sys_exit_describing(ctx: RawTracePointContext) -> i32 {
-    if let Some(call) = calls::in_flight(current_tid()) {
+    let tid = current_tid();
+    if let Some(call) = calls::in_flight(tid) {
         sightings::describe_newest(call, ctx.arg(1));
         calls::exit(call, ctx.arg(1));
     }
+    children::after_syscall(tid, || (Address(ctx.arg(0)), ctx.arg(1)));
     0
 }
 
@@ -47,12 +53,13 @@ fn thread_exit(_: RawTracePointContext) -> i32 {
     0
 }
 
-/// Run by the agent, for a thread that may have gone on to compute without any syscall.
+/// Run by the agent, for a thread that may have gone on to compute, or been stopped, without any syscall.
 #[raw_tracepoint]
 fn finish_if_computing(ctx: RawTracePointContext) -> i32 {
     if let Some(call) = calls::in_flight(ctx.arg(0))
         && call.exited != 0
-        && user_time_since_exit(call) > 0
+        && (user_time_since_exit(call) > 0
+            || Address(call.thread).read::<u32>(Field::TaskState) & TASK_STOPPED != 0)
     {
         finish(call);
     }

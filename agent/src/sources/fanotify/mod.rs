@@ -220,6 +220,10 @@ impl Source for Fanotify {
         TableSource::Fanotify
     }
 
+    fn is_in_step(&self) -> bool {
+        self.ledger.is_some()
+    }
+
     fn resync(&mut self, table: &mut Table, _: Option<&mut Probes>) -> Result<(), SourceError> {
         self.watch.read().map_err(SourceError::Fanotify)?;
         self.ledger = self.ledger.take().map(|_| Ledger::default());

@@ -141,6 +141,10 @@ impl Source for Hooks {
         TableSource::Hooks
     }
 
+    fn is_in_step(&self) -> bool {
+        true
+    }
+
     fn resync(
         &mut self,
         table: &mut Table,
@@ -183,7 +187,7 @@ impl Source for Hooks {
                 }
             }
             RecordKind::Pivoted => applied = Err("pivot_root changed every path"),
-            RecordKind::Described | RecordKind::Call | RecordKind::Return => {}
+            _ => {}
         }
         self.progress.resync = self.progress.resync.or(applied.err());
     }

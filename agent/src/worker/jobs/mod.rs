@@ -2,6 +2,7 @@
 
 mod filesystem;
 mod helper;
+mod holders;
 mod mount;
 mod overlay;
 mod paths;
@@ -49,6 +50,11 @@ pub fn serve() -> io::Result<()> {
             }
             Job::Remove(target) => unmount::remove(&target),
             Job::Probe(target) => paths::probe(&target),
+            Job::FindOpenFiles(mounts) => Ok(holders::open_files(&mounts)),
+            Job::FindMappedFiles(mounts) => Ok(holders::mapped_files(&mounts)),
+            Job::FindCopies(wanted) => Ok(holders::copies(&wanted)),
+            Job::FindDevice(path) => holders::device(&path),
+            Job::FindRpcWaiters => Ok(holders::any_waits_for_rpc()),
         };
         channel.send(&Message::Finished(outcome));
     }

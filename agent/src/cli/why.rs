@@ -1,0 +1,119 @@
+//! `mountscope why`
+
+use std::fmt::Write;
+
+use anyhow::{Result, anyhow};
+
+use super::{
+    Client, client,
+    local::Needs,
+    output::{Json, columns, joined, or_dash},
+    values,
+};
+use crate::{
+    event::Text,
+    inspect::{Health, Why},
+    table::Dev,
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  mountscope why /mnt/data      umount says that the target is busy, or df hangs
+  mountscope why /dev/sdb1      A disk is unmounted, and still in use")]
+pub struct Arguments {
+    /// A path, a device, or a device's number such as 8:17
+    #[arg(value_name = "PATH|DEVICE", value_parser = values::text())]
+    path: Text,
+    /// Do not ask an NFS or FUSE server for a sign of life
+    #[arg(long)]
+    no_probe: bool,
+    #[command(flatten)]
+    json: Json,
+}
+
+pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
+    let path = match Dev::parse(&arguments.path.encode()) {
+        Some(dev) => format!("/dev/block/{dev}").into(),
+        None => values::absolute(&arguments.path).map_err(|error| anyhow!(error))?,
+    };
+    let route = format!("/v1/why?path={}&probe={}", client::encoded(&path), !arguments.no_probe);
+    let body = match client.get_if_ours(&route).await? {
+        Some(body) => body,
+        None => Client::local(Needs::Table).await?.get(&route).await?,
+    };
+    arguments.json.print(&body, render)
+}
+
+fn render(why: Why) -> String {
+    let mut text = String::new();
+    match &why.mount {
+        None => _ = writeln!(text, "{} is not mounted in this namespace.", why.path),
+        Some(mount) => {
+            if mount.target != why.path && !why.path.starts_with(b"/dev/") {
+                let _ = writeln!(text, "{} is not a mount point. It is in:\n", why.path);
+            }
+            let _ = writeln!(
+                text,
+                "Mount    {}: {} from {} ({})",
+                mount.target,
+                mount.fstype,
+                or_dash(mount.source.as_ref()),
+                joined(&mount.options, ",")
+            );
+            let origin = why
+                .mounted_by
+                .as_ref()
+                .map(|by| format!("by {} at {}", by.process, or_dash(by.time)));
+            let _ = writeln!(
+                text,
+                "Mounted  {}",
+                origin.as_deref().unwrap_or("before any daemon was watching")
+            );
+            let _ = writeln!(text, "Health   {}{}", why.health, advice(why.health));
+            if why.holders.is_empty() && why.complete {
+                text.push_str("\nNothing holds it.\n");
+            }
+        }
+    }
+    if !why.holders.is_empty() {
+        let rows = why.holders.iter().map(|holder| {
+            [
+                holder.kind.to_string(),
+                or_dash(holder.pid),
+                or_dash(holder.name.as_ref()),
+                holder.path.to_string(),
+            ]
+        });
+        let _ = write!(text, "\nHeld by\n{}", columns(["KIND", ">PID", "NAME", "PATH"], rows));
+    }
+    if !why.elsewhere.is_empty() {
+        let rows = why.elsewhere.iter().map(|copy| {
+            [
+                copy.mnt_ns.to_string(),
+                copy.pid.to_string(),
+                or_dash(copy.name.as_ref()),
+                copy.target.to_string(),
+            ]
+        });
+        let _ = write!(
+            text,
+            "\nMounted in other namespaces\n{}",
+            columns(["NAMESPACE", ">PID", "NAME", "TARGET"], rows)
+        );
+    }
+    if !why.complete {
+        text.push_str("\nThe search ran out of time or room, so there may be more.\n");
+    }
+    text
+}
+
+fn advice(health: Health) -> &'static str {
+    match health {
+        Health::Ok | Health::Unknown => "",
+        Health::Unresponsive => ": its server does not answer, so whatever touches it will hang",
+        Health::Disconnected => ": its server has exited, so unmount it and mount it again",
+        Health::Stale => {
+            ": its server no longer has this directory, so unmount it and mount it again"
+        }
+    }
+}

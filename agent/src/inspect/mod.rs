@@ -1,0 +1,254 @@
+//! `why`: a mount's health, its holders and its copies, looked up on demand by workers.
+
+mod health;
+mod watch;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use futures_util::future::{BoxFuture, FutureExt, Shared};
+pub use health::Health;
+use serde::{Deserialize, Serialize};
+use tokio::{sync::Semaphore, time::timeout};
+
+use self::health::Prober;
+use crate::{
+    engine::{Engine, Handle},
+    event::{self, CallId, Process, Text, Time},
+    table::{Dev, Entry, Table},
+    worker::{
+        Pool,
+        findings::{Holder, HolderKind, MountElsewhere, Wanted},
+        protocol::{Job, Reply},
+    },
+};
+
+/// With a moment for the device's lookup, this keeps an answer within two seconds.
+const SEARCH_PATIENCE: Duration = Duration::from_millis(1400);
+const DEVICE_PATIENCE: Duration = Duration::from_millis(400);
+const MOST_SEARCHES: usize = 6;
+const MOST_HOLDERS: usize = 1000;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Why {
+    pub path: Text,
+    /// The mount on the path, the one that contains it, or the first one of the device.
+    pub mount: Option<event::Mount>,
+    /// Null for a mount that is older than the daemon.
+    pub mounted_by: Option<MountedBy>,
+    pub health: Health,
+    pub holders: Vec<Holder>,
+    pub elsewhere: Vec<MountElsewhere>,
+    /// False if a search ran out of time or room, so that there may be more.
+    pub complete: bool,
+    #[serde(flatten)]
+    pub workload: event::Workload,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct MountedBy {
+    pub time: Option<Time>,
+    pub call_id: Option<CallId>,
+    #[serde(flatten)]
+    pub process: Process,
+}
+
+/// A path, and whether its server may be asked.
+type Question = (Text, bool);
+
+#[derive(Clone)]
+pub struct Inspector {
+    engine: Handle,
+    workers: Pool,
+    prober: Prober,
+    searches: Arc<Semaphore>,
+    /// Those who ask the same at the same time share one answer.
+    asked: Arc<Mutex<HashMap<Question, Shared<BoxFuture<'static, Option<Why>>>>>>,
+}
+
+/// What the table says about the question.
+struct Subject {
+    mounts: Vec<Entry>,
+    wanted: Wanted,
+    children: Vec<Holder>,
+    mounted_by: Option<MountedBy>,
+    has_alert: bool,
+}
+
+impl Inspector {
+    pub fn new(engine: Handle, workers: Pool) -> Self {
+        let prober = Prober::new(engine.clone(), workers.clone());
+        Self {
+            engine,
+            workers,
+            prober,
+            searches: Arc::new(Semaphore::new(MOST_SEARCHES)),
+            asked: Arc::default(),
+        }
+    }
+
+    /// `None` only after an internal error.
+    pub async fn why(&self, path: Text, may_probe: bool) -> Option<Why> {
+        let (question, inspector) = ((path.clone(), may_probe), self.clone());
+        let start = || {
+            // In a task of its own, so that it ends even if all who asked hang up.
+            let task = tokio::spawn(async move {
+                let answer = inspector.investigate(path.clone(), may_probe).await;
+                inspector
+                    .asked
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .remove(&(path, may_probe));
+                answer
+            });
+            task.map(Result::ok).boxed().shared()
+        };
+        let answer = self
+            .asked
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .entry(question)
+            .or_insert_with(start)
+            .clone();
+        answer.await
+    }
+
+    async fn investigate(&self, path: Text, may_probe: bool) -> Why {
+        let device = self.device(&path).await;
+        let subject =
+            self.engine.query_complete(|engine| Subject::find(engine, &path, device)).await;
+        let ids: Vec<(u32, Text)> = subject
+            .mounts
+            .iter()
+            .map(|entry| (entry.mount.id, entry.mount.target.clone()))
+            .collect();
+        let health = async {
+            match subject.mounts.first().map(|entry| &entry.mount) {
+                Some(mount) if !mount.is_served() => Health::Ok,
+                Some(_) if subject.has_alert && !may_probe => Health::Unresponsive,
+                Some(mount) if may_probe => self.prober.health(mount.dev).await,
+                _ => Health::Unknown,
+            }
+        };
+        let (health, open, mapped, copies) = tokio::join!(
+            health,
+            self.search(Job::FindOpenFiles(ids.clone())),
+            self.search(Job::FindMappedFiles(ids)),
+            self.search(Job::FindCopies(subject.wanted.clone()))
+        );
+
+        let mut why = Why {
+            path,
+            mount: subject.mounts.first().map(Entry::to_event),
+            mounted_by: subject.mounted_by,
+            health,
+            holders: subject.children,
+            elsewhere: Vec::new(),
+            complete: true,
+            workload: event::Workload::default(),
+        };
+        for reply in [open, mapped, copies] {
+            match reply {
+                Some(Reply::Holders(holders)) => why.holders.extend(holders),
+                Some(Reply::Copies(copies)) => why.elsewhere = copies,
+                _ => why.complete = false,
+            }
+        }
+        let engine = self.engine.lock();
+        let is_ours = |file: &Text| {
+            engine.table().containing(file).is_some_and(|found| {
+                subject.mounts.iter().any(|entry| entry.mount.uid == found.mount.uid)
+            })
+        };
+        why.holders.retain(|holder| {
+            !matches!(holder.kind, HolderKind::Loop | HolderKind::Swap) || is_ours(&holder.path)
+        });
+        why.complete &= why.holders.len().max(why.elsewhere.len()) < MOST_HOLDERS;
+        why.holders.truncate(MOST_HOLDERS);
+        why
+    }
+
+    /// `/dev/block/8:1` names a device even where udev has made no such link.
+    async fn device(&self, path: &Text) -> Option<Dev> {
+        if let Some(number) = path
+            .strip_prefix(b"/dev/block/")
+            .and_then(|number| Dev::parse(str::from_utf8(number).ok()?))
+        {
+            return Some(number);
+        }
+        let is_in_dev = path.starts_with(b"/dev/")
+            && self
+                .engine
+                .catch_up()
+                .table()
+                .containing(path)
+                .is_some_and(|entry| entry.mount.target != *path && !entry.mount.is_served());
+        match self
+            .workers
+            .run_for(&is_in_dev.then(|| Job::FindDevice(path.clone()))?, DEVICE_PATIENCE)
+            .await
+        {
+            Ok(Reply::Device(dev)) => dev,
+            _ => None,
+        }
+    }
+
+    async fn search(&self, job: Job) -> Option<Reply> {
+        let search = async {
+            let _slot = self.searches.acquire().await.ok()?;
+            self.workers.run(&job, None, std::future::pending()).await.ok()
+        };
+        timeout(SEARCH_PATIENCE, search).await.ok()?
+    }
+}
+
+impl Subject {
+    fn find(engine: &Engine, path: &Text, device: Option<Dev>) -> Self {
+        let table: &Table = engine.table();
+        let (mounts, wanted) = match (device, table.visible_at(path)) {
+            (Some(dev), _) => {
+                let wanted = Wanted::Device(dev, path.clone());
+                (table.select(|mount| wanted.matches(mount)), wanted)
+            }
+            (None, Some(entry)) => (
+                vec![entry.clone()],
+                Wanted::Data(
+                    entry.mount.dev,
+                    entry.mount.root.clone().unwrap_or_else(|| "/".into()),
+                ),
+            ),
+            (None, None) => (
+                table.containing(path).cloned().into_iter().collect(),
+                Wanted::Target(path.clone()),
+            ),
+        };
+        let children = table.entries_of(
+            mounts.iter().flat_map(|entry| table.children_of(entry.mount.id)).take(MOST_HOLDERS),
+        );
+        let first = mounts.first().map(|entry| &entry.mount);
+        Self {
+            children: children
+                .into_iter()
+                .map(|child| Holder {
+                    kind: HolderKind::ChildMount,
+                    pid: None,
+                    name: None,
+                    path: child.mount.target.clone(),
+                })
+                .collect(),
+            mounted_by: first.and_then(|mount| engine.origin_of(mount.uid)).map(|cause| {
+                MountedBy {
+                    time: cause.time,
+                    call_id: cause.call,
+                    process: cause.process.as_deref().cloned().unwrap_or_default(),
+                }
+            }),
+            has_alert: first.is_some_and(|mount| engine.is_unresponsive(mount)),
+            mounts,
+            wanted,
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! The kernel's count of waiting requests for each FUSE connection.
+
+use std::{io, os::fd::OwnedFd};
+
+use rustix::{
+    fs::{Mode, OFlags, openat},
+    mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen},
+};
+
+use crate::table::Dev;
+
+/// A mount of our own that is attached nowhere: the usual one in /sys may be missing.
+pub struct FuseControl(OwnedFd);
+
+impl FuseControl {
+    pub fn open() -> io::Result<Self> {
+        let context = fsopen("fusectl", FsOpenFlags::FSOPEN_CLOEXEC)?;
+        fsconfig_create(&context)?;
+        Ok(Self(fsmount(
+            &context,
+            FsMountFlags::FSMOUNT_CLOEXEC,
+            MountAttrFlags::MOUNT_ATTR_RDONLY,
+        )?))
+    }
+
+    pub fn waiting(&self, dev: Dev) -> Option<u32> {
+        let file = openat(
+            &self.0,
+            format!("{}/waiting", dev.major << 20 | dev.minor),
+            OFlags::RDONLY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )
+        .ok()?;
+        io::read_to_string(std::fs::File::from(file)).ok()?.trim().parse().ok()
+    }
+}

@@ -1,0 +1,192 @@
+//! Finds what holds a mount, from procfs and sysfs alone. No filesystem is asked anything.
+
+use std::{collections::BTreeSet, fs, os::unix::ffi::OsStringExt};
+
+use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
+
+use super::{Outcome, cannot};
+use crate::{
+    event::{Text, unescape},
+    table::{Dev, mountinfo, path},
+    worker::{
+        findings::{Holder, HolderKind, MountElsewhere, Wanted},
+        protocol::Reply,
+    },
+};
+
+const MOST_FOUND: usize = 1000;
+
+fn numbered(directory: &str) -> impl Iterator<Item = u32> + use<> {
+    fs::read_dir(directory)
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
+/// Every other process, with the directory of each of its threads.
+fn processes() -> impl Iterator<Item = (u32, Vec<String>)> {
+    let others = numbered(".").filter(|pid| *pid != std::process::id());
+    others.map(|pid| {
+        (pid, numbered(&format!("{pid}/task")).map(|tid| format!("{pid}/task/{tid}")).collect())
+    })
+}
+
+fn comm(pid: u32) -> Option<Text> {
+    fs::read(format!("{pid}/comm")).ok().map(|comm| Text::copy(comm.trim_ascii_end()))
+}
+
+/// The text of a link in procfs, if it leads into one of the mounts.
+///
+/// Text alone cannot tell a mount from what it covers, so the link is then followed. That holds
+/// the mount for a moment, but only if the process holds it anyway.
+fn leads_into(link: &str, mounts: &[(u32, Text)]) -> Option<Text> {
+    let text = fs::read_link(link).ok()?.into_os_string().into_vec();
+    mounts.iter().find(|(_, target)| {
+        path::is_at_or_under(text.strip_suffix(b" (deleted)").unwrap_or(&text), target)
+    })?;
+    let id =
+        statx(CWD, link, AtFlags::STATX_DONT_SYNC | AtFlags::NO_AUTOMOUNT, StatxFlags::empty())
+            .map(|status| status.stx_mnt_id);
+    id.map_or(true, |id| mounts.iter().any(|(wanted, _)| u64::from(*wanted) == id))
+        .then(|| text.into())
+}
+
+/// `links_of` gives a process's links of each kind. Equal ones are reported once.
+fn by_links(
+    mounts: &[(u32, Text)],
+    links_of: impl Fn(u32, &[String]) -> Vec<(HolderKind, String)>,
+) -> Vec<Holder> {
+    let holders_in = |(pid, threads): (u32, Vec<String>)| {
+        let held: BTreeSet<(HolderKind, Text)> = links_of(pid, &threads)
+            .into_iter()
+            .filter_map(|(kind, link)| Some((kind, leads_into(&link, mounts)?)))
+            .collect();
+        held.into_iter().map(move |(kind, path)| Holder {
+            kind,
+            pid: Some(pid),
+            name: comm(pid),
+            path,
+        })
+    };
+    processes().flat_map(holders_in).take(MOST_FOUND).collect()
+}
+
+pub fn open_files(mounts: &[(u32, Text)]) -> Reply {
+    let mut holders = by_links(mounts, |pid, threads| {
+        let directories = threads.iter().flat_map(|thread| {
+            [
+                (HolderKind::Cwd, format!("{thread}/cwd")),
+                (HolderKind::Root, format!("{thread}/root")),
+            ]
+        });
+        let files =
+            numbered(&format!("{pid}/fd")).map(|fd| (HolderKind::Fd, format!("{pid}/fd/{fd}")));
+        directories.chain([(HolderKind::Exe, format!("{pid}/exe"))]).chain(files).collect()
+    });
+    // These two are known by text alone. The daemon checks them against its table.
+    let is_inside =
+        |file: &Text| mounts.iter().any(|(_, target)| path::is_at_or_under(file, target));
+    for device in fs::read_dir("/sys/block").into_iter().flatten().flatten() {
+        let file = fs::read(device.path().join("loop/backing_file"))
+            .ok()
+            .map(|file| Text::copy(file.trim_ascii_end()))
+            .filter(is_inside);
+        let name = Text::from(format!("/dev/{}", device.file_name().display()));
+        holders.extend(file.map(|file| Holder {
+            kind: HolderKind::Loop,
+            pid: None,
+            name: Some(name),
+            path: file,
+        }));
+    }
+    let swaps = fs::read("swaps").unwrap_or_default();
+    let files = swaps
+        .split(|byte| *byte == b'\n')
+        .skip(1)
+        .filter_map(|line| line.split(u8::is_ascii_whitespace).next())
+        .map(|file| Text::copy(&unescape(file)));
+    holders.extend(files.filter(is_inside).map(|file| Holder {
+        kind: HolderKind::Swap,
+        pid: None,
+        name: None,
+        path: file,
+    }));
+    Reply::Holders(holders)
+}
+
+/// Apart from the rest, since a process that is stuck in a page fault can block this.
+pub fn mapped_files(mounts: &[(u32, Text)]) -> Reply {
+    Reply::Holders(by_links(mounts, |pid, _| {
+        let (maps, mut seen) =
+            (fs::read(format!("{pid}/maps")).unwrap_or_default(), BTreeSet::new());
+        let link = |line: &[u8]| {
+            let file = &line[line.iter().position(|byte| *byte == b'/')?..];
+            let (start, end) =
+                str::from_utf8(line.split(|byte| *byte == b' ').next()?).ok()?.split_once('-')?;
+            let is_candidate =
+                mounts.iter().any(|(_, target)| path::is_at_or_under(&unescape(file), target))
+                    && seen.insert(file.to_vec());
+            is_candidate.then(|| {
+                (
+                    HolderKind::Mmap,
+                    format!(
+                        "{pid}/map_files/{}-{}",
+                        start.trim_start_matches('0'),
+                        end.trim_start_matches('0')
+                    ),
+                )
+            })
+        };
+        maps.split(|byte| *byte == b'\n').filter_map(link).collect()
+    }))
+}
+
+/// The mounts in other namespaces that are wanted.
+pub fn copies(wanted: &Wanted) -> Reply {
+    let namespace = |directory: &str| {
+        fs::read_link(format!("{directory}/ns/mnt"))
+            .ok()?
+            .to_str()?
+            .split(['[', ']'])
+            .nth(1)?
+            .parse::<u32>()
+            .ok()
+    };
+    let mut seen = BTreeSet::from_iter(namespace("self"));
+    let mut copies = Vec::new();
+    for (pid, thread) in
+        processes().flat_map(|(pid, threads)| threads.into_iter().map(move |thread| (pid, thread)))
+    {
+        let Some(mnt_ns) = namespace(&thread).filter(|ns| seen.insert(*ns)) else { continue };
+        let lines = fs::read(format!("{thread}/mountinfo")).unwrap_or_default();
+        let mounts =
+            lines.split(|byte| *byte == b'\n').filter_map(|line| mountinfo::parse_line(line).ok());
+        copies.extend(mounts.filter(|mount| wanted.matches(mount)).map(|mount| MountElsewhere {
+            mnt_ns,
+            pid,
+            name: comm(pid),
+            target: mount.target,
+        }));
+    }
+    copies.truncate(MOST_FOUND);
+    Reply::Copies(copies)
+}
+
+/// The number of the block device at `path`.
+pub fn device(path: &Text) -> Outcome {
+    let status =
+        statx(CWD, &**path, AtFlags::STATX_DONT_SYNC | AtFlags::NO_AUTOMOUNT, StatxFlags::TYPE)
+            .map_err(cannot(format_args!("look at {path}")))?;
+    let is_block = FileType::from_raw_mode(status.stx_mode.into()) == FileType::BlockDevice;
+    Ok(Reply::Device(
+        is_block.then_some(Dev { major: status.stx_rdev_major, minor: status.stx_rdev_minor }),
+    ))
+}
+
+/// Whether any thread is asleep in an RPC.
+pub fn any_waits_for_rpc() -> Reply {
+    let waits = |thread: String| {
+        fs::read(format!("{thread}/wchan")).is_ok_and(|function| function.starts_with(b"rpc_wait"))
+    };
+    Reply::Found(processes().flat_map(|(_, threads)| threads).any(waits))
+}

@@ -1,0 +1,228 @@
+//! Follows each NFS RPC from its start to its end. The kernel's own timeouts take minutes.
+
+use aya_ebpf::{
+    macros::{map, raw_tracepoint},
+    maps::{HashMap, LruHashMap},
+    programs::RawTracePointContext,
+};
+use mountscope_abi::{
+    Field, LATENCY_BUCKETS, Latency, LatencyKey, RecordKind, Rpc, Server, ServerState, Stage, Task,
+    TimeoutRecord,
+};
+
+use crate::{
+    kernel::{Address, add, current, entry, now, offset},
+    output::{Buffer, send_other},
+    task,
+};
+
+/// An RPC that finds this full is not counted as pending, and its reply still counts.
+#[map]
+static RPCS: HashMap<u64, Rpc> = HashMap::with_max_entries(8192, 0);
+
+#[map]
+static SERVERS: LruHashMap<Server, ServerState> = LruHashMap::with_max_entries(1024, 0);
+
+#[map]
+static LATENCIES: LruHashMap<LatencyKey, Latency> = LruHashMap::with_max_entries(2048, 0);
+
+const TREE_DEPTH: usize = 24;
+const NFS_PROGRAM: u32 = 100_003;
+const AF_INET: u16 = 2;
+const PF_KTHREAD: u32 = 0x20_0000;
+const ETIMEDOUT: i32 = 110;
+const BPF_NOEXIST: u64 = 1;
+/// A soft mount's RPCs fail one after another. With no longer a pause, that is still one silence.
+const SAME_SILENCE_NS: u64 = 2_000_000_000;
+
+#[inline(always)]
+fn is_nfs(rpc: Address) -> bool {
+    rpc.follow(Field::RpcClient).read::<u32>(Field::ClientProgram) == NFS_PROGRAM
+}
+
+#[inline(never)]
+fn read_server(rpc: Address, server: &mut Server) {
+    let mut transport = rpc.follow(Field::RpcTransport);
+    if transport.is_null() {
+        transport = rpc.follow(Field::RpcClient).follow(Field::ClientTransport);
+    }
+    let socket = transport.member(Field::TransportAddress);
+    [server.family, server.port] = socket.load();
+    if server.family == AF_INET {
+        server.address[..4].copy_from_slice(&socket.plus(4).load::<[u8; 4]>());
+    } else {
+        server.address = socket.plus(8).load();
+    }
+    server.net_ns = transport.follow(Field::TransportNet).read(Field::NetInode);
+}
+
+#[inline(always)]
+fn read_key(rpc: Address) -> LatencyKey {
+    let mut key = LatencyKey { server: Server::default(), procedure: [0; _] };
+    read_server(rpc, &mut key.server);
+    rpc.follow(Field::RpcProcedure).follow(Field::ProcedureName).copy_string(&mut key.procedure);
+    key
+}
+
+#[inline(always)]
+fn state_of(server: &Server) -> Option<&'static mut ServerState> {
+    if SERVERS.get_ptr(server).is_none() {
+        let _ = SERVERS.insert(server, ServerState::default(), BPF_NOEXIST);
+    }
+    entry(SERVERS.get_ptr_mut(server))
+}
+
+/// Starts following an RPC that has been waiting since `started`, unless it is followed already.
+#[inline(never)]
+fn follow(rpc: Address, started: u64) {
+    let mut new = Rpc {
+        server: Server::default(),
+        started,
+        task: Task::default(),
+        owner: rpc.read::<u32>(Field::RpcOwner).into(),
+    };
+    read_server(rpc, &mut new.server);
+    if current().read::<u32>(Field::TaskFlags) & PF_KTHREAD == 0 {
+        task::describe_current(&mut new.task);
+    }
+    if RPCS.insert(rpc.0, &new, BPF_NOEXIST).is_ok()
+        && let Some(state) = state_of(&new.server)
+    {
+        let was_answering = state.last_reply >= state.silent_since;
+        if state.pending == 0 && (was_answering || started > state.last_end + SAME_SILENCE_NS) {
+            state.silent_since = started.max(state.last_reply + 1);
+        }
+        add(&mut state.pending, 1);
+    }
+}
+
+/// An RPC that is older than the probes shows itself only when something goes wrong with it.
+#[inline(always)]
+fn adopt(rpc: Address) {
+    if RPCS.get_ptr(rpc.0).is_none() {
+        follow(rpc, rpc.read(Field::RpcStarted));
+    }
+}
+
+#[raw_tracepoint]
+fn rpc_request(ctx: RawTracePointContext) -> i32 {
+    let rpc = Address(ctx.arg(0));
+    if is_nfs(rpc) {
+        follow(rpc, now());
+    }
+    0
+}
+
+#[raw_tracepoint]
+fn rpc_task_end(ctx: RawTracePointContext) -> i32 {
+    let rpc = Address(ctx.arg(0));
+    if is_nfs(rpc) {
+        end(rpc);
+    }
+    0
+}
+
+#[inline(always)]
+fn end(rpc: Address) {
+    let (ended, request, key) = (now(), rpc.follow(Field::RpcRequest), read_key(rpc));
+    let was_answered = !request.is_null() && request.read::<u32>(Field::RequestReceived) != 0;
+    let note_end = |state: &mut ServerState| {
+        state.last_end = ended;
+        if was_answered {
+            (state.last_reply, state.silent_since) = (ended, ended);
+        }
+    };
+    // The port is not always known at the start, so an RPC can end on another key than it began.
+    if let Some(followed) = entry(RPCS.get_ptr_mut(rpc.0)) {
+        if let Some(state) =
+            entry(SERVERS.get_ptr_mut(followed.server)).filter(|state| state.pending > 0)
+        {
+            note_end(state);
+            add(&mut state.pending, -1);
+        }
+        if was_answered {
+            record_latency(&key, ended - followed.started);
+        }
+        let _ = RPCS.remove(rpc.0);
+    }
+    if was_answered && let Some(state) = state_of(&key.server) {
+        note_end(state);
+    }
+}
+
+#[inline(never)]
+fn record_latency(key: &LatencyKey, nanoseconds: u64) {
+    if LATENCIES.get_ptr(key).is_none() {
+        Buffer::with(|buffer| {
+            LATENCIES.insert(key, &*buffer.start::<Latency>(), BPF_NOEXIST).is_ok()
+        });
+    }
+    if let Some(latency) = entry(LATENCIES.get_ptr_mut(key)) {
+        add(&mut latency.total_ns, nanoseconds as i64);
+        let microseconds = nanoseconds / 1000;
+        for (index, bucket) in latency.buckets.iter_mut().enumerate() {
+            if microseconds >> index == 0 || index == LATENCY_BUCKETS - 1 {
+                return add(bucket, 1);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn report_timeout(rpc: Address, stage: Stage) {
+    if is_nfs(rpc) {
+        adopt(rpc);
+        let key = read_key(rpc);
+        send_other(|record| {
+            *record =
+                TimeoutRecord { kind: RecordKind::NfsTimeout as u32, stage: stage as u32, key }
+        });
+    }
+}
+
+/// This one names only the transport and the request's id, by which the transport keeps a tree.
+#[raw_tracepoint]
+fn xprt_timer(ctx: RawTracePointContext) -> i32 {
+    let (mut node, wanted) =
+        (Address(ctx.arg(0)).follow(Field::TransportRequests), ctx.arg::<u32>(1));
+    for _ in 0..TREE_DEPTH {
+        let found: u32 = node.container(Field::RequestNode).read(Field::RequestId);
+        if node.is_null() || found == wanted {
+            break;
+        }
+        node = Address(
+            node.plus(if wanted < found {
+                offset(Field::NodeLeft)
+            } else {
+                offset(Field::NodeRight)
+            })
+            .load(),
+        );
+    }
+    report_timeout(node.container(Field::RequestNode).follow(Field::RequestTask), Stage::Minor);
+    0
+}
+
+#[raw_tracepoint]
+fn rpc_timeout_status(ctx: RawTracePointContext) -> i32 {
+    report_timeout(Address(ctx.arg(0)), Stage::Major);
+    0
+}
+
+#[raw_tracepoint]
+fn rpc_call_rpcerror(ctx: RawTracePointContext) -> i32 {
+    if ctx.arg::<i32>(2) == -ETIMEDOUT {
+        report_timeout(Address(ctx.arg(0)), Stage::GaveUp);
+    }
+    0
+}
+
+/// A refused connection is retried every few seconds, long before any timeout.
+#[raw_tracepoint]
+fn rpc_connect_status(ctx: RawTracePointContext) -> i32 {
+    let rpc = Address(ctx.arg(0));
+    if is_nfs(rpc) {
+        adopt(rpc);
+    }
+    0
+}

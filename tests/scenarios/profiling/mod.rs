@@ -1,0 +1,1 @@
+//! `trace`, `profile` and `top`.
