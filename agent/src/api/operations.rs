@@ -9,15 +9,36 @@ use axum::{
     http::StatusCode,
     response::Response,
 };
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
 
-use super::{ApiError, Services, bodies::Operations, json};
+use super::{ApiError, Services, json};
 use crate::{
-    event::{Process, Text},
+    event::{Operation, Process, Text},
     executor::{Denial, Failure, FailureKind, MountBody, Request, Timing, UnmountBody},
 };
 
 const MOST_BODY_BYTES: usize = 64 * 1024;
+
+/// An operation, and who asked for it first.
+#[derive(Serialize)]
+struct Attributed {
+    #[serde(flatten)]
+    operation: Operation,
+    process: Option<Arc<Process>>,
+}
+
+/// Read by clients as [`super::bodies::Operations`].
+#[derive(Serialize)]
+struct Operations {
+    operations: Vec<Attributed>,
+}
+
+impl Attributed {
+    fn new(operation: Operation, services: &Services) -> Self {
+        let process = operation.id.parse().ok().and_then(|id| services.executor.requester(id));
+        Self { operation, process }
+    }
+}
 
 impl From<Denial> for ApiError {
     fn from(Denial { failure, operation, retry_after }: Denial) -> Self {
@@ -56,7 +77,10 @@ pub async fn unmount(
 }
 
 pub async fn unfinished(State(services): State<Services>) -> Response {
-    json(&Operations { operations: services.executor.unfinished() })
+    let unfinished = services.executor.unfinished().into_iter();
+    json(&Operations {
+        operations: unfinished.map(|operation| Attributed::new(operation, &services)).collect(),
+    })
 }
 
 pub async fn by_id(
@@ -64,6 +88,7 @@ pub async fn by_id(
     Path(id): Path<String>,
 ) -> Result<Response, ApiError> {
     let operation = id.parse().ok().and_then(|id| services.executor.operation(id));
+    let operation = operation.map(|operation| Attributed::new(operation, &services));
     Ok(json(&operation.ok_or_else(|| {
         ApiError::new(
             StatusCode::NOT_FOUND,
@@ -81,12 +106,9 @@ async fn perform(
     let (request, timing) = checked.map_err(Denial::from)?;
     let comm =
         peer.pid.and_then(|pid| services.procfs.line(&format!("{pid}/comm")).ok()).map(Text::from);
-    Ok(json(
-        &services
-            .executor
-            .perform(request, timing, Arc::new(Process { comm, ..peer.clone() }))
-            .await?,
-    ))
+    let requester = Arc::new(Process { comm, ..peer.clone() });
+    let operation = services.executor.perform(request, timing, requester).await?;
+    Ok(json(&Attributed::new(operation, services)))
 }
 
 async fn parse<T: DeserializeOwned>(body: Body) -> Result<T, ApiError> {
@@ -106,12 +128,12 @@ async fn parse<T: DeserializeOwned>(body: Body) -> Result<T, ApiError> {
         return Err(ApiError::malformed("the body is not a JSON object"));
     }
     serde_json::from_slice(text).map_err(|error| {
-        // serde quotes a string of the wrong type, and that may be a secret.
+        // serde quotes a value of the wrong type, and that may be a secret.
         let message = error.to_string();
         let unquoted = message
-            .split_once(" \"")
-            .zip(message.rsplit_once('"'))
-            .map(|((before, _), (_, after))| format!("{before}{after}"));
+            .rsplit_once(", expected ")
+            .filter(|_| message.starts_with("invalid "))
+            .map(|(_, expected)| format!("expected {expected}"));
         ApiError::malformed(format!("the body is not valid: {}", unquoted.unwrap_or(message)))
     })
 }

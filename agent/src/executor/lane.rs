@@ -3,7 +3,7 @@
 use super::{Action, Request};
 use crate::{
     event::Text,
-    table::{Dev, Table, path},
+    table::{Dev, Mount, Table, path},
     worker::protocol::Mountable,
 };
 
@@ -11,7 +11,7 @@ use crate::{
 pub enum Lane {
     /// A mounted filesystem that depends on a server or a process.
     Served(Dev),
-    /// The server, the device or the helper of a new mount.
+    /// An NFS server; or the server, the device or the helper of a new mount.
     Source(Text),
     /// Any other filesystem. One can be frozen, or on a dead disk.
     Local(Dev),
@@ -19,7 +19,25 @@ pub enum Lane {
 
 impl Lane {
     pub fn width(&self) -> usize {
-        if matches!(self, Self::Local(_)) { 8 } else { 4 }
+        if self.is_local() { 8 } else { 4 }
+    }
+
+    pub fn is_local(&self) -> bool {
+        matches!(self, Self::Local(_))
+    }
+
+    /// All of an NFS server's exports hang together, though each has a device of its own.
+    fn of_mount(mount: &Mount) -> Self {
+        match &mount.source {
+            Some(source) if mount.is_nfs() => Self::of_source("nfs", source),
+            _ if mount.is_served() => Self::Served(mount.dev),
+            _ => Self::Local(mount.dev),
+        }
+    }
+
+    fn of_source(fstype: &str, source: &[u8]) -> Self {
+        let family = if fstype == "nfs4" { "nfs" } else { fstype };
+        Self::Source([family.as_bytes(), b" ", server(source)].concat().into())
     }
 
     pub fn of(request: &Request, table: &Table) -> Self {
@@ -27,7 +45,7 @@ impl Lane {
             path::ancestors(path)
                 .filter_map(|step| table.visible_at(step))
                 .find(|entry| entry.mount.is_served())
-                .map(|entry| Self::Served(entry.mount.dev))
+                .map(|entry| Self::of_mount(&entry.mount))
         };
         let parent = path::parent(&request.target).unwrap_or(b"/");
         let own = match &request.action {
@@ -39,19 +57,13 @@ impl Lane {
                     .iter()
                     .flat_map(|option| option.split(|byte| b"=:".contains(byte)))
                     .find_map(on_the_way),
-                Mountable::Filesystem(what) => Some(Self::Source(
-                    [what.fstype.as_bytes(), b" ", server(&what.source)].concat().into(),
-                )),
+                Mountable::Filesystem(what) => Some(Self::of_source(&what.fstype, &what.source)),
             },
             // A lazy or forced unmount is the cure, and must not queue behind the sick.
             Action::Unmount(spec) if spec.how.lazy || spec.how.force => None,
-            Action::Unmount(_) => table.visible_at(&request.target).map(|entry| {
-                if entry.mount.is_served() {
-                    Self::Served(entry.mount.dev)
-                } else {
-                    Self::Local(entry.mount.dev)
-                }
-            }),
+            Action::Unmount(_) => {
+                table.visible_at(&request.target).map(|entry| Self::of_mount(&entry.mount))
+            }
         };
         let local = || {
             Self::Local(table.containing(parent).map(|entry| entry.mount.dev).unwrap_or_default())

@@ -4,12 +4,14 @@
 
 use std::collections::BTreeSet;
 
+use rustix::mount::MountAttrFlags as Attribute;
+
 use super::options::SWITCHES;
 use crate::{
     event::{Text, unescape},
     secrets,
-    table::{Mount, Table, split_option, split_options},
-    worker::protocol::{Filesystem, MountSpec, Mountable},
+    table::{Mount, Table, path, split_option, split_options},
+    worker::protocol::{Filesystem, MountSpec, Mountable, Propagation},
 };
 
 /// A bind's source must be free of symlinks.
@@ -28,13 +30,93 @@ pub fn satisfies(mount: &Mount, spec: &MountSpec, table: &Table) -> bool {
             || inherited.is_some_and(|source| source.mount.has_option(name.as_bytes()));
         present == wanted || present && is_implied
     });
+    let has_right_atime = !spec.sets_atime
+        || [
+            (Attribute::MOUNT_ATTR_NOATIME, "noatime"),
+            (Attribute::MOUNT_ATTR_RELATIME, "relatime"),
+        ]
+        .iter()
+        .all(|(kind, name)| (atime(spec) == kind.bits()) == mount.has_option(name.as_bytes()));
     has_right_flags
+        && has_right_atime
         && match &spec.what {
-            Mountable::Bind { source, .. } => table
-                .data_at(source)
-                .is_some_and(|(dev, root)| dev == mount.dev && Some(root) == mount.root),
+            Mountable::Bind { source, recursive } => {
+                let is_read_only = spec.attributes & Attribute::MOUNT_ATTR_RDONLY.bits() != 0;
+                is_bind_of(mount, source, table)
+                    && !(*recursive && is_read_only && has_writable_below(mount, table))
+            }
             Mountable::Filesystem(what) => is_of(mount, what),
         }
+}
+
+/// How a mount's propagation compares with a request's.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Spread {
+    Right,
+    /// As a worker leaves it that is killed between attaching a mount and narrowing it.
+    Unfinished,
+    Wrong,
+}
+
+pub fn spread(mount: &Mount, spec: &MountSpec, table: &Table) -> Spread {
+    let group = mount.peer_group();
+    let is_right = match spec.propagation {
+        // What these come to depends on the source and the parent.
+        None | Some(Propagation::Slave) => true,
+        Some(Propagation::Shared) => group.is_some(),
+        Some(Propagation::Private) => mount.propagation.is_empty(),
+        Some(Propagation::Unbindable) => *mount.propagation == *b"unbindable",
+    };
+    let is_peer_of_source = matches!(&spec.what, Mountable::Bind { source, .. }
+        if table.containing(source).is_some_and(|source| source.mount.uid != mount.uid && source.mount.peer_group() == group));
+    let is_as_attached =
+        if table.parent_of(mount).is_some_and(|parent| parent.peer_group().is_some()) {
+            group.is_some() && !is_peer_of_source && mount.followed_groups().next().is_none()
+        } else {
+            mount.propagation.is_empty()
+        };
+    if is_right {
+        Spread::Right
+    } else if is_as_attached && spec.propagation != Some(Propagation::Shared) {
+        Spread::Unfinished
+    } else {
+        Spread::Wrong
+    }
+}
+
+fn atime(spec: &MountSpec) -> u32 {
+    spec.attributes & Attribute::MOUNT_ATTR__ATIME.bits()
+}
+
+fn is_bind_of(mount: &Mount, source: &[u8], table: &Table) -> bool {
+    if !mount.is_nfs() {
+        return table
+            .data_at(source)
+            .is_some_and(|(dev, root)| dev == mount.dev && Some(root) == mount.root);
+    }
+    // NFS prints every root as `/`, and the directory as a part of the source.
+    let export = |mount: &Mount, rest: &[u8]| {
+        Some(path::join(
+            without_last_slash(&unescape(mount.source.as_ref()?)),
+            path::components(rest),
+        ))
+    };
+    table.containing(source).is_some_and(|origin| {
+        let wanted =
+            path::below(source, &origin.mount.target).and_then(|rest| export(&origin.mount, rest));
+        origin.mount.dev == mount.dev && wanted.is_some() && wanted == export(mount, b"")
+    })
+}
+
+fn has_writable_below(mount: &Mount, table: &Table) -> bool {
+    let mut pending: Vec<_> = table.children_of(mount.id).collect();
+    while let Some(child) = pending.pop().and_then(|uid| table.get(uid)) {
+        if !child.has_option(b"ro") {
+            return true;
+        }
+        pending.extend(table.children_of(child.id));
+    }
+    false
 }
 
 /// Whether two requests differ in a way that the table might not show.
@@ -51,6 +133,7 @@ pub fn differ(first: &MountSpec, second: &MountSpec) -> bool {
             .collect::<BTreeSet<_>>()
     };
     first.propagation != second.propagation
+        || atime(first) != atime(second)
         || match (&first.what, &second.what) {
             (
                 Mountable::Bind { recursive: first, .. },
@@ -100,7 +183,8 @@ fn agrees(option: &[u8], printed: &Text) -> bool {
         })
     };
     match key {
-        b"size" if !shown.is_empty() => same_number(&shown, rustix::param::page_size() as u64),
+        // The default, half of the memory, is not printed.
+        b"size" => same_number(&shown, rustix::param::page_size() as u64),
         b"mode" => same_number(or_default(b"1777"), 1),
         b"uid" | b"gid" => same_number(or_default(b"0"), 1),
         b"lowerdir" | b"upperdir" | b"workdir" => {

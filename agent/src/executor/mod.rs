@@ -2,6 +2,7 @@
 
 mod attempt;
 mod failure;
+mod guard;
 mod lane;
 mod matching;
 mod options;
@@ -12,7 +13,7 @@ mod schedule;
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
     time::{Duration, Instant},
 };
 
@@ -33,8 +34,8 @@ use self::{
 use crate::{
     engine::Handle,
     event::{self, OperationState, Process, Text},
-    table::{Table, Uid},
-    worker::{Pool, protocol::MountSpec},
+    table::{Dev, Table, Uid},
+    worker::{Pool, Predecessors, protocol::MountSpec},
 };
 
 /// Why a request got no success.
@@ -57,6 +58,7 @@ struct Shared {
     roots: Roots,
     engine: Handle,
     workers: Pool,
+    predecessors: Predecessors,
     state: Mutex<State>,
     /// The scheduler's next alarm has come closer.
     alarm_moved: Notify,
@@ -72,30 +74,8 @@ struct State {
     unmounting: HashMap<OperationId, Uid>,
     /// The mounts made since the start: what was asked for, and the flags that they got.
     made: HashMap<Uid, (MountSpec, Text)>,
-}
-
-/// An attempt's hold on its target. Dropping it lets go, so not even a panic can leak a lock.
-struct Guard {
-    executor: Executor,
-    id: OperationId,
-    outcome: Option<Outcome>,
-}
-
-impl Drop for Guard {
-    fn drop(&mut self) {
-        let crashed = || {
-            Outcome::Failed(
-                Effect::default(),
-                Failure::new(FailureKind::Refused, "the attempt ended in an internal error"),
-            )
-        };
-        let outcome = self.outcome.take().unwrap_or_else(crashed);
-        self.executor.schedule(|state, now| {
-            state.stops.remove(&self.id);
-            state.unmounting.remove(&self.id);
-            state.scheduler.finish(self.id, outcome, now);
-        });
-    }
+    /// Held for as long as a worker probes that filesystem.
+    probes: HashMap<Dev, Weak<tokio::sync::Mutex<()>>>,
 }
 
 impl Executor {
@@ -117,11 +97,13 @@ impl Executor {
             stops: HashMap::new(),
             unmounting: HashMap::new(),
             made: HashMap::new(),
+            probes: HashMap::new(),
         };
         let roots = Roots::resolve(allow_under, &workers).await;
         let executor = Self(Arc::new(Shared {
             roots,
             engine,
+            predecessors: workers.predecessors(),
             workers,
             state: Mutex::new(state),
             alarm_moved: Notify::new(),
@@ -188,6 +170,10 @@ impl Executor {
         Some(state.describe(state.scheduler.get(id)?, self.0.engine.catch_up().table()))
     }
 
+    pub fn requester(&self, id: OperationId) -> Option<Arc<Process>> {
+        Some(self.lock().scheduler.get(id)?.requester.clone())
+    }
+
     fn lock(&self) -> MutexGuard<'_, State> {
         self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -215,13 +201,18 @@ impl Executor {
         // Outside the lock: a task that cannot be spawned drops its guard at once.
         drop(state);
         for attempt in attempts {
-            let mut guard = Guard { executor: self.clone(), id: attempt.id, outcome: None };
-            tokio::spawn(async move {
-                guard.outcome = Some(attempt.run().await);
-                drop(guard);
-            });
+            let (executor, id) = (self.clone(), attempt.id);
+            guard::spawn(attempt.run(), move |outcome| executor.release(id, outcome));
         }
         result
+    }
+
+    fn release(&self, id: OperationId, outcome: Outcome) {
+        self.schedule(|state, now| {
+            state.stops.remove(&id);
+            state.unmounting.remove(&id);
+            state.scheduler.finish(id, outcome, now);
+        });
     }
 
     fn prepare(&self, state: &mut State, id: OperationId) -> Option<Attempt> {
@@ -278,6 +269,14 @@ impl Executor {
             state.made.retain(|uid, _| table.get(*uid).is_some());
         }
         state.made.extend(table.get(uid).map(|mount| (uid, (spec.clone(), mount.options.clone()))));
+    }
+
+    fn turn_to_probe(&self, dev: Dev) -> Arc<tokio::sync::Mutex<()>> {
+        let probes = &mut self.lock().probes;
+        probes.retain(|_, turn| turn.strong_count() > 0);
+        let turn = probes.get(&dev).and_then(Weak::upgrade).unwrap_or_default();
+        probes.insert(dev, Arc::downgrade(&turn));
+        turn
     }
 
     fn remembered(&self, uid: Uid) -> Option<(MountSpec, Text)> {

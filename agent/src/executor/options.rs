@@ -76,7 +76,7 @@ impl Options {
                     return Err(Failure::malformed(format!("the executor does not do `{word}`")));
                 }
                 // These speak to mount(8) and to init systems, never to the kernel.
-                "defaults" | "auto" | "noauto" | "nofail" | "_netdev" | "atime" => {}
+                "defaults" | "auto" | "noauto" | "nofail" | "nouser" | "_netdev" | "atime" => {}
                 _ if word.starts_with("x-") => {}
                 _ if option.starts_with(b"-") => {
                     return Err(Failure::malformed("an option begins with `-`"));

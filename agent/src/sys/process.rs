@@ -25,6 +25,18 @@ pub fn keep_child_statuses() -> io::Result<()> {
     Ok(SigSet::from(Signal::SIGCHLD).thread_unblock()?)
 }
 
+/// A child that has exited, which is left unreaped. nix fails on one that a real-time signal killed.
+pub fn exited_child() -> Option<rustix::process::Pid> {
+    let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+    // SAFETY: all zeros is a valid `siginfo_t`, and its pid stays zero unless waitid finds a child.
+    let pid = unsafe {
+        let mut status: libc::siginfo_t = std::mem::zeroed();
+        libc::waitid(libc::P_ALL, 0, &raw mut status, flags);
+        status.si_pid()
+    };
+    rustix::process::Pid::from_raw(pid)
+}
+
 /// Runs this program again, wherever its file is by now, with procfs as its working directory.
 pub fn own_program(procfs: &Procfs) -> Command {
     let mut command = Command::new("self/exe");

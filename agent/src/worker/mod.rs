@@ -5,8 +5,13 @@
 pub mod findings;
 mod jobs;
 mod pool;
+mod predecessors;
 mod process;
 pub mod protocol;
 
 pub use jobs::serve;
 pub use pool::{Pool, WorkerError};
+pub use predecessors::Predecessors;
+
+/// A worker's `comm`.
+const NAME: &std::ffi::CStr = c"mountscope-work";

@@ -8,13 +8,14 @@ use std::{
     time::Duration,
 };
 
-use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use rustix::process::{WaitId, WaitIdOptions, waitid};
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::timeout,
 };
 
 use super::{
+    Predecessors,
     process::Worker,
     protocol::{Job, JobError, Message, Reply},
 };
@@ -94,21 +95,23 @@ impl Pool {
     }
 
     fn reap_orphans(&self) {
-        let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG;
         // Looks before it reaps: a second waiter is how exit statuses get lost.
-        while let Some(pid) =
-            waitid(Id::All, flags | WaitPidFlag::WNOWAIT).ok().and_then(|status| status.pid())
-        {
+        while let Some(pid) = process::exited_child() {
             let mut state = self.lock();
-            if let Some(index) =
-                state.idle.iter().position(|worker| worker.pid.as_raw_pid() == pid.as_raw())
-            {
+            if let Some(index) = state.idle.iter().position(|worker| worker.pid == pid) {
                 drop(Loan { worker: Some(state.idle.swap_remove(index)), pool: self.clone() });
             }
-            if state.owned.contains(&pid.as_raw()) || waitid(Id::Pid(pid), flags).is_err() {
+            if state.owned.contains(&pid.as_raw_pid())
+                || waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOHANG).is_err()
+            {
                 return;
             }
         }
+    }
+
+    /// Looks through all processes, so ask once, before any job is run.
+    pub fn predecessors(&self) -> Predecessors {
+        Predecessors::find(&self.procfs)
     }
 
     /// Runs a job. Once `stop` resolves the worker is killed, and this returns when it has gone.
@@ -145,6 +148,13 @@ impl Pool {
                 Ok(Reply::Changed)
             }
             Err(error) => {
+                // Whatever killed this one may have hit the idle ones, and would use up the retries.
+                if matches!(error, WorkerError::Died) {
+                    let idle = std::mem::take(&mut self.lock().idle);
+                    for worker in idle {
+                        drop(Loan { worker: Some(worker), pool: self.clone() });
+                    }
+                }
                 if let Some(worker) = loan.worker.take() {
                     self.dispose_of(worker).await;
                 }

@@ -14,6 +14,16 @@ pub enum Job {
         path: Text,
         roots: Vec<Text>,
     },
+    /// As `Resolve`, but stops where a symlink has led into another filesystem, which may be hung.
+    Locate {
+        target: Text,
+        roots: Vec<Text>,
+    },
+    /// The last step of `Mount`, for one that was cut short.
+    Propagate {
+        target: Text,
+        propagation: Option<Propagation>,
+    },
     Mount {
         spec: MountSpec,
         target: Text,
@@ -52,6 +62,12 @@ pub enum Mountable {
     Filesystem(Filesystem),
 }
 
+impl Mountable {
+    pub fn may_need_helper(&self) -> bool {
+        matches!(self, Self::Filesystem(what) if !what.is_direct())
+    }
+}
+
 #[derive(Clone, Eq, Hash, PartialEq, Serialize, Deserialize)]
 pub struct Filesystem {
     pub fstype: String,
@@ -61,6 +77,13 @@ pub struct Filesystem {
     /// Those that became attributes, as a helper expects them.
     pub generic_options: Vec<Text>,
     pub secrets: Vec<Text>,
+}
+
+impl Filesystem {
+    /// Whether it is mounted by syscall even if a helper is installed.
+    pub fn is_direct(&self) -> bool {
+        matches!(&*self.fstype, "tmpfs" | "overlay" | "nfs" | "nfs4")
+    }
 }
 
 impl std::fmt::Debug for Filesystem {

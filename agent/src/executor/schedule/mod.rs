@@ -21,9 +21,11 @@ use super::{Failure, FailureKind, Request, Timing, lane::Lane};
 use crate::event::{self, OperationState as State, Process};
 
 const MOST_ACTIVE: usize = 64;
+/// The rest is kept for local work, and so for the lazy unmounts that get rid of dead servers.
+const MOST_REMOTE: usize = 48;
 const MOST_UNFINISHED: usize = 1024;
 const FINISHED_KEPT: usize = 1024;
-const MOST_REDIRECTS: u32 = 4;
+const MOST_REDIRECTS: u32 = 8;
 
 pub enum Order {
     /// Begin an attempt, and report its end to `finish` whatever happens.
@@ -77,9 +79,13 @@ impl Scheduler {
     }
 
     pub fn describe(&self, operation: &Operation, now: Instant) -> event::Operation {
-        let in_lane =
-            self.unfinished().filter(|other| other.is_active() && other.lane == operation.lane);
-        operation.to_event(in_lane.map(|other| other.id), now)
+        let active = || self.unfinished().filter(|other| other.is_active());
+        let in_lane = |other: &&Operation| other.lane == operation.lane;
+        // With room in its own lane, it is the workers of all lanes that it waits for.
+        let has_room = operation.state == State::Waiting
+            && active().filter(in_lane).count() < operation.lane.width();
+        let holding = active().filter(|other| has_room || in_lane(other));
+        operation.to_event(holding.map(|other| other.id), now)
     }
 
     /// Gives the operation that will answer the request: a new one, or an equal one under way.
@@ -312,6 +318,8 @@ impl Scheduler {
             .filter(|operation| operation.is_active())
             .for_each(|operation| *lanes.entry(&operation.lane).or_default() += 1);
         let free = MOST_ACTIVE.saturating_sub(lanes.values().sum());
+        let mut remote: usize =
+            lanes.iter().filter(|(lane, _)| !lane.is_local()).map(|(_, taken)| taken).sum();
         let is_clear = |operation: &&Operation| {
             let passes =
                 |id| self.unfinished.get(id).is_none_or(|blocker| operation.may_pass(blocker));
@@ -323,8 +331,13 @@ impl Scheduler {
         for operation in self.queue.iter().filter_map(|id| self.unfinished.get(id)).filter(is_clear)
         {
             let taken = lanes.entry(&operation.lane).or_default();
-            if *taken < operation.lane.width() && starting.len() < free {
+            let is_local = operation.lane.is_local();
+            if *taken < operation.lane.width()
+                && starting.len() < free
+                && (is_local || remote < MOST_REMOTE)
+            {
                 *taken += 1;
+                remote += usize::from(!is_local);
                 starting.push(operation.id);
             }
         }

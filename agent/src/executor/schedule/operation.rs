@@ -86,7 +86,9 @@ impl Operation {
         now: Instant,
     ) -> event::Operation {
         let blockers: Vec<OperationId> = match self.state {
-            OperationState::Waiting if self.blockers.is_empty() => holding_lane.collect(),
+            OperationState::Waiting if self.blockers.is_empty() => {
+                holding_lane.take(MOST_BLOCKERS_SHOWN).collect()
+            }
             OperationState::Waiting => {
                 self.blockers.iter().copied().take(MOST_BLOCKERS_SHOWN).collect()
             }

@@ -5,11 +5,11 @@ use std::{
 };
 
 use super::{
-    Effect, Failure, FailureKind, Lane, MOST_ACTIVE, OperationId, Order, Outcome, Refusal, Request,
-    Scheduler, State, Timing,
+    Effect, Failure, FailureKind, Lane, MOST_ACTIVE, MOST_REMOTE, OperationId, Order, Outcome,
+    Refusal, Request, Scheduler, State, Timing,
 };
 use crate::{
-    executor::{Action, request::UnmountSpec},
+    executor::{Action, guard, request::UnmountSpec},
     table::Dev,
     worker::protocol::{MountSpec, Mountable, UnmountMode},
 };
@@ -148,6 +148,18 @@ impl World {
             }
         }
         assert!(self.active.len() <= MOST_ACTIVE);
+        let lane = |id: &OperationId| &self.scheduler.get(*id).unwrap().lane;
+        for own in self.active.keys().map(lane) {
+            assert!(self.active.keys().filter(|id| lane(id) == own).count() <= own.width());
+        }
+        assert!(
+            self.waiting.is_empty() || !self.active.is_empty() || self.is_overdue(),
+            "all wait"
+        );
+    }
+
+    fn is_overdue(&self) -> bool {
+        self.scheduler.next_alarm().is_some_and(|alarm| alarm <= self.now)
     }
 
     fn start(&mut self, id: OperationId, request: Request) {
@@ -271,4 +283,32 @@ fn a_hung_filesystem_takes_four_workers_and_part_of_the_queue() {
         (world.stopped.len(), world.state(cure), world.state(plain)),
         (4, State::Running, State::Waiting)
     );
+}
+
+#[test]
+fn many_dead_servers_leave_room_for_local_work() {
+    let mut world = World::new(0);
+    let mut submit = |lane| world.submit_in(lane, mount(&format!("/{lane}"), None), 1000, 0).ok();
+    let last = (0..100).map(&mut submit).last().flatten().unwrap();
+    assert_eq!(world.active.len(), MOST_REMOTE);
+    let waiting = world.scheduler.describe(world.scheduler.get(last).unwrap(), world.now);
+    assert!(!waiting.blocked_by.is_empty());
+
+    let (cure, timing) = (unmount("/cure", None, true), Timing::new(None, None).unwrap());
+    let lane = Lane::Local(Dev::default());
+    let cure = world.scheduler.submit(cure, lane, timing, Arc::default(), world.now).ok().unwrap();
+    assert_eq!(world.state(cure), State::Running);
+}
+
+#[tokio::test]
+async fn a_panic_in_an_attempt_releases_its_target() {
+    let mut world = World::new(0);
+    let (first, second) =
+        (world.submit(mount("/a", None)), world.submit(unmount("/a", None, false)));
+    assert_eq!(world.state(second), State::Waiting);
+
+    let (release, released) = tokio::sync::oneshot::channel();
+    guard::spawn(async { panic!("a bug in an attempt") }, |outcome| drop(release.send(outcome)));
+    world.finish(first, released.await.unwrap());
+    assert_eq!((world.state(first), world.state(second)), (State::Failed, State::Running));
 }

@@ -49,7 +49,10 @@ impl<'a> Context<'a> {
 
     pub fn set(&self, option: &[u8]) -> Result<(), JobError> {
         let (key, value) = split_option(option);
-        let result = match value {
+        // Quotes only keep a list's commas apart, as in SELinux's `context="a:c1,c2"`.
+        let is_secret = self.what.secrets.iter().any(|secret| **secret == *option);
+        let unquoted = value.and_then(|value| value.strip_prefix(b"\"")?.strip_suffix(b"\""));
+        let result = match unquoted.filter(|_| !is_secret).or(value) {
             Some(value) => fsconfig_set_string(&self.handle, key, value),
             None => fsconfig_set_flag(&self.handle, key),
         };

@@ -5,10 +5,10 @@ use std::{
     fs::{self, File},
     io::{self, Read, Write},
     os::{
-        fd::{AsFd, OwnedFd},
+        fd::{AsFd, AsRawFd, OwnedFd},
         unix::{ffi::OsStrExt, fs::MetadataExt},
     },
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
@@ -29,8 +29,6 @@ use crate::{
 
 /// Where mount(8) looks. PATH comes after them.
 const DIRECTORIES: [&str; 4] = ["/sbin", "/usr/sbin", "/sbin/fs.d", "/sbin/fs"];
-/// Mounted by syscall even if a helper is installed.
-const DIRECT: [&str; 4] = ["tmpfs", "overlay", "nfs", "nfs4"];
 /// The end of the output is kept, as the reason comes last.
 const KEPT_BYTES: usize = 4096;
 
@@ -42,7 +40,9 @@ pub struct Helper<'a> {
 
 impl<'a> Helper<'a> {
     pub fn find(what: &'a Filesystem) -> Result<Option<Self>, JobError> {
-        let Some(program) = locate(&what.fstype) else { return Ok(None) };
+        let Some(program) = (!what.is_direct()).then(|| locate(&what.fstype)).flatten() else {
+            return Ok(None);
+        };
         let refuse = |why: &str| {
             Err(JobError::Malformed(format!(
                 "{} needs {}, and {why}",
@@ -104,10 +104,9 @@ impl<'a> Helper<'a> {
         if only_root_can_swap(target) {
             command.arg(OsStr::from_bytes(target));
         } else {
-            command.arg(format!(
-                "/proc/{}",
-                paths::pinned(place).replace("self", &std::process::id().to_string())
-            ));
+            // Our pid as that procfs counts it, which may be of another pid namespace.
+            let worker = Path::new("/proc").join(fs::read_link("/proc/self")?);
+            command.arg(worker.join(format!("fd/{}", place.as_raw_fd())));
         }
         let options: Vec<&[u8]> = self
             .what
@@ -145,9 +144,6 @@ impl<'a> Helper<'a> {
 
 /// For `fuse.sshfs`: `mount.fuse.sshfs`, or else `mount.fuse`.
 fn locate(fstype: &str) -> Option<PathBuf> {
-    if DIRECT.contains(&fstype) {
-        return None;
-    }
     let path = std::env::var_os("PATH").unwrap_or_default();
     let directories: Vec<PathBuf> = DIRECTORIES
         .iter()

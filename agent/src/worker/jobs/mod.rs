@@ -35,7 +35,7 @@ impl Channel {
 pub fn serve() -> io::Result<()> {
     crate::sys::process::keep_child_statuses()?;
     // It was started as `exe`, which tells a reader of events nothing.
-    nix::sys::prctl::set_name(c"mountscope-work")?;
+    nix::sys::prctl::set_name(super::NAME)?;
     rustix::process::umask(Mode::from_raw_mode(0o022));
     let channel = Channel(io::stdin().as_fd().try_clone_to_owned()?.into());
     for line in io::stdin().lock().lines() {
@@ -43,6 +43,12 @@ pub fn serve() -> io::Result<()> {
             Job::Follow(path) => paths::follow(&path),
             Job::Resolve { path, roots } => {
                 paths::resolve(&path, &roots).map(paths::Resolved::into_reply)
+            }
+            Job::Locate { target, roots } => {
+                paths::locate(&target, &roots).map(paths::Resolved::into_reply)
+            }
+            Job::Propagate { target, propagation } => {
+                mount::finish(propagation, || paths::open(&target))
             }
             Job::Mount { spec, target, roots } => mount::mount(&spec, &target, &roots, &channel),
             Job::Unmount { target, how, only_id } => {

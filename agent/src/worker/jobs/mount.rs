@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub fn mount(spec: &MountSpec, target: &Text, roots: &[Text], channel: &Channel) -> Outcome {
-    let resolved = paths::resolve(target, roots)?;
+    let resolved = paths::locate(target, roots)?;
     if resolved.path != *target {
         return Ok(resolved.into_reply());
     }
@@ -27,7 +27,13 @@ pub fn mount(spec: &MountSpec, target: &Text, roots: &[Text], channel: &Channel)
     let tree = match &spec.what {
         Mountable::Bind { source, recursive } => clone(source, *recursive, spec, roots)?,
         Mountable::Filesystem(what) => match Helper::find(what)? {
-            None => filesystem::create(what, spec.attributes, roots)?,
+            None => {
+                let tree = filesystem::create(what, spec.attributes, roots)?;
+                // Sharing outlasts the attaching, so it need not be left to a second step.
+                let sharing = spec.propagation.filter(|wanted| *wanted == Propagation::Shared);
+                finish(sharing, || rustix::io::dup(&tree))?;
+                tree
+            }
             Some(helper) => {
                 let place = open_target(true)?;
                 if paths::is_mount_root(&place) {
@@ -90,7 +96,7 @@ fn clone(
 }
 
 /// A shared parent makes whatever is attached to it shared, so what was asked for is set now.
-fn finish(
+pub fn finish(
     propagation: Option<Propagation>,
     mount: impl FnOnce() -> Result<OwnedFd, Errno>,
 ) -> Outcome {

@@ -72,6 +72,10 @@ pub fn is_mount_root(handle: impl AsFd) -> bool {
         .is_ok_and(|status| status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }
 
+fn mount_id(handle: impl AsFd) -> Option<u64> {
+    cached_status(handle, StatxFlags::empty()).ok().map(|status| status.stx_mnt_id)
+}
+
 pub fn is_directory(handle: impl AsFd) -> bool {
     cached_status(handle, StatxFlags::TYPE)
         .map_or(true, |status| FileType::from_raw_mode(status.stx_mode.into()).is_dir())
@@ -79,6 +83,16 @@ pub fn is_directory(handle: impl AsFd) -> bool {
 
 /// Where `written` leads. What does not exist is taken as it is written.
 pub fn resolve(written: &Text, roots: &[Text]) -> Result<Resolved, JobError> {
+    walk(written, roots, false)
+}
+
+/// As [`resolve`], but leaves the rest as it is once a symlink has led into another mount. That
+/// one may be hung, so the daemon must first count this worker among those that it ties up.
+pub fn locate(written: &Text, roots: &[Text]) -> Result<Resolved, JobError> {
+    walk(written, roots, true)
+}
+
+fn walk(written: &Text, roots: &[Text], stops_at_mounts: bool) -> Result<Resolved, JobError> {
     let is_inside = |path: &[u8]| roots.iter().any(|root| path::is_at_or_under(path, root));
     let failed = || cannot(format!("look up {written}"));
     let outside = || JobError::Outside(written.clone());
@@ -88,7 +102,7 @@ pub fn resolve(written: &Text, roots: &[Text]) -> Result<Resolved, JobError> {
     }
     let mut pending: VecDeque<Vec<u8>> = path::components(written).map(Vec::from).collect();
     let mut at = Resolved { path: "/".into(), ends_in_symlink: false };
-    let mut links = 0;
+    let (mut links, mut mount_of_first_link) = (0, None);
     while let Some(name) = pending.pop_front() {
         if name == b".." {
             at.path = Text::copy(path::parent(&at.path).unwrap_or(b"/"));
@@ -103,7 +117,18 @@ pub fn resolve(written: &Text, roots: &[Text]) -> Result<Resolved, JobError> {
         if !is_inside(&next) {
             return Err(outside());
         }
-        match open(&at.path).and_then(|directory| fs::readlinkat(directory, &*name, Vec::new())) {
+        let directory = open(&at.path);
+        let mount = directory.as_ref().ok().and_then(mount_id);
+        if links == 0 {
+            mount_of_first_link = mount;
+        } else if stops_at_mounts
+            && mount.is_some_and(|mount| Some(mount) != mount_of_first_link)
+            && pending.iter().all(|name| name != b"..")
+        {
+            at.path = path::join(&next, pending.iter().map(Vec::as_slice));
+            break;
+        }
+        match directory.and_then(|directory| fs::readlinkat(directory, &*name, Vec::new())) {
             Ok(_) if links == MOST_LINKS => return Err(failed()(Errno::LOOP)),
             Ok(link) => {
                 links += 1;
@@ -166,7 +191,10 @@ pub fn probe(target: &Text) -> Outcome {
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_NO_AUTOMOUNT
         | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
-    let clone = open_tree(CWD, &**target, flags).map_err(cannot(format_args!("clone {target}")))?;
+    // An unbindable mount cannot be cloned.
+    let clone = open_tree(CWD, &**target, flags)
+        .or_else(|errno| if errno == Errno::INVAL { open(target) } else { Err(errno) })
+        .map_err(cannot(format_args!("clone {target}")))?;
     fs::fstatfs(&clone).map_err(cannot(format_args!("ask {target}")))?;
     Ok(Reply::Unchanged)
 }

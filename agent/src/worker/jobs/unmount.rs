@@ -9,7 +9,10 @@ use rustix::{
 use super::{Channel, Outcome, cannot, paths, refusal};
 use crate::{
     event::Text,
-    worker::protocol::{JobError, Message, Reply, UnmountMode},
+    worker::{
+        predecessors,
+        protocol::{JobError, Message, Reply, UnmountMode},
+    },
 };
 
 pub fn unmount(
@@ -33,6 +36,7 @@ pub fn unmount(
     flags.set(UnmountFlags::DETACH, how.lazy);
     // Holding a lazy one puts its teardown off until the daemon has heard that it is detached.
     let held = how.lazy.then(|| paths::open_in(&parent, name).ok()).flatten();
+    let _sign = (!how.lazy).then(|| predecessors::sign(target));
     match mount::unmount([paths::pinned(&parent).as_bytes(), b"/", name].concat(), flags) {
         Ok(()) => {}
         Err(Errno::NOENT) => return Ok(Reply::Raced),
