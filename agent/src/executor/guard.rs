@@ -17,13 +17,15 @@ impl<F: FnOnce(Outcome)> Drop for Guard<F> {
                 Failure::new(FailureKind::Refused, "the attempt ended in an internal error");
             Outcome::Failed(Effect::default(), failure)
         };
-        if let Some(release) = self.release.take() {
+        // Otherwise the runtime is shutting down, and nothing that waits may start any more.
+        let has_ended = self.outcome.is_some() || std::thread::panicking();
+        if let Some(release) = self.release.take().filter(|_| has_ended) {
             release(self.outcome.take().unwrap_or_else(crashed));
         }
     }
 }
 
-/// Runs `attempt` as a task, and calls `release` exactly once, however that ends.
+/// Runs `attempt` as a task, and calls `release` when it returns or panics.
 pub fn spawn(
     attempt: impl Future<Output = Outcome> + Send + 'static,
     release: impl FnOnce(Outcome) + Send + 'static,

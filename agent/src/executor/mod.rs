@@ -198,7 +198,6 @@ impl Executor {
             state.alarm = Some(alarm);
             self.0.alarm_moved.notify_one();
         }
-        // Outside the lock: a task that cannot be spawned drops its guard at once.
         drop(state);
         for attempt in attempts {
             let (executor, id) = (self.clone(), attempt.id);

@@ -15,7 +15,10 @@ use std::{
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rustix::{
     fs::{OFlags, fcntl_setfl},
-    process::{Pid, PidfdFlags, WaitId, WaitIdOptions, WaitIdStatus, pidfd_open, waitid},
+    process::{
+        Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitIdStatus, kill_process_group,
+        pidfd_open, set_parent_process_death_signal, waitid,
+    },
 };
 
 use super::{Channel, paths};
@@ -134,7 +137,10 @@ impl<'a> Helper<'a> {
         let pid = Pid::from_child(&process::tie_to_this_thread(&mut command).spawn()?);
         channel.send(&Message::HelperStarted(pid.as_raw_pid()));
         let pidfd = pidfd_open(pid, PidfdFlags::empty())?;
-        let output = read_until_exit(reader.into(), &pidfd);
+        // Dying with the daemon would leave the helper's children free to mount later.
+        set_parent_process_death_signal(None)?;
+        let output = read_until_exit(reader.into(), pid, &pidfd, channel);
+        set_parent_process_death_signal(Some(Signal::KILL))?;
         // Nor must that daemon block once nobody reads.
         fcntl_setfl(&theirs, OFlags::NONBLOCK)?;
         let status = waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED)?;
@@ -170,16 +176,27 @@ fn only_root_can_swap(target: &[u8]) -> bool {
 }
 
 /// Ends when the helper does: a child of its may hold the pipe open for ever.
-fn read_until_exit(mut pipe: File, pidfd: &OwnedFd) -> io::Result<Vec<u8>> {
+/// If the daemon goes first, the helper's whole process group is killed.
+fn read_until_exit(
+    mut pipe: File,
+    pid: Pid,
+    pidfd: &OwnedFd,
+    channel: &Channel,
+) -> io::Result<Vec<u8>> {
     fcntl_setfl(&pipe, OFlags::NONBLOCK)?;
     let (mut kept, mut buffer, mut was_cut) = (Vec::new(), vec![0; 64 * 1024], false);
     loop {
         let mut watched = [
             PollFd::new(pidfd.as_fd(), PollFlags::POLLIN),
             PollFd::new(pipe.as_fd(), PollFlags::POLLIN),
+            PollFd::new(channel.0.as_fd(), PollFlags::POLLIN),
         ];
         let exited =
             poll(&mut watched, PollTimeout::NONE).is_ok() && watched[0].any() == Some(true);
+        if !exited && watched[2].any() == Some(true) {
+            kill_process_group(pid, Signal::KILL)?;
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
         let length = pipe.read(&mut buffer).unwrap_or(0);
         kept.extend_from_slice(&buffer[..length]);
         was_cut |= kept.drain(..kept.len().saturating_sub(KEPT_BYTES)).len() > 0;
