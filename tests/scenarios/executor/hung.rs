@@ -1,12 +1,15 @@
 //! Filesystems whose server does not answer.
 
-use std::{fs, process::Command};
+use std::{fs, os::unix::fs::symlink, process::Command};
 
 use mountscope_tests::{
     Sandbox,
     fuse::{self, Fuse},
-    wait_until,
+    host, wait_until,
 };
+use serde_json::json;
+
+use super::rig::{Rig, bind, count_at, exists, refusal, tmpfs, with, workers};
 
 #[test]
 fn the_fuse_fixture_answers_hangs_resumes_and_dies() {
@@ -28,4 +31,95 @@ fn the_fuse_fixture_answers_hangs_resumes_and_dies() {
     server.die();
     let error = || fs::metadata(&file).unwrap_err().raw_os_error();
     wait_until("ENOTCONN", || error() == Some(libc::ENOTCONN));
+}
+
+#[test]
+fn any_number_of_requests_into_a_hung_filesystem_take_few_workers_and_hold_up_nothing_else() {
+    let mut rig = Rig::start();
+    let hung = rig.path("hung");
+    let server = Fuse::mount(&hung);
+    symlink("hung", rig.path("link")).unwrap();
+    server.withhold_answers();
+    let deadline = json!({"timeout_ms": rig.short_deadline_ms()});
+    let begin = |index: usize| {
+        let request = match index % 3 {
+            0 => tmpfs(&rig.path(&format!("link/{index}"))),
+            1 => tmpfs(&format!("{hung}/{index}")),
+            _ => bind(&format!("{hung}/{index}"), &rig.path(&format!("view{index}")), "bind"),
+        };
+        rig.begin("mount", &with(&request, deadline.clone()))
+    };
+    for pending in (0..host::rounds(300, 30)).map(begin).collect::<Vec<_>>() {
+        refusal(pending.answer(), 504, "deadline");
+    }
+    wait_until("only the stuck to be left", || {
+        rig.operations().iter().all(|it| it["state"] == "stuck")
+    });
+    assert_eq!((rig.operations().len(), server.withheld()), (4, 4));
+    wait_until("spare workers to go", || workers(&rig.daemon).len() <= 8);
+    rig.assert_others_go_on();
+    rig.daemon.assert_table_is_exact();
+
+    rig.unmount(&json!({"target": hung, "lazy": true})).expect(200);
+    assert_eq!(count_at(&hung), 0);
+    assert!(rig.daemon.stop().success());
+    assert_eq!(server.withheld(), 4);
+}
+
+#[test]
+fn a_target_stays_locked_until_its_killed_worker_has_gone() {
+    let rig = Rig::start();
+    let server = Fuse::mount(rig.path("hung"));
+    let target = rig.path("hung/dir");
+    server.withhold_answers();
+    let hasty = rig.mount(&with(&tmpfs(&target), json!({"timeout_ms": rig.short_deadline_ms()})));
+    refusal(hasty, 504, "deadline");
+    let (stuck, worker) = (rig.operation(&target, "stuck"), workers(&rig.daemon)[0]);
+    let again = rig.begin("mount", &tmpfs(&target));
+    assert_eq!(rig.operation(&target, "waiting")["blocked_by"], json!([stuck["id"]]));
+
+    server.resume();
+    assert_eq!(again.answer().expect(200)["changed"], true);
+    assert!(!exists(worker));
+    assert_eq!(count_at(&target), 1);
+}
+
+#[test]
+fn a_worker_that_can_be_killed_frees_its_target_at_the_deadline() {
+    let rig = Rig::start();
+    let server = Fuse::mount(rig.path("hung"));
+    server.stop_reading();
+    let deadline = json!({"timeout_ms": rig.short_deadline_ms()});
+    refusal(rig.mount(&with(&tmpfs(&rig.path("hung/dir")), deadline)), 504, "deadline");
+    rig.wait_until_idle();
+    assert!(workers(&rig.daemon).is_empty());
+}
+
+#[test]
+fn a_hung_mount_is_unmounted_without_a_word_to_its_server() {
+    let rig = Rig::start();
+    let target = rig.path("hung");
+    for how in [json!({}), json!({"lazy": true}), json!({"force": true})] {
+        let server = Fuse::mount(&target);
+        server.withhold_answers();
+        let uid = rig.daemon.check(&target)["mount"]["uid"].clone();
+        let request = json!({"target": target, "mount_uid": uid, "remove": true});
+        assert_eq!(rig.unmount(&with(&request, how)).expect(200)["detached"], true);
+        assert_eq!((count_at(&target), server.withheld()), (0, 0));
+    }
+}
+
+#[test]
+fn repeats_of_a_hung_mount_leave_one_probe_which_blocks_neither_cure_nor_replacement() {
+    let rig = Rig::start();
+    let target = rig.path("hung");
+    let server = Fuse::mount(&target);
+    server.withhold_answers();
+    let request = json!({"source": fuse::SOURCE, "target": target, "fstype": fuse::FSTYPE});
+    for timeout_ms in [rig.short_deadline_ms(), 200, 200] {
+        refusal(rig.mount(&with(&request, json!({"timeout_ms": timeout_ms}))), 504, "deadline");
+    }
+    assert_eq!(server.withheld(), 1);
+    rig.unmount(&json!({"target": target, "lazy": true})).expect(200);
+    assert_eq!(rig.mount(&tmpfs(&target)).expect(200)["changed"], true);
 }

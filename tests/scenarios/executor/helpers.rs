@@ -1,0 +1,105 @@
+//! `mount.TYPE` programs: their arguments, their status, their output and what they leave behind.
+
+use mountscope_tests::wait_until;
+use serde_json::json;
+
+use super::rig::{Rig, children, count_at, end, exists, is_alive, of_type, refusal, shows, with};
+
+#[test]
+fn a_helper_is_called_as_mount_would_call_it() {
+    let rig = Rig::start();
+    rig.helper("family", "echo \"$@\" >$OWN/arguments; land");
+    let target = rig.path("target");
+    let fields = json!({"options": ["ro", "color=blue"], "propagation": "unbindable"});
+    let request = with(&of_type("family.member", &target), fields);
+    assert_eq!(rig.mount(&request).expect(200)["changed"], true);
+    assert_eq!(rig.note("arguments"), format!("volume {target} -o ro,color=blue -t family.member"));
+    assert!(shows(&target, "unbindable"));
+    assert_eq!(rig.mount(&request).expect(200)["changed"], false);
+    assert_eq!(rig.runs("family").len(), 1);
+}
+
+#[test]
+fn no_helper_runs_where_a_syscall_will_do() {
+    let rig = Rig::start();
+    rig.helper("tmpfs", "exit 1");
+    rig.assert_others_go_on();
+    assert!(rig.runs("tmpfs").is_empty());
+}
+
+#[test]
+fn a_failure_has_the_helpers_status_and_the_end_of_its_output() {
+    let rig = Rig::start();
+    let target = rig.path("target");
+    for (fstype, script, code, says) in [
+        ("loud", "seq 100000; echo no such share >&2; exit 32", "helper_failed", "no such share"),
+        ("quiet", "exit 7", "helper_failed", "code 7"),
+        ("killed", "kill -9 $$", "helper_failed", "signal 9"),
+        ("liar", "exit 0", "refused", "nothing is mounted"),
+    ] {
+        rig.helper(fstype, script);
+        let message = refusal(rig.mount(&of_type(fstype, &target)), 422, code);
+        assert!(message.contains(says) && message.len() < 8192, "{message}");
+    }
+    assert_eq!(count_at(&target), 0);
+}
+
+#[test]
+fn a_helper_that_never_returns_is_killed_and_then_the_table_decides() {
+    let rig = Rig::start();
+    for (fstype, first, state, mounts) in
+        [("idle", ":", "failed", 0), ("landed", "land", "done", 1)]
+    {
+        rig.helper(fstype, &format!("{first}; hold never & echo $! >$OWN/{fstype}; wait"));
+        let target = rig.path(fstype);
+        let deadline = json!({"timeout_ms": rig.short_deadline_ms()});
+        let error = rig.mount(&with(&of_type(fstype, &target), deadline)).expect(504);
+        rig.wait_until_idle();
+        assert!(!exists(rig.runs(fstype)[0]) && !exists(rig.note(fstype).parse().unwrap()));
+        let id = error["error"]["operation_id"].as_str().unwrap();
+        assert_eq!(rig.daemon.get(&format!("/v1/operations/{id}"))["state"], state);
+        assert_eq!(count_at(&target), mounts);
+    }
+}
+
+/// `daemon` is the pid of the daemon itself.
+fn leaves_no_zombie(rig: &Rig, daemon: u32) {
+    // The first child dies of a real-time signal, whose status some libraries cannot decode.
+    rig.helper("parent", "land; sh -c 'sleep 0.1; kill -40 $$' & hold go &");
+    rig.mount(&of_type("parent", &rig.path("target"))).expect(200);
+    assert_eq!(count_at(&rig.path("target")), 1);
+    assert!(children(daemon).len() > 1, "the helper's child was not adopted");
+    rig.release("go");
+    wait_until("only the worker to be left", || children(daemon).len() == 1);
+}
+
+#[test]
+fn a_child_that_holds_the_output_open_delays_nothing_and_is_reaped() {
+    let rig = Rig::start();
+    leaves_no_zombie(&rig, rig.daemon.pid());
+}
+
+#[test]
+fn also_as_pid_1() {
+    let rig = Rig::start_under(&["unshare", "--pid", "--fork", "--kill-child"]);
+    leaves_no_zombie(&rig, children(rig.daemon.pid())[0]);
+    rig.helper("failing", "exit 7");
+    let message = refusal(rig.mount(&of_type("failing", &rig.path("b"))), 422, "helper_failed");
+    assert!(message.contains("code 7"), "{message}");
+}
+
+#[test]
+fn a_daemon_that_a_helper_leaves_survives_our_restart() {
+    let mut rig = Rig::start();
+    // It writes more than a pipe holds to an output that nobody reads any more.
+    let script = "land; (hold talk; echo hello; seq 50000; echo >$OWN/talked; hold never) & echo $! >$OWN/pid";
+    rig.helper("served", script);
+    rig.mount(&of_type("served", &rig.path("target"))).expect(200);
+    let left = rig.note("pid").parse().unwrap();
+    assert!(rig.daemon.stop().success());
+    rig.restart();
+    rig.release("talk");
+    rig.note("talked");
+    assert!(is_alive(left));
+    end(left);
+}

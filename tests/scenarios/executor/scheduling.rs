@@ -1,0 +1,136 @@
+//! Order, joining, deadlines, retries and the queue's bound, as a caller sees them.
+
+use std::fs::File;
+
+use mountscope_tests::{host, mounts, wait_until};
+use serde_json::{Value, json};
+
+use super::rig::{Rig, count_at, of_type, refusal, tmpfs, with, workers};
+
+/// A daemon whose type `slow` mounts once `go` is released.
+fn with_slow_helper() -> Rig {
+    let rig = Rig::start();
+    rig.helper("slow", "hold go; land");
+    rig
+}
+
+#[test]
+fn nested_targets_run_in_arrival_order_and_ops_shows_who_waits_for_whom() {
+    let mut rig = with_slow_helper();
+    let [above, below] = ["a", "a/b"].map(|name| rig.path(name));
+    let first = rig.begin("mount", &of_type("slow", &above));
+    let first_id = rig.operation(&above, "running")["id"].clone();
+    let second = rig.begin("mount", &tmpfs(&below));
+    let second_id = rig.operation(&below, "waiting")["id"].clone();
+    let third = rig.begin("unmount", &json!({"target": above, "lazy": true}));
+    assert_eq!(rig.operation(&above, "waiting")["blocked_by"], json!([first_id, second_id]));
+    let printed = rig.sandbox.stdout(&["ops"]);
+    assert!(printed.contains("waits for 1, 2") && printed.contains(&below), "{printed}");
+    rig.mount(&tmpfs(&rig.path("ab"))).expect(200);
+
+    rig.release("go");
+    for pending in [first, second, third] {
+        assert_eq!(pending.answer().expect(200)["changed"], true);
+    }
+    assert_eq!((count_at(&above), count_at(&below)), (0, 0));
+    rig.daemon.stop();
+    let events = rig.daemon.events_of("operation");
+    let states: Vec<&Value> = events
+        .iter()
+        .filter(|event| event["operation"]["id"] == second_id)
+        .map(|event| &event["operation"]["state"])
+        .collect();
+    assert_eq!(states, ["waiting", "running", "done"]);
+}
+
+#[test]
+fn a_mount_runs_alone_on_its_volume() {
+    let rig = with_slow_helper();
+    let [a, b, c] = ["a", "b", "c"].map(|name| rig.path(name));
+    let first = rig.begin("mount", &with(&of_type("slow", &a), json!({"volume": "v"})));
+    let running = rig.operation(&a, "running");
+    let second = rig.begin("unmount", &json!({"target": b, "volume": "v"}));
+    assert_eq!(rig.operation(&b, "waiting")["blocked_by"], json!([running["id"]]));
+    rig.mount(&with(&tmpfs(&c), json!({"volume": "w"}))).expect(200);
+    rig.release("go");
+    first.answer().expect(200);
+    second.answer().expect(200);
+}
+
+#[test]
+fn identical_requests_join_and_hanging_up_cancels_nothing() {
+    let rig = with_slow_helper();
+    let target = rig.path("target");
+    let request = of_type("slow", &target);
+    let first = rig.begin("mount", &request);
+    let id = rig.operation(&target, "running")["id"].clone();
+    drop(first);
+    // One caller's deadline is not the others'.
+    let hasty = rig.mount(&with(&request, json!({"timeout_ms": 20}))).expect(504);
+    assert_eq!(hasty["error"]["operation_id"], id);
+    assert_eq!(rig.operations().len(), 1);
+
+    rig.release("go");
+    rig.wait_until_idle();
+    assert_eq!(
+        rig.daemon.get(&format!("/v1/operations/{}", id.as_str().unwrap()))["state"],
+        "done"
+    );
+    assert_eq!((count_at(&target), rig.runs("slow").len()), (1, 1));
+}
+
+#[test]
+fn the_deadline_includes_waiting_and_what_missed_it_never_runs() {
+    let rig = with_slow_helper();
+    let [above, below] = ["a", "a/b"].map(|name| rig.path(name));
+    let first = rig.begin("mount", &of_type("slow", &above));
+    rig.operation(&above, "running");
+    refusal(rig.mount(&with(&tmpfs(&below), json!({"timeout_ms": 50}))), 504, "deadline");
+    rig.release("go");
+    first.answer().expect(200);
+    rig.wait_until_idle();
+    assert_eq!(count_at(&below), 0);
+}
+
+#[test]
+fn a_request_is_retried_when_it_asks_for_that() {
+    let mut rig = Rig::start();
+    let target = rig.path("busy");
+    mounts::tmpfs(&target);
+    let holder = File::open(&target).unwrap();
+    let pending = rig.begin("unmount", &json!({"target": target, "retry_for_ms": 60_000}));
+    let event = rig.daemon.wait_for("operation", |event| event["operation"]["state"] == "backoff");
+    assert_eq!(event["operation"]["error"]["code"], "EBUSY");
+    assert!(event["operation"]["retry_after_ms"].as_u64().is_some_and(|wait| wait <= 500));
+    drop(holder);
+    assert!(pending.answer().expect(200)["attempts"].as_u64() >= Some(2));
+    assert_eq!(count_at(&target), 0);
+}
+
+#[test]
+fn a_full_queue_is_503_and_the_daemon_still_exits() {
+    let mut rig = with_slow_helper();
+    let files = nix::sys::resource::Resource::RLIMIT_NOFILE;
+    let (_, most) = nix::sys::resource::getrlimit(files).unwrap();
+    nix::sys::resource::setrlimit(files, most, most).unwrap();
+    let request = |index: usize| {
+        with(&of_type("slow", &rig.path(&index.to_string())), json!({"timeout_ms": 600_000}))
+    };
+    let _pending: Vec<_> = (0..768).map(|index| rig.begin("mount", &request(index))).collect();
+    wait_until("the queue to fill", || rig.operations().len() == 768);
+    let reply = rig.mount(&request(768));
+    assert!(reply.header("retry-after").is_some());
+    refusal(reply, 503, "queue_full");
+    rig.assert_others_go_on();
+    assert!(rig.runs("slow").len() <= 4);
+    assert!(rig.daemon.stop().success());
+}
+
+#[test]
+fn workers_are_reused() {
+    let rig = Rig::start();
+    rig.assert_others_go_on();
+    let before = workers(&rig.daemon);
+    (0..host::rounds(50, 5)).for_each(|_| rig.assert_others_go_on());
+    assert_eq!((before.len(), workers(&rig.daemon)), (1, before));
+}

@@ -1,0 +1,74 @@
+//! A secret reaches its filesystem, and no argument, error, event or log.
+
+use std::{fs, path::Path};
+
+use mountscope_tests::host;
+use serde_json::json;
+
+use super::rig::{Rig, of_type, refusal, shows, tmpfs, with};
+
+#[track_caller]
+fn assert_never_printed(rig: &mut Rig) {
+    rig.daemon.stop();
+    let stream = fs::read_to_string(&rig.daemon.stream_path).unwrap();
+    assert!(stream.contains("\"operation\""));
+    for printed in [stream, rig.daemon.log()] {
+        assert!(!printed.contains("CANARY"), "{printed}");
+    }
+}
+
+#[test]
+fn a_secret_goes_by_syscall_and_is_not_quoted_when_it_is_refused() {
+    let mut rig = Rig::start();
+    let request = tmpfs(&rig.path("target"));
+    for (fields, status) in [
+        (json!({"secret_options": ["password=my,CANARY"]}), 422),
+        (json!({"secret_options": ["CANARY"]}), 422),
+        (json!({"secret_options": ["size=CANARY"]}), 422),
+        (json!({"secret_options": "password=CANARY"}), 400),
+        (json!({"options": ["password=my,CANARY"]}), 400),
+        (json!({"source": "//me:CANARY@server/share", "fstype": "ext4"}), 422),
+    ] {
+        let error = rig.mount(&with(&request, fields)).expect(status);
+        assert!(!error.to_string().contains("CANARY"), "{error}");
+    }
+
+    let file = rig.sandbox.own("secrets");
+    fs::write(&file, "nr_inodes=4321\n").unwrap();
+    let (file, target) = (file.to_str().unwrap(), rig.path("target"));
+    rig.sandbox.stdout(&["mount", "-t", "tmpfs", "--secret-options-file", file, "a", &target]);
+    assert!(shows(&target, "nr_inodes=4321"));
+    assert_never_printed(&mut rig);
+}
+
+#[test]
+fn a_helper_with_a_known_channel_gets_the_password_there_and_its_output_is_scrubbed() {
+    if !host::can_run(!Path::new("/sbin/mount.smb3").exists(), "no real mount.smb3") {
+        return;
+    }
+    let mut rig = Rig::start();
+    let script = "{ echo \"$@\"; env; } >$OWN/visible; secret=$(cat <&$PASSWD_FD)
+        echo \"$secret\" >$OWN/received; echo \"denied: $secret, that is ${secret#*,}\"; exit 1";
+    rig.helper("smb3", script);
+    let secret = json!({"secret_options": ["password=my,CANARY"]});
+    let reply = rig.mount(&with(&of_type("smb3", &rig.path("target")), secret));
+    let message = refusal(reply, 422, "helper_failed");
+    assert!(message.contains("denied") && !message.contains("CANARY"), "{message}");
+    assert_eq!(rig.note("received"), "my,CANARY");
+    assert!(!rig.note("visible").contains("CANARY"));
+    assert_never_printed(&mut rig);
+}
+
+#[test]
+fn a_helper_that_could_take_a_secret_only_as_an_argument_is_not_run() {
+    let mut rig = Rig::start();
+    rig.helper("plain", "land");
+    for fields in
+        [json!({"secret_options": ["password=CANARY"]}), json!({"source": "me:CANARY@server"})]
+    {
+        let reply = rig.mount(&with(&of_type("plain", &rig.path("target")), fields));
+        assert!(!refusal(reply, 400, "malformed").contains("CANARY"));
+    }
+    assert!(rig.runs("plain").is_empty());
+    assert_never_printed(&mut rig);
+}
