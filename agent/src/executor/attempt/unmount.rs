@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use super::{Attempt, Halt};
 use crate::{
+    engine::Engine,
+    event::{Syscall, Text},
     executor::{Failure, FailureKind, request::UnmountSpec, schedule::Effect},
     table::Table,
     worker::protocol::{Job, Reply},
@@ -108,7 +110,7 @@ impl Attempt {
     async fn await_teardown_by_others(&mut self) -> Result<(), Halt> {
         let shared = &self.executor.0;
         while shared.predecessors.are_unmounting(&self.target)
-            || shared.engine.query(|engine| engine.is_tearing_down(&self.target)).await
+            || shared.engine.query(|engine| is_being_unmounted(engine, &self.target)).await
         {
             if tokio::time::timeout(Duration::from_millis(20), self.stop.wait_for(|stop| *stop))
                 .await
@@ -126,4 +128,14 @@ impl Attempt {
         }
         Ok(())
     }
+}
+
+/// Until a call has exited, only the path that its caller wrote is known.
+fn is_being_unmounted(engine: &mut Engine, target: &Text) -> bool {
+    let home = engine.home_ns;
+    engine.is_tearing_down(target)
+        || engine.calls_in_flight().iter().any(|call| {
+            let is_ours = call.mnt_ns == home && call.target.as_ref() == Some(target);
+            is_ours && call.syscall == Syscall::Umount2
+        })
 }
