@@ -9,6 +9,7 @@ mod event;
 mod executor;
 mod inspect;
 mod probes;
+mod profile;
 mod secrets;
 mod sinks;
 mod sources;

@@ -24,6 +24,11 @@ pub fn count(number: u64) -> String {
     }
 }
 
+/// Such as `1 mount` or `8,192 mounts`.
+pub fn counted(number: u64, noun: &str) -> String {
+    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+}
+
 #[cfg(test)]
 mod tests {
     use super::{count, duration};

@@ -1,6 +1,8 @@
 //! `GET /v1/events`: the stream from now on, after a snapshot if one is wanted.
+//!
+//! `POST` gives the same stream, and ends it when the request's body ends, with nothing missing.
 
-use std::convert::Infallible;
+use std::{convert::Infallible, sync::Arc};
 
 use axum::{
     body::Body,
@@ -9,13 +11,13 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use bytes::{Bytes, BytesMut};
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{FutureExt, Stream, StreamExt, future::BoxFuture, stream};
 
 use super::{ApiError, Services, query::Query};
 use crate::{
-    engine::{Engine, one_line},
+    engine::{Engine, Handle, one_line},
     event::{CallFilter, Event, MountEvent, Payload, Synced, Time},
-    sinks::{Filter, concatenate},
+    sinks::{Filter, Queue, concatenate},
 };
 
 const SINK: &str = "subscriber";
@@ -27,6 +29,24 @@ const MOUNTS_PER_CHUNK: usize = 128;
 pub async fn stream(
     State(services): State<Services>,
     RawQuery(query): RawQuery,
+) -> Result<Response, ApiError> {
+    respond(services, query, std::future::pending().boxed()).await
+}
+
+pub async fn stream_while_body_lasts(
+    State(services): State<Services>,
+    RawQuery(query): RawQuery,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let mut chunks = body.into_data_stream();
+    let end = async move { while let Some(Ok(_)) = chunks.next().await {} };
+    respond(services, query, end.boxed()).await
+}
+
+async fn respond(
+    services: Services,
+    query: Option<String>,
+    end: BoxFuture<'static, ()>,
 ) -> Result<Response, ApiError> {
     let query =
         Query::parse(query.as_deref(), &["type", "snapshot", "calls", "readers", "followed"])?;
@@ -47,7 +67,7 @@ pub async fn stream(
                 .then(|| subscribe(engine, filter, snapshot))
         })
         .await;
-    let lines = lines.ok_or_else(|| {
+    let (opening, queue) = lines.ok_or_else(|| {
         ApiError::new(
             StatusCode::SERVICE_UNAVAILABLE,
             "too_many_subscribers",
@@ -61,7 +81,7 @@ pub async fn stream(
         }),
         _ => None,
     };
-    let lines = lines.inspect(move |_| {
+    let lines = opening.chain(follow(queue, services.engine, end)).inspect(move |_| {
         let _held = &counting;
     });
     Ok((
@@ -101,7 +121,7 @@ fn subscribe(
     engine: &mut Engine,
     filter: Filter,
     snapshot: bool,
-) -> impl Stream<Item = Bytes> + use<> {
+) -> (impl Stream<Item = Bytes> + use<>, Arc<Queue>) {
     let entries = if snapshot { engine.table().select(|_| true) } else { Vec::new() };
     let (origin, time, mounts) = (engine.hub.origin.clone(), Time::now(), entries.len());
     let first_seq = engine.hub.reserve(mounts as u64 + u64::from(snapshot));
@@ -117,8 +137,31 @@ fn subscribe(
             });
             chunk.freeze()
         });
-    let queue = engine.hub.add_sink(SINK, filter, QUEUE_BYTES);
-    opening.chain(stream::unfold(queue, async |queue| {
-        Some((concatenate(&queue.next(CHUNK_BYTES).await?).into(), queue))
-    }))
+    (opening, engine.hub.add_sink(SINK, filter, QUEUE_BYTES))
+}
+
+fn follow(
+    queue: Arc<Queue>,
+    engine: Handle,
+    end: BoxFuture<'static, ()>,
+) -> impl Stream<Item = Bytes> {
+    stream::unfold(Some((queue, engine, end)), async |state| {
+        let (queue, engine, mut end) = state?;
+        let lines = tokio::select! {
+            biased;
+            () = &mut end => None,
+            lines = queue.next(CHUNK_BYTES) => Some(lines?),
+        };
+        if let Some(lines) = lines {
+            return Some((concatenate(&lines).into(), Some((queue, engine, end))));
+        }
+        let rest = |engine: &mut Engine| {
+            let mut lines = queue.take(usize::MAX);
+            // Now there is room for a report of what was dropped.
+            engine.hub.flush();
+            lines.extend(queue.take(usize::MAX));
+            lines
+        };
+        Some((concatenate(&engine.query(rest).await).into(), None))
+    })
 }

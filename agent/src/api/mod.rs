@@ -69,7 +69,7 @@ fn router(services: Services) -> Router {
         .route("/v1/check", get(table::check))
         .route("/v1/why", get(diagnosis::why))
         .route("/v1/counters", get(diagnosis::counters))
-        .route("/v1/events", get(events::stream))
+        .route("/v1/events", get(events::stream).post(events::stream_while_body_lasts))
         .route("/v1/mount", post(operations::mount))
         .route("/v1/unmount", post(operations::unmount))
         .route("/v1/operations", get(operations::unfinished))

@@ -2,13 +2,15 @@
 
 use std::{io, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
+use axum::body::Body;
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
+use futures_util::stream;
+use http_body_util::BodyExt;
 use hyper::{Request, Response, body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use tokio::{net::UnixStream, time::timeout};
+use tokio::{net::UnixStream, sync::oneshot, time::timeout};
 
 use super::{
     local::{self, Needs},
@@ -16,6 +18,7 @@ use super::{
 };
 use crate::{
     api::{self, NAMESPACE_HEADER, Services, bodies::Failure},
+    engine::Handle,
     event::Text,
     sys::procfs::Procfs,
 };
@@ -23,6 +26,7 @@ use crate::{
 /// Longer than a query waits for the table.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+#[derive(Clone)]
 pub struct Client {
     socket: PathBuf,
     /// Answers in the daemon's place.
@@ -70,6 +74,26 @@ impl Client {
         .await
     }
 
+    /// The events of a query. Dropping the sender ends them, after all that has happened by then.
+    pub async fn subscribe(&self, query: &str) -> Result<(Incoming, oneshot::Sender<()>)> {
+        let (hold, released) = oneshot::channel();
+        let body = Body::from_stream(stream::once(async {
+            let _ = released.await;
+            io::Result::Ok(Bytes::new())
+        }));
+        let response =
+            self.send(Request::post(format!("/v1/events?{query}")), body, PATIENCE).await?;
+        if !response.status().is_success() {
+            return Err(refusal(&self::body(response).await?));
+        }
+        Ok((response.into_body(), hold))
+    }
+
+    /// The engine, if it runs in this process.
+    pub fn engine(&self) -> Option<&Handle> {
+        self.local.as_ref().map(|services| &services.engine)
+    }
+
     /// `None` unless a daemon answers, and does so for the caller's mount namespace.
     pub async fn ask_if_ours(&self, route: &str) -> Option<Response<Incoming>> {
         let response = self.send(Request::get(route), Vec::new(), PATIENCE).await;
@@ -95,7 +119,7 @@ impl Client {
     async fn send(
         &self,
         request: hyper::http::request::Builder,
-        body: Vec<u8>,
+        body: impl Into<Body>,
         patience: Duration,
     ) -> Result<Response<Incoming>> {
         let socket = self.socket.display();
@@ -111,7 +135,7 @@ impl Client {
             })?;
             let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
             tokio::spawn(connection);
-            let request = request.header("host", "localhost").body(Full::new(Bytes::from(body)))?;
+            let request = request.header("host", "localhost").body(body.into())?;
             sender
                 .send_request(request)
                 .await
@@ -133,8 +157,9 @@ pub async fn body(response: Response<Incoming>) -> Result<Bytes> {
 pub async fn successful_body(response: Response<Incoming>) -> Result<Bytes> {
     let succeeded = response.status().is_success();
     let body = body(response).await?;
-    if !succeeded {
-        bail!("{}", output::parse::<Failure>(&body)?.error.message);
-    }
-    Ok(body)
+    if succeeded { Ok(body) } else { Err(refusal(&body)) }
+}
+
+fn refusal(body: &[u8]) -> anyhow::Error {
+    output::parse::<Failure>(body).map_or_else(|error| error, |it| anyhow!(it.error.message))
 }

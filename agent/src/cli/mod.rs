@@ -2,13 +2,18 @@
 
 mod check;
 mod client;
+mod describe;
 mod input;
 mod list;
+mod live;
 mod local;
 mod operations;
 mod output;
+mod profile;
 mod run;
 mod status;
+mod top;
+mod trace;
 mod values;
 mod why;
 
@@ -48,6 +53,12 @@ enum Command {
     Check(check::Arguments),
     /// Say who mounted PATH, whether it answers, what holds it, and where else it is mounted
     Why(why::Arguments),
+    /// Show mounts and unmounts as they happen, a line for each
+    Trace(trace::Arguments),
+    /// Report how long mounts take: over a period, for a command, or from a saved stream
+    Profile(profile::Arguments),
+    /// Watch alerts, calls in flight, rates and latencies in the terminal
+    Top(top::Arguments),
     /// Ask the daemon's executor to mount something
     Mount(operations::MountArguments),
     /// Ask the daemon's executor to unmount something
@@ -83,6 +94,9 @@ fn dispatch(command: Command, socket: PathBuf) -> Result<ExitCode> {
         Command::List(arguments) => return block_on(list::run(arguments, &client))?,
         Command::Check(arguments) => return block_on(check::run(arguments, &client))?,
         Command::Why(arguments) => block_on(why::run(arguments, &client))??,
+        Command::Trace(arguments) => return block_on(trace::run(arguments, &client))?,
+        Command::Profile(arguments) => return profile::run(arguments, &client),
+        Command::Top(arguments) => block_on(top::run(arguments, &client))??,
         Command::Mount(arguments) => block_on(operations::mount(arguments, &client))??,
         Command::Umount(arguments) => block_on(operations::unmount(arguments, &client))??,
         Command::Ops(json) => block_on(operations::list(json, &client))??,

@@ -2,7 +2,7 @@
 
 use std::{
     fmt::Display,
-    io::{self, Write},
+    io::{self, IsTerminal, Write},
 };
 
 use anyhow::{Context, Result};
@@ -69,13 +69,18 @@ pub fn columns<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
+    table(&header, rows.into_iter().map(Vec::from))
+}
+
+/// As [`columns`], for rows that are as long as the header.
+pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     /// One long cell does not push the rest of its column off the screen.
     const WIDEST: usize = 64;
-    let titles = header.map(|title| title.trim_start_matches('>').to_owned());
-    let rows: Vec<[String; N]> = std::iter::once(titles).chain(rows).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].width().min(WIDEST)).max().unwrap_or(0)
-    });
+    let titles = header.iter().map(|title| title.trim_start_matches('>').to_owned()).collect();
+    let rows: Vec<Vec<String>> = std::iter::once(titles).chain(rows).collect();
+    let widths: Vec<usize> = (0..header.len())
+        .map(|column| rows.iter().map(|row| row[column].width().min(WIDEST)).max().unwrap_or(0))
+        .collect();
     let mut text = String::new();
     for row in &rows {
         let cell = |column: usize| {
@@ -87,7 +92,7 @@ pub fn columns<const N: usize>(
                 format!("{cell}{padding}")
             }
         };
-        text.push_str((0..N).map(cell).collect::<Vec<_>>().join("  ").trim_end());
+        text.push_str((0..header.len()).map(cell).collect::<Vec<_>>().join("  ").trim_end());
         text.push('\n');
     }
     text
@@ -99,4 +104,37 @@ pub fn or_dash(value: Option<impl Display>) -> String {
 
 pub fn joined(items: &[impl Display], separator: &str) -> String {
     items.iter().map(ToString::to_string).collect::<Vec<_>>().join(separator)
+}
+
+/// Colours text, but only for a terminal whose user has not opted out.
+#[derive(Clone, Copy, Default)]
+pub struct Paint(bool);
+
+#[derive(Clone, Copy)]
+pub enum Ink {
+    Plain = 0,
+    Bold = 1,
+    Dim = 2,
+    Red = 31,
+    Yellow = 33,
+    Cyan = 36,
+}
+
+impl Paint {
+    pub fn for_stdout() -> Self {
+        let opted_out = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
+            || std::env::var_os("TERM").is_some_and(|term| term == "dumb");
+        Self(io::stdout().is_terminal() && !opted_out)
+    }
+
+    pub fn is_on(self) -> bool {
+        self.0
+    }
+
+    pub fn with(self, ink: Ink, text: impl Display) -> String {
+        match ink as u8 {
+            code @ 1.. if self.0 => format!("\x1b[{code}m{text}\x1b[0m"),
+            _ => text.to_string(),
+        }
+    }
 }

@@ -1,1 +1,7 @@
 //! `trace`, `profile` and `top`.
+
+mod live;
+mod saved;
+mod support;
+mod top;
+mod trace;

@@ -1,0 +1,71 @@
+//! The words for an action, which `trace`, `profile` and `top` share.
+
+use std::cmp::Reverse;
+
+use super::output::{joined, or_dash};
+use crate::{
+    event::{DurationBound, Time},
+    profile::{
+        Action, Kind,
+        report::{OTHERS, OperationRow},
+    },
+    units,
+};
+
+/// The time of day in UTC, to the millisecond.
+pub fn clock(time: Time) -> String {
+    time.to_string().get(11..23).unwrap_or_default().to_owned()
+}
+
+/// The date and the time in UTC, to the second.
+pub fn date(time: Time) -> String {
+    time.to_string().get(..19).unwrap_or_default().replace('T', " ")
+}
+
+pub fn took(action: &Action) -> String {
+    let bound = match action.duration_bound {
+        DurationBound::Exact => "",
+        DurationBound::Upper => "≤",
+        DurationBound::Lower => "≥",
+    };
+    format!("{bound}{}", units::duration(action.duration_ns))
+}
+
+pub fn result(action: &Action) -> &str {
+    action.error.as_deref().unwrap_or(if action.abandoned { "abandoned" } else { "ok" })
+}
+
+/// Such as `/dev/sdb1 on /mnt`.
+pub fn place(action: &Action) -> String {
+    // The kernel ignores the source of the other kinds, so callers pass anything.
+    let has_source = matches!(action.operation, Kind::Mount | Kind::Bind | Kind::Move);
+    match (action.source.as_ref().filter(|_| has_source), &action.target) {
+        (Some(source), Some(target)) if action.operation == Kind::Move => {
+            format!("{source} to {target}")
+        }
+        (Some(source), Some(target)) => format!("{source} on {target}"),
+        (Some(source), None) => format!("from {source}"),
+        (None, target) => or_dash(target.as_ref()),
+    }
+}
+
+/// Where its time went, longest first: by phase where that is measured, and else by syscall.
+pub fn phases(action: &Action) -> String {
+    let mut parts: Vec<(String, u64)> =
+        action.phases.iter().map(|(name, time)| (name.to_string(), *time)).collect();
+    if parts.is_empty() && action.calls > 1 {
+        parts.extend(action.syscalls.iter().map(|(name, time)| (name.to_string(), *time)));
+    }
+    parts.sort_by_key(|(_, time)| Reverse(*time));
+    let parts =
+        parts.iter().take(3).map(|(name, time)| format!("{name} {}", units::duration(*time)));
+    joined(&parts.collect::<Vec<_>>(), ", ")
+}
+
+pub fn operation(row: &OperationRow) -> String {
+    row.operation.map_or(OTHERS.to_owned(), |kind| kind.to_string())
+}
+
+pub fn rate(per_second: f64) -> String {
+    if per_second < 100.0 { format!("{per_second:.1}") } else { units::count(per_second as u64) }
+}

@@ -1,0 +1,100 @@
+//! The page's pictures, as SVG. They hold numbers only, and no text from the stream.
+
+use std::{fmt::Write, ops::Range};
+
+use super::sections::{bucket_name, bucket_start};
+use crate::{
+    cli::describe,
+    event::Time,
+    profile::{Buckets, HeatMap},
+    units::{count, counted, duration},
+};
+
+const TIME_LABELS: usize = 6;
+
+fn label(x: f64, y: f64, anchor: &str, text: &str) -> String {
+    format!(r#"<text x="{x:.1}" y="{y:.1}" text-anchor="{anchor}">{text}</text>"#)
+}
+
+fn block([x, y, width, height]: [f64; 4], paint: &str, tip: &str) -> String {
+    format!(
+        r#"<rect x="{x:.1}" y="{y:.1}" width="{width:.1}" height="{height:.1}" {paint}><title>{tip}</title></rect>"#
+    )
+}
+
+/// By the logarithm, so that one slow action shows beside a million quick ones.
+fn shade(actions: u64, most: u64) -> String {
+    let depth = (actions as f64).ln() / (most.max(2) as f64).ln();
+    format!(r#"fill="hsl({:.0} 85% {:.0}%)""#, 42.0 - 46.0 * depth, 64.0 - 34.0 * depth)
+}
+
+pub fn heat_map(map: &HeatMap, buckets: Range<usize>) -> String {
+    let (left, top, width, row) = (52.0, 10.0, 1040.0, 16.0);
+    let (height, step) = (row * buckets.len() as f64, width / map.columns.len().max(1) as f64);
+    let y_of = |bucket: usize| top + row * (buckets.end - bucket) as f64;
+    let time_of = |column: usize| {
+        let time = Time(map.start.0.saturating_add((map.column_ms * 1e6 * column as f64) as i64));
+        match map.column_ms * map.columns.len() as f64 {
+            ..20e3 => describe::clock(time),
+            ..86_400e3 => describe::clock(time).chars().take(8).collect(),
+            _ => describe::date(time),
+        }
+    };
+    let most = map.columns.iter().flatten().copied().max().unwrap_or(0);
+    let mut svg = format!(
+        r#"<svg viewBox="0 0 1100 {}" role="img" aria-label="Actions by time and latency">"#,
+        top + height + 48.0
+    );
+    svg += &block([left, top, width, height], r#"class="ground""#, "No actions");
+    for bucket in buckets.clone() {
+        svg += &label(left - 6.0, y_of(bucket) + 4.0, "end", &bucket_start(bucket));
+    }
+    for (column, counts) in map.columns.iter().enumerate() {
+        let x = left + step * column as f64;
+        for bucket in buckets.clone().filter(|bucket| counts[*bucket] > 0) {
+            let actions = counted(counts[bucket], "action");
+            let tip = format!("{}: {actions}, {}", time_of(column), bucket_name(bucket));
+            let place = [x, y_of(bucket + 1), step - 0.5, row - 0.5];
+            svg += &block(place, &shade(counts[bucket], most), &tip);
+        }
+        if column % map.columns.len().div_ceil(TIME_LABELS) == 0 {
+            let _ = write!(svg, r#"<path d="M{x:.1} {}v14"/>"#, top + height);
+            svg += &label(x + 4.0, top + height + 14.0, "start", &time_of(column));
+        }
+    }
+    let (y, column) = (top + height + 40.0, duration((map.column_ms * 1e6) as u64));
+    svg += &label(left, y, "start", &format!("Each column is {column}, by when actions ended."));
+    let mut scale = vec![1, most.isqrt(), most];
+    scale.dedup();
+    for (index, actions) in scale.into_iter().rev().enumerate() {
+        let x = left + width - 120.0 * (index + 1) as f64;
+        svg += &block([x, y - 10.0, 12.0, 12.0], &shade(actions, most), "");
+        svg += &label(x + 16.0, y, "start", &counted(actions, "action"));
+    }
+    svg + "</svg>"
+}
+
+pub fn histogram(counts: &Buckets, buckets: Range<usize>) -> String {
+    let (left, width, floor, height) = (18.0, 304.0, 86.0, 70.0);
+    let step = width / buckets.len().max(1) as f64;
+    let most = counts.iter().copied().max().unwrap_or(0).max(1);
+    let mut svg = format!(
+        r#"<svg viewBox="0 0 340 104" role="img" aria-label="Actions by latency"><path d="M{left} {floor}h{width}"/>"#
+    );
+    let tallest = counts.iter().position(|actions| *actions == most);
+    for (place, bucket) in buckets.clone().enumerate() {
+        let (x, actions) = (left + step * place as f64, counts[bucket]);
+        if actions > 0 {
+            let bar = (height * actions as f64 / most as f64).max(2.0);
+            let tip = format!("{}: {}", bucket_name(bucket), counted(actions, "action"));
+            svg += &block([x, floor - bar, step - 1.0, bar], r#"class="bar""#, &tip);
+        }
+        if Some(bucket) == tallest {
+            svg += &label(x + step / 2.0, floor - height - 4.0, "middle", &count(most));
+        }
+        if bucket % 3 == 1 || buckets.len() <= 6 {
+            svg += &label(x, floor + 14.0, "middle", &bucket_start(bucket));
+        }
+    }
+    svg + "</svg>"
+}

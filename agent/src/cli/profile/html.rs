@@ -1,0 +1,110 @@
+//! The report as one page, with no script and nothing to fetch.
+
+use std::fmt::Write;
+
+use super::{
+    charts,
+    sections::{self, Section, used_buckets},
+};
+use crate::{
+    cli::{
+        describe,
+        output::{harmless, or_dash},
+    },
+    profile::Report,
+    units,
+};
+
+const MOST_HISTOGRAMS: usize = 12;
+
+fn escaped(text: &str) -> String {
+    harmless(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+}
+
+pub fn render(report: &Report) -> String {
+    let (heading, style) = (escaped(&sections::heading(report)), include_str!("page.css"));
+    let mut page = format!(
+        r#"<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{heading}</title>
+<style>
+{style}</style>
+<h1>{heading}</h1>
+<p>{}</p>
+"#,
+        escaped(&sections::verdict(report).join(" "))
+    );
+    for note in &report.notes {
+        let _ = writeln!(page, r#"<p class="note">{}</p>"#, escaped(note));
+    }
+    let buckets = used_buckets(&report.total.histogram);
+    if !buckets.is_empty() {
+        let map = charts::heat_map(&report.heat_map, buckets.clone());
+        let _ = writeln!(page, "<h2>Latency over time</h2>\n{map}");
+    }
+    for (index, section) in sections::sections(report).iter().enumerate() {
+        page += &table(section);
+        if index == 0 && !buckets.is_empty() {
+            page += r#"<div class="histograms">"#;
+            for row in report.operations.iter().take(MOST_HISTOGRAMS) {
+                let _ = writeln!(
+                    page,
+                    "<figure><figcaption><b>{}</b> {}, {}</figcaption>{}</figure>",
+                    describe::operation(row),
+                    escaped(&or_dash(row.fstype.as_ref())),
+                    units::counted(row.latency.count, "action"),
+                    charts::histogram(&row.latency.histogram, buckets.clone()),
+                );
+            }
+            page += "</div>\n";
+        }
+    }
+    let version = env!("CARGO_PKG_VERSION");
+    let _ = writeln!(
+        page,
+        "<footer>mountscope {version}. An action is one syscall, or one sequence of the new mount \
+         API. Its time is what its caller waited; ≤ and ≥ mark bounds. Times of day are UTC.\
+         </footer>\n</html>"
+    );
+    page
+}
+
+fn table(section: &Section) -> String {
+    let class = |title: &str| match title {
+        _ if title.starts_with('>') => r#" class="number""#,
+        "TARGET" | "FIRST ON" | "LIKELY CAUSE" | "THE FIRST" | "PHASES" => r#" class="long""#,
+        _ => "",
+    };
+    let mut html = format!("<h2>{}</h2>\n<div class=\"table\"><table>\n<tr>", section.title);
+    for title in &section.header {
+        let _ = write!(html, "<th{}>{}</th>", class(title), title.trim_start_matches('>'));
+    }
+    for row in &section.rows {
+        html += "</tr>\n<tr>";
+        for (title, cell) in section.header.iter().zip(row) {
+            let _ = write!(html, "<td{}>{}</td>", class(title), escaped(cell));
+        }
+    }
+    html + "</tr>\n</table></div>\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::profile::{
+        By,
+        tests::{incident, report_of},
+    };
+
+    #[test]
+    fn names_stay_text() {
+        let stream = ["node-1", "tmpfs", "kubelet", "db-0", "EBUSY", "10.0.0.7", "teardown"]
+            .iter()
+            .fold(incident(), |stream, name| stream.replace(name, r"<img>\u001b"));
+        let page = super::render(&report_of(&stream, Some(By::Pod)));
+        assert!(page.contains("/mnt/&lt;script&gt;") && page.contains(r"&lt;img&gt;\033"));
+        assert!(!page.contains("<script") && !page.contains("<img") && !page.contains('\x1b'));
+    }
+}

@@ -1,0 +1,96 @@
+//! `mountscope profile`
+
+mod charts;
+mod html;
+mod live;
+mod saved;
+mod sections;
+mod text;
+
+use std::{
+    ffi::OsString,
+    fs,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{
+    Client, block_on,
+    output::{self, Closed, Paint},
+    values,
+};
+use crate::{
+    api::bodies,
+    profile::{By, Report},
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "With no period, file or command, it runs until Ctrl-C.
+
+Examples:
+  mountscope profile --for 30s --by pod            Which pods wait for mounts?
+  mountscope profile -- podman run alpine true     What do one command's mounts cost?
+  journalctl -u mountscope | mountscope profile --from -
+  mountscope profile --from node-*.log.gz --by node --html incident.html")]
+pub struct Arguments {
+    /// Profile for this long; Ctrl-C reports sooner
+    #[arg(long = "for", group = "what", value_name = "DURATION", value_parser = values::duration)]
+    period: Option<Duration>,
+    /// Read saved events, plain or gzipped, also inside a container's log or the journal; `-` is stdin
+    #[arg(long, group = "what", value_name = "FILE", num_args = 1..)]
+    from: Vec<PathBuf>,
+    /// Add a table of latency by this
+    #[arg(long)]
+    by: Option<By>,
+    /// Also write the report as one self-contained page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Print the report as JSON; COMMAND's output goes to stderr
+    #[arg(long)]
+    json: bool,
+    /// Run this, follow only it and its descendants, and exit with its code
+    #[arg(last = true, group = "what", value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+pub fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
+    if let Some(page) = &arguments.html {
+        check_page(page, &arguments.from)?;
+    }
+    if arguments.from.is_empty() {
+        return block_on(live::run(&arguments, client))?;
+    }
+    publish(&saved::read(&arguments.from, arguments.by)?, &arguments)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Finds a mistake now, and not after the period.
+fn check_page(page: &Path, inputs: &[PathBuf]) -> Result<()> {
+    let problem = || format!("cannot write {}", page.display());
+    let Ok(existing) = page.canonicalize() else {
+        return fs::File::create_new(page)
+            .and_then(|_| fs::remove_file(page))
+            .with_context(problem);
+    };
+    ensure!(!existing.is_dir(), "{}: it is a directory", problem());
+    let is_input = |input: &PathBuf| input.canonicalize().is_ok_and(|input| input == existing);
+    ensure!(!inputs.iter().any(is_input), "{}: it is also the input", problem());
+    Ok(())
+}
+
+/// Neither form is lost because the other could not be written.
+fn publish(report: &Report, arguments: &Arguments) -> Result<()> {
+    let written = arguments.html.as_ref().map_or(Ok(()), |page| {
+        fs::write(page, html::render(report))
+            .with_context(|| format!("cannot write {}", page.display()))
+    });
+    let printed = if arguments.json {
+        output::print(bodies::json(report))
+    } else {
+        output::print(text::render(report, Paint::for_stdout()))
+    };
+    written.and(printed.or_else(|error| error.downcast::<Closed>().map(drop)))
+}

@@ -1,0 +1,84 @@
+//! Profiles saved streams.
+
+use std::{
+    io::{self, Cursor, Read},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use flate2::read::MultiGzDecoder;
+
+use crate::{
+    cli::input,
+    profile::{
+        By, Profile, Report,
+        saved::{MOST_LINE_BYTES, Reader},
+    },
+    units,
+};
+
+/// How files begin that we do not read, and what turns each into one that we do.
+const FOREIGN: &[(&[u8], &str, &str)] = &[
+    (b"\xff\xfe", "UTF-16", "iconv -f UTF-16 -t UTF-8"),
+    (b"\xfe\xff", "UTF-16", "iconv -f UTF-16 -t UTF-8"),
+    (b"\x28\xb5\x2f\xfd", "compressed with zstd", "zstdcat"),
+    (b"\xfd7zXZ", "compressed with xz", "xzcat"),
+    (b"BZh", "compressed with bzip2", "bzcat"),
+    (b"PK\x03\x04", "a zip archive", "unzip -p"),
+    (b"LPKSHHRH", "a binary journal", "journalctl --file"),
+];
+
+pub fn read(files: &[PathBuf], by: Option<By>) -> Result<Report> {
+    let (mut profile, mut reader, mut notes) = (Profile::new(by), Reader::default(), Vec::new());
+    let name = |file: &Path| if file == "-" { "stdin".into() } else { file.display().to_string() };
+    for file in files {
+        let (name, events_before) = (name(file), reader.tally.events);
+        let (mut stream, is_gzip) = open(file, &name)?;
+        let mut found = |record| profile.add(&record);
+        let mut block = vec![0; 64 * 1024];
+        loop {
+            match stream.read(&mut block) {
+                Ok(0) => break,
+                Ok(length) => reader.feed(&block[..length], &mut found),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) if is_gzip && reader.tally.events > events_before => {
+                    notes.push(format!("{name} is cut short or damaged ({error})."));
+                    break;
+                }
+                Err(error) => return Err(error).context(format!("cannot read {name}")),
+            }
+        }
+        reader.finish(&mut found);
+        if reader.tally.events == events_before {
+            notes.push(format!("{name} has no events."));
+        }
+    }
+    let tally = reader.tally;
+    if tally.events == 0 {
+        let names: Vec<String> = files.iter().map(|file| name(file)).collect();
+        let advice = if tally.too_long > 0 {
+            format!("a line can be {} KiB long at most", MOST_LINE_BYTES / 1024)
+        } else if tally.unreadable > 0 {
+            "they are cut short, or of a newer format".to_owned()
+        } else {
+            "it should hold what `mountscope run` prints, one JSON object a line".to_owned()
+        };
+        let skipped = units::counted(tally.skipped, "line");
+        bail!("no events in {} ({skipped} skipped): {advice}", names.join(", "));
+    }
+    let mut report = profile.finish(Some(tally));
+    report.notes.extend(notes);
+    Ok(report)
+}
+
+/// Goes by the first bytes, since stdin has no name. Also says whether it is gzipped.
+fn open(file: &Path, name: &str) -> Result<(Box<dyn Read>, bool)> {
+    let (mut rest, mut head) = (input::open(file)?, Vec::new());
+    (&mut rest).take(8).read_to_end(&mut head).with_context(|| format!("cannot read {name}"))?;
+    if let Some((_, what, tool)) = FOREIGN.iter().find(|(magic, ..)| head.starts_with(magic)) {
+        bail!("{name} is {what}: use `{tool} FILE | mountscope profile --from -`");
+    }
+    let is_gzip = head.starts_with(b"\x1f\x8b");
+    let whole = Cursor::new(head).chain(rest);
+    Ok((if is_gzip { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) }, is_gzip))
+}

@@ -1,0 +1,243 @@
+//! The report's sentences and tables, which the text and the page both show.
+
+use std::ops::Range;
+
+use crate::{
+    cli::{
+        describe,
+        output::{harmless, or_dash},
+    },
+    profile::{Action, Buckets, EDGES_NS, Report, Summary, pod_name},
+    units::{count, counted, duration},
+};
+
+const LATENCY: [&str; 7] = [">COUNT", ">ERRORS", ">P50", ">P90", ">P99", ">MAX", ">TOTAL"];
+const MOST_NODES_NAMED: usize = 4;
+
+/// Its cells are harmless on a terminal. A title that begins with `>` is aligned to the right.
+pub struct Section {
+    pub title: String,
+    pub header: Vec<&'static str>,
+    pub rows: Vec<Vec<String>>,
+}
+
+impl Section {
+    /// Columns with nothing in them are left out.
+    fn new(title: &str, header: &[&'static str], rows: impl Iterator<Item = Vec<String>>) -> Self {
+        let rows: Vec<Vec<String>> = rows.collect();
+        let used: Vec<usize> = (0..header.len())
+            .filter(|column| rows.iter().any(|row| !row[*column].is_empty()))
+            .collect();
+        let cell = |text: &str| if text.is_empty() { "-".to_owned() } else { harmless(text) };
+        Self {
+            title: title.to_owned(),
+            header: used.iter().map(|column| header[*column]).collect(),
+            rows: rows.iter().map(|row| used.iter().map(|it| cell(&row[*it])).collect()).collect(),
+        }
+    }
+}
+
+pub fn heading(report: &Report) -> String {
+    let nodes = match report.nodes.len() {
+        0 => String::new(),
+        1..=MOST_NODES_NAMED => format!(" on {}", report.nodes.join(", ")),
+        many => format!(" on {many} nodes"),
+    };
+    let (period, start) = (duration(report.period_ns()), describe::date(report.start));
+    harmless(&format!("Mount latency{nodes}: {period} from {start} UTC"))
+}
+
+/// The answer to "is it the mounts?".
+pub fn verdict(report: &Report) -> Vec<String> {
+    let total = &report.total;
+    let mut lines = vec![match report.slowest.first() {
+        None => "No mount call returned.".to_owned(),
+        Some(slowest) => format!(
+            "Callers waited {} in all for {} ({}); {} failed. The slowest took {}.",
+            duration(total.total_ns),
+            counted(total.count, "action"),
+            counted(report.calls, "call"),
+            if total.errors == 0 { "none".to_owned() } else { count(total.errors) },
+            duration(slowest.duration_ns),
+        ),
+    }];
+    if let Some(oldest) = report.in_flight.iter().map(|call| call.age_ns).max() {
+        let calls = counted(report.in_flight.len() as u64, "call");
+        lines.push(format!("{calls} had not returned, after up to {}.", duration(oldest)));
+    }
+    if report.abandoned > 0 {
+        let sequences = counted(report.abandoned, "sequence");
+        lines.push(format!("{sequences} of the new mount API began and did not finish."));
+    }
+    lines
+}
+
+/// Those that have rows. The first is by operation.
+pub fn sections(report: &Report) -> Vec<Section> {
+    let all = [operations, groups, slowest, in_flight, helpers, failures, alerts, nfs, readers];
+    all.iter().map(|section| section(report)).filter(|section| !section.rows.is_empty()).collect()
+}
+
+/// Such as `1ms`: where a bucket begins.
+pub fn bucket_start(index: usize) -> String {
+    match index.checked_sub(1).map(|index| EDGES_NS[index]) {
+        None => "0".to_owned(),
+        Some(edge @ 1_000_000_000..) => format!("{}s", edge / 1_000_000_000),
+        Some(edge @ 1_000_000..) => format!("{}ms", edge / 1_000_000),
+        Some(edge) => format!("{}µs", edge / 1000),
+    }
+}
+
+pub fn bucket_name(index: usize) -> String {
+    match index {
+        0 => format!("under {}", bucket_start(1)),
+        _ if index == EDGES_NS.len() => format!("{} and up", bucket_start(index)),
+        _ => format!("{} to {}", bucket_start(index), bucket_start(index + 1)),
+    }
+}
+
+/// From the first bucket that holds something to the last.
+pub fn used_buckets(buckets: &Buckets) -> Range<usize> {
+    let is_used = |count: &u64| *count > 0;
+    let end = buckets.iter().rposition(is_used).map_or(0, |last| last + 1);
+    buckets.iter().position(is_used).unwrap_or(0)..end
+}
+
+fn shown(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+fn with_latency(mut cells: Vec<String>, it: &Summary) -> Vec<String> {
+    cells.extend([it.count, it.errors].map(count));
+    cells.extend([it.p50_ns, it.p90_ns, it.p99_ns, it.max_ns, it.total_ns].map(duration));
+    cells
+}
+
+fn operations(report: &Report) -> Section {
+    let rows = report.operations.iter().map(|row| {
+        with_latency(vec![describe::operation(row), or_dash(row.fstype.as_ref())], &row.latency)
+    });
+    Section::new("By operation", &[&["OPERATION", "TYPE"][..], &LATENCY].concat(), rows)
+}
+
+fn groups(report: &Report) -> Section {
+    let rows = report.groups.iter().map(|it| with_latency(vec![it.name.to_string()], &it.latency));
+    Section::new(&format!("By {}", shown(report.by)), &[&["NAME"][..], &LATENCY].concat(), rows)
+}
+
+fn slowest(report: &Report) -> Section {
+    let is_long = report.period_ns() > 86_400_000_000_000;
+    let row = |action: &Action| {
+        vec![
+            describe::took(action),
+            if is_long { describe::date(action.time) } else { describe::clock(action.time) },
+            shown(Some(&action.node).filter(|_| report.nodes.len() > 1)),
+            action.operation.to_string(),
+            shown(action.fstype.as_ref()),
+            shown(Some(describe::result(action)).filter(|result| *result != "ok")),
+            shown(action.process.as_ref()),
+            shown(action.pod.as_ref().map(pod_name)),
+            shown(action.target.as_ref().or(action.source.as_ref())),
+            describe::phases(action),
+        ]
+    };
+    let header = [
+        ">TOOK",
+        "ENDED",
+        "NODE",
+        "OPERATION",
+        "TYPE",
+        "ERROR",
+        "PROCESS",
+        "POD",
+        "TARGET",
+        "PHASES",
+    ];
+    Section::new("Slowest", &header, report.slowest.iter().map(row))
+}
+
+fn in_flight(report: &Report) -> Section {
+    let rows = report.in_flight.iter().map(|call| {
+        vec![
+            duration(call.age_ns),
+            call.syscall.to_string(),
+            call.phase.clone(),
+            call.process.to_string(),
+            shown(call.target.as_ref()),
+        ]
+    });
+    Section::new("Still in flight", &[">AGE", "CALL", "PHASE", "PROCESS", "TARGET"], rows)
+}
+
+fn helpers(report: &Report) -> Section {
+    let rows = report.helpers.iter().map(|row| {
+        let (mut cells, total) =
+            (with_latency(vec![row.name.to_string()], &row.latency), row.latency.total_ns);
+        let share = 100.0 * total.saturating_sub(row.syscall_ns) as f64 / total.max(1) as f64;
+        cells.extend([duration(row.syscall_ns), format!("{share:.0}%")]);
+        cells
+    });
+    let header = [&["HELPER"][..], &LATENCY, &[">IN CALLS", ">OVERHEAD"]].concat();
+    Section::new("Helpers, from exec to exit", &header, rows)
+}
+
+fn failures(report: &Report) -> Section {
+    let rows = report.failures.iter().map(|row| {
+        let first = row.first.as_ref();
+        vec![
+            count(row.count),
+            row.error.clone(),
+            shown(row.syscall),
+            shown(row.fstype.as_ref()),
+            shown(first.and_then(|first| first.process.as_ref())),
+            shown(first.and_then(|first| first.target.as_ref().or(first.source.as_ref()))),
+            shown(row.hint),
+        ]
+    });
+    let header = [">COUNT", "ERROR", "CALL", "TYPE", "FIRST BY", "FIRST ON", "LIKELY CAUSE"];
+    Section::new("Failures", &header, rows)
+}
+
+fn alerts(report: &Report) -> Section {
+    let rows = report
+        .alerts
+        .iter()
+        .map(|row| vec![count(row.count), row.kind.clone(), shown(row.first_message.as_ref())]);
+    Section::new("Alerts", &[">COUNT", "KIND", "THE FIRST"], rows)
+}
+
+fn nfs(report: &Report) -> Section {
+    let below = |bound: Option<u64>| shown(bound.map(|bound| format!("<{}", duration(bound))));
+    let rows = report.nfs.iter().map(|row| {
+        vec![
+            row.server.clone(),
+            row.port.to_string(),
+            shown((row.replies > 0).then(|| count(row.replies))),
+            below(row.p50_ns),
+            below(row.p99_ns),
+            below(row.max_ns),
+            shown(row.costliest.as_ref()),
+            count(row.minor_timeouts),
+            count(row.major_timeouts),
+            count(row.gave_up),
+        ]
+    });
+    let header = [
+        "SERVER", ">PORT", ">REPLIES", ">P50", ">P99", ">MAX", "MOSTLY", ">MINOR", ">MAJOR",
+        ">GAVE UP",
+    ];
+    Section::new("NFS latency and timeouts", &header, rows)
+}
+
+fn readers(report: &Report) -> Section {
+    let rows = report.readers.iter().map(|row| {
+        vec![
+            count(row.reads),
+            describe::rate(row.per_second),
+            count(row.processes),
+            or_dash(row.name.as_ref()) + &shown(row.pid.map(|pid| format!("[{pid}]"))),
+        ]
+    });
+    let header = [">READS", ">PER SECOND", ">PROCESSES", "NAME"];
+    Section::new("Readers of /proc/mounts and mountinfo", &header, rows)
+}

@@ -1,0 +1,109 @@
+//! `mountscope top`
+
+mod view;
+mod window;
+
+use std::{
+    io::{self, IsTerminal},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use ratatui::{
+    DefaultTerminal,
+    crossterm::event::{self, Event, KeyCode, KeyModifiers},
+};
+use tokio::sync::mpsc;
+
+use self::{view::View, window::Window};
+use super::{
+    Client,
+    live::{Live, Step, records},
+    output::Paint,
+    values,
+};
+use crate::{
+    api::bodies::Operations,
+    profile::{By, Joiner},
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Keys: q quits, p switches between processes and pods, space pauses.
+
+Examples:
+  mountscope top                Rates and latencies over the last minute
+  mountscope top --window 5s    The same, quicker to follow a change")]
+pub struct Arguments {
+    /// How far back rates and latencies look
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = values::duration)]
+    window: Duration,
+}
+
+pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
+    ensure!(
+        io::stdout().is_terminal(),
+        "top needs a terminal: for a script, use `mountscope profile --for 5s --json`"
+    );
+    let mut live = Live::start(client, false, "&type=call").await?;
+    let result = match ratatui::try_init() {
+        Ok(mut terminal) => watch(&mut live, &mut terminal, arguments.window).await,
+        Err(error) => Err(error).context("cannot take over the terminal"),
+    };
+    let _ = ratatui::try_restore();
+    result.and(live.exit_code().map(drop))
+}
+
+async fn watch(live: &mut Live, terminal: &mut DefaultTerminal, length: Duration) -> Result<()> {
+    let (mut window, mut joiner) = (Window::new(length, Instant::now()), Joiner::default());
+    let (mut input, mut by, mut paused) = (terminal_events(), By::Process, false);
+    let mut view = None;
+    loop {
+        let step = tokio::select! {
+            step = live.next() => step?,
+            event = input.recv() => {
+                let Some(event) = event else { return Ok(()) };
+                if let Event::Key(key) = event {
+                    match key.code {
+                        KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
+                        KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return Ok(()),
+                        KeyCode::Char('p') => by = if by == By::Pod { By::Process } else { By::Pod },
+                        KeyCode::Char(' ') => paused = !paused,
+                        _ => continue,
+                    }
+                }
+                Step::Tick
+            }
+        };
+        match step {
+            Step::Over => return Ok(()),
+            Step::Lines(lines) => {
+                let actions = records(&lines)
+                    .filter_map(|(_, record)| joiner.push(&record, record.call.as_ref()?));
+                window.extend(actions, Instant::now());
+            }
+            Step::Tick => {
+                window.extend(live.abandoned(&mut joiner).await, Instant::now());
+                if !paused {
+                    view = Some(View {
+                        status: live.ask("/v1/status").await?,
+                        queue: live.ask::<Operations>("/v1/operations").await?.operations,
+                        sums: window.sum(by, Instant::now()),
+                        colour: Paint::for_stdout().is_on(),
+                    });
+                }
+                if let Some(view) = &view {
+                    terminal.draw(|frame| view.draw(frame, paused))?;
+                }
+            }
+        }
+    }
+}
+
+/// Ends when the terminal does.
+fn terminal_events() -> mpsc::Receiver<Event> {
+    let (sender, receiver) = mpsc::channel(16);
+    std::thread::spawn(
+        move || while event::read().is_ok_and(|it| sender.blocking_send(it).is_ok()) {},
+    );
+    receiver
+}

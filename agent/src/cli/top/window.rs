@@ -1,0 +1,57 @@
+//! The latest actions, and their sums.
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use crate::profile::{
+    Action, Actions, By, Summary,
+    report::{GroupRow, OperationRow},
+};
+
+/// On a node busier than this, the window is shorter than was asked.
+const MOST_ACTIONS: usize = 20_000;
+
+pub struct Window {
+    length: Duration,
+    /// Every action since then is here.
+    since: Instant,
+    actions: VecDeque<(Instant, Action)>,
+}
+
+pub struct Sums {
+    pub period: Duration,
+    pub by: By,
+    pub total: Summary,
+    pub operations: Vec<OperationRow>,
+    pub callers: Vec<GroupRow>,
+}
+
+impl Window {
+    pub fn new(length: Duration, now: Instant) -> Self {
+        Self { length: length.max(Duration::from_secs(1)), since: now, actions: VecDeque::new() }
+    }
+
+    pub fn extend(&mut self, actions: impl IntoIterator<Item = Action>, now: Instant) {
+        self.actions.extend(actions.into_iter().map(|action| (now, action)));
+        while let Some((time, _)) = self.actions.front()
+            && (now - *time > self.length || self.actions.len() > MOST_ACTIONS)
+        {
+            self.since = *time;
+            self.actions.pop_front();
+        }
+    }
+
+    pub fn sum(&self, by: By, now: Instant) -> Sums {
+        let mut sums = Actions::new(Some(by));
+        self.actions.iter().for_each(|(_, action)| sums.add(action.clone()));
+        Sums {
+            period: (now - self.since).clamp(Duration::from_millis(100), self.length),
+            by,
+            total: sums.total.summary(),
+            operations: sums.take_operations(),
+            callers: sums.take_groups(),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Which actions and events `trace` shows.
+
+use std::time::Duration;
+
+use crate::{
+    cli::values,
+    event::{Pod, Process, Text},
+    profile::{Action, Record, pod_name},
+    table::path,
+};
+
+/// The kernel keeps this much of a program's name.
+const COMM_BYTES: usize = 15;
+
+#[derive(Default, clap::Args)]
+pub struct Filter {
+    /// Whose target or source is at or under PATH
+    #[arg(long, value_parser = values::absolute_path())]
+    path: Option<Text>,
+    /// Of these filesystem types; `nfs` takes in nfs4, and `fuse` takes in fuse.sshfs
+    #[arg(long = "type", short = 't', value_name = "TYPE", value_delimiter = ',')]
+    types: Vec<String>,
+    /// By a process with this name or pid
+    #[arg(long, short = 'p', visible_alias = "pid", value_name = "NAME|PID")]
+    process: Option<String>,
+    /// For this pod: its name, NAMESPACE/NAME or uid
+    #[arg(long)]
+    pod: Option<String>,
+    /// That failed, and alerts
+    #[arg(long)]
+    failed: bool,
+    /// That took at least this long
+    #[arg(long, visible_alias = "min-duration", value_name = "DURATION", value_parser = values::duration)]
+    slower: Option<Duration>,
+}
+
+/// What a filter looks at.
+pub struct Subject<'a> {
+    paths: Vec<&'a Text>,
+    fstype: Option<&'a Text>,
+    processes: Vec<(Option<u32>, Option<&'a Text>)>,
+    pods: Vec<&'a Pod>,
+    failed: bool,
+    duration_ns: u64,
+}
+
+fn identity(process: &Process) -> (Option<u32>, Option<&Text>) {
+    (process.pid, process.comm.as_ref())
+}
+
+impl<'a> Subject<'a> {
+    pub fn of_action(action: &'a Action) -> Self {
+        Self {
+            paths: action.target.iter().chain(&action.source).collect(),
+            fstype: action.fstype.as_ref(),
+            processes: action.process.iter().map(identity).collect(),
+            pods: action.pod.iter().collect(),
+            failed: action.error.is_some(),
+            duration_ns: action.duration_ns,
+        }
+    }
+
+    /// For any event but a call.
+    pub fn of_record(record: &'a Record) -> Self {
+        let place = record.mount.as_ref().or(record.operation.as_ref());
+        let mut subject = Self {
+            paths: place.iter().flat_map(|place| &place.target).collect(),
+            fstype: place.and_then(|place| place.fstype.as_ref()),
+            processes: record.process.iter().map(identity).collect(),
+            pods: record.pod.iter().collect(),
+            failed: record.message.is_some(),
+            duration_ns: 0,
+        };
+        if let Some(helper) = &record.helper {
+            subject.processes.push((helper.pid, Some(&helper.name)));
+            (subject.failed, subject.duration_ns) =
+                (helper.exit_code != Some(0), helper.duration_ns);
+        }
+        if let Some(alert) = &record.alert {
+            subject.paths.extend(alert.target.iter().chain(alert.targets.iter().flatten()));
+            subject.pods.extend(alert.pods.iter().flatten());
+            // Whoever looks for slow calls wants to hear of one that does not return.
+            (subject.failed, subject.duration_ns) = (true, u64::MAX);
+        }
+        subject
+    }
+}
+
+impl Filter {
+    pub fn passes(&self, subject: &Subject<'_>) -> bool {
+        self.passes_whatever_its_pod(subject)
+            && (self.pod.is_none() || subject.pods.iter().any(|pod| self.names(pod)))
+    }
+
+    /// Whether this is the pod that was asked for.
+    pub fn names(&self, pod: &Pod) -> bool {
+        self.pod.as_ref().is_some_and(|wanted| {
+            pod.uid == *wanted || pod.name.as_ref() == Some(wanted) || pod_name(pod) == *wanted
+        })
+    }
+
+    pub fn passes_whatever_its_pod(&self, subject: &Subject<'_>) -> bool {
+        let is_under = |top: &Text| subject.paths.iter().any(|it| path::is_at_or_under(it, top));
+        let has_type = |wanted: &String| {
+            let rest = subject.fstype.and_then(|fstype| fstype.strip_prefix(wanted.as_bytes()));
+            matches!(rest, Some([] | [b'.', ..])) || wanted == "nfs" && rest == Some(b"4")
+        };
+        let is_by = |wanted: &String| {
+            let name = &wanted.as_bytes()[..wanted.len().min(COMM_BYTES)];
+            subject.processes.iter().any(|(pid, comm)| {
+                pid.is_some_and(|pid| wanted.parse() == Ok(pid))
+                    || comm.is_some_and(|comm| **comm == *name)
+            })
+        };
+        self.path.as_ref().is_none_or(is_under)
+            && (self.types.is_empty() || self.types.iter().any(has_type))
+            && self.process.as_ref().is_none_or(is_by)
+            && (subject.failed || !self.failed)
+            && self.slower.is_none_or(|least| u128::from(subject.duration_ns) >= least.as_nanos())
+    }
+}

@@ -1,0 +1,119 @@
+//! One line of a trace. Its columns have fixed widths, since the next line is not yet known.
+
+use unicode_width::UnicodeWidthStr;
+
+use crate::{
+    cli::{
+        describe,
+        output::{Ink, Paint, harmless, joined, or_dash},
+    },
+    event::Helper,
+    profile::{Action, Record, pod_name},
+    units,
+};
+
+/// From here on, an action is coloured and says where its time went.
+const SLOW_NS: u64 = 10_000_000;
+
+/// How many mounts of the daemon's table a call made and removed.
+#[derive(Clone, Copy, Default)]
+pub struct Effects {
+    pub made: u64,
+    pub removed: u64,
+}
+
+/// The time, process, action, type, duration, result and the rest.
+pub struct Line([String; 7], Ink);
+
+impl Line {
+    pub fn header() -> Self {
+        let titles = ["TIME (UTC)", "PROCESS", "ACTION", "TYPE", "TOOK", "RESULT", "WHAT"];
+        Self(titles.map(str::to_owned), Ink::Bold)
+    }
+
+    pub fn action(action: &Action, effects: Effects) -> Self {
+        let mut options: Vec<String> = action.options.iter().map(ToString::to_string).collect();
+        if action.options_hidden > 0 {
+            options.push(format!("+{} hidden", action.options_hidden));
+        }
+        let mut parts = vec![describe::place(action)];
+        if !options.is_empty() {
+            parts[0] += &format!(" ({})", options.join(","));
+        }
+        for (verb, mounts) in [("made", effects.made), ("removed", effects.removed)] {
+            parts.extend((mounts > 1).then(|| format!("{verb} {} mounts", units::count(mounts))));
+        }
+        parts.extend(action.pod.as_ref().map(|pod| format!("pod {}", pod_name(pod))));
+        if action.calls > 1 && action.error.is_some() {
+            parts.push(format!("failed in {}", action.syscall));
+        } else if action.abandoned {
+            parts.push(format!("stopped after {}", action.syscall));
+        }
+        let is_slow = action.duration_ns >= SLOW_NS;
+        parts.extend(Some(describe::phases(action)).filter(|phases| is_slow && !phases.is_empty()));
+        let cells = [
+            describe::clock(action.time),
+            or_dash(action.process.as_ref()),
+            action.operation.to_string(),
+            or_dash(action.fstype.as_ref()),
+            describe::took(action),
+            describe::result(action).to_owned(),
+            joined(&parts, "; "),
+        ];
+        let ink = match action.error {
+            Some(_) => Ink::Red,
+            None if is_slow || action.abandoned => Ink::Yellow,
+            None => Ink::Plain,
+        };
+        Self(cells, ink)
+    }
+
+    pub fn helper(record: &Record, helper: &Helper) -> Self {
+        let what = format!("{}[{}] {}", helper.name, or_dash(helper.pid), helper.outcome());
+        let (result, ink) =
+            if helper.exit_code == Some(0) { ("ok", Ink::Dim) } else { ("failed", Ink::Red) };
+        let mut line = Self::event(record, "helper", what, ink);
+        (line.0[4], line.0[5]) = (units::duration(helper.duration_ns), result.to_owned());
+        line
+    }
+
+    /// Changes of the table that no traced call explains.
+    pub fn changes(first: &Record, count: u64) -> Self {
+        let mut what = or_dash(first.mount.as_ref().and_then(|mount| mount.target.as_ref()));
+        if count > 1 {
+            what += &format!(" and {}", units::counted(count - 1, "other mount"));
+        }
+        Self::event(first, first.kind.trim_start_matches("mount."), what, Ink::Cyan)
+    }
+
+    /// `None` for an event with nothing to tell a person.
+    pub fn notice(record: &Record) -> Option<Self> {
+        Some(match &record.alert {
+            Some(alert) if record.kind == "alert.cleared" => {
+                Self::event(record, "cleared", alert.kind.clone(), Ink::Cyan)
+            }
+            _ => Self::event(record, &record.kind, record.message.clone()?, Ink::Red),
+        })
+    }
+
+    fn event(record: &Record, action: &str, what: String, ink: Ink) -> Self {
+        let cells = [
+            describe::clock(record.time),
+            or_dash(record.process.as_ref()),
+            action.to_owned(),
+            or_dash(record.mount.as_ref().and_then(|mount| mount.fstype.as_ref())),
+            "-".to_owned(),
+            "-".to_owned(),
+            what,
+        ];
+        Self(cells, ink)
+    }
+
+    pub fn render(self, paint: Paint) -> String {
+        let [time, process, action, fstype, took, result, what] = self.0.map(|it| harmless(&it));
+        let process = format!("{process}{}", " ".repeat(24_usize.saturating_sub(process.width())));
+        let text =
+            format!("{time:12} {process} {action:11} {fstype:8} {took:>7} {result:9} {what}");
+        paint.with(self.1, text) + "\n"
+    }
+}

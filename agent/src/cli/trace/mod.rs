@@ -1,0 +1,74 @@
+//! `mountscope trace`
+
+mod filter;
+mod line;
+mod tracer;
+
+use std::{ffi::OsString, process::ExitCode, time::Duration};
+
+use anyhow::Result;
+
+use self::{filter::Filter, tracer::Tracer};
+use super::{
+    Client,
+    live::{Live, Step},
+    output::{self, Closed, Paint},
+    values,
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  mountscope trace                            Everything on this node, until Ctrl-C
+  mountscope trace --failed                   Only what fails
+  mountscope trace --type nfs --slower 50ms   Slow NFS mounts and unmounts
+  mountscope trace -- podman run alpine true  What one command does, in any namespace")]
+pub struct Arguments {
+    /// Stop after this long
+    #[arg(long = "for", value_name = "DURATION", value_parser = values::duration, conflicts_with = "command")]
+    period: Option<Duration>,
+    /// Print the events as JSON lines, a line for each call; COMMAND's output goes to stderr
+    #[arg(long)]
+    json: bool,
+    /// Run this, follow only it and its descendants, and exit with its code
+    #[arg(last = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+    #[command(flatten, next_help_heading = "Filters (all must match)")]
+    filter: Filter,
+}
+
+pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
+    let has_command = !arguments.command.is_empty();
+    let mut live = Live::start(client, has_command, "").await?;
+    let mut tracer = Tracer::new(arguments.filter, arguments.json, Paint::for_stdout());
+    if !has_command {
+        output::warn(format_args!("tracing {}; Ctrl-C stops", live.describe()));
+    }
+    live.end_after(arguments.period);
+    if let Err(code) = live.spawn(&arguments.command, arguments.json) {
+        return Ok(code);
+    }
+    // A command is seen to its end even if nobody reads about it.
+    let print = |tracer: &mut Tracer| match output::print(tracer.take_output()) {
+        Err(error) if has_command && error.is::<Closed>() => Ok(()),
+        result => result,
+    };
+    loop {
+        match live.next().await? {
+            Step::Lines(lines) => tracer.add(&lines),
+            Step::Tick => {
+                let abandoned = live.abandoned(&mut tracer.joiner).await;
+                tracer.show_unfinished(abandoned);
+            }
+            Step::Over => break,
+        }
+        print(&mut tracer)?;
+    }
+    while let Some(lines) = live.rest().await {
+        tracer.add(&lines);
+        print(&mut tracer)?;
+    }
+    let abandoned = live.abandoned(&mut tracer.joiner).await;
+    tracer.show_unfinished(abandoned);
+    print(&mut tracer)?;
+    live.exit_code()
+}

@@ -1,0 +1,194 @@
+//! Turns lines of events into the lines of a trace.
+
+use std::collections::VecDeque;
+
+use super::{
+    filter::{Filter, Subject},
+    line::{Effects, Line},
+};
+use crate::{
+    cli::{live, output::Paint},
+    event::{CallId, Pod},
+    profile::{Action, Joiner, Recent, Record},
+};
+
+const MOST_HELD: usize = 1024;
+
+#[derive(Default)]
+pub struct Tracer {
+    pub joiner: Joiner,
+    filter: Filter,
+    json: bool,
+    paint: Paint,
+    /// A call's changes come before its own event.
+    effects: Recent<CallId, Effects, 4096>,
+    named_pods: Recent<String, Option<Pod>, 1024>,
+    /// Lines, by pod uid, that `--pod` may want: a pod's volumes are mounted before it has a name.
+    held: VecDeque<(String, Vec<u8>)>,
+    /// A run of like changes with no call: the first, and how many.
+    unexplained: Option<(Record, u64)>,
+    has_header: bool,
+    output: Vec<u8>,
+}
+
+impl Tracer {
+    pub fn new(filter: Filter, json: bool, paint: Paint) -> Self {
+        Self { filter, json, paint, ..Self::default() }
+    }
+
+    pub fn take_output(&mut self) -> Vec<u8> {
+        self.end_run();
+        std::mem::take(&mut self.output)
+    }
+
+    pub fn add(&mut self, lines: &[u8]) {
+        for (line, mut record) in live::records(lines) {
+            if let Some(pod) = &mut record.pod {
+                self.name(pod);
+            }
+            match &record.call {
+                _ if !self.json => self.add_record(record),
+                Some(call) => self.offer(&Action::new(&record, call), || line.to_vec()),
+                None if self.wants(&record) => self.write(line),
+                None => {}
+            }
+        }
+    }
+
+    /// Fills in a name that is known, or learns one.
+    fn name(&mut self, pod: &mut Pod) {
+        let known = self.named_pods.entry(pod.uid.clone());
+        if pod.name.is_none() {
+            return known.iter().for_each(|named| pod.clone_from(named));
+        }
+        if known.replace(pod.clone()).is_none() {
+            for (uid, line) in std::mem::take(&mut self.held) {
+                if uid != pod.uid {
+                    self.held.push_back((uid, line));
+                } else if self.filter.names(pod) {
+                    self.write(&line);
+                }
+            }
+        }
+    }
+
+    pub fn show_unfinished(&mut self, actions: Vec<Action>) {
+        actions.iter().for_each(|action| self.show_action(action, Effects::default()));
+    }
+
+    fn wants(&self, record: &Record) -> bool {
+        record.lost.is_some() || self.filter.passes(&Subject::of_record(record))
+    }
+
+    fn add_record(&mut self, record: Record) {
+        if let Some(call) = &record.call {
+            let effects = self.effects.take(&call.id);
+            if let Some(action) = self.joiner.push(&record, call) {
+                self.show_action(&action, effects);
+            }
+        } else if let Some(call) = record.call_id {
+            match &*record.kind {
+                "mount.added" => self.effects.entry(call).made += 1,
+                "mount.removed" => self.effects.entry(call).removed += 1,
+                _ => {}
+            }
+        } else if self.wants(&record) {
+            self.show_event(record);
+        }
+    }
+
+    fn show_event(&mut self, record: Record) {
+        if let Some(helper) = &record.helper {
+            self.show(Line::helper(&record, helper));
+        } else if record.mount.is_none() {
+            Line::notice(&record).into_iter().for_each(|line| self.show(line));
+        } else if let Some((_, count)) =
+            self.unexplained.as_mut().filter(|(first, _)| first.kind == record.kind)
+        {
+            *count += 1;
+        } else {
+            self.end_run();
+            self.unexplained = Some((record, 1));
+        }
+    }
+
+    fn show_action(&mut self, action: &Action, effects: Effects) {
+        let paint = self.paint;
+        self.offer(action, || Line::action(action, effects).render(paint).into_bytes());
+    }
+
+    fn offer(&mut self, action: &Action, line: impl FnOnce() -> Vec<u8>) {
+        let subject = Subject::of_action(action);
+        if self.filter.passes(&subject) {
+            self.write(&line());
+        } else if let Some(pod) = action.pod.as_ref().filter(|pod| pod.name.is_none())
+            && self.filter.passes_whatever_its_pod(&subject)
+        {
+            if self.held.len() >= MOST_HELD {
+                self.held.pop_front();
+            }
+            self.held.push_back((pod.uid.clone(), line()));
+        }
+    }
+
+    fn end_run(&mut self) {
+        if let Some((first, count)) = self.unexplained.take() {
+            self.show(Line::changes(&first, count));
+        }
+    }
+
+    fn show(&mut self, line: Line) {
+        self.write(line.render(self.paint).as_bytes());
+    }
+
+    fn write(&mut self, line: &[u8]) {
+        self.end_run();
+        if !self.json && !std::mem::replace(&mut self.has_header, true) {
+            self.output.extend(Line::header().render(self.paint).bytes());
+        }
+        self.output.extend_from_slice(line);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::{Filter, Paint, Tracer};
+    use crate::profile::tests::incident;
+
+    #[derive(Parser)]
+    struct Flags {
+        #[command(flatten)]
+        filter: Filter,
+    }
+
+    fn trace(flags: &str) -> String {
+        let filter = Flags::parse_from(format!("trace {flags}").split_whitespace()).filter;
+        let mut tracer = Tracer::new(filter, false, Paint::default());
+        tracer.add(incident().as_bytes());
+        let abandoned = tracer.joiner.give_up(|_| true);
+        tracer.show_unfinished(abandoned);
+        String::from_utf8(tracer.take_output()).unwrap()
+    }
+
+    #[test]
+    fn every_action_is_one_line() {
+        insta::assert_snapshot!(trace(""));
+    }
+
+    #[test]
+    fn filters_look_at_whole_actions_and_let_loss_through() {
+        let actions = |flags| {
+            let text = trace(flags);
+            let words = text.lines().skip(1).filter_map(|line| line.split_whitespace().nth(2));
+            words.collect::<Vec<_>>().join(" ")
+        };
+        assert_eq!(actions("--type nfs --slower 1s"), "mount lost");
+        assert_eq!(actions("--path /mnt/new"), "mount lost");
+        assert_eq!(actions("--path /mnt/ne"), "lost");
+        assert_eq!(actions("--failed --process kubelet"), "unmount unmount lost");
+        assert_eq!(actions("--pid 40"), "bind lost");
+        assert_eq!(actions("--pod shop/db-0"), "unmount unmount lost");
+    }
+}

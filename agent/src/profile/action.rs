@@ -1,0 +1,179 @@
+//! What a caller set out to do: one syscall, or a sequence of the new mount API.
+
+use std::{borrow::Cow, collections::BTreeMap};
+
+use serde::Serialize;
+
+use super::{
+    Record,
+    bounded::{NAME_BYTES, PATH_BYTES, add, clip},
+};
+use crate::event::{Call, DurationBound, Pod, Process, Syscall, Text, Time};
+
+const MOST_OPTIONS: usize = 16;
+const MOST_PHASES: usize = 8;
+
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Kind {
+    Mount,
+    Bind,
+    Remount,
+    Move,
+    Propagation,
+    Setattr,
+    Unmount,
+    PivotRoot,
+    /// Of a detached mount whose making was not seen, as when another process made it.
+    Attach,
+    /// Of a handle on a mount, with no copy made.
+    OpenTree,
+}
+
+impl Kind {
+    /// For mount(2), this follows the order in which the kernel looks at the flags.
+    fn of(call: &Call) -> Self {
+        let has = |flag| call.has_flag(flag);
+        let propagation = ["MS_SHARED", "MS_PRIVATE", "MS_SLAVE", "MS_UNBINDABLE"];
+        match call.syscall {
+            Syscall::Mount if has("MS_REMOUNT") => Self::Remount,
+            Syscall::Mount if has("MS_BIND") => Self::Bind,
+            Syscall::Mount if propagation.into_iter().any(has) => Self::Propagation,
+            Syscall::Mount if has("MS_MOVE") => Self::Move,
+            Syscall::Fsconfig if has("FSCONFIG_CMD_RECONFIGURE") => Self::Remount,
+            Syscall::Mount | Syscall::Fsopen | Syscall::Fsconfig | Syscall::Fsmount => Self::Mount,
+            Syscall::Fspick => Self::Remount,
+            Syscall::OpenTree | Syscall::OpenTreeAttr if has("OPEN_TREE_CLONE") => Self::Bind,
+            Syscall::OpenTree => Self::OpenTree,
+            Syscall::MoveMount if has("MOVE_MOUNT_SET_GROUP") => Self::Propagation,
+            Syscall::MoveMount if has("MOVE_MOUNT_F_EMPTY_PATH") => Self::Attach,
+            Syscall::MoveMount => Self::Move,
+            Syscall::MountSetattr | Syscall::OpenTreeAttr => Self::Setattr,
+            Syscall::Umount2 => Self::Unmount,
+            Syscall::PivotRoot => Self::PivotRoot,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Action {
+    /// When its last call returned.
+    pub time: Time,
+    pub node: String,
+    pub operation: Kind,
+    pub fstype: Option<Text>,
+    pub source: Option<Text>,
+    pub target: Option<Text>,
+    /// The flags that say what was asked for, and the safe options.
+    pub options: Vec<Text>,
+    pub options_hidden: u64,
+    /// Its last call, which is the one that `error` is of.
+    pub syscall: Syscall,
+    pub error: Option<String>,
+    /// A sequence that did not fail, and that its process did not finish.
+    pub abandoned: bool,
+    pub calls: u64,
+    /// The sum over its calls.
+    pub duration_ns: u64,
+    pub duration_bound: DurationBound,
+    pub phases: BTreeMap<Cow<'static, str>, u64>,
+    /// Nanoseconds in each syscall.
+    pub syscalls: BTreeMap<Syscall, u64>,
+    pub process: Option<Process>,
+    pub pod: Option<Pod>,
+}
+
+impl Action {
+    pub fn new(record: &Record, call: &Call) -> Self {
+        let mut action = Self {
+            time: record.time,
+            node: record.node.clone(),
+            operation: Kind::of(call),
+            fstype: None,
+            source: None,
+            target: None,
+            options: Vec::new(),
+            options_hidden: 0,
+            syscall: call.syscall,
+            error: None,
+            abandoned: false,
+            calls: 0,
+            duration_ns: 0,
+            duration_bound: DurationBound::Exact,
+            phases: BTreeMap::new(),
+            syscalls: BTreeMap::new(),
+            process: record.process.clone(),
+            pod: None,
+        };
+        action.extend(record, call);
+        action
+    }
+
+    /// Takes in the next call of a sequence.
+    pub fn extend(&mut self, record: &Record, call: &Call) {
+        let given = |text: Option<&Text>, most| {
+            text.filter(|text| !text.is_empty()).map(|text| clip(text, most))
+        };
+        let (source, place) =
+            (given(call.source.as_ref(), PATH_BYTES), given(call.place(), PATH_BYTES));
+        match (self.operation, Kind::of(call)) {
+            (Kind::Bind, Kind::Bind) if call.syscall != Syscall::Mount => {
+                self.source = source.or(place);
+            }
+            (Kind::OpenTree, Kind::Attach | Kind::Move) => {
+                (self.operation, self.source, self.target) =
+                    (Kind::Move, self.target.take(), place);
+            }
+            (Kind::OpenTree, next) => {
+                self.operation = next;
+                self.target = place.or(source).or(self.target.take());
+            }
+            _ => {
+                self.source = self.source.take().or(source);
+                self.target = place.or(self.target.take());
+            }
+        }
+        if call.syscall == Syscall::Fsconfig && Kind::of(call) == Kind::Remount {
+            self.operation = Kind::Remount;
+        }
+        self.fstype = self.fstype.take().or(given(call.fstype.as_ref(), NAME_BYTES));
+        let flags = call.flags.iter().filter_map(|flag| flag_word(flag));
+        for option in flags.chain(call.options.iter().cloned()) {
+            if self.options.len() >= MOST_OPTIONS {
+                add(&mut self.options_hidden, 1);
+            } else if !self.options.contains(&option) {
+                self.options.push(clip(&option, NAME_BYTES));
+            }
+        }
+        add(&mut self.options_hidden, call.options_hidden.into());
+        (self.time, self.syscall, self.error) = (record.time, call.syscall, call.error.clone());
+        add(&mut self.calls, 1);
+        add(&mut self.duration_ns, call.duration_ns);
+        add(self.syscalls.entry(call.syscall).or_default(), call.duration_ns);
+        if call.duration_bound != DurationBound::Exact {
+            self.duration_bound = call.duration_bound;
+        }
+        for (name, time) in call.phases.iter().filter(|(name, _)| name.len() <= NAME_BYTES) {
+            if self.phases.len() < MOST_PHASES || self.phases.contains_key(name) {
+                add(self.phases.entry(name.clone()).or_default(), *time);
+            }
+        }
+        self.pod = record.pod.clone().or(self.pod.take());
+    }
+
+    pub fn comm(&self) -> Option<&Text> {
+        self.process.as_ref()?.comm.as_ref()
+    }
+}
+
+/// `MS_NOSUID` is `nosuid`. Flags that only steer a syscall, or that the kind tells, are left out.
+fn flag_word(flag: &str) -> Option<Text> {
+    let (cleared, flag) = flag.strip_prefix('~').map_or(("", flag), |flag| ("~", flag));
+    let word = match flag {
+        "MS_BIND" | "MS_MOVE" | "MS_REMOUNT" | "MS_SILENT" => return None,
+        "AT_RECURSIVE" => "REC",
+        _ => ["MS_", "MNT_", "MOUNT_ATTR_"].iter().find_map(|prefix| flag.strip_prefix(prefix))?,
+    };
+    Some(format!("{cleared}{}", word.trim_start_matches('_').to_ascii_lowercase()).into())
+}

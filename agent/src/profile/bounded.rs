@@ -1,0 +1,79 @@
+//! Maps and sums that stay small whatever a stream holds.
+
+use std::{collections::BTreeMap, hash::Hash};
+
+use foldhash::HashMap;
+
+use crate::event::Text;
+
+pub const NAME_BYTES: usize = 256;
+pub const PATH_BYTES: usize = 4096;
+/// Integers in our JSON stay below 2^53.
+pub const LARGEST: u64 = (1 << 53) - 1;
+
+pub fn add(sum: &mut u64, more: u64) {
+    *sum = sum.saturating_add(more).min(LARGEST);
+}
+
+pub fn clip(text: &Text, most_bytes: usize) -> Text {
+    text.get(..most_bytes).map_or_else(|| text.clone(), Text::copy)
+}
+
+/// The first `MOST` keys get a value each, and all later ones share one, whose key is `None`.
+pub struct Groups<K, V, const MOST: usize>(BTreeMap<Option<K>, V>);
+
+impl<K, V, const MOST: usize> Default for Groups<K, V, MOST> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<K: Ord, V: Default, const MOST: usize> Groups<K, V, MOST> {
+    pub fn entry(&mut self, key: K) -> &mut V {
+        let key = Some(key);
+        let fits = self.0.len() < MOST || self.0.contains_key(&key);
+        self.0.entry(key.filter(|_| fits)).or_default()
+    }
+
+    pub fn existing(&mut self, key: K) -> Option<&mut V> {
+        self.0.get_mut(&Some(key))
+    }
+
+    pub fn overflowed(&self) -> bool {
+        self.0.contains_key(&None)
+    }
+
+    pub fn into_rows(self) -> impl Iterator<Item = (Option<K>, V)> {
+        self.0.into_iter()
+    }
+}
+
+/// Remembers at least the last `MOST` keys, and at most twice as many.
+pub struct Recent<K, V, const MOST: usize> {
+    young: HashMap<K, V>,
+    old: HashMap<K, V>,
+}
+
+impl<K, V, const MOST: usize> Default for Recent<K, V, MOST> {
+    fn default() -> Self {
+        Self { young: HashMap::default(), old: HashMap::default() }
+    }
+}
+
+impl<K: Eq + Hash, V: Default, const MOST: usize> Recent<K, V, MOST> {
+    pub fn entry(&mut self, key: K) -> &mut V {
+        let earlier = self.old.remove(&key);
+        if self.young.len() >= MOST && !self.young.contains_key(&key) {
+            self.old = std::mem::take(&mut self.young);
+        }
+        self.young.entry(key).or_insert_with(|| earlier.unwrap_or_default())
+    }
+
+    pub fn get(&self, key: &K) -> Option<&V> {
+        self.young.get(key).or_else(|| self.old.get(key))
+    }
+
+    pub fn take(&mut self, key: &K) -> V {
+        self.young.remove(key).or_else(|| self.old.remove(key)).unwrap_or_default()
+    }
+}

@@ -1,0 +1,107 @@
+//! What the kernel sums, over a period: NFS latency, and reads of the mount table.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use super::{
+    bounded::{Groups, LARGEST, add},
+    report::{NfsRow, OTHERS, ReaderRow},
+};
+use crate::{
+    api::bodies::{Counters, NfsLatency, Reader},
+    event::{NfsTimeout, Text, TimeoutStage},
+};
+
+#[derive(Default)]
+pub struct Nfs(Groups<(String, u16), Server, 256>);
+
+#[derive(Default)]
+struct Server {
+    row: NfsRow,
+    buckets: BTreeMap<usize, u64>,
+    costliest_us: u64,
+}
+
+impl Nfs {
+    pub fn add_timeout(&mut self, timeout: &NfsTimeout) {
+        let row = &mut self.0.entry((timeout.server.clone(), timeout.port)).row;
+        let sum = match timeout.stage {
+            TimeoutStage::Minor => &mut row.minor_timeouts,
+            TimeoutStage::Major => &mut row.major_timeouts,
+            TimeoutStage::GaveUp => &mut row.gave_up,
+        };
+        add(sum, timeout.count);
+    }
+
+    pub fn add_replies(&mut self, before: &Counters, after: &Counters) {
+        let key = |it: &NfsLatency| (it.server.clone(), it.port, it.procedure.clone());
+        let before: BTreeMap<_, _> = before.nfs.iter().map(|it| (key(it), it)).collect();
+        for now in &after.nfs {
+            let then = before.get(&key(now));
+            if then.is_some_and(|then| then.buckets == now.buckets) {
+                continue;
+            }
+            let server = self.0.entry((now.server.clone(), now.port));
+            for (index, count) in now.buckets.iter().enumerate() {
+                let earlier = then.and_then(|then| then.buckets.get(index)).unwrap_or(&0);
+                let count = count.saturating_sub(*earlier);
+                add(server.buckets.entry(index).or_default(), count);
+                add(&mut server.row.replies, count);
+            }
+            let spent_us = now.total_us.saturating_sub(then.map_or(0, |then| then.total_us));
+            add(&mut server.row.total_ns, spent_us.saturating_mul(1000));
+            if spent_us > server.costliest_us {
+                server.costliest_us = spent_us;
+                server.row.costliest = Some(now.procedure.clone());
+            }
+        }
+    }
+
+    pub fn into_rows(self) -> Vec<NfsRow> {
+        let row = |(key, Server { row, buckets, .. }): (Option<(String, u16)>, Server)| {
+            let at = |percent: u64| {
+                let (rank, mut seen) = ((row.replies * percent).div_ceil(100).max(1), 0);
+                let (index, _) = buckets.iter().find(|(_, count)| {
+                    seen += **count;
+                    seen >= rank
+                })?;
+                Some(2_u64.saturating_pow(*index as u32).saturating_mul(1000).min(LARGEST))
+            };
+            let (p50_ns, p99_ns, max_ns) = (at(50), at(99), at(100));
+            let (server, port) = key.unwrap_or((OTHERS.to_owned(), 0));
+            NfsRow { server, port, p50_ns, p99_ns, max_ns, ..row }
+        };
+        let mut rows: Vec<NfsRow> = self.0.into_rows().map(row).collect();
+        rows.sort_by_key(|row| Reverse((row.major_timeouts, row.minor_timeouts, row.total_ns)));
+        rows
+    }
+}
+
+/// Folded by name, so that a loop around `findmnt` shows as one reader.
+pub fn readers(before: &Counters, after: &Counters, period_ns: u64) -> Vec<ReaderRow> {
+    let key = |reader: &Reader| (reader.process.pid, reader.process.comm.clone());
+    let mut earlier = BTreeMap::new();
+    for reader in &before.readers {
+        add(earlier.entry(key(reader)).or_default(), reader.reads);
+    }
+    let mut rows = BTreeMap::<Option<Text>, ReaderRow>::new();
+    for reader in &after.readers {
+        // Processes outside the daemon's pid namespace can share a key.
+        let credit: &mut u64 = earlier.entry(key(reader)).or_default();
+        let reads = reader.reads.saturating_sub(*credit);
+        *credit = credit.saturating_sub(reader.reads);
+        if reads > 0 {
+            let row = rows.entry(reader.process.comm.clone()).or_default();
+            row.pid = reader.process.pid.filter(|_| row.processes == 0);
+            row.processes += 1;
+            add(&mut row.reads, reads);
+        }
+    }
+    let finish = |(name, row): (Option<Text>, ReaderRow)| ReaderRow {
+        name,
+        per_second: row.reads as f64 * 1e9 / period_ns.max(1) as f64,
+        ..row
+    };
+    let mut rows: Vec<ReaderRow> = rows.into_iter().map(finish).collect();
+    rows.sort_by_key(|row| Reverse(row.reads));
+    rows
+}

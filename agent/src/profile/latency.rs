@@ -1,0 +1,125 @@
+//! A distribution of durations, and one over time.
+
+use std::collections::BTreeMap;
+
+use hdrhistogram::Histogram;
+use serde::Serialize;
+
+use super::bounded::{LARGEST, add};
+use crate::event::Time;
+
+/// Where each bucket ends: 10µs, 20µs, 50µs and so on to 100s. One more holds the rest.
+pub const EDGES_NS: [u64; 22] = {
+    let (mut edges, mut index) = ([0; 22], 0);
+    while index < edges.len() {
+        edges[index] = [1, 2, 5][index % 3] * 10_u64.pow(4 + index as u32 / 3);
+        index += 1;
+    }
+    edges
+};
+const MOST_COLUMNS: i64 = 120;
+/// Doubling it leads to whole seconds.
+const NARROWEST_COLUMN_NS: i64 = 1_000_000_000 / 512;
+
+pub type Buckets = [u64; EDGES_NS.len() + 1];
+
+fn bucket(duration_ns: u64) -> usize {
+    EDGES_NS.partition_point(|edge| *edge <= duration_ns)
+}
+
+#[derive(Clone, Default, Serialize)]
+pub struct Summary {
+    pub count: u64,
+    pub errors: u64,
+    pub total_ns: u64,
+    pub p50_ns: u64,
+    pub p90_ns: u64,
+    pub p99_ns: u64,
+    pub max_ns: u64,
+    /// Counts, by the report's `bucket_edges_ns`.
+    pub histogram: Buckets,
+}
+
+pub struct Latency {
+    sums: Summary,
+    fine: Histogram<u32>,
+}
+
+impl Default for Latency {
+    fn default() -> Self {
+        let fine = Histogram::new(2).expect("two significant digits are within its range");
+        Self { sums: Summary::default(), fine }
+    }
+}
+
+impl Latency {
+    pub fn record(&mut self, duration_ns: u64, failed: bool) {
+        let (sums, duration_ns) = (&mut self.sums, duration_ns.min(LARGEST));
+        sums.count += 1;
+        sums.errors += u64::from(failed);
+        add(&mut sums.total_ns, duration_ns);
+        sums.max_ns = sums.max_ns.max(duration_ns);
+        sums.histogram[bucket(duration_ns)] += 1;
+        // It grows to fit any value up to LARGEST.
+        let _ = self.fine.record(duration_ns);
+    }
+
+    /// Percentiles are by nearest rank, and less than 1% too high.
+    pub fn summary(&self) -> Summary {
+        let at = |quantile| self.fine.value_at_quantile(quantile).min(self.sums.max_ns);
+        Summary { p50_ns: at(0.5), p90_ns: at(0.9), p99_ns: at(0.99), ..self.sums.clone() }
+    }
+}
+
+#[derive(Serialize)]
+pub struct HeatMap {
+    pub start: Time,
+    pub column_ms: f64,
+    pub columns: Vec<Buckets>,
+}
+
+/// Its columns widen as the span grows, so times may come in any order.
+#[derive(Default)]
+pub struct Heat {
+    doublings: u32,
+    columns: BTreeMap<i64, Buckets>,
+}
+
+impl Heat {
+    fn column(&self, time: Time) -> i64 {
+        time.0.div_euclid(NARROWEST_COLUMN_NS) >> self.doublings
+    }
+
+    fn span(&self) -> Option<(i64, i64)> {
+        Some((*self.columns.first_key_value()?.0, *self.columns.last_key_value()?.0))
+    }
+
+    /// Makes the map reach to `time`.
+    pub fn cover(&mut self, time: Time) {
+        self.columns.entry(self.column(time)).or_default();
+        while self.span().is_some_and(|(first, last)| last - first >= MOST_COLUMNS) {
+            self.doublings += 1;
+            for (column, counts) in std::mem::take(&mut self.columns) {
+                let merged = self.columns.entry(column >> 1).or_default();
+                merged.iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
+            }
+        }
+    }
+
+    pub fn record(&mut self, time: Time, duration_ns: u64) {
+        self.cover(time);
+        self.columns.entry(self.column(time)).or_default()[bucket(duration_ns)] += 1;
+    }
+
+    pub fn into_map(self) -> HeatMap {
+        let ((first, last), width) =
+            (self.span().unwrap_or_default(), NARROWEST_COLUMN_NS << self.doublings);
+        HeatMap {
+            start: Time(first.saturating_mul(width)),
+            column_ms: width as f64 / 1e6,
+            columns: (first..=last)
+                .map(|column| self.columns.get(&column).copied().unwrap_or_default())
+                .collect(),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! An event, as far as `trace`, `profile` and `top` need it.
+//!
+//! Unlike `Event`, it parses in one pass, and takes types and names that it does not know.
+
+use serde::Deserialize;
+
+use super::bounded::{NAME_BYTES, clip};
+use crate::event::{Call, CallId, Helper, Lost, NfsTimeout, Pod, Process, Text, Time};
+
+#[derive(Deserialize)]
+pub struct Record {
+    pub v: u32,
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub time: Time,
+    #[serde(default)]
+    pub node: String,
+    #[serde(default)]
+    pub instance: String,
+    pub message: Option<String>,
+    pub process: Option<Process>,
+    pub pod: Option<Pod>,
+    pub ready: Option<Ready>,
+    pub call: Option<Call>,
+    pub call_id: Option<CallId>,
+    pub mount: Option<Place>,
+    pub operation: Option<Place>,
+    pub helper: Option<Helper>,
+    pub nfs: Option<NfsTimeout>,
+    pub alert: Option<Alert>,
+    pub lost: Option<Lost>,
+}
+
+#[derive(Deserialize)]
+pub struct Ready {
+    pub calls: Option<String>,
+    pub call_source: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Place {
+    pub target: Option<Text>,
+    pub fstype: Option<Text>,
+}
+
+#[derive(Deserialize)]
+pub struct Alert {
+    pub kind: String,
+    pub target: Option<Text>,
+    pub targets: Option<Vec<Text>>,
+    pub pods: Option<Vec<Pod>>,
+}
+
+impl Record {
+    /// Names are cut to a sane length, since they become keys that are kept.
+    pub fn parse(line: &[u8]) -> Option<Self> {
+        let mut record: Self = serde_json::from_slice(line).ok()?;
+        let mut names = vec![&mut record.node, &mut record.instance];
+        if let Some(Pod { uid, name, namespace }) = &mut record.pod {
+            names.extend([Some(uid), name.as_mut(), namespace.as_mut()].into_iter().flatten());
+        }
+        names.extend(record.call.as_mut().and_then(|call| call.error.as_mut()));
+        names.extend(record.nfs.as_mut().map(|nfs| &mut nfs.server));
+        names.extend(record.alert.as_mut().map(|alert| &mut alert.kind));
+        for name in names.into_iter().filter(|name| name.len() > NAME_BYTES) {
+            *name = name[..name.floor_char_boundary(NAME_BYTES)].to_owned();
+        }
+        if let Some(process) = &mut record.process {
+            process.comm = process.comm.as_ref().map(|comm| clip(comm, NAME_BYTES));
+            process.cgroup = process.cgroup.as_ref().map(|path| clip(path, 4 * NAME_BYTES));
+        }
+        (record.v == crate::event::FORMAT_VERSION).then_some(record)
+    }
+
+    /// Pids and descriptors mean something only within one of these.
+    pub fn origin(&self) -> u64 {
+        use std::hash::BuildHasher;
+        foldhash::quality::FixedState::default().hash_one((&self.node, &self.instance))
+    }
+}
+
+/// `namespace/name`, or the uid while those are unknown.
+pub fn pod_name(pod: &Pod) -> String {
+    match (&pod.namespace, &pod.name) {
+        (Some(namespace), Some(name)) => format!("{namespace}/{name}"),
+        (None, Some(name)) => name.clone(),
+        (_, None) => pod.uid.clone(),
+    }
+}

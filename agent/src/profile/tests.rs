@@ -1,0 +1,259 @@
+//! Streams for the tests here and in the commands, and tests of the whole report.
+
+use proptest::{
+    collection::vec,
+    prelude::{any, prop_assert, prop_assert_eq, proptest},
+};
+use serde_json::{Value, json};
+
+use super::{
+    By, Kind, Profile, Report,
+    saved::{MOST_LINE_BYTES, Reader},
+};
+use crate::event::Time;
+
+const START: i64 = 1_767_323_045_000_000_000;
+
+fn merged(mut base: Value, more: Value) -> Value {
+    base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    base
+}
+
+fn event(ms: u64, kind: &str, fields: Value) -> Value {
+    let time = Time(START + ms as i64 * 1_000_000);
+    merged(json!({"v": 1, "type": kind, "time": time, "node": "node-1", "instance": "i"}), fields)
+}
+
+fn call(ms: u64, (comm, pid): (&str, u32), syscall: &str, us: u64, fields: Value) -> Value {
+    let call = crate::testing::call(syscall, "", None, ms);
+    let call = merged(json!(call), merged(json!({"duration_ns": us * 1000}), fields));
+    event(ms, "call", json!({"call": call, "process": {"pid": pid, "comm": comm}}))
+}
+
+fn lines(events: impl IntoIterator<Item = Value>) -> String {
+    events.into_iter().map(|event| format!("{event}\n")).collect()
+}
+
+/// A little of everything.
+pub fn incident() -> String {
+    let (kubelet, runc, nfs) = (("kubelet", 10), ("runc", 20), ("mount.nfs", 31));
+    let helper = |ms, name, pid: u32, us: u64, (comm, parent): (&str, u32)| {
+        let helper = json!({"name": name, "pid": pid, "exit_code": 0, "duration_ns": us * 1000, "mnt_ns": 1});
+        event(ms, "helper", json!({"helper": helper, "process": {"pid": parent, "comm": comm}}))
+    };
+    let busy = |ms, pod: Value| {
+        let fields = json!({"target": "/mnt/db", "fstype": "ext4", "error": "EBUSY"});
+        merged(call(ms, kubelet, "umount2", ms / 100, fields), json!({"pod": pod}))
+    };
+    let added = |ms, fields| {
+        let mount = json!({"mount": {"target": "/mnt/tree", "fstype": "tmpfs"}});
+        event(ms, "mount.added", merged(mount, fields))
+    };
+    let attach = ["MOVE_MOUNT_F_EMPTY_PATH"];
+    let mut events = vec![
+        event(0, "ready", json!({"ready": {"calls": "home"}})),
+        call(1, runc, "fsopen", 10, json!({"fstype": "tmpfs", "result_fd": 3})),
+        call(2, runc, "fsconfig", 10, json!({"fd": 3, "source": "scratch"})),
+        call(3, ("other", 21), "fsopen", 10, json!({"fstype": "xfs", "result_fd": 3})),
+        call(4, runc, "fsconfig", 20, json!({"fd": 3, "options": ["size=1m"]})),
+        call(
+            5,
+            runc,
+            "fsmount",
+            30,
+            json!({"fd": 3, "result_fd": 4, "flags": ["MOUNT_ATTR_NODEV"]}),
+        ),
+        call(6, runc, "move_mount", 40, json!({"fd": 4, "target": "/mnt/new", "flags": attach})),
+        call(7, runc, "fsopen", 10, json!({"fstype": "overlay", "result_fd": 3})),
+        call(8, runc, "fsconfig", 15, json!({"fd": 3, "options_hidden": 1, "error": "EINVAL"})),
+        call(9, runc, "mount", 900, json!({"fstype": "tmpfs", "target": "/mnt/<script>\x1b[2J\n"})),
+        call(
+            2500,
+            nfs,
+            "mount",
+            2_400_000,
+            json!({"fstype": "nfs4", "source": "10.0.0.7:/a", "target": "/mnt/nfs",
+                "phases": {"fs_setup": 2_300_000_000_u64, "lock_wait": 50_000}}),
+        ),
+        helper(2501, "mount.nfs", 31, 2_450_000, ("mount", 30)),
+        helper(2502, "mount", 30, 3_000_000, kubelet),
+        busy(3000, json!({"uid": "u1"})),
+        busy(4000, json!({"uid": "u1", "name": "db-0", "namespace": "shop"})),
+        call(
+            5000,
+            kubelet,
+            "umount2",
+            80_000,
+            json!({"target": "/mnt/old", "fstype": "ext4", "duration_bound": "upper",
+                "phases": {"teardown": 79_000_000}}),
+        ),
+    ];
+    events.extend((0..8192).map(|_| added(5500, json!({"call_id": format!("{:x}-1", 5502)}))));
+    let (copier, clone) = (("copier", 40), ["OPEN_TREE_CLONE", "AT_RECURSIVE"]);
+    events.extend([
+        call(5500, copier, "open_tree", 9000, json!({"source": "/a", "result_fd": 3, "flags": clone})),
+        call(5501, copier, "mount_setattr", 500, json!({"fd": 3, "flags": ["MOUNT_ATTR_RDONLY"]})),
+        call(5502, copier, "move_mount", 7000, json!({"fd": 3, "target": "/b", "flags": attach})),
+        added(5600, json!({})),
+        added(5600, json!({})),
+        event(
+            6000,
+            "nfs.timeout",
+            json!({"message": "10.0.0.7 is slow", "nfs":
+                {"server": "10.0.0.7", "port": 2049, "stage": "minor", "procedure": "READ", "count": 3}}),
+        ),
+        event(7000, "alert", json!({"message": "It is new", "alert": {"kind": "not_yet_invented"}})),
+        event(8000, "not.yet.invented", json!({})),
+        event(9000, "lost", json!({"message": "3 are gone", "lost": {"count": 3, "where": "kernel"}})),
+    ]);
+    lines(events) + "INFO stopping\n"
+}
+
+pub fn report_of(stream: impl AsRef<[u8]>, by: Option<By>) -> Report {
+    let (mut profile, mut reader) = (Profile::new(by), Reader::default());
+    reader.feed(stream.as_ref(), &mut |record| profile.add(&record));
+    reader.finish(&mut |record| profile.add(&record));
+    profile.finish(Some(reader.tally))
+}
+
+pub fn live_report() -> Report {
+    let counters = |quick: u64, slow: u64, reads: u64, more: &[u32]| {
+        let buckets = [0, 0, 0, 0, 0, 0, 0, 0, quick, 0, 0, 0, slow];
+        let mut readers = vec![
+            json!({"process": {"pid": 10, "comm": "kubelet"}, "reads": reads}),
+            json!({"process": {"pid": 11, "comm": "idle"}, "reads": 7}),
+        ];
+        readers.extend(
+            more.iter().map(|it| json!({"process": {"pid": it, "comm": "df"}, "reads": 1})),
+        );
+        let nfs = json!([{"server": "10.0.0.7", "port": 2049, "procedure": "GETATTR",
+            "total_us": quick * 200 + slow * 3000, "buckets": buckets}]);
+        serde_json::from_value(json!({"seq": 1, "nfs": nfs, "readers": readers})).unwrap()
+    };
+    let stuck = json!({"id": "1-1", "syscall": "umount2", "target": "/mnt/nfs", "phase": "teardown",
+        "age_ns": 9_000_000_000_u64, "mnt_ns": 1, "process": {"pid": 5, "comm": "umount"}});
+    let mut profile = Profile::new(None);
+    profile.cover(Time(START), "node-1");
+    profile.cover(Time(START + 10_000_000_000), "node-1");
+    let (before, after) = (counters(5, 500, 50, &[]), counters(95, 510, 1250, &[12, 13]));
+    profile.close(&before, &after, vec![serde_json::from_value(stuck).unwrap()]);
+    profile.finish(None)
+}
+
+#[test]
+fn the_first_format_still_opens() {
+    let report = report_of(include_str!("../../../tests/fixtures/v1.jsonl"), None);
+    assert_eq!(report.input.unwrap().skipped, 0);
+    assert_eq!((report.calls, report.total.count, report.total.errors), (12, 8, 1));
+    assert_eq!((report.lost, report.filtered), (3, Some(true)));
+}
+
+#[test]
+fn a_stream_is_known_to_be_whole_only_if_every_daemon_in_it_says_so() {
+    let ready = event(0, "ready", json!({"ready": {"calls": "all"}}));
+    let other = event(1, "synced", json!({"node": "node-2"}));
+    assert_eq!(report_of(lines([ready.clone()]), None).filtered, Some(false));
+    assert_eq!(report_of(lines([ready, other]), None).filtered, None);
+}
+
+#[test]
+fn nodes_do_not_share_descriptors() {
+    let on = |node, event| merged(event, json!({"node": node}));
+    let open = |us| call(1, ("a", 1), "open_tree", us, json!({"source": "/a", "result_fd": 3}));
+    let set = call(2, ("a", 1), "mount_setattr", 1, json!({"fd": 3}));
+    let stream = [on("x", open(10)), on("y", open(20)), on("x", set.clone()), on("y", set)];
+    let report = report_of(lines(stream), None);
+    let found: Vec<_> =
+        report.slowest.iter().map(|it| (&*it.node, it.operation, it.duration_ns)).collect();
+    assert_eq!(found, [("y", Kind::Setattr, 21_000), ("x", Kind::Setattr, 11_000)]);
+}
+
+#[test]
+fn groups_and_open_sequences_are_bounded_and_nothing_goes_uncounted() {
+    let events = (0..3000).map(|n| {
+        let fields = json!({"fstype": format!("t{n}"), "result_fd": 3});
+        call(n * 1000, (&format!("p{n}"), n as u32), "fsopen", 1, fields)
+    });
+    let report = report_of(lines(events), Some(By::Process));
+    assert_eq!((report.abandoned, report.operations.len(), report.groups.len()), (3000, 257, 2001));
+    assert_eq!(report.groups.iter().map(|row| row.latency.count).sum::<u64>(), 3000);
+    assert_eq!(report.heat_map.columns.iter().flatten().sum::<u64>(), 3000);
+    assert!(report.heat_map.columns.len() <= 120);
+    assert!(report.notes.iter().any(|note| note.contains("(others)")));
+}
+
+#[test]
+fn a_line_may_reach_the_limit_and_not_pass_it() {
+    let line = event(0, "synced", json!({})).to_string();
+    let padded = |length: usize| format!("{line}{}\n", " ".repeat(length - line.len()));
+    let stream = padded(MOST_LINE_BYTES + 1) + &padded(MOST_LINE_BYTES);
+    let tally = report_of(stream, None).input.unwrap();
+    assert_eq!((tally.events, tally.too_long, tally.skipped), (1, 1, 1));
+}
+
+/// The line as one of the log pipelines writes it. Runtimes split it at `cut`.
+fn wrapped(line: &str, style: u8, cut: usize) -> String {
+    let (head, tail) = line.split_at(line.floor_char_boundary(1 + cut % (line.len() - 1)));
+    let docker = |log: &str| format!("{}\n", json!({"log": log, "stream": "stdout"}));
+    let time = "2026-01-02T03:04:05.1Z";
+    match style {
+        0 => format!("{line}\n"),
+        1 => format!("\u{feff}{line}\r\n\r\n"),
+        2 => format!("Jan 02 03:04:05 node-1 mountscope[7]: {line}\n"),
+        3 => format!("[pod/mountscope-x/agent] {time} {line}\n"),
+        4 => format!("{time} stdout P {head}\n{time} stderr F \n{time} stdout F {tail}\n"),
+        5 => docker(head) + &docker(&format!("{tail}\n")),
+        _ => format!("{}\n", json!({"MESSAGE": line, "_PID": "7"})),
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::testing::seeded())]
+
+    #[test]
+    fn every_event_is_found_however_it_is_wrapped_and_read(
+        parts in vec((any::<String>(), 0..7_u8, any::<usize>(), any::<bool>()), 1..8),
+        block in 1..600_usize,
+    ) {
+        let (mut stream, mut noise) = (String::new(), 0);
+        for (message, style, cut, is_noisy) in &parts {
+            let line = event(0, "alert", json!({"message": message})).to_string();
+            stream += &wrapped(&line, *style, *cut);
+            if *is_noisy {
+                stream += &wrapped("WARN a {line} of the daemon's own", *style, *cut);
+                noise += 1;
+            }
+        }
+        stream += r#"{"v":1,"time":"20"#;
+        let (mut reader, mut found) = (Reader::default(), Vec::new());
+        for bytes in stream.as_bytes().chunks(block) {
+            reader.feed(bytes, &mut |record| found.extend(record.message));
+        }
+        reader.finish(&mut |record| found.extend(record.message));
+        prop_assert_eq!(found, parts.into_iter().map(|part| part.0).collect::<Vec<_>>());
+        prop_assert_eq!((reader.tally.not_events, reader.tally.unreadable), (noise, 1));
+    }
+
+    #[test]
+    fn damage_costs_only_the_lines_that_it_touches(
+        damage in vec((any::<usize>(), any::<u8>()), 1..5),
+    ) {
+        let mut stream = include_bytes!("../../../tests/fixtures/v1.jsonl").to_vec();
+        let length = stream.len();
+        damage.iter().for_each(|(place, byte)| stream[place % length] = *byte);
+        let events = report_of(stream, Some(By::Process)).input.unwrap().events;
+        prop_assert!(events >= 28 - 2 * damage.len() as u64);
+    }
+
+    #[test]
+    fn percentiles_are_within_one_percent(mut times in vec(1..10_000_000_000_u64, 1..200)) {
+        let mut latency = super::latency::Latency::default();
+        times.iter().for_each(|time| latency.record(*time, false));
+        times.sort_unstable();
+        let it = latency.summary();
+        for (percent, got) in [(50, it.p50_ns), (90, it.p90_ns), (99, it.p99_ns), (100, it.max_ns)] {
+            let exact = times[(times.len() * percent).div_ceil(100) - 1];
+            prop_assert!((exact..=exact + exact / 100).contains(&got), "p{percent}");
+        }
+    }
+}

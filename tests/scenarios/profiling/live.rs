@@ -1,0 +1,136 @@
+//! `profile` over a period or a command.
+
+use std::{
+    fs, thread,
+    time::{Duration, Instant},
+};
+
+use mountscope_tests::{Daemon, Sandbox, fuse::Fuse, host, mounts, wait_until};
+use rustix::mount::{MountFlags, mount};
+use serde_json::{Value, json};
+
+use super::support::{Running, row};
+
+fn parsed(report: &str) -> Value {
+    serde_json::from_str(report).unwrap_or_else(|error| panic!("{error}: {report}"))
+}
+
+/// Holds `call` up in its path walk. Gives the least and the most that it can have taken.
+fn slowed(fuse: &Fuse, delay: Duration, call: impl FnOnce() + Send) -> [u64; 2] {
+    fuse.withhold_answers();
+    thread::scope(|scope| {
+        let caller = scope.spawn(|| {
+            let started = Instant::now();
+            call();
+            started.elapsed()
+        });
+        wait_until("the call to wait for the server", || fuse.withheld() > 0);
+        // This is the workload, and no wait for a condition.
+        thread::sleep(delay);
+        fuse.resume();
+        [delay, caller.join().unwrap()].map(|time| time.as_nanos() as u64)
+    })
+}
+
+#[test]
+fn percentiles_agree_with_the_workloads_clock_and_the_slowest_is_the_right_one() {
+    let sandbox = Sandbox::enter();
+    let (fuse, target) = (Fuse::mount(sandbox.path("fuse")), sandbox.path("fuse/dir"));
+    // The daemon would ask a slow server for a sign of life, which `slowed` would take for the call.
+    let _daemon = Daemon::start(&sandbox, &["--stuck-after", "1h"]);
+    let profile = Running::watching(&sandbox, &["profile", "--json"]);
+    let (mut mounted, mut unmounted) = (Vec::new(), Vec::new());
+    for round in [3, 9, 1, 10, 5, 7, 2, 8, 4, 6] {
+        let source = format!("round-{round}");
+        let attach = || mount(&*source, &*target, "tmpfs", MountFlags::empty(), None).unwrap();
+        mounted.push((slowed(&fuse, Duration::from_millis(40 * round), attach), source));
+        let detach = || mounts::unmount(&target);
+        unmounted.push((slowed(&fuse, Duration::from_millis(15 * round), detach), String::new()));
+    }
+    let report = parsed(&profile.interrupt());
+
+    for (operation, times) in [("mount", &mounted), ("unmount", &unmounted)] {
+        let row = row(&report["operations"], "operation", operation);
+        assert_eq!((&row["count"], &row["errors"]), (&json!(10), &json!(0)), "{report}");
+        for (key, rank) in [("p50_ns", 5), ("p90_ns", 9), ("p99_ns", 10), ("max_ns", 10)] {
+            let [least, most] = [0, 1].map(|side| {
+                let mut times: Vec<u64> = times.iter().map(|(bounds, _)| bounds[side]).collect();
+                times.sort_unstable();
+                times[rank - 1]
+            });
+            let reported = row[key].as_u64().unwrap();
+            println!("{operation} {key}: reported {reported}, the caller's clock {most}");
+            assert!((least..=most + most / 50).contains(&reported), "{operation} {key}");
+        }
+    }
+    // On a loaded machine another round may overtake the one that was held longest.
+    let slowest = &report["slowest"][0];
+    let (took, source) = (slowest["duration_ns"].as_u64().unwrap(), slowest["source"].as_str());
+    let is_it = |([_, most], name): &([u64; 2], String)| {
+        *name == source.unwrap_or_default() && took <= most + most / 50
+    };
+    assert!(took >= 400_000_000 && mounted.iter().chain(&unmounted).any(is_it), "{slowest}");
+    assert_eq!(slowest["process"]["pid"], std::process::id());
+}
+
+#[test]
+fn ctrl_c_reports_every_call_that_returned_and_the_one_that_did_not() {
+    let sandbox = Sandbox::enter();
+    let (fuse, stuck) = (Fuse::mount(sandbox.path("fuse")), sandbox.path("fuse/dir"));
+    let _daemon = Daemon::start(&sandbox, &["--stuck-after", "1h"]);
+    let profile = Running::watching(&sandbox, &["profile", "--json", "--for", "1h"]);
+    let rounds = host::rounds(500, 50);
+    fuse.withhold_answers();
+    let report = thread::scope(|scope| {
+        // Dropped also if the test fails, which frees the caller.
+        let fuse = fuse;
+        scope.spawn(|| mount("x", &*stuck, "tmpfs", MountFlags::empty(), None));
+        wait_until("the call to hang", || fuse.withheld() > 0);
+        (0..rounds).for_each(|round| mounts::tmpfs(sandbox.path(&round.to_string())));
+        parsed(&profile.interrupt())
+    });
+    assert_eq!((&report["total"]["count"], &report["lost"]), (&json!(rounds), &json!(0)));
+    assert_eq!(row(&report["in_flight"], "target", &stuck)["syscall"], "mount");
+}
+
+#[test]
+fn a_command_gets_helpers_failures_readers_and_a_page() {
+    let sandbox = Sandbox::enter();
+    let (target, page) = (sandbox.dir("<img src=x>"), sandbox.path("report.html"));
+    let script = r#"echo noise
+        for _ in 1 2 3; do
+            mount -t tmpfs x "$0"; cat /proc/self/mountinfo >/dev/null; umount "$0"
+            mount -t tmpfs -o size=nonsense x "$0"
+        done; exit 5"#;
+    let arguments = ["profile", "--json", "--by", "process", "--html", &page];
+    let output = sandbox.command(&arguments).args(["--", "sh", "-c", script, &target]).output();
+    let output = output.unwrap();
+    assert_eq!(output.status.code(), Some(5), "{}", String::from_utf8_lossy(&output.stderr));
+    let report = parsed(&String::from_utf8(output.stdout).unwrap());
+
+    assert_eq!(row(&report["groups"], "name", "umount")["count"], 3);
+    let failures = report["failures"].as_array().unwrap();
+    let is_ours = |row: &&Value| row["error"] == "EINVAL" && row["fstype"] == "tmpfs";
+    assert_eq!(failures.iter().find(is_ours).unwrap()["count"], 3);
+    let helper = row(&report["helpers"], "name", "mount");
+    assert_eq!((&helper["count"], &helper["errors"]), (&json!(6), &json!(3)));
+    let [in_calls, total] = ["syscall_ns", "total_ns"].map(|key| helper[key].as_u64().unwrap());
+    assert!(0 < in_calls && in_calls < total, "{helper}");
+    assert_eq!(row(&report["readers"], "name", "cat")["processes"], 3);
+    let page = fs::read_to_string(page).unwrap();
+    assert!(page.contains("&lt;img src=x&gt;") && !page.contains("<img"));
+}
+
+#[test]
+fn a_period_ends_by_itself_and_a_daemon_that_stops_still_leaves_a_report() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, &[]);
+    assert!(sandbox.stdout(&["profile", "--for", "100ms"]).contains("No mount call returned."));
+    let mut profile = Running::watching(&sandbox, &["profile"]);
+    mounts::tmpfs(sandbox.path("a"));
+    daemon.wait_for("call", |_| true);
+    daemon.stop();
+    assert_eq!(profile.exit_code(), Some(1));
+    let text = profile.stdout();
+    assert!(text.contains("for 1 action") && text.contains("The daemon stopped"), "{text}");
+}

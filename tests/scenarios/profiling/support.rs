@@ -1,0 +1,77 @@
+//! A command that runs beside a test.
+
+use std::{
+    fs::{self, File},
+    path::PathBuf,
+    process::{Child, Command},
+};
+
+use mountscope_tests::{Sandbox, eventually, wait_until};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+
+/// Killed when dropped.
+pub struct Running {
+    pub child: Child,
+    stdout: PathBuf,
+    stderr: PathBuf,
+}
+
+impl Running {
+    pub fn spawn(sandbox: &Sandbox, command: &mut Command) -> Self {
+        let name = fastrand::u64(..);
+        let [stdout, stderr] = ["out", "err"].map(|end| sandbox.own(&format!("{name:x}.{end}")));
+        command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
+        Self { child: command.spawn().unwrap(), stdout, stderr }
+    }
+
+    /// Starts `trace` or `profile`, and waits until it is watching.
+    pub fn watching(sandbox: &Sandbox, arguments: &[&str]) -> Self {
+        let mut running = Self::spawn(sandbox, &mut sandbox.command(arguments));
+        wait_until("it to start watching", || {
+            assert!(running.child.try_wait().unwrap().is_none(), "{}", running.stderr());
+            running.stderr().contains("Ctrl-C")
+        });
+        running
+    }
+
+    pub fn stdout(&self) -> String {
+        fs::read_to_string(&self.stdout).unwrap()
+    }
+
+    pub fn stderr(&self) -> String {
+        fs::read_to_string(&self.stderr).unwrap()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
+    }
+
+    pub fn exit_code(&mut self) -> Option<i32> {
+        eventually("it to exit", || self.child.try_wait().unwrap()).code()
+    }
+
+    /// Its output, after Ctrl-C.
+    #[track_caller]
+    pub fn interrupt(mut self) -> String {
+        self.signal(Signal::SIGINT);
+        assert_eq!(self.exit_code(), Some(0), "{}", self.stderr());
+        self.stdout()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// The row of a report's table whose `key` is `value`.
+#[track_caller]
+pub fn row<'a>(rows: &'a serde_json::Value, key: &str, value: &str) -> &'a serde_json::Value {
+    let found = rows.as_array().unwrap().iter().find(|row| row[key] == value);
+    found.unwrap_or_else(|| panic!("no {key} is {value} in {rows}"))
+}
