@@ -53,7 +53,7 @@ impl Joiner {
         self.calls += 1;
         self.by_age.insert(self.calls, key);
         self.open.insert(key, (self.calls, action));
-        displaced.map(abandoned)
+        displaced.and_then(abandoned)
     }
 
     pub fn waiting(&self) -> impl Iterator<Item = &Action> {
@@ -64,7 +64,7 @@ impl Joiner {
     pub fn give_up(&mut self, on: impl Fn(&Action) -> bool) -> Vec<Action> {
         let is_due = |key: &Descriptor| self.open.get(key).is_some_and(|(_, action)| on(action));
         let keys: Vec<Descriptor> = self.by_age.values().copied().filter(is_due).collect();
-        keys.into_iter().filter_map(|key| self.take(key)).map(abandoned).collect()
+        keys.into_iter().filter_map(|key| self.take(key)).filter_map(abandoned).collect()
     }
 
     fn take(&mut self, key: Descriptor) -> Option<Action> {
@@ -80,6 +80,9 @@ fn continues(last: Syscall, next: Syscall) -> bool {
     is_context == matches!(next, Syscall::Fsconfig | Syscall::Fsmount)
 }
 
-fn abandoned(action: Action) -> Action {
-    Action { abandoned: action.operation != Kind::OpenTree, ..action }
+/// Ours are left out: we look at FUSE servers through detached mounts, and never attach those.
+fn abandoned(action: Action) -> Option<Action> {
+    let is_ours =
+        action.comm().is_some_and(|it| matches!(&**it, b"mountscope" | b"mountscope-work"));
+    (!is_ours).then(|| Action { abandoned: action.operation != Kind::OpenTree, ..action })
 }

@@ -15,16 +15,38 @@ fn parsed(report: &str) -> Value {
     serde_json::from_str(report).unwrap_or_else(|error| panic!("{error}: {report}"))
 }
 
+/// A request at the server would not tell: it may be the daemon's own, for a sign of life.
+fn wait_for_call_on(daemon: &Daemon, target: &str) {
+    wait_until("the call to be in flight", || {
+        daemon.status()["in_flight"].as_array().unwrap().iter().any(|call| call["target"] == target)
+    });
+}
+
+/// Frees the caller also if the test fails.
+struct Resume<'a>(&'a Fuse);
+
+impl Drop for Resume<'_> {
+    fn drop(&mut self) {
+        self.0.resume();
+    }
+}
+
 /// Holds `call` up in its path walk. Gives the least and the most that it can have taken.
-fn slowed(fuse: &Fuse, delay: Duration, call: impl FnOnce() + Send) -> [u64; 2] {
+fn slowed(
+    fuse: &Fuse,
+    has_begun: impl Fn(),
+    delay: Duration,
+    call: impl FnOnce() + Send,
+) -> [u64; 2] {
     fuse.withhold_answers();
     thread::scope(|scope| {
+        let _resume = Resume(fuse);
         let caller = scope.spawn(|| {
             let started = Instant::now();
             call();
             started.elapsed()
         });
-        wait_until("the call to wait for the server", || fuse.withheld() > 0);
+        has_begun();
         // This is the workload, and no wait for a condition.
         thread::sleep(delay);
         fuse.resume();
@@ -36,16 +58,19 @@ fn slowed(fuse: &Fuse, delay: Duration, call: impl FnOnce() + Send) -> [u64; 2] 
 fn percentiles_agree_with_the_workloads_clock_and_the_slowest_is_the_right_one() {
     let sandbox = Sandbox::enter();
     let (fuse, target) = (Fuse::mount(sandbox.path("fuse")), sandbox.path("fuse/dir"));
-    // The daemon would ask a slow server for a sign of life, which `slowed` would take for the call.
-    let _daemon = Daemon::start(&sandbox, &["--stuck-after", "1h"]);
+    let daemon = Daemon::start(&sandbox, &[]);
     let profile = Running::watching(&sandbox, &["profile", "--json"]);
+    let has_begun = || wait_for_call_on(&daemon, &target);
     let (mut mounted, mut unmounted) = (Vec::new(), Vec::new());
     for round in [3, 9, 1, 10, 5, 7, 2, 8, 4, 6] {
         let source = format!("round-{round}");
         let attach = || mount(&*source, &*target, "tmpfs", MountFlags::empty(), None).unwrap();
-        mounted.push((slowed(&fuse, Duration::from_millis(40 * round), attach), source));
+        mounted.push((slowed(&fuse, has_begun, Duration::from_millis(40 * round), attach), source));
         let detach = || mounts::unmount(&target);
-        unmounted.push((slowed(&fuse, Duration::from_millis(15 * round), detach), String::new()));
+        unmounted.push((
+            slowed(&fuse, has_begun, Duration::from_millis(15 * round), detach),
+            String::new(),
+        ));
     }
     let report = parsed(&profile.interrupt());
 
@@ -77,19 +102,21 @@ fn percentiles_agree_with_the_workloads_clock_and_the_slowest_is_the_right_one()
 fn ctrl_c_reports_every_call_that_returned_and_the_one_that_did_not() {
     let sandbox = Sandbox::enter();
     let (fuse, stuck) = (Fuse::mount(sandbox.path("fuse")), sandbox.path("fuse/dir"));
-    let _daemon = Daemon::start(&sandbox, &["--stuck-after", "1h"]);
+    let daemon = Daemon::start(&sandbox, &[]);
     let profile = Running::watching(&sandbox, &["profile", "--json", "--for", "1h"]);
     let rounds = host::rounds(500, 50);
     fuse.withhold_answers();
     let report = thread::scope(|scope| {
-        // Dropped also if the test fails, which frees the caller.
-        let fuse = fuse;
+        let _resume = Resume(&fuse);
         scope.spawn(|| mount("x", &*stuck, "tmpfs", MountFlags::empty(), None));
-        wait_until("the call to hang", || fuse.withheld() > 0);
+        wait_for_call_on(&daemon, &stuck);
         (0..rounds).for_each(|round| mounts::tmpfs(sandbox.path(&round.to_string())));
         parsed(&profile.interrupt())
     });
-    assert_eq!((&report["total"]["count"], &report["lost"]), (&json!(rounds), &json!(0)));
+    assert_eq!(
+        (&row(&report["operations"], "fstype", "tmpfs")["count"], &report["lost"]),
+        (&json!(rounds), &json!(0))
+    );
     assert_eq!(row(&report["in_flight"], "target", &stuck)["syscall"], "mount");
 }
 
