@@ -48,10 +48,12 @@ pub struct Reader {
 impl Reader {
     /// Takes the next bytes, which may end anywhere.
     pub fn feed(&mut self, bytes: &[u8], found: &mut impl FnMut(Record)) {
-        for part in bytes.split_inclusive(|byte| *byte == b'\n') {
-            self.line.push(part.strip_suffix(b"\n").unwrap_or(part));
-            if part.ends_with(b"\n") {
+        for part in bytes.split_inclusive(|byte| matches!(byte, b'\n' | b'\r')) {
+            if let [line @ .., b'\n' | b'\r'] = part {
+                self.line.push(line);
                 self.end_line(found);
+            } else {
+                self.line.push(part);
             }
         }
     }
@@ -66,19 +68,19 @@ impl Reader {
 
     fn end_line(&mut self, found: &mut impl FnMut(Record)) {
         let Capped(whole) = std::mem::take(&mut self.line);
-        let line = whole.strip_suffix(b"\r").unwrap_or(&whole);
-        if whole.len() > MOST_LINE_BYTES {
-            self.take(&whole, found);
+        let line = whole.as_slice();
+        if line.len() > MOST_LINE_BYTES {
+            self.take(line, found);
         } else if let Some((is_stderr, is_last, piece)) = cri(line) {
             self.add_piece(is_stderr, piece, is_last, found);
-        } else if let Some(record) = event_in(line) {
+        } else if let Some(record) = Record::parse(from_brace(line)) {
             self.tally.events += 1;
             found(record);
         } else {
             match serde_json::from_slice(from_brace(line)) {
                 Ok(Wrapped { log: Some(log), stream, .. }) => {
                     // Log shippers use the same key, and drop the newline.
-                    let is_last = log.ends_with('\n') || event_in(log.as_bytes()).is_some();
+                    let is_last = log.ends_with('\n') || Record::parse(log.as_bytes()).is_some();
                     let is_stderr = stream.as_deref() == Some("stderr");
                     self.add_piece(is_stderr, log.as_bytes(), is_last, found);
                 }
@@ -108,10 +110,18 @@ impl Reader {
             &mut self.tally.too_long
         } else if line.trim_ascii().is_empty() {
             return;
-        } else if let Some(record) = event_in(line) {
+        } else if let Some(record) = Record::parse(from_brace(line)) {
             self.tally.events += 1;
             return found(record);
-        } else if last_opening(line).is_some() {
+        } else if let Some(opening) = last_opening(line) {
+            // What comes before may be a prefix with a brace, or an event that a crash cut short.
+            if let Some(record) = Record::parse(&line[opening..]) {
+                self.tally.events += 1;
+                found(record);
+                if last_opening(&line[..opening]).is_none() {
+                    return;
+                }
+            }
             &mut self.tally.unreadable
         } else {
             &mut self.tally.not_events
@@ -136,9 +146,4 @@ fn from_brace(line: &[u8]) -> &[u8] {
 /// Its quotes are bare, so this cannot be inside a string, such as a path.
 fn last_opening(line: &[u8]) -> Option<usize> {
     line.windows(5).rposition(|window| window == br#"{"v":"#)
-}
-
-/// The second try is for a prefix with a brace in it, such as a line that a crash cut short.
-fn event_in(line: &[u8]) -> Option<Record> {
-    Record::parse(from_brace(line)).or_else(|| Record::parse(&line[last_opening(line)?..]))
 }

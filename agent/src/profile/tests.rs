@@ -169,6 +169,15 @@ fn nodes_do_not_share_descriptors() {
 }
 
 #[test]
+fn our_own_detached_mounts_are_not_abandoned_ones() {
+    let clone = json!({"flags": ["OPEN_TREE_CLONE"], "result_fd": 3});
+    let callers = [("mountscope-work", 1), ("runc", 2)];
+    let report =
+        report_of(lines(callers.map(|it| call(1, it, "open_tree", 1, clone.clone()))), None);
+    assert_eq!((report.abandoned, report.slowest[0].comm()), (1, Some(&"runc".into())));
+}
+
+#[test]
 fn groups_and_open_sequences_are_bounded_and_nothing_goes_uncounted() {
     let events = (0..3000).map(|n| {
         let fields = json!({"fstype": format!("t{n}"), "result_fd": 3});
@@ -189,6 +198,14 @@ fn a_line_may_reach_the_limit_and_not_pass_it() {
     let stream = padded(MOST_LINE_BYTES + 1) + &padded(MOST_LINE_BYTES);
     let tally = report_of(stream, None).input.unwrap();
     assert_eq!((tally.events, tally.too_long, tally.skipped), (1, 1, 1));
+}
+
+#[test]
+fn an_event_that_follows_a_cut_one_is_kept_and_the_cut_one_is_counted() {
+    let whole = include_str!("../../../tests/fixtures/v1.jsonl").lines().next().unwrap();
+    let stream = format!("{}{whole}\r{{prefix}} {whole}\r{whole}", &whole[..50]);
+    let tally = report_of(stream, None).input.unwrap();
+    assert_eq!((tally.events, tally.unreadable, tally.skipped), (3, 1, 1));
 }
 
 /// The line as one of the log pipelines writes it. Runtimes split it at `cut`.

@@ -59,9 +59,10 @@ pub fn read(files: &[PathBuf], by: Option<By>) -> Result<Report> {
         let advice = if tally.too_long > 0 {
             format!("a line can be {} KiB long at most", MOST_LINE_BYTES / 1024)
         } else if tally.unreadable > 0 {
-            "they are cut short, or of a newer format".to_owned()
+            "its events are cut short, were altered on the way, or are of a newer format".to_owned()
         } else {
-            "it should hold what `mountscope run` prints, one JSON object a line".to_owned()
+            "it should hold what `mountscope run` prints, one object a line, as from `jq -c`"
+                .to_owned()
         };
         let skipped = units::counted(tally.skipped, "line");
         bail!("no events in {} ({skipped} skipped): {advice}", names.join(", "));

@@ -74,7 +74,7 @@ mod tests {
 
     #[test]
     fn a_saved_incident() {
-        let report = report_of(&incident(), Some(By::Pod));
+        let report = report_of(incident(), Some(By::Pod));
         insta::assert_snapshot!(render(&report, Paint::default()));
     }
 

@@ -182,12 +182,12 @@ impl View {
 }
 
 /// Deals out rows in turn, so that no panel crowds out the rest.
-fn share<const N: usize>(mut rows: usize, panels: &[Panel; N]) -> [usize; N] {
-    let mut heights = [0; N];
+fn share<const N: usize>(rows: usize, panels: &[Panel; N]) -> [usize; N] {
+    let (mut heights, mut left) = ([0; N], rows);
     for round in 0..rows {
         for (height, panel) in heights.iter_mut().zip(panels) {
-            if rows > 0 && round < panel.lines.len() {
-                (*height, rows) = (*height + 1, rows - 1);
+            if left > 0 && round < panel.lines.len() {
+                (*height, left) = (*height + 1, left - 1);
             }
         }
     }
