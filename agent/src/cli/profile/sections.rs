@@ -7,7 +7,7 @@ use crate::{
         describe,
         output::{harmless, or_dash},
     },
-    profile::{Action, Buckets, EDGES_NS, Report, Summary, pod_name},
+    profile::{Action, Buckets, EDGES_NS, Report, Summary, pod_name, report::OTHERS},
     units::{count, counted, duration},
 };
 
@@ -41,6 +41,9 @@ pub fn heading(report: &Report) -> String {
     let nodes = match report.nodes.len() {
         0 => String::new(),
         1..=MOST_NODES_NAMED => format!(" on {}", report.nodes.join(", ")),
+        many if report.nodes.iter().any(|node| node == OTHERS) => {
+            format!(" on more than {} nodes", count(many as u64 - 1))
+        }
         many => format!(" on {many} nodes"),
     };
     let (period, start) = (duration(report.period_ns()), describe::date(report.start));
