@@ -15,7 +15,7 @@ use std::{
 
 use nix::{
     errno::Errno,
-    sys::mman::{MapFlags, ProtFlags, mmap, munmap},
+    sys::{mman::{MapFlags, ProtFlags, mmap, munmap}, signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction}},
 };
 
 /// The same on every architecture that we run on.
@@ -80,4 +80,23 @@ pub fn mount_from_untouched_pages(strings: [&str; 4]) -> Result<(), Errno> {
         unsafe { munmap(page, LENGTH.get()) }.unwrap();
     }
     result.map(drop)
+}
+
+/// Sets what this process does with SIGCHLD: ignores it or takes the default, with these flags.
+pub fn set_sigchld(ignored: bool, flags: SaFlags) {
+    let handler = if ignored { SigHandler::SigIgn } else { SigHandler::SigDfl };
+    // SAFETY: neither of these runs code of ours.
+    unsafe { sigaction(Signal::SIGCHLD, &SigAction::new(handler, flags, SigSet::empty())) }
+        .unwrap();
+}
+
+/// Runs `work` while the file is mapped, with no descriptor open on it.
+pub fn while_mapped<T>(path: &str, work: impl FnOnce() -> T) -> T {
+    let (file, length) = (std::fs::File::open(path).unwrap(), NonZeroUsize::MIN);
+    // SAFETY: a new mapping, at an address of the kernel's choice.
+    let page = unsafe { mmap(None, length, ProtFlags::PROT_READ, MapFlags::MAP_PRIVATE, file, 0) };
+    let (page, result) = (page.unwrap(), work());
+    // SAFETY: it was mapped above, and nothing refers to it.
+    unsafe { munmap(page, length.get()) }.unwrap();
+    result
 }

@@ -1,0 +1,161 @@
+//! What these scenarios share.
+
+use std::{
+    io::{self, Write},
+    process::{Child, Command, Stdio},
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+    time::Duration,
+};
+
+use mountscope_tests::{Daemon, encoded, eventually, host};
+use serde_json::Value;
+
+/// The default of `--stuck-after`.
+pub const STUCK_AFTER: Duration = Duration::from_secs(3);
+
+/// The first alert of this kind whose facts are `wanted`, as a whole event.
+#[track_caller]
+pub fn raised(daemon: &mut Daemon, kind: &str, wanted: impl Fn(&Value) -> bool) -> Value {
+    daemon.wait_for("alert", |event| event["alert"]["kind"] == kind && wanted(&event["alert"]))
+}
+
+/// The event that clears an alert.
+#[track_caller]
+pub fn cleared(daemon: &mut Daemon, raised: &Value) -> Value {
+    daemon.wait_for("alert.cleared", |event| event["alert"]["id"] == raised["alert"]["id"])
+}
+
+/// Stops the daemon, and gives the facts of all its alerts. None may have been cleared twice.
+#[track_caller]
+pub fn all_alerts(daemon: &mut Daemon) -> Vec<Value> {
+    assert!(daemon.stop().success());
+    let (alerts, ends) = (daemon.events_of("alert"), daemon.events_of("alert.cleared"));
+    for alert in &alerts {
+        let ends = ends.iter().filter(|end| end["alert"]["id"] == alert["alert"]["id"]);
+        assert!(ends.count() <= 1, "cleared twice: {alert}");
+    }
+    alerts.iter().map(|event| event["alert"].clone()).collect()
+}
+
+#[track_caller]
+pub fn assert_says(event: &Value, words: &str) {
+    assert!(event["message"].as_str().unwrap().contains(words), "no `{words}` in {event}");
+}
+
+pub fn nanoseconds(value: &Value) -> Duration {
+    Duration::from_nanos(value.as_u64().unwrap())
+}
+
+/// A promised time, with slack for a loaded machine and more for an emulated one.
+pub fn with_slack(seconds: u64) -> Duration {
+    Duration::from_secs(seconds + if host::is_guest() { 5 } else { 2 })
+}
+
+/// Shows a measurement. Not eprintln, whose output the test runner hides.
+pub fn show(what: &str, time: Duration) {
+    let _ = writeln!(io::stderr(), "{what}: {time:.2?}");
+}
+
+pub fn why_route(path: &str) -> String {
+    format!("/v1/why?path={}", encoded(path))
+}
+
+/// A whole answer: on a loaded machine, a search can run out of time.
+#[track_caller]
+pub fn why(daemon: &Daemon, path: &str) -> Value {
+    eventually("a complete answer", || {
+        Some(daemon.get(&why_route(path))).filter(|why| why["complete"] == true)
+    })
+}
+
+/// On a loaded machine, the first answer can be `unresponsive` whatever the server does.
+#[track_caller]
+pub fn assert_health(daemon: &Daemon, path: &str, expected: &str) {
+    let health = eventually("the server's answer", || {
+        Some(daemon.get(&why_route(path))["health"].clone()).filter(|it| it != "unresponsive")
+    });
+    assert_eq!(health, expected, "{path}");
+}
+
+pub fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap()
+}
+
+#[track_caller]
+pub fn run(program: &str, arguments: &[&str]) -> String {
+    let output = Command::new(program).args(arguments).output().unwrap();
+    assert!(output.status.success(), "{program}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap().trim().to_owned()
+}
+
+/// A command that is run when this is dropped.
+pub struct Undo(Command);
+
+impl Undo {
+    pub fn with(program: &str, arguments: &[&str]) -> Self {
+        let mut command = Command::new(program);
+        command.args(arguments);
+        Self(command)
+    }
+}
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        let _ = self.0.output();
+    }
+}
+
+/// Killed when dropped.
+pub struct Running(pub Child);
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        Self(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
+    }
+
+    /// A process that asks the filesystem's server one thing.
+    pub fn statfs(path: &str) -> Self {
+        Self::start(Command::new("stat").args(["--file-system", path]))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.0.id()
+    }
+
+    #[track_caller]
+    pub fn succeeds(&mut self) -> bool {
+        eventually("a process to exit", || self.0.try_wait().unwrap()).success()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// Repeats each of `chores` in a thread of its own for as long as `work` takes.
+pub fn while_repeating<T>(chores: &[&(dyn Fn() + Sync)], work: impl FnOnce() -> T) -> T {
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+    let is_done = &AtomicBool::new(false);
+    thread::scope(|scope| {
+        let _stop = Stop(is_done);
+        for chore in chores {
+            scope.spawn(move || {
+                while !is_done.load(Ordering::Relaxed) {
+                    chore();
+                    // Leaves a guest's one CPU some time for the daemon.
+                    thread::sleep(Duration::from_millis(if host::is_guest() { 30 } else { 2 }));
+                }
+            });
+        }
+        work()
+    })
+}
