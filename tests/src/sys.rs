@@ -15,7 +15,10 @@ use std::{
 
 use nix::{
     errno::Errno,
-    sys::{mman::{MapFlags, ProtFlags, mmap, munmap}, signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction}},
+    sys::{
+        mman::{MapFlags, ProtFlags, mmap, munmap},
+        signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction},
+    },
 };
 
 /// The same on every architecture that we run on.

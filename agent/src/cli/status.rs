@@ -1,6 +1,6 @@
 //! `mountscope status`
 
-use std::fmt::Write;
+use std::fmt::{Display, Write};
 
 use anyhow::Result;
 
@@ -10,8 +10,18 @@ use super::{
 };
 use crate::{api::bodies::Status, units};
 
+/// The most names in one line. `--json` has more.
+const MOST_SHOWN: usize = 8;
+
 pub async fn run(json: Json, client: &Client) -> Result<()> {
     json.print(&client.get("/v1/status").await?, render)
+}
+
+fn some_of(label: &str, all: Option<&[impl Display]>) -> String {
+    let Some(all @ [_, ..]) = all else { return String::new() };
+    let mut names: Vec<String> = all.iter().take(MOST_SHOWN).map(ToString::to_string).collect();
+    names.extend((all.len() > MOST_SHOWN).then(|| format!("and {} more", all.len() - MOST_SHOWN)));
+    format!("  {label:<8} {}\n", harmless(&names.join(", ")))
 }
 
 fn render(status: Status) -> String {
@@ -54,6 +64,9 @@ fn render(status: Status) -> String {
             open.since,
             harmless(&open.message)
         );
+        let facts = &open.alert.facts;
+        text.push_str(&some_of("Mounts", facts.targets.as_deref()));
+        text.push_str(&some_of("Waiting", facts.waiters.as_deref()));
     }
     if !status.in_flight.is_empty() {
         let rows = status.in_flight.iter().map(|call| {

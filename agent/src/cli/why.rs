@@ -71,7 +71,11 @@ fn render(why: Why) -> String {
             );
             let _ = writeln!(text, "Health   {}{}", why.health, advice(why.health));
             if why.holders.is_empty() && why.complete {
-                text.push_str("\nNothing holds it.\n");
+                text.push_str(if why.health == Health::Unresponsive {
+                    "\nNothing has it open, but a call that waits for its server keeps it busy.\n"
+                } else {
+                    "\nNothing holds it.\n"
+                });
             }
         }
     }

@@ -21,7 +21,7 @@ use crate::{
 
 /// The most mounts and processes that one alert lists.
 const MOST_NAMED: usize = 100;
-/// A module that is still being loaded has its types before its tracepoints.
+/// Attaching to a module that is still being loaded can fail.
 const NFS_ATTEMPTS: u32 = 5;
 const INITIAL_PID_NS: u32 = 0xEFFF_FFFC;
 

@@ -16,7 +16,7 @@ use crate::{
     engine::Handle,
     event::Text,
     sys::clock,
-    table::Dev,
+    table::{Dev, Mount, Uid, split_options},
     worker::{
         Pool, WorkerError,
         protocol::{Job, JobError},
@@ -43,6 +43,7 @@ pub enum Health {
 struct Pending {
     /// On the monotonic clock.
     sent: u64,
+    through: Uid,
     answer: watch::Receiver<Option<Health>>,
 }
 
@@ -66,28 +67,39 @@ impl Prober {
         self.lock().get(&dev).map(|pending| pending.sent)
     }
 
-    pub async fn health(&self, dev: Dev) -> Health {
-        self.start(dev);
-        let Some(Pending { sent, mut answer }) = self.lock().get(&dev).cloned() else {
-            return Health::Unknown;
+    /// A server is dead for all its mounts, but a directory that has gone is stale for its own.
+    pub async fn health(&self, mount: &Mount) -> Health {
+        let ask = async {
+            loop {
+                let is_ours = self.start(mount.dev, Some(mount.uid));
+                let Some(Pending { sent, through, mut answer }) =
+                    self.lock().get(&mount.dev).cloned()
+                else {
+                    return Health::Unknown;
+                };
+                let left = PATIENCE.saturating_sub(Duration::from_nanos(clock::monotonic() - sent));
+                let Ok(answer) = timeout(left, answer.wait_for(Option::is_some)).await else {
+                    return Health::Unresponsive;
+                };
+                let health = answer.ok().and_then(|health| *health).unwrap_or(Health::Unknown);
+                if is_ours || through == mount.uid || !matches!(health, Health::Ok | Health::Stale)
+                {
+                    return health;
+                }
+            }
         };
-        let left = PATIENCE.saturating_sub(Duration::from_nanos(clock::monotonic() - sent));
-        timeout(left, answer.wait_for(Option::is_some))
-            .await
-            .map_or(Health::Unresponsive, |answer| {
-                answer.ok().and_then(|health| *health).unwrap_or(Health::Unknown)
-            })
+        timeout(PATIENCE, ask).await.unwrap_or(Health::Unresponsive)
     }
 
-    /// Does nothing if a probe is out already, or if no mount of the superblock can be reached.
-    pub fn start(&self, dev: Dev) {
+    /// False if a probe is out already, or if no mount of the superblock can be asked.
+    pub fn start(&self, dev: Dev, preferred: Option<Uid>) -> bool {
         let mut pending = self.lock();
         if pending.contains_key(&dev) || pending.len() >= MOST_PROBES {
-            return;
+            return false;
         }
-        let Some(target) = self.reachable_target(dev) else { return };
+        let Some((through, target)) = self.reachable_mount(dev, preferred) else { return false };
         let (tell, answer) = watch::channel(None);
-        pending.insert(dev, Pending { sent: clock::monotonic(), answer });
+        pending.insert(dev, Pending { sent: clock::monotonic(), through, answer });
         let prober = self.clone();
         tokio::spawn(async move {
             // A probe keeps its superblock alive, so it must not outlast the last mount.
@@ -104,18 +116,31 @@ impl Prober {
             prober.lock().remove(&dev);
             tell.send_replace(Some(health));
         });
+        true
     }
 
-    fn reachable_target(&self, dev: Dev) -> Option<Text> {
+    fn reachable_mount(&self, dev: Dev, preferred: Option<Uid>) -> Option<(Uid, Text)> {
         let engine = self.engine.lock();
         let table = engine.table();
-        let mut mounts = table.of_dev(dev).filter_map(|uid| table.get(uid));
+        let mut mounts =
+            preferred.into_iter().chain(table.of_dev(dev)).filter_map(|uid| table.get(uid));
         mounts
             .find(|mount| {
-                table.visible_at(&mount.target).is_some_and(|top| top.mount.uid == mount.uid)
+                can_be_asked(mount)
+                    && table.visible_at(&mount.target).is_some_and(|top| top.mount.uid == mount.uid)
             })
-            .map(|mount| mount.target.clone())
+            .map(|mount| (mount.uid, mount.target.clone()))
     }
+}
+
+fn can_be_asked(mount: &Mount) -> bool {
+    // The kernel answers for another user's FUSE server, whatever state that is in.
+    let is_private = mount.is_fuse()
+        && mount.super_options.as_ref().is_some_and(|options| {
+            !split_options(options).any(|option| matches!(option, b"allow_other" | b"user_id=0"))
+        });
+    // An unbindable mount cannot be cloned, and a probe on the mount itself would keep it busy.
+    !is_private && !mount.propagation.ends_with(b"unbindable")
 }
 
 fn interpret(result: Result<(), WorkerError>) -> Health {

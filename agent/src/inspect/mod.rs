@@ -4,15 +4,18 @@ mod health;
 mod watch;
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
 
-use futures_util::future::{BoxFuture, FutureExt, Shared};
+use futures_util::future::{BoxFuture, FutureExt, Shared, join_all};
 pub use health::Health;
 use serde::{Deserialize, Serialize};
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout_at},
+};
 
 use self::health::Prober;
 use crate::{
@@ -21,7 +24,7 @@ use crate::{
     table::{Dev, Entry, Table},
     worker::{
         Pool,
-        findings::{Holder, HolderKind, MountElsewhere, Wanted},
+        findings::{Anchor, Holder, HolderKind, MountElsewhere, Wanted},
         protocol::{Job, Reply},
     },
 };
@@ -72,6 +75,8 @@ pub struct Inspector {
 /// What the table says about the question.
 struct Subject {
     mounts: Vec<Entry>,
+    /// The id and target of each of those, and of each mount here that its unmount would take along.
+    held: Vec<(u32, Text)>,
     wanted: Wanted,
     children: Vec<Holder>,
     mounted_by: Option<MountedBy>,
@@ -120,25 +125,33 @@ impl Inspector {
         let device = self.device(&path).await;
         let subject =
             self.engine.query_complete(|engine| Subject::find(engine, &path, device)).await;
-        let ids: Vec<(u32, Text)> = subject
-            .mounts
-            .iter()
-            .map(|entry| (entry.mount.id, entry.mount.target.clone()))
-            .collect();
+        let deadline = Instant::now() + SEARCH_PATIENCE;
         let health = async {
-            match subject.mounts.first().map(|entry| &entry.mount) {
+            let health = match subject.mounts.first().map(|entry| &entry.mount) {
                 Some(mount) if !mount.is_served() => Health::Ok,
-                Some(_) if subject.has_alert && !may_probe => Health::Unresponsive,
-                Some(mount) if may_probe => self.prober.health(mount.dev).await,
+                Some(mount) if may_probe => self.prober.health(mount).await,
                 _ => Health::Unknown,
+            };
+            if health == Health::Unknown && subject.has_alert {
+                Health::Unresponsive
+            } else {
+                health
             }
         };
-        let (health, open, mapped, copies) = tokio::join!(
-            health,
-            self.search(Job::FindOpenFiles(ids.clone())),
-            self.search(Job::FindMappedFiles(ids)),
-            self.search(Job::FindCopies(subject.wanted.clone()))
-        );
+        let elsewhere = async {
+            let copies = self.search(Job::FindCopies(subject.wanted.clone()), deadline).await;
+            let ids = match &copies {
+                Some(Reply::Copies(copies)) => copies
+                    .iter()
+                    .filter(|copy| copy.propagated)
+                    .map(|copy| (copy.id, copy.target.clone()))
+                    .collect(),
+                _ => Vec::new(),
+            };
+            (copies, self.holders(ids, deadline).await)
+        };
+        let (health, holders, (copies, holders_of_copies)) =
+            tokio::join!(health, self.holders(subject.held.clone(), deadline), elsewhere);
 
         let mut why = Why {
             path,
@@ -150,7 +163,7 @@ impl Inspector {
             complete: true,
             workload: event::Workload::default(),
         };
-        for reply in [open, mapped, copies] {
+        for reply in holders.into_iter().chain(holders_of_copies).chain([copies]) {
             match reply {
                 Some(Reply::Holders(holders)) => why.holders.extend(holders),
                 Some(Reply::Copies(copies)) => why.elsewhere = copies,
@@ -163,8 +176,11 @@ impl Inspector {
                 subject.mounts.iter().any(|entry| entry.mount.uid == found.mount.uid)
             })
         };
+        // The search of the copies finds the machine's loop devices and swap files a second time.
+        let mut seen = HashSet::new();
         why.holders.retain(|holder| {
-            !matches!(holder.kind, HolderKind::Loop | HolderKind::Swap) || is_ours(&holder.path)
+            !matches!(holder.kind, HolderKind::Loop | HolderKind::Swap)
+                || is_ours(&holder.path) && seen.insert((holder.name.clone(), holder.path.clone()))
         });
         why.complete &= why.holders.len().max(why.elsewhere.len()) < MOST_HOLDERS;
         why.holders.truncate(MOST_HOLDERS);
@@ -196,12 +212,20 @@ impl Inspector {
         }
     }
 
-    async fn search(&self, job: Job) -> Option<Reply> {
+    async fn holders(&self, mounts: Vec<(u32, Text)>, deadline: Instant) -> Vec<Option<Reply>> {
+        if mounts.is_empty() {
+            return Vec::new();
+        }
+        let jobs = [Job::FindOpenFiles(mounts.clone()), Job::FindMappedFiles(mounts)];
+        join_all(jobs.map(|job| self.search(job, deadline))).await
+    }
+
+    async fn search(&self, job: Job, deadline: Instant) -> Option<Reply> {
         let search = async {
             let _slot = self.searches.acquire().await.ok()?;
             self.workers.run(&job, None, std::future::pending()).await.ok()
         };
-        timeout(SEARCH_PATIENCE, search).await.ok()?
+        timeout_at(deadline, search).await.ok()?
     }
 }
 
@@ -218,6 +242,9 @@ impl Subject {
                 Wanted::Data(
                     entry.mount.dev,
                     entry.mount.root.clone().unwrap_or_else(|| "/".into()),
+                    table
+                        .parent_of(&entry.mount)
+                        .and_then(|parent| Anchor::of(&entry.mount, parent)),
                 ),
             ),
             (None, None) => (
@@ -229,7 +256,14 @@ impl Subject {
             mounts.iter().flat_map(|entry| table.children_of(entry.mount.id)).take(MOST_HOLDERS),
         );
         let first = mounts.first().map(|entry| &entry.mount);
+        let peers = first
+            .into_iter()
+            .flat_map(|first| table.of_dev(first.dev).filter(|uid| *uid != first.uid))
+            .filter_map(|uid| table.get(uid))
+            .filter(|mount| wanted.is_propagated(mount, table.parent_of(mount)));
+        let held = mounts.iter().map(|entry| &*entry.mount).chain(peers);
         Self {
+            held: held.map(|mount| (mount.id, mount.target.clone())).collect(),
             children: children
                 .into_iter()
                 .map(|child| Holder {

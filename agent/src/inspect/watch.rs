@@ -52,7 +52,7 @@ impl Inspector {
                 })
                 .collect();
             let to_probe = self.engine.lock().check_fuse(&mut connections, &samples, Now::read());
-            to_probe.into_iter().for_each(|dev| self.prober.start(dev));
+            to_probe.into_iter().for_each(|dev| _ = self.prober.start(dev, None));
         }
     }
 
@@ -73,7 +73,7 @@ impl Inspector {
                 Ok(Reply::Found(true))
             )
         {
-            devs.into_iter().for_each(|dev| self.prober.start(dev));
+            devs.into_iter().for_each(|dev| _ = self.prober.start(dev, None));
         }
     }
 }

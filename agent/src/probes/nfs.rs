@@ -9,12 +9,12 @@ use std::{
 
 use aya::maps::Array;
 use mountscope_abi::{
-    self as abi, ABSENT, Family, Field, Latency, LatencyKey, Offsets, Rpc, ServerState, Stage,
-    TimeoutRecord,
+    self as abi, Family, Latency, LatencyKey, Offsets, Rpc, ServerState, Stage, TimeoutRecord,
 };
 use nix::{
-    fcntl::{OFlag, openat},
+    fcntl::{AtFlags, OFlag, openat},
     sys::stat::Mode,
+    unistd::{AccessFlags, faccessat},
 };
 
 use super::{ProbeError, Probes, records::until_nul, tasks::Processes};
@@ -99,10 +99,20 @@ impl Probes {
             .read_to_end(&mut bytes)
             .map(|_| bytes)
         };
-        let is_built_in = self.settings.offsets[Field::RpcClient as usize] != ABSENT;
+        // This is there also if sunrpc is built in. Its types prove nothing: the kernel proper can
+        // have them while it is a module.
+        if faccessat(
+            &self.btf_directory,
+            "../../module/sunrpc",
+            AccessFlags::F_OK,
+            AtFlags::empty(),
+        )
+        .is_err()
+        {
+            return Ok(false);
+        }
         let mut offsets = self.settings.offsets;
-        if !is_built_in {
-            let Ok(module) = read("sunrpc") else { return Ok(false) };
+        if let Ok(module) = read("sunrpc") {
             let kernel = read("vmlinux").map_err(ProbeError::NoBtf)?;
             offsets = super::resolve(&Btf::parse(&module, Some(&Btf::parse(&kernel, None)?))?);
         }
@@ -113,7 +123,7 @@ impl Probes {
             .ok_or(ProbeError::NotInObject("LATE_OFFSETS"))?
             .try_into()?;
         late.set(0, offsets, 0)?;
-        // A module's types are there a moment before its tracepoints, so this may be a second try.
+        // The module may still have been loading at an earlier try.
         while let Some(tracepoint) = TRACEPOINTS.get(self.nfs_attached) {
             self.attach_raw(tracepoint, tracepoint)?;
             self.nfs_attached += 1;

@@ -63,8 +63,11 @@ fn cases() -> impl Iterator<Item = (u8, (Wait, Rival))> {
 /// Needs a process of its own: it changes SIGCHLD, and waits for any child.
 fn play_parent(helper: &str) {
     for (code, (how, rival)) in cases() {
-        let flags =
-            if matches!(rival, Rival::NoCldWait) { SaFlags::SA_NOCLDWAIT } else { SaFlags::empty() };
+        let flags = if matches!(rival, Rival::NoCldWait) {
+            SaFlags::SA_NOCLDWAIT
+        } else {
+            SaFlags::empty()
+        };
         sys::set_sigchld(matches!(rival, Rival::Ignored), flags);
         // It lives until its input is closed, so that there is time to open a pidfd.
         let (input, release) = std::io::pipe().unwrap();

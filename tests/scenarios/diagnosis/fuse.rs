@@ -72,7 +72,8 @@ fn a_thousand_questions_about_a_hung_mount_leave_one_probe_and_do_not_hold_it() 
     assert!(asked.elapsed() < with_slack(2));
     wait_until("the probe", || server.withheld() == 1);
 
-    let count = |what: &str| fs::read_dir(format!("/proc/{}/{what}", daemon.pid())).unwrap().count();
+    let count =
+        |what: &str| fs::read_dir(format!("/proc/{}/{what}", daemon.pid())).unwrap().count();
     let (threads, descriptors) = (count("task"), count("fd"));
     let mut clients: Vec<Api> = (0..50).map(|_| daemon.api()).collect();
     for _ in 0..20 {

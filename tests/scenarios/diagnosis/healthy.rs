@@ -1,9 +1,6 @@
 //! A node that is busy, with nothing wrong.
 
-use std::{
-    fs,
-    time::Instant,
-};
+use std::{fs, time::Instant};
 
 use mountscope_tests::{Daemon, Sandbox, fuse::Fuse, mounts, wait_until};
 use rustix::mount::{UnmountFlags, unmount};
@@ -46,7 +43,8 @@ fn a_busy_node_raises_nothing_and_why_fails_no_unmount() {
     });
 
     assert_eq!(all_alerts(&mut daemon), [] as [Value; 0]);
-    let failures = daemon.events_of("call").into_iter().filter(|it| it["call"]["error"] == "EINVAL");
+    let failures =
+        daemon.events_of("call").into_iter().filter(|it| it["call"]["error"] == "EINVAL");
     assert!(failures.count() > 11, "too few failures for a storm anyway");
     assert!(daemon.events_of("helper").len() >= 2);
 }

@@ -145,7 +145,8 @@ fn other_namespaces_keep_a_device_in_use_or_a_shared_mount_busy() {
         let answer = why(&daemon, question);
         assert!(answer["mount"].is_null() || answer["mount"]["target"] != target, "{answer}");
         let copies = list(&answer["elsewhere"]).iter();
-        let copies: Vec<_> = copies.map(|it| json!([it["mnt_ns"], it["pid"], it["target"]])).collect();
+        let copies: Vec<_> =
+            copies.map(|it| json!([it["mnt_ns"], it["pid"], it["target"]])).collect();
         assert_eq!(copies, [json!([mnt_ns, private.pid(), target])], "{question}");
     }
     drop(private);

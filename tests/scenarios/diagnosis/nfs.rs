@@ -99,8 +99,12 @@ fn a_daemon_older_than_the_modules_traces_latency_and_timeouts() {
     assert_health(&daemon, &share.target, "ok");
     assert_says(&cleared(&mut daemon, &alert), "has replied");
 
-    fs::remove_dir(share.server.directory()).unwrap();
-    assert_health(&daemon, &share.target, "stale");
+    let (doomed, part) = (share.server.directory().join("doomed"), sandbox.dir("part"));
+    fs::create_dir(&doomed).unwrap();
+    mounts::bind(format!("{}/doomed", share.target), &part);
+    fs::remove_dir(doomed).unwrap();
+    assert_health(&daemon, &part, "stale");
+    assert_health(&daemon, &share.target, "ok");
     assert_eq!(all_alerts(&mut daemon).len(), 1);
 }
 

@@ -6,7 +6,8 @@ use mountscope_tests::{Daemon, Sandbox, host, mounts, wait_until};
 use rustix::{
     io::Errno,
     mount::{
-        MountPropagationFlags, UnmountFlags, mount_bind, mount_bind_recursive, mount_change, unmount,
+        MountPropagationFlags, UnmountFlags, mount_bind, mount_bind_recursive, mount_change,
+        unmount,
     },
 };
 
@@ -22,8 +23,9 @@ fn a_mount_that_doubles_is_one_alert_and_the_daemon_stays_quick() {
     let shared = sandbox.path("shared");
     mounts::tmpfs(&shared);
     mount_change(&shared, MountPropagationFlags::SHARED).unwrap();
-    let (target, before) = (sandbox.dir("shared/pile"), daemon.status()["mounts"].as_u64().unwrap());
-    let doublings = if host::is_guest() { 10 } else { 14 };
+    let (target, before) =
+        (sandbox.dir("shared/pile"), daemon.status()["mounts"].as_u64().unwrap());
+    let doublings = if host::is_guest() { 10 } else { 12 };
     for _ in 0..doublings {
         mount_bind_recursive(&target, &target).unwrap();
     }

@@ -1,13 +1,17 @@
 //! Finds what holds a mount, from procfs and sysfs alone. No filesystem is asked anything.
 
-use std::{collections::BTreeSet, fs, os::unix::ffi::OsStringExt};
+use std::{
+    collections::{BTreeSet, HashMap},
+    fs,
+    os::unix::ffi::OsStringExt,
+};
 
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
 
 use super::{Outcome, cannot};
 use crate::{
     event::{Text, unescape},
-    table::{Dev, mountinfo, path},
+    table::{Dev, Mount, mountinfo, path},
     worker::{
         findings::{Holder, HolderKind, MountElsewhere, Wanted},
         protocol::Reply,
@@ -23,12 +27,15 @@ fn numbered(directory: &str) -> impl Iterator<Item = u32> + use<> {
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
 }
 
-/// Every other process, with the directory of each of its threads.
-fn processes() -> impl Iterator<Item = (u32, Vec<String>)> {
+/// Every other process, with its threads. procfs has a directory for each, though it lists none.
+fn processes() -> impl Iterator<Item = (u32, Vec<u32>)> {
     let others = numbered(".").filter(|pid| *pid != std::process::id());
-    others.map(|pid| {
-        (pid, numbered(&format!("{pid}/task")).map(|tid| format!("{pid}/task/{tid}")).collect())
-    })
+    others.map(|pid| (pid, numbered(&format!("{pid}/task")).collect()))
+}
+
+/// A thread that shows the process's files and memory. The first does not, once it has exited.
+fn live_thread(threads: &[u32]) -> Option<u32> {
+    threads.iter().copied().find(|tid| fs::read_link(format!("{tid}/exe")).is_ok())
 }
 
 fn comm(pid: u32) -> Option<Text> {
@@ -51,14 +58,15 @@ fn leads_into(link: &str, mounts: &[(u32, Text)]) -> Option<Text> {
         .then(|| text.into())
 }
 
-/// `links_of` gives a process's links of each kind. Equal ones are reported once.
+/// `links_of` gives a process's links, from a live thread and all its threads. Equal ones count once.
 fn by_links(
     mounts: &[(u32, Text)],
-    links_of: impl Fn(u32, &[String]) -> Vec<(HolderKind, String)>,
+    links_of: impl Fn(u32, &[u32]) -> Vec<(HolderKind, String)>,
 ) -> Vec<Holder> {
-    let holders_in = |(pid, threads): (u32, Vec<String>)| {
-        let held: BTreeSet<(HolderKind, Text)> = links_of(pid, &threads)
+    let holders_in = |(pid, threads): (u32, Vec<u32>)| {
+        let held: BTreeSet<(HolderKind, Text)> = live_thread(&threads)
             .into_iter()
+            .flat_map(|live| links_of(live, &threads))
             .filter_map(|(kind, link)| Some((kind, leads_into(&link, mounts)?)))
             .collect();
         held.into_iter().map(move |(kind, path)| Holder {
@@ -152,20 +160,34 @@ pub fn copies(wanted: &Wanted) -> Reply {
             .parse::<u32>()
             .ok()
     };
-    let mut seen = BTreeSet::from_iter(namespace("self"));
-    let mut copies = Vec::new();
+    let home = namespace("self");
+    let (mut views, mut reported, mut copies) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
     for (pid, thread) in
         processes().flat_map(|(pid, threads)| threads.into_iter().map(move |thread| (pid, thread)))
     {
-        let Some(mnt_ns) = namespace(&thread).filter(|ns| seen.insert(*ns)) else { continue };
+        let Some(mnt_ns) = namespace(&thread.to_string()).filter(|ns| Some(*ns) != home) else {
+            continue;
+        };
+        // A chroot cuts mountinfo short, so each root of a namespace is a view of its own.
+        let Ok(root) = fs::read_link(format!("{thread}/root")) else { continue };
+        let root = root.into_os_string().into_vec();
+        if !views.insert((mnt_ns, root.clone())) {
+            continue;
+        }
         let lines = fs::read(format!("{thread}/mountinfo")).unwrap_or_default();
-        let mounts =
-            lines.split(|byte| *byte == b'\n').filter_map(|line| mountinfo::parse_line(line).ok());
-        copies.extend(mounts.filter(|mount| wanted.matches(mount)).map(|mount| MountElsewhere {
+        let mounts: Vec<Mount> = lines
+            .split(|byte| *byte == b'\n')
+            .filter_map(|line| mountinfo::parse_line(line).ok())
+            .collect();
+        let by_id: HashMap<u32, &Mount> = mounts.iter().map(|mount| (mount.id, mount)).collect();
+        let new = mounts.iter().filter(|mount| wanted.matches(mount) && reported.insert(mount.id));
+        copies.extend(new.take(MOST_FOUND).map(|mount| MountElsewhere {
             mnt_ns,
             pid,
             name: comm(pid),
-            target: mount.target,
+            target: path::join(&root, path::components(&mount.target)),
+            id: mount.id,
+            propagated: wanted.is_propagated(mount, by_id.get(&mount.parent).copied()),
         }));
     }
     copies.truncate(MOST_FOUND);
@@ -183,10 +205,14 @@ pub fn device(path: &Text) -> Outcome {
     ))
 }
 
-/// Whether any thread is asleep in an RPC.
+/// Whether any thread is asleep in an RPC, or on something that may itself wait for one.
 pub fn any_waits_for_rpc() -> Reply {
-    let waits = |thread: String| {
-        fs::read(format!("{thread}/wchan")).is_ok_and(|function| function.starts_with(b"rpc_wait"))
+    let waits = |thread: u32| {
+        fs::read_to_string(format!("{thread}/wchan")).is_ok_and(|function| {
+            ["rpc_wait", "nfs", "folio_wait", "wait_on_page"]
+                .iter()
+                .any(|start| function.starts_with(start))
+        })
     };
     Reply::Found(processes().flat_map(|(_, threads)| threads).any(waits))
 }
