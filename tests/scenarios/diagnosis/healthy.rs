@@ -6,7 +6,7 @@ use mountscope_tests::{Daemon, Sandbox, fuse::Fuse, mounts, wait_until};
 use rustix::mount::{UnmountFlags, unmount};
 use serde_json::Value;
 
-use super::support::{STUCK_AFTER, all_alerts, run, while_repeating, why};
+use super::support::{STUCK_AFTER, all_alerts, run, while_repeating, why_route};
 
 #[test]
 fn a_busy_node_raises_nothing_and_why_fails_no_unmount() {
@@ -36,7 +36,7 @@ fn a_busy_node_raises_nothing_and_why_fails_no_unmount() {
     let (started, mut questions) = (Instant::now(), 0);
     while_repeating(&[&by_syscall, &by_helper, &read], || {
         wait_until("every detector to have had its time", || {
-            why(&daemon, &direct);
+            daemon.get(&why_route(&direct));
             questions += 1;
             questions >= 5 && started.elapsed() > STUCK_AFTER * 2
         });
