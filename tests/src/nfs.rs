@@ -12,6 +12,10 @@ use std::{
     panic::resume_unwind,
     path::{Path, PathBuf},
     process::Command,
+    sync::{
+        Once,
+        atomic::{AtomicBool, Ordering},
+    },
     thread,
     time::Duration,
 };
@@ -34,6 +38,8 @@ const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 10);
 pub struct NfsServer {
     address: Ipv4Addr,
     relay: Relay,
+    /// Running nft takes long under emulation.
+    is_filtered: AtomicBool,
 }
 
 impl NfsServer {
@@ -41,10 +47,12 @@ impl NfsServer {
     #[track_caller]
     pub fn start() -> Self {
         assert!(host::is_guest(), "NFS needs a guest: run `cargo xtask vm`");
-        control(&["start"]);
+        static STARTED: Once = Once::new();
+        STARTED.call_once(|| control(&["start"]));
         let address = claim_address();
         let kernels = SocketAddrV4::new(Ipv4Addr::LOCALHOST, PORT);
-        Self { address, relay: Relay::start(SocketAddrV4::new(address, PORT), kernels) }
+        let relay = Relay::start(SocketAddrV4::new(address, PORT), kernels);
+        Self { address, relay, is_filtered: AtomicBool::new(false) }
     }
 
     pub fn address(&self) -> Ipv4Addr {
@@ -101,13 +109,17 @@ impl NfsServer {
 
     /// As if the network were cut: nothing is answered, not even by TCP.
     pub fn drop_traffic(&self) -> Outage<'_> {
-        control(&["drop", &self.address.to_string()]);
-        Outage(self)
+        self.filter("drop")
     }
 
     /// As if the server were stopped: connections are reset, and new ones are refused.
     pub fn refuse_connections(&self) -> Outage<'_> {
-        control(&["refuse", &self.address.to_string()]);
+        self.filter("refuse")
+    }
+
+    fn filter(&self, how: &str) -> Outage<'_> {
+        self.is_filtered.store(true, Ordering::Relaxed);
+        control(&[how, &self.address.to_string()]);
         Outage(self)
     }
 
@@ -126,7 +138,9 @@ impl NfsServer {
     /// Ends all outages of this server.
     pub fn heal(&self) {
         self.relay.set_pace(Pace::Prompt);
-        control(&["heal", &self.address.to_string()]);
+        if self.is_filtered.swap(false, Ordering::Relaxed) {
+            control(&["heal", &self.address.to_string()]);
+        }
     }
 }
 

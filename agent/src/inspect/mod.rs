@@ -61,6 +61,7 @@ pub struct MountedBy {
 
 /// A path, and whether its server may be asked.
 type Question = (Text, bool);
+type Answer = Shared<BoxFuture<'static, Option<Why>>>;
 
 #[derive(Clone)]
 pub struct Inspector {
@@ -69,7 +70,7 @@ pub struct Inspector {
     prober: Prober,
     searches: Arc<Semaphore>,
     /// Those who ask the same at the same time share one answer.
-    asked: Arc<Mutex<HashMap<Question, Shared<BoxFuture<'static, Option<Why>>>>>>,
+    asked: Arc<Mutex<HashMap<Question, Answer>>>,
 }
 
 /// What the table says about the question.

@@ -49,7 +49,7 @@ pub fn nanoseconds(value: &Value) -> Duration {
 
 /// A promised time, with slack for a loaded machine and more for an emulated one.
 pub fn with_slack(seconds: u64) -> Duration {
-    Duration::from_secs(seconds + if host::is_guest() { 5 } else { 2 })
+    Duration::from_secs(seconds + if host::is_guest() { 10 } else { 2 })
 }
 
 /// Shows a measurement. Not eprintln, whose output the test runner hides.
