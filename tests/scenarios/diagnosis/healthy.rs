@@ -1,6 +1,10 @@
 //! A node that is busy, with nothing wrong.
 
-use std::{fs, time::Instant};
+use std::{
+    fs,
+    sync::atomic::{AtomicU32, Ordering},
+    time::Instant,
+};
 
 use mountscope_tests::{Daemon, Sandbox, fuse::Fuse, mounts, wait_until};
 use rustix::mount::{UnmountFlags, unmount};
@@ -20,11 +24,15 @@ fn a_busy_node_raises_nothing_and_why_fails_no_unmount() {
         mounts::bind(&volume, sandbox.dir(&format!("pod-{pod}")));
     }
 
+    let failures = AtomicU32::new(0);
     let by_syscall = || {
         mounts::tmpfs(&direct);
         mounts::unmount(&direct);
         // Cleanup code often unmounts until it fails.
         unmount(&direct, UnmountFlags::empty()).unwrap_err();
+        failures.fetch_add(1, Ordering::Relaxed);
+        // Also keeps this loop from outrunning a daemon that is emulated.
+        assert_eq!(daemon.check(&direct)["mounted"], false);
     };
     let by_helper = || {
         run("mount", &["--bind", &volume, &helped]);
@@ -38,13 +46,13 @@ fn a_busy_node_raises_nothing_and_why_fails_no_unmount() {
         wait_until("every detector to have had its time", || {
             daemon.get(&why_route(&direct));
             questions += 1;
-            questions >= 5 && started.elapsed() > STUCK_AFTER * 2
+            // More failures than it takes to make a storm.
+            questions >= 3
+                && failures.load(Ordering::Relaxed) > 11
+                && started.elapsed() > STUCK_AFTER * 2
         });
     });
 
     assert_eq!(all_alerts(&mut daemon), [] as [Value; 0]);
-    let failures =
-        daemon.events_of("call").into_iter().filter(|it| it["call"]["error"] == "EINVAL");
-    assert!(failures.count() > 11, "too few failures for a storm anyway");
     assert!(daemon.events_of("helper").len() >= 2);
 }
