@@ -26,7 +26,7 @@ fn outside(rig: &Rig) -> String {
 #[test]
 fn without_an_allowed_directory_the_daemon_only_observes() {
     let sandbox = Sandbox::enter();
-    let daemon = Daemon::start(&sandbox, &[]);
+    let daemon = Daemon::start(&sandbox, &["--without", "all"]);
     let message = refusal(daemon.post("/v1/mount", &tmpfs(&sandbox.path("a"))), 403, "not_allowed");
     assert!(message.contains("--allow-under"), "{message}");
     assert_eq!(count_at(&sandbox.path("a")), 0);

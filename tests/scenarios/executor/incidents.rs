@@ -28,7 +28,7 @@ fn no_exit_status_is_lost_with_sigchld_ignored_and_orphans_being_reaped() {
 
 #[test]
 fn a_table_that_never_stands_still_fails_no_operation() {
-    let rig = Rig::start();
+    let rig = Rig::traced();
     (0..host::rounds(1000, 50))
         .for_each(|index| mounts::tmpfs(rig.path(&format!("standing/{index}"))));
     let reads = || rig.daemon.status()["mountinfo_reads"].as_u64().unwrap();

@@ -2,7 +2,7 @@
 
 use std::{env, fs, path::PathBuf, process::Command};
 
-use mountscope_tests::{Api, Daemon, Reply, Sandbox, binary, eventually, mounts, wait_until};
+use mountscope_tests::{Api, Daemon, Reply, Sandbox, binary, eventually, host, mounts, wait_until};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
@@ -21,8 +21,18 @@ impl Rig {
 
     /// `wrapper` is a command that runs the daemon.
     pub fn start_under(wrapper: &[&str]) -> Self {
+        // Under emulation, loading the probes takes longer than most scenarios do.
+        Self::launched(wrapper, !host::is_guest())
+    }
+
+    /// With the probes on in a guest too, until it is restarted.
+    pub fn traced() -> Self {
+        Self::launched(&[], true)
+    }
+
+    fn launched(wrapper: &[&str], has_probes: bool) -> Self {
         let sandbox = Sandbox::enter();
-        Self { daemon: launch(&sandbox, wrapper), sandbox }
+        Self { daemon: launch(&sandbox, wrapper, has_probes), sandbox }
     }
 
     /// Kills the daemon, if it still runs, and starts another.
@@ -36,7 +46,7 @@ impl Rig {
             !is_alive(pid)
                 && std::os::unix::net::UnixStream::connect(self.sandbox.socket()).is_err()
         });
-        self.daemon = launch(&self.sandbox, &[]);
+        self.daemon = launch(&self.sandbox, &[], !host::is_guest());
     }
 
     pub fn path(&self, name: &str) -> String {
@@ -120,7 +130,7 @@ impl Rig {
 
     /// A deadline that a healthy operation meets, so that only a hung one misses it.
     pub fn short_deadline_ms(&self) -> u64 {
-        if mountscope_tests::host::is_guest() { 4000 } else { 1500 }
+        if host::is_guest() { 3000 } else { 1500 }
     }
 
     /// Mounts and unmounts something that has nothing to do with the test's trouble.
@@ -134,10 +144,13 @@ impl Rig {
     }
 }
 
-fn launch(sandbox: &Sandbox, wrapper: &[&str]) -> Daemon {
+fn launch(sandbox: &Sandbox, wrapper: &[&str], has_probes: bool) -> Daemon {
     let mut words = wrapper.iter().map(PathBuf::from).chain([binary()]);
     let mut command = Command::new(words.next().unwrap());
     command.args(words).args(["run", "--allow-under", &sandbox.path("")]);
+    if !has_probes {
+        command.args(["--without", "all"]);
+    }
     command.env("PATH", format!("{}:{}", sandbox.own("").display(), env::var("PATH").unwrap()));
     Daemon::start_with(sandbox, &mut command)
 }

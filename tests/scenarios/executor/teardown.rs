@@ -75,7 +75,7 @@ fn nor_is_it_done_for_the_next_daemon() {
 
 #[test]
 fn nor_when_another_program_began_it() {
-    let rig = Rig::start();
+    let rig = Rig::traced();
     let target = rig.path("disk");
     let stalled = Stalled::mount(&rig, &target);
     let mut other = Command::new("umount").args(["-n", &target]).spawn().unwrap();
