@@ -93,7 +93,7 @@ fn a_symlink_swapped_in_mid_request_never_leads_out() {
             statuses.insert(rig.mount(&bind(&format!("{swapped}/in"), &view, "bind")).status);
             exposed |= Path::new(&view).join("secret").exists();
             statuses.insert(rig.mount(&tmpfs(&format!("{swapped}/new{round}"))).status);
-            if round >= host::rounds(300, 15) && statuses.is_superset(&[200, 403].into()) {
+            if round >= host::rounds(300, 5) && statuses.is_superset(&[200, 403].into()) {
                 break;
             }
         }

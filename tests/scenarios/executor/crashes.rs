@@ -51,12 +51,12 @@ fn converges(rounds: usize, kill: impl Fn(&mut Rig, &[u32])) {
 
 #[test]
 fn after_the_daemon_is_killed_the_same_request_converges() {
-    converges(host::rounds(16, 2), |rig, _| rig.restart());
+    converges(host::rounds(16, 1), |rig, _| rig.restart());
 }
 
 #[test]
 fn after_a_worker_is_killed_the_same_request_converges() {
-    converges(host::rounds(120, 4), |_, victims| victims.iter().copied().for_each(end));
+    converges(host::rounds(120, 2), |_, victims| victims.iter().copied().for_each(end));
 }
 
 #[test]

@@ -52,13 +52,17 @@ fn any_number_of_requests_into_a_hung_filesystem_take_few_workers_and_hold_up_no
         };
         rig.begin("mount", &with(&request, deadline.clone()))
     };
-    for pending in (0..host::rounds(300, 30)).map(begin).collect::<Vec<_>>() {
-        refusal(pending.answer(), 504, "deadline");
-    }
-    wait_until("only the stuck to be left", || {
-        rig.operations().iter().all(|it| it["state"] == "stuck")
+    // On a slow machine, a worker can meet its deadline before it meets the server.
+    let mut indexes = 0..;
+    wait_until("four workers to be stuck", || {
+        let batch: Vec<_> = indexes.by_ref().take(host::rounds(300, 9)).map(begin).collect();
+        batch.into_iter().for_each(|pending| _ = refusal(pending.answer(), 504, "deadline"));
+        wait_until("only the stuck to be left", || {
+            let left = rig.operations();
+            left.iter().all(|it| it["state"] == "stuck") && left.len() <= server.withheld().min(4)
+        });
+        rig.operations().len() == 4 && server.withheld() >= 4
     });
-    assert_eq!(rig.operations().len(), 4);
     assert!(server.withheld() <= 4 + HEALTH_PROBES);
     wait_until("spare workers to go", || workers(&rig.daemon).len() <= 8 + HEALTH_PROBES);
     rig.assert_others_go_on();

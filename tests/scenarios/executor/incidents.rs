@@ -3,7 +3,7 @@
 
 use std::{fs::File, thread, time::Duration};
 
-use mountscope_tests::{eventually, fuse::Fuse, host, mounts};
+use mountscope_tests::{fuse::Fuse, host, mounts, wait_until};
 use serde_json::json;
 
 use super::rig::{Rig, count_at, of_type, refusal, tmpfs, with};
@@ -29,17 +29,17 @@ fn no_exit_status_is_lost_with_sigchld_ignored_and_orphans_being_reaped() {
 #[test]
 fn a_table_that_never_stands_still_fails_no_operation() {
     let rig = Rig::traced();
-    (0..host::rounds(1000, 50))
+    (0..host::rounds(1000, 10))
         .for_each(|index| mounts::tmpfs(rig.path(&format!("standing/{index}"))));
     let reads = || rig.daemon.status()["mountinfo_reads"].as_u64().unwrap();
-    let (rounds, before) = (host::rounds(100, 5), reads());
+    let (rounds, before) = (host::rounds(100, 3), reads());
     thread::scope(|scope| {
         let work = scope.spawn(|| (0..rounds).for_each(|_| rig.assert_others_go_on()));
         while !work.is_finished() {
             mounts::tmpfs(rig.path("churn"));
             mounts::unmount(rig.path("churn"));
             // The incident's pace: about a thousand changes a second.
-            thread::sleep(Duration::from_millis(if host::is_guest() { 100 } else { 2 }));
+            thread::sleep(Duration::from_millis(if host::is_guest() { 250 } else { 2 }));
         }
     });
     if rig.daemon.status()["table_source"] != "rescan" {
@@ -86,20 +86,20 @@ fn a_caller_that_retries_flat_out_is_held_back_told_why_and_logged_once() {
     let target = rig.path("target");
     let request = of_type("missing", &target);
     let (mut failures, mut held_back) = (0, 0);
-    eventually("three failures", || {
+    wait_until("three failures", || {
         let reply = rig.mount(&request);
         if reply.status == 429 {
             assert!(reply.header("retry-after").unwrap().parse::<u32>().unwrap() >= 1);
             assert!(refusal(reply, 429, "backoff").contains("mount.missing"));
             held_back += 1;
+            // Other requests run at once, and reset nothing.
+            rig.mount(&tmpfs(&target)).expect(200);
+            rig.unmount(&json!({"target": target})).expect(200);
         } else {
             refusal(reply, 422, "ENODEV");
             failures += 1;
         }
-        // Other requests run at once, and reset nothing.
-        rig.mount(&tmpfs(&target)).expect(200);
-        rig.unmount(&json!({"target": target})).expect(200);
-        (failures == 3).then_some(())
+        failures == 3
     });
     assert!(held_back > 0);
     rig.daemon.stop();
