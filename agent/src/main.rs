@@ -8,6 +8,7 @@ mod engine;
 mod event;
 mod executor;
 mod inspect;
+mod metrics;
 mod probes;
 mod profile;
 mod secrets;
@@ -19,6 +20,7 @@ mod table;
 mod testing;
 mod units;
 mod worker;
+mod workload;
 
 fn main() -> std::process::ExitCode {
     cli::main()

@@ -4,6 +4,7 @@ pub mod bodies;
 mod diagnosis;
 mod error;
 mod events;
+mod monitoring;
 mod operations;
 mod query;
 mod server;
@@ -16,6 +17,7 @@ use axum::{
     routing::{get, post},
 };
 use error::ApiError;
+pub use monitoring::serve_tcp;
 pub use server::{NAMESPACE_HEADER, serve, serve_connection};
 
 use crate::{
@@ -63,7 +65,7 @@ impl Services {
 }
 
 fn router(services: Services) -> Router {
-    Router::new()
+    monitoring::routes()
         .route("/v1/status", get(table::status))
         .route("/v1/mounts", get(table::mounts))
         .route("/v1/check", get(table::check))

@@ -49,7 +49,14 @@ pub async fn status(
             mounts: engine.table().len(),
             mountinfo_reads: engine.mountinfo.reads(),
             lost: engine.lost(),
-            alerts: engine.open_alerts().into_iter().filter_map(OpenAlert::from_event).collect(),
+            alerts: engine
+                .open_alerts()
+                .into_iter()
+                .filter_map(|mut event| {
+                    engine.workloads.annotate(&mut event);
+                    OpenAlert::from_event(event)
+                })
+                .collect(),
             in_flight: in_flight.collect(),
             features: engine.features.list.clone(),
             position: position(engine),

@@ -37,6 +37,9 @@ struct Cli {
         default_value = "/run/mountscope/api.sock"
     )]
     socket: PathBuf,
+    /// Enter this mount namespace first, such as /proc/1/ns/mnt
+    #[arg(long, global = true, env = "MOUNTSCOPE_MOUNT_NS", value_name = "PATH")]
+    mount_ns: Option<PathBuf>,
     #[command(subcommand)]
     command: Command,
 }
@@ -75,8 +78,7 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let Cli { socket, command } = Cli::parse();
-    match dispatch(command, socket) {
+    match dispatch(Cli::parse()) {
         Ok(code) => code,
         Err(error) if error.downcast_ref::<output::Closed>().is_some() => ExitCode::SUCCESS,
         Err(error) => {
@@ -86,10 +88,16 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn dispatch(command: Command, socket: PathBuf) -> Result<ExitCode> {
+fn dispatch(Cli { socket, mount_ns, command }: Cli) -> Result<ExitCode> {
+    // The daemon has files to open first, and its workers are there already.
+    if let Some(namespace) =
+        mount_ns.as_ref().filter(|_| !matches!(command, Command::Run(_) | Command::Worker))
+    {
+        crate::daemon::enter_namespace(namespace)?;
+    }
     let client = Client::new(socket.clone());
     match command {
-        Command::Run(arguments) => run::run(arguments, socket)?,
+        Command::Run(arguments) => run::run(arguments, socket, mount_ns)?,
         Command::Status(json) => block_on(status::run(json, &client))??,
         Command::List(arguments) => return block_on(list::run(arguments, &client))?,
         Command::Check(arguments) => return block_on(check::run(arguments, &client))?,

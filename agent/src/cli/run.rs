@@ -1,6 +1,6 @@
 //! `mountscope run`
 
-use std::{path::PathBuf, time::Duration};
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use tracing::level_filters::LevelFilter;
@@ -10,6 +10,8 @@ use crate::{
     daemon::{self, Config},
     engine::{Options, ProbeFamily, Scope},
     event::{CallFilter, CallSource, TableSource, Text},
+    sinks::otlp,
+    workload,
 };
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -66,6 +68,15 @@ pub struct Arguments {
     /// Let the executor work under DIR (repeatable); with none, the daemon only observes
     #[arg(long, env = "MOUNTSCOPE_ALLOW_UNDER", value_name = "DIR", value_delimiter = ':', value_parser = values::absolute_path())]
     allow_under: Vec<Text>,
+    /// Also send events as OTLP/HTTP logs; the OTEL_EXPORTER_OTLP_* variables apply
+    #[arg(long, env = "MOUNTSCOPE_OTLP", value_name = "URL", hide_env_values = true)]
+    otlp: Option<String>,
+    /// Serve /metrics and /healthz, and nothing else, on this TCP address
+    #[arg(long, env = "MOUNTSCOPE_METRICS", value_name = "ADDRESS")]
+    metrics: Option<String>,
+    /// Where kubelet keeps pods' logs, whose names give the pods' names
+    #[arg(long, env = "MOUNTSCOPE_POD_LOGS", value_name = "DIR", default_value = workload::DEFAULT_POD_LOGS, value_parser = values::absolute_path())]
+    pod_logs: Text,
     /// The size of the kernel's buffer of events
     #[arg(long, env = "MOUNTSCOPE_RING_SIZE", value_name = "SIZE", default_value = "4M", value_parser = values::ring_size)]
     ring_size: u32,
@@ -77,7 +88,7 @@ pub struct Arguments {
     log: LevelFilter,
 }
 
-pub fn run(arguments: Arguments, socket: PathBuf) -> Result<()> {
+pub fn run(arguments: Arguments, socket: PathBuf, mount_ns: Option<PathBuf>) -> Result<()> {
     let table_source = match arguments.table_source {
         TableChoice::Auto => None,
         TableChoice::Fanotify => Some(TableSource::Fanotify),
@@ -91,6 +102,9 @@ pub fn run(arguments: Arguments, socket: PathBuf) -> Result<()> {
     };
     daemon::run(Config {
         socket,
+        mount_ns,
+        metrics: arguments.metrics,
+        otlp: otlp::Config::load(arguments.otlp.as_deref(), |name| std::env::var(name).ok())?,
         node: arguments.node,
         calls: arguments.calls,
         allow_under: arguments.allow_under,
@@ -99,6 +113,7 @@ pub fn run(arguments: Arguments, socket: PathBuf) -> Result<()> {
             scope: arguments.scope,
             slow: arguments.slow,
             stuck_after: arguments.stuck_after,
+            pod_logs: OsStr::from_bytes(&arguments.pod_logs).into(),
             follow_descendants: false,
             table_source,
             call_source,

@@ -1,24 +1,26 @@
 //! Builds the daemon's parts, runs them until a signal, and shuts down without waiting on anyone.
 
+mod host;
 mod log;
 mod socket;
 
-use std::{os::unix::net::UnixListener, path::PathBuf, time::Duration};
+use std::{net::TcpListener, os::unix::net::UnixListener, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::{
     signal::unix::{SignalKind, signal},
-    time::timeout,
+    time::{timeout, timeout_at},
 };
 use tracing::level_filters::LevelFilter;
 
+pub use self::host::enter_namespace;
 use self::log::Log;
 use crate::{
     api::{self, Services},
     engine::{self, Engine, Handle},
     event::{CallFilter, Text},
-    sinks::{Filter, Hub, Origin, stdout},
+    sinks::{Filter, Hub, Origin, otlp, stdout},
     sys::procfs::Procfs,
     worker::Pool,
 };
@@ -28,6 +30,9 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Config {
     pub socket: PathBuf,
+    pub mount_ns: Option<PathBuf>,
+    pub metrics: Option<String>,
+    pub otlp: Option<otlp::Config>,
     pub node: Option<String>,
     pub calls: CallFilter,
     pub allow_under: Vec<Text>,
@@ -37,6 +42,10 @@ pub struct Config {
 
 pub fn run(config: Config) -> Result<()> {
     let procfs = Procfs::open().context("cannot open /proc")?;
+    let metrics = config.metrics.as_deref().map(listen_for_scrapes).transpose()?;
+    if let Some(namespace) = &config.mount_ns {
+        enter_namespace(namespace)?;
+    }
     let (listener, claim) = socket::listen(&config.socket)?;
     // Every connection and every worker takes descriptors.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
@@ -46,7 +55,7 @@ pub fn run(config: Config) -> Result<()> {
     let log = Log::start(config.log_level)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async {
-        let result = serve(config, procfs, listener).await;
+        let result = serve(config, procfs, listener, metrics).await;
         // In a thread, since the path may by now lead into a hung filesystem.
         let _ = timeout(FLUSH_PATIENCE, tokio::task::spawn_blocking(move || claim.release())).await;
         result
@@ -62,23 +71,56 @@ pub fn origin(node: Option<String>) -> Origin {
     Origin { node: node.unwrap_or_else(host_name), instance: ulid::Ulid::new().to_string() }
 }
 
-async fn serve(config: Config, procfs: Procfs, listener: UnixListener) -> Result<()> {
+/// `:9464` stands for every IPv4 address.
+fn listen_for_scrapes(address: &str) -> Result<TcpListener> {
+    let listener = TcpListener::bind(if address.starts_with(':') {
+        format!("0.0.0.0{address}")
+    } else {
+        address.to_owned()
+    });
+    listener
+        .and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
+        .with_context(|| format!("cannot serve metrics on {address}"))
+}
+
+async fn serve(
+    config: Config,
+    procfs: Procfs,
+    listener: UnixListener,
+    metrics: Option<TcpListener>,
+) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hub = Hub::new(origin(config.node));
     let written =
         stdout::spawn(hub.add_sink("stdout", Filter::new(config.calls), stdout::QUEUE_BYTES))?;
+    let mut sinks = vec![("stdout", written)];
+    if let Some(otlp) = config.otlp {
+        let queue = hub.add_sink("otlp", Filter::new(config.calls), otlp::QUEUE_BYTES);
+        sinks.push(("the OTLP collector", otlp::spawn(otlp, &hub.origin, queue)?));
+    }
     let engine = Handle::new(Engine::start(config.engine, procfs.clone(), hub)?);
     let workers = Pool::new(procfs.clone());
     workers.adopt_orphans()?;
     let services =
         Services::start(engine.clone(), workers, procfs, config.allow_under, config.calls).await;
+    if config.mount_ns.is_none() {
+        host::warn_if_apart(&mut engine.lock(), &services.executor.roots().real);
+    }
     engine.lock().features.start_logging();
     let ready = engine.lock().ready(config.calls);
     engine.publish(&ready);
     tracing::info!("listening on {}", config.socket.display());
 
     services.watch();
+    tokio::spawn(host::report_to_systemd(engine.clone()));
+    if let Some(listener) = metrics {
+        tracing::info!("serving metrics on {}", listener.local_addr()?);
+        tokio::spawn(api::serve_tcp(
+            tokio::net::TcpListener::from_std(listener)?,
+            services.clone(),
+        ));
+    }
     tokio::spawn(api::serve(tokio::net::UnixListener::from_std(listener)?, services));
     let result = tokio::select! {
         error = engine.run() => Err(error).context("cannot wait for the probes"),
@@ -87,8 +129,11 @@ async fn serve(config: Config, procfs: Procfs, listener: UnixListener) -> Result
     };
     // As a query, so that a source which is pausing between reads takes in the last changes.
     engine.query(Engine::finish).await;
-    if timeout(FLUSH_PATIENCE, written).await.is_err() {
-        tracing::warn!("stdout is blocked, so the last events are lost");
+    let deadline = tokio::time::Instant::now() + FLUSH_PATIENCE;
+    for (reader, written) in sinks {
+        if timeout_at(deadline, written).await.is_err() {
+            tracing::warn!("{reader} is blocked, so the last events are lost");
+        }
     }
     result
 }

@@ -75,6 +75,15 @@ impl Handle {
         }
     }
 
+    /// After the whole process was held up, the loop gets a moment to show that it goes on.
+    pub async fn is_turning(&self) -> bool {
+        let has_turned = || self.lock().turned_at.elapsed() < 4 * super::TICK;
+        if !has_turned() {
+            sleep(LINGER * 5).await;
+        }
+        has_turned()
+    }
+
     /// The event loop. It ends only if the ring cannot be waited on.
     pub async fn run(&self) -> io::Error {
         let (ring, wake) = {
@@ -89,7 +98,11 @@ impl Handle {
             Err(error) => return error,
         };
         loop {
-            let turn = self.lock().turn(None);
+            let turn = {
+                let mut engine = self.lock();
+                engine.turned_at = Instant::now();
+                engine.turn(None)
+            };
             if turn.busy {
                 // The kernel signals only a record that finds the ring empty, so look again unasked.
                 sleep(LINGER).await;

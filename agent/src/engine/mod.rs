@@ -7,6 +7,7 @@ mod diagnosis;
 mod features;
 mod handle;
 mod publish;
+mod readings;
 mod setup;
 
 use std::{
@@ -26,11 +27,13 @@ use self::{
 };
 use crate::{
     event::{CallSource, DurationBound, Event, Payload, Resync, TableSource, Text},
+    metrics::Metrics,
     probes::{CallInFlight, Losses, Probes, Record, TracedCall},
     sinks::Hub,
     sources::{Budget, Demand, Mountinfo, Rescan, Source, SourceError, Touched, cpu_time},
     sys::{clock::Now, procfs::Procfs},
     table::{Cause, Table, Uid},
+    workload::Workloads,
 };
 
 /// The longest that the loop sleeps.
@@ -46,6 +49,10 @@ pub struct Engine {
     pub mountinfo: Mountinfo,
     pub call_source: CallSource,
     pub home_ns: u32,
+    pub workloads: Workloads,
+    metrics: Metrics,
+    /// When the event loop last turned by itself.
+    turned_at: Instant,
     options: Options,
     table: Table,
     source: Box<dyn Source>,
@@ -79,6 +86,9 @@ impl Engine {
             setup::assemble(&options, &mountinfo, &wake)?;
         let mut engine = Self {
             hub,
+            workloads: Workloads::start(options.pod_logs.clone()),
+            metrics: Metrics::new()?,
+            turned_at: Instant::now(),
             features,
             mountinfo,
             call_source,

@@ -13,7 +13,9 @@ impl Engine {
     }
 
     /// Every event passes here. `needs` is the narrowest filter of calls that lets it through.
-    pub(super) fn publish_for(&mut self, needs: CallFilter, event: Event) {
+    pub(super) fn publish_for(&mut self, needs: CallFilter, mut event: Event) {
+        self.workloads.annotate(&mut event);
+        self.metrics.observe(&event);
         self.hub.publish(&event, needs);
     }
 

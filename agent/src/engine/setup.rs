@@ -1,6 +1,6 @@
 //! Chooses the probes and the table's source, by trying them.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::sync::Notify;
 
@@ -10,6 +10,7 @@ use crate::{
     probes::{Functions, ProbeError, ProbeOptions, Probes},
     sources::{Fanotify, Hooks, Mountinfo, Rescan, Source, SourceError},
     table::Table,
+    workload,
 };
 
 const LOAD_ATTEMPTS: usize = 10;
@@ -43,6 +44,7 @@ pub struct Options {
     pub scope: Scope,
     pub slow: Duration,
     pub stuck_after: Duration,
+    pub pod_logs: PathBuf,
     /// Marks this process's descendants as followed.
     pub follow_descendants: bool,
     /// `None` picks the best that works.
@@ -60,6 +62,7 @@ impl Default for Options {
             scope: Scope::Host,
             slow: Duration::from_millis(10),
             stuck_after: Duration::from_secs(3),
+            pod_logs: workload::DEFAULT_POD_LOGS.into(),
             follow_descendants: false,
             table_source: None,
             call_source: None,
@@ -76,6 +79,8 @@ pub enum SetupError {
     Procfs(#[from] std::io::Error),
     #[error("{name} cannot work here: {reason}. To get it, {remedy}")]
     Unavailable { name: String, reason: String, remedy: &'static str },
+    #[error("cannot set up the metrics")]
+    Metrics(#[from] prometheus::Error),
     #[error("cannot load the mount table")]
     Table(#[from] SourceError),
 }

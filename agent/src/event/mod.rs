@@ -24,7 +24,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use text::{Text, push_octal, unescape};
 pub use time::Time;
-pub use workload::{Pod, Workload};
+pub use workload::{Container, Pod, Volume, Workload};
 
 /// The value of `v`. It changes only if a reader of earlier streams would break.
 pub const FORMAT_VERSION: u32 = 1;

@@ -30,6 +30,6 @@ pub struct Container {
 #[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Volume {
     pub name: String,
-    /// Such as `kubernetes.io/configmap`.
+    /// Such as `configmap` or `csi`. Unknown for a subPath.
     pub plugin: Option<String>,
 }

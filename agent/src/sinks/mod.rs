@@ -2,10 +2,14 @@
 //!
 //! Nothing here waits for a reader: a full queue drops events, and says so when it has room.
 
+pub mod otlp;
 mod queue;
 pub mod stdout;
 
-use std::sync::{Arc, Weak};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+};
 
 use bytes::{BufMut, Bytes, BytesMut};
 pub use queue::{Line, Queue, concatenate};
@@ -77,12 +81,13 @@ pub struct Hub {
     seq: u64,
     sinks: Vec<Sink>,
     scratch: BytesMut,
-    lost: u64,
+    /// By the sink's name.
+    lost: BTreeMap<&'static str, u64>,
 }
 
 impl Hub {
     pub fn new(origin: Origin) -> Self {
-        Self { origin, seq: 0, sinks: Vec::new(), scratch: BytesMut::new(), lost: 0 }
+        Self { origin, seq: 0, sinks: Vec::new(), scratch: BytesMut::new(), lost: BTreeMap::new() }
     }
 
     /// That of the latest event.
@@ -92,7 +97,11 @@ impl Hub {
 
     /// How many events the sinks have dropped.
     pub fn lost(&self) -> u64 {
-        self.lost
+        self.lost.values().sum()
+    }
+
+    pub fn lost_by_sink(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        self.lost.iter().map(|(name, count)| (*name, *count))
     }
 
     /// Sets `count` numbers aside for events that only one reader sees, and gives the first.
@@ -122,10 +131,10 @@ impl Hub {
             return;
         }
         let line = self.number(event);
-        for queue in
-            self.sinks.iter().filter(|sink| wants(sink)).filter_map(|sink| sink.queue.upgrade())
-        {
-            self.lost += u64::from(!queue.push(line.clone()));
+        for sink in self.sinks.iter().filter(|sink| wants(sink)) {
+            if sink.queue.upgrade().is_some_and(|queue| !queue.push(line.clone())) {
+                *self.lost.entry(sink.name).or_default() += 1;
+            }
         }
     }
 
@@ -150,7 +159,7 @@ impl Hub {
             else {
                 continue;
             };
-            self.lost += queue.take_undelivered();
+            *self.lost.entry(name).or_default() += queue.take_undelivered();
             if let Some(gap) = queue.take_gap(even_if_full) {
                 let lost = Lost {
                     count: Some(gap.count),

@@ -129,6 +129,19 @@ impl Queue {
         state.undelivered += lines.iter().filter(|line| !line.is_report).count() as u64;
     }
 
+    /// As [`Self::give_up_on`], when the reader says how many it refused but not which.
+    pub fn give_up_on_some(&self, lines: &[Line], count: u64) {
+        let events = || lines.iter().filter(|line| !line.is_report);
+        let (Some(first), Some(last)) = (events().next(), events().next_back()) else { return };
+        let count = count.min(events().count() as u64);
+        let mut state = self.lock();
+        state.lose(&Line {
+            stands_for: Span { count, last_seq: last.stands_for.last_seq, ..first.stands_for },
+            ..first.clone()
+        });
+        state.undelivered += count;
+    }
+
     /// The oldest lines, stopping once they exceed `most_bytes`.
     pub fn take(&self, most_bytes: usize) -> Vec<Line> {
         let mut state = self.lock();

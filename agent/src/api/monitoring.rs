@@ -1,0 +1,63 @@
+//! `/metrics` and `/healthz`: the only routes that are served over TCP too.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    Router,
+    extract::State,
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
+    routing::get,
+};
+use hyper::server::conn::http1;
+use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use tokio::{net::TcpListener, sync::Semaphore, time::timeout};
+
+use super::{ApiError, Services};
+
+const MOST_CONNECTIONS: usize = 64;
+/// Anyone on the network can connect, so nobody may stay.
+const LONGEST_CONNECTION: Duration = Duration::from_secs(5);
+
+pub fn routes() -> Router<Services> {
+    Router::new().route("/metrics", get(metrics)).route("/healthz", get(health))
+}
+
+pub async fn serve_tcp(listener: TcpListener, services: Services) {
+    let (service, slots) = (
+        TowerToHyperService::new(routes().with_state(services)),
+        Arc::new(Semaphore::new(MOST_CONNECTIONS)),
+    );
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            continue;
+        };
+        let Ok(slot) = slots.clone().try_acquire_owned() else { continue };
+        let connection = http1::Builder::new()
+            .max_buf_size(16 * 1024)
+            .keep_alive(false)
+            .serve_connection(TokioIo::new(stream), service.clone());
+        tokio::spawn(async move {
+            let _ = timeout(LONGEST_CONNECTION, connection).await;
+            drop(slot);
+        });
+    }
+}
+
+async fn metrics(State(services): State<Services>) -> Result<Response, ApiError> {
+    let operations =
+        services.executor.unfinished().into_iter().map(|operation| operation.state).collect();
+    let text = services.engine.catch_up().render_metrics(operations);
+    let text = text.map_err(|error| {
+        ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", error.to_string())
+    })?;
+    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
+}
+
+async fn health(State(services): State<Services>) -> Result<&'static str, ApiError> {
+    if services.engine.is_turning().await {
+        return Ok("ok\n");
+    }
+    Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "stalled", "the event loop is not turning"))
+}

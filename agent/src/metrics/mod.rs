@@ -1,0 +1,199 @@
+//! Prometheus metrics. Every label has a bounded set of values: none holds a path or a pid.
+
+mod readings;
+
+use prometheus::{
+    HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder, core::Collector,
+};
+pub use readings::Readings;
+
+use crate::event::{AlertKind, Event, Payload, Text};
+
+/// From 10 µs to 100 s.
+const BUCKETS: [f64; 15] =
+    [1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0];
+/// A caller can pass any text as a type. Those that are not here count as `other`.
+const FSTYPES: &str = "9p autofs bpf btrfs ceph cgroup cgroup2 cifs devpts erofs ext4 fuse hugetlbfs mqueue nfs nfs4 nsfs overlay proc ramfs squashfs sysfs tmpfs vfat virtiofs xfs zfs";
+const MOST_SERVERS: usize = 64;
+
+pub struct Metrics {
+    registry: Registry,
+    calls: HistogramVec,
+    call_errors: IntCounterVec,
+    helpers: HistogramVec,
+    changes: IntCounterVec,
+    resyncs: IntCounterVec,
+    nfs_timeouts: IntCounterVec,
+    alerts: IntCounterVec,
+    operations: IntCounterVec,
+    lost: IntCounterVec,
+    /// The NFS servers that have a label of their own.
+    servers: Vec<String>,
+}
+
+impl Metrics {
+    pub fn new() -> prometheus::Result<Self> {
+        fn register<C: Collector + Clone + 'static>(
+            registry: &Registry,
+            collector: C,
+        ) -> prometheus::Result<C> {
+            registry.register(Box::new(collector.clone())).map(|()| collector)
+        }
+        let registry = Registry::new();
+        let counter = |name: &str, help: &str, labels| {
+            register(&registry, IntCounterVec::new(Opts::new(name, help), labels)?)
+        };
+        let histogram = |name: &str, help: &str, labels| {
+            register(
+                &registry,
+                HistogramVec::new(
+                    HistogramOpts::new(name, help).buckets(BUCKETS.to_vec()),
+                    labels,
+                )?,
+            )
+        };
+        let metrics = Self {
+            calls: histogram(
+                "mountscope_call_duration_seconds",
+                "What callers waited for mount syscalls, teardown included.",
+                &["syscall", "fstype"],
+            )?,
+            helpers: histogram(
+                "mountscope_helper_duration_seconds",
+                "How long mount helpers ran.",
+                &["helper", "outcome"],
+            )?,
+            call_errors: counter(
+                "mountscope_call_errors_total",
+                "Mount syscalls that failed.",
+                &["syscall", "error"][..],
+            )?,
+            changes: counter(
+                "mountscope_table_changes_total",
+                "Changes to the mount table.",
+                &["change"],
+            )?,
+            resyncs: counter(
+                "mountscope_resyncs_total",
+                "Times that the table was read afresh.",
+                &[],
+            )?,
+            nfs_timeouts: counter(
+                "mountscope_nfs_timeouts_total",
+                "NFS RPCs that timed out.",
+                &["server", "stage"],
+            )?,
+            alerts: counter("mountscope_alerts_total", "Alerts raised.", &["kind"])?,
+            operations: counter(
+                "mountscope_operations_total",
+                "Operations that the executor finished.",
+                &["kind", "outcome"],
+            )?,
+            lost: counter("mountscope_lost_events_total", "Events that were dropped.", &["where"])?,
+            servers: Vec::new(),
+            registry,
+        };
+        // A series that first appears at 1 shows no increase.
+        let zero = |counter: &IntCounterVec, values: &[&str]| {
+            values.iter().for_each(|value| counter.with_label_values(&[value]).inc_by(0))
+        };
+        zero(&metrics.changes, &["added", "removed", "changed"]);
+        zero(&metrics.lost, &["kernel", "stdout", "otlp", "subscriber"]);
+        zero(
+            &metrics.alerts,
+            &<AlertKind as strum::VariantArray>::VARIANTS
+                .iter()
+                .map(Into::into)
+                .collect::<Vec<_>>(),
+        );
+        metrics.resyncs.with_label_values::<&str>(&[]).inc_by(0);
+        Ok(metrics)
+    }
+
+    /// Takes every event, whether or not it is logged.
+    pub fn observe(&mut self, event: &Event) {
+        let seconds = |nanoseconds: u64| nanoseconds as f64 / 1e9;
+        match &event.body.payload {
+            Payload::Call { call } => {
+                let syscall = call.syscall.into();
+                self.calls
+                    .with_label_values(&[syscall, fstype_label(call.fstype.as_ref())])
+                    .observe(seconds(call.duration_ns));
+                call.error
+                    .iter()
+                    .for_each(|error| self.call_errors.with_label_values(&[syscall, error]).inc());
+            }
+            Payload::Helper { helper } => {
+                let family = ["mount.", "umount.", "fusermount", "mount", "umount"]
+                    .into_iter()
+                    .find(|family| helper.name.starts_with(family.as_bytes()));
+                let family = match family {
+                    Some("mount.") => "mount.TYPE",
+                    Some("umount.") => "umount.TYPE",
+                    family => family.unwrap_or("other"),
+                };
+                self.helpers
+                    .with_label_values(&[
+                        family,
+                        if helper.exit_code == Some(0) { "done" } else { "failed" },
+                    ])
+                    .observe(seconds(helper.duration_ns));
+            }
+            Payload::MountAdded(_) => self.changes.with_label_values(&["added"]).inc(),
+            Payload::MountRemoved(_) => self.changes.with_label_values(&["removed"]).inc(),
+            Payload::MountChanged(_) => self.changes.with_label_values(&["changed"]).inc(),
+            Payload::Resync { .. } => self.resyncs.with_label_values::<&str>(&[]).inc(),
+            Payload::NfsTimeout { nfs } => {
+                let server = self.server_label(&nfs.server, nfs.port);
+                self.nfs_timeouts
+                    .with_label_values(&[&*server, nfs.stage.into()])
+                    .inc_by(nfs.count);
+            }
+            Payload::Alert { alert } => {
+                self.alerts.with_label_values::<&str>(&[alert.kind.into()]).inc()
+            }
+            Payload::Operation { operation } if operation.changed.is_some() => self
+                .operations
+                .with_label_values::<&str>(&[operation.kind.into(), operation.state.into()])
+                .inc(),
+            Payload::Lost { lost } => {
+                self.lost.with_label_values(&[&lost.r#where]).inc_by(lost.count.unwrap_or(1))
+            }
+            _ => {}
+        }
+    }
+
+    /// In Prometheus' text format.
+    pub fn render(&mut self, readings: &Readings) -> prometheus::Result<String> {
+        // A sink that is blocked reports its loss late, or never.
+        for (sink, total) in &readings.lost_by_sink {
+            let counter = self.lost.with_label_values(&[sink]);
+            counter.inc_by(total.saturating_sub(counter.get()));
+        }
+        let mut families = self.registry.gather();
+        families.extend(readings.families(|server, port| self.server_label(server, port)));
+        TextEncoder::new().encode_to_string(&families)
+    }
+
+    fn server_label(&mut self, address: &str, port: u16) -> String {
+        let label = if address.contains(':') {
+            format!("[{address}]:{port}")
+        } else {
+            format!("{address}:{port}")
+        };
+        if !self.servers.contains(&label) {
+            if self.servers.len() == MOST_SERVERS {
+                return "other".to_owned();
+            }
+            self.servers.push(label.clone());
+        }
+        label
+    }
+}
+
+fn fstype_label(fstype: Option<&Text>) -> &'static str {
+    let Some(family) = fstype.and_then(|fstype| fstype.split(|byte| *byte == b'.').next()) else {
+        return "unknown";
+    };
+    FSTYPES.split(' ').find(|known| known.as_bytes() == family).unwrap_or("other")
+}

@@ -1,0 +1,143 @@
+//! What the text of a mount's target, or of a cgroup, says about a pod. No I/O.
+
+use crate::{
+    event::{Container, Pod, Volume, Workload},
+    table::path,
+};
+
+/// The runtimes' directories that are named after a container, by the directory they are in.
+const CONTAINER_PARENTS: [&[u8]; 5] =
+    [b"k8s.io", b"moby", b"sandboxes", b"overlay-containers", b"containers"];
+
+pub fn is_container_id(text: &[u8]) -> bool {
+    text.len() == 64 && text.iter().all(u8::is_ascii_hexdigit)
+}
+
+/// A UUID, or for a static pod, a hash.
+pub fn is_pod_uid(text: &[u8]) -> bool {
+    matches!(text.len(), 32 | 36)
+        && text.iter().all(|byte| byte.is_ascii_hexdigit() || *byte == b'-')
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+fn pod(uid: &[u8]) -> Pod {
+    Pod { uid: text(uid), name: None, namespace: None }
+}
+
+/// Goes by the shape below `pods/<uid>`, so kubelet's root can be anywhere.
+pub fn in_target(target: &[u8]) -> Workload {
+    let mut found = Workload::default();
+    let (mut names, mut previous) = (path::components(target), &b""[..]);
+    while let Some(name) = names.next() {
+        if previous == b"pods" && is_pod_uid(name) {
+            found.pod = Some(pod(name));
+            match (names.next(), names.next(), names.next()) {
+                (Some(b"volumes" | b"volumeDevices"), Some(plugin), Some(volume)) => {
+                    let plugin = text(plugin.strip_prefix(b"kubernetes.io~").unwrap_or(plugin))
+                        .replace('~', "/");
+                    found.volume = Some(Volume { name: text(volume), plugin: Some(plugin) });
+                }
+                (Some(b"volume-subpaths"), Some(volume), container) => {
+                    found.volume = Some(Volume { name: text(volume), plugin: None });
+                    found.container =
+                        container.map(|name| Container { id: None, name: Some(text(name)) });
+                }
+                _ => {}
+            }
+            break;
+        }
+        if is_container_id(name) && CONTAINER_PARENTS.contains(&previous) {
+            found.container = Some(Container { id: Some(text(name)), name: None });
+            break;
+        }
+        previous = name;
+    }
+    found
+}
+
+/// Reads both the cgroupfs driver's names and systemd's.
+pub fn in_cgroup(cgroup: &[u8]) -> Workload {
+    let mut found = Workload::default();
+    // The shortest name that says anything is `pod` and a hash.
+    for name in path::components(cgroup)
+        .filter(|name| name.len() >= 35)
+        .flat_map(|name| name.split(|byte| *byte == b':'))
+    {
+        let stem =
+            name.strip_suffix(b".slice").or_else(|| name.strip_suffix(b".scope")).unwrap_or(name);
+        let last_word = stem.rsplit(|byte| *byte == b'-').next().unwrap_or(stem);
+        let uid = stem.strip_prefix(b"pod").or_else(|| last_word.strip_prefix(b"pod"));
+        if let Some(uid) =
+            uid.map(|uid| text(uid).replace('_', "-")).filter(|uid| is_pod_uid(uid.as_bytes()))
+        {
+            found = Workload { pod: Some(pod(uid.as_bytes())), ..Workload::default() };
+        } else if is_container_id(last_word) {
+            found.container = Some(Container { id: Some(text(last_word)), name: None });
+        }
+    }
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{json, to_value};
+
+    use super::{in_cgroup, in_target};
+
+    const UID: &str = "0f3a1b2c-1111-2222-3333-444455556666";
+
+    #[test]
+    fn both_drivers_and_all_three_runtimes_are_read() {
+        let (id, slice) =
+            ("ab".repeat(32), format!("kubepods-burstable-pod{}.slice", UID.replace('-', "_")));
+        for cgroup in [
+            format!("/kubepods/besteffort/pod{UID}/{id}"),
+            format!("/kubepods/pod{UID}/crio-{id}"),
+            format!("/kubepods.slice/kubepods-burstable.slice/{slice}/cri-containerd-{id}.scope"),
+            format!("/kubepods.slice/{slice}/crio-{id}.scope/container"),
+            format!("/kubepods.slice/{slice}/docker-{id}.scope"),
+            format!("/system.slice/containerd.service/{slice}:cri-containerd:{id}"),
+        ] {
+            let found = in_cgroup(cgroup.as_bytes());
+            assert_eq!(
+                (found.pod.unwrap().uid, found.container.unwrap().id),
+                (UID.to_owned(), Some(id.clone())),
+                "{cgroup}"
+            );
+        }
+        assert_eq!(
+            to_value(in_cgroup(b"/system.slice/podman-restart-with-a-rather-long-name.service"))
+                .unwrap(),
+            json!({})
+        );
+    }
+
+    #[test]
+    fn a_target_names_its_pod_under_any_kubelet_root() {
+        let found = |target: String| to_value(in_target(target.as_bytes())).unwrap();
+        let csi = found(format!("/data/pods/k0s/pods/{UID}/volumes/kubernetes.io~csi/pvc-1/mount"));
+        assert_eq!(
+            (&csi["pod"]["uid"], &csi["volume"]),
+            (&json!(UID), &json!({"name": "pvc-1", "plugin": "csi"}))
+        );
+        let subpath = found(format!("/var/lib/kubelet/pods/{UID}/volume-subpaths/config/app/0"));
+        assert_eq!(
+            (&subpath["volume"]["name"], &subpath["container"]["name"]),
+            (&json!("config"), &json!("app"))
+        );
+        let id = "ab".repeat(32);
+        assert_eq!(
+            found(format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{id}/rootfs"))["container"]
+                ["id"],
+            id
+        );
+        assert_eq!(
+            found(format!("/var/lib/docker/overlay2/{id}/merged")),
+            json!({}),
+            "a layer is no container"
+        );
+    }
+}

@@ -1,0 +1,125 @@
+//! The names of pods and containers, from the names of kubelet's log files.
+//!
+//! A thread of its own keeps them up to date, so a slow disk cannot hold up the event loop.
+
+use std::{
+    collections::HashMap,
+    fs, io,
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, PoisonError, Weak},
+    thread,
+    time::Duration,
+};
+
+use nix::{
+    poll::{PollFd, PollFlags, poll},
+    sys::inotify::{AddWatchFlags, InitFlags, Inotify},
+};
+
+use super::clues::{is_container_id, is_pod_uid};
+
+/// Names are kept after their files have gone, since unmounts come last, up to this many.
+const MOST_NAMES: usize = 8192;
+/// Without a watch, as when the directory is yet to be made; and with one.
+const RESCAN_MS: [u16; 2] = [1000, 30_000];
+
+#[derive(Clone, Default)]
+pub struct Names {
+    /// By uid: the namespace and the name.
+    pub pods: HashMap<String, (String, String)>,
+    /// By id: the name, and the pod's uid unless several pods have had that pod's name.
+    pub containers: HashMap<String, (String, Option<String>)>,
+}
+
+/// Locked only to swap or clone the pointer.
+pub type SharedNames = Mutex<Arc<Names>>;
+
+pub fn watch(pod_logs: PathBuf, shared: Weak<SharedNames>) -> io::Result<()> {
+    let container_logs = pod_logs.with_file_name("containers");
+    let work = move || {
+        let (inotify, mut names) = (
+            Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).ok(),
+            Arc::<Names>::default(),
+        );
+        while let Some(shared) = shared.upgrade() {
+            let add_watch = |directory: &&PathBuf| {
+                inotify.as_ref().is_some_and(|inotify| {
+                    inotify
+                        .add_watch(
+                            *directory,
+                            AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO,
+                        )
+                        .is_ok()
+                })
+            };
+            let watched = [&pod_logs, &container_logs].into_iter().filter(add_watch).count();
+            names = Arc::new(scan(&pod_logs, &container_logs, &names));
+            *shared.lock().unwrap_or_else(PoisonError::into_inner) = names.clone();
+            drop(shared);
+            // Pods come in bursts.
+            thread::sleep(Duration::from_millis(5));
+            let mut waits: Vec<PollFd<'_>> = inotify
+                .iter()
+                .map(|inotify| PollFd::new(inotify.as_fd(), PollFlags::POLLIN))
+                .collect();
+            let _ = poll(&mut waits, RESCAN_MS[usize::from(watched == 2)]);
+            while inotify.as_ref().is_some_and(|inotify| inotify.read_events().is_ok()) {}
+        }
+    };
+    thread::Builder::new().name("pod-names".to_owned()).spawn(work).map(drop)
+}
+
+fn file_names(directory: &Path) -> impl Iterator<Item = String> {
+    fs::read_dir(directory)
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+        .take(MOST_NAMES)
+}
+
+fn scan(pod_logs: &Path, container_logs: &Path, before: &Names) -> Names {
+    // <namespace>_<pod>_<uid>
+    let pod = |file: String| match file.split('_').collect::<Vec<_>>()[..] {
+        [namespace, name, uid] if is_pod_uid(uid.as_bytes()) => {
+            Some((uid.to_owned(), (namespace.to_owned(), name.to_owned())))
+        }
+        _ => None,
+    };
+    let pods: HashMap<String, (String, String)> = file_names(pod_logs).filter_map(pod).collect();
+    let mut uids: HashMap<(&str, &str), Option<&String>> = HashMap::new();
+    for (uid, (namespace, name)) in &pods {
+        uids.entry((namespace, name)).and_modify(|known| *known = None).or_insert(Some(uid));
+    }
+    // <pod>_<namespace>_<container>-<id>.log
+    let container = |file: String| {
+        let (rest, id) = file
+            .strip_suffix(".log")?
+            .rsplit_once('-')
+            .filter(|(_, id)| is_container_id(id.as_bytes()))?;
+        let [pod, namespace, name] = rest.split('_').collect::<Vec<_>>()[..] else { return None };
+        let uid = before
+            .containers
+            .get(id)
+            .and_then(|(_, uid)| uid.as_ref())
+            .or_else(|| *uids.get(&(namespace, pod))?);
+        Some((id.to_owned(), (name.to_owned(), uid.cloned())))
+    };
+    let containers = file_names(container_logs).filter_map(container).collect();
+    Names {
+        pods: with_earlier(pods, &before.pods),
+        containers: with_earlier(containers, &before.containers),
+    }
+}
+
+fn with_earlier<T: Clone>(
+    mut present: HashMap<String, T>,
+    earlier: &HashMap<String, T>,
+) -> HashMap<String, T> {
+    if earlier.len() < MOST_NAMES {
+        earlier.iter().for_each(|(key, value)| {
+            _ = present.entry(key.clone()).or_insert_with(|| value.clone())
+        });
+    }
+    present
+}

@@ -1,0 +1,92 @@
+//! Says which pod, container and volume an event concerns, with no API server.
+
+mod clues;
+mod directory;
+
+use std::{
+    collections::BTreeSet,
+    path::PathBuf,
+    sync::{Arc, PoisonError},
+};
+
+use self::directory::SharedNames;
+use crate::event::{Event, Payload, Process, Text, Workload};
+
+pub const DEFAULT_POD_LOGS: &str = "/var/log/pods";
+
+pub struct Workloads(Arc<SharedNames>);
+
+impl Workloads {
+    pub fn start(pod_logs: PathBuf) -> Self {
+        let names = Arc::default();
+        if let Err(error) = directory::watch(pod_logs, Arc::downgrade(&names)) {
+            tracing::warn!("pods will have uids but no names: {error}");
+        }
+        Self(names)
+    }
+
+    pub fn annotate(&self, event: &mut Event) {
+        let target = match &mut event.body.payload {
+            Payload::Call { call } => call.place(),
+            Payload::MountAdded(change)
+            | Payload::MountRemoved(change)
+            | Payload::MountChanged(change)
+            | Payload::MountPresent(change) => Some(&change.mount.target),
+            Payload::Operation { operation } => Some(&operation.target),
+            Payload::Alert { alert } | Payload::AlertCleared { alert } => {
+                let pods = |targets: &Vec<Text>| {
+                    targets
+                        .iter()
+                        .filter_map(|target| self.of(Some(target), None).pod)
+                        .collect::<BTreeSet<_>>()
+                };
+                alert.facts.pods =
+                    alert.facts.targets.as_ref().map(|targets| pods(targets).into_iter().collect());
+                alert.facts.target.as_ref()
+            }
+            _ => None,
+        };
+        event.body.workload = self.of(target, event.body.process.as_deref());
+    }
+
+    /// The target counts first: kubelet and CSI drivers mount on behalf of other pods.
+    pub fn of(&self, target: Option<&Text>, process: Option<&Process>) -> Workload {
+        let mut found =
+            self.named(target.map(|target| clues::in_target(target)).unwrap_or_default());
+        let caller = self.named(
+            process
+                .and_then(|process| process.cgroup.as_ref())
+                .map(|cgroup| clues::in_cgroup(cgroup))
+                .unwrap_or_default(),
+        );
+        let id = |workload: &Workload| {
+            workload.container.as_ref().and_then(|container| container.id.clone())
+        };
+        if found.pod.is_none() && (found.container.is_none() || id(&found) == id(&caller))
+            || found.pod == caller.pod
+        {
+            found.pod = caller.pod;
+            found.container = found.container.or(caller.container);
+        }
+        found
+    }
+
+    fn named(&self, mut found: Workload) -> Workload {
+        if found.pod.is_none() && found.container.is_none() {
+            return found;
+        }
+        let names = self.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        if let Some(container) = &mut found.container
+            && let Some((name, uid)) = container.id.as_ref().and_then(|id| names.containers.get(id))
+        {
+            container.name = Some(name.clone());
+            found.pod = found.pod.or_else(|| {
+                uid.clone().map(|uid| crate::event::Pod { uid, name: None, namespace: None })
+            });
+        }
+        if let Some(pod) = &mut found.pod {
+            (pod.namespace, pod.name) = names.pods.get(&pod.uid).cloned().unzip();
+        }
+        found
+    }
+}
