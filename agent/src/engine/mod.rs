@@ -40,8 +40,9 @@ use crate::{
 const TICK: Duration = Duration::from_millis(500);
 /// How soon to look again for a record that another CPU is still writing.
 const RECORD_WAIT: Duration = Duration::from_millis(1);
-
+/// In a row, before the source is given up. Heavy churn alone can disturb many.
 const MOST_FAILED_RESYNCS: u32 = 3;
+const MOST_DISTURBED_RESYNCS: u32 = 100;
 
 pub struct Engine {
     pub hub: Hub,
@@ -289,12 +290,15 @@ impl Engine {
                     self.publish(Event::now(Payload::Resync { resync: Resync { reason } }));
                     self.publish_changes(now, false);
                 }
-                Err(SourceError::Disturbed) => self.stale = Some(reason),
+                Err(error @ SourceError::Disturbed) => {
+                    self.stale = Some(reason);
+                    self.fall_back(&error, MOST_DISTURBED_RESYNCS);
+                }
                 Err(error) => {
                     tracing::error!("cannot resync the table: {}", one_line(&error));
                     self.resyncs.spend(TICK / 4);
                     self.stale = Some(reason);
-                    self.fall_back(&error);
+                    self.fall_back(&error, MOST_FAILED_RESYNCS);
                 }
             }
         }
@@ -305,10 +309,10 @@ impl Engine {
     }
 
     /// A source that keeps failing gives way to `rescan`, even if it was asked for by name.
-    fn fall_back(&mut self, error: &SourceError) {
+    fn fall_back(&mut self, error: &SourceError, after: u32) {
         self.failed_resyncs += 1;
         let failing = self.source.kind();
-        if self.failed_resyncs >= MOST_FAILED_RESYNCS
+        if self.failed_resyncs >= after
             && failing != TableSource::Rescan
             && let Ok(rescan) = Rescan::new(self.mountinfo.clone(), self.wake.clone())
         {

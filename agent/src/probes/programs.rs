@@ -65,6 +65,7 @@ impl Probes {
             attachments.push(self.attach_to_function(exit, &name, functions)?);
             attachments.push(self.attach_to_function("call_enter", &name, functions)?);
         }
+        self.attach_raw("thread_exit", "sched_process_exit")?;
         self.on_calls = attachments;
         Ok(())
     }

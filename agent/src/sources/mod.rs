@@ -39,6 +39,8 @@ pub enum SourceError {
     Disturbed,
     #[error("the paths of mount {0} are too long for the probes")]
     Undescribable(u32),
+    #[error("the daemon's root directory is not a mount point")]
+    NoRoot,
     #[error("{0}")]
     Disagrees(String),
     #[error("the self-test failed at {step}")]

@@ -44,6 +44,8 @@ impl Sweep {
             self.pending = table.uids().collect();
             self.cost = Duration::ZERO;
             self.urgent = std::mem::take(&mut self.wanted);
+            // An empty table has no slice whose cost would end the sweep.
+            self.account(Duration::ZERO);
         }
         if self.pending.is_empty() || query_waits && !self.urgent {
             return Vec::new();

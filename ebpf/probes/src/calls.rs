@@ -42,7 +42,7 @@ pub fn in_flight(tid: u32) -> Option<&'static mut InFlight> {
 
 /// False if another CPU removed the call first.
 #[inline(always)]
-fn forget(tid: u32) -> bool {
+pub fn forget(tid: u32) -> bool {
     let removed = IN_FLIGHT.remove(tid).is_ok();
     if removed {
         add(busy(tid), -1);

@@ -18,6 +18,7 @@ use crate::{
 };
 
 const MS_SHARED: u32 = 1 << 20;
+const SEQ_SKIP: i32 = 1;
 const MOVING: u64 = 1;
 /// As far as `bpf_loop` goes. A mount takes two steps.
 const WALK_STEPS: u32 = 1 << 23;
@@ -103,9 +104,10 @@ fn stop_following(_: RawTracePointContext) -> i32 {
     0
 }
 
-#[fentry]
-fn show_mountinfo(ctx: FEntryContext) -> i32 {
-    if state().reader == current_tid() {
+/// It is called for mounts outside the reader's root too, and then asks for its line to be dropped.
+#[fexit]
+fn show_mountinfo(ctx: FExitContext) -> i32 {
+    if state().reader == current_tid() && argument(&ctx, 2).0 as i32 != SEQ_SKIP {
         state().mounts = state().home.read(Field::MountNsCount);
         report(RecordKind::Described, argument(&ctx, 1).container(Field::MountVfs));
     }

@@ -76,11 +76,6 @@ pub fn describe(buffer: &mut Buffer, mount: Address) {
     mark(record, mount_bits::IDMAPPED, is_idmapped(mount));
     mark(record, mount_bits::OWN_ROOT, !operations.follow(Field::ShowsPath).is_null());
     mark(record, mount_bits::OWN_SOURCE, !operations.follow(Field::ShowsSource).is_null());
-    mark(
-        record,
-        mount_bits::ROOT_DELETED,
-        root.follow(Field::DentryHashed).is_null() && root.follow(Field::DentryParent) != root,
-    );
 
     let complete = buffer
         .push_string::<NAME_BYTES>(superblock.follow(Field::SuperType).follow(Field::TypeName))
@@ -88,6 +83,12 @@ pub fn describe(buffer: &mut Buffer, mount: Address) {
         && buffer.push_string::<PATH_BYTES>(mount.follow(Field::MountSource))
         && push_chain(buffer, root, Address::NULL)
         && push_chain(buffer, mount.follow(Field::MountPoint), parent.follow(Field::MountRoot));
+    // Only now is the root watched, so that a later deletion is reported.
+    mark(
+        buffer.head(),
+        mount_bits::ROOT_DELETED,
+        root.follow(Field::DentryHashed).is_null() && root.follow(Field::DentryParent) != root,
+    );
     mark(buffer.head(), mount_bits::COMPLETE, complete);
 }
 

@@ -46,10 +46,14 @@ fn sys_exit_describing(ctx: RawTracePointContext) -> i32 {
     0
 }
 
-/// A thread that is killed in its teardown makes no further syscall.
+/// A thread that is killed in its teardown makes no further syscall. Nor may a call outlive its
+/// thread if the kernel skipped the probe on its end.
 #[raw_tracepoint]
 fn thread_exit(_: RawTracePointContext) -> i32 {
     finish_current();
+    if calls::in_flight(current_tid()).is_some() {
+        calls::forget(current_tid());
+    }
     0
 }
 

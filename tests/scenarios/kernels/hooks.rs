@@ -171,6 +171,8 @@ fn starting_in_the_middle_of_heavy_churn_gives_an_exact_table() {
 #[ignore = "needs a guest: cargo xtask vm"]
 fn a_tiny_ring_loses_records_says_so_and_recovers() {
     let sandbox = Sandbox::enter();
+    // More than the ring holds, so a snapshot must be read in pieces.
+    (0..100).for_each(|index| mounts::tmpfs(sandbox.own(&index.to_string())));
     let mut daemon = Daemon::start(&sandbox, &["--table-source", "hooks", "--ring-size", "4K"]);
     let mut churn = Churn::new(sandbox.root(), 3);
     for round in 1..=3 {

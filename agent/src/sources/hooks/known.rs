@@ -51,10 +51,7 @@ impl Known {
             .details
             .get(&mount.uid)
             .is_some_and(|details| details.parent_address == fields.parent_address);
-        same_parent
-            && mount.id == fields.id
-            && mount.dev == Dev::from_kernel(fields.dev)
-            && (fields.unique_id == 0 || fields.unique_id == mount.uid.0)
+        same_parent && is_same_mount(mount, fields)
     }
 
     pub fn note(&mut self, uid: Uid, state: &MountState) {
@@ -226,6 +223,13 @@ impl Known {
             )
         })
     }
+}
+
+/// For a record from the address at which `mount` was.
+pub fn is_same_mount(mount: &Mount, fields: &MountRecord) -> bool {
+    mount.id == fields.id
+        && mount.dev == Dev::from_kernel(fields.dev)
+        && (fields.unique_id == 0 || fields.unique_id == mount.uid.0)
 }
 
 pub fn remove_master(masters: &mut [u32; MASTERS], group: u32) {

@@ -31,6 +31,9 @@ use crate::{
 /// Something that looks wrong may be a change in progress. It counts if it still does after this.
 const AUDIT_PERIOD: Duration = Duration::from_secs(1);
 
+/// A filesystem can change what it prints and tell nobody, as NFS does when its root is renamed.
+const FETCHED_FIELDS_LAST: Duration = Duration::from_secs(60);
+
 pub struct Hooks {
     attached: AttachedHooks,
     mountinfo: Mountinfo,
@@ -40,6 +43,9 @@ pub struct Hooks {
     dirty: BTreeMap<Uid, Cause>,
     /// Mounts that were not where the table has them, and since when.
     suspects: HashMap<Uid, Instant>,
+    /// Dentries that changed in this batch and in the last: a mount's record can come after.
+    renamed: [Vec<(u64, Cause)>; 2],
+    fetched_at: Instant,
     fetches: Budget,
     audited_at: Instant,
     was_miscounted: bool,
@@ -58,6 +64,8 @@ impl Hooks {
             dirty: BTreeMap::new(),
             suspects: HashMap::default(),
             fetches: Budget::new(3, Duration::ZERO),
+            renamed: Default::default(),
+            fetched_at: Instant::now(),
             audited_at: Instant::now(),
             was_miscounted: false,
             misses: 0,
@@ -121,17 +129,24 @@ impl Hooks {
         self.fetches.spend(cost);
         for line in lines? {
             // The id may have passed to another mount since the last record.
-            if let Some(mut mount) = table
+            let Some(known) = table
                 .by_id(line.id)
-                .filter(|mount| {
-                    !mount.is_complete() && mount.dev == line.dev && mount.fstype == line.fstype
-                })
-                .cloned()
-            {
+                .filter(|mount| mount.dev == line.dev && mount.fstype == line.fstype)
+            else {
+                continue;
+            };
+            let mut mount = known.clone();
+            if !known.is_complete() {
                 printed::complete(&mut mount, &line);
                 table.put_quietly(mount);
+            } else if known.target == line.target {
+                table.put(
+                    Mount { source: line.source, super_options: line.super_options, ..mount },
+                    &Cause::default(),
+                );
             }
         }
+        self.fetched_at = Instant::now();
         Ok(())
     }
 }
@@ -178,9 +193,7 @@ impl Source for Hooks {
                 self.known.uid_at(fields.address).inspect(|uid| _ = self.suspects.remove(uid));
             }
             RecordKind::GroupEnded => self.known.end_group(fields.group, cause, table),
-            RecordKind::DentryChanged => {
-                Self::mark(&mut self.dirty, self.known.using_dentry(fields.address), cause)
-            }
+            RecordKind::DentryChanged => self.renamed[0].push((fields.address, cause.clone())),
             RecordKind::Reconfigured => {
                 for entry in table.entries_of(table.of_dev(Dev::from_kernel(fields.dev))) {
                     table.put(Mount { super_options: None, ..Mount::clone(&entry.mount) }, cause);
@@ -211,6 +224,10 @@ impl Source for Hooks {
         if self.audited_at.elapsed() >= AUDIT_PERIOD {
             self.audit(table, probes)?;
         }
+        for (dentry, cause) in self.renamed.iter().flatten() {
+            Self::mark(&mut self.dirty, self.known.using_dentry(*dentry), cause);
+        }
+        self.renamed = [Vec::new(), mem::take(&mut self.renamed[0])];
         for (uid, cause) in mem::take(&mut self.dirty) {
             self.poll(uid, &cause, table, probes, now)?;
         }
@@ -224,7 +241,9 @@ impl Source for Hooks {
             self.sweep.account(cost);
             polled?;
         }
-        if demand.is_some_and(|demand| demand.complete) && !table.is_complete() {
+        if demand.is_some_and(|demand| demand.complete)
+            && (!table.is_complete() || self.fetched_at.elapsed() > FETCHED_FIELDS_LAST)
+        {
             if self.fetches.is_due() {
                 self.fetch(table)?;
             } else {

@@ -113,7 +113,11 @@ fn enter_scratch_namespace() -> io::Result<()> {
     let root = mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
     mount::move_mount(&root, "", CWD, "/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     nix::unistd::fchdir(&root)?;
-    Ok(nix::unistd::chroot(".")?)
+    // The copies of the host's mounts keep their filesystems alive, so they go at once if they can.
+    match nix::unistd::pivot_root(".", ".") {
+        Ok(()) => Ok(mount::unmount(".", UnmountFlags::DETACH)?),
+        Err(_) => Ok(nix::unistd::chroot(".")?),
+    }
 }
 
 /// Names the first line that differs.

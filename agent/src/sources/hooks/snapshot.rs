@@ -8,7 +8,7 @@ use std::io::Read;
 use foldhash::{HashMap, HashSet};
 use mountscope_abi::RecordKind;
 
-use super::known::{Known, remove_master};
+use super::known::{Known, is_same_mount, remove_master};
 use crate::{
     event::Text,
     probes::{MountState, Probes, Record},
@@ -140,10 +140,6 @@ fn build(
         .values()
         .filter_map(|(order, state)| Some(((*order)?, &**state)))
         .collect();
-    // The hook also runs for mounts outside our root, whose lines the kernel then drops.
-    states.retain(|(order, state)| {
-        matches!(order, Order::Attached(_)) || line_by_id.contains_key(&state.fields.id)
-    });
     states.sort_unstable_by_key(|(order, state)| (state.fields.unique_id, *order));
     let mut placed = place(&states, &line_by_id, table)?;
 
@@ -153,8 +149,7 @@ fn build(
         // Addresses and ids are reused, but a new mount never comes before an old one.
         let survivor = before.uid_at(state.fields.address).and_then(|uid| table.get(uid));
         let survivor = survivor.filter(|old| {
-            before.recognises(old, &state.fields)
-                && mounts.last().is_none_or(|last| last.uid < old.uid)
+            is_same_mount(old, &state.fields) && mounts.last().is_none_or(|last| last.uid < old.uid)
         });
         mount.uid =
             survivor.map_or_else(|| uids.unless_given(state.fields.unique_id), |old| old.uid);
@@ -165,6 +160,10 @@ fn build(
         }
         known.note(mount.uid, state);
         mounts.push(mount);
+    }
+    // New mounts are placed by their parents, and the one that holds a chroot is not shown.
+    if !mounts.iter().any(|mount| *mount.target == *b"/") {
+        return Err(SourceError::NoRoot);
     }
     let groups: HashSet<u32> = mounts.iter().filter_map(Mount::peer_group).collect();
     for mount in &mut mounts {
