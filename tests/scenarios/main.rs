@@ -4,6 +4,7 @@ mod diagnosis;
 mod executor;
 mod guest;
 mod kernels;
+mod node;
 mod observing;
 mod profiling;
 mod random_operations;

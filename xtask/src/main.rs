@@ -1,5 +1,7 @@
 //! Development commands. Each does its own set-up.
 
+mod dist;
+mod e2e;
 mod ebpf;
 mod shell;
 mod test;
@@ -29,6 +31,10 @@ enum Task {
     },
     /// Run the scenarios, or a command, in a guest with one of Debian's kernels
     Vm(vm::Options),
+    /// Build a static binary, a Debian package and an OCI image archive
+    Dist,
+    /// Try those with a real kubelet, Prometheus and OTLP collector
+    E2e { only: Option<e2e::Part> },
     /// Rebuild the probes
     Ebpf {
         /// Fail if the committed object differs, and change nothing
@@ -53,6 +59,8 @@ fn main() -> Result<ExitCode> {
         Task::Test { arguments } => test::run(&arguments)?,
         Task::Vm(options) => return vm::run(&options, &called_from),
         Task::Ebpf { check } => ebpf::build(check)?,
+        Task::Dist => drop(dist::build()?),
+        Task::E2e { only } => e2e::run(only)?,
         Task::Lint => lint()?,
     }
     Ok(ExitCode::SUCCESS)

@@ -72,6 +72,9 @@ enum Command {
     Schema(output::Json),
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a directory
+    #[command(hide = true)]
+    Man { directory: PathBuf },
     /// Serve the daemon as one of its disposable workers
     #[command(hide = true)]
     Worker,
@@ -114,6 +117,7 @@ fn dispatch(Cli { socket, mount_ns, command }: Cli) -> Result<ExitCode> {
             clap_complete::generate(shell, &mut Cli::command(), "mountscope", &mut script);
             output::print(script)?;
         }
+        Command::Man { directory } => clap_mangen::generate_to(Cli::command(), directory)?,
         Command::Worker => crate::worker::serve()?,
     }
     Ok(ExitCode::SUCCESS)

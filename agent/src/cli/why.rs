@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use super::{
     Client, client,
     local::Needs,
-    output::{Json, columns, joined, or_dash},
+    output::{Json, columns, harmless, joined, or_dash},
     values,
 };
 use crate::{
@@ -69,6 +69,15 @@ fn render(why: Why) -> String {
                 "Mounted  {}",
                 origin.as_deref().unwrap_or("before any daemon was watching")
             );
+            if let Some(pod) = &why.workload.pod {
+                let name = pod
+                    .namespace
+                    .as_ref()
+                    .zip(pod.name.as_ref())
+                    .map(|(namespace, name)| format!("{namespace}/{name} "));
+                let _ =
+                    writeln!(text, "Pod      {}({})", harmless(&name.unwrap_or_default()), pod.uid);
+            }
             let _ = writeln!(text, "Health   {}{}", why.health, advice(why.health));
             if why.holders.is_empty() && why.complete {
                 text.push_str(if why.health == Health::Unresponsive {

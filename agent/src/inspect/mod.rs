@@ -172,6 +172,9 @@ impl Inspector {
             }
         }
         let engine = self.engine.lock();
+        let target = why.mount.as_ref().map_or(&why.path, |mount| &mount.target);
+        why.workload =
+            engine.workloads.of(Some(target), why.mounted_by.as_ref().map(|by| &by.process));
         let is_ours = |file: &Text| {
             engine.table().containing(file).is_some_and(|found| {
                 subject.mounts.iter().any(|entry| entry.mount.uid == found.mount.uid)

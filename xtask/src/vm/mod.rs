@@ -1,6 +1,6 @@
 //! `cargo xtask vm`: runs the scenarios, or a command, on another kernel.
 
-mod apt;
+pub mod apt;
 mod image;
 mod initramfs;
 mod job;

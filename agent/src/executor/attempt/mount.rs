@@ -104,7 +104,16 @@ impl Attempt {
                     let job = Job::Resolve { path: source.clone(), roots: self.roots() };
                     *source = self.resolve(&job).await?.0;
                 }
-                self.look(|table| matching::satisfies(present, &spec, table)).await
+                // Under `hooks` this may read mountinfo, so only if the answer depends on it.
+                if present.root.is_none()
+                    || !present.is_complete() && matches!(spec.what, Mountable::Filesystem(_))
+                {
+                    self.executor.0.engine.query_complete(|_| ()).await;
+                }
+                self.look(|table| {
+                    matching::satisfies(table.get(present.uid).unwrap_or(present), &spec, table)
+                })
+                .await
             }
         }
     }

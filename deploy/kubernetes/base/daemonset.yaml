@@ -1,0 +1,69 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: mountscope
+  labels:
+    app.kubernetes.io/name: mountscope
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: mountscope
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: mountscope
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "9470"
+    spec:
+      # It enters the host's mount namespace through PID 1, so it needs no volume. A Bidirectional
+      # one would leave mounts behind at each restart.
+      hostPID: true
+      # An NFS mount keeps its mounter's network namespace, which must outlive this pod.
+      hostNetwork: true
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      # It is wanted most on a node that is sick or full.
+      priorityClassName: system-node-critical
+      tolerations:
+        - operator: Exists
+      nodeSelector:
+        kubernetes.io/os: linux
+      terminationGracePeriodSeconds: 10
+      containers:
+        - name: mountscope
+          image: mountscope
+          args: [run]
+          env:
+            - name: MOUNTSCOPE_MOUNT_NS
+              value: /proc/1/ns/mnt
+            - name: MOUNTSCOPE_METRICS
+              value: ":9470"
+            - name: MOUNTSCOPE_NODE
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          securityContext:
+            privileged: true
+          ports:
+            - name: metrics
+              containerPort: 9470
+          resources:
+            requests:
+              cpu: 10m
+              memory: 64Mi
+            limits:
+              memory: 512Mi
+          readinessProbe:
+            httpGet:
+              path: /healthz
+              port: metrics
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet:
+              path: /healthz
+              port: metrics
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6

@@ -1,0 +1,102 @@
+# promtool test rules rules.test.yaml
+rule_files:
+  - rules.yaml
+tests:
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="nfs_unresponsive"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeServerUnresponsive
+        eval_time: 2m
+      - alertname: MountscopeServerUnresponsive
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: critical, kind: nfs_unresponsive}
+            exp_annotations:
+              summary: An NFS or FUSE server does not answer, and whatever touches its mounts hangs.
+              description: Run `mountscope status` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="call_stuck"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeCallStuck
+        eval_time: 2m
+      - alertname: MountscopeCallStuck
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning, kind: call_stuck}
+            exp_annotations:
+              summary: A mount or an unmount has not returned.
+              description: Run `mountscope status` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="retry_storm"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeCallerMisbehaves
+        eval_time: 2m
+      - alertname: MountscopeCallerMisbehaves
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning, kind: retry_storm}
+            exp_annotations:
+              summary: A program retries a failing mount without backoff, or piles up mounts.
+              description: Run `mountscope status` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_total{instance="n1",kind="child_stolen"}
+        values: 0 0 0 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeExitStatusLost
+        eval_time: 2m
+      - alertname: MountscopeExitStatusLost
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning, kind: child_stolen}
+            exp_annotations:
+              summary: A program lost the exit status of mount or umount, and takes a success for a failure.
+              description: Run `mountscope status` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_operations_unfinished{instance="n1",state="stuck"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeOperationStuck
+        eval_time: 2m
+      - alertname: MountscopeOperationStuck
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning, state: stuck}
+            exp_annotations:
+              summary: A worker of the executor cannot be killed, and keeps its target locked.
+              description: Run `mountscope status` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_lost_events_total{instance="n1",where="otlp"}
+        values: 0 0 5 9 12 20 31
+    alert_rule_test:
+      - alertname: MountscopeLosingEvents
+        eval_time: 2m
+      - alertname: MountscopeLosingEvents
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning, where: otlp}
+            exp_annotations:
+              summary: Events are being dropped.
+              description: Run `mountscope status` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_feature_on{instance="n1",feature="calls"}
+        values: 1 1 0 0 0 0 0
+    alert_rule_test:
+      - alertname: MountscopeNotTracing
+        eval_time: 2m
+      - alertname: MountscopeNotTracing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning, feature: calls}
+            exp_annotations:
+              summary: The probes are off, so calls are not traced and most alerts cannot fire.
+              description: Run `mountscope status` on n1.

@@ -1,0 +1,64 @@
+//! `/metrics` and `/healthz`.
+
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+};
+
+use mountscope_tests::{Daemon, Sandbox, eventually, mounts};
+use rustix::mount::{MountFlags, mount};
+
+fn get(address: &str, route: &str) -> String {
+    let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
+    write!(stream, "GET {route} HTTP/1.1\r\nhost: localhost\r\n\r\n").unwrap();
+    stream.read_to_string(&mut answer).unwrap();
+    answer
+}
+
+#[test]
+fn every_call_is_counted_under_bounded_labels_and_tcp_serves_nothing_else() {
+    let sandbox = Sandbox::enter();
+    let daemon = Daemon::start(&sandbox, &["--metrics", "127.0.0.1:0", "--calls", "notable"]);
+    let address = eventually("the address", || {
+        Some(daemon.log().split_once("serving metrics on ")?.1.split_once('\n')?.0.to_owned())
+    });
+    (0..3).for_each(|_| mounts::tmpfs(sandbox.path("stacked")));
+    for index in 0..5 {
+        mount(
+            "x",
+            sandbox.root(),
+            format!("CANARY\"\n{index}"),
+            MountFlags::empty(),
+            c"password=my,CANARY",
+        )
+        .unwrap_err();
+    }
+
+    let answer = get(&address, "/metrics");
+    let series: Vec<(&str, &str)> = answer
+        .split_once("\r\n\r\n")
+        .unwrap()
+        .1
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .map(|line| line.rsplit_once(' ').unwrap())
+        .collect();
+    let mounts = mounts::mountinfo().iter().filter(|byte| **byte == b'\n').count().to_string();
+    for expected in [
+        (r#"mountscope_call_duration_seconds_count{fstype="tmpfs",syscall="mount"}"#, "3"),
+        (r#"mountscope_call_duration_seconds_count{fstype="other",syscall="mount"}"#, "5"),
+        (r#"mountscope_call_errors_total{error="ENODEV",syscall="mount"}"#, "5"),
+        (r#"mountscope_table_changes_total{change="added"}"#, "3"),
+        (r#"mountscope_lost_events_total{where="kernel"}"#, "0"),
+        ("mountscope_mounts", &mounts),
+    ] {
+        assert!(series.contains(&expected), "{expected:?} is not in {answer}");
+    }
+    let names: std::collections::HashSet<&str> = series.iter().map(|(name, _)| *name).collect();
+    assert_eq!(names.len(), series.len(), "a series is there twice");
+    assert!(!answer.contains("CANARY") && !answer.contains("stacked"));
+
+    assert!(get(&address, "/healthz").starts_with("HTTP/1.1 200"));
+    assert!(get(&address, "/v1/status").starts_with("HTTP/1.1 404"));
+    assert_eq!(["/healthz", "/metrics"].map(|route| daemon.api().get(route).status), [200, 200]);
+}

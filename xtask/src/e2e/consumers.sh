@@ -1,0 +1,41 @@
+# consumers.sh DEB: the packaged daemon with real consumers, in private namespaces.
+source "$(dirname "$0")/common.sh"
+busybox ip link set lo up
+dpkg-deb --extract "$1" root
+expect "the package has its man pages" test -f root/usr/share/man/man1/mountscope-run.1.gz
+sed "s|=/usr/bin/|=$work/root/usr/bin/|" root/usr/lib/systemd/system/mountscope.service >mountscope.service
+unit_is_sound() { systemd-analyze verify --man=no ./mountscope.service 2>&1 | { ! grep mountscope; }; }
+patience=0 expect "systemd-analyze accepts the unit" unit_is_sound
+patience=0 expect "the alert rules pass their tests" promtool test rules "$checkout/deploy/prometheus/rules.test.yaml"
+
+root/usr/bin/mountscope run --socket api.sock --scope namespace --metrics 127.0.0.1:9470 --otlp http://127.0.0.1:4318 >events 2>daemon.log &
+expect "the daemon is healthy" curl -sf http://127.0.0.1:9470/healthz
+uid=0f3a1b2c-1111-2222-3333-444455556666
+volume=pods/$uid/volumes/kubernetes.io~empty-dir/cache
+mkdir -p $volume
+mount -t tmpfs cache "$work/$volume"
+umount $volume
+! umount $volume 2>/dev/null
+
+expect "the daemon notices that no collector runs" grep -q 'cannot send events' daemon.log
+agent=$(find "$(dirname "$(command -v pip)")/.." -name rotel-agent -type f)
+"$agent" start --otlp-http-endpoint 127.0.0.1:4318 --otlp-grpc-endpoint 127.0.0.1:4317 --exporter blackhole \
+  --debug-log logs --debug-log-verbosity detailed >collector.log 2>&1 &
+for text in "k8s.pod.uid.*$uid" 'k8s.volume.name.*cache' 'system.filesystem.type.*tmpfs' 'service.name.*mountscope' "mount.removed $work/$volume"; do
+  expect "the collector, started late, has $text" grep -q "$text" collector.log
+done
+
+lints() { curl -sf http://127.0.0.1:9470/metrics | promtool check metrics; }
+patience=0 expect "promtool accepts the metrics" lints
+cat >prometheus.yaml <<CONFIG
+global: {scrape_interval: 1s}
+rule_files: [$checkout/deploy/prometheus/rules.yaml]
+scrape_configs: [{job_name: mountscope, static_configs: [{targets: ["127.0.0.1:9470"]}]}]
+CONFIG
+prometheus --config.file prometheus.yaml --storage.tsdb.path data --web.listen-address 127.0.0.1:9090 >prometheus.log 2>&1 &
+query() { curl -sf http://127.0.0.1:9090/api/v1/query --data-urlencode "query=$1"; }
+has_one() { query "$1" | jq -e '.data.result[0].value[1] == "1"'; }
+expect "Prometheus has scraped the unmount" has_one 'mountscope_call_duration_seconds_count{syscall="umount2",fstype="tmpfs"}'
+jq -r '.panels[].targets[].expr | gsub("\\$instance"; ".*") | gsub("\\$__rate_interval"; "1m")' "$checkout/deploy/grafana/dashboard.json" >queries
+all_run() { while read -r line; do query "$line" || return; done <queries; }
+patience=0 expect "Prometheus runs each query of the dashboard" all_run
