@@ -14,7 +14,7 @@ use nix::{
 };
 use serde_json::Value;
 
-use crate::{Api, Reply, Sandbox, encoded, eventually, mounts};
+use crate::{Api, Reply, Sandbox, encoded, eventually, mounts, schema};
 
 /// `MOUNTSCOPE_BINARY`, or the one that cargo built beside this program.
 pub fn binary() -> PathBuf {
@@ -59,6 +59,8 @@ impl Daemon {
     /// Starts a command that runs the daemon, and waits for `ready`.
     #[track_caller]
     pub fn start_with(sandbox: &Sandbox, command: &mut Command) -> Self {
+        // Now, while the binary can still be reached: a test may go on to change its root.
+        schema::validator();
         let name = fastrand::u64(..);
         let (stream_path, log) =
             (sandbox.own(&format!("{name:x}.jsonl")), sandbox.own(&format!("{name:x}.log")));
@@ -202,6 +204,8 @@ impl Drop for Daemon {
                 "the daemon's log:\n{log}\nits last events, newest first:\n{}",
                 last.join("\n")
             );
+        } else {
+            self.events().iter().for_each(schema::check);
         }
     }
 }

@@ -9,6 +9,7 @@ pub mod host;
 pub mod mounts;
 pub mod nfs;
 mod sandbox;
+pub mod schema;
 pub mod sys;
 
 use std::{

@@ -7,7 +7,7 @@ use std::{
     thread,
 };
 
-use mountscope_tests::{Daemon, Sandbox, churn::Churn, host, mounts};
+use mountscope_tests::{Daemon, Sandbox, churn::Churn, host, mounts, schema};
 use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
 use serde_json::{Value, json};
 
@@ -16,29 +16,17 @@ use super::support::{SetOnDrop, assert_has, mount_and_unmount, namespace, with_e
 /// Real output of format 1. Add to it, but change no line: readers have such lines stored.
 const VERSION_1: &str = include_str!("../../fixtures/v1.jsonl");
 
-fn schema(sandbox: &Sandbox) -> jsonschema::Validator {
-    jsonschema::validator_for(&serde_json::from_str(&sandbox.stdout(&["schema"])).unwrap()).unwrap()
-}
-
-#[track_caller]
-fn assert_valid(schema: &jsonschema::Validator, event: &Value) {
-    if let Err(error) = schema.validate(event) {
-        panic!("{error} at {}", error.instance_path());
-    }
-}
-
 #[test]
 fn a_stored_stream_of_version_1_fits_the_schema() {
-    let schema = schema(&Sandbox::enter());
     assert!(VERSION_1.lines().count() > 10);
     for line in VERSION_1.lines() {
         let mut event: Value = serde_json::from_str(line).unwrap();
         assert_eq!(event["v"], 1);
-        assert_valid(&schema, &event);
+        schema::assert_valid(&event);
         // The schema must be able to refuse, too.
         let payload = event["type"].as_str().unwrap().split('.').next().unwrap().to_owned();
         event[payload] = json!({});
-        assert!(!schema.is_valid(&event), "{event}");
+        assert!(!schema::validator().is_valid(&event), "{event}");
     }
 }
 
@@ -63,7 +51,7 @@ fn the_stream_begins_with_ready_and_every_line_fits_the_schema() {
             "mnt_ns": namespace()}),
     );
     for (event, seq) in events.iter().zip(1..) {
-        assert_valid(&schema, event);
+        schema::assert_valid(event);
         assert_has(
             event,
             json!({"v": 1, "seq": seq, "node": "n1", "instance": events[0]["instance"]}),
@@ -165,4 +153,32 @@ fn a_snapshot_and_the_events_after_it_mirror_the_table() {
             assert_eq!(mirror(stream, table["seq"].as_u64().unwrap()), expected);
         }
     });
+}
+
+#[test]
+fn the_manual_names_every_field_and_type_of_the_schema_and_no_other_field() {
+    fn collect(schema: &Value, names: &mut Vec<String>) {
+        names.extend(
+            schema["properties"].as_object().into_iter().flat_map(|fields| fields.keys().cloned()),
+        );
+        names.extend(schema["properties"]["type"]["const"].as_str().map(str::to_owned));
+        let parts = schema.as_object().into_iter().flat_map(|object| object.values());
+        parts.chain(schema.as_array().into_iter().flatten()).for_each(|part| collect(part, names));
+    }
+    let (manual, printed) = (include_str!("../../../docs/events.md"), schema::printed());
+    let mut names = Vec::new();
+    collect(&printed, &mut names);
+    assert!(names.len() > 50);
+    let missing: Vec<&String> =
+        names.iter().filter(|name| !manual.contains(&format!("`{name}`"))).collect();
+    assert_eq!(missing, Vec::<&String>::new());
+
+    let section = manual.split("\n## ").find(|section| section.starts_with("Types")).unwrap();
+    let rows = section.lines().filter(|line| line.starts_with("| `"));
+    for name in rows.flat_map(|row| row.split('`').skip(1).step_by(2)) {
+        assert!(
+            printed.to_string().contains(&format!("\"{name}\"")),
+            "{name} is not in the schema"
+        );
+    }
 }
