@@ -7,8 +7,14 @@ use anyhow::{Context, Result};
 use crate::shell;
 
 /// What the scenarios run, and the Debian package of each.
-const TOOLS: &[(&str, &str)] =
-    &[("findmnt", "util-linux"), ("losetup", "mount"), ("mkfs.ext4", "e2fsprogs")];
+const TOOLS: &[(&str, &str)] = &[
+    ("findmnt", "util-linux"),
+    ("gzip", "gzip"),
+    ("setsid", "util-linux"),
+    ("unshare", "util-linux"),
+    ("losetup", "mount"),
+    ("mkfs.ext4", "e2fsprogs"),
+];
 
 pub fn run(arguments: &[OsString]) -> Result<()> {
     let scenarios = build_scenarios()?;

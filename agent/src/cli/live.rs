@@ -141,14 +141,39 @@ impl Live {
                     return Ok(lines.map_or(Step::Over, Step::Lines));
                 }
             };
-            let Some(pid) = self.child.as_ref().and_then(Child::id) else { return Ok(Step::Over) };
-            // A terminal sends its Ctrl-C to the command too.
-            if signal != Signal::SIGINT || !is_in_foreground() {
-                let _ = kill(Pid::from_raw(pid as i32), signal);
-            }
-            self.exit_code = 128 + signal as u8;
-            self.deadline.get_or_insert_with(|| Instant::now() + GRACE);
+            self.heed(signal);
         }
+    }
+
+    /// Ends the period: at once, or when the command has had time to end.
+    fn heed(&mut self, signal: Signal) {
+        let Some(pid) = self.child.as_ref().and_then(Child::id) else {
+            self.deadline = Some(Instant::now());
+            return;
+        };
+        // A terminal sends its Ctrl-C to the command too.
+        if signal != Signal::SIGINT || !is_in_foreground() {
+            let _ = kill(Pid::from_raw(pid as i32), signal);
+        }
+        self.exit_code = 128 + signal as u8;
+        self.deadline.get_or_insert_with(|| Instant::now() + GRACE);
+    }
+
+    /// Prints from another thread, so that a stalled reader holds up neither signals nor the engine.
+    pub async fn print(&mut self, text: Vec<u8>) -> Result<()> {
+        if text.is_empty() {
+            return Ok(());
+        }
+        let mut written = tokio::task::spawn_blocking(move || output::print(text));
+        let signal = tokio::select! {
+            result = &mut written => return result?,
+            _ = self.interrupts.recv() => Signal::SIGINT,
+            _ = self.terminations.recv() => Signal::SIGTERM,
+        };
+        self.heed(signal);
+        timeout(GRACE, written)
+            .await
+            .map_err(|_| anyhow::anyhow!("stopped while stdout was blocked"))??
     }
 
     /// After [`Step::Over`], the lines that were still on their way.

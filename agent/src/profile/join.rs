@@ -33,6 +33,7 @@ impl Joiner {
         let earlier = call.fd.map(descriptor).filter(|key| {
             self.open.get(key).is_some_and(|(_, action)| continues(action.syscall, call.syscall))
         });
+        let is_sequel = earlier.is_some();
         let action = match earlier.and_then(|key| self.take(key)) {
             Some(mut action) => {
                 action.extend(record, call);
@@ -43,6 +44,13 @@ impl Joiner {
         let held_by = match call.syscall {
             _ if call.error.is_some() => None,
             Syscall::Fsconfig if call.has_flag("FSCONFIG_CMD_RECONFIGURE") => None,
+            // A filtered stream keeps only this slow step of a mount. The rest will not come.
+            Syscall::Fsconfig
+                if !is_sequel
+                    && call.flags.iter().any(|flag| flag.starts_with("FSCONFIG_CMD_CREATE")) =>
+            {
+                None
+            }
             Syscall::Fsconfig => call.fd,
             Syscall::MountSetattr => call.fd.filter(|_| action.operation != Kind::Setattr),
             _ => call.result_fd.filter(|_| action.operation != Kind::Setattr),

@@ -80,7 +80,7 @@ impl Profile {
             self.calls += 1;
             self.helpers.credit(record, call.duration_ns);
             if let Some(action) = self.joiner.push(record, call) {
-                self.actions.add(action);
+                self.count(action);
             }
         }
         if let Some(helper) = &record.helper {
@@ -105,13 +105,19 @@ impl Profile {
         self.in_flight = in_flight;
     }
 
+    /// In a filtered stream, the rest of a sequence may just have been left out.
+    fn count(&mut self, mut action: Action) {
+        action.abandoned &= self.coverage.filtered() != Some(true);
+        self.actions.add(action);
+    }
+
     /// `input` is what reading a saved stream came to.
     pub fn finish(mut self, input: Option<Tally>) -> Report {
         for action in self.joiner.give_up(|_| true) {
             let pid = action.process.as_ref().and_then(|process| process.pid);
             // One that is stuck in its next call is reported as in flight.
             if !self.in_flight.iter().any(|call| call.process.pid == pid) {
-                self.actions.add(action);
+                self.count(action);
             }
         }
         let (start, end) = self.span.unwrap_or_default();

@@ -217,17 +217,19 @@ fn reconfigure_super(ctx: FExitContext) -> i32 {
 }
 
 /// On `__d_move`. What the rename replaces may be the root of a bind.
+///
+/// This and the next run in ordinary file work, so they take their arguments the quick way.
 #[fexit]
 fn dentry_moved(ctx: FExitContext) -> i32 {
-    report_if_watched(argument(&ctx, 0));
-    report_if_watched(argument(&ctx, 1));
+    report_if_watched(Address(ctx.arg(0)));
+    report_if_watched(Address(ctx.arg(1)));
     0
 }
 
 /// On `d_delete`, which unhashes only a dentry that something else still holds.
 #[fexit]
 fn dentry_deleted(ctx: FExitContext) -> i32 {
-    let dentry = argument(&ctx, 0);
+    let dentry = Address(ctx.arg(0));
     if dentry.follow(Field::DentryHashed).is_null() {
         report_if_watched(dentry);
     }

@@ -43,6 +43,7 @@ fn the_stream_begins_with_ready_and_every_line_fits_the_schema() {
     unmount(&target, UnmountFlags::empty()).unwrap_err();
     assert!(daemon.stop().success());
 
+    let events = daemon.events();
     let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
     assert_has(
         &events[0]["ready"],

@@ -41,7 +41,9 @@ pub fn read(files: &[PathBuf], by: Option<By>) -> Result<Report> {
                 Ok(0) => break,
                 Ok(length) => reader.feed(&block[..length], &mut found),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) if is_gzip && reader.tally.events > events_before => {
+                Err(error)
+                    if is_gzip && (files.len() > 1 || reader.tally.events > events_before) =>
+                {
                     notes.push(format!("{name} is cut short or damaged ({error})."));
                     break;
                 }

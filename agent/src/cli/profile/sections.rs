@@ -177,7 +177,9 @@ fn helpers(report: &Report) -> Section {
         let (mut cells, total) =
             (with_latency(vec![row.name.to_string()], &row.latency), row.latency.total_ns);
         let share = 100.0 * total.saturating_sub(row.syscall_ns) as f64 / total.max(1) as f64;
-        cells.extend([duration(row.syscall_ns), format!("{share:.0}%")]);
+        // A filter may have kept a helper and dropped its calls.
+        let shown = |cell| if report.filtered == Some(true) { String::new() } else { cell };
+        cells.extend([duration(row.syscall_ns), format!("{share:.0}%")].map(shown));
         cells
     });
     let header = [&["HELPER"][..], &LATENCY, &[">IN CALLS", ">OVERHEAD"]].concat();

@@ -38,6 +38,8 @@ pub struct Filter {
 pub struct Subject<'a> {
     paths: Vec<&'a Text>,
     fstype: Option<&'a Text>,
+    /// The start of the types that it may concern, where it names none.
+    family: Option<&'static str>,
     processes: Vec<(Option<u32>, Option<&'a Text>)>,
     pods: Vec<&'a Pod>,
     failed: bool,
@@ -53,6 +55,7 @@ impl<'a> Subject<'a> {
         Self {
             paths: action.target.iter().chain(&action.source).collect(),
             fstype: action.fstype.as_ref(),
+            family: None,
             processes: action.process.iter().map(identity).collect(),
             pods: action.pod.iter().collect(),
             failed: action.error.is_some(),
@@ -67,6 +70,12 @@ impl<'a> Subject<'a> {
             paths: place.iter().flat_map(|place| &place.target).collect(),
             fstype: place.and_then(|place| place.fstype.as_ref()),
             processes: record.process.iter().map(identity).collect(),
+            family: match record.alert.as_ref().map(|alert| &*alert.kind) {
+                Some("nfs_unresponsive") => Some("nfs"),
+                Some("fuse_unresponsive") => Some("fuse"),
+                Some("call_stuck") => Some(""),
+                _ => record.nfs.as_ref().map(|_| "nfs"),
+            },
             pods: record.pod.iter().collect(),
             failed: record.message.is_some(),
             duration_ns: 0,
@@ -103,7 +112,9 @@ impl Filter {
         let is_under = |top: &Text| subject.paths.iter().any(|it| path::is_at_or_under(it, top));
         let has_type = |wanted: &String| {
             let rest = subject.fstype.and_then(|fstype| fstype.strip_prefix(wanted.as_bytes()));
-            matches!(rest, Some([] | [b'.', ..])) || wanted == "nfs" && rest == Some(b"4")
+            matches!(rest, Some([] | [b'.', ..]))
+                || wanted == "nfs" && rest == Some(b"4")
+                || subject.family.is_some_and(|family| wanted.starts_with(family))
         };
         let is_by = |wanted: &String| {
             let name = &wanted.as_bytes()[..wanted.len().min(COMM_BYTES)];

@@ -48,10 +48,11 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
         return Ok(code);
     }
     // A command is seen to its end even if nobody reads about it.
-    let print = |tracer: &mut Tracer| match output::print(tracer.take_output()) {
-        Err(error) if has_command && error.is::<Closed>() => Ok(()),
-        result => result,
-    };
+    let print =
+        async |live: &mut Live, tracer: &mut Tracer| match live.print(tracer.take_output()).await {
+            Err(error) if has_command && error.is::<Closed>() => Ok(()),
+            result => result,
+        };
     loop {
         match live.next().await? {
             Step::Lines(lines) => tracer.add(&lines),
@@ -61,14 +62,14 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
             }
             Step::Over => break,
         }
-        print(&mut tracer)?;
+        print(&mut live, &mut tracer).await?;
     }
     while let Some(lines) = live.rest().await {
         tracer.add(&lines);
-        print(&mut tracer)?;
+        print(&mut live, &mut tracer).await?;
     }
     let abandoned = live.abandoned(&mut tracer.joiner).await;
     tracer.show_unfinished(abandoned);
-    print(&mut tracer)?;
+    print(&mut live, &mut tracer).await?;
     live.exit_code()
 }
