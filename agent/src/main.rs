@@ -23,5 +23,6 @@ mod worker;
 mod workload;
 
 fn main() -> std::process::ExitCode {
+    sys::keep_to_built_in_resolvers();
     cli::main()
 }

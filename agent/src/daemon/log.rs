@@ -40,9 +40,10 @@ impl Log {
             }
         })?;
         let (log, writer) = (Self(sender.clone()), Self(sender));
-        // At debug, aya narrates every relocation.
-        let targets =
-            Targets::new().with_default(level).with_target("aya", level.min(LevelFilter::INFO));
+        // At debug, aya narrates every relocation, and the HTTP client would show its credentials.
+        let targets = Targets::new().with_default(level).with_targets(
+            ["aya", "ureq", "rustls"].map(|name| (name, level.min(LevelFilter::INFO))),
+        );
         tracing_subscriber::fmt()
             .with_max_level(level)
             .with_target(false)

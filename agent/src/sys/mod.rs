@@ -30,3 +30,19 @@ fn own(result: libc::c_long) -> Result<OwnedFd, Errno> {
     // SAFETY: the descriptor is new, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(descriptor as libc::c_int) })
 }
+
+/// A static glibc would load the host's name service modules, which are built for another glibc.
+/// Call it before any thread exists.
+pub fn keep_to_built_in_resolvers() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    {
+        unsafe extern "C" {
+            fn __nss_configure_lookup(
+                database: *const libc::c_char,
+                services: *const libc::c_char,
+            ) -> libc::c_int;
+        }
+        // SAFETY: both are C strings that live for ever, and no lookup is under way.
+        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    }
+}

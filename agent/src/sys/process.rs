@@ -1,6 +1,6 @@
 //! Starting children whose exit status cannot get lost.
 
-use std::{io, os::unix::process::CommandExt, process::Command};
+use std::{ffi::OsString, io, os::unix::process::CommandExt, process::Command};
 
 use nix::{
     sys::{
@@ -40,6 +40,16 @@ pub fn exited_child() -> Option<rustix::process::Pid> {
 /// Runs this program again, wherever its file is by now, with procfs as its working directory.
 pub fn own_program(procfs: &Procfs) -> Command {
     let mut command = Command::new("self/exe");
+    // These are the daemon's own, and some are secret. A helper's daemon would keep them.
+    let is_private = |name: &OsString| {
+        ["OTEL_", "MOUNTSCOPE_", "NOTIFY_SOCKET", "WATCHDOG_"]
+            .iter()
+            .any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+    };
+    std::env::vars_os()
+        .map(|(name, _)| name)
+        .filter(is_private)
+        .for_each(|name| _ = command.env_remove(name));
     let directory = procfs.directory();
     // SAFETY: fchdir is async-signal-safe, and the closure keeps the descriptor open.
     unsafe { command.arg0("mountscope").pre_exec(move || Ok(fchdir(&directory)?)) };

@@ -36,13 +36,16 @@ pub struct Names {
 pub type SharedNames = Mutex<Arc<Names>>;
 
 pub fn watch(pod_logs: PathBuf, shared: Weak<SharedNames>) -> io::Result<()> {
-    let container_logs = pod_logs.with_file_name("containers");
     let work = move || {
         let (inotify, mut names) = (
             Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).ok(),
             Arc::<Names>::default(),
         );
         while let Some(shared) = shared.upgrade() {
+            // kubelet keeps these in their usual place, wherever the pods' logs are.
+            let container_logs = Some(pod_logs.with_file_name("containers"))
+                .filter(|beside| beside.is_dir())
+                .unwrap_or_else(|| "/var/log/containers".into());
             let add_watch = |directory: &&PathBuf| {
                 inotify.as_ref().is_some_and(|inotify| {
                     inotify

@@ -56,12 +56,14 @@ spec:
               memory: 512Mi
           readinessProbe:
             httpGet:
+              host: 127.0.0.1
               path: /healthz
               port: metrics
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
             httpGet:
+              host: 127.0.0.1
               path: /healthz
               port: metrics
             periodSeconds: 20

@@ -6,9 +6,9 @@ cd "$work"
 
 finish() {
   local code=$?
-  ((code == 0)) || tail -n 15 "$work"/*.log | cut -c1-400
-  jobs -p | xargs -r kill 2>/dev/null || true
-  wait
+  ((code == 0)) || tail -n 15 "$work"/*.log ${more_logs-} | cut -c1-400 || true
+  jobs -p | xargs -r kill -KILL 2>/dev/null || true
+  wait 2>/dev/null
   rm -rf --one-file-system "$work" 2>/dev/null || true
   exit $code
 }

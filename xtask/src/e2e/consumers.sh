@@ -39,3 +39,9 @@ expect "Prometheus has scraped the unmount" has_one 'mountscope_call_duration_se
 jq -r '.panels[].targets[].expr | gsub("\\$instance"; ".*") | gsub("\\$__rate_interval"; "1m")' "$checkout/deploy/grafana/dashboard.json" >queries
 all_run() { while read -r line; do query "$line" || return; done <queries; }
 patience=0 expect "Prometheus runs each query of the dashboard" all_run
+names_exist() {
+  for name in $(grep -oE '(mountscope|process)_[a-z_]+' queries | sed -E 's/_(bucket|count|sum)$//'); do
+    grep -rqF "\"$name\"" "$checkout/agent/src/metrics" || { echo "$name"; return 1; }
+  done
+}
+patience=0 expect "the dashboard's metrics exist" names_exist

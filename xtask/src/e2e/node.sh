@@ -2,12 +2,16 @@
 here=$(dirname "$(readlink -f "$0")")
 source "$here/common.sh"
 patience=400 pause=1 kubelet_root=/var/lib/elsewhere/kubelet
+more_logs='/var/log/pods/mountscope_*/*/*.log'
 source "$here/cluster.sh"
 
-kubectl apply -k "$checkout/deploy/kubernetes/executor"
+# Fast calls in containers are logged too, as only their cgroups can name those.
+kubectl kustomize "$checkout/deploy/kubernetes/executor" | sed 's/^\( *\)- run$/&\n\1- --calls=all/' | kubectl apply -f -
 ours=/api/v1/namespaces/mountscope/pods
 expect "the DaemonSet's pod is ready" is_ready $ours
-daemon() { curl -sf --unix-socket /run/mountscope/api.sock "$@"; }
+daemon() { curl -sS --fail-with-body --unix-socket /run/mountscope/api.sock "$@"; }
+traces() { daemon http://localhost/metrics | grep -Fx 'mountscope_feature_on{feature="calls"} 1'; }
+patience=0 expect "its probes are on" traces
 sees_the_host() { diff <(daemon 'http://localhost/v1/mounts?format=mountinfo') /proc/1/mountinfo; }
 expect "its table is the host's" sees_the_host
 scratch=/var/lib/mountscope/volumes/scratch
@@ -53,6 +57,8 @@ for volume in cache settings; do
   expect "the unmount of $volume has the pod's name" logged ".type == \"mount.removed\" and .volume.name == \"$volume\" and $named"
 done
 expect "the unmount of the container's root has its name" logged ".type == \"mount.removed\" and .mount.fstype == \"overlay\" and .container.name == \"app\" and $named"
+expect "kubelet's unmount is traced" logged '.type == "call" and .call.syscall == "umount2"'
+expect "a call is named by its caller's cgroup" logged '.type == "call" and .call.syscall == "pivot_root"'
 
 has_no_mounts_of() { ! grep -q "$1" /proc/1/mountinfo; }
 count() { wc -l </proc/1/mountinfo; }

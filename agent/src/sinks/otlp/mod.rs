@@ -51,6 +51,8 @@ struct Exporter {
     resource: Resource,
     /// In a row.
     failures: u32,
+    /// The reason that was logged last.
+    logged: String,
 }
 
 /// The receiver resolves when the stream has ended and everything is sent.
@@ -71,6 +73,7 @@ pub fn spawn(
         resource: records::resource(origin, &config.resource),
         config,
         failures: 0,
+        logged: String::new(),
     };
     let ((done, finished), runtime) = (oneshot::channel(), Handle::current());
     thread::Builder::new().name("otlp".to_owned()).spawn(move || {
@@ -90,15 +93,14 @@ impl Exporter {
         let Ok(body) = self.encode(lines) else { return queue.give_up_on(lines) };
         loop {
             match self.post(&body) {
-                Answer::Accepted { rejected: 0 } => {
+                Answer::Accepted { rejected } => {
+                    if rejected > 0 {
+                        queue.give_up_on_some(lines, rejected);
+                    }
                     if std::mem::take(&mut self.failures) > 0 {
                         tracing::info!("the OTLP collector takes events again");
                     }
                     return;
-                }
-                Answer::Accepted { rejected } => {
-                    queue.give_up_on_some(lines, rejected);
-                    return self.pause(&format!("it rejected {rejected} records"), None);
                 }
                 Answer::Refused { status } => {
                     queue.give_up_on(lines);
@@ -110,7 +112,8 @@ impl Exporter {
     }
 
     fn pause(&mut self, why: &str, asked: Option<Duration>) {
-        if self.failures == 0 {
+        if self.failures == 0 || self.logged != why {
+            self.logged = why.to_owned();
             tracing::warn!("cannot send events to the OTLP collector: {why}");
         }
         let backoff = (FIRST_PAUSE * (1 << self.failures.min(8)))
