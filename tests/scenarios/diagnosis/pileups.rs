@@ -25,7 +25,7 @@ fn a_mount_that_doubles_is_one_alert_and_the_daemon_stays_quick() {
     mount_change(&shared, MountPropagationFlags::SHARED).unwrap();
     let (target, before) =
         (sandbox.dir("shared/pile"), daemon.status()["mounts"].as_u64().unwrap());
-    let doublings = if host::is_guest() { 10 } else { 12 };
+    let doublings = if host::is_guest() { 10 } else { 14 };
     for _ in 0..doublings {
         mount_bind_recursive(&target, &target).unwrap();
     }

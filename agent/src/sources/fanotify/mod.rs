@@ -33,6 +33,9 @@ use crate::{
 /// How long a notice and the description from its call wait for each other.
 const JOIN_TIME: Duration = Duration::from_secs(1);
 
+/// In a stack this high, asking about every new mount would take quadratic time.
+const PILE: usize = 64;
+
 enum Lookup {
     Found(Box<Mount>),
     /// In the namespace but not below our root, so mountinfo leaves it out.
@@ -122,6 +125,13 @@ impl Fanotify {
         let cause = seen.map(|state| state.cause.clone()).unwrap_or_default();
         let then = seen.and_then(|state| Self::as_seen(state, table));
         let known = table.get(uid).cloned();
+        if let Some(mount) = &then
+            && known.is_none()
+            && mount.is_complete()
+            && table.count_at(&mount.target) >= PILE
+        {
+            return Self::add_to_pile(mount.clone(), &cause, table);
+        }
         let mount = match (then, self.look_up(uid)) {
             (Some(mut then), Lookup::Found(now)) => {
                 then.super_options = None;
@@ -155,6 +165,16 @@ impl Fanotify {
             self.dirty_groups.insert(group, cause.clone());
         }
         table.put(mount, &cause);
+    }
+
+    /// Goes by the sighting alone: statmount walks every mount beneath the one that it describes.
+    fn add_to_pile(mount: Mount, cause: &Cause, table: &mut Table) {
+        let displaced: Vec<Mount> = table
+            .children_at(mount.parent, &mount.target)
+            .filter_map(|other| Some(Mount { parent: mount.id, ..table.get(other)?.clone() }))
+            .collect();
+        table.put(mount, cause);
+        displaced.into_iter().for_each(|other| table.put(other, cause));
     }
 
     fn detach(&mut self, uid: Uid, cause: &Cause, table: &mut Table) {
