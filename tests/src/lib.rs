@@ -8,11 +8,13 @@ pub mod fuse;
 pub mod host;
 pub mod mounts;
 pub mod nfs;
+pub mod processes;
 mod sandbox;
 pub mod schema;
 pub mod sys;
 
 use std::{
+    sync::atomic::{AtomicBool, Ordering},
     thread,
     time::{Duration, Instant},
 };
@@ -41,4 +43,28 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     eventually(what, || condition().then_some(()));
+}
+
+/// Repeats each of `chores` in a thread of its own for as long as `work` takes.
+pub fn while_repeating<T>(chores: &[&(dyn Fn() + Sync)], work: impl FnOnce() -> T) -> T {
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+    let is_done = &AtomicBool::new(false);
+    thread::scope(|scope| {
+        let _stop = Stop(is_done);
+        for chore in chores {
+            scope.spawn(move || {
+                while !is_done.load(Ordering::Relaxed) {
+                    chore();
+                    // Leaves a guest's one CPU some time for the daemon.
+                    thread::sleep(Duration::from_millis(if host::is_guest() { 30 } else { 2 }));
+                }
+            });
+        }
+        work()
+    })
 }

@@ -1,8 +1,12 @@
 //! Mount calls that must succeed, and the kernel's own account of the result.
 
-use std::{ffi::CString, fs, path::Path};
+use std::{ffi::CString, fs, path::Path, thread};
 
-use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind};
+use nix::sched::{CloneFlags, unshare};
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_bind, mount_bind_recursive,
+    mount_change, mount_remount,
+};
 
 /// Makes the directory if need be.
 #[track_caller]
@@ -31,6 +35,37 @@ pub fn bind(source: impl AsRef<Path>, target: impl AsRef<Path>) {
 #[track_caller]
 pub fn unmount(target: impl AsRef<Path>) {
     rustix::mount::unmount(target.as_ref(), UnmountFlags::empty()).unwrap();
+}
+
+/// Mounts a shared tmpfs, and binds a directory in it onto itself. Each time doubles the stack.
+/// Gives that directory.
+#[track_caller]
+pub fn pile(shared: &str, doublings: u32) -> String {
+    tmpfs(shared);
+    mount_change(shared, MountPropagationFlags::SHARED).unwrap();
+    let target = format!("{shared}/pile");
+    fs::create_dir(&target).unwrap();
+    (0..doublings).for_each(|_| mount_bind_recursive(&target, &target).unwrap());
+    target
+}
+
+/// Does what a container runtime does, in a new namespace that then ends.
+pub fn brief_container(root: &str) {
+    let set_up = || {
+        unshare(CloneFlags::CLONE_NEWNS).unwrap();
+        mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC).unwrap();
+        tmpfs(root);
+        rustix::process::chdir(root).unwrap();
+        ["dev", "dev/shm", "run", "tmp"].into_iter().for_each(tmpfs);
+        for volume in ["config", "secret", "token"] {
+            fs::create_dir(volume).unwrap();
+            bind("run", volume);
+            mount_remount(volume, MountFlags::BIND | MountFlags::RDONLY, "").unwrap();
+        }
+        rustix::process::pivot_root(".", ".").unwrap();
+        rustix::mount::unmount(".", UnmountFlags::DETACH).unwrap();
+    };
+    thread::scope(|scope| scope.spawn(set_up).join().unwrap());
 }
 
 /// The calling thread's mountinfo.

@@ -31,6 +31,20 @@ enum Task {
     },
     /// Run the scenarios, or a command, in a guest with one of Debian's kernels
     Vm(vm::Options),
+    /// Measure the daemon beside its peers
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Abuse the daemon for a long time, and check that it holds on to nothing
+    Soak {
+        #[arg(long, default_value_t = 20)]
+        minutes: u32,
+        /// Use the daemon that the scenarios use, and save a release build
+        #[arg(long)]
+        debug: bool,
+    },
     /// Build a static binary, a Debian package and an OCI image archive
     Dist,
     /// Try those with a real kubelet, Prometheus and OTLP collector
@@ -57,6 +71,10 @@ fn main() -> Result<ExitCode> {
             return Err(shell::as_root(daemon).arg("run").args(arguments).exec().into());
         }
         Task::Test { arguments } => test::run(&arguments)?,
+        Task::Bench { arguments } => test::bench(&arguments)?,
+        Task::Soak { minutes, debug } => {
+            test::soak(minutes, if debug { "dev" } else { "release" })?
+        }
         Task::Vm(options) => return vm::run(&options, &called_from),
         Task::Ebpf { check } => ebpf::build(check)?,
         Task::Dist => drop(dist::build()?),

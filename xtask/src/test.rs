@@ -1,6 +1,6 @@
-//! `cargo xtask test`: unit tests as the user, scenarios as root.
+//! `cargo xtask test`, `soak` and `bench`: each builds as the user, and runs the daemon as root.
 
-use std::{ffi::OsString, path::PathBuf};
+use std::{ffi::OsString, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result};
 
@@ -22,6 +22,28 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
         shell::cargo().args(["test", "--locked", "--package", "mountscope", "--"]).args(arguments),
     )?;
     shell::run(shell::as_root(scenarios).args(arguments))
+}
+
+pub fn soak(minutes: u32, profile: &str) -> Result<()> {
+    shell::require(&[("bpftool", "bpftool")])?;
+    shell::run(beside_daemon("mountscope-tests", profile)?.arg(minutes.to_string()))
+}
+
+pub fn bench(arguments: &[OsString]) -> Result<()> {
+    shell::require(&[("findmnt", "util-linux"), ("mountsnoop", "libbpf-tools")])?;
+    shell::run(beside_daemon("mountscope-bench", "release")?.args(arguments))
+}
+
+/// A package's program, set to run the daemon of `profile`.
+fn beside_daemon(package: &str, profile: &str) -> Result<Command> {
+    let mut daemon = OsString::from("MOUNTSCOPE_BINARY=");
+    daemon.push(shell::build_daemon(profile)?);
+    let (_, program) = shell::executables(&["build", "--package", package])?
+        .pop()
+        .context("cargo built no executable")?;
+    let mut command = shell::as_root("env");
+    command.arg(daemon).arg(program);
+    Ok(command)
 }
 
 /// Builds the scenarios, and the daemon where they look for it.

@@ -2,12 +2,12 @@
 
 use std::{fs, time::Instant};
 
-use mountscope_tests::{Api, Daemon, Sandbox, fuse::Fuse, mounts, wait_until};
+use mountscope_tests::{Api, Daemon, Sandbox, fuse::Fuse, mounts, wait_until, while_repeating};
 use serde_json::json;
 
 use super::support::{
     Running, STUCK_AFTER, all_alerts, assert_health, assert_says, cleared, list, nanoseconds,
-    raised, show, while_repeating, why, why_route, with_slack,
+    raised, show, why, why_route, with_slack,
 };
 
 #[test]

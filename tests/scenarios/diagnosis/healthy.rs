@@ -6,11 +6,11 @@ use std::{
     time::Instant,
 };
 
-use mountscope_tests::{Daemon, Sandbox, fuse::Fuse, mounts, wait_until};
+use mountscope_tests::{Daemon, Sandbox, fuse::Fuse, mounts, wait_until, while_repeating};
 use rustix::mount::{UnmountFlags, unmount};
 use serde_json::Value;
 
-use super::support::{STUCK_AFTER, all_alerts, run, while_repeating, why_route};
+use super::support::{STUCK_AFTER, all_alerts, run, why_route};
 
 #[test]
 fn a_busy_node_raises_nothing_and_why_fails_no_unmount() {

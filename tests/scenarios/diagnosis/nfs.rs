@@ -9,14 +9,14 @@ use std::{
 use mountscope_tests::{
     Daemon, Sandbox, mounts,
     nfs::{NfsServer, Outage},
-    wait_until,
+    wait_until, while_repeating,
 };
 use rustix::fs::statfs;
 use serde_json::{Value, json};
 
 use super::support::{
     Running, STUCK_AFTER, all_alerts, assert_health, assert_says, cleared, list, nanoseconds,
-    raised, show, while_repeating, why_route, with_slack,
+    raised, show, why_route, with_slack,
 };
 
 type Fault = fn(&NfsServer) -> Outage<'_>;

@@ -5,10 +5,7 @@ use std::{fs, process, time::Instant};
 use mountscope_tests::{Daemon, Sandbox, host, mounts, wait_until};
 use rustix::{
     io::Errno,
-    mount::{
-        MountPropagationFlags, UnmountFlags, mount_bind, mount_bind_recursive, mount_change,
-        unmount,
-    },
+    mount::{UnmountFlags, mount_bind, unmount},
 };
 
 use super::support::{all_alerts, assert_says, cleared, raised, show, with_slack};
@@ -21,21 +18,16 @@ fn a_mount_that_doubles_is_one_alert_and_the_daemon_stays_quick() {
         mounts::tmpfs(sandbox.path("almost"));
     }
     let shared = sandbox.path("shared");
-    mounts::tmpfs(&shared);
-    mount_change(&shared, MountPropagationFlags::SHARED).unwrap();
-    let (target, before) =
-        (sandbox.dir("shared/pile"), daemon.status()["mounts"].as_u64().unwrap());
+    let before = daemon.status()["mounts"].as_u64().unwrap();
     let doublings = if host::is_guest() { 10 } else { 14 };
-    for _ in 0..doublings {
-        mount_bind_recursive(&target, &target).unwrap();
-    }
+    let target = mounts::pile(&shared, doublings);
 
     let alert = raised(&mut daemon, "mount_pileup", |_| true);
     assert_eq!(alert["alert"]["target"], target);
     assert_eq!(alert["process"]["pid"], process::id(), "{alert}");
     let stacked = (1 << doublings) - 1;
     wait_until("the whole pile", || daemon.status()["alerts"][0]["count"] == stacked);
-    assert_eq!(daemon.status()["mounts"], before + stacked);
+    assert_eq!(daemon.status()["mounts"], before + 1 + stacked);
     let asked = Instant::now();
     mounts::tmpfs(sandbox.path("later"));
     assert_eq!(daemon.check(sandbox.path("later"))["mounted"], true);

@@ -3,8 +3,6 @@
 use std::{
     io::{self, Write},
     process::{Child, Command, Stdio},
-    sync::atomic::{AtomicBool, Ordering},
-    thread,
     time::Duration,
 };
 
@@ -134,28 +132,4 @@ impl Drop for Running {
         let _ = self.0.kill();
         let _ = self.0.wait();
     }
-}
-
-/// Repeats each of `chores` in a thread of its own for as long as `work` takes.
-pub fn while_repeating<T>(chores: &[&(dyn Fn() + Sync)], work: impl FnOnce() -> T) -> T {
-    struct Stop<'a>(&'a AtomicBool);
-    impl Drop for Stop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Ordering::Relaxed);
-        }
-    }
-    let is_done = &AtomicBool::new(false);
-    thread::scope(|scope| {
-        let _stop = Stop(is_done);
-        for chore in chores {
-            scope.spawn(move || {
-                while !is_done.load(Ordering::Relaxed) {
-                    chore();
-                    // Leaves a guest's one CPU some time for the daemon.
-                    thread::sleep(Duration::from_millis(if host::is_guest() { 30 } else { 2 }));
-                }
-            });
-        }
-        work()
-    })
 }

@@ -2,13 +2,15 @@
 
 use std::{fs, path::Path, thread, time::Instant};
 
-use mountscope_tests::{host, mounts, wait_until};
+use mountscope_tests::{
+    host, mounts,
+    processes::{exists, is_alive},
+    wait_until,
+};
 use rustix::mount::{MountPropagationFlags, mount_change};
 use serde_json::json;
 
-use super::rig::{
-    Rig, bind, count_at, end, exists, is_alive, of_type, shows, tmpfs, with, workers,
-};
+use super::rig::{Rig, bind, count_at, end, of_type, shows, tmpfs, with, workers};
 
 /// Interrupts mounts and unmounts with `kill`, at seeded moments within the time that one takes.
 fn converges(rounds: usize, kill: impl Fn(&mut Rig, &[u32])) {

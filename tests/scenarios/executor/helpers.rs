@@ -1,9 +1,12 @@
 //! `mount.TYPE` programs: their arguments, their status, their output and what they leave behind.
 
-use mountscope_tests::wait_until;
+use mountscope_tests::{
+    processes::{children, exists, is_alive},
+    wait_until,
+};
 use serde_json::json;
 
-use super::rig::{Rig, children, count_at, end, exists, is_alive, of_type, refusal, shows, with};
+use super::rig::{Rig, count_at, end, of_type, refusal, shows, with};
 
 #[test]
 fn a_helper_is_called_as_mount_would_call_it() {

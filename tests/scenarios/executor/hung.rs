@@ -5,11 +5,13 @@ use std::{fs, os::unix::fs::symlink, process::Command};
 use mountscope_tests::{
     Sandbox,
     fuse::{self, Fuse},
-    host, wait_until,
+    host,
+    processes::exists,
+    wait_until,
 };
 use serde_json::json;
 
-use super::rig::{Rig, bind, count_at, exists, refusal, tmpfs, with, workers};
+use super::rig::{Rig, bind, count_at, refusal, tmpfs, with, workers};
 
 /// The daemon's watch over FUSE mounts may ask a hung one too.
 const HEALTH_PROBES: usize = 1;

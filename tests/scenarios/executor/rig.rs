@@ -2,7 +2,9 @@
 
 use std::{env, fs, path::PathBuf, process::Command};
 
-use mountscope_tests::{Api, Daemon, Reply, Sandbox, binary, eventually, host, mounts, wait_until};
+use mountscope_tests::{
+    Api, Daemon, Reply, Sandbox, binary, eventually, host, mounts, processes, wait_until,
+};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
@@ -38,12 +40,12 @@ impl Rig {
     /// Kills the daemon, if it still runs, and starts another.
     pub fn restart(&mut self) {
         let pid = self.daemon.pid();
-        if is_alive(pid) {
+        if processes::is_alive(pid) {
             self.daemon.signal(Signal::SIGKILL);
         }
         // A child that it had just forked holds its lock a moment longer.
         wait_until("the socket to close", || {
-            !is_alive(pid)
+            !processes::is_alive(pid)
                 && std::os::unix::net::UnixStream::connect(self.sandbox.socket()).is_err()
         });
         self.daemon = launch(&self.sandbox, &[], !host::is_guest());
@@ -204,32 +206,9 @@ pub fn shows(target: &str, word: &str) -> bool {
     lines[0].split([' ', ',', ':']).any(|it| it == word)
 }
 
-/// A process's name, state and parent.
-fn stat(pid: u32) -> Option<(String, char, u32)> {
-    let text = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    let (name, rest) = text.split_once('(')?.1.rsplit_once(") ")?;
-    Some((name.to_owned(), rest.chars().next()?, rest.split(' ').nth(1)?.parse().ok()?))
-}
-
-/// Also as a zombie.
-pub fn exists(pid: u32) -> bool {
-    stat(pid).is_some()
-}
-
-pub fn is_alive(pid: u32) -> bool {
-    stat(pid).is_some_and(|(_, state, _)| state != 'Z')
-}
-
-pub fn children(parent: u32) -> Vec<u32> {
-    let pids = fs::read_dir("/proc").unwrap().flatten();
-    pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .filter(|pid| stat(*pid).is_some_and(|(_, _, its)| its == parent))
-        .collect()
-}
-
 pub fn workers(daemon: &Daemon) -> Vec<u32> {
-    let is_worker = |pid: &u32| stat(*pid).is_some_and(|(name, ..)| name == "mountscope-work");
-    children(daemon.pid()).into_iter().filter(is_worker).collect()
+    let is_worker = |pid: &u32| processes::name(*pid).as_deref() == Some("mountscope-work");
+    processes::children(daemon.pid()).into_iter().filter(is_worker).collect()
 }
 
 /// It may have gone already.

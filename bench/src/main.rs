@@ -1,0 +1,77 @@
+//! Measures the daemon and its peers in one run, taking turns, by CPU time.
+//!
+//! A missed target is printed as missed. A wrong result, such as an inexact table, is a failure.
+
+mod client;
+mod cpu;
+mod load;
+mod measures;
+mod observer;
+mod report;
+
+use std::{fs, thread};
+
+use clap::{Parser, ValueEnum};
+use mountscope_tests::Sandbox;
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Measure {
+    /// One thread binds and unmounts flat out
+    Churn,
+    /// Sixteen threads do
+    Threads,
+    /// A syscall that has nothing to do with mounts
+    Syscall,
+    /// 1,000 changes a second, beside few and many mounts
+    Paced,
+    /// `check` and `refs`
+    Queries,
+    /// The executor, beside spawning mount and umount
+    Executor,
+    /// Resident memory, up to 90,000 mounts
+    Memory,
+    /// CPU while nothing happens
+    Idle,
+    /// The slowest answer during a pile-up, and while namespaces come and go
+    Abuse,
+}
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench")]
+struct Arguments {
+    /// [default: all]
+    measures: Vec<Measure>,
+    /// How often each contender takes its turn; the median counts
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
+}
+
+fn main() {
+    let Arguments { measures, rounds } = Arguments::parse();
+    println!("{}", machine());
+    for measure in if measures.is_empty() { Measure::value_variants() } else { &measures } {
+        let run = match measure {
+            Measure::Churn => measures::churn::one_thread,
+            Measure::Threads => measures::churn::many_threads,
+            Measure::Syscall => measures::syscall::run,
+            Measure::Paced => measures::paced::run,
+            Measure::Queries => measures::queries::run,
+            Measure::Executor => measures::executor::run,
+            Measure::Memory => measures::footprint::memory,
+            Measure::Idle => measures::footprint::idle,
+            Measure::Abuse => measures::abuse::run,
+        };
+        run(&Sandbox::enter(), rounds.into());
+    }
+}
+
+fn machine() -> String {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap();
+    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name\t: "));
+    format!(
+        "Linux {}, {} CPUs, {}",
+        fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().trim(),
+        thread::available_parallelism().unwrap(),
+        model.unwrap_or("of an unknown model")
+    )
+}

@@ -1,0 +1,52 @@
+//! A bind and its unmount: by the executor, and by spawning mount(8) and umount(8).
+
+use std::process::Command;
+
+use mountscope_tests::Sandbox;
+use serde_json::json;
+
+use crate::{
+    client::{Client, request},
+    cpu,
+    load::Standing,
+    observer::Observer,
+    report::{Samples, at_most, heading},
+};
+
+const ASKED: usize = 3000;
+const SPAWNED: usize = 200;
+
+pub fn run(sandbox: &Sandbox, rounds: usize) {
+    let _standing = Standing::new(sandbox, 100);
+    let (source, target) = (sandbox.dir("source"), sandbox.dir("target"));
+    let mount = json!({"source": source, "target": target, "options": ["bind"]});
+    let requests = [("/v1/mount", mount), ("/v1/unmount", json!({"target": target}))]
+        .map(|(route, body)| request("POST", route, &body.to_string()));
+    let spawn = |program: &str, arguments: &[&str]| {
+        assert!(Command::new(program).args(arguments).status().unwrap().success());
+    };
+    let [mut ours, mut peers] = <[Samples; 2]>::default();
+    for _ in 0..rounds {
+        let daemon = Observer::mountscope(sandbox, &["--allow-under", &sandbox.path("")]);
+        let mut client = Client::of_daemon(sandbox);
+        let spent = daemon.spent_on(|| {
+            for request in requests.iter().cycle().take(2 * ASKED) {
+                assert!(client.ask(request).contains(r#""changed":true"#));
+            }
+        });
+        ours.push(spent / ASKED as f64);
+        drop(daemon);
+
+        let before = cpu::of_reaped();
+        let spawning = cpu::spent_on(|| {
+            for _ in 0..SPAWNED {
+                spawn("mount", &["--bind", &source, &target]);
+                spawn("umount", &[&target]);
+            }
+        });
+        peers.push((spawning + cpu::of_reaped() - before) / SPAWNED as f64);
+    }
+    heading("A bind and its unmount, with 100 mounts");
+    let ours = ours.show("the daemon and its workers, tracing and events included", "µs");
+    at_most("ratio", ours / peers.show("spawning mount and umount", "µs"), 0.1);
+}

@@ -1,0 +1,61 @@
+//! What the daemon takes from a node on which nothing happens.
+
+use std::{thread, time::Duration};
+
+use mountscope_tests::{Api, Sandbox, processes};
+
+use crate::{
+    cpu,
+    load::Standing,
+    observer::Observer,
+    report::{at_most, figure, heading},
+};
+
+/// Long enough to hold several passes of healing.
+const IDLE: Duration = Duration::from_secs(120);
+
+pub fn memory(sandbox: &Sandbox, _: usize) {
+    heading("Resident memory, the kernel's ring included");
+    let mut standing = Standing::new(sandbox, 0);
+    let daemon = Observer::mountscope(sandbox, &[]);
+    let mebibytes = |daemon: &Observer| {
+        daemon.settle();
+        processes::resident_bytes(daemon.pid()) as f64 / f64::from(1 << 20)
+    };
+    let [few, some, _, most] = [100, 10_000, 50_000, 90_000].map(|count| {
+        standing.grow_to(count);
+        let resident = mebibytes(&daemon);
+        let status = Api::connect(&sandbox.socket()).get("/v1/status").expect(200);
+        assert!(status["mounts"].as_u64() > Some(count as u64));
+        figure(&format!("{count} mounts, made while it watches"), resident, "MiB");
+        resident
+    });
+    at_most("MiB at 10,000", some, 48.0);
+    // Hash tables grow in steps, so a line has this much play.
+    let per_mount = |resident: f64, count: f64| (resident - few) / count;
+    at_most(
+        "a mount's share at 90,000 over that at 10,000",
+        per_mount(most, 9.0) / per_mount(some, 1.0),
+        1.5,
+    );
+    drop(daemon);
+    figure(
+        "90000 mounts, found at its start",
+        mebibytes(&Observer::mountscope(sandbox, &[])),
+        "MiB",
+    );
+}
+
+pub fn idle(sandbox: &Sandbox, _: usize) {
+    heading(&format!("Idle for {IDLE:?}"));
+    let mut standing = Standing::new(sandbox, 0);
+    for count in [100, 10_000] {
+        standing.grow_to(count);
+        let daemon = Observer::mountscope(sandbox, &[]);
+        daemon.settle();
+        let before = cpu::of_family(daemon.pid());
+        thread::sleep(IDLE);
+        let share = (cpu::of_family(daemon.pid()) - before) / IDLE.as_micros() as f64;
+        at_most(&format!("% of a core, with {count} mounts"), 100.0 * share, 0.1);
+    }
+}

@@ -1,0 +1,7 @@
+pub mod abuse;
+pub mod churn;
+pub mod executor;
+pub mod footprint;
+pub mod paced;
+pub mod queries;
+pub mod syscall;

@@ -1,0 +1,107 @@
+//! The daemon or one of its peers, with its output going to a file on disk.
+
+use std::{
+    fs::File,
+    io::{BufRead, BufReader},
+    process::{Child, Command, Stdio},
+    thread,
+    time::Duration,
+};
+
+use mountscope_tests::{Api, Sandbox, wait_until};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use rustix::mount::{MountFlags, mount};
+use tempfile::NamedTempFile;
+
+use crate::{cpu, load::Toggle};
+
+/// Longer than any contender holds events back.
+const QUIET: Duration = Duration::from_millis(150);
+
+pub struct Observer {
+    child: Child,
+    output: NamedTempFile,
+}
+
+impl Observer {
+    pub fn mountscope(sandbox: &Sandbox, arguments: &[&str]) -> Self {
+        let daemon = Self::spawn(sandbox.command(&["run"]).args(arguments)).once_it_prints(|| ());
+        let status = Api::connect(&sandbox.socket()).get("/v1/status").expect(200);
+        assert_ne!(status["call_source"], "none", "the daemon has no probes: {status}");
+        daemon
+    }
+
+    pub fn mountsnoop(sandbox: &Sandbox) -> Self {
+        // It finds its tracepoints there. This fails if the host has it mounted already.
+        let _ = mount("tracefs", "/sys/kernel/tracing", "tracefs", MountFlags::empty(), None);
+        Self::watching(sandbox, &mut Command::new("mountsnoop"))
+    }
+
+    pub fn findmnt(sandbox: &Sandbox) -> Self {
+        Self::watching(sandbox, Command::new("findmnt").args(["--poll", "--raw", "--noheadings"]))
+    }
+
+    /// The peers do not say when they are ready, so they are shown mounts until they print one.
+    fn watching(sandbox: &Sandbox, command: &mut Command) -> Self {
+        let bait = Toggle::new(sandbox, "bait");
+        Self::spawn(command).once_it_prints(|| bait.paced(10, 200))
+    }
+
+    fn spawn(command: &mut Command) -> Self {
+        let output = NamedTempFile::new().unwrap();
+        let child = command.stdout(output.reopen().unwrap()).stderr(Stdio::null()).spawn();
+        Self { child: child.unwrap_or_else(|error| panic!("{command:?}: {error}")), output }
+    }
+
+    fn once_it_prints(mut self, provoke: impl Fn()) -> Self {
+        wait_until("a contender to start", || {
+            assert_eq!(self.child.try_wait().unwrap(), None, "a contender has ended");
+            provoke();
+            self.printed_bytes() > 0
+        });
+        self
+    }
+
+    fn printed_bytes(&self) -> u64 {
+        self.output.as_file().metadata().unwrap().len()
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Waits until it has worked off its backlog.
+    pub fn settle(&self) {
+        wait_until("a contender to catch up", || {
+            let (printed, spent) = (self.printed_bytes(), cpu::of_family(self.pid()));
+            thread::sleep(QUIET);
+            printed == self.printed_bytes() && cpu::of_family(self.pid()) - spent < 5000.0
+        });
+    }
+
+    /// What it spends, with its children, on `work` and the backlog that this leaves.
+    pub fn spent_on(&self, work: impl FnOnce()) -> f64 {
+        self.settle();
+        let before = cpu::of_family(self.pid());
+        work();
+        self.settle();
+        cpu::of_family(self.pid()) - before
+    }
+
+    /// Ends it, and gives all that it printed.
+    pub fn into_lines(mut self) -> impl Iterator<Item = String> {
+        kill(Pid::from_raw(self.pid() as i32), Signal::SIGINT).unwrap();
+        self.child.wait().unwrap();
+        BufReader::new(File::open(self.output.path()).unwrap()).lines().map(Result::unwrap)
+    }
+}
+
+impl Drop for Observer {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

@@ -1,0 +1,79 @@
+//! What the daemon holds between two laps.
+
+use std::{fmt, process::Command};
+
+use mountscope_tests::{processes, wait_until};
+use serde_json::Value;
+
+/// Of `BPF_MAP_TYPE_HASH`. The others are arrays, or evict by themselves.
+const HASH: &str = "1";
+
+pub struct Holdings {
+    kibibytes: usize,
+    threads: usize,
+    descriptors: usize,
+    workers: usize,
+    map_entries: usize,
+}
+
+/// A measure's name, how to read it, and by how much it may differ between laps with no leak.
+type Measure = (&'static str, fn(&Holdings) -> usize, usize);
+
+const MEASURES: [Measure; 5] = [
+    // The allocator keeps some of what a backlog took.
+    ("KiB", |held| held.kibibytes, 8 * 1024),
+    // One that encoded a listing stays for a while.
+    ("threads", |held| held.threads, 2),
+    // Two for each worker.
+    ("descriptors", |held| held.descriptors, 6),
+    ("workers", |held| held.workers, 3),
+    // Other programs on the host may be mounting.
+    ("entries in kernel maps", |held| held.map_entries, 2),
+];
+
+impl Holdings {
+    /// Fails if a zombie stays.
+    pub fn at_rest(pid: u32) -> Self {
+        wait_until("no zombie", || processes::children(pid).into_iter().all(processes::is_alive));
+        let descriptors = processes::descriptors(pid);
+        Self {
+            kibibytes: processes::resident_bytes(pid) / 1024,
+            threads: processes::threads(pid),
+            descriptors: descriptors.len(),
+            workers: processes::children(pid).len(),
+            map_entries: map_entries(&descriptors),
+        }
+    }
+}
+
+fn map_entries(descriptors: &[String]) -> usize {
+    let field = |info: &str, name: &str| {
+        info.lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
+    };
+    let hashes =
+        descriptors.iter().filter(|info| field(info, "map_type:").as_deref() == Some(HASH));
+    let count = |id: String| {
+        let dump = Command::new("bpftool").args(["--json", "map", "dump", "id", &id]).output();
+        serde_json::from_slice::<Vec<Value>>(&dump.unwrap().stdout).unwrap().len()
+    };
+    let counts: Vec<usize> = hashes.filter_map(|info| field(info, "map_id:")).map(count).collect();
+    assert!(!counts.is_empty(), "the daemon has no probes");
+    counts.iter().sum()
+}
+
+impl fmt::Display for Holdings {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = MEASURES.map(|(name, read, _)| format!("{} {name}", read(self)));
+        formatter.write_str(&parts.join(", "))
+    }
+}
+
+/// The least of the last third against the most of the first: a leak lifts every later lap.
+pub fn assert_flat(history: &[Holdings]) {
+    let third = history.len() / 3;
+    for (name, read, play) in MEASURES {
+        let early = history[..third].iter().map(read).max().unwrap();
+        let late = history[history.len() - third..].iter().map(read).min().unwrap();
+        assert!(late <= early + play, "from {early} {name} early on to {late} at the end");
+    }
+}

@@ -1,0 +1,75 @@
+//! Abuses one daemon for as many minutes as the argument says, in laps. After each lap the table
+//! must be exact, and the daemon must hold no more than it did early on.
+
+mod abuse;
+mod holdings;
+mod stream;
+
+use std::{
+    env,
+    process::{Child, Stdio},
+    time::{Duration, Instant},
+};
+
+use holdings::Holdings;
+use mountscope_tests::{Api, Sandbox, eventually, mounts, wait_until};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use serde_json::json;
+use stream::Stream;
+
+const SHORTEST_LAP: Duration = Duration::from_secs(10);
+const MOST_LAPS: u32 = 20;
+
+/// Killed when dropped.
+struct Victim(Child);
+
+impl Victim {
+    fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.0.id() as i32), signal).unwrap();
+    }
+}
+
+impl Drop for Victim {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+fn main() {
+    let minutes = env::args().nth(1).and_then(|minutes| minutes.parse().ok()).filter(|it| *it > 0);
+    let length = Duration::from_secs(60) * minutes.expect("give a positive number of minutes");
+    let lap = SHORTEST_LAP.max(length / MOST_LAPS);
+
+    let sandbox = Sandbox::enter();
+    let root = sandbox.dir("executor");
+    // A hung mount must become an alert within a lap.
+    let mut command = sandbox.command(&["run", "--allow-under", &root, "--stuck-after", "500ms"]);
+    let mut daemon =
+        Victim(command.args(["--log", "error"]).stdout(Stdio::piped()).spawn().unwrap());
+    let stream = Stream::follow(daemon.0.stdout.take().unwrap());
+    let mut api = Api::connect(&sandbox.socket());
+
+    let (started, mut history) = (Instant::now(), Vec::new());
+    for seed in 0..length.as_secs() / lap.as_secs() {
+        abuse::lap(&sandbox, &daemon, lap, seed);
+        wait_until("the daemon to come to rest", || {
+            let status = api.get("/v1/status").expect(200);
+            status["stale"] == false
+                && status["in_flight"] == json!([])
+                && api.get("/v1/operations").expect(200)["operations"] == json!([])
+        });
+        assert!(api.get("/v1/mounts?format=mountinfo").body == mounts::mountinfo(), "wrong table");
+        history.push(Holdings::at_rest(daemon.0.id()));
+        println!("{:>5} s  {}", started.elapsed().as_secs(), history[history.len() - 1]);
+    }
+    holdings::assert_flat(&history);
+
+    let table = api.get(&format!("/v1/mounts?under={}", sandbox.path("churn"))).expect(200);
+    daemon.signal(Signal::SIGTERM);
+    assert!(eventually("the daemon to exit", || daemon.0.try_wait().unwrap()).success());
+    stream.assert_adds_up_to(&table["mounts"]);
+}

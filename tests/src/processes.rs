@@ -1,0 +1,45 @@
+//! Processes, as procfs tells of them.
+
+use std::fs;
+
+/// The first word of a line of its status.
+fn field(pid: u32, name: &str) -> Option<String> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    Some(value.split_whitespace().next()?.to_owned())
+}
+
+pub fn name(pid: u32) -> Option<String> {
+    field(pid, "Name")
+}
+
+/// Also as a zombie.
+pub fn exists(pid: u32) -> bool {
+    field(pid, "State").is_some()
+}
+
+pub fn is_alive(pid: u32) -> bool {
+    field(pid, "State").is_some_and(|state| state != "Z")
+}
+
+/// Zombies included.
+pub fn children(parent: u32) -> Vec<u32> {
+    let pids = fs::read_dir("/proc").unwrap().flatten();
+    pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .filter(|pid| field(*pid, "PPid") == Some(parent.to_string()))
+        .collect()
+}
+
+pub fn threads(pid: u32) -> usize {
+    field(pid, "Threads").unwrap().parse().unwrap()
+}
+
+pub fn resident_bytes(pid: u32) -> usize {
+    field(pid, "VmRSS").unwrap().parse::<usize>().unwrap() * 1024
+}
+
+/// The fdinfo of each open descriptor.
+pub fn descriptors(pid: u32) -> Vec<String> {
+    let files = fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten();
+    files.filter_map(|file| fs::read_to_string(file.path()).ok()).collect()
+}
