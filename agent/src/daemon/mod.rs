@@ -109,7 +109,7 @@ async fn serve(
     }
     engine.lock().features.start_logging();
     let ready = engine.lock().ready(config.calls);
-    engine.publish(&ready);
+    engine.publish(ready);
     tracing::info!("listening on {}", config.socket.display());
 
     services.watch();

@@ -155,7 +155,7 @@ impl Engine {
             &mut self.detectors.board,
         );
         self.publish_findings(now);
-        self.hub.flush();
+        self.wake_for_news();
         to_probe
     }
 
@@ -226,7 +226,7 @@ impl Engine {
             }
             // A mount's server is among the options that only the filesystem can print.
             if self.table.served().any(|mount| mount.is_nfs() && !mount.is_complete()) {
-                let mut turn = super::Turn { busy: false, next: Instant::now(), not_before: None };
+                let mut turn = super::Turn { next: Instant::now(), not_before: None };
                 self.settle(Some(Demand { asked: Instant::now(), complete: true }), &mut turn);
             }
             let mounts = self.table.select(|mount| detect::nfs::is_mount_of(mount, server.address));

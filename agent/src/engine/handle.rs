@@ -12,11 +12,9 @@ use tokio::{
     time::{sleep, sleep_until},
 };
 
-use super::Engine;
+use super::{Engine, pace::LINGER};
 use crate::{event::Event, sources::Demand};
 
-/// After records have come, the loop lets more gather: waking for each would cost more than it does.
-const LINGER: Duration = Duration::from_millis(10);
 /// A query takes a stale answer, marked as such, rather than wait longer than this.
 const LONGEST_WAIT: Duration = Duration::from_secs(3);
 
@@ -33,10 +31,10 @@ impl Handle {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn publish(&self, event: &Event) {
+    pub fn publish(&self, event: Event) {
         let mut engine = self.lock();
-        engine.publish(event.clone());
-        engine.hub.flush();
+        engine.publish(event);
+        engine.wake_for_news();
     }
 
     /// The engine after it has taken in what it can without waiting.
@@ -79,7 +77,7 @@ impl Handle {
     pub async fn is_turning(&self) -> bool {
         let has_turned = || self.lock().turned_at.elapsed() < 4 * super::TICK;
         if !has_turned() {
-            sleep(LINGER * 5).await;
+            sleep(LINGER * 2).await;
         }
         has_turned()
     }
@@ -98,20 +96,16 @@ impl Handle {
             Err(error) => return error,
         };
         loop {
-            let turn = {
+            let next = {
                 let mut engine = self.lock();
                 engine.turned_at = Instant::now();
-                engine.turn(None)
+                let due = engine.turn(None).next;
+                engine.rest(due)
             };
-            if turn.busy {
-                // The kernel signals only a record that finds the ring empty, so look again unasked.
-                sleep(LINGER).await;
-                continue;
-            }
             tokio::select! {
                 () = records_arrive(ring.as_ref()) => {}
                 () = wake.notified() => {}
-                () = sleep_until(turn.next.into()) => {}
+                () = sleep_until(next.into()) => {}
             }
         }
     }

@@ -6,6 +6,7 @@ mod calls;
 mod diagnosis;
 mod features;
 mod handle;
+mod pace;
 mod publish;
 mod readings;
 mod setup;
@@ -24,6 +25,7 @@ use tokio::sync::Notify;
 use self::{
     calls::{Calls, TEARDOWN_CHECK},
     diagnosis::Detectors,
+    pace::Pace,
 };
 use crate::{
     event::{CallSource, DurationBound, Event, Payload, Resync, TableSource, Text},
@@ -63,6 +65,7 @@ pub struct Engine {
     /// What made each mount that came after the start.
     origins: HashMap<Uid, Cause>,
     wake: Arc<Notify>,
+    pace: Pace,
     /// Why the table is due to be read afresh.
     stale: Option<String>,
     resyncs: Budget,
@@ -72,8 +75,6 @@ pub struct Engine {
 }
 
 struct Turn {
-    /// Records came, so more are likely on their way.
-    busy: bool,
     next: Instant,
     /// A waiting query must ask again then.
     not_before: Option<Instant>,
@@ -100,6 +101,7 @@ impl Engine {
             probes,
             calls: Calls::default(),
             wake,
+            pace: Pace::default(),
             stale: None,
             resyncs: Budget::new(4, Duration::from_millis(50)),
             failed_resyncs: 0,
@@ -186,7 +188,6 @@ impl Engine {
             .zip(written)
             .is_some_and(|(probes, written)| !probes.has_read(written));
         let mut turn = Turn {
-            busy: behind || !records.is_empty(),
             next: Instant::now() + TICK,
             not_before: behind.then(|| Instant::now() + RECORD_WAIT),
         };
@@ -203,7 +204,9 @@ impl Engine {
         self.check_teardowns(now, &mut turn);
         turn.next = turn.next.min(self.diagnose(now));
         self.publish_findings(now);
-        self.hub.flush();
+        if demand.is_some() {
+            self.wake_for_news();
+        }
         turn
     }
 

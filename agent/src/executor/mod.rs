@@ -232,7 +232,7 @@ impl Executor {
         if operation.state == OperationState::Stuck {
             view = state.describe(&operation, self.0.engine.catch_up().table());
         }
-        self.0.engine.publish(&state.reporter.event(&operation, view));
+        self.0.engine.publish(state.reporter.event(&operation, view));
         let listeners = if operation.is_finished() {
             state.listeners.remove(&id)
         } else {

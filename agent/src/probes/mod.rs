@@ -32,7 +32,7 @@ pub use children::{HelperExit, Wait};
 pub use error::ProbeError;
 pub use functions::Functions;
 pub use hooks::AttachedHooks;
-use mountscope_abi::{ABSENT, Counter, Family, Field, InFlight, Offsets, Settings};
+use mountscope_abi::{ABSENT, COUNTERS, Counter, Family, Field, InFlight, Offsets, Settings};
 pub use nfs::{NfsServer, Waiter};
 pub use records::{MountState, Record, Returned};
 
@@ -74,7 +74,8 @@ pub struct Probes {
     written: Position,
     read: Position,
     logger: EbpfLogger<&'static dyn log::Log>,
-    counters: Array<MapData, u64>,
+    counters: Array<MapData, [u64; COUNTERS]>,
+    wake_at: Array<MapData, u64>,
     tasks: Tasks,
     reported: Losses,
     ring_bytes: usize,
@@ -115,6 +116,7 @@ impl Probes {
             read: Position::of_consumer(ring.as_fd()).map_err(ProbeError::Ring)?,
             logger: EbpfLogger::init(&mut ebpf).map_err(|_| ProbeError::NotInObject("log"))?,
             counters: take_map(&mut ebpf, "COUNTERS")?,
+            wake_at: take_map(&mut ebpf, "WAKE_AT")?,
             tasks: Tasks::new(take_map(&mut ebpf, "CGROUP_PATHS")?),
             reported: Losses::default(),
             ring_bytes: options.ring_bytes as usize,
@@ -135,7 +137,14 @@ impl Probes {
         Ok((probes, Functions::new(&data, &btf)?))
     }
 
-    /// Becomes readable when a record arrives in an empty ring.
+    /// Has the ring signal once, with the first record that finds `bytes` or more waiting.
+    pub fn wake_at(&mut self, bytes: usize) {
+        if let Err(error) = self.wake_at.set(0, bytes as u64, 0) {
+            tracing::debug!("cannot ask the probes for a signal: {error}");
+        }
+    }
+
+    /// Signals as [`Self::wake_at`] says.
     pub fn ring(&self) -> BorrowedFd<'_> {
         self.ring.as_fd()
     }
@@ -145,8 +154,12 @@ impl Probes {
         self.written.get()
     }
 
+    pub fn read(&self) -> usize {
+        self.read.get()
+    }
+
     pub fn has_read(&self, position: usize) -> bool {
-        self.read.get().wrapping_sub(position) as isize >= 0
+        self.read().wrapping_sub(position) as isize >= 0
     }
 
     /// The records begun so far, up to any that another CPU is still writing.
@@ -175,8 +188,12 @@ impl Probes {
     }
 
     /// Since the start.
-    pub fn lost_changes(&self) -> u64 {
-        self.counters.get(&(Counter::LostChanges as u32), 0).unwrap_or(self.reported.changes)
+    pub fn losses(&self) -> Losses {
+        self.counters.get(&0, 0).map_or(self.reported, |lost| Losses {
+            calls: lost[Counter::LostCalls as usize] + self.skipped.0,
+            changes: lost[Counter::LostChanges as usize],
+            others: lost[Counter::LostOthers as usize],
+        })
     }
 
     /// What the probes could not report since the last call.
@@ -184,13 +201,7 @@ impl Probes {
         if self.skipped.1.elapsed() >= SKIP_CHECK_PERIOD {
             self.skipped = (functions::misses(&self.on_calls), Instant::now());
         }
-        let calls = self
-            .counters
-            .get(&(Counter::LostCalls as u32), 0)
-            .map_or(self.reported.calls, |lost| lost + self.skipped.0);
-        let others =
-            self.counters.get(&(Counter::LostOthers as u32), 0).unwrap_or(self.reported.others);
-        let total = Losses { calls, changes: self.lost_changes(), others };
+        let total = self.losses();
         let before = std::mem::replace(&mut self.reported, total);
         Losses {
             calls: total.calls.saturating_sub(before.calls),

@@ -57,7 +57,9 @@ pub enum RecordKind {
     NfsTimeout,
 }
 
-/// Indexes of the `COUNTERS` map.
+pub const COUNTERS: usize = 3;
+
+/// Indexes into the one value of the `COUNTERS` map.
 #[derive(Clone, Copy)]
 #[repr(u32)]
 pub enum Counter {

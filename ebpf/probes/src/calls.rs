@@ -9,7 +9,7 @@ use mountscope_abi::{
 use crate::{
     arguments,
     kernel::{Address, UserAddress, add, current, current_tid, entry, fresh, now, setting},
-    output::{Buffer, EVENTS, count},
+    output::{Buffer, EVENTS, count, signal_flags},
     syscall, task,
 };
 
@@ -131,7 +131,7 @@ pub fn exit(call: &mut InFlight, result: i64) {
         record.bits = if deferred { call_bits::DEFERRED } else { 0 };
         // Only now: the kernel has since faulted in every page that the strings are on.
         arguments::append(buffer, call, doomed);
-        buffer.send(&EVENTS)
+        buffer.send()
     });
     if !sent {
         count(Counter::LostCalls);
@@ -174,6 +174,6 @@ pub fn finish(call: &InFlight, returned: u64) {
         phases: call.phases,
     };
     // Sent before the call is forgotten, so that it never seems to have vanished.
-    let _ = EVENTS.output::<ReturnRecord>(&record, 0);
+    let _ = EVENTS.output::<ReturnRecord>(&record, signal_flags());
     forget(record.global_tid);
 }

@@ -130,7 +130,7 @@ fn poll_mount(ctx: RawTracePointContext) -> i32 {
     Buffer::with(|buffer| {
         buffer.start::<MountRecord>().kind = RecordKind::Described as u32;
         mounts::describe(buffer, mount);
-        is_home(mount) && buffer.send(&REPLIES)
+        is_home(mount) && buffer.send_to(&REPLIES, 0)
     });
     0
 }

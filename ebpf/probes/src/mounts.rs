@@ -6,7 +6,7 @@ use mountscope_abi::{Counter, Field, MASTERS, MountRecord, RecordKind, Task, mou
 use crate::{
     calls,
     kernel::{Address, Walk, current_tid, fresh, has, now, setting},
-    output::{Buffer, EVENTS, NAME_BYTES, PATH_BYTES, count},
+    output::{Buffer, NAME_BYTES, PATH_BYTES, count},
     task,
 };
 
@@ -38,7 +38,7 @@ pub fn report(kind: RecordKind, fill: impl FnOnce(&mut Buffer)) {
         record.task = cause;
         record.call_started = call_started;
         fill(buffer);
-        buffer.send(&EVENTS)
+        buffer.send()
     });
     if !sent {
         count(Counter::LostChanges);

@@ -321,7 +321,8 @@ impl Source for Fanotify {
         }
         self.progress.next_turn = Some(self.sweep.next_turn());
 
-        if self.ledger.is_some() {
+        // This only checks on the sightings, so a query need not wait for it.
+        if self.ledger.is_some() && demand.is_none() {
             let notices = self.read_notices();
             let ledger = self.ledger.get_or_insert_default();
             notices.into_iter().for_each(|notice| ledger.noticed(notice));

@@ -104,7 +104,7 @@ pub fn take(
 ) -> Result<Snapshot, SourceError> {
     let (mut collector, mut others, mut text) = (Collector::default(), Vec::new(), Vec::new());
     // Records from before a loss would describe mounts whose end was not reported.
-    let lost_before = probes.lost_changes();
+    let lost_before = probes.losses().changes;
     collector.drain(probes, &mut others);
     collector = Collector { lost: collector.lost, ..Collector::default() };
     probes.set_snapshot(true)?;
@@ -121,7 +121,7 @@ pub fn take(
     collector.drain(probes, &mut others);
     probes.put_back(others);
     read?;
-    if probes.lost_changes() != lost_before || collector.pivoted {
+    if probes.losses().changes != lost_before || collector.pivoted {
         return Err(SourceError::Disturbed);
     }
     build(collector, &snapshot::parse(&text)?, before, table, uids)
