@@ -16,13 +16,16 @@ use futures_util::{FutureExt, Stream, StreamExt, future::BoxFuture, stream};
 use super::{ApiError, Services, query::Query};
 use crate::{
     engine::{Engine, Handle, one_line},
-    event::{CallFilter, Event, MountEvent, Payload, Synced, Time},
+    event::{CallFilter, Event, LineWriter, MountEvent, Payload, Synced, Time},
     sinks::{Filter, Queue, concatenate},
 };
 
 const SINK: &str = "subscriber";
 const MOST_SUBSCRIBERS: usize = 64;
-const QUEUE_BYTES: usize = 16 << 20;
+/// The first few get long queues. If all did, stalled ones could hold a gigabyte.
+const LONG_QUEUES: usize = 4;
+const LONG_QUEUE_BYTES: usize = 16 << 20;
+const SHORT_QUEUE_BYTES: usize = 2 << 20;
 const CHUNK_BYTES: usize = 64 * 1024;
 const MOUNTS_PER_CHUNK: usize = 128;
 
@@ -123,7 +126,8 @@ fn subscribe(
     snapshot: bool,
 ) -> (impl Stream<Item = Bytes> + use<>, Arc<Queue>) {
     let entries = if snapshot { engine.table().select(|_| true) } else { Vec::new() };
-    let (origin, time, mounts) = (engine.hub.origin.clone(), Time::now(), entries.len());
+    let (time, mounts) = (Time::now(), entries.len());
+    let mut writer = LineWriter::new(engine.hub.origin.clone());
     let first_seq = engine.hub.reserve(mounts as u64 + u64::from(snapshot));
     let present = entries.into_iter().map(|entry| {
         Payload::MountPresent(MountEvent { mount: entry.to_event(), previous: None, call_id: None })
@@ -133,11 +137,13 @@ fn subscribe(
         stream::iter(payloads.zip(first_seq..)).chunks(MOUNTS_PER_CHUNK).map(move |payloads| {
             let mut chunk = BytesMut::new();
             payloads.into_iter().for_each(|(payload, seq)| {
-                origin.write(&Event::new(time, payload), seq, &mut chunk)
+                chunk.extend_from_slice(writer.write(&Event::new(time, payload), seq))
             });
             chunk.freeze()
         });
-    (opening, engine.hub.add_sink(SINK, filter, QUEUE_BYTES))
+    let is_early = engine.hub.count_sinks(SINK) < LONG_QUEUES;
+    let capacity = if is_early { LONG_QUEUE_BYTES } else { SHORT_QUEUE_BYTES };
+    (opening, engine.hub.add_sink(SINK, filter, capacity))
 }
 
 fn follow(

@@ -6,6 +6,7 @@ mod error;
 mod events;
 mod monitoring;
 mod operations;
+mod peer;
 mod query;
 mod server;
 mod table;

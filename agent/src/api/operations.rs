@@ -11,9 +11,9 @@ use axum::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{ApiError, Services, json};
+use super::{ApiError, Services, json, peer::Peer};
 use crate::{
-    event::{Operation, Process, Text},
+    event::{Operation, Process},
     executor::{Denial, Failure, FailureKind, MountBody, Request, Timing, UnmountBody},
 };
 
@@ -60,7 +60,7 @@ impl From<Denial> for ApiError {
 
 pub async fn mount(
     State(services): State<Services>,
-    Extension(peer): Extension<Arc<Process>>,
+    Extension(peer): Extension<Arc<Peer>>,
     body: Body,
 ) -> Result<Response, ApiError> {
     let checked = parse::<MountBody>(body).await?.check(services.executor.roots());
@@ -69,7 +69,7 @@ pub async fn mount(
 
 pub async fn unmount(
     State(services): State<Services>,
-    Extension(peer): Extension<Arc<Process>>,
+    Extension(peer): Extension<Arc<Peer>>,
     body: Body,
 ) -> Result<Response, ApiError> {
     let checked = parse::<UnmountBody>(body).await?.check(services.executor.roots());
@@ -101,12 +101,10 @@ pub async fn by_id(
 async fn perform(
     services: &Services,
     checked: Result<(Request, Timing), Failure>,
-    peer: &Process,
+    peer: &Peer,
 ) -> Result<Response, ApiError> {
     let (request, timing) = checked.map_err(Denial::from)?;
-    let comm =
-        peer.pid.and_then(|pid| services.procfs.line(&format!("{pid}/comm")).ok()).map(Text::from);
-    let requester = Arc::new(Process { comm, ..peer.clone() });
+    let requester = peer.process(&services.procfs);
     let operation = services.executor.perform(request, timing, requester).await?;
     Ok(json(&Attributed::new(operation, services)))
 }

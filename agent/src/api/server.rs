@@ -1,4 +1,4 @@
-//! Accepts connections, within limits, and notes who is at the other end.
+//! Accepts connections, within limits.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -22,8 +22,8 @@ use tokio::{
 use super::{
     Services,
     bodies::{self, Failure, FailureDetail},
+    peer::Peer,
 };
-use crate::event::Process;
 
 /// On every answer: the inode of the namespace that the table is of.
 pub const NAMESPACE_HEADER: &str = "mountscope-namespace";
@@ -62,8 +62,11 @@ pub async fn serve_connection(stream: UnixStream, services: Services) {
 }
 
 async fn converse(stream: UnixStream, router: Router, namespace: u32) {
-    let (peer, router, namespace) =
-        (Arc::new(peer(&stream)), TowerToHyperService::new(router), HeaderValue::from(namespace));
+    let (peer, router, namespace) = (
+        Arc::new(Peer::of(&stream)),
+        TowerToHyperService::new(router),
+        HeaderValue::from(namespace),
+    );
     let service = service_fn(move |mut request: Request<Incoming>| {
         request.extensions_mut().insert(peer.clone());
         let (response, namespace) = (router.call(request), namespace.clone());
@@ -80,12 +83,6 @@ async fn converse(stream: UnixStream, router: Router, namespace: u32) {
     if let Err(error) = connection.await {
         tracing::debug!("a connection failed: {error}");
     }
-}
-
-fn peer(stream: &UnixStream) -> Process {
-    let credentials = stream.peer_cred().ok();
-    let pid = credentials.and_then(|peer| u32::try_from(peer.pid()?).ok()).filter(|pid| *pid != 0);
-    Process { pid, uid: credentials.map(|peer| peer.uid()), ..Process::default() }
 }
 
 async fn refuse(mut stream: UnixStream) -> std::io::Result<()> {

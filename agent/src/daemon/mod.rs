@@ -19,8 +19,8 @@ use self::log::Log;
 use crate::{
     api::{self, Services},
     engine::{self, Engine, Handle},
-    event::{CallFilter, Text},
-    sinks::{Filter, Hub, Origin, otlp, stdout},
+    event::{CallFilter, Origin, Text},
+    sinks::{Filter, Hub, otlp, stdout},
     sys::procfs::Procfs,
     worker::Pool,
 };

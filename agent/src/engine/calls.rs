@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use crate::{
     event::{Call, CallId, DurationBound, Process, Syscall, Text},
@@ -21,7 +22,7 @@ pub type Finished = (Call, Arc<Process>);
 #[derive(Default)]
 pub struct Calls {
     /// For calls still to be reported, the topmost mounts that each attached or detached.
-    effects: HashMap<CallId, Vec<Arc<Mount>>>,
+    effects: HashMap<CallId, SmallVec<[Arc<Mount>; 1]>>,
     /// With whether the last check found the call gone from the kernel's map.
     in_teardown: HashMap<CallId, (Finished, bool)>,
 }

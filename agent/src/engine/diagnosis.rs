@@ -285,7 +285,8 @@ impl Engine {
                 self.filter_needed(helper.exit_code != Some(0), helper.duration_ns, helper.mnt_ns);
             self.publish_for(
                 needs,
-                Event::new(now.wall_time_of(exited), Payload::Helper { helper }).by(Some(parent)),
+                &mut Event::new(now.wall_time_of(exited), Payload::Helper { helper })
+                    .by(Some(parent)),
             );
         }
         for event in self.detectors.board.take_events() {

@@ -112,6 +112,7 @@ impl Engine {
         };
         engine.attach_nfs();
         engine.look_for_old_piles();
+        crate::sys::release_free_memory();
         Ok(engine)
     }
 

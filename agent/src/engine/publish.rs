@@ -8,15 +8,15 @@ use crate::{
 };
 
 impl Engine {
-    pub fn publish(&mut self, event: Event) {
-        self.publish_for(CallFilter::Notable, event);
+    pub fn publish(&mut self, mut event: Event) {
+        self.publish_for(CallFilter::Notable, &mut event);
     }
 
     /// Every event passes here. `needs` is the narrowest filter of calls that lets it through.
-    pub(super) fn publish_for(&mut self, needs: CallFilter, mut event: Event) {
-        self.workloads.annotate(&mut event);
-        self.metrics.observe(&event);
-        self.hub.publish(&event, needs);
+    pub(super) fn publish_for(&mut self, needs: CallFilter, event: &mut Event) {
+        self.workloads.annotate(event);
+        self.metrics.observe(event);
+        self.hub.publish(event, needs);
     }
 
     /// For a call or a helper.
@@ -45,8 +45,8 @@ impl Engine {
 
     /// `during_call` says that the records of the calls that caused these are still to come.
     pub(super) fn publish_changes(&mut self, now: Now, during_call: bool) {
-        let changes: Vec<_> = self.table.drain_changes().collect();
-        for (index, (change, cause)) in changes.into_iter().enumerate() {
+        for index in 0.. {
+            let Some((change, cause)) = self.table.take_change() else { break };
             let body = |entry: &Entry, previous: Option<&Entry>| MountEvent {
                 mount: entry.to_event(),
                 previous: previous.map(|previous| previous.to_event().into()),
@@ -83,7 +83,7 @@ impl Engine {
         if let Some(message) = failure {
             event = event.warning(message);
         }
-        self.publish_for(needs, event);
+        self.publish_for(needs, &mut event);
     }
 
     pub(super) fn publish_loss(&mut self, count: Option<u64>, calls: u64) {

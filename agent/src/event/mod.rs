@@ -3,6 +3,7 @@
 mod alert;
 mod call;
 mod helper;
+mod line;
 mod mount;
 mod nfs;
 mod operation;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 pub use alert::{Alert, AlertKind, Facts, TheftCause};
 pub use call::{Call, CallId, DurationBound, Syscall};
 pub use helper::Helper;
+pub use line::{LineWriter, Origin};
 pub use mount::{Mount, MountEvent};
 pub use nfs::{NfsTimeout, TimeoutStage};
 pub use operation::{Operation, OperationError, OperationKind, OperationState};

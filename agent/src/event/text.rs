@@ -2,23 +2,39 @@
 
 use std::{
     borrow::Cow,
+    cmp::Ordering,
     fmt::{self, Write},
+    hash::{Hash, Hasher},
     ops::Deref,
+    sync::Arc,
 };
 
-use bytes::Bytes;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// Any bytes. In JSON, a backslash and whatever is not UTF-8 are written as `\ooo`.
 ///
 /// `Display` escapes control characters too, so it is safe for a terminal or a log.
-#[derive(Clone, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub struct Text(pub Bytes);
+#[derive(Clone)]
+pub struct Text(Stored);
+
+/// Enough for most options, types and names, which then need no allocation.
+const SHORT: usize = 30;
+
+#[derive(Clone)]
+enum Stored {
+    Short(u8, [u8; SHORT]),
+    Shared(Arc<[u8]>),
+}
 
 impl Text {
     pub fn copy(bytes: &[u8]) -> Self {
-        Self(Bytes::copy_from_slice(bytes))
+        let mut short = [0; SHORT];
+        let Some(start) = short.get_mut(..bytes.len()) else {
+            return Self(Stored::Shared(bytes.into()));
+        };
+        start.copy_from_slice(bytes);
+        Self(Stored::Short(bytes.len() as u8, short))
     }
 
     pub fn decode(encoded: &str) -> Self {
@@ -26,20 +42,20 @@ impl Text {
     }
 
     pub fn encode(&self) -> Cow<'_, str> {
-        match str::from_utf8(&self.0) {
-            Ok(plain) if !self.0.contains(&b'\\') => Cow::Borrowed(plain),
+        match str::from_utf8(self) {
+            Ok(plain) if !self.contains(&b'\\') => Cow::Borrowed(plain),
             _ => Cow::Owned(self.escape(|_| false)),
         }
     }
 
     fn escape(&self, also: impl Fn(char) -> bool) -> String {
-        let mut text = String::with_capacity(self.0.len());
+        let mut text = String::with_capacity(self.len());
         let octal = |text: &mut String, bytes: &[u8]| {
             for byte in bytes {
                 let _ = write!(text, "\\{byte:03o}");
             }
         };
-        for chunk in self.0.utf8_chunks() {
+        for chunk in self.utf8_chunks() {
             for character in chunk.valid().chars() {
                 if character == '\\' || also(character) {
                     octal(&mut text, character.encode_utf8(&mut [0; 4]).as_bytes());
@@ -88,25 +104,60 @@ impl Deref for Text {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0
+        match &self.0 {
+            Stored::Short(length, bytes) => &bytes[..usize::from(*length)],
+            Stored::Shared(bytes) => bytes,
+        }
     }
 }
 
 impl std::borrow::Borrow<[u8]> for Text {
     fn borrow(&self) -> &[u8] {
-        &self.0
+        self
     }
 }
 
-impl From<&'static str> for Text {
-    fn from(text: &'static str) -> Self {
-        Self(text.into())
+impl Default for Text {
+    fn default() -> Self {
+        Self::copy(b"")
+    }
+}
+
+impl PartialEq for Text {
+    fn eq(&self, other: &Self) -> bool {
+        **self == **other
+    }
+}
+
+impl Eq for Text {}
+
+impl Ord for Text {
+    fn cmp(&self, other: &Self) -> Ordering {
+        (**self).cmp(other)
+    }
+}
+
+impl PartialOrd for Text {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Hash for Text {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (**self).hash(state);
+    }
+}
+
+impl From<&str> for Text {
+    fn from(text: &str) -> Self {
+        Self::copy(text.as_bytes())
     }
 }
 
 impl From<Vec<u8>> for Text {
     fn from(bytes: Vec<u8>) -> Self {
-        Self(bytes.into_boxed_slice().into())
+        Self::copy(&bytes)
     }
 }
 

@@ -2,18 +2,48 @@
 
 mod readings;
 
+use foldhash::HashMap;
 use prometheus::{
-    HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder, core::Collector,
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
+    core::Collector,
 };
 pub use readings::Readings;
 
-use crate::event::{AlertKind, Event, Payload, Text};
+use crate::event::{AlertKind, Event, Payload, Syscall, Text};
 
 /// From 10 µs to 100 s.
 const BUCKETS: [f64; 15] =
     [1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0];
 /// A caller can pass any text as a type. Those that are not here count as `other`.
-const FSTYPES: &str = "9p autofs bpf btrfs ceph cgroup cgroup2 cifs devpts erofs ext4 fuse hugetlbfs mqueue nfs nfs4 nsfs overlay proc ramfs squashfs sysfs tmpfs vfat virtiofs xfs zfs";
+const FSTYPES: &[&str] = &[
+    "9p",
+    "autofs",
+    "bpf",
+    "btrfs",
+    "ceph",
+    "cgroup",
+    "cgroup2",
+    "cifs",
+    "devpts",
+    "erofs",
+    "ext4",
+    "fuse",
+    "hugetlbfs",
+    "mqueue",
+    "nfs",
+    "nfs4",
+    "nsfs",
+    "overlay",
+    "proc",
+    "ramfs",
+    "squashfs",
+    "sysfs",
+    "tmpfs",
+    "vfat",
+    "virtiofs",
+    "xfs",
+    "zfs",
+];
 const MOST_SERVERS: usize = 64;
 
 pub struct Metrics {
@@ -21,7 +51,11 @@ pub struct Metrics {
     calls: HistogramVec,
     call_errors: IntCounterVec,
     helpers: HistogramVec,
-    changes: IntCounterVec,
+    /// Finding a series by its labels is slow, so those of every call and change are at hand.
+    call_series: HashMap<(Syscall, &'static str), Histogram>,
+    added: IntCounter,
+    removed: IntCounter,
+    changed: IntCounter,
     resyncs: IntCounterVec,
     nfs_timeouts: IntCounterVec,
     alerts: IntCounterVec,
@@ -52,6 +86,11 @@ impl Metrics {
                 )?,
             )
         };
+        let changes = counter(
+            "mountscope_table_changes_total",
+            "Changes to the mount table.",
+            &["change"][..],
+        )?;
         let metrics = Self {
             calls: histogram(
                 "mountscope_call_duration_seconds",
@@ -68,11 +107,10 @@ impl Metrics {
                 "Mount syscalls that failed.",
                 &["syscall", "error"][..],
             )?,
-            changes: counter(
-                "mountscope_table_changes_total",
-                "Changes to the mount table.",
-                &["change"],
-            )?,
+            call_series: HashMap::default(),
+            added: changes.with_label_values(&["added"]),
+            removed: changes.with_label_values(&["removed"]),
+            changed: changes.with_label_values(&["changed"]),
             resyncs: counter(
                 "mountscope_resyncs_total",
                 "Times that the table was read afresh.",
@@ -97,7 +135,6 @@ impl Metrics {
         let zero = |counter: &IntCounterVec, values: &[&str]| {
             values.iter().for_each(|value| counter.with_label_values(&[value]).inc_by(0))
         };
-        zero(&metrics.changes, &["added", "removed", "changed"]);
         zero(&metrics.lost, &["kernel", "stdout", "otlp", "subscriber"]);
         zero(
             &metrics.alerts,
@@ -115,9 +152,10 @@ impl Metrics {
         let seconds = |nanoseconds: u64| nanoseconds as f64 / 1e9;
         match &event.body.payload {
             Payload::Call { call } => {
-                let syscall = call.syscall.into();
-                self.calls
-                    .with_label_values(&[syscall, fstype_label(call.fstype.as_ref())])
+                let (syscall, fstype) = (call.syscall.into(), fstype_label(call.fstype.as_ref()));
+                self.call_series
+                    .entry((call.syscall, fstype))
+                    .or_insert_with(|| self.calls.with_label_values(&[syscall, fstype]))
                     .observe(seconds(call.duration_ns));
                 call.error
                     .iter()
@@ -139,9 +177,9 @@ impl Metrics {
                     ])
                     .observe(seconds(helper.duration_ns));
             }
-            Payload::MountAdded(_) => self.changes.with_label_values(&["added"]).inc(),
-            Payload::MountRemoved(_) => self.changes.with_label_values(&["removed"]).inc(),
-            Payload::MountChanged(_) => self.changes.with_label_values(&["changed"]).inc(),
+            Payload::MountAdded(_) => self.added.inc(),
+            Payload::MountRemoved(_) => self.removed.inc(),
+            Payload::MountChanged(_) => self.changed.inc(),
             Payload::Resync { .. } => self.resyncs.with_label_values::<&str>(&[]).inc(),
             Payload::NfsTimeout { nfs } => {
                 let server = self.server_label(&nfs.server, nfs.port);
@@ -195,5 +233,5 @@ fn fstype_label(fstype: Option<&Text>) -> &'static str {
     let Some(family) = fstype.and_then(|fstype| fstype.split(|byte| *byte == b'.').next()) else {
         return "unknown";
     };
-    FSTYPES.split(' ').find(|known| known.as_bytes() == family).unwrap_or("other")
+    FSTYPES.iter().find(|known| known.as_bytes() == family).unwrap_or(&"other")
 }

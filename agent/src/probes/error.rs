@@ -22,8 +22,8 @@ pub enum ProbeError {
     Object(#[source] Box<EbpfError>),
     #[error("cannot use a map of the probes")]
     Map(#[from] MapError),
-    #[error("cannot map the ring buffer")]
-    Ring(#[source] nix::Error),
+    #[error("cannot map the memory that is shared with the probes")]
+    Shared(#[source] nix::Error),
     #[error("the probe object has no usable {0}")]
     NotInObject(&'static str),
     /// Its source carries the verifier's log.

@@ -22,7 +22,7 @@ use std::{
 
 use aya::{
     Ebpf, EbpfLoader,
-    maps::{Array, HashMap, Map, MapData, MapError, RingBuf},
+    maps::{HashMap, Map, MapData, MapError, RingBuf},
     programs::raw_trace_point::RawTracePointLink,
 };
 use aya_log::EbpfLogger;
@@ -32,12 +32,17 @@ pub use children::{HelperExit, Wait};
 pub use error::ProbeError;
 pub use functions::Functions;
 pub use hooks::AttachedHooks;
-use mountscope_abi::{ABSENT, COUNTERS, Counter, Family, Field, InFlight, Offsets, Settings};
+use mountscope_abi::{ABSENT, Counter, Family, Field, InFlight, Offsets, Settings};
 pub use nfs::{NfsServer, Waiter};
 pub use records::{MountState, Record, Returned};
 
 use self::{arch::Architecture, functions::Attachment, tasks::Tasks};
-use crate::sys::{bpf::Plain, btf::Btf, clock::Now, ring::Position};
+use crate::sys::{
+    bpf::Plain,
+    btf::Btf,
+    clock::Now,
+    shared::{Position, Words},
+};
 
 const BTF_DIRECTORY: &str = "/sys/kernel/btf";
 /// Four times the largest map that is walked.
@@ -74,8 +79,7 @@ pub struct Probes {
     written: Position,
     read: Position,
     logger: EbpfLogger<&'static dyn log::Log>,
-    counters: Array<MapData, [u64; COUNTERS]>,
-    wake_at: Array<MapData, u64>,
+    counters: Words,
     tasks: Tasks,
     reported: Losses,
     ring_bytes: usize,
@@ -111,12 +115,15 @@ impl Probes {
             .load(OBJECT)
             .map_err(|error| ProbeError::Object(error.into()))?;
         let ring: RingBuf<MapData> = take_map(&mut ebpf, "EVENTS")?;
+        let Some(Map::Array(counters)) = ebpf.map("COUNTERS") else {
+            return Err(ProbeError::NotInObject("COUNTERS"));
+        };
+        let counters = Words::of(counters.fd().as_fd()).map_err(ProbeError::Shared)?;
         let mut probes = Self {
-            written: Position::of_producer(ring.as_fd()).map_err(ProbeError::Ring)?,
-            read: Position::of_consumer(ring.as_fd()).map_err(ProbeError::Ring)?,
+            written: Position::of_producer(ring.as_fd()).map_err(ProbeError::Shared)?,
+            read: Position::of_consumer(ring.as_fd()).map_err(ProbeError::Shared)?,
             logger: EbpfLogger::init(&mut ebpf).map_err(|_| ProbeError::NotInObject("log"))?,
-            counters: take_map(&mut ebpf, "COUNTERS")?,
-            wake_at: take_map(&mut ebpf, "WAKE_AT")?,
+            counters,
             tasks: Tasks::new(take_map(&mut ebpf, "CGROUP_PATHS")?),
             reported: Losses::default(),
             ring_bytes: options.ring_bytes as usize,
@@ -139,9 +146,7 @@ impl Probes {
 
     /// Has the ring signal once, with the first record that finds `bytes` or more waiting.
     pub fn wake_at(&mut self, bytes: usize) {
-        if let Err(error) = self.wake_at.set(0, bytes as u64, 0) {
-            tracing::debug!("cannot ask the probes for a signal: {error}");
-        }
+        self.counters.set(Counter::WakeAt as usize, bytes as u64);
     }
 
     /// Signals as [`Self::wake_at`] says.
@@ -189,11 +194,12 @@ impl Probes {
 
     /// Since the start.
     pub fn losses(&self) -> Losses {
-        self.counters.get(&0, 0).map_or(self.reported, |lost| Losses {
-            calls: lost[Counter::LostCalls as usize] + self.skipped.0,
-            changes: lost[Counter::LostChanges as usize],
-            others: lost[Counter::LostOthers as usize],
-        })
+        let read = |counter: Counter| self.counters.get(counter as usize);
+        Losses {
+            calls: read(Counter::LostCalls) + self.skipped.0,
+            changes: read(Counter::LostChanges),
+            others: read(Counter::LostOthers),
+        }
     }
 
     /// What the probes could not report since the last call.

@@ -2,6 +2,7 @@
 
 use bytemuck::Pod;
 use mountscope_abi::{MountRecord, PHASES, RecordKind, ReturnRecord, mount_bits};
+use smallvec::SmallVec;
 
 use super::{HelperExit, TracedCall, Wait, calls, children, nfs, tasks::Processes};
 use crate::{
@@ -36,13 +37,16 @@ pub struct MountState {
     strings: Vec<u8>,
 }
 
-/// A mount's strings. Each chain runs from the top down, and pairs a dentry with its name.
+/// Dentries with their names, from the top down.
+type Chain<'a> = SmallVec<[(u64, &'a [u8]); 4]>;
+
+/// A mount's strings.
 pub struct MountNames<'a> {
     pub fstype: &'a [u8],
     pub subtype: &'a [u8],
     pub source: &'a [u8],
-    pub root: Vec<(u64, &'a [u8])>,
-    pub mountpoint: Vec<(u64, &'a [u8])>,
+    pub root: Chain<'a>,
+    pub mountpoint: Chain<'a>,
 }
 
 impl MountState {
@@ -80,8 +84,8 @@ impl<'a> Reader<'a> {
         Some(string)
     }
 
-    fn chain(&mut self) -> Option<Vec<(u64, &'a [u8])>> {
-        let mut links = Vec::new();
+    fn chain(&mut self) -> Option<Chain<'a>> {
+        let mut links = Chain::new();
         while let dentry @ 1.. = self.take::<u64>()? {
             links.push((dentry, self.string()?));
         }

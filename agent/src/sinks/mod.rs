@@ -11,34 +11,10 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use bytes::{BufMut, Bytes, BytesMut};
 pub use queue::{Line, Queue, concatenate};
 
-use crate::event::{CallFilter, Envelope, Event, FORMAT_VERSION, Lost, Payload};
-
-/// What every line says about its origin.
-#[derive(Clone)]
-pub struct Origin {
-    pub node: String,
-    pub instance: String,
-}
-
-impl Origin {
-    pub fn write(&self, event: &Event, seq: u64, out: &mut BytesMut) {
-        let envelope = Envelope {
-            v: FORMAT_VERSION,
-            time: event.time,
-            level: event.level,
-            node: &self.node,
-            instance: &self.instance,
-            seq,
-            body: &event.body,
-        };
-        // Events have no map with odd keys, and memory does not fail to be written.
-        let _ = serde_json::to_writer(out.writer(), &envelope);
-        out.put_u8(b'\n');
-    }
-}
+use self::queue::{Kind, Span};
+use crate::event::{CallFilter, Event, LineWriter, Lost, Origin, Payload};
 
 #[derive(Clone)]
 pub struct Filter {
@@ -80,14 +56,15 @@ pub struct Hub {
     pub origin: Origin,
     seq: u64,
     sinks: Vec<Sink>,
-    scratch: BytesMut,
+    writer: LineWriter,
     /// By the sink's name.
     lost: BTreeMap<&'static str, u64>,
 }
 
 impl Hub {
     pub fn new(origin: Origin) -> Self {
-        Self { origin, seq: 0, sinks: Vec::new(), scratch: BytesMut::new(), lost: BTreeMap::new() }
+        let writer = LineWriter::new(origin.clone());
+        Self { origin, seq: 0, sinks: Vec::new(), writer, lost: BTreeMap::new() }
     }
 
     /// That of the latest event.
@@ -130,9 +107,11 @@ impl Hub {
             self.seq += u64::from(name != "call");
             return;
         }
-        let line = self.number(event);
+        self.seq += 1;
+        let (json, span) = (self.writer.write(event, self.seq), Span::of(self.seq));
+        let kind = if name.starts_with("alert") { Kind::Alert } else { Kind::Ordinary };
         for sink in self.sinks.iter().filter(|sink| wants(sink)) {
-            if sink.queue.upgrade().is_some_and(|queue| !queue.push(line.clone())) {
+            if sink.queue.upgrade().is_some_and(|queue| !queue.push(json, span, kind)) {
                 *self.lost.entry(sink.name).or_default() += 1;
             }
         }
@@ -172,20 +151,12 @@ impl Hub {
                     "{} events were dropped because the {name} sink did not take them in time: check what reads it",
                     gap.count
                 );
-                let line = self.number(&Event::now(Payload::Lost { lost }).warning(message));
-                queue.push(Line { stands_for: gap, urgent: true, is_report: true, ..line });
+                let report = Event::now(Payload::Lost { lost }).warning(message);
+                self.seq += 1;
+                queue.push(self.writer.write(&report, self.seq), gap, Kind::Report);
             }
             queue.wake();
         }
-    }
-
-    fn number(&mut self, event: &Event) -> Line {
-        self.seq += 1;
-        self.scratch.clear();
-        self.origin.write(event, self.seq, &mut self.scratch);
-        // Cut from a shared block, each line in a filtered sink's queue would keep a block alive.
-        let json = Bytes::copy_from_slice(&self.scratch);
-        Line::new(json, self.seq, event.body.payload.name().starts_with("alert"))
     }
 }
 

@@ -5,13 +5,14 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use tokio::sync::Notify;
 
-/// Beyond the capacity, for urgent lines only.
+/// Beyond the capacity, for alerts and reports only.
 const RESERVE_BYTES: usize = 1 << 20;
 /// A reader is woken in the middle of a burst each time that this much has piled up.
 const BURST_BYTES: usize = 256 * 1024;
+const BLOCK_BYTES: usize = 32 * 1024;
 
 /// A run of events.
 #[derive(Clone, Copy)]
@@ -21,32 +22,34 @@ pub struct Span {
     pub last_seq: u64,
 }
 
-#[derive(Clone)]
+impl Span {
+    pub fn of(seq: u64) -> Self {
+        Self { count: 1, first_seq: seq, last_seq: seq }
+    }
+}
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Kind {
+    Ordinary,
+    /// Among the last to be dropped.
+    Alert,
+    /// So is the report of a loss, which has been counted already.
+    Report,
+}
+
 pub struct Line {
     /// With its newline.
     pub json: Bytes,
     /// What is lost if this line is: itself, or for a report of loss, what that reports.
-    pub stands_for: Span,
-    /// Among the last to be dropped.
-    pub urgent: bool,
-    /// It reports a loss, which has been counted already.
-    pub is_report: bool,
-}
-
-impl Line {
-    pub fn new(json: Bytes, seq: u64, urgent: bool) -> Self {
-        Self {
-            json,
-            stands_for: Span { count: 1, first_seq: seq, last_seq: seq },
-            urgent,
-            is_report: false,
-        }
-    }
+    stands_for: Span,
+    kind: Kind,
 }
 
 #[derive(Default)]
 struct State {
     lines: VecDeque<Line>,
+    /// Lines are cut from this. Shared among queues, a block would be kept by one line of it.
+    block: BytesMut,
     bytes: usize,
     gap: Option<Span>,
     /// Events that the reader gave up on, and that the hub has yet to count.
@@ -55,8 +58,7 @@ struct State {
 }
 
 impl State {
-    fn lose(&mut self, line: &Line) {
-        let lost = line.stands_for;
+    fn lose(&mut self, lost: Span) {
         self.gap = Some(self.gap.map_or(lost, |gap| Span {
             count: gap.count + lost.count,
             first_seq: gap.first_seq.min(lost.first_seq),
@@ -81,23 +83,28 @@ impl Queue {
     }
 
     /// False if the line was dropped. Once one is, so are the next, until the gap is reported.
-    pub(super) fn push(&self, line: Line) -> bool {
+    pub(super) fn push(&self, json: &[u8], stands_for: Span, kind: Kind) -> bool {
         let mut state = self.lock();
-        let bytes = state.bytes + line.json.len();
-        let fits = if line.urgent {
+        let bytes = state.bytes + json.len();
+        let fits = if kind != Kind::Ordinary {
             bytes <= self.capacity + RESERVE_BYTES
         } else {
             bytes <= self.capacity && state.gap.is_none()
         };
         if !fits {
-            state.lose(&line);
+            state.lose(stands_for);
             return false;
         }
         if bytes / BURST_BYTES > state.bytes / BURST_BYTES {
             self.filled.notify_one();
         }
         state.bytes = bytes;
-        state.lines.push_back(line);
+        if state.block.capacity() < json.len() {
+            state.block.reserve(BLOCK_BYTES.max(json.len()));
+        }
+        state.block.extend_from_slice(json);
+        let json = state.block.split().freeze();
+        state.lines.push_back(Line { json, stands_for, kind });
         true
     }
 
@@ -125,20 +132,17 @@ impl Queue {
     /// Counts lines that were taken but could not be delivered.
     pub fn give_up_on(&self, lines: &[Line]) {
         let mut state = self.lock();
-        lines.iter().for_each(|line| state.lose(line));
-        state.undelivered += lines.iter().filter(|line| !line.is_report).count() as u64;
+        lines.iter().for_each(|line| state.lose(line.stands_for));
+        state.undelivered += lines.iter().filter(|line| line.kind != Kind::Report).count() as u64;
     }
 
     /// As [`Self::give_up_on`], when the reader says how many it refused but not which.
     pub fn give_up_on_some(&self, lines: &[Line], count: u64) {
-        let events = || lines.iter().filter(|line| !line.is_report);
+        let events = || lines.iter().filter(|line| line.kind != Kind::Report);
         let (Some(first), Some(last)) = (events().next(), events().next_back()) else { return };
         let count = count.min(events().count() as u64);
         let mut state = self.lock();
-        state.lose(&Line {
-            stands_for: Span { count, last_seq: last.stands_for.last_seq, ..first.stands_for },
-            ..first.clone()
-        });
+        state.lose(Span { count, last_seq: last.stands_for.last_seq, ..first.stands_for });
         state.undelivered += count;
     }
 

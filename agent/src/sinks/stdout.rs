@@ -17,7 +17,7 @@ use tokio::{runtime::Handle, sync::oneshot};
 use super::{Queue, concatenate};
 
 pub const QUEUE_BYTES: usize = 16 << 20;
-const BATCH_BYTES: usize = 128 * 1024;
+const BATCH_BYTES: usize = 64 * 1024;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(200);
 
 /// The receiver resolves when the stream has ended and everything is written.
@@ -33,12 +33,6 @@ pub fn spawn(queue: Arc<Queue>) -> io::Result<oneshot::Receiver<()>> {
                 batch.insert(0, b'\n');
             }
             let (written, result) = write_all(io::stdout().as_fd(), &batch);
-            let whole_lines = batch[..written]
-                .iter()
-                .filter(|byte| **byte == b'\n')
-                .count()
-                .saturating_sub(mid_line.into());
-            mid_line = batch[..written].last().map_or(mid_line, |last| *last != b'\n');
             if let Err(errno) = result {
                 if !failing {
                     tracing::error!(
@@ -46,10 +40,12 @@ pub fn spawn(queue: Arc<Queue>) -> io::Result<oneshot::Receiver<()>> {
                         errno.desc()
                     );
                 }
-                queue.give_up_on(&lines[whole_lines..]);
+                let newlines = batch[..written].iter().filter(|byte| **byte == b'\n').count();
+                queue.give_up_on(&lines[newlines.saturating_sub(mid_line.into())..]);
                 thread::sleep(PAUSE_AFTER_ERROR);
                 queue.give_up_on(&queue.take(usize::MAX));
             }
+            mid_line = batch[..written].last().map_or(mid_line, |last| *last != b'\n');
             failing = result.is_err();
         }
         let _ = done.send(());

@@ -1,6 +1,7 @@
 //! Builds a mount from the kernel's raw values, spelled as mountinfo would spell them.
 
 use mountscope_abi::mount_bits;
+use smallvec::SmallVec;
 
 use crate::{
     event::Text,
@@ -37,8 +38,8 @@ const MNT_RELATIME: u32 = 0x20;
 const SUPER_OPTIONS: &[(u32, &str)] =
     &[(1 << 4, ",sync"), (1 << 7, ",dirsync"), (1 << 6, ",mand"), (1 << 25, ",lazytime")];
 
-fn flag_names(read_only: bool, flags: u32, names: &[(u32, &str)]) -> Vec<u8> {
-    let mut text = Vec::from(if read_only { "ro" } else { "rw" });
+fn flag_names(read_only: bool, flags: u32, names: &[(u32, &str)]) -> SmallVec<[u8; 64]> {
+    let mut text = SmallVec::from_slice(if read_only { b"ro" } else { b"rw" });
     for (_, name) in names.iter().filter(|(bit, _)| flags & bit != 0) {
         text.extend_from_slice(name.as_bytes());
     }
@@ -50,7 +51,7 @@ pub fn options(flags: u32, idmapped: bool) -> Text {
     if idmapped {
         text.extend_from_slice(b",idmapped");
     }
-    text.into()
+    Text::copy(&text)
 }
 
 /// Zero stands for no group.
@@ -116,7 +117,7 @@ pub fn from_statmount(uid: Uid, status: &Status<'_>) -> Mount {
         ),
         fstype: fstype(status.fstype, status.subtype),
         source: Some(mountinfo::printed_name(status.source)),
-        super_options: Some(super_options.into()),
+        super_options: Some(Text::copy(&super_options)),
     })
 }
 

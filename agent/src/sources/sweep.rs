@@ -31,6 +31,11 @@ impl Sweep {
         }
     }
 
+    /// The whole table has been read at this cost, which puts off the next routine sweep.
+    pub fn postpone(&mut self, cost: Duration) {
+        self.routine.spend(cost);
+    }
+
     pub fn request(&mut self) {
         self.wanted = true;
     }

@@ -10,7 +10,7 @@ pub mod fusectl;
 pub mod mount_api;
 pub mod process;
 pub mod procfs;
-pub mod ring;
+pub mod shared;
 pub mod statmount;
 
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -44,5 +44,14 @@ pub fn keep_to_built_in_resolvers() {
         }
         // SAFETY: both are C strings that live for ever, and no lookup is under way.
         unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    }
+}
+
+/// Gives freed memory back to the kernel. Loading the probes leaves some 30 MiB of it.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it touches only the allocator's own lists, under their locks.
+    unsafe {
+        libc::malloc_trim(0);
     }
 }

@@ -18,19 +18,19 @@ impl Table {
         let mut above =
             path::ancestors(&mount.target).skip(1).take_while(|above| above.len() >= shortest);
         let shadowed = parent.is_some_and(|parent| parent.shadowed)
-            || above.any(|above| {
-                self.has_child_at(mount.parent, &Text(mount.target.0.slice_ref(above)))
-            });
+            || above.any(|above| self.has_child_at(mount.parent, above));
         (shadowed, shadowed || self.has_child_at(mount.id, &mount.target))
     }
 
-    fn has_child_at(&self, parent: u32, target: &Text) -> bool {
-        self.by_target.count(&**target) > 0 && self.children_at(parent, target).next().is_some()
+    fn has_child_at(&self, parent: u32, target: &[u8]) -> bool {
+        self.by_target.count(target) > 0
+            && self.children_at(parent, &Text::copy(target)).next().is_some()
     }
 
     /// The mounts whose cover depends on whether `mount` is there, its children apart.
     pub(super) fn neighbours(&self, mount: &Mount) -> Vec<Uid> {
-        let under = Text::from([&*mount.target, b"/"].concat());
+        // The target and a slash.
+        let under = path::join(&mount.target, [&b""[..]]);
         let siblings = self.children.range((mount.parent, under.clone(), Uid(0))..);
         let siblings = siblings.take_while(|(parent, target, _)| {
             *parent == mount.parent && target.starts_with(&under)
@@ -46,7 +46,7 @@ impl Table {
                 affected.extend(self.children_of(now.mount.id));
             }
             if now.covered != previous.covered {
-                self.journal.push((Change::Changed { now, previous }, cause.clone()));
+                self.journal.push_back((Change::Changed { now, previous }, cause.clone()));
             }
         }
     }

@@ -12,7 +12,10 @@ pub mod saved;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+};
 
 use foldhash::{HashMap, HashSet};
 pub use index::Index;
@@ -73,7 +76,7 @@ pub struct Table {
     children: BTreeSet<(u32, Text, Uid)>,
     /// How many mounts lack a field that only their filesystem can print.
     incomplete: usize,
-    journal: Vec<(Change, Cause)>,
+    journal: VecDeque<(Change, Cause)>,
 }
 
 impl Table {
@@ -111,7 +114,7 @@ impl Table {
             }
             None => Change::Added(entry),
         };
-        self.journal.push((change, cause.clone()));
+        self.journal.push_back((change, cause.clone()));
         self.update_cover(affected, cause);
     }
 
@@ -130,15 +133,15 @@ impl Table {
         let Some(entry) = self.unlink(uid) else { return };
         let mut affected = self.neighbours(&entry.mount);
         affected.extend(self.children_of(entry.mount.id));
-        self.journal.push((Change::Removed(entry), cause.clone()));
+        self.journal.push_back((Change::Removed(entry), cause.clone()));
         self.update_cover(affected, cause);
     }
 
     /// Reports a mount that had gone before it could be put in.
     pub fn note_transient(&mut self, mount: Mount, cause: &Cause) {
         let entry = Entry::new(mount);
-        self.journal.push((Change::Added(entry.clone()), cause.clone()));
-        self.journal.push((Change::Removed(entry), Cause::default()));
+        self.journal.push_back((Change::Added(entry.clone()), cause.clone()));
+        self.journal.push_back((Change::Removed(entry), Cause::default()));
     }
 
     /// Becomes `mounts`, which are in mountinfo's order, and journals the differences.
@@ -156,6 +159,11 @@ impl Table {
         }
         self.journal = old.journal;
         self.journal.extend(changes.into_iter().map(|change| (change, Cause::default())));
+    }
+
+    /// Takes the oldest change.
+    pub fn take_change(&mut self) -> Option<(Change, Cause)> {
+        self.journal.pop_front()
     }
 
     /// Takes the changes made since the last call.

@@ -1,6 +1,6 @@
 //! One mount, with what mountinfo says of it.
 
-use std::{borrow::Cow, fmt};
+use std::fmt;
 
 use crate::event::{self, Text, unescape};
 
@@ -118,35 +118,28 @@ impl Mount {
     }
 
     pub fn to_event(&self, covered: bool) -> event::Mount {
-        let list =
-            |options: &Text| split_options(options).map(|option| plain(options, option)).collect();
+        let plain = |printed: &[u8]| Text::copy(&unescape(printed));
+        let list = |options: &Text| split_options(options).map(plain).collect();
+        let [mut first, mut second] = [itoa::Buffer::new(); 2];
         event::Mount {
-            uid: self.uid.0.to_string(),
+            uid: first.format(self.uid.0).to_owned(),
             id: self.id,
             parent: self.parent,
-            dev: self.dev.to_string(),
+            dev: [first.format(self.dev.major), ":", second.format(self.dev.minor)].concat(),
             root: self.root.clone(),
             target: self.target.clone(),
-            fstype: plain(&self.fstype, &self.fstype),
-            source: self.source.as_ref().map(|source| plain(source, source)),
+            fstype: plain(&self.fstype),
+            source: self.source.as_deref().map(plain),
             options: list(&self.options),
             super_options: self.super_options.as_ref().map(list),
             propagation: self
                 .propagation
                 .split(|byte| *byte == b' ')
                 .filter(|field| !field.is_empty())
-                .map(|field| plain(&self.propagation, field))
+                .map(plain)
                 .collect(),
             covered,
         }
-    }
-}
-
-/// A part of `whole` with its escapes decoded, and not copied if it has none.
-fn plain(whole: &Text, part: &[u8]) -> Text {
-    match unescape(part) {
-        Cow::Borrowed(part) => Text(whole.0.slice_ref(part)),
-        Cow::Owned(bytes) => bytes.into(),
     }
 }
 

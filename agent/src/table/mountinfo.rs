@@ -39,19 +39,14 @@ impl<'a> Fields<'a> {
 
 /// Parses a line as the kernel prints it, without its newline. The uid is left for the caller.
 pub fn parse_line(line: &[u8]) -> Result<Mount, LineError> {
-    let whole = Text::copy(line);
-    let part = |part: &[u8]| Text(whole.0.slice_ref(part));
-    let path = |field: &[u8]| {
-        if field.contains(&b'\\') { Text::copy(&unescape(field)) } else { part(field) }
-    };
-
-    let mut fields = Fields(Some(&whole));
+    let path = |field: &[u8]| Text::copy(&unescape(field));
+    let mut fields = Fields(Some(line));
     let id = fields.parse("mount id", |text| text.parse().ok())?;
     let parent = fields.parse("parent id", |text| text.parse().ok())?;
     let dev = fields.parse("device number", Dev::parse)?;
     let root = Some(path(fields.next("root")?));
     let target = path(fields.next("mount point")?);
-    let options = part(fields.next("options")?);
+    let options = Text::copy(fields.next("options")?);
     let optional = fields.0.unwrap_or_default();
     let mut length = 0;
     while let field = fields.next("`-` separator")?
@@ -67,11 +62,11 @@ pub fn parse_line(line: &[u8]) -> Result<Mount, LineError> {
         root,
         target,
         options,
-        propagation: part(&optional[..length.saturating_sub(1)]),
-        fstype: part(fields.next("filesystem type")?),
-        source: Some(part(fields.next("source")?)),
+        propagation: Text::copy(&optional[..length.saturating_sub(1)]),
+        fstype: Text::copy(fields.next("filesystem type")?),
+        source: Some(Text::copy(fields.next("source")?)),
         // Some filesystems print raw spaces here, so this field is all that is left.
-        super_options: Some(part(fields.0.ok_or(LineError::Missing("superblock options"))?)),
+        super_options: Some(Text::copy(fields.0.ok_or(LineError::Missing("superblock options"))?)),
     })
 }
 
@@ -98,6 +93,9 @@ pub fn print_line(mount: &Mount, out: &mut Vec<u8>) {
 
 /// A filesystem type or a source, as mountinfo prints it.
 pub fn printed_name(name: &[u8]) -> Text {
+    if !name.iter().any(|byte| NAME_SPECIALS.contains(byte)) {
+        return Text::copy(name);
+    }
     let mut printed = Vec::with_capacity(name.len());
     escape(name, NAME_SPECIALS, &mut printed);
     printed.into()

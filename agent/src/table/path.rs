@@ -1,5 +1,7 @@
 //! Paths as text. Nothing here asks the kernel, so nothing here can hang or follows a symlink.
 
+use smallvec::SmallVec;
+
 use crate::event::Text;
 
 pub const PATH_MAX: usize = 4096;
@@ -38,8 +40,7 @@ pub fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
 }
 
 pub fn join<'a>(base: &[u8], names: impl IntoIterator<Item = &'a [u8]>) -> Text {
-    let mut path = Vec::with_capacity(base.len() + 128);
-    path.extend_from_slice(base);
+    let mut path = SmallVec::<[u8; 256]>::from_slice(base);
     for name in names {
         if !path.ends_with(b"/") {
             path.push(b'/');

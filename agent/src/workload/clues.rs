@@ -19,6 +19,13 @@ pub fn is_pod_uid(text: &[u8]) -> bool {
         && text.iter().all(|byte| byte.is_ascii_hexdigit() || *byte == b'-')
 }
 
+/// A quick look: even the shortest id holds an aligned block of 16 bytes like these.
+pub fn may_hold_id(path: &[u8]) -> bool {
+    let is_of_id = |byte: u8| byte.is_ascii_hexdigit() | (byte == b'-') | (byte == b'_');
+    let (blocks, _) = path.as_chunks::<16>();
+    blocks.iter().any(|block| block.iter().fold(true, |all, byte| all & is_of_id(*byte)))
+}
+
 fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }
@@ -85,7 +92,7 @@ pub fn in_cgroup(cgroup: &[u8]) -> Workload {
 mod tests {
     use serde_json::{json, to_value};
 
-    use super::{in_cgroup, in_target};
+    use super::{in_cgroup, in_target, may_hold_id};
 
     const UID: &str = "0f3a1b2c-1111-2222-3333-444455556666";
 
@@ -113,6 +120,14 @@ mod tests {
                 .unwrap(),
             json!({})
         );
+    }
+
+    #[test]
+    fn the_quick_look_finds_an_id_wherever_it_starts() {
+        for id in [UID.to_owned(), UID.replace('-', "_"), UID.replace('-', "")] {
+            assert!((0..40).all(|before| may_hold_id(("/".repeat(before) + &id).as_bytes())));
+        }
+        assert!(!may_hold_id(b"/user.slice/user-1000.slice/session-12.scope"));
     }
 
     #[test]

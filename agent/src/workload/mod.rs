@@ -46,7 +46,11 @@ impl Workloads {
             }
             _ => None,
         };
-        event.body.workload = self.of(target, event.body.process.as_deref());
+        let process = event.body.process.as_deref();
+        let cgroup = process.and_then(|process| process.cgroup.as_ref());
+        if [target, cgroup].into_iter().flatten().any(|path| clues::may_hold_id(path)) {
+            event.body.workload = self.of(target, process);
+        }
     }
 
     /// The target counts first: kubelet and CSI drivers mount on behalf of other pods.

@@ -16,7 +16,7 @@ pub use nfs::{
     LATENCY_BUCKETS, Latency, LatencyKey, Rpc, Server, ServerState, Stage, TimeoutRecord,
 };
 pub use records::{
-    CGROUP_PATH_BYTES, COUNTERS, CallRecord, CgroupPath, Counter, InFlight, MASTERS, MountRecord,
-    PHASES, Phase, RECORD_BYTES, Reader, RecordKind, ReturnRecord, Task, call_bits, mount_bits,
+    CGROUP_PATH_BYTES, CallRecord, CgroupPath, Counter, InFlight, MASTERS, MountRecord, PHASES,
+    Phase, RECORD_BYTES, Reader, RecordKind, ReturnRecord, Task, call_bits, mount_bits,
 };
 pub use settings::{SYSCALL_NUMBERS, Settings, Syscall, WatchedSyscalls};

@@ -57,9 +57,7 @@ pub enum RecordKind {
     NfsTimeout,
 }
 
-pub const COUNTERS: usize = 3;
-
-/// Indexes into the one value of the `COUNTERS` map.
+/// Indexes of the `COUNTERS` map.
 #[derive(Clone, Copy)]
 #[repr(u32)]
 pub enum Counter {
@@ -67,6 +65,8 @@ pub enum Counter {
     LostChanges,
     /// Of helpers and NFS timeouts.
     LostOthers,
+    /// The agent wants a signal once this many bytes wait in the ring. It asks anew each time.
+    WakeAt,
 }
 
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]

@@ -19,6 +19,9 @@ static IN_FLIGHT: HashMap<u32, InFlight> = HashMap::with_max_entries(4096, 0);
 /// Calls in flight by a hash of the thread, so that other threads skip the map lookup.
 static mut BUSY: [u64; 1024] = [0; 1024];
 
+/// Their sum. While it is zero, a probe need not even ask which thread it runs in.
+static mut ALL_BUSY: u64 = 0;
+
 const X32_BIT: u64 = 0x4000_0000;
 const MS_REMOUNT: u64 = 0x20;
 const MS_BIND: u64 = 0x1000;
@@ -30,6 +33,17 @@ const WORKS: usize = 8;
 fn busy(tid: u32) -> &'static mut u64 {
     // SAFETY: the index is in bounds, and the counters change only atomically.
     unsafe { &mut *(&raw mut BUSY).cast::<u64>().add(tid as usize % 1024) }
+}
+
+#[inline(always)]
+fn all_busy() -> &'static mut u64 {
+    // SAFETY: it changes only atomically.
+    unsafe { &mut *(&raw mut ALL_BUSY).cast::<u64>() }
+}
+
+#[inline(always)]
+pub fn any_in_flight() -> bool {
+    fresh(all_busy()) != 0
 }
 
 #[inline(always)]
@@ -46,6 +60,7 @@ pub fn forget(tid: u32) -> bool {
     let removed = IN_FLIGHT.remove(tid).is_ok();
     if removed {
         add(busy(tid), -1);
+        add(all_busy(), -1);
     }
     removed
 }
@@ -96,6 +111,7 @@ fn track(registers: Address, syscall: u32, is_compat: bool) -> bool {
         return false;
     }
     add(busy(tid), 1);
+    add(all_busy(), 1);
     if let Some(call) = in_flight(tid) {
         task::describe_current(&mut call.task);
     }

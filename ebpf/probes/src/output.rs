@@ -1,7 +1,7 @@
 //! The ring buffer, and the scratch space in which records of varying length are built.
 
 use aya_ebpf::{
-    bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
+    bindings::{BPF_F_MMAPABLE, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
     helpers::generated::bpf_ringbuf_output,
     macros::map,
     maps::{Array, PerCpuArray, RingBuf},
@@ -15,11 +15,7 @@ use crate::kernel::{Address, add, entry, fresh};
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(4096, 0);
 
 #[map]
-static COUNTERS: Array<[u64; mountscope_abi::COUNTERS]> = Array::with_max_entries(1, 0);
-
-/// The agent wants a signal once this many bytes wait in the ring. It asks anew each time.
-#[map]
-static WAKE_AT: Array<u64> = Array::with_max_entries(1, 0);
+static COUNTERS: Array<u64> = Array::with_max_entries(4, BPF_F_MMAPABLE);
 
 /// A second buffer serves a program that preempts or interrupts the user of the first.
 #[map]
@@ -30,8 +26,8 @@ pub const NAME_BYTES: usize = 256;
 
 #[inline(always)]
 pub fn count(counter: Counter) {
-    if let Some(counters) = entry(COUNTERS.get_ptr_mut(0)) {
-        add(&mut counters[counter as usize], 1);
+    if let Some(value) = entry(COUNTERS.get_ptr_mut(counter as u32)) {
+        add(value, 1);
     }
 }
 
@@ -39,7 +35,7 @@ pub fn count(counter: Counter) {
 /// If the agent asks just after this, it finds the record at its next tick.
 #[inline(always)]
 pub fn signal_flags() -> u64 {
-    match entry(WAKE_AT.get_ptr_mut(0)) {
+    match entry(COUNTERS.get_ptr_mut(Counter::WakeAt as u32)) {
         Some(bytes) if *bytes != u64::MAX && EVENTS.query(BPF_RB_AVAIL_DATA.into()) >= *bytes => {
             *bytes = u64::MAX;
             BPF_RB_FORCE_WAKEUP.into()
@@ -171,6 +167,8 @@ impl Buffer {
         }
         let ring = core::ptr::from_ref(ring).cast_mut().cast();
         // SAFETY: `RingBuf` wraps the map's definition, and `length` is within `bytes`.
-        unsafe { bpf_ringbuf_output(ring, self.bytes.as_mut_ptr().cast(), length as u64, flags) == 0 }
+        unsafe {
+            bpf_ringbuf_output(ring, self.bytes.as_mut_ptr().cast(), length as u64, flags) == 0
+        }
     }
 }

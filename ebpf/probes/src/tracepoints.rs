@@ -79,7 +79,8 @@ fn greet(ctx: RawTracePointContext) -> i32 {
 
 #[inline(always)]
 fn finish_current() {
-    if let Some(call) = calls::in_flight(current_tid())
+    if calls::any_in_flight()
+        && let Some(call) = calls::in_flight(current_tid())
         && call.exited != 0
     {
         finish(call);

@@ -19,7 +19,8 @@ use opentelemetry_proto::tonic::{
 use prost::Message;
 use tokio::{runtime::Handle, sync::oneshot};
 
-use super::{Line, Origin, Queue};
+use super::{Line, Queue};
+use crate::event::Origin;
 
 pub const QUEUE_BYTES: usize = 16 << 20;
 /// Well below the 4 MiB that collectors take.

@@ -249,12 +249,12 @@ impl Source for Fanotify {
         self.ledger = self.ledger.take().map(|_| Ledger::default());
         self.doomed.clear();
         let ids = statmount::list().map_err(SourceError::Statmount)?;
-        let mounts = ids
-            .into_iter()
-            .filter_map(|id| {
-                if let Lookup::Found(mount) = self.look_up(Uid(id)) { Some(*mount) } else { None }
-            })
-            .collect();
+        let look_up = |id| match self.look_up(Uid(id)) {
+            Lookup::Found(mount) => Some(*mount),
+            Lookup::Unreachable | Lookup::Gone => None,
+        };
+        let (mounts, cost) = cpu_time(|| ids.into_iter().filter_map(look_up).collect());
+        self.sweep.postpone(cost);
         self.failure.take().map_or(Ok(()), Err)?;
         table.replace(mounts);
         Ok(())
