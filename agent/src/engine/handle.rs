@@ -63,8 +63,10 @@ impl Handle {
                 match turn.not_before {
                     None => return answer(&mut engine),
                     Some(time) if time > asked + LONGEST_WAIT => {
-                        engine.stale.get_or_insert_with(|| "the table fell behind".to_owned());
-                        return answer(&mut engine);
+                        engine.is_behind = true;
+                        let answered = answer(&mut engine);
+                        engine.is_behind = false;
+                        return answered;
                     }
                     Some(time) => time,
                 }

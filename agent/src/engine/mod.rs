@@ -68,6 +68,8 @@ pub struct Engine {
     pace: Pace,
     /// Why the table is due to be read afresh.
     stale: Option<String>,
+    /// While a query is answered that could not wait for the source any longer.
+    is_behind: bool,
     resyncs: Budget,
     failed_resyncs: u32,
     teardowns_checked: Instant,
@@ -103,6 +105,7 @@ impl Engine {
             wake,
             pace: Pace::default(),
             stale: None,
+            is_behind: false,
             resyncs: Budget::new(4, Duration::from_millis(50)),
             failed_resyncs: 0,
             teardowns_checked: Instant::now(),
@@ -133,7 +136,7 @@ impl Engine {
     }
 
     pub fn is_stale(&self) -> bool {
-        self.stale.is_some()
+        self.stale.is_some() || self.is_behind
     }
 
     /// Events dropped since the start, by the kernel and by the sinks.

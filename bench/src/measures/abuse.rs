@@ -58,7 +58,7 @@ pub fn run(sandbox: &Sandbox, rounds: usize) {
         }));
         // Healing comes by within this time.
         standing.push(slowest_answer_during(sandbox, &daemon, || {
-            thread::sleep(Duration::from_secs(5))
+            thread::sleep(Duration::from_secs(3))
         }));
         drop(daemon);
 

@@ -312,14 +312,11 @@ impl Source for Fanotify {
     ) -> Result<Progress, SourceError> {
         self.refresh_dirty(table);
         self.doomed.clear();
-        let slice = self.sweep.next_slice(table, demand.is_some());
-        if !slice.is_empty() {
-            let ((), cost) = cpu_time(|| {
-                slice.into_iter().for_each(|uid| self.refresh(uid, &Cause::default(), table))
-            });
-            self.sweep.account(cost);
+        if let Some(slice) = self.sweep.next_slice(table, demand) {
+            let slice = slice.run(|uid| self.refresh(uid, &Cause::default(), table));
+            self.sweep.resume(slice);
         }
-        self.progress.next_turn = Some(self.sweep.next_turn());
+        self.sweep.report(demand, &mut self.progress);
 
         // This only checks on the sightings, so a query need not wait for it.
         if self.ledger.is_some() && demand.is_none() {

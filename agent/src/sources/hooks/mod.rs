@@ -231,15 +231,14 @@ impl Source for Hooks {
         for (uid, cause) in mem::take(&mut self.dirty) {
             self.poll(uid, &cause, table, probes, now)?;
         }
-        let slice = self.sweep.next_slice(table, demand.is_some());
-        if !slice.is_empty() {
-            let (polled, cost) = cpu_time(|| {
-                slice
-                    .into_iter()
-                    .try_for_each(|uid| self.poll(uid, &Cause::default(), table, probes, now))
+        if let Some(slice) = self.sweep.next_slice(table, demand) {
+            let mut failure = None;
+            let slice = slice.run(|uid| {
+                let polled = self.poll(uid, &Cause::default(), table, probes, now);
+                failure = failure.take().or(polled.err());
             });
-            self.sweep.account(cost);
-            polled?;
+            self.sweep.resume(slice);
+            failure.map_or(Ok(()), Err)?;
         }
         if demand.is_some_and(|demand| demand.complete)
             && (!table.is_complete() || self.fetched_at.elapsed() > FETCHED_FIELDS_LAST)
@@ -250,7 +249,7 @@ impl Source for Hooks {
                 self.progress.not_before = Some(self.fetches.next());
             }
         }
-        self.progress.next_turn = Some(self.sweep.next_turn());
+        self.sweep.report(demand, &mut self.progress);
         Ok(mem::take(&mut self.progress))
     }
 }
