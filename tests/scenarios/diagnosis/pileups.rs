@@ -3,9 +3,10 @@
 use std::{fs, process, time::Instant};
 
 use mountscope_tests::{Daemon, Sandbox, host, mounts, wait_until};
+use nix::sys::signal::Signal;
 use rustix::{
     io::Errno,
-    mount::{UnmountFlags, mount_bind, unmount},
+    mount::{UnmountFlags, mount_bind, mount_bind_recursive, unmount},
 };
 
 use super::support::{all_alerts, assert_says, cleared, raised, show, with_slack};
@@ -38,6 +39,20 @@ fn a_mount_that_doubles_is_one_alert_and_the_daemon_stays_quick() {
     unmount(&shared, UnmountFlags::DETACH).unwrap();
     cleared(&mut daemon, &alert);
     assert_eq!(all_alerts(&mut daemon).len(), 1);
+}
+
+#[test]
+fn a_pile_that_overflows_the_ring_ends_exact() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, &["--ring-size", "64K"]);
+    daemon.signal(Signal::SIGSTOP);
+    let pile = mounts::pile(&sandbox.path("shared"), 9);
+    daemon.signal(Signal::SIGCONT);
+    // These meet the resync, and each slips a mount beneath every one that it has read.
+    (0..2).for_each(|_| mount_bind_recursive(&pile, &pile).unwrap());
+    daemon.wait_for("resync", |_| true);
+    wait_until("a table that is not stale", || daemon.status()["stale"] == false);
+    daemon.assert_table_is_exact();
 }
 
 /// Puts the limit back when dropped.

@@ -2,7 +2,7 @@
 
 use std::{fs, thread};
 
-use mountscope_tests::{Daemon, Sandbox, churn::Churn, disk::Disk, mounts};
+use mountscope_tests::{Daemon, Sandbox, churn::Churn, disk::Disk, host, mounts, processes};
 use serde_json::Value;
 
 /// A call without what differs by design: its times, and its id, which holds one.
@@ -41,6 +41,29 @@ fn both_ways_of_tracing_report_the_same_calls() {
     fentry.iter().zip(&tracepoint).for_each(|(fentry, tracepoint)| {
         assert_eq!(without_times(fentry), without_times(tracepoint))
     });
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn with_fentry_other_syscalls_run_no_probe() {
+    const SYSCALLS: usize = 20_000;
+    assert!(host::is_guest(), "the kernel's statistics are on or off for the whole machine");
+    fs::write("/proc/sys/kernel/bpf_stats_enabled", "1").unwrap();
+    let sandbox = Sandbox::enter();
+    let [fentry, tracepoint] = ["fentry", "tracepoint"].map(|source| {
+        let daemon = Daemon::start(&sandbox, &["--call-source", source]);
+        let runs = || {
+            let descriptors = processes::descriptors(daemon.pid()).concat();
+            let counts = descriptors.lines().filter_map(|line| line.strip_prefix("run_cnt:"));
+            counts.map(|count| count.trim().parse::<usize>().unwrap()).sum::<usize>()
+        };
+        let before = runs();
+        (0..SYSCALLS).for_each(|_| _ = rustix::process::getppid());
+        runs() - before
+    });
+    fs::write("/proc/sys/kernel/bpf_stats_enabled", "0").unwrap();
+    // The rest of the machine may run a few.
+    assert!(fentry < SYSCALLS / 20 && tracepoint >= 2 * SYSCALLS, "{fentry}, {tracepoint}");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! `/metrics` and `/healthz`.
 
 use std::{
-    io::{Read, Write},
+    io::{ErrorKind, Read, Write},
     net::TcpStream,
 };
 
@@ -15,13 +15,30 @@ fn get(address: &str, route: &str) -> String {
     answer
 }
 
+fn address_of(daemon: &Daemon) -> String {
+    eventually("the address", || {
+        Some(daemon.log().split_once("serving metrics on ")?.1.split_once('\n')?.0.to_owned())
+    })
+}
+
+#[test]
+fn scrapers_past_the_limit_are_hung_up_on_and_silent_ones_make_room() {
+    let sandbox = Sandbox::enter();
+    let daemon = Daemon::start(&sandbox, &["--metrics", "127.0.0.1:0"]);
+    let address = address_of(&daemon);
+    let mut silent: Vec<_> = (0..65).map(|_| TcpStream::connect(&address).unwrap()).collect();
+    assert_eq!(silent[64].read(&mut [0]).unwrap(), 0);
+    silent[63].set_nonblocking(true).unwrap();
+    assert_eq!(silent[63].read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+    assert_eq!(silent[0].read(&mut [0]).unwrap(), 0);
+    assert!(get(&address, "/healthz").ends_with("ok\n"));
+}
+
 #[test]
 fn every_call_is_counted_under_bounded_labels_and_tcp_serves_nothing_else() {
     let sandbox = Sandbox::enter();
     let daemon = Daemon::start(&sandbox, &["--metrics", "127.0.0.1:0", "--calls", "notable"]);
-    let address = eventually("the address", || {
-        Some(daemon.log().split_once("serving metrics on ")?.1.split_once('\n')?.0.to_owned())
-    });
+    let address = address_of(&daemon);
     (0..3).for_each(|_| mounts::tmpfs(sandbox.path("stacked")));
     for index in 0..5 {
         mount(

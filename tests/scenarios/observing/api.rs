@@ -81,10 +81,12 @@ fn a_bad_request_is_told_why_and_the_connection_lives_on() {
 fn a_request_that_is_too_long_or_not_http_is_refused() {
     let sandbox = Sandbox::enter();
     let daemon = Daemon::start(&sandbox, &[]);
-    for (method, route) in [("GET", "/a".repeat(40_000)), ("\u{1}", "/".to_owned())] {
+    for (method, route, statuses) in
+        [("GET", "/a".repeat(40_000), [414, 431]), ("\u{1}", "/".to_owned(), [400; 2])]
+    {
         let mut api = daemon.api();
         api.send(method, &route, b"");
-        assert!((400..500).contains(&api.receive().unwrap().status));
+        assert!(statuses.contains(&api.receive().unwrap().status));
     }
     assert_eq!(daemon.status()["pid"], daemon.pid());
 }

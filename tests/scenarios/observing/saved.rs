@@ -62,6 +62,14 @@ fn a_file_without_mounts_is_told_what_is_wrong_with_it() {
 }
 
 #[test]
+fn a_file_without_end_is_refused_at_the_limit() {
+    let output = Sandbox::enter().run(&["list", "--from", "/dev/zero"]);
+    let error = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(error.contains("larger than the limit of 134,217,728 bytes"), "{error}");
+}
+
+#[test]
 fn the_targets_are_those_that_findmnt_reads() {
     let sandbox = Sandbox::enter();
     for name in ["a b", "a b", "a b/tab\tand\nnewline", "é"] {

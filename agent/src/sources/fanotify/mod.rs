@@ -23,6 +23,7 @@ use crate::{
     event::TableSource,
     probes::{MountState, Probes, Record},
     sys::{
+        clock,
         fanotify::{MountWatch, Notice},
         procfs::Procfs,
         statmount,
@@ -57,6 +58,8 @@ pub struct Fanotify {
     dirty_groups: HashMap<u32, Cause>,
     described: HashMap<Uid, (Instant, MountState)>,
     undescribed: HashMap<Uid, Instant>,
+    /// When the latest resync began to ask about mounts. It knows better than older sightings.
+    listed_at: u64,
     sweep: Sweep,
     progress: Progress,
     failure: Option<SourceError>,
@@ -74,6 +77,7 @@ impl Fanotify {
             dirty_groups: HashMap::default(),
             described: HashMap::default(),
             undescribed: HashMap::default(),
+            listed_at: 0,
             sweep: Sweep::new(),
             progress: Progress::default(),
             failure: None,
@@ -123,8 +127,16 @@ impl Fanotify {
 
     fn attach(&mut self, uid: Uid, seen: Option<&MountState>, table: &mut Table) {
         let cause = seen.map(|state| state.cause.clone()).unwrap_or_default();
-        let then = seen.and_then(|state| Self::as_seen(state, table));
         let known = table.get(uid).cloned();
+        if let Some(known) = &known {
+            if seen.is_some_and(|state| state.fields.time < self.listed_at) {
+                return;
+            }
+            if table.count_at(&known.target) >= PILE {
+                return self.sweep.request();
+            }
+        }
+        let then = seen.and_then(|state| Self::as_seen(state, table));
         if let Some(mount) = &then
             && known.is_none()
             && mount.is_complete()
@@ -249,6 +261,7 @@ impl Source for Fanotify {
         self.ledger = self.ledger.take().map(|_| Ledger::default());
         self.doomed.clear();
         let ids = statmount::list().map_err(SourceError::Statmount)?;
+        let listed_at = clock::monotonic();
         let look_up = |id| match self.look_up(Uid(id)) {
             Lookup::Found(mount) => Some(*mount),
             Lookup::Unreachable | Lookup::Gone => None,
@@ -257,6 +270,7 @@ impl Source for Fanotify {
         self.sweep.postpone(cost);
         self.failure.take().map_or(Ok(()), Err)?;
         table.replace(mounts);
+        self.listed_at = listed_at;
         Ok(())
     }
 
