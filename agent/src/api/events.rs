@@ -22,10 +22,7 @@ use crate::{
 
 const SINK: &str = "subscriber";
 const MOST_SUBSCRIBERS: usize = 64;
-/// The first few get long queues. If all did, stalled ones could hold a gigabyte.
-const LONG_QUEUES: usize = 4;
-const LONG_QUEUE_BYTES: usize = 16 << 20;
-const SHORT_QUEUE_BYTES: usize = 2 << 20;
+const QUEUE_BYTES: usize = 16 << 20;
 const CHUNK_BYTES: usize = 64 * 1024;
 const MOUNTS_PER_CHUNK: usize = 128;
 
@@ -126,13 +123,14 @@ fn subscribe(
     snapshot: bool,
 ) -> (impl Stream<Item = Bytes> + use<>, Arc<Queue>) {
     let entries = if snapshot { engine.table().select(|_| true) } else { Vec::new() };
-    let (time, mounts) = (Time::now(), entries.len());
+    let (time, mounts, stale) = (Time::now(), entries.len(), engine.is_stale());
     let mut writer = LineWriter::new(engine.hub.origin.clone());
     let first_seq = engine.hub.reserve(mounts as u64 + u64::from(snapshot));
     let present = entries.into_iter().map(|entry| {
         Payload::MountPresent(MountEvent { mount: entry.to_event(), previous: None, call_id: None })
     });
-    let payloads = present.chain(snapshot.then_some(Payload::Synced { synced: Synced { mounts } }));
+    let payloads =
+        present.chain(snapshot.then_some(Payload::Synced { synced: Synced { mounts, stale } }));
     let opening =
         stream::iter(payloads.zip(first_seq..)).chunks(MOUNTS_PER_CHUNK).map(move |payloads| {
             let mut chunk = BytesMut::new();
@@ -141,9 +139,7 @@ fn subscribe(
             });
             chunk.freeze()
         });
-    let is_early = engine.hub.count_sinks(SINK) < LONG_QUEUES;
-    let capacity = if is_early { LONG_QUEUE_BYTES } else { SHORT_QUEUE_BYTES };
-    (opening, engine.hub.add_sink(SINK, filter, capacity))
+    (opening, engine.hub.add_sink(SINK, filter, QUEUE_BYTES))
 }
 
 fn follow(

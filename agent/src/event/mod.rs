@@ -245,6 +245,9 @@ pub enum CallFilter {
 pub struct Synced {
     /// How many `mount.present` events came before.
     pub mounts: usize,
+    /// The table was behind the kernel's. The differences follow as changes.
+    #[serde(default)]
+    pub stale: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

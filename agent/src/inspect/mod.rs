@@ -47,6 +47,11 @@ pub struct Why {
     pub elsewhere: Vec<MountElsewhere>,
     /// False if a search ran out of time or room, so that there may be more.
     pub complete: bool,
+    /// As in other answers from the table.
+    #[serde(default)]
+    pub seq: u64,
+    #[serde(default)]
+    pub stale: bool,
     #[serde(flatten)]
     pub workload: event::Workload,
 }
@@ -124,8 +129,10 @@ impl Inspector {
 
     async fn investigate(&self, path: Text, may_probe: bool) -> Why {
         let device = self.device(&path).await;
-        let subject =
-            self.engine.query_complete(|engine| Subject::find(engine, &path, device)).await;
+        let find = |engine: &mut Engine| {
+            (Subject::find(engine, &path, device), engine.hub.seq(), engine.is_stale())
+        };
+        let (subject, seq, stale) = self.engine.query_complete(find).await;
         let deadline = Instant::now() + SEARCH_PATIENCE;
         let health = async {
             let health = match subject.mounts.first().map(|entry| &entry.mount) {
@@ -162,6 +169,8 @@ impl Inspector {
             holders: subject.children,
             elsewhere: Vec::new(),
             complete: true,
+            seq,
+            stale,
             workload: event::Workload::default(),
         };
         for reply in holders.into_iter().chain(holders_of_copies).chain([copies]) {

@@ -87,9 +87,11 @@ impl Hub {
         self.seq - count + 1
     }
 
-    /// The sink lasts for as long as its queue is held.
+    /// The sink lasts for as long as its queue is held. Sinks of one name share a bound.
     pub fn add_sink(&mut self, name: &'static str, filter: Filter, capacity: usize) -> Arc<Queue> {
-        let queue = Arc::new(Queue::new(capacity));
+        let mut namesakes = self.sinks.iter().filter(|sink| sink.name == name);
+        let namesake = namesakes.find_map(|sink| sink.queue.upgrade());
+        let queue = Arc::new(Queue::new(capacity, namesake.as_deref()));
         self.sinks.push(Sink { name, filter, queue: Arc::downgrade(&queue) });
         queue
     }

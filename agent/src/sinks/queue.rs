@@ -2,7 +2,10 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 
 use bytes::{Bytes, BytesMut};
@@ -12,6 +15,9 @@ use tokio::sync::Notify;
 const RESERVE_BYTES: usize = 1 << 20;
 /// A reader is woken in the middle of a burst each time that this much has piled up.
 const BURST_BYTES: usize = 256 * 1024;
+/// While the queues of one group hold this much together, each has only a part of its capacity.
+const CROWDED_BYTES: usize = 64 << 20;
+const CROWDED_PARTS: usize = 8;
 const BLOCK_BYTES: usize = 32 * 1024;
 
 /// A run of events.
@@ -69,13 +75,27 @@ impl State {
 
 pub struct Queue {
     capacity: usize,
+    /// What all the queues of its group hold.
+    group_bytes: Arc<AtomicUsize>,
     state: Mutex<State>,
     filled: Notify,
 }
 
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.group_bytes.fetch_sub(self.lock().bytes, Ordering::Relaxed);
+    }
+}
+
 impl Queue {
-    pub(super) fn new(capacity: usize) -> Self {
-        Self { capacity, state: Mutex::default(), filled: Notify::new() }
+    pub(super) fn new(capacity: usize, in_group_with: Option<&Self>) -> Self {
+        let group_bytes = in_group_with.map(|other| other.group_bytes.clone()).unwrap_or_default();
+        Self { capacity, group_bytes, state: Mutex::default(), filled: Notify::new() }
+    }
+
+    fn room(&self) -> usize {
+        let is_crowded = self.group_bytes.load(Ordering::Relaxed) >= CROWDED_BYTES;
+        if is_crowded { self.capacity / CROWDED_PARTS } else { self.capacity }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -89,7 +109,7 @@ impl Queue {
         let fits = if kind != Kind::Ordinary {
             bytes <= self.capacity + RESERVE_BYTES
         } else {
-            bytes <= self.capacity && state.gap.is_none()
+            bytes <= self.room() && state.gap.is_none()
         };
         if !fits {
             state.lose(stands_for);
@@ -99,6 +119,7 @@ impl Queue {
             self.filled.notify_one();
         }
         state.bytes = bytes;
+        self.group_bytes.fetch_add(json.len(), Ordering::Relaxed);
         if state.block.capacity() < json.len() {
             state.block.reserve(BLOCK_BYTES.max(json.len()));
         }
@@ -110,7 +131,7 @@ impl Queue {
 
     pub(super) fn take_gap(&self, even_if_full: bool) -> Option<Span> {
         let mut state = self.lock();
-        let has_room = even_if_full || state.bytes <= self.capacity / 2;
+        let has_room = even_if_full || state.bytes <= self.room() / 2;
         state.gap.take_if(|_| has_room)
     }
 
@@ -157,6 +178,7 @@ impl Queue {
             lines.push(line);
         }
         state.bytes -= bytes;
+        self.group_bytes.fetch_sub(bytes, Ordering::Relaxed);
         lines
     }
 
@@ -179,4 +201,22 @@ impl Queue {
 /// The lines as one piece of a stream.
 pub fn concatenate(lines: &[Line]) -> Vec<u8> {
     lines.iter().map(|line| &*line.json).collect::<Vec<_>>().concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Kind, Queue, Span};
+
+    #[test]
+    fn stalled_readers_share_a_bound_and_leave_room_for_the_others() {
+        let line = vec![b'x'; 1 << 20];
+        let fill = |queue: &Queue| {
+            (1..).take_while(|seq| queue.push(&line, Span::of(*seq), Kind::Ordinary)).count()
+        };
+        let first = Queue::new(16 << 20, None);
+        let mut others = Vec::from([(); 5].map(|()| Queue::new(16 << 20, Some(&first))));
+        assert_eq!(others.iter().map(fill).collect::<Vec<_>>(), [16, 16, 16, 16, 2]);
+        others.truncate(2);
+        assert_eq!(fill(&first), 16);
+    }
 }

@@ -13,6 +13,7 @@ use super::{
     schedule::{Effect, OperationId, Outcome},
 };
 use crate::{
+    engine::Engine,
     event::Text,
     table::{Mount, Table},
     worker::{
@@ -82,16 +83,15 @@ impl Attempt {
         self.look(|table| table.visible_at(&self.target).map(|entry| entry.mount.clone())).await
     }
 
-    /// Nothing is ever decided from a stale table.
     async fn look<T>(&self, at: impl Fn(&Table) -> T) -> Result<T, Halt> {
+        self.look_closely(false, at).await
+    }
+
+    /// Nothing is ever decided from a stale table. `complete` asks for what only filesystems print.
+    async fn look_closely<T>(&self, complete: bool, at: impl Fn(&Table) -> T) -> Result<T, Halt> {
+        let if_current = |engine: &mut Engine| (!engine.is_stale()).then(|| at(engine.table()));
         loop {
-            if let Some(seen) = self
-                .executor
-                .0
-                .engine
-                .query(|engine| (!engine.is_stale()).then(|| at(engine.table())))
-                .await
-            {
+            if let Some(seen) = self.executor.0.engine.ask(complete, if_current).await {
                 return Ok(seen);
             }
             if *self.stop.borrow() {

@@ -105,12 +105,9 @@ impl Attempt {
                     *source = self.resolve(&job).await?.0;
                 }
                 // Under `hooks` this may read mountinfo, so only if the answer depends on it.
-                if present.root.is_none()
-                    || !present.is_complete() && matches!(spec.what, Mountable::Filesystem(_))
-                {
-                    self.executor.0.engine.query_complete(|_| ()).await;
-                }
-                self.look(|table| {
+                let complete = present.root.is_none()
+                    || !present.is_complete() && matches!(spec.what, Mountable::Filesystem(_));
+                self.look_closely(complete, |table| {
                     matching::satisfies(table.get(present.uid).unwrap_or(present), &spec, table)
                 })
                 .await

@@ -34,6 +34,9 @@ use crate::{
 /// How long a notice and the description from its call wait for each other.
 const JOIN_TIME: Duration = Duration::from_secs(1);
 
+/// The most that one turn spends on asking about changed mounts.
+const REFRESH_TIME: Duration = Duration::from_millis(50);
+
 /// In a stack this high, asking about every new mount would take quadratic time.
 const PILE: usize = 64;
 
@@ -54,6 +57,8 @@ pub struct Fanotify {
     doomed: HashSet<Uid>,
     /// To be read again at the end of the batch. In order of uid, which puts most parents first.
     dirty: BTreeMap<Uid, Cause>,
+    /// To be read again after their masters: a group that ends in between would go unnoticed.
+    dirty_slaves: BTreeMap<Uid, Cause>,
     /// Peer groups that may have lost their last member, which changes their slaves.
     dirty_groups: HashMap<u32, Cause>,
     described: HashMap<Uid, (Instant, MountState)>,
@@ -74,6 +79,7 @@ impl Fanotify {
             buffer: Vec::new(),
             doomed: HashSet::default(),
             dirty: BTreeMap::new(),
+            dirty_slaves: BTreeMap::new(),
             dirty_groups: HashMap::default(),
             described: HashMap::default(),
             undescribed: HashMap::default(),
@@ -211,18 +217,25 @@ impl Fanotify {
         }
     }
 
-    fn refresh_dirty(&mut self, table: &mut Table) {
+    /// False if its time ran out first.
+    fn refresh_dirty(&mut self, table: &mut Table) -> bool {
         for (group, cause) in mem::take(&mut self.dirty_groups) {
             self.mark(table.followers_of(group), &cause);
         }
-        let dirty = mem::take(&mut self.dirty);
-        for (uid, cause) in &dirty {
-            self.refresh(*uid, cause, table);
-        }
-        // Slaves again, after their masters: a group that ends in between would go unnoticed.
-        for (uid, cause) in &dirty {
-            if table.get(*uid).is_some_and(|mount| mount.followed_groups().next().is_some()) {
-                self.refresh(*uid, cause, table);
+        let deadline = Instant::now() + REFRESH_TIME;
+        loop {
+            if let Some((uid, cause)) = self.dirty.pop_first() {
+                self.refresh(uid, &cause, table);
+                if table.get(uid).is_some_and(|mount| mount.followed_groups().next().is_some()) {
+                    self.dirty_slaves.insert(uid, cause);
+                }
+            } else if let Some((uid, cause)) = self.dirty_slaves.pop_first() {
+                self.refresh(uid, &cause, table);
+            } else {
+                return true;
+            }
+            if Instant::now() >= deadline {
+                return false;
             }
         }
     }
@@ -324,13 +337,17 @@ impl Source for Fanotify {
         _: Option<&mut Probes>,
         demand: Option<Demand>,
     ) -> Result<Progress, SourceError> {
-        self.refresh_dirty(table);
+        let is_refreshed = self.refresh_dirty(table);
         self.doomed.clear();
         if let Some(slice) = self.sweep.next_slice(table, demand) {
             let slice = slice.run(|uid| self.refresh(uid, &Cause::default(), table));
             self.sweep.resume(slice);
         }
         self.sweep.report(demand, &mut self.progress);
+        if !is_refreshed {
+            self.progress.not_before = Some(Instant::now());
+            self.progress.next_turn = self.progress.not_before;
+        }
 
         // This only checks on the sightings, so a query need not wait for it.
         if self.ledger.is_some() && demand.is_none() {
