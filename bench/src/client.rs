@@ -29,11 +29,11 @@ impl Client {
         Self::new(UnixStream::connect(sandbox.socket()).unwrap())
     }
 
-    /// The whole answer, which must be a 200 with one line of JSON.
+    /// The whole answer, which must be a 200 with one line of JSON, or `ok`.
     pub fn ask(&mut self, request: &[u8]) -> &str {
         self.stream.write_all(request).unwrap();
         let mut length = 0;
-        while !self.buffer[..length].ends_with(b"}\n") {
+        while !matches!(self.buffer[..length], [.., b'}', b'\n'] | [.., b'o', b'k', b'\n']) {
             let read = self.stream.read(&mut self.buffer[length..]).unwrap();
             assert!(read > 0, "the server hung up");
             length += read;

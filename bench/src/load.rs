@@ -22,6 +22,11 @@ impl Toggle {
         Self { source, target }
     }
 
+    /// Its events name a pod and a volume, and are half as long again.
+    pub fn of_pod(sandbox: &Sandbox) -> Self {
+        Self::new(sandbox, &volume_path(0))
+    }
+
     pub fn target(&self) -> &str {
         self.target.to_str().unwrap()
     }
@@ -42,6 +47,11 @@ impl Toggle {
             unmount(&*self.target, UnmountFlags::empty()).unwrap();
         }
     }
+}
+
+fn volume_path(index: usize) -> String {
+    let pod = format!("{:08x}-1111-2222-3333-444455556666", index / 10);
+    format!("pods/{pod}/volumes/kubernetes.io~csi/pvc-{index}/mount")
 }
 
 pub fn at_rate(steps: usize, per_second: u32, mut step: impl FnMut(usize)) {
@@ -80,10 +90,7 @@ impl<'a> Standing<'a> {
     }
 
     pub fn target(&self, index: usize) -> String {
-        self.sandbox.path(&format!(
-            "kubelet/pods/{:08x}-1111-2222-3333-444455556666/volumes/kubernetes.io~csi/pvc-{index}/mount",
-            index / 10
-        ))
+        self.sandbox.path(&format!("kubelet/{}", volume_path(index)))
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! A missed target is printed as missed. A wrong result, such as an inexact table, is a failure.
 
+mod answers;
 mod client;
 mod cpu;
 mod load;
@@ -32,8 +33,10 @@ enum Measure {
     Memory,
     /// CPU while nothing happens
     Idle,
-    /// The slowest answer during a pile-up, and while namespaces come and go
-    Abuse,
+    /// The slowest answers beside 16,383 mounts on one path
+    Pile,
+    /// The same while namespaces come and go
+    Containers,
 }
 
 #[derive(Parser)]
@@ -59,7 +62,8 @@ fn main() {
             Measure::Executor => measures::executor::run,
             Measure::Memory => measures::footprint::memory,
             Measure::Idle => measures::footprint::idle,
-            Measure::Abuse => measures::abuse::run,
+            Measure::Pile => measures::abuse::pile,
+            Measure::Containers => measures::abuse::containers,
         };
         run(&Sandbox::enter(), rounds.into());
     }

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use mountscope_tests::{Api, Sandbox, wait_until};
+use mountscope_tests::{Api, Sandbox, mounts, wait_until};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
@@ -20,6 +20,13 @@ use crate::{cpu, load::Toggle};
 
 /// Longer than any contender holds events back.
 const QUIET: Duration = Duration::from_millis(150);
+
+/// Compares the daemon's table with the kernel's.
+pub fn assert_exact(sandbox: &Sandbox) {
+    let mut api = Api::connect(&sandbox.socket());
+    wait_until("a current table", || api.get("/v1/status").expect(200)["stale"] == false);
+    assert!(api.get("/v1/mounts?format=mountinfo").body == mounts::mountinfo(), "wrong table");
+}
 
 pub struct Observer {
     child: Child,

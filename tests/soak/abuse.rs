@@ -12,7 +12,9 @@ use std::{
     time::Duration,
 };
 
-use mountscope_tests::{Api, Sandbox, churn::Churn, fuse::Fuse, mounts, while_repeating};
+use mountscope_tests::{
+    Api, Sandbox, churn::Churn, fuse::Fuse, mounts, wait_until, while_repeating,
+};
 use nix::sys::signal::Signal;
 use rustix::mount::{UnmountFlags, unmount};
 use serde_json::json;
@@ -50,8 +52,8 @@ pub fn lap(sandbox: &Sandbox, daemon: &Victim, length: Duration, seed: u64) {
     let hung = || hung_mount(&mut connect(), &fresh());
     let clients = || rude_clients(sandbox, &source);
 
-    // Its queue fills, and stays full for the rest of the lap.
     let _stalled = connect().subscribe("/v1/events?snapshot=true&calls=all");
+    let dropped_before = dropped_for_subscribers(&mut connect());
     while_repeating(
         &[&random_operation, &containers, &helpers, &executor, &hung, &clients],
         || {
@@ -64,8 +66,17 @@ pub fn lap(sandbox: &Sandbox, daemon: &Victim, length: Duration, seed: u64) {
             }
             daemon.signal(Signal::SIGCONT);
             thread::sleep(length / 2);
+            wait_until("the stalled subscriber's queue to overflow", || {
+                dropped_for_subscribers(&mut connect()) > dropped_before
+            });
         },
     );
+}
+
+fn dropped_for_subscribers(api: &mut Api) -> u64 {
+    let metrics = String::from_utf8(api.get("/metrics").body).unwrap();
+    let series = r#"mountscope_lost_events_total{where="subscriber"} "#;
+    metrics.lines().find_map(|line| line.strip_prefix(series)).unwrap().parse().unwrap()
 }
 
 fn executor_work(api: &mut Api, source: &str, target: &str) {

@@ -8,6 +8,8 @@ use serde_json::Value;
 /// Of `BPF_MAP_TYPE_HASH`. The others are arrays, or evict by themselves.
 const HASH: &str = "1";
 
+const MOST_IDLE_WORKERS: usize = 4;
+
 pub struct Holdings {
     kibibytes: usize,
     threads: usize,
@@ -24,17 +26,19 @@ const MEASURES: [Measure; 5] = [
     ("KiB", |held| held.kibibytes, 8 * 1024),
     // One that encoded a listing stays for a while.
     ("threads", |held| held.threads, 2),
-    // Two for each worker.
-    ("descriptors", |held| held.descriptors, 6),
-    ("workers", |held| held.workers, 3),
+    ("descriptors but for workers", |held| held.descriptors - 2 * held.workers, 0),
+    ("workers", |held| held.workers, MOST_IDLE_WORKERS),
     // Other programs on the host may be mounting.
     ("entries in kernel maps", |held| held.map_entries, 2),
 ];
 
 impl Holdings {
-    /// Fails if a zombie stays.
+    /// Fails if a zombie or a worker too many stays.
     pub fn at_rest(pid: u32) -> Self {
-        wait_until("no zombie", || processes::children(pid).into_iter().all(processes::is_alive));
+        wait_until("only idle workers to be left", || {
+            let children = processes::children(pid);
+            children.len() <= MOST_IDLE_WORKERS && children.into_iter().all(processes::is_alive)
+        });
         let descriptors = processes::descriptors(pid);
         Self {
             kibibytes: processes::resident_bytes(pid) / 1024,

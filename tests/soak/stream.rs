@@ -12,6 +12,8 @@ use serde_json::Value;
 /// A soak that never caused one of these did not do its job.
 const EXPECTED: [&str; 6] = ["call", "helper", "operation", "fuse_unresponsive", "lost", "resync"];
 
+const OVERFLOWS: [&str; 2] = ["the probes' records were lost", "fanotify's queue overflowed"];
+
 #[derive(Default)]
 struct Seen {
     /// By type; for an alert, by kind.
@@ -56,6 +58,11 @@ fn read(lines: Lines<BufReader<ChildStdout>>) -> Seen {
             "mount.removed" => drop(seen.mirror.remove(&mount["uid"].to_string())),
             "alert" => name = event["alert"]["kind"].as_str().unwrap(),
             "lost" => seen.dropped_on_stdout |= event["lost"]["where"] == "stdout",
+            // Any other reason would mean that a change was missed, and healed.
+            "resync" => assert!(
+                OVERFLOWS.iter().any(|reason| event["resync"]["reason"] == *reason),
+                "{event}"
+            ),
             _ => {}
         }
         *seen.counts.entry(name.to_owned()).or_default() += 1;

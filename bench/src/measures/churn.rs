@@ -2,14 +2,14 @@
 
 use std::{thread, time::Instant};
 
-use mountscope_tests::{Api, Sandbox, mounts, wait_until};
+use mountscope_tests::Sandbox;
 use serde_json::Value;
 
 use crate::{
+    answers::Answers,
     cpu,
     load::Toggle,
-    measures::abuse::slowest_answer_during,
-    observer::Observer,
+    observer::{Observer, assert_exact},
     report::{Samples, at_most, heading},
 };
 
@@ -17,46 +17,55 @@ const CALLS: usize = 192_000;
 const THREADS: usize = 16;
 
 /// What a stream says about the mounts on paths with one prefix.
-#[derive(Default)]
+#[derive(Debug, Default)]
 struct Tally {
     calls: usize,
     changes: usize,
     lost_calls: usize,
+    lost_changes: usize,
     lost_by_sink: usize,
+    resyncs: usize,
 }
 
 impl Tally {
     /// Checks the table first.
     fn of(daemon: Observer, sandbox: &Sandbox, prefix: &str) -> Self {
-        let mut api = Api::connect(&sandbox.socket());
-        wait_until("a current table", || api.get("/v1/status").expect(200)["stale"] == false);
-        assert!(api.get("/v1/mounts?format=mountinfo").body == mounts::mountinfo(), "wrong table");
+        assert_exact(sandbox);
         let mut tally = Self::default();
         for line in daemon.into_lines() {
             if line.contains(r#""type":"lost""#) {
                 let lost = &serde_json::from_str::<Value>(&line).unwrap()["lost"];
+                // An overflow of fanotify has no count, and loses only a check on the probes.
+                let count = lost["count"].as_u64().unwrap_or(0) as usize;
                 match lost["calls"].as_u64() {
-                    Some(calls) => tally.lost_calls += calls as usize,
-                    None => tally.lost_by_sink += lost["count"].as_u64().unwrap() as usize,
+                    Some(calls) => {
+                        tally.lost_calls += calls as usize;
+                        tally.lost_changes += count - calls as usize;
+                    }
+                    None => tally.lost_by_sink += count,
                 }
+            } else if line.contains(r#""type":"resync""#) {
+                tally.resyncs += 1;
             } else if line.contains(prefix) {
                 tally.calls += usize::from(line.contains(r#""type":"call""#));
                 tally.changes += usize::from(line.contains(r#""type":"mount."#));
             }
         }
-        let unexplained = CALLS.checked_sub(tally.calls + tally.lost_calls);
-        assert!(
-            unexplained.is_some_and(|calls| calls <= tally.lost_by_sink),
-            "of {CALLS} calls, {} were reported and {} counted as lost",
-            tally.calls,
-            tally.lost_calls
-        );
+        let counted = tally.calls + tally.lost_calls + tally.changes + tally.lost_changes;
+        // A resync may report a change that was counted as lost, or skip one that it overtook.
+        let play = 2 * THREADS * tally.resyncs;
+        assert!((counted + tally.lost_by_sink).abs_diff(2 * CALLS) <= play, "{tally:?}");
+        assert!(tally.lost_by_sink > 0 || tally.calls + tally.lost_calls == CALLS, "{tally:?}");
         tally
     }
 }
 
 pub fn one_thread(sandbox: &Sandbox, rounds: usize) {
-    let toggle = Toggle::new(sandbox, "toggled");
+    compare(sandbox, rounds, &Toggle::new(sandbox, "toggled"), "a short path");
+    compare(sandbox, rounds, &Toggle::of_pod(sandbox), "a pod's volume");
+}
+
+fn compare(sandbox: &Sandbox, rounds: usize, toggle: &Toggle, place: &str) {
     let run = || cpu::spent_on(|| toggle.flat_out(CALLS)) / CALLS as f64;
     let [mut alone, mut under_us, mut under_peer, mut ours, mut peers, mut peer_lost, mut rate] =
         <[Samples; 7]>::default();
@@ -81,7 +90,7 @@ pub fn one_thread(sandbox: &Sandbox, rounds: usize) {
         peer_lost.push(100.0 * (CALLS - reported) as f64 / CALLS as f64);
     }
 
-    heading(&format!("One thread makes {CALLS} calls, binding and unmounting flat out"));
+    heading(&format!("One thread makes {CALLS} calls flat out, binding and unmounting {place}"));
     rate.show("pace under mountscope", "calls a second");
     peer_lost.show("calls that mountsnoop misses", "%");
     at_most("calls and changes that mountscope misses, in all", missing as f64, 0.0);
@@ -95,20 +104,20 @@ pub fn one_thread(sandbox: &Sandbox, rounds: usize) {
 pub fn many_threads(sandbox: &Sandbox, rounds: usize) {
     let toggles: Vec<Toggle> =
         (0..THREADS).map(|index| Toggle::new(sandbox, &format!("toggled-{index}"))).collect();
-    let [mut lost, mut slowest] = <[Samples; 2]>::default();
+    let (mut lost, mut answers) = (Samples::default(), Answers::default());
     for _ in 0..rounds {
         let daemon = Observer::mountscope(sandbox, &[]);
-        slowest.push(slowest_answer_during(sandbox, &daemon, || {
+        answers.during(sandbox, &daemon, || {
             thread::scope(|scope| {
                 for toggle in &toggles {
                     scope.spawn(|| toggle.flat_out(CALLS / THREADS));
                 }
             })
-        }));
+        });
         let tally = Tally::of(daemon, sandbox, &sandbox.path("toggled"));
         lost.push(100.0 * (CALLS - tally.calls) as f64 / CALLS as f64);
     }
     heading(&format!("{THREADS} threads do; each loss is counted, and the table ends exact"));
     lost.show("calls lost", "%");
-    slowest.show("slowest `check` meanwhile, by the clock", "ms");
+    answers.show("meanwhile");
 }

@@ -38,13 +38,12 @@ pub fn run(sandbox: &Sandbox, rounds: usize) {
         drop(daemon);
 
         let before = cpu::of_reaped();
-        let spawning = cpu::spent_on(|| {
-            for _ in 0..SPAWNED {
-                spawn("mount", &["--bind", &source, &target]);
-                spawn("umount", &[&target]);
-            }
-        });
-        peers.push((spawning + cpu::of_reaped() - before) / SPAWNED as f64);
+        // As for the executor's client, what this process spends on asking is left out.
+        for _ in 0..SPAWNED {
+            spawn("mount", &["--bind", &source, &target]);
+            spawn("umount", &[&target]);
+        }
+        peers.push((cpu::of_reaped() - before) / SPAWNED as f64);
     }
     heading("A bind and its unmount, with 100 mounts");
     let ours = ours.show("the daemon and its workers, tracing and events included", "µs");

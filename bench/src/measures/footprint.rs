@@ -11,8 +11,9 @@ use crate::{
     report::{at_most, figure, heading},
 };
 
-/// Long enough to hold several passes of healing.
-const IDLE: Duration = Duration::from_secs(120);
+/// With the mounts that stand meanwhile. The time is enough for a pass of healing.
+const IDLE: [(usize, Duration); 2] =
+    [(100, Duration::from_secs(30)), (10_000, Duration::from_secs(180))];
 
 pub fn memory(sandbox: &Sandbox, _: usize) {
     heading("Resident memory, the kernel's ring included");
@@ -47,15 +48,15 @@ pub fn memory(sandbox: &Sandbox, _: usize) {
 }
 
 pub fn idle(sandbox: &Sandbox, _: usize) {
-    heading(&format!("Idle for {IDLE:?}"));
+    heading("Idle");
     let mut standing = Standing::new(sandbox, 0);
-    for count in [100, 10_000] {
+    for (count, time) in IDLE {
         standing.grow_to(count);
         let daemon = Observer::mountscope(sandbox, &[]);
         daemon.settle();
         let before = cpu::of_family(daemon.pid());
-        thread::sleep(IDLE);
-        let share = (cpu::of_family(daemon.pid()) - before) / IDLE.as_micros() as f64;
-        at_most(&format!("% of a core, with {count} mounts"), 100.0 * share, 0.1);
+        thread::sleep(time);
+        let share = (cpu::of_family(daemon.pid()) - before) / time.as_micros() as f64;
+        at_most(&format!("% of a core, with {count} mounts, over {time:?}"), 100.0 * share, 0.1);
     }
 }

@@ -14,7 +14,7 @@ const PER_SECOND: u32 = 1000;
 const READS: usize = 20;
 
 pub fn run(sandbox: &Sandbox, rounds: usize) {
-    let toggle = Toggle::new(sandbox, "toggled");
+    let toggle = Toggle::of_pod(sandbox);
     let watch = |observer: Observer, mark: &str| {
         let spent = observer.spent_on(|| toggle.paced(CHANGES, PER_SECOND));
         let lines = observer.into_lines();
