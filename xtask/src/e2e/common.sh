@@ -7,9 +7,11 @@ cd "$work"
 finish() {
   local code=$?
   ((code == 0)) || tail -n 15 "$work"/*.log ${more_logs-} | cut -c1-400 || true
-  jobs -p | xargs -r kill -KILL 2>/dev/null || true
-  wait 2>/dev/null
-  rm -rf --one-file-system "$work" 2>/dev/null || true
+  # The shell would announce each job that is killed.
+  exec 2>/dev/null
+  jobs -p | xargs -r kill -KILL || true
+  wait
+  rm -rf --one-file-system "$work" || true
   exit $code
 }
 trap finish EXIT

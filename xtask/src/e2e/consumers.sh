@@ -8,7 +8,7 @@ unit_is_sound() { systemd-analyze verify --man=no ./mountscope.service 2>&1 | { 
 patience=0 expect "systemd-analyze accepts the unit" unit_is_sound
 patience=0 expect "the alert rules pass their tests" promtool test rules "$checkout/deploy/prometheus/rules.test.yaml"
 
-root/usr/bin/mountscope run --socket api.sock --scope namespace --metrics 127.0.0.1:9470 --otlp http://127.0.0.1:4318 >events 2>daemon.log &
+OTEL_EXPORTER_OTLP_COMPRESSION=gzip root/usr/bin/mountscope run --socket api.sock --scope namespace --metrics 127.0.0.1:9470 --otlp http://127.0.0.1:4318 >events 2>daemon.log &
 expect "the daemon is healthy" curl -sf http://127.0.0.1:9470/healthz
 uid=0f3a1b2c-1111-2222-3333-444455556666
 volume=pods/$uid/volumes/kubernetes.io~empty-dir/cache

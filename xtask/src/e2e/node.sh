@@ -67,7 +67,7 @@ only_ours_runs() { (($(grep -c '/rootfs ' /proc/1/mountinfo) == 2)); }
 expect "only the daemon's containers are left" only_ours_runs
 before=$(count)
 is_flat() { (($(count) == before)); }
-for round in $(seq "${SCENARIO_ROUNDS:-3}"); do
+for round in $(seq "${SCENARIO_ROUNDS:-15}"); do
   kubectl -n mountscope delete pods --all
   expect "restart $round is ready" is_ready $ours
   expect "the host still has $before mounts" is_flat
