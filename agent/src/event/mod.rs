@@ -245,8 +245,8 @@ pub enum CallFilter {
 pub struct Synced {
     /// How many `mount.present` events came before.
     pub mounts: usize,
-    /// The table was behind the kernel's. The differences follow as changes.
-    #[serde(default)]
+    /// The table was behind the kernel's. The differences follow as changes. Absent if false.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stale: bool,
 }
 

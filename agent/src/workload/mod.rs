@@ -46,9 +46,11 @@ impl Workloads {
             }
             _ => None,
         };
-        let process = event.body.process.as_deref();
-        let cgroup = process.and_then(|process| process.cgroup.as_ref());
-        if [target, cgroup].into_iter().flatten().any(|path| clues::may_hold_id(path)) {
+        let target = target.filter(|target| clues::may_hold_id(target));
+        let process = event.body.process.as_deref().filter(|process| {
+            process.cgroup.as_ref().is_some_and(|cgroup| clues::may_hold_id(cgroup))
+        });
+        if target.is_some() || process.is_some() {
             event.body.workload = self.of(target, process);
         }
     }
