@@ -23,6 +23,7 @@ use crate::{
 const MOST_NAMED: usize = 100;
 /// Attaching to a module that is still being loaded can fail.
 const NFS_ATTEMPTS: u32 = 5;
+const LIMIT_LASTS: Duration = Duration::from_secs(10);
 const INITIAL_PID_NS: u32 = 0xEFFF_FFFC;
 
 #[derive(Clone, Copy, Default, Eq, PartialEq)]
@@ -45,6 +46,8 @@ pub struct Detectors {
     /// The target and the caller of the latest mount at home.
     pub last_mounter: Option<(Option<Text>, Arc<Process>)>,
     pub next_check: Option<Instant>,
+    /// When fs.mount-max was.
+    pub limit_read: Option<Instant>,
 }
 
 impl Engine {
@@ -52,9 +55,11 @@ impl Engine {
         self.options.stuck_after.as_nanos() as u64
     }
 
-    /// How often to look for what is stuck.
-    pub fn check_period(&self) -> Duration {
-        (self.options.stuck_after / 4).clamp(Duration::from_millis(20), super::TICK)
+    /// When to look for what is stuck. All who ask get one beat, so that they share a wake-up.
+    pub fn next_check(&self) -> Instant {
+        let period = (self.options.stuck_after / 4).clamp(Duration::from_millis(20), super::TICK);
+        let periods = self.started_at.elapsed().div_duration_f64(period).floor();
+        self.started_at + period.mul_f64(periods + 1.0)
     }
 
     /// Oldest first.
@@ -166,24 +171,24 @@ impl Engine {
         }
         let (calls, stuck_after, time) =
             (self.calls_in_flight(), self.stuck_after(), now.monotonic);
-        let Detectors { board, helpers, storms, pileups, timeouts, .. } = &mut self.detectors;
+        let Detectors { board, helpers, storms, pileups, timeouts, limit_read, .. } =
+            &mut self.detectors;
         detect::check_calls(&calls, stuck_after, time, board);
         helpers.tick(time, board);
         storms.tick(time, board);
-        pileups.mount_max = self
-            .mountinfo
-            .procfs
-            .line("sys/fs/mount-max")
-            .ok()
-            .and_then(|limit| limit.parse().ok())
-            .unwrap_or(0);
+        if limit_read.is_none_or(|read| read.elapsed() >= LIMIT_LASTS) {
+            let limit = self.mountinfo.procfs.line("sys/fs/mount-max");
+            pileups.mount_max = limit.ok().and_then(|limit| limit.parse().ok()).unwrap_or(0);
+            *limit_read = Some(Instant::now());
+        }
         pileups.tick(self.home_ns, &self.table, time, board);
         for timeout in timeouts.tick(time) {
             self.publish_timeout(timeout);
         }
         self.attach_nfs();
         self.check_nfs(now);
-        *self.detectors.next_check.insert(Instant::now() + self.check_period())
+        let next = self.next_check();
+        *self.detectors.next_check.insert(next)
     }
 
     pub(super) fn attach_nfs(&mut self) {

@@ -54,6 +54,7 @@ pub struct Engine {
     pub home_ns: u32,
     pub workloads: Workloads,
     metrics: Metrics,
+    started_at: Instant,
     /// When the event loop last turned by itself.
     turned_at: Instant,
     options: Options,
@@ -92,6 +93,7 @@ impl Engine {
             hub,
             workloads: Workloads::start(options.pod_logs.clone()),
             metrics: Metrics::new()?,
+            started_at: Instant::now(),
             turned_at: Instant::now(),
             features,
             mountinfo,

@@ -17,8 +17,8 @@ impl Inspector {
         let mut connections = Connections::default();
         let mut control = None;
         loop {
-            let period = self.engine.lock().check_period();
-            tokio::time::sleep(period).await;
+            let next = self.engine.lock().next_check();
+            tokio::time::sleep_until(next.into()).await;
             let devs: HashSet<Dev> = self
                 .engine
                 .lock()

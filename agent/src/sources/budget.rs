@@ -17,7 +17,7 @@ impl Budget {
 
     /// For finding the changes that no event shows: 0.05% of a core.
     pub fn for_healing() -> Self {
-        let mut budget = Self::new(2000, Duration::from_secs(2));
+        let mut budget = Self::new(2000, Duration::from_secs(5));
         budget.spend(Duration::ZERO);
         budget
     }

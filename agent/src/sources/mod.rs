@@ -25,6 +25,9 @@ use crate::{
     table::{Cause, Table, Uid, mountinfo::LineError},
 };
 
+/// In a stack this high, asking about every mount would take quadratic time.
+const PILE: usize = 64;
+
 #[derive(Debug, thiserror::Error)]
 pub enum SourceError {
     #[error("cannot read mountinfo")]

@@ -3,10 +3,11 @@
 //! The table's targets hold no symlinks. So if the text of a path is a target, the kernel's walk
 //! went there too. If it is not, nothing is guessed: every mount is looked at again.
 
+use super::PILE;
 use crate::{
     event::Text,
     probes::{Reconfigured, TracedCall},
-    table::{Table, Uid, path},
+    table::{Mount, Table, Uid, path},
 };
 
 pub enum Touched {
@@ -48,7 +49,16 @@ impl Touched {
                     mounts.iter().filter_map(|uid| Some(table.get(*uid)?.dev)).collect();
                 devs.into_iter().flat_map(|dev| table.of_dev(dev)).collect()
             }),
-            (Reconfigured::Mount { recursive: false }, true) => at_target(),
+            (Reconfigured::Mount { recursive: false }, true) => at_target().map(|mut mounts| {
+                // A walk ends on the top of a stack, unless it takes no step.
+                let is_top =
+                    |mount: &Mount| table.children_at(mount.id, &mount.target).next().is_none();
+                let may_be_meant = |mount| is_top(mount) || Some(mount.id) == traced.anchor;
+                if mounts.len() >= PILE {
+                    mounts.retain(|uid| table.get(*uid).is_some_and(may_be_meant));
+                }
+                mounts
+            }),
             (Reconfigured::Mount { recursive: true }, true) => {
                 at_target().map(|mounts: Vec<Uid>| {
                     // The bottom of a stack has the rest in its subtree.

@@ -22,7 +22,7 @@ use super::clues::{is_container_id, is_pod_uid};
 /// Names are kept after their files have gone, since unmounts come last, up to this many.
 const MOST_NAMES: usize = 8192;
 /// Without a watch, as when the directory is yet to be made; and with one.
-const RESCAN_MS: [u16; 2] = [1000, 30_000];
+const RESCAN_MS: [u16; 2] = [5000, 30_000];
 
 #[derive(Clone, Default)]
 pub struct Names {
@@ -60,13 +60,14 @@ pub fn watch(pod_logs: PathBuf, shared: Weak<SharedNames>) -> io::Result<()> {
             names = Arc::new(scan(&pod_logs, &container_logs, &names));
             *shared.lock().unwrap_or_else(PoisonError::into_inner) = names.clone();
             drop(shared);
-            // Pods come in bursts.
-            thread::sleep(Duration::from_millis(5));
             let mut waits: Vec<PollFd<'_>> = inotify
                 .iter()
                 .map(|inotify| PollFd::new(inotify.as_fd(), PollFlags::POLLIN))
                 .collect();
-            let _ = poll(&mut waits, RESCAN_MS[usize::from(watched == 2)]);
+            if poll(&mut waits, RESCAN_MS[usize::from(watched == 2)]) != Ok(0) {
+                // Pods come in bursts.
+                thread::sleep(Duration::from_millis(5));
+            }
             while inotify.as_ref().is_some_and(|inotify| inotify.read_events().is_ok()) {}
         }
     };

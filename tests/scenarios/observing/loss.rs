@@ -50,6 +50,31 @@ fn an_overflow_is_reported_and_the_table_resyncs() {
 }
 
 #[test]
+fn a_mount_whose_end_was_lost_does_not_come_back_after_the_resync() {
+    let sandbox = Sandbox::enter();
+    let source = sandbox.dir("source");
+    let targets: Vec<String> = (0..16).map(|index| sandbox.dir(&index.to_string())).collect();
+    let daemon = Daemon::start(&sandbox, &["--ring-size", "64K", "--calls", "notable"]);
+    for _ in 0..host::rounds(40, 1) {
+        // The ring must overflow in the very turn that resyncs, so the two race.
+        daemon.signal(Signal::SIGSTOP);
+        let toggle = |target: &String, times: usize| {
+            for _ in 0..times {
+                mounts::bind(&source, target);
+                mounts::unmount(target);
+            }
+        };
+        toggle(&targets[0], 60);
+        thread::scope(|scope| {
+            targets.iter().for_each(|target| drop(scope.spawn(|| toggle(target, 15))));
+            daemon.signal(Signal::SIGCONT);
+        });
+        wait_until("a table that is not stale", || daemon.status()["stale"] == false);
+        daemon.assert_table_is_exact();
+    }
+}
+
+#[test]
 fn many_workers_are_all_reported_or_counted_as_lost() {
     let sandbox = Sandbox::enter();
     let (workers, each) = if host::is_guest() { (10, 10) } else { (100, 50) };

@@ -13,7 +13,11 @@ use super::support::Running;
 
 /// Each line's action, type and result, and the rest.
 fn actions(trace: &str) -> Vec<String> {
+    const PHASES: [&str; 4] = ["lock_wait ", "fs_setup ", "rcu_wait ", "teardown "];
     let shorten = |line: &str| {
+        // On a slow machine, an action also says where its time went.
+        let is_timeless = |part: &&str| !PHASES.iter().any(|phase| part.starts_with(phase));
+        let line = line.split("; ").filter(is_timeless).collect::<Vec<_>>().join("; ");
         let words: Vec<&str> = line.split_whitespace().collect();
         [&words[2..4], &words[5..]].concat().join(" ")
     };

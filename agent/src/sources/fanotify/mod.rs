@@ -18,7 +18,9 @@ use mountscope_abi::RecordKind;
 use nix::errno::Errno;
 
 use self::ledger::Ledger;
-use super::{Demand, Progress, Source, SourceError, Touched, cpu_time, printed, sweep::Sweep};
+use super::{
+    Demand, PILE, Progress, Source, SourceError, Touched, cpu_time, printed, sweep::Sweep,
+};
 use crate::{
     event::TableSource,
     probes::{MountState, Probes, Record},
@@ -36,9 +38,6 @@ const JOIN_TIME: Duration = Duration::from_secs(1);
 
 /// The most that one turn spends on asking about changed mounts.
 const REFRESH_TIME: Duration = Duration::from_millis(50);
-
-/// In a stack this high, asking about every new mount would take quadratic time.
-const PILE: usize = 64;
 
 enum Lookup {
     Found(Box<Mount>),
@@ -134,8 +133,9 @@ impl Fanotify {
     fn attach(&mut self, uid: Uid, seen: Option<&MountState>, table: &mut Table) {
         let cause = seen.map(|state| state.cause.clone()).unwrap_or_default();
         let known = table.get(uid).cloned();
+        let is_overtaken = seen.is_some_and(|state| state.fields.time < self.listed_at);
         if let Some(known) = &known {
-            if seen.is_some_and(|state| state.fields.time < self.listed_at) {
+            if is_overtaken {
                 return;
             }
             if table.count_at(&known.target) >= PILE {
@@ -145,6 +145,7 @@ impl Fanotify {
         let then = seen.and_then(|state| Self::as_seen(state, table));
         if let Some(mount) = &then
             && known.is_none()
+            && !is_overtaken
             && mount.is_complete()
             && table.count_at(&mount.target) >= PILE
         {
@@ -158,6 +159,10 @@ impl Fanotify {
                     self.dirty.insert(uid, Cause::default());
                 }
                 then
+            }
+            // The sighting of its detach may be among those that the resync stands in for.
+            (Some(then), Lookup::Gone) if is_overtaken && !self.doomed.contains(&uid) => {
+                return table.note_transient(then, &cause);
             }
             (Some(mut then), Lookup::Gone) => {
                 known.iter().for_each(|known| printed::complete(&mut then, known));

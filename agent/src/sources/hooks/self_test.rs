@@ -91,12 +91,16 @@ impl Hooks {
                 self.apply(&state, table);
             }
         }
-        let progress = self.settle(
-            table,
-            Some(probes),
-            Some(Demand { asked: Instant::now(), complete: true }),
-        )?;
-        progress.resync.map_or(Ok(()), |reason| Err(SourceError::Disagrees(reason.to_owned())))?;
+        let demand = Demand { asked: Instant::now(), complete: true };
+        // Reads of mountinfo are spaced out, so a step that comes quickly must wait for its own.
+        loop {
+            let progress = self.settle(table, Some(probes), Some(demand))?;
+            if let Some(reason) = progress.resync {
+                return Err(SourceError::Disagrees(reason.to_owned()));
+            }
+            let Some(time) = progress.not_before else { break };
+            std::thread::sleep(time.saturating_duration_since(Instant::now()));
+        }
         compare(
             table.select(|_| true).iter().map(|entry| Mount::clone(&entry.mount)),
             self.mountinfo.read()?.into_iter(),
