@@ -50,31 +50,6 @@ fn an_overflow_is_reported_and_the_table_resyncs() {
 }
 
 #[test]
-fn a_mount_whose_end_was_lost_does_not_come_back_after_the_resync() {
-    let sandbox = Sandbox::enter();
-    let source = sandbox.dir("source");
-    let targets: Vec<String> = (0..16).map(|index| sandbox.dir(&index.to_string())).collect();
-    let daemon = Daemon::start(&sandbox, &["--ring-size", "64K", "--calls", "notable"]);
-    for _ in 0..host::rounds(40, 1) {
-        // The ring must overflow in the very turn that resyncs, so the two race.
-        daemon.signal(Signal::SIGSTOP);
-        let toggle = |target: &String, times: usize| {
-            for _ in 0..times {
-                mounts::bind(&source, target);
-                mounts::unmount(target);
-            }
-        };
-        toggle(&targets[0], 60);
-        thread::scope(|scope| {
-            targets.iter().for_each(|target| drop(scope.spawn(|| toggle(target, 15))));
-            daemon.signal(Signal::SIGCONT);
-        });
-        wait_until("a table that is not stale", || daemon.status()["stale"] == false);
-        daemon.assert_table_is_exact();
-    }
-}
-
-#[test]
 fn many_workers_are_all_reported_or_counted_as_lost() {
     let sandbox = Sandbox::enter();
     let (workers, each) = if host::is_guest() { (10, 10) } else { (100, 50) };
@@ -141,7 +116,35 @@ fn events_that_cannot_be_written_are_counted_once() {
 }
 
 mod recent_kernel {
-    use super::{Daemon, Sandbox, Signal, mounts};
+    use super::{Daemon, Sandbox, Signal, mounts, wait_until};
+
+    #[test]
+    fn a_mount_whose_end_was_lost_does_not_come_back_after_the_resync() {
+        let sandbox = Sandbox::enter();
+        (0..100).for_each(|index| mounts::tmpfs(sandbox.path(&format!("tree/{index}"))));
+        let daemon = Daemon::start(&sandbox, &["--ring-size", "1M"]);
+        // The ring fills with mounts, and has no room for their ends.
+        let overflow = || {
+            mounts::tmpfs(sandbox.path("copies"));
+            for index in 0..50 {
+                let copy = sandbox.dir(&format!("copies/{index}"));
+                rustix::mount::mount_bind_recursive(sandbox.path("tree"), copy).unwrap();
+            }
+            rustix::mount::unmount(sandbox.path("copies"), rustix::mount::UnmountFlags::DETACH)
+                .unwrap();
+        };
+        let written = || daemon.stream_path.metadata().unwrap().len();
+        daemon.signal(Signal::SIGSTOP);
+        overflow();
+        let before = written();
+        daemon.signal(Signal::SIGCONT);
+        wait_until("the daemon to be in the turn that resyncs", || written() > before);
+        daemon.signal(Signal::SIGSTOP);
+        overflow();
+        daemon.signal(Signal::SIGCONT);
+        wait_until("a table that is not stale", || daemon.status()["stale"] == false);
+        daemon.assert_table_is_exact();
+    }
 
     #[test]
     fn an_overflow_of_fanotify_is_reported_and_the_table_resyncs() {
