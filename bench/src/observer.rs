@@ -54,7 +54,11 @@ impl Observer {
     /// The peers do not say when they are ready, so they are shown mounts until they print one.
     fn watching(sandbox: &Sandbox, command: &mut Command) -> Self {
         let bait = Toggle::new(sandbox, "bait");
-        Self::spawn(command).once_it_prints(|| bait.paced(10, 200))
+        Self::spawn(command).once_it_prints(|| {
+            // Enough to fill an output buffer, and one that stays for a reader who misses those.
+            bait.flat_out(40);
+            mounts::tmpfs(sandbox.path("lasting"));
+        })
     }
 
     fn spawn(command: &mut Command) -> Self {

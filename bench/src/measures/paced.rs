@@ -31,20 +31,22 @@ pub fn run(sandbox: &Sandbox, rounds: usize) {
     for _ in 0..rounds {
         let mut standing = Standing::new(sandbox, 100);
         few.push(ours());
+        // With 10,000, it takes many seconds to compare two readings.
+        standing.grow_to(1000);
+        let (spent, seen) = watch(Observer::findmnt(sandbox), "");
+        polling.push(spent);
+        missed.push(100.0 * CHANGES.saturating_sub(seen) as f64 / CHANGES as f64);
         standing.grow_to(10_000);
         many.push(ours());
         reads.push(
             cpu::spent_on(|| (0..READS).for_each(|_| drop(mounts::mountinfo()))) / READS as f64,
         );
-        let (spent, seen) = watch(Observer::findmnt(sandbox), "");
-        polling.push(spent);
-        missed.push(100.0 * CHANGES.saturating_sub(seen) as f64 / CHANGES as f64);
     }
     heading(&format!("{PER_SECOND} changes a second: CPU for each"));
     let few = few.show("mountscope, with 100 mounts", "µs");
     let many = many.show("mountscope, with 10,000", "µs");
     at_most("ratio", many / few, 1.5);
     at_most("ratio", many / reads.show("one read of mountinfo, with 10,000", "µs"), 0.001);
-    polling.show("findmnt --poll, with 10,000", "µs");
+    polling.show("findmnt --poll, with 1,000", "µs");
     missed.show("changes that it misses", "%");
 }
