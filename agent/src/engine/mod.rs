@@ -243,7 +243,8 @@ impl Engine {
     fn take_in_call(&mut self, traced: TracedCall, now: Now) -> Option<calls::Finished> {
         let call = &traced.call;
         let at_home = call.mnt_ns == self.home_ns;
-        if let Some(touched) = Touched::by(&traced, at_home, &self.table) {
+        if let Some(touched) = Touched::by(&traced, at_home, &self.table, self.source.is_in_step())
+        {
             let time = now.wall_time_of(call.id.started + call.duration_ns);
             let cause = Cause {
                 time: Some(time),

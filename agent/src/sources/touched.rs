@@ -28,7 +28,8 @@ pub fn resolve_target(traced: &TracedCall, table: &Table) -> Option<Text> {
 }
 
 impl Touched {
-    pub fn by(traced: &TracedCall, at_home: bool, table: &Table) -> Option<Self> {
+    /// `in_step` says that the table is as it was at the call's exit.
+    pub fn by(traced: &TracedCall, at_home: bool, table: &Table, in_step: bool) -> Option<Self> {
         let at_target = || {
             // The descriptor may be of a detached mount, which is none of the table's.
             if traced.call.target.as_deref().is_none_or(<[u8]>::is_empty) {
@@ -54,7 +55,7 @@ impl Touched {
                 let is_top =
                     |mount: &Mount| table.children_at(mount.id, &mount.target).next().is_none();
                 let may_be_meant = |mount| is_top(mount) || Some(mount.id) == traced.anchor;
-                if mounts.len() >= PILE {
+                if in_step && mounts.len() >= PILE {
                     mounts.retain(|uid| table.get(*uid).is_some_and(may_be_meant));
                 }
                 mounts

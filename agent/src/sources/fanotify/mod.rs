@@ -133,16 +133,17 @@ impl Fanotify {
     fn attach(&mut self, uid: Uid, seen: Option<&MountState>, table: &mut Table) {
         let cause = seen.map(|state| state.cause.clone()).unwrap_or_default();
         let known = table.get(uid).cloned();
+        let then = seen.and_then(|state| Self::as_seen(state, table));
         let is_overtaken = seen.is_some_and(|state| state.fields.time < self.listed_at);
         if let Some(known) = &known {
             if is_overtaken {
                 return;
             }
-            if table.count_at(&known.target) >= PILE {
+            let stays = then.as_ref().is_none_or(|then| then.target == known.target);
+            if stays && table.count_at(&known.target) >= PILE {
                 return self.sweep.request();
             }
         }
-        let then = seen.and_then(|state| Self::as_seen(state, table));
         if let Some(mount) = &then
             && known.is_none()
             && !is_overtaken
@@ -289,6 +290,8 @@ impl Source for Fanotify {
         self.failure.take().map_or(Ok(()), Err)?;
         table.replace(mounts);
         self.listed_at = listed_at;
+        self.dirty.clear();
+        self.dirty_slaves.clear();
         Ok(())
     }
 
