@@ -88,8 +88,7 @@ fn track(registers: Address, syscall: u32, is_compat: bool) -> bool {
         *argument = syscall::argument(registers, index, is_compat);
     }
     let mount_ns: u32 = task::mount_ns().read(Field::MountNsInode);
-    let unwanted = setting(|s| &s.home_only) != 0 && mount_ns != setting(|s| &s.home_ns);
-    if unwanted && !changes_superblock(syscall, &arguments) {
+    if !is_in_scope(mount_ns) && !changes_superblock(syscall, &arguments) {
         return true;
     }
     let tid = current_tid();
@@ -116,6 +115,11 @@ fn track(registers: Address, syscall: u32, is_compat: bool) -> bool {
         task::describe_current(&mut call.task);
     }
     true
+}
+
+#[inline(always)]
+fn is_in_scope(mount_ns: u32) -> bool {
+    setting(|s| &s.home_only) == 0 || mount_ns == setting(|s| &s.home_ns)
 }
 
 /// A superblock is shared between namespaces, so the table needs these calls from all of them.
@@ -150,7 +154,8 @@ pub fn exit(call: &mut InFlight, result: i64) {
         buffer.send()
     });
     if !sent {
-        count(Counter::LostCalls);
+        // One that is out of scope was traced only for the table's sake.
+        count(if is_in_scope(call.mount_ns) { Counter::LostCalls } else { Counter::LostChanges });
     }
     if sent && deferred {
         call.thread = thread.0;
