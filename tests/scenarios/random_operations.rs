@@ -16,11 +16,11 @@ fn assert_never_resynced(mut daemon: Daemon) {
     assert_eq!(daemon.events_of("resync"), Vec::<serde_json::Value>::new());
 }
 
-fn compare_after_each(source: &str) {
+fn compare_after_each(source: &str, set_up: impl FnOnce(&mut Churn)) {
     let sandbox = Sandbox::enter();
     let daemon = Daemon::start(&sandbox, &["--table-source", source]);
     let mut churn = Churn::new(sandbox.root(), seed());
-    churn.renames = source != "fanotify";
+    set_up(&mut churn);
     for round in 0..host::rounds(3000, 300) {
         let operation = churn.step();
         if let Some(difference) = daemon.table_difference() {
@@ -67,12 +67,18 @@ fn compare_between_bursts(source: &str) {
 
 #[test]
 fn the_event_source_is_exact_after_each_operation() {
-    compare_after_each(host::event_source());
+    let source = host::event_source();
+    compare_after_each(source, |churn| churn.renames = source != "fanotify");
+}
+
+#[test]
+fn the_event_source_is_exact_in_tangles_of_peers_and_slaves() {
+    compare_after_each(host::event_source(), |churn| churn.tangles = true);
 }
 
 #[test]
 fn rescan_is_exact_after_each_operation() {
-    compare_after_each("rescan");
+    compare_after_each("rescan", |churn| churn.renames = true);
 }
 
 #[test]

@@ -21,6 +21,8 @@ use crate::{mounts, sys};
 const NAMES: [&[u8]; 4] = [b"a", b"b", b"c d", b"\xe9\n\\"];
 /// Recursive binds of shared trees grow exponentially, so beyond this only unmounts happen.
 const MOST_MOUNTS: usize = 80;
+/// The kinds that make and break trees of peers and slaves.
+const TANGLING_KINDS: [u8; 14] = [0, 0, 1, 3, 3, 5, 6, 6, 7, 7, 8, 11, 12, 16];
 const NONE: Option<&str> = None;
 const MOVE_MOUNT_SET_GROUP: u32 = 0x100;
 const MOVE_MOUNT_BENEATH: u32 = 0x200;
@@ -32,6 +34,8 @@ pub struct Churn {
     pub sources: Vec<PathBuf>,
     /// Whether to rename and delete directories too, which some sources only heal.
     pub renames: bool,
+    /// Whether to keep to the tangling kinds and to two names, so that mounts meet far more often.
+    pub tangles: bool,
 }
 
 impl Churn {
@@ -41,6 +45,7 @@ impl Churn {
             random: fastrand::Rng::with_seed(seed),
             sources: Vec::new(),
             renames: false,
+            tangles: false,
         }
     }
 
@@ -50,6 +55,8 @@ impl Churn {
             let mounted = self.mount_points();
             let kind = if mounted.len() > MOST_MOUNTS {
                 0
+            } else if self.tangles {
+                TANGLING_KINDS[self.random.usize(..TANGLING_KINDS.len())]
             } else {
                 self.random.u8(0..if self.renames { 24 } else { 20 })
             };
@@ -229,8 +236,9 @@ impl Churn {
     }
 
     fn directory(&mut self) -> PathBuf {
+        let names = if self.tangles { 2 } else { NAMES.len() };
         let path = (0..self.random.u8(1..4)).fold(self.root.clone(), |path, _| {
-            path.join(OsStr::from_bytes(NAMES[self.random.usize(0..NAMES.len())]))
+            path.join(OsStr::from_bytes(NAMES[self.random.usize(0..names)]))
         });
         let _ = fs::create_dir_all(&path);
         path

@@ -30,6 +30,12 @@ impl Table {
         self.parent_entry(mount).map(|entry| &*entry.mount)
     }
 
+    pub fn descends_from(&self, mount: &Mount, ancestor: u32) -> bool {
+        let above = std::iter::successors(self.parent_of(mount), |mount| self.parent_of(mount));
+        // Parent ids that were read at different moments can form a circle.
+        above.take(self.len()).any(|mount| mount.id == ancestor)
+    }
+
     pub fn children_of(&self, id: u32) -> impl Iterator<Item = Uid> {
         let children = self.children.range((id, Text::default(), Uid(0))..);
         children.take_while(move |(parent, _, _)| *parent == id).map(|(_, _, uid)| *uid)

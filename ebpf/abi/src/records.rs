@@ -37,7 +37,7 @@ pub enum RecordKind {
     Described,
     /// A [`MountRecord`]: a mount that is already in the namespace moved, or changed its propagation.
     Changed,
-    /// A [`MountRecord`]: the mount has a new parent, and the same target.
+    /// A [`MountRecord`]: the mount has a new parent, whose own move may be yet to be reported.
     Reparented,
     /// A [`MountRecord`] with only `group`: that peer group lost its last member.
     GroupEnded,

@@ -275,12 +275,7 @@ impl<const NEW: bool> Walk for Subtree<NEW> {
             state.link = mount.follow(Field::MountChildren);
             state.parent = mount;
         }
-        let kind = match (NEW, is_old) {
-            (true, true) => RecordKind::Reparented,
-            (true, false) => RecordKind::Attached,
-            (false, _) => RecordKind::Changed,
-        };
-        report(kind, mount);
+        report(if NEW && !is_old { RecordKind::Attached } else { RecordKind::Changed }, mount);
         true
     }
 }

@@ -11,7 +11,7 @@ use mountscope_tests::{
     Daemon, Sandbox, churn::Churn, disk::Disk, host, mounts, nfs::NfsServer, wait_until,
 };
 use nix::sys::signal::Signal;
-use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change};
 use serde_json::{Value, json};
 
 fn reason_off(daemon: &Daemon, name: &str) -> String {
@@ -141,6 +141,27 @@ fn a_slave_follows_changes_of_its_masters_in_another_namespace() {
     drop(other.stdin.take());
     other.wait().unwrap();
     assert!(!mounts::lines_at(&slave)[0].contains("propagate_from:"));
+    daemon.assert_table_is_exact();
+}
+
+/// Before Linux 6.17, a mount that outlives the copies below it takes the place of the lowest.
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn a_mount_that_a_propagated_unmount_shifts_is_found_at_its_new_path() {
+    let sandbox = Sandbox::enter();
+    let daemon = Daemon::start(&sandbox, &["--table-source", "hooks"]);
+    let (master, slave) = (sandbox.dir("master"), sandbox.dir("slave"));
+    mounts::tmpfs(&master);
+    mount_change(&master, MountPropagationFlags::SHARED).unwrap();
+    mounts::bind(&master, &slave);
+    mount_change(&slave, MountPropagationFlags::DOWNSTREAM).unwrap();
+    mounts::tmpfs(format!("{master}/outer"));
+    mounts::tmpfs(format!("{master}/outer/inner"));
+    mounts::tmpfs(format!("{slave}/outer/inner"));
+    mounts::tmpfs(format!("{slave}/outer/inner/child"));
+
+    rustix::mount::unmount(format!("{master}/outer"), UnmountFlags::DETACH).unwrap();
+    assert_eq!(mounts::lines_at(&format!("{slave}/outer/child")).len(), 1);
     daemon.assert_table_is_exact();
 }
 

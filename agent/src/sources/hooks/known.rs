@@ -134,7 +134,12 @@ impl Known {
         if parent.is_none() && mount.parent != before.parent {
             return Err("a mount moved out of sight");
         }
-        if parent.is_none() || state.kind == RecordKind::Reparented || mount.parent == mount.id {
+        // A mount that is moved beneath this one is still at its old place in the table. Any other
+        // new parent is an ancestor, and before Linux 6.17 the unmounts between can shift the target.
+        let parent_is_moving = state.kind == RecordKind::Reparented
+            && mount.target != before.target
+            && !table.descends_from(&before, mount.parent);
+        if parent.is_none() || parent_is_moving || mount.parent == mount.id {
             mount.target = before.target.clone();
         }
         printed::complete(&mut mount, &before);
