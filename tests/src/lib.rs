@@ -1,6 +1,7 @@
 //! What the scenarios share: a private namespace, the real daemon, and a client for its socket.
 
 mod api;
+mod background;
 pub mod churn;
 mod daemon;
 pub mod disk;
@@ -20,6 +21,7 @@ use std::{
 };
 
 pub use api::{Api, Reply, encoded};
+pub use background::Background;
 pub use daemon::{Daemon, binary};
 pub use sandbox::Sandbox;
 

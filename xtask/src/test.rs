@@ -14,6 +14,8 @@ const TOOLS: &[(&str, &str)] = &[
     ("unshare", "util-linux"),
     ("losetup", "mount"),
     ("mkfs.ext4", "e2fsprogs"),
+    ("openssl", "openssl"),
+    ("socat", "socat"),
 ];
 
 pub fn run(arguments: &[OsString]) -> Result<()> {

@@ -7,7 +7,7 @@ use std::{
     time::Instant,
 };
 
-use mountscope_tests::{Daemon, PATIENCE, Sandbox, eventually, mounts};
+use mountscope_tests::{Background, Daemon, PATIENCE, Sandbox, eventually, mounts, wait_until};
 use serde_json::{Value, json};
 
 struct Export {
@@ -68,13 +68,17 @@ impl Export {
 fn collector(sandbox: &Sandbox) -> (TcpListener, Command) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     listener.set_nonblocking(true).unwrap();
-    let mut command =
-        sandbox.command(&["run", "--otlp", &format!("http://{}", listener.local_addr().unwrap())]);
+    let command = exporting_to(sandbox, &format!("http://{}", listener.local_addr().unwrap()));
+    (listener, command)
+}
+
+fn exporting_to(sandbox: &Sandbox, url: &str) -> Command {
+    let mut command = sandbox.command(&["run", "--otlp", url]);
     command
         .env("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json")
         .env("OTEL_EXPORTER_OTLP_TIMEOUT", "90000")
         .env("NO_PROXY", "*");
-    (listener, command)
+    command
 }
 
 #[test]
@@ -129,4 +133,51 @@ fn a_collector_that_never_answers_holds_up_neither_stdout_nor_the_exit() {
     mounts::tmpfs(sandbox.path("a"));
     daemon.wait_for("mount.added", |_| true);
     assert!(daemon.stop().success() && daemon.log().contains("the OTLP collector is blocked"));
+}
+
+/// A self-signed certificate for 127.0.0.1 and its key, in one file.
+fn identity(sandbox: &Sandbox, name: &str) -> String {
+    let file = sandbox.own(name).display().to_string();
+    let made = Command::new("openssl")
+        .args(["req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"])
+        .args(["-subj", &format!("/CN={name}"), "-keyout", &file, "-out", &file])
+        .args(["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"])
+        .output()
+        .unwrap();
+    assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+    file
+}
+
+#[test]
+fn with_mutual_tls_events_reach_only_a_collector_that_is_trusted() {
+    let sandbox = Sandbox::enter();
+    let [server, client, stranger] =
+        ["server", "client", "stranger"].map(|name| identity(&sandbox, name));
+    let (collector, _) = collector(&sandbox);
+    let relay = Background::spawn(
+        &sandbox,
+        Command::new("socat")
+            .args(["-d", "-d"])
+            .arg(format!("OPENSSL-LISTEN:0,bind=127.0.0.1,fork,cert={server},cafile={client}"))
+            .arg(format!("TCP:{}", collector.local_addr().unwrap())),
+    );
+    let address = eventually("the relay to listen", || {
+        Some(relay.stderr().split_once("listening on AF=2 ")?.1.split_once('\n')?.0.to_owned())
+    });
+    let trusting = |certificate: &str| {
+        let mut command = exporting_to(&sandbox, &format!("https://{address}"));
+        command
+            .env("OTEL_EXPORTER_OTLP_CERTIFICATE", certificate)
+            .env("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE", &client)
+            .env("OTEL_EXPORTER_OTLP_CLIENT_KEY", &client);
+        Daemon::start_with(&sandbox, &mut command)
+    };
+
+    let wary = trusting(&stranger);
+    wait_until("the refusal", || wary.log().contains("invalid peer certificate"));
+    assert!(collector.accept().is_err());
+    drop(wary);
+
+    let _daemon = trusting(&server);
+    assert_eq!(Export::accept(&collector).answer("200 OK", "")[0]["mountscope.type"], "ready");
 }

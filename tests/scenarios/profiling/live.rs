@@ -5,11 +5,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use mountscope_tests::{Daemon, Sandbox, fuse::Fuse, host, mounts, wait_until};
+use mountscope_tests::{Background, Daemon, Sandbox, fuse::Fuse, host, mounts, wait_until};
 use rustix::mount::{MountFlags, mount};
 use serde_json::{Value, json};
 
-use super::support::{Running, row};
+/// The row of a report's table whose `key` is `value`.
+#[track_caller]
+fn row<'a>(rows: &'a Value, key: &str, value: &str) -> &'a Value {
+    let found = rows.as_array().unwrap().iter().find(|row| row[key] == value);
+    found.unwrap_or_else(|| panic!("no {key} is {value} in {rows}"))
+}
 
 fn parsed(report: &str) -> Value {
     serde_json::from_str(report).unwrap_or_else(|error| panic!("{error}: {report}"))
@@ -59,7 +64,7 @@ fn percentiles_agree_with_the_workloads_clock_and_the_slowest_is_the_right_one()
     let sandbox = Sandbox::enter();
     let (fuse, target) = (Fuse::mount(sandbox.path("fuse")), sandbox.path("fuse/dir"));
     let daemon = Daemon::start(&sandbox, &[]);
-    let profile = Running::watching(&sandbox, &["profile", "--json"]);
+    let profile = Background::watching(&sandbox, &["profile", "--json"]);
     let has_begun = || wait_for_call_on(&daemon, &target);
     let (mut mounted, mut unmounted) = (Vec::new(), Vec::new());
     for round in [3, 9, 1, 10, 5, 7, 2, 8, 4, 6] {
@@ -103,7 +108,7 @@ fn ctrl_c_reports_every_call_that_returned_and_the_one_that_did_not() {
     let sandbox = Sandbox::enter();
     let (fuse, stuck) = (Fuse::mount(sandbox.path("fuse")), sandbox.path("fuse/dir"));
     let daemon = Daemon::start(&sandbox, &[]);
-    let profile = Running::watching(&sandbox, &["profile", "--json", "--for", "1h"]);
+    let profile = Background::watching(&sandbox, &["profile", "--json", "--for", "1h"]);
     let rounds = host::rounds(500, 50);
     fuse.withhold_answers();
     let report = thread::scope(|scope| {
@@ -153,7 +158,7 @@ fn a_period_ends_by_itself_and_a_daemon_that_stops_still_leaves_a_report() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &[]);
     assert!(sandbox.stdout(&["profile", "--for", "100ms"]).contains("No mount call returned."));
-    let mut profile = Running::watching(&sandbox, &["profile"]);
+    let mut profile = Background::watching(&sandbox, &["profile"]);
     mounts::tmpfs(sandbox.path("a"));
     daemon.wait_for("call", |_| true);
     daemon.stop();

@@ -2,6 +2,5 @@
 
 mod live;
 mod saved;
-mod support;
 mod top;
 mod trace;

@@ -2,14 +2,12 @@
 
 use std::{path::Path, process::Stdio};
 
-use mountscope_tests::{Daemon, Sandbox, mounts, wait_until};
+use mountscope_tests::{Background, Daemon, Sandbox, mounts, wait_until};
 use nix::sys::signal::Signal;
 use rustix::{
     fs::CWD,
     mount::{self as api, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags},
 };
-
-use super::support::Running;
 
 /// Each line's action, type and result, and the rest.
 fn actions(trace: &str) -> Vec<String> {
@@ -28,7 +26,7 @@ fn actions(trace: &str) -> Vec<String> {
 fn sequences_are_one_line_each_whether_they_finish_fail_or_are_abandoned() {
     let sandbox = Sandbox::enter();
     let _daemon = Daemon::start(&sandbox, &[]);
-    let (target, trace) = (sandbox.dir("a"), Running::watching(&sandbox, &["trace"]));
+    let (target, trace) = (sandbox.dir("a"), Background::watching(&sandbox, &["trace"]));
     let open = || api::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC).unwrap();
     let context = open();
     api::fsconfig_set_string(&context, "source", "scratch").unwrap();
@@ -56,7 +54,7 @@ fn without_a_daemon_a_tree_is_folded_and_a_hostile_name_is_text() {
     let sandbox = Sandbox::enter();
     ["tree", "tree/a", "tree/b"].iter().for_each(|name| mounts::tmpfs(sandbox.path(name)));
     let copy = sandbox.dir("copies/\x1b[2J\n");
-    let trace = Running::watching(&sandbox, &["trace", "--path", &sandbox.path("copies")]);
+    let trace = Background::watching(&sandbox, &["trace", "--path", &sandbox.path("copies")]);
     mounts::tmpfs(sandbox.path("elsewhere"));
     api::mount_bind_recursive(sandbox.path("tree"), copy).unwrap();
     let text = trace.interrupt();
@@ -72,7 +70,7 @@ fn a_command_is_followed_into_its_namespaces_and_nothing_else_is() {
     let (inside, started) = (sandbox.dir("inside"), sandbox.path("started"));
     let script = format!(": >{started}; read _; unshare -m mount -t tmpfs x {inside}; exit 7");
     let mut command = sandbox.command(&["trace", "--", "sh", "-c", &script]);
-    let mut trace = Running::spawn(&sandbox, command.stdin(Stdio::piped()));
+    let mut trace = Background::spawn(&sandbox, command.stdin(Stdio::piped()));
     wait_until("the command to start", || Path::new(&started).exists());
     mounts::tmpfs(sandbox.path("stranger"));
     std::io::Write::write_all(trace.child.stdin.as_mut().unwrap(), b"\n").unwrap();
@@ -86,7 +84,7 @@ fn a_signal_reaches_the_command_and_its_fate_is_the_exit_code() {
     let sandbox = Sandbox::enter();
     let script = "echo started; read _";
     let mut command = sandbox.command(&["trace", "--", "sh", "-c", script]);
-    let mut trace = Running::spawn(&sandbox, command.stdin(Stdio::piped()));
+    let mut trace = Background::spawn(&sandbox, command.stdin(Stdio::piped()));
     wait_until("the command to start", || trace.stdout().contains("started"));
     trace.signal(Signal::SIGTERM);
     assert_eq!(trace.exit_code(), Some(128 + 15));

@@ -6,20 +6,21 @@ use std::{
     process::{Child, Command},
 };
 
-use mountscope_tests::{Sandbox, eventually, wait_until};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
 
+use crate::{Sandbox, eventually, wait_until};
+
 /// Killed when dropped.
-pub struct Running {
+pub struct Background {
     pub child: Child,
     stdout: PathBuf,
     stderr: PathBuf,
 }
 
-impl Running {
+impl Background {
     pub fn spawn(sandbox: &Sandbox, command: &mut Command) -> Self {
         let name = fastrand::u64(..);
         let [stdout, stderr] = ["out", "err"].map(|end| sandbox.own(&format!("{name:x}.{end}")));
@@ -62,16 +63,9 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for Background {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
-}
-
-/// The row of a report's table whose `key` is `value`.
-#[track_caller]
-pub fn row<'a>(rows: &'a serde_json::Value, key: &str, value: &str) -> &'a serde_json::Value {
-    let found = rows.as_array().unwrap().iter().find(|row| row[key] == value);
-    found.unwrap_or_else(|| panic!("no {key} is {value} in {rows}"))
 }
