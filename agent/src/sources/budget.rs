@@ -45,3 +45,14 @@ pub fn cpu_time<T>(work: impl FnOnce() -> T) -> (T, Duration) {
     let result = work();
     (result, read().saturating_sub(before))
 }
+
+/// Takes steps until one says that there was nothing to do. False if `limit` passed first.
+pub fn finishes_within(limit: Duration, mut step: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + limit;
+    while step() {
+        if Instant::now() >= deadline {
+            return false;
+        }
+    }
+    true
+}

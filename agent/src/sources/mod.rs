@@ -9,7 +9,10 @@ mod snapshot;
 mod sweep;
 mod touched;
 
-use std::{io, time::Instant};
+use std::{
+    io,
+    time::{Duration, Instant},
+};
 
 pub use budget::{Budget, cpu_time};
 pub use fanotify::Fanotify;
@@ -27,6 +30,9 @@ use crate::{
 
 /// In a stack this high, asking about every mount would take quadratic time.
 const PILE: usize = 64;
+
+/// The most that one turn spends on looking again at changed mounts.
+const REFRESH_TIME: Duration = Duration::from_millis(50);
 
 #[derive(Debug, thiserror::Error)]
 pub enum SourceError {
@@ -80,6 +86,14 @@ pub struct Progress {
     pub not_before: Option<Instant>,
     /// It has more to do then.
     pub next_turn: Option<Instant>,
+}
+
+impl Progress {
+    /// The turn's time ran out. Queries wait for the next, which comes at once.
+    fn mark_unfinished(&mut self) {
+        self.next_turn = Some(Instant::now());
+        self.not_before = self.not_before.max(self.next_turn);
+    }
 }
 
 /// In each turn, a source sees a batch of the probes' records, and then settles.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Budget, Demand, Progress, cpu_time};
+use super::{Budget, Demand, Progress, budget::finishes_within, cpu_time};
 use crate::table::{Table, Uid};
 
 /// By time and not by count, as one mount of a pile takes the kernel as long as 100 others.
@@ -97,15 +97,8 @@ pub struct Slice {
 impl Slice {
     /// Refreshes mounts until its time is up.
     pub fn run(mut self, mut refresh: impl FnMut(Uid)) -> Self {
-        let deadline = Instant::now() + SLICE;
-        ((), self.cost) = cpu_time(|| {
-            while let Some(uid) = self.pending.pop() {
-                refresh(uid);
-                if Instant::now() >= deadline {
-                    break;
-                }
-            }
-        });
+        let step = || self.pending.pop().map(&mut refresh).is_some();
+        (_, self.cost) = cpu_time(|| finishes_within(SLICE, step));
         self
     }
 }

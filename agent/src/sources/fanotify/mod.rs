@@ -19,7 +19,8 @@ use nix::errno::Errno;
 
 use self::ledger::Ledger;
 use super::{
-    Demand, PILE, Progress, Source, SourceError, Touched, cpu_time, printed, sweep::Sweep,
+    Demand, PILE, Progress, REFRESH_TIME, Source, SourceError, Touched, budget::finishes_within,
+    cpu_time, printed, sweep::Sweep,
 };
 use crate::{
     event::TableSource,
@@ -35,9 +36,6 @@ use crate::{
 
 /// How long a notice and the description from its call wait for each other.
 const JOIN_TIME: Duration = Duration::from_secs(1);
-
-/// The most that one turn spends on asking about changed mounts.
-const REFRESH_TIME: Duration = Duration::from_millis(50);
 
 enum Lookup {
     Found(Box<Mount>),
@@ -228,8 +226,7 @@ impl Fanotify {
         for (group, cause) in mem::take(&mut self.dirty_groups) {
             self.mark(table.followers_of(group), &cause);
         }
-        let deadline = Instant::now() + REFRESH_TIME;
-        loop {
+        finishes_within(REFRESH_TIME, || {
             if let Some((uid, cause)) = self.dirty.pop_first() {
                 self.refresh(uid, &cause, table);
                 if table.get(uid).is_some_and(|mount| mount.followed_groups().next().is_some()) {
@@ -238,12 +235,10 @@ impl Fanotify {
             } else if let Some((uid, cause)) = self.dirty_slaves.pop_first() {
                 self.refresh(uid, &cause, table);
             } else {
-                return true;
-            }
-            if Instant::now() >= deadline {
                 return false;
             }
-        }
+            true
+        })
     }
 
     /// Without sightings: applies fanotify's notices, joined with the calls' descriptions.
@@ -353,8 +348,7 @@ impl Source for Fanotify {
         }
         self.sweep.report(demand, &mut self.progress);
         if !is_refreshed {
-            self.progress.not_before = Some(Instant::now());
-            self.progress.next_turn = self.progress.not_before;
+            self.progress.mark_unfinished();
         }
 
         // This only checks on the sightings, so a query need not wait for it.

@@ -18,8 +18,8 @@ use mountscope_abi::RecordKind;
 
 use self::known::Known;
 use super::{
-    Budget, Demand, Mountinfo, Progress, Source, SourceError, Touched, Uids, cpu_time, printed,
-    sweep::Sweep,
+    Budget, Demand, Mountinfo, Progress, REFRESH_TIME, Source, SourceError, Touched, Uids,
+    budget::finishes_within, cpu_time, printed, sweep::Sweep,
 };
 use crate::{
     event::TableSource,
@@ -52,6 +52,7 @@ pub struct Hooks {
     misses: u64,
     sweep: Sweep,
     progress: Progress,
+    failure: Option<SourceError>,
 }
 
 impl Hooks {
@@ -71,6 +72,7 @@ impl Hooks {
             misses: 0,
             sweep: Sweep::new(),
             progress: Progress::default(),
+            failure: None,
         }
     }
 
@@ -78,32 +80,21 @@ impl Hooks {
         dirty.extend(mounts.map(|uid| (uid, cause.clone())));
     }
 
-    fn poll(
-        &mut self,
-        uid: Uid,
-        cause: &Cause,
-        table: &mut Table,
-        probes: &mut Probes,
-        now: Now,
-    ) -> Result<(), SourceError> {
-        let Some((mount, address)) = table.get(uid).zip(self.known.address_of(uid)) else {
-            return Ok(());
-        };
-        match probes
-            .poll_mount(address, now)?
-            .filter(|state| self.known.recognises(mount, &state.fields))
-        {
-            Some(state) => {
+    fn poll(&mut self, uid: Uid, cause: &Cause, table: &mut Table, probes: &mut Probes, now: Now) {
+        let Some((mount, address)) = table.get(uid).zip(self.known.address_of(uid)) else { return };
+        match probes.poll_mount(address, now) {
+            Err(error) => self.failure = Some(error.into()),
+            Ok(Some(state)) if self.known.recognises(mount, &state.fields) => {
                 self.suspects.remove(&uid);
                 self.progress.resync =
                     self.progress.resync.or(self.known.update(&state, cause, table).err());
             }
             // Most likely a record about it is on its way.
-            None if self.suspects.entry(uid).or_insert_with(Instant::now).elapsed()
-                < AUDIT_PERIOD => {}
-            None => self.progress.resync = Some("a mount went or moved, and no hook reported it"),
+            Ok(_)
+                if self.suspects.entry(uid).or_insert_with(Instant::now).elapsed()
+                    < AUDIT_PERIOD => {}
+            Ok(_) => self.progress.resync = Some("a mount went or moved, and no hook reported it"),
         }
-        Ok(())
     }
 
     /// Looks for signs that the hooks have missed a change.
@@ -228,19 +219,17 @@ impl Source for Hooks {
             Self::mark(&mut self.dirty, self.known.using_dentry(*dentry), cause);
         }
         self.renamed = [Vec::new(), mem::take(&mut self.renamed[0])];
-        for (uid, cause) in mem::take(&mut self.dirty) {
-            self.poll(uid, &cause, table, probes, now)?;
-        }
+        let is_refreshed = finishes_within(REFRESH_TIME, || {
+            let next = self.dirty.pop_first();
+            next.map(|(uid, cause)| self.poll(uid, &cause, table, probes, now)).is_some()
+        });
         if let Some(slice) = self.sweep.next_slice(table, demand) {
-            let mut failure = None;
-            let slice = slice.run(|uid| {
-                let polled = self.poll(uid, &Cause::default(), table, probes, now);
-                failure = failure.take().or(polled.err());
-            });
+            let slice = slice.run(|uid| self.poll(uid, &Cause::default(), table, probes, now));
             self.sweep.resume(slice);
-            failure.map_or(Ok(()), Err)?;
         }
-        if demand.is_some_and(|demand| demand.complete)
+        self.failure.take().map_or(Ok(()), Err)?;
+        if is_refreshed
+            && demand.is_some_and(|demand| demand.complete)
             && (!table.is_complete() || self.fetched_at.elapsed() > FETCHED_FIELDS_LAST)
         {
             if self.fetches.is_due() {
@@ -250,6 +239,9 @@ impl Source for Hooks {
             }
         }
         self.sweep.report(demand, &mut self.progress);
+        if !is_refreshed {
+            self.progress.mark_unfinished();
+        }
         Ok(mem::take(&mut self.progress))
     }
 }
