@@ -3,21 +3,13 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    engine::Feature,
+    engine::{Feature, Position},
     event::{
         Alert, CallId, CallSource, Event, Mount, Operation, Payload, Process, Syscall, TableSource,
         Text, Time, Workload,
     },
     table::{Entry, Table, mountinfo},
 };
-
-/// Where in the stream an answer from the table belongs. Both are unset without a daemon.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Position {
-    pub seq: u64,
-    /// A resync is due, so the answer may be wrong.
-    pub stale: bool,
-}
 
 #[derive(Serialize, Deserialize)]
 pub struct Status {

@@ -8,7 +8,7 @@ use axum::{
 
 use super::{
     ApiError, Services,
-    bodies::{Check, Encoding, InFlight, OpenAlert, Position, Selection, Status},
+    bodies::{Check, Encoding, InFlight, OpenAlert, Selection, Status},
     json,
     query::Query,
 };
@@ -16,10 +16,6 @@ use crate::{engine::Engine, event::Process, sys::clock};
 
 /// A longer list is encoded on another thread, so that the event loop keeps turning.
 const ENCODE_INLINE: usize = 256;
-
-fn position(engine: &Engine) -> Position {
-    Position { seq: engine.hub.seq(), stale: engine.is_stale() }
-}
 
 pub async fn status(
     State(services): State<Services>,
@@ -59,7 +55,7 @@ pub async fn status(
                 .collect(),
             in_flight: in_flight.collect(),
             features: engine.features.list.clone(),
-            position: position(engine),
+            position: engine.position(),
         }
     };
     Ok(json(&services.engine.query(answer).await))
@@ -81,7 +77,7 @@ pub async fn mounts(
     };
     let (entries, position) = services
         .engine
-        .query_complete(|engine| (selection.apply(engine.table()), position(engine)))
+        .query_complete(|engine| (selection.apply(engine.table()), engine.position()))
         .await;
     let body = if entries.len() <= ENCODE_INLINE {
         encoding.encode(&entries, position)
@@ -112,6 +108,6 @@ pub async fn check(
 ) -> Result<Response, ApiError> {
     let path = Query::parse(query.as_deref(), &["path"])?.required_path("path")?;
     Ok(json(
-        &services.engine.query(|engine| Check::new(engine.table(), path, position(engine))).await,
+        &services.engine.query(|engine| Check::new(engine.table(), path, engine.position())).await,
     ))
 }

@@ -10,7 +10,8 @@ use super::{
     values,
 };
 use crate::{
-    api::bodies::{self, Check, Position},
+    api::bodies::{self, Check},
+    engine::Position,
     event::Text,
     sys::procfs::Procfs,
     table::path,

@@ -14,7 +14,8 @@ use super::{
     values,
 };
 use crate::{
-    api::bodies::{Encoding, Mounts, Position, Selection},
+    api::bodies::{Encoding, Mounts, Selection},
+    engine::Position,
     event::{Mount, Text},
     secrets, sources,
     sys::procfs::Procfs,

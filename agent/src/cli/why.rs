@@ -46,7 +46,7 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
 
 fn render(why: Why) -> String {
     let mut text = String::new();
-    if why.stale {
+    if why.position.stale {
         text.push_str("The daemon's table is being read afresh, so this may be out of date.\n\n");
     }
     match &why.mount {

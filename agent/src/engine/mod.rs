@@ -19,6 +19,7 @@ use std::{
 pub use features::{Feature, Features, one_line};
 use foldhash::HashMap;
 pub use handle::Handle;
+use serde::{Deserialize, Serialize};
 pub use setup::{Options, ProbeFamily, Scope, SetupError};
 use tokio::sync::Notify;
 
@@ -75,6 +76,14 @@ pub struct Engine {
     failed_resyncs: u32,
     teardowns_checked: Instant,
     lost_in_kernel: u64,
+}
+
+/// Where in the stream an answer from the table belongs. Both are unset without a daemon.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Position {
+    pub seq: u64,
+    /// A resync is due, so the answer may be wrong.
+    pub stale: bool,
 }
 
 struct Turn {
@@ -139,6 +148,10 @@ impl Engine {
 
     pub fn is_stale(&self) -> bool {
         self.stale.is_some() || self.is_behind
+    }
+
+    pub fn position(&self) -> Position {
+        Position { seq: self.hub.seq(), stale: self.is_stale() }
     }
 
     /// Events dropped since the start, by the kernel and by the sinks.

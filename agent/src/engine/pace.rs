@@ -19,19 +19,20 @@ pub struct Pace {
 }
 
 impl Engine {
-    fn position(&self) -> (usize, u64) {
+    fn read_and_seq(&self) -> (usize, u64) {
         (self.probes.as_ref().map_or(0, |probes| probes.read()), self.hub.seq())
     }
 
     /// Ends a turn of the loop, and gives the time of the next. `due` is when there is work anyway.
     pub(super) fn rest(&mut self, due: Instant) -> Instant {
         self.hub.flush();
-        let (read, seq) = self.position();
+        let (read, seq) = self.read_and_seq();
         let had_news = (read, seq) != (self.pace.read, self.pace.seq);
-        self.pace = Pace { read, seq, batch: had_news.then_some(usize::MAX) };
+        let batch =
+            self.probes.as_ref().map_or(usize::MAX, |probes| probes.ring_bytes() / BATCHES_IN_RING);
+        self.pace = Pace { read, seq, batch: had_news.then_some(batch) };
         let next = if had_news { Instant::now() + LINGER } else { due };
         let Some(probes) = &mut self.probes else { return next };
-        self.pace.batch = had_news.then(|| probes.ring_bytes() / BATCHES_IN_RING);
         probes.wake_at(self.pace.batch.unwrap_or(0));
         // What came before that woke nobody.
         if probes.has_read(probes.written()) { next } else { next.min(Instant::now() + LINGER) }
@@ -39,7 +40,7 @@ impl Engine {
 
     /// For after work outside the loop, which leaves it to the loop to wake the sinks.
     pub(super) fn wake_for_news(&self) {
-        let (read, seq) = self.position();
+        let (read, seq) = self.read_and_seq();
         let is_due = match self.pace.batch {
             Some(batch) => read.wrapping_sub(self.pace.read) >= batch,
             None => (read, seq) != (self.pace.read, self.pace.seq),

@@ -184,7 +184,7 @@ pub fn assemble(
             Box::new(rescan)
         }
     };
-    table.drain_changes().for_each(drop);
+    while table.take_change().is_some() {}
     let Assembly { probes, mut features, .. } = assembly;
     Ok(Parts {
         probes: features.record("calls", probes).map(|(probes, _)| probes),

@@ -19,7 +19,7 @@ use tokio::{
 
 use self::health::Prober;
 use crate::{
-    engine::{Engine, Handle},
+    engine::{Engine, Handle, Position},
     event::{self, CallId, Process, Text, Time},
     table::{Dev, Entry, Table},
     worker::{
@@ -47,11 +47,8 @@ pub struct Why {
     pub elsewhere: Vec<MountElsewhere>,
     /// False if a search ran out of time or room, so that there may be more.
     pub complete: bool,
-    /// As in other answers from the table.
-    #[serde(default)]
-    pub seq: u64,
-    #[serde(default)]
-    pub stale: bool,
+    #[serde(flatten)]
+    pub position: Position,
     #[serde(flatten)]
     pub workload: event::Workload,
 }
@@ -129,10 +126,8 @@ impl Inspector {
 
     async fn investigate(&self, path: Text, may_probe: bool) -> Why {
         let device = self.device(&path).await;
-        let find = |engine: &mut Engine| {
-            (Subject::find(engine, &path, device), engine.hub.seq(), engine.is_stale())
-        };
-        let (subject, seq, stale) = self.engine.query_complete(find).await;
+        let find = |engine: &mut Engine| (Subject::find(engine, &path, device), engine.position());
+        let (subject, position) = self.engine.query_complete(find).await;
         let deadline = Instant::now() + SEARCH_PATIENCE;
         let health = async {
             let health = match subject.mounts.first().map(|entry| &entry.mount) {
@@ -169,8 +164,7 @@ impl Inspector {
             holders: subject.children,
             elsewhere: Vec::new(),
             complete: true,
-            seq,
-            stale,
+            position,
             workload: event::Workload::default(),
         };
         for reply in holders.into_iter().chain(holders_of_copies).chain([copies]) {

@@ -166,11 +166,6 @@ impl Table {
         self.journal.pop_front()
     }
 
-    /// Takes the changes made since the last call.
-    pub fn drain_changes(&mut self) -> impl Iterator<Item = (Change, Cause)> {
-        self.journal.drain(..)
-    }
-
     fn link(&mut self, entry: Entry) {
         let (mount, uid) = (&entry.mount, entry.mount.uid);
         self.incomplete += usize::from(!mount.is_complete());

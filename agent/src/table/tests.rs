@@ -14,6 +14,10 @@ fn visible(table: &Table, target: &str) -> Option<u32> {
     table.visible_at(target.as_bytes()).map(|entry| entry.mount.id)
 }
 
+fn changes(table: &mut Table) -> impl Iterator<Item = Change> {
+    std::iter::from_fn(|| Some(table.take_change()?.0))
+}
+
 #[test]
 fn a_mount_above_hides_those_below_until_it_goes() {
     let mut table = Table::from_mounts(vec![
@@ -28,10 +32,7 @@ fn a_mount_above_hides_those_below_until_it_goes() {
         [Some(5), None, None, Some(4)]
     );
     assert_eq!(
-        table
-            .drain_changes()
-            .filter(|(change, _)| matches!(change, Change::Changed { .. }))
-            .count(),
+        changes(&mut table).filter(|change| matches!(change, Change::Changed { .. })).count(),
         2
     );
 
@@ -57,7 +58,7 @@ fn each_mount_on_a_deep_stack_makes_two_changes() {
     let mut table = Table::from_mounts(vec![mount(1, 0, "/", "/"), mount(2, 1, "/", "/a")]);
     for id in 3..=16_384 {
         table.put(mount(id, id - 1, "/", "/a"), &Cause::default());
-        assert_eq!(table.drain_changes().count(), 2);
+        assert_eq!(changes(&mut table).count(), 2);
     }
     assert_eq!((visible(&table, "/a"), table.count_at(b"/a")), (Some(16_384), 16_383));
 }

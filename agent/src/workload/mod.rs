@@ -46,25 +46,17 @@ impl Workloads {
             }
             _ => None,
         };
-        let target = target.filter(|target| clues::may_hold_id(target));
-        let process = event.body.process.as_deref().filter(|process| {
-            process.cgroup.as_ref().is_some_and(|cgroup| clues::may_hold_id(cgroup))
-        });
-        if target.is_some() || process.is_some() {
-            event.body.workload = self.of(target, process);
-        }
+        event.body.workload = self.of(target, event.body.process.as_deref());
     }
 
     /// The target counts first: kubelet and CSI drivers mount on behalf of other pods.
     pub fn of(&self, target: Option<&Text>, process: Option<&Process>) -> Workload {
-        let mut found =
-            self.named(target.map(|target| clues::in_target(target)).unwrap_or_default());
-        let caller = self.named(
-            process
-                .and_then(|process| process.cgroup.as_ref())
-                .map(|cgroup| clues::in_cgroup(cgroup))
-                .unwrap_or_default(),
-        );
+        let read = |path: Option<&Text>, clues_in: fn(&[u8]) -> Workload| {
+            path.filter(|path| clues::may_hold_id(path)).map(|path| self.named(clues_in(path)))
+        };
+        let cgroup = process.and_then(|process| process.cgroup.as_ref());
+        let mut found = read(target, clues::in_target).unwrap_or_default();
+        let Some(caller) = read(cgroup, clues::in_cgroup) else { return found };
         let id = |workload: &Workload| {
             workload.container.as_ref().and_then(|container| container.id.clone())
         };
