@@ -38,6 +38,7 @@ fn compare_between_bursts(source: &str) {
     let differences: Vec<String> = thread::scope(|scope| {
         for index in 0..THREADS {
             let mut churn = Churn::new(sandbox.root(), seed() * 100 + index);
+            churn.tangles = index % 2 == 1;
             let pause = &pause;
             scope.spawn(move || {
                 for _ in 0..bursts {
