@@ -38,6 +38,12 @@ impl Calls {
         }
     }
 
+    /// Whether a call that has just exited moved a mount, and the table did not change for it.
+    pub fn is_unreported_move(&self, call: &Call) -> bool {
+        let is_move = call.syscall == Syscall::MoveMount || call.has_flag("MS_MOVE");
+        is_move && call.error.is_none() && !self.effects.contains_key(&call.id)
+    }
+
     /// The records of some calls were lost, so their effects would never be claimed.
     pub fn forget_effects(&mut self) {
         self.effects.clear();

@@ -256,8 +256,12 @@ impl Engine {
     fn take_in_call(&mut self, traced: TracedCall, now: Now) -> Option<calls::Finished> {
         let call = &traced.call;
         let at_home = call.mnt_ns == self.home_ns;
-        if let Some(touched) = Touched::by(&traced, at_home, &self.table, self.source.is_in_step())
-        {
+        let in_step = self.source.is_in_step();
+        let touched = Touched::by(&traced, at_home, &self.table, in_step).or_else(|| {
+            (at_home && in_step && self.calls.is_unreported_move(call))
+                .then_some(Touched::UnreportedMove)
+        });
+        if let Some(touched) = touched {
             let time = now.wall_time_of(call.id.started + call.duration_ns);
             let cause = Cause {
                 time: Some(time),
@@ -270,7 +274,7 @@ impl Engine {
             return None;
         }
         self.show_detectors_call(&traced, now);
-        self.calls.exited(traced, at_home.then_some(&self.table), self.source.is_in_step())
+        self.calls.exited(traced, at_home.then_some(&self.table), in_step)
     }
 
     fn check_losses(&mut self) {

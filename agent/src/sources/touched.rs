@@ -16,6 +16,8 @@ pub enum Touched {
     Unknown,
     /// A superblock, through a mount in another namespace.
     SomeSuperblock,
+    /// A call moved a mount, and no change came of it. Unlike a new mount, that upsets no count.
+    UnreportedMove,
 }
 
 /// The call's target as an absolute path, if it began at the root of a mount and has no `..`.

@@ -14,6 +14,12 @@ use nix::sys::signal::Signal;
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change};
 use serde_json::{Value, json};
 
+/// With no fentry probes but the hooks: the kernel takes a tenth of a second to detach each.
+fn hooks_alone(sandbox: &Sandbox, arguments: &[&str]) -> Daemon {
+    let sources = ["--table-source", "hooks", "--call-source", "tracepoint"];
+    Daemon::start(sandbox, &[&sources, arguments].concat())
+}
+
 fn reason_off(daemon: &Daemon, name: &str) -> String {
     let status = daemon.status();
     let feature = status["features"]
@@ -125,7 +131,7 @@ fn a_slave_follows_changes_of_its_masters_in_another_namespace() {
     change(&middle, MountPropagationFlags::SHARED);
     mounts::bind(&middle, &slave);
     change(&slave, MountPropagationFlags::DOWNSTREAM);
-    let daemon = Daemon::start(&sandbox, &["--table-source", "hooks"]);
+    let daemon = hooks_alone(&sandbox, &[]);
 
     let mut other = std::process::Command::new("unshare")
         .args(["-m", "--propagation", "unchanged", "cat"])
@@ -149,7 +155,7 @@ fn a_slave_follows_changes_of_its_masters_in_another_namespace() {
 #[ignore = "needs a guest: cargo xtask vm"]
 fn a_mount_that_a_propagated_unmount_shifts_is_found_at_its_new_path() {
     let sandbox = Sandbox::enter();
-    let daemon = Daemon::start(&sandbox, &["--table-source", "hooks"]);
+    let daemon = hooks_alone(&sandbox, &[]);
     let (master, slave) = (sandbox.dir("master"), sandbox.dir("slave"));
     mounts::tmpfs(&master);
     mount_change(&master, MountPropagationFlags::SHARED).unwrap();
@@ -228,12 +234,8 @@ fn a_hook_that_does_not_fire_fails_the_self_test() {
 fn a_change_that_a_hook_misses_is_noticed_and_repaired() {
     let sandbox = Sandbox::enter();
     mounts::tmpfs(sandbox.path("old"));
-    let broken = |function| {
-        Daemon::start(
-            &sandbox,
-            &["--table-source", "hooks", "--without", "self-test", "--break-hook", function],
-        )
-    };
+    let broken =
+        |function| hooks_alone(&sandbox, &["--without", "self-test", "--break-hook", function]);
 
     let mut daemon = broken("commit_tree");
     mounts::tmpfs(sandbox.path("unseen"));

@@ -328,7 +328,12 @@ impl Source for Fanotify {
     }
 
     fn touch(&mut self, touched: Touched, cause: &Cause, table: &Table) {
-        let Touched::Mounts(mounts) = touched else { return self.sweep.request() };
+        let mounts = match touched {
+            Touched::Mounts(mounts) => mounts,
+            Touched::Unknown | Touched::SomeSuperblock => return self.sweep.request(),
+            // fanotify has its own notice of it.
+            Touched::UnreportedMove => return,
+        };
         let groups = mounts.iter().filter_map(|uid| table.get(*uid)?.peer_group());
         self.dirty_groups.extend(groups.map(|group| (group, cause.clone())));
         self.mark(mounts, cause);

@@ -199,7 +199,7 @@ impl Source for Hooks {
     fn touch(&mut self, touched: Touched, cause: &Cause, _: &Table) {
         match touched {
             Touched::Mounts(mounts) => Self::mark(&mut self.dirty, mounts.into_iter(), cause),
-            Touched::Unknown => self.sweep.request(),
+            Touched::Unknown | Touched::UnreportedMove => self.sweep.request(),
             // A hook reports which one.
             Touched::SomeSuperblock => {}
         }
