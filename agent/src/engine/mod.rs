@@ -179,6 +179,9 @@ impl Engine {
     /// Reports what is left, and ends every stream.
     pub fn finish(&mut self) {
         self.turn(Some(Demand { asked: Instant::now(), complete: false }));
+        if let count @ 1.. = self.source.undescribed() {
+            self.publish_loss(Some(count), 0);
+        }
         let now = Now::read();
         for finished in self.calls.take_all() {
             self.publish_call(finished, now);

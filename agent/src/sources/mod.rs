@@ -121,6 +121,11 @@ pub trait Source: Send {
         probes: Option<&mut Probes>,
         demand: Option<Demand>,
     ) -> Result<Progress, SourceError>;
+
+    /// How many mounts have come and gone, and still wait for a description.
+    fn undescribed(&self) -> u64 {
+        0
+    }
 }
 
 /// Uids for mounts whose unique id the kernel does not tell.

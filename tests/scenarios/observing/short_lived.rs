@@ -57,7 +57,9 @@ fn while_the_daemon_is_stopped() {
 }
 
 mod recent_kernel {
-    use super::each_is_reported_with_its_path;
+    use rustix::mount::{UnmountFlags, mount_bind_recursive, unmount};
+
+    use super::{Daemon, Sandbox, Signal, each_is_reported_with_its_path, mounts};
 
     const WITHOUT_SIGHTINGS: &[&str] = &["--table-source", "fanotify", "--without", "sightings"];
 
@@ -69,5 +71,22 @@ mod recent_kernel {
     #[test]
     fn without_sightings_while_the_daemon_is_stopped() {
         each_is_reported_with_its_path(WITHOUT_SIGHTINGS, true);
+    }
+
+    /// A call describes only one of the mounts that it makes.
+    #[test]
+    fn without_sightings_the_rest_of_a_tree_is_counted_as_lost_even_at_exit() {
+        let sandbox = Sandbox::enter();
+        (0..3).for_each(|index| mounts::tmpfs(sandbox.path(&format!("tree/{index}"))));
+        let mut daemon = Daemon::start(&sandbox, WITHOUT_SIGHTINGS);
+        daemon.signal(Signal::SIGSTOP);
+        mount_bind_recursive(sandbox.path("tree"), sandbox.dir("copy")).unwrap();
+        unmount(sandbox.path("copy"), UnmountFlags::DETACH).unwrap();
+        daemon.signal(Signal::SIGCONT);
+        assert!(daemon.stop().success());
+
+        let lost = daemon.events_of("lost");
+        let lost: u64 = lost.iter().map(|event| event["lost"]["count"].as_u64().unwrap()).sum();
+        assert_eq!(lost + daemon.events_of("mount.added").len() as u64, 4);
     }
 }

@@ -374,4 +374,8 @@ impl Source for Fanotify {
             self.undescribed.extract_if(|_, since| since.elapsed() >= JOIN_TIME).count() as u64;
         self.failure.take().map_or_else(|| Ok(mem::take(&mut self.progress)), Err)
     }
+
+    fn undescribed(&self) -> u64 {
+        self.undescribed.len() as u64
+    }
 }
