@@ -123,7 +123,7 @@ async fn serve(
     }
     tokio::spawn(api::serve(tokio::net::UnixListener::from_std(listener)?, services));
     let result = tokio::select! {
-        error = engine.run() => Err(error).context("cannot wait for the probes"),
+        Err(error) = engine.run() => Err(error).context("cannot wait for the probes"),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };

@@ -6,6 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use tokio::sync::Notify;
+
 use super::{Engine, Scope, one_line};
 use crate::{
     detect::{
@@ -46,6 +48,8 @@ pub struct Detectors {
     /// The target and the caller of the latest mount at home.
     pub last_mounter: Option<(Option<Text>, Arc<Process>)>,
     pub next_check: Option<Instant>,
+    /// Told of each look for what is stuck.
+    pub checked: Arc<Notify>,
     /// When fs.mount-max was.
     pub limit_read: Option<Instant>,
 }
@@ -53,13 +57,6 @@ pub struct Detectors {
 impl Engine {
     pub fn stuck_after(&self) -> u64 {
         self.options.stuck_after.as_nanos() as u64
-    }
-
-    /// When to look for what is stuck. All who ask get one beat, so that they share a wake-up.
-    pub fn next_check(&self) -> Instant {
-        let period = (self.options.stuck_after / 4).clamp(Duration::from_millis(20), super::TICK);
-        let periods = self.started_at.elapsed().div_duration_f64(period).floor();
-        self.started_at + period.mul_f64(periods + 1.0)
     }
 
     /// Oldest first.
@@ -166,7 +163,8 @@ impl Engine {
 
     /// Looks for what no record announces. Gives the time of the next look.
     pub(super) fn diagnose(&mut self, now: Now) -> Instant {
-        if let Some(next) = self.detectors.next_check.filter(|next| Instant::now() < *next) {
+        let began = Instant::now();
+        if let Some(next) = self.detectors.next_check.filter(|next| began < *next) {
             return next;
         }
         let (calls, stuck_after, time) =
@@ -187,8 +185,9 @@ impl Engine {
         }
         self.attach_nfs();
         self.check_nfs(now);
-        let next = self.next_check();
-        *self.detectors.next_check.insert(next)
+        self.detectors.checked.notify_one();
+        let period = (self.options.stuck_after / 4).clamp(Duration::from_millis(20), super::TICK);
+        *self.detectors.next_check.insert(began + period)
     }
 
     pub(super) fn attach_nfs(&mut self) {

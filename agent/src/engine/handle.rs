@@ -1,6 +1,7 @@
 //! Runs the engine, and lets the API and the executor at it between turns.
 
 use std::{
+    convert::Infallible,
     io,
     os::fd::OwnedFd,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -13,7 +14,11 @@ use tokio::{
 };
 
 use super::{Engine, pace::LINGER};
-use crate::{event::Event, sources::Demand};
+use crate::{
+    event::Event,
+    sources::Demand,
+    sys::{self, alarm::Alarm},
+};
 
 /// A query takes a stale answer, marked as such, rather than wait longer than this.
 const LONGEST_WAIT: Duration = Duration::from_secs(3);
@@ -84,8 +89,14 @@ impl Handle {
         has_turned()
     }
 
-    /// The event loop. It ends only if the ring cannot be waited on.
-    pub async fn run(&self) -> io::Error {
+    /// Waits for the loop's next look for what is stuck, so as to share its wake-up.
+    pub async fn next_check(&self) {
+        let checked = self.lock().detectors.checked.clone();
+        checked.notified().await;
+    }
+
+    /// The event loop. It ends only if the ring or its timer cannot be waited on.
+    pub async fn run(&self) -> io::Result<Infallible> {
         let (ring, wake) = {
             let engine = self.lock();
             (
@@ -93,10 +104,8 @@ impl Handle {
                 engine.wake.clone(),
             )
         };
-        let ring = match ring.map(|ring| crate::sys::watch_readable(ring?)).transpose() {
-            Ok(ring) => ring,
-            Err(error) => return error,
-        };
+        let ring = ring.map(|ring| sys::watch_readable(ring?)).transpose()?;
+        let alarm = Alarm::new()?;
         loop {
             let next = {
                 let mut engine = self.lock();
@@ -107,7 +116,7 @@ impl Handle {
             tokio::select! {
                 () = records_arrive(ring.as_ref()) => {}
                 () = wake.notified() => {}
-                () = sleep_until(next.into()) => {}
+                slept = alarm.sleep_until(next) => slept?,
             }
         }
     }

@@ -55,7 +55,6 @@ pub struct Engine {
     pub home_ns: u32,
     pub workloads: Workloads,
     metrics: Metrics,
-    started_at: Instant,
     /// When the event loop last turned by itself.
     turned_at: Instant,
     options: Options,
@@ -102,7 +101,6 @@ impl Engine {
             hub,
             workloads: Workloads::start(options.pod_logs.clone()),
             metrics: Metrics::new()?,
-            started_at: Instant::now(),
             turned_at: Instant::now(),
             features,
             mountinfo,

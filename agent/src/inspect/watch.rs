@@ -17,8 +17,7 @@ impl Inspector {
         let mut connections = Connections::default();
         let mut control = None;
         loop {
-            let next = self.engine.lock().next_check();
-            tokio::time::sleep_until(next.into()).await;
+            self.engine.next_check().await;
             let devs: HashSet<Dev> = self
                 .engine
                 .lock()

@@ -2,6 +2,7 @@
 
 #![expect(unsafe_code, reason = "this is where raw syscalls are made safe")]
 
+pub mod alarm;
 pub mod bpf;
 pub mod btf;
 pub mod clock;
