@@ -49,6 +49,8 @@ pub struct Fanotify {
     watch: MountWatch,
     /// `None` if there are no sightings.
     ledger: Option<Ledger>,
+    /// Where the ring ended when the ledger last closed a turn.
+    ring_end: usize,
     buffer: Vec<u8>,
     /// The mounts that this batch detaches: asking about them would be wasted.
     doomed: HashSet<Uid>,
@@ -73,6 +75,7 @@ impl Fanotify {
             watch: MountWatch::new(procfs.file("self/ns/mnt")?.as_fd())
                 .map_err(SourceError::Fanotify)?,
             ledger: None,
+            ring_end: 0,
             buffer: Vec::new(),
             doomed: HashSet::default(),
             dirty: BTreeMap::new(),
@@ -342,7 +345,7 @@ impl Source for Fanotify {
     fn settle(
         &mut self,
         table: &mut Table,
-        _: Option<&mut Probes>,
+        probes: Option<&mut Probes>,
         demand: Option<Demand>,
     ) -> Result<Progress, SourceError> {
         let is_refreshed = self.refresh_dirty(table);
@@ -361,7 +364,12 @@ impl Source for Fanotify {
             let notices = self.read_notices();
             let ledger = self.ledger.get_or_insert_default();
             notices.into_iter().for_each(|notice| ledger.noticed(notice));
-            if ledger.close_turn() {
+            // A record that another CPU is slow to finish holds up the sightings behind it.
+            let caught_up = probes.filter(|probes| probes.has_read(self.ring_end));
+            if let Some(probes) = &caught_up {
+                self.ring_end = probes.written();
+            }
+            if caught_up.is_some() && ledger.close_turn() {
                 self.progress
                     .resync
                     .get_or_insert("fanotify reported a change that the probes missed");

@@ -176,6 +176,8 @@ impl Source for Hooks {
     fn apply(&mut self, state: &MountState, table: &mut Table) {
         let (fields, cause) = (&state.fields, &state.cause);
         let mut applied = Ok(());
+        // The last audit may have caught a change half done. These hooks check the count themselves.
+        self.was_miscounted &= !matches!(state.kind, RecordKind::Attached | RecordKind::Detached);
         match state.kind {
             RecordKind::Attached => applied = self.known.attach(state, &mut self.uids, table),
             RecordKind::Detached => applied = self.known.detach(state, table),
