@@ -25,6 +25,8 @@ use crate::{
 const MOST_NAMED: usize = 100;
 /// Attaching to a module that is still being loaded can fail.
 const NFS_ATTEMPTS: u32 = 5;
+/// An alert is never updated, so it waits this long for a busy source to say whose mounts are whose.
+const WAIT_FOR_TARGETS_NS: u64 = 1_000_000_000;
 const LIMIT_LASTS: Duration = Duration::from_secs(10);
 const INITIAL_PID_NS: u32 = 0xEFFF_FFFC;
 
@@ -232,6 +234,9 @@ impl Engine {
             if self.table.served().any(|mount| mount.is_nfs() && !mount.is_complete()) {
                 let mut turn = super::Turn { next: Instant::now(), not_before: None };
                 self.settle(Some(Demand { asked: Instant::now(), complete: true }), &mut turn);
+                if turn.not_before.is_some() && silence < self.stuck_after() + WAIT_FOR_TARGETS_NS {
+                    continue;
+                }
             }
             let mounts = self.table.select(|mount| detect::nfs::is_mount_of(mount, server.address));
             let targets: Vec<Text> =
