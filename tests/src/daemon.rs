@@ -160,8 +160,12 @@ impl Daemon {
 
     /// The lines in which the table and the kernel's mountinfo differ, or their order.
     pub fn table_difference(&self) -> Option<String> {
-        let (ours, kernels) =
-            (self.api().get("/v1/mounts?format=mountinfo").body, mounts::mountinfo());
+        // A table that says it is stale promises nothing.
+        let ours = eventually("a table that is not stale", || {
+            let reply = self.api().get("/v1/mounts?format=mountinfo");
+            (reply.header("mountscope-stale") == Some("false")).then_some(reply.body)
+        });
+        let kernels = mounts::mountinfo();
         (ours != kernels).then(|| {
             let (ours, kernels) =
                 (String::from_utf8_lossy(&ours), String::from_utf8_lossy(&kernels));

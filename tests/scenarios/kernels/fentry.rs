@@ -2,7 +2,7 @@
 
 use std::{fs, thread};
 
-use mountscope_tests::{Daemon, Sandbox, churn::Churn, disk::Disk, host, mounts, processes};
+use mountscope_tests::{Api, Daemon, Sandbox, churn::Churn, disk::Disk, host, mounts, processes};
 use serde_json::Value;
 
 /// A call without what differs by design: its times, and its id, which holds one.
@@ -18,7 +18,8 @@ fn without_times(event: &Value) -> Value {
 #[ignore = "needs a guest: cargo xtask vm"]
 fn both_ways_of_tracing_report_the_same_calls() {
     let sandbox = Sandbox::enter();
-    let mut daemons = ["fentry", "tracepoint"].map(|source| {
+    let sources = ["fentry", "tracepoint"];
+    let mut daemons = sources.map(|source| {
         let socket = sandbox.own(source);
         let mut daemon = Daemon::start(
             &sandbox,
@@ -28,7 +29,12 @@ fn both_ways_of_tracing_report_the_same_calls() {
         daemon
     });
     let mut churn = Churn::new(sandbox.root(), 5);
-    (0..100).for_each(|_| drop(churn.step()));
+    let mut apis = sources.map(|source| Api::connect(&sandbox.own(source)));
+    for _ in 0..100 {
+        churn.step();
+        // What a daemon can say of a call's mount depends on how far it lags.
+        apis.iter_mut().for_each(|api| drop(api.get("/v1/check?path=/").expect(200)));
+    }
     let [fentry, tracepoint] = daemons.each_mut().map(|daemon| {
         assert!(daemon.stop().success());
         daemon.events_of("call")

@@ -186,7 +186,7 @@ fn starting_in_the_middle_of_heavy_churn_gives_an_exact_table() {
                 }
             });
         }
-        let daemon = std::panic::catch_unwind(|| Daemon::start(&sandbox, &[]));
+        let daemon = std::panic::catch_unwind(|| hooks_alone(&sandbox, &[]));
         stop.store(true, Ordering::Relaxed);
         daemon.unwrap()
     });
@@ -202,17 +202,20 @@ fn a_tiny_ring_loses_records_says_so_and_recovers() {
     (0..100).for_each(|index| mounts::tmpfs(sandbox.own(&index.to_string())));
     let mut daemon = Daemon::start(&sandbox, &["--table-source", "hooks", "--ring-size", "4K"]);
     let mut churn = Churn::new(sandbox.root(), 3);
-    for round in 1..=3 {
+    for _ in 0..3 {
+        let resyncs = daemon.events_of("resync").len();
         daemon.signal(Signal::SIGSTOP);
         (0..40).for_each(|_| drop(churn.step()));
         daemon.signal(Signal::SIGCONT);
-        wait_until("a resync", || daemon.events_of("resync").len() >= round);
+        wait_until("a resync", || daemon.events_of("resync").len() > resyncs);
         daemon.assert_table_is_exact();
     }
+    let status = daemon.status();
+    assert!(daemon.stop().success());
     let lost: u64 =
         daemon.events_of("lost").iter().map(|event| event["lost"]["count"].as_u64().unwrap()).sum();
-    assert!(lost > 100 && daemon.status()["lost"] == lost, "{lost}");
-    assert_eq!(daemon.status()["table_source"], "hooks");
+    assert!(lost > 100 && status["lost"] == lost, "{lost}");
+    assert_eq!(status["table_source"], "hooks");
 }
 
 #[test]
