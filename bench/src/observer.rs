@@ -31,6 +31,7 @@ pub fn assert_exact(sandbox: &Sandbox) {
 pub struct Observer {
     child: Child,
     output: NamedTempFile,
+    ended_by: Signal,
 }
 
 impl Observer {
@@ -48,7 +49,11 @@ impl Observer {
     }
 
     pub fn findmnt(sandbox: &Sandbox) -> Self {
-        Self::watching(sandbox, Command::new("findmnt").args(["--poll", "--raw", "--noheadings"]))
+        let arguments = ["--poll", "--raw", "--noheadings"];
+        let mut findmnt = Self::watching(sandbox, Command::new("findmnt").args(arguments));
+        // It has no handler, and a shell's background job inherits SIGINT as ignored.
+        findmnt.ended_by = Signal::SIGTERM;
+        findmnt
     }
 
     /// The peers do not say when they are ready, so they are shown mounts until they print one.
@@ -64,7 +69,8 @@ impl Observer {
     fn spawn(command: &mut Command) -> Self {
         let output = NamedTempFile::new().unwrap();
         let child = command.stdout(output.reopen().unwrap()).stderr(Stdio::null()).spawn();
-        Self { child: child.unwrap_or_else(|error| panic!("{command:?}: {error}")), output }
+        let child = child.unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        Self { child, output, ended_by: Signal::SIGINT }
     }
 
     fn once_it_prints(mut self, provoke: impl Fn()) -> Self {
@@ -104,7 +110,7 @@ impl Observer {
 
     /// Ends it, and gives all that it printed.
     pub fn into_lines(mut self) -> impl Iterator<Item = String> {
-        kill(Pid::from_raw(self.pid() as i32), Signal::SIGINT).unwrap();
+        kill(Pid::from_raw(self.pid() as i32), self.ended_by).unwrap();
         self.child.wait().unwrap();
         BufReader::new(File::open(self.output.path()).unwrap()).lines().map(Result::unwrap)
     }
