@@ -21,8 +21,8 @@ fn unmount_duration(daemon: &mut Daemon) -> f64 {
     call["duration_ns"].as_f64().unwrap() / 1e9
 }
 
-/// What the caller of an unmount with much to flush waited, and what the event says, in seconds.
-fn waited_and_reported() -> (f64, f64) {
+#[test]
+fn an_unmount_includes_the_flush_of_dirty_data() {
     let sandbox = Sandbox::enter();
     let megabytes = if host::is_guest() { 30 } else { 300 };
     let (disk, target) = (Disk::ext4(megabytes * 2), sandbox.path("disk"));
@@ -38,18 +38,9 @@ fn waited_and_reported() -> (f64, f64) {
     let started = Instant::now();
     mounts::unmount(&target);
     let waited = started.elapsed().as_secs_f64();
-    (waited, unmount_duration(&mut daemon))
-}
-
-#[test]
-fn an_unmount_includes_the_flush_of_dirty_data() {
-    // The caller's clock also counts a preemption just before or after the call. A missed flush
-    // would be off by orders of magnitude, every time.
-    assert!((0..3).any(|_| {
-        let (waited, reported) = thread::spawn(waited_and_reported).join().unwrap();
-        println!("the caller waited {waited:.6} s, and the event says {reported:.6} s");
-        (reported - waited).abs() <= waited * 0.2
-    }));
+    let reported = unmount_duration(&mut daemon);
+    println!("the caller waited {waited:.6} s, and the event says {reported:.6} s");
+    assert!((reported - waited).abs() <= waited * 0.2);
 }
 
 #[test]
