@@ -48,7 +48,6 @@ fn a_pile_that_overflows_the_ring_ends_exact() {
     // These meet the resync, and each slips a mount beneath every one that it has read.
     (0..2).for_each(|_| mount_bind_recursive(&pile, &pile).unwrap());
     daemon.wait_for("resync", |_| true);
-    wait_until("a table that is not stale", || daemon.status()["stale"] == false);
     daemon.assert_table_is_exact();
 }
 

@@ -70,7 +70,6 @@ fn many_workers_are_all_reported_or_counted_as_lost() {
             });
         }
     });
-    wait_until("a table that is not stale", || daemon.status()["stale"] == false);
     daemon.assert_table_is_exact();
     let calls = all_calls(&mut daemon).len();
     assert_eq!(calls + sum_of_losses(&mut daemon, "calls"), workers * each * 3);
@@ -142,7 +141,6 @@ mod recent_kernel {
         daemon.signal(Signal::SIGSTOP);
         overflow();
         daemon.signal(Signal::SIGCONT);
-        wait_until("a table that is not stale", || daemon.status()["stale"] == false);
         daemon.assert_table_is_exact();
     }
 

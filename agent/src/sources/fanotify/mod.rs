@@ -365,11 +365,12 @@ impl Source for Fanotify {
             let ledger = self.ledger.get_or_insert_default();
             notices.into_iter().for_each(|notice| ledger.noticed(notice));
             // A record that another CPU is slow to finish holds up the sightings behind it.
-            let caught_up = probes.filter(|probes| probes.has_read(self.ring_end));
-            if let Some(probes) = &caught_up {
+            let mut was_missed = false;
+            if let Some(probes) = probes.filter(|probes| probes.has_read(self.ring_end)) {
                 self.ring_end = probes.written();
+                was_missed = ledger.close_turn();
             }
-            if caught_up.is_some() && ledger.close_turn() {
+            if was_missed {
                 self.progress
                     .resync
                     .get_or_insert("fanotify reported a change that the probes missed");
