@@ -9,6 +9,7 @@ mod event;
 mod executor;
 mod inspect;
 mod metrics;
+mod options;
 mod probes;
 mod profile;
 mod secrets;

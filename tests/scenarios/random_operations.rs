@@ -2,13 +2,13 @@
 
 use std::{sync::Barrier, thread};
 
-use mountscope_tests::{Daemon, Sandbox, churn::Churn, host};
+use mountscope_tests::{
+    Daemon, Sandbox,
+    churn::Churn,
+    host::{self, seed},
+};
 
 const THREADS: u64 = 4;
-
-fn seed() -> u64 {
-    std::env::var("SCENARIO_SEED").map_or(1, |seed| seed.parse().unwrap())
-}
 
 /// A table that is only right because it was read afresh would hide a broken source.
 fn assert_never_resynced(mut daemon: Daemon) {

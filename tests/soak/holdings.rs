@@ -26,7 +26,7 @@ const MEASURES: [Measure; 5] = [
     ("KiB", |held| held.kibibytes, 8 * 1024),
     // One that encoded a listing stays for a while.
     ("threads", |held| held.threads, 2),
-    ("descriptors but for workers", |held| held.descriptors - 2 * held.workers, 0),
+    ("descriptors but for workers", |held| held.descriptors - 3 * held.workers, 0),
     ("workers", |held| held.workers, MOST_IDLE_WORKERS),
     // Other programs on the host may be mounting.
     ("entries in kernel maps", |held| held.map_entries, 2),

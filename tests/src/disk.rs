@@ -9,6 +9,8 @@ use std::{
 use rustix::mount::{MountFlags, mount};
 use tempfile::NamedTempFile;
 
+use crate::run;
+
 /// Detached when dropped. If it is still mounted then, the kernel detaches it at the unmount.
 pub struct Disk {
     /// Such as `/dev/loop0`.
@@ -22,15 +24,34 @@ impl Disk {
     pub fn blank(megabytes: u64) -> Self {
         let image = tempfile::Builder::new().prefix("scenario-disk").tempfile().unwrap();
         image.as_file().set_len(megabytes << 20).unwrap();
-        let device = run(Command::new("losetup").args(["--find", "--show"]).arg(image.path()));
+        let device = run(&["losetup", "--find", "--show", image.path().to_str().unwrap()]);
         Self { device, image }
     }
 
     #[track_caller]
     pub fn ext4(megabytes: u64) -> Self {
+        Self::made_by(&["mkfs.ext4", "-q", "-F"], megabytes)
+    }
+
+    /// `program` gets the device as its last argument.
+    #[track_caller]
+    pub fn made_by(program: &[&str], megabytes: u64) -> Self {
         let disk = Self::blank(megabytes);
-        run(Command::new("mkfs.ext4").args(["-q", "-F", &disk.device]));
+        run(&[program, &[&disk.device]].concat());
         disk
+    }
+
+    /// The same image behind a device that refuses writes.
+    #[track_caller]
+    pub fn write_protected(mut self) -> Self {
+        let protected = run(&["losetup", "--find", "--show", "--read-only", self.image()]);
+        run(&["losetup", "--detach", &std::mem::replace(&mut self.device, protected)]);
+        self
+    }
+
+    /// The file that holds what has reached the device.
+    pub fn image(&self) -> &str {
+        self.image.path().to_str().unwrap()
     }
 
     /// Mounts it as ext4. Makes the directory if need be.
@@ -51,11 +72,4 @@ impl Drop for Disk {
     fn drop(&mut self) {
         let _ = Command::new("losetup").args(["--detach", &self.device]).output();
     }
-}
-
-#[track_caller]
-fn run(command: &mut Command) -> String {
-    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap().trim().to_owned()
 }

@@ -63,17 +63,23 @@ impl Fuse {
     /// Makes the directory if need be. The server answers until it is told otherwise.
     #[track_caller]
     pub fn mount(target: impl AsRef<Path>) -> Self {
-        Self::mount_with(target, "user_id=0,group_id=0,allow_other")
+        Self::mount_with(SOURCE, target, FSTYPE, "user_id=0,group_id=0,allow_other")
+    }
+
+    /// One on a block device. Unlike any other, its teardown waits for an answer from the server.
+    #[track_caller]
+    pub fn mount_on_device(device: &str, target: impl AsRef<Path>) -> Self {
+        Self::mount_with(device, target, "fuseblk", "user_id=0,group_id=0,allow_other")
     }
 
     /// One that belongs to another user, so that even root may not look at it.
     #[track_caller]
     pub fn mount_forbidden(target: impl AsRef<Path>) -> Self {
-        Self::mount_with(target, "user_id=65534,group_id=65534")
+        Self::mount_with(SOURCE, target, FSTYPE, "user_id=65534,group_id=65534")
     }
 
     #[track_caller]
-    fn mount_with(target: impl AsRef<Path>, owner: &str) -> Self {
+    fn mount_with(source: &str, target: impl AsRef<Path>, fstype: &str, owner: &str) -> Self {
         let target = target.as_ref().to_owned();
         fs::create_dir_all(&target).unwrap();
         let mut opener = File::options();
@@ -81,7 +87,7 @@ impl Fuse {
         let device = Arc::new(opener.open("/dev/fuse").unwrap());
         let options = CString::new(format!("fd={},rootmode=40000,{owner}", device.as_raw_fd()));
         let flags = MountFlags::NOSUID | MountFlags::NODEV;
-        mount(SOURCE, &target, FSTYPE, flags, &*options.unwrap()).unwrap();
+        mount(source, &target, fstype, flags, &*options.unwrap()).unwrap();
         let state = State { mode: Mode::Answering, withheld: Vec::new(), requests: 0 };
         let (state, (woken, wake)) = (Arc::new(Mutex::new(state)), io::pipe().unwrap());
         let server = thread::spawn({

@@ -28,6 +28,11 @@ pub fn rounds(native: usize, emulated: usize) -> usize {
         .map_or(if is_guest() { emulated } else { native }, |rounds| rounds.parse().unwrap())
 }
 
+/// The seed of the random scenarios, which `SCENARIO_SEED` can change.
+pub fn seed() -> u64 {
+    env::var("SCENARIO_SEED").map_or(1, |seed| seed.parse().unwrap())
+}
+
 /// For `if !can_run(...) { return; }`. In CI, a test that cannot run is a failure.
 #[track_caller]
 pub fn can_run(possible: bool, needs: &str) -> bool {

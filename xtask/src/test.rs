@@ -8,12 +8,19 @@ use crate::shell;
 
 /// What the scenarios run, and the Debian package of each.
 const TOOLS: &[(&str, &str)] = &[
+    ("bindfs", "bindfs"),
+    ("blkid", "util-linux"),
     ("findmnt", "util-linux"),
+    ("fusermount3", "fuse3"),
     ("gzip", "gzip"),
     ("setsid", "util-linux"),
     ("unshare", "util-linux"),
     ("losetup", "mount"),
+    ("mkfs.btrfs", "btrfs-progs"),
     ("mkfs.ext4", "e2fsprogs"),
+    ("mkfs.xfs", "xfsprogs"),
+    ("mksquashfs", "squashfs-tools"),
+    ("sfdisk", "fdisk"),
     ("openssl", "openssl"),
     ("socat", "socat"),
 ];

@@ -1,6 +1,7 @@
 //! The HTTP front end on the Unix socket. It parses and prints, and decides nothing.
 
 pub mod bodies;
+mod connection;
 mod diagnosis;
 mod error;
 mod events;

@@ -22,6 +22,7 @@ use tokio::{
 use super::{
     Services,
     bodies::{self, Failure, FailureDetail},
+    connection::Connection,
     peer::Peer,
 };
 
@@ -76,6 +77,10 @@ async fn converse(stream: UnixStream, router: Router, namespace: u32) {
             Ok::<_, Infallible>(response)
         }
     });
+    let stream = match Connection::new(stream) {
+        Ok(stream) => stream,
+        Err(error) => return tracing::warn!("cannot watch a connection: {error}"),
+    };
     let connection = http1::Builder::new()
         .max_buf_size(MOST_HEAD_BYTES)
         .auto_date_header(false)

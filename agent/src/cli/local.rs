@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail};
 use crate::{
     api::Services,
     daemon,
-    engine::{Engine, Handle, Options, ProbeFamily},
+    engine::{Descendants, Engine, Handle, Options, ProbeFamily},
     event::{CallFilter, CallSource},
     sinks::Hub,
     sys::procfs::Procfs,
@@ -25,7 +25,11 @@ pub async fn start(needs: Needs) -> Result<Services> {
     let procfs = Procfs::open().context("cannot open /proc")?;
     let options = Options {
         without: if needs == Needs::Table { vec![ProbeFamily::All] } else { Vec::new() },
-        follow_descendants: needs == Needs::CallsOfDescendants,
+        descendants: if needs == Needs::CallsOfDescendants {
+            Descendants::Follow
+        } else {
+            Descendants::Ignore
+        },
         ..Options::default()
     };
     let engine = Engine::start(options, procfs.clone(), Hub::new(daemon::origin(None)))?;

@@ -17,8 +17,10 @@ use crate::{
     api::bodies::{Failure, Operations},
     event::{Operation, OperationKind, Text},
     executor::{MountBody, UnmountBody},
-    table::{saved, split_options},
+    options::Options,
+    table::saved,
     units,
+    worker::spec::tag_in,
 };
 
 const MOST_SECRET_BYTES: u64 = 32 * 1024;
@@ -45,22 +47,47 @@ struct Common {
 }
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:
+#[command(
+    allow_missing_positional = true,
+    after_help = "Examples:
   mountscope mount -t tmpfs -o size=64m scratch /srv/volumes/scratch
-  mountscope mount -o bind,ro /srv/volumes/data /srv/volumes/view
-  mountscope mount -t nfs -o vers=4.2 nas:/export /srv/volumes/nas --retry-for 1m")]
+  mountscope mount LABEL=data /srv/volumes/data
+  mountscope mount --bind -r /srv/volumes/data /srv/volumes/view
+  mountscope mount -o remount,ro /srv/volumes/data
+  mountscope mount -t nfs -o vers=4.2 nas:/export /srv/volumes/nas --retry-for 1m"
+)]
 pub struct MountArguments {
+    /// A device, UUID=..., LABEL=..., PARTUUID=..., an image file, HOST:/PATH or a directory to bind.
+    /// A remount needs none
     #[arg(value_parser = values::text())]
-    source: Text,
+    source: Option<Text>,
     /// Made if it is missing
     #[arg(value_parser = values::absolute_path())]
     target: Text,
-    /// The filesystem's type; a bind needs none
-    #[arg(short = 't', long, visible_alias = "type", value_name = "TYPE")]
+    /// The filesystem's type [default: read from the device]
+    #[arg(short = 't', long, visible_alias = "type", alias = "types", value_name = "TYPE")]
     fstype: Option<String>,
-    /// Separated by commas (repeatable); `bind` and `rbind` are options
+    /// As in fstab, separated by commas (repeatable)
     #[arg(short, long, value_parser = values::text())]
     options: Vec<Text>,
+    /// Show the directory or file SOURCE on TARGET too, as `-o bind` does
+    #[arg(short = 'B', long)]
+    bind: bool,
+    /// The same, with the mounts below SOURCE, as `-o rbind` does
+    #[arg(short = 'R', long)]
+    rbind: bool,
+    /// Mount it read-only, as `-o ro` does
+    #[arg(short, long, overrides_with = "read_write")]
+    read_only: bool,
+    /// Mount it read-write or not at all, as `-o rw` does
+    #[arg(short = 'w', long, visible_alias = "rw", overrides_with = "read_only")]
+    read_write: bool,
+    /// Mount the device that has this UUID
+    #[arg(short = 'U', long, conflicts_with_all = ["source", "label"])]
+    uuid: Option<String>,
+    /// Mount the device that has this label
+    #[arg(short = 'L', long, conflicts_with = "source")]
+    label: Option<String>,
     /// A file with one secret option on each line; `-` is stdin
     #[arg(long, value_name = "FILE")]
     secret_options_file: Option<PathBuf>,
@@ -74,6 +101,7 @@ pub struct MountArguments {
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   mountscope umount --remove /srv/volumes/scratch
+  mountscope umount -R /srv/volumes/tree
   mountscope umount --lazy /srv/volumes/nas        Get rid of a mount whose server is dead")]
 pub struct UnmountArguments {
     #[arg(value_parser = values::absolute_path())]
@@ -87,6 +115,9 @@ pub struct UnmountArguments {
     /// Abort the filesystem's pending requests, which can lose writes
     #[arg(short, long)]
     force: bool,
+    /// Unmount all that is on and below TARGET, from the leaves up
+    #[arg(short = 'R', long, conflicts_with = "lazy")]
+    recursive: bool,
     /// Remove the target afterwards, if it is empty
     #[arg(long)]
     remove: bool,
@@ -103,14 +134,25 @@ impl Common {
         self.retry_for_ms.map(u64::from).or(self.retry_for.map(|time| time.as_millis() as u64))
     }
 
-    async fn ask(&self, client: &Client, route: &str, request: &impl Serialize) -> Result<()> {
+    async fn ask(
+        &self,
+        client: &Client,
+        route: &str,
+        request: &impl Serialize,
+        is_remount: bool,
+    ) -> Result<()> {
         let response = client
             .post(route, serde_json::to_vec(request)?, Duration::from_millis(self.timeout_ms()))
             .await?;
         let succeeded = response.status().is_success();
         let body = client::body(response).await?;
         if succeeded {
-            return self.json.print(&body, render_result);
+            let operation: Operation = output::parse(&body)?;
+            operation
+                .warning
+                .iter()
+                .for_each(|warning| output::warn(format_args!("{}", harmless(warning))));
+            return self.json.print(&body, |operation| render_result(&operation, is_remount));
         }
         if self.json.json {
             let _ = output::print(&body);
@@ -120,28 +162,52 @@ impl Common {
 }
 
 pub async fn mount(arguments: MountArguments, client: &Client) -> Result<()> {
-    let is_bind = arguments
-        .options
-        .iter()
-        .flat_map(|list| split_options(list))
-        .any(|option| matches!(option, b"bind" | b"rbind"));
+    let mut options = arguments.options;
+    let flags = [
+        (arguments.bind, "bind"),
+        (arguments.rbind, "rbind"),
+        (arguments.read_only, "ro"),
+        (arguments.read_write, "rw"),
+    ];
+    options
+        .extend(flags.into_iter().filter(|(is_given, _)| *is_given).map(|(_, name)| name.into()));
+    let is_remount = Options::parse(&options).is_ok_and(|options| options.remount);
+    let tag = |name: &str, value: Option<String>| Some(Text::from(format!("{name}={}", value?)));
+    let source = arguments
+        .source
+        .map(|source| as_daemon_needs(source, &options, arguments.fstype.as_deref()));
     let common = arguments.common;
     let request = MountBody {
-        source: Some(if is_bind {
-            values::absolute(&arguments.source).map_err(|error| anyhow!(error))?
-        } else {
-            arguments.source
-        }),
+        source: source
+            .transpose()?
+            .or(tag("UUID", arguments.uuid))
+            .or(tag("LABEL", arguments.label)),
         target: arguments.target,
         fstype: arguments.fstype,
-        options: Some(arguments.options),
+        options: Some(options),
         secret_options: arguments.secret_options_file.as_deref().map(read_secrets).transpose()?,
         propagation: arguments.propagation,
         volume: common.volume.clone(),
         timeout_ms: Some(common.timeout_ms()),
         retry_for_ms: common.retry_for_ms(),
     };
-    common.ask(client, "/v1/mount", &request).await
+    common.ask(client, "/v1/mount", &request, is_remount).await
+}
+
+/// The daemon has another working directory, so a source that is a relative path is made absolute.
+fn as_daemon_needs(source: Text, options: &[Text], fstype: Option<&str>) -> Result<Text> {
+    // The daemon reports what is wrong with the options.
+    let options = Options::parse(options).unwrap_or_default();
+    let names_no_server = fstype.is_none() && tag_in(&source).is_none() && !source.contains(&b':');
+    let is_relative_file = !source.starts_with(b"/")
+        && (options.through_loop
+            || names_no_server
+            || source.starts_with(b"./")
+            || source.starts_with(b"../"));
+    if options.bind.is_none() && !is_relative_file {
+        return Ok(source);
+    }
+    values::absolute(&source).map_err(|error| anyhow!(error))
 }
 
 pub async fn unmount(arguments: UnmountArguments, client: &Client) -> Result<()> {
@@ -151,12 +217,13 @@ pub async fn unmount(arguments: UnmountArguments, client: &Client) -> Result<()>
         mount_uid: arguments.mount_uid,
         lazy: Some(arguments.lazy),
         force: Some(arguments.force),
+        recursive: arguments.recursive.then_some(true),
         remove: Some(arguments.remove),
         volume: common.volume.clone(),
         timeout_ms: Some(common.timeout_ms()),
         retry_for_ms: common.retry_for_ms(),
     };
-    common.ask(client, "/v1/unmount", &request).await
+    common.ask(client, "/v1/unmount", &request, false).await
 }
 
 pub async fn list(json: Json, client: &Client) -> Result<()> {
@@ -178,21 +245,32 @@ fn read_secrets(file: &Path) -> Result<Vec<Text>> {
         .collect())
 }
 
-fn render_result(operation: Operation) -> String {
+fn render_result(operation: &Operation, is_remount: bool) -> String {
     let what =
         match (operation.kind, operation.changed == Some(true), operation.detached == Some(true)) {
+            (OperationKind::Mount, true, _) if is_remount => "is remounted",
+            (OperationKind::Mount, false, _) if is_remount => "had these options already",
             (OperationKind::Mount, true, _) => "is mounted",
             (OperationKind::Mount, false, _) => "was mounted already",
             (OperationKind::Unmount, _, true) => "is unmounted",
             (OperationKind::Unmount, true, false) => "was not mounted, and is removed",
-            (OperationKind::Unmount, false, false) => "did not hold that mount",
+            (OperationKind::Unmount, false, false) if operation.remaining > Some(0) => {
+                "no longer holds the mount with that uid"
+            }
+            (OperationKind::Unmount, false, false) => "was not mounted",
         };
     let remaining = operation
         .remaining
         .filter(|count| *count > 0)
         .map(|count| format!("; mounts still on it: {count}"))
         .unwrap_or_default();
-    format!("{} {what}{remaining}\n", operation.target)
+    let in_use = match operation.in_use {
+        Some(true) => {
+            "; its device is still in use, as by another namespace, so do not detach it yet"
+        }
+        _ => "",
+    };
+    format!("{} {what}{remaining}{in_use}\n", operation.target)
 }
 
 pub fn render_list(operations: &[Operation]) -> String {

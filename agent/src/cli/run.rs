@@ -8,7 +8,7 @@ use tracing::level_filters::LevelFilter;
 use super::values;
 use crate::{
     daemon::{self, Config},
-    engine::{Options, ProbeFamily, Scope},
+    engine::{Descendants, Options, ProbeFamily, Scope},
     event::{CallFilter, CallSource, TableSource, Text},
     sinks::otlp,
     workload,
@@ -100,6 +100,9 @@ pub fn run(arguments: Arguments, socket: PathBuf, mount_ns: Option<PathBuf>) -> 
         CallChoice::Fentry => Some(CallSource::Fentry),
         CallChoice::Tracepoint => Some(CallSource::Tracepoint),
     };
+    let has_executor = !arguments.allow_under.is_empty();
+    let descendants =
+        if has_executor { Descendants::FollowIfPossible } else { Descendants::Ignore };
     daemon::run(Config {
         socket,
         mount_ns,
@@ -114,7 +117,7 @@ pub fn run(arguments: Arguments, socket: PathBuf, mount_ns: Option<PathBuf>) -> 
             slow: arguments.slow,
             stuck_after: arguments.stuck_after,
             pod_logs: OsStr::from_bytes(&arguments.pod_logs).into(),
-            follow_descendants: false,
+            descendants,
             table_source,
             call_source,
             broken_hook: arguments.break_hook,

@@ -20,7 +20,7 @@ pub use features::{Feature, Features, one_line};
 use foldhash::HashMap;
 pub use handle::Handle;
 use serde::{Deserialize, Serialize};
-pub use setup::{Options, ProbeFamily, Scope, SetupError};
+pub use setup::{Descendants, Options, ProbeFamily, Scope, SetupError};
 use tokio::sync::Notify;
 
 use self::{
@@ -65,6 +65,8 @@ pub struct Engine {
     detectors: Detectors,
     /// What made each mount that came after the start.
     origins: HashMap<Uid, Cause>,
+    /// Whether the probes mark the processes that descend from this one.
+    follows_descendants: bool,
     wake: Arc<Notify>,
     pace: Pace,
     /// Why the table is due to be read afresh.
@@ -95,8 +97,16 @@ impl Engine {
     /// Attaches the probes and loads the table.
     pub fn start(options: Options, procfs: Procfs, hub: Hub) -> Result<Self, SetupError> {
         let (mountinfo, wake) = (Mountinfo::new(procfs), Arc::new(Notify::new()));
-        let setup::Parts { probes, call_source, source, table, features, home_ns, nfs } =
-            setup::assemble(&options, &mountinfo, &wake)?;
+        let setup::Parts {
+            probes,
+            call_source,
+            source,
+            table,
+            features,
+            home_ns,
+            nfs,
+            follows_descendants,
+        } = setup::assemble(&options, &mountinfo, &wake)?;
         let mut engine = Self {
             hub,
             workloads: Workloads::start(options.pod_logs.clone()),
@@ -111,6 +121,7 @@ impl Engine {
             source,
             probes,
             calls: Calls::default(),
+            follows_descendants,
             wake,
             pace: Pace::default(),
             stale: None,
@@ -142,6 +153,33 @@ impl Engine {
 
     pub fn table_source(&self) -> TableSource {
         self.source.kind()
+    }
+
+    /// Has the next turn ask the kernel about these mounts. It sends no notice when a directory above
+    /// one is renamed, or when a filesystem makes itself read-only.
+    pub fn look_again(&mut self, mounts: Vec<Uid>) {
+        if !mounts.is_empty() {
+            self.source.touch(Touched::Mounts(mounts), &Cause::default(), &self.table);
+        }
+    }
+
+    /// Has the kernel asked about every mount in the table. Queries wait for that.
+    pub fn heal(&mut self) {
+        self.source.touch(Touched::Unknown, &Cause::default(), &self.table);
+    }
+
+    /// Has the table read afresh, which also finds the mounts that it lacks.
+    pub fn resync(&mut self, reason: &str) {
+        self.stale.get_or_insert_with(|| reason.to_owned());
+    }
+
+    /// Whether a mount was made by a process that descends from the daemon, if a probe saw who made it.
+    pub fn is_made_by_descendant(&self, mount: Uid) -> Option<bool> {
+        let origin = self.origin_of(mount).filter(|_| self.follows_descendants)?;
+        // Without a call, the process is a guess from the latest call that named this target. Only
+        // `rescan` reads every call before it finds that call's mount.
+        let is_certain = origin.call.is_some() || self.table_source() == TableSource::Rescan;
+        Some(origin.process.as_ref().filter(|_| is_certain)?.followed)
     }
 
     pub fn is_stale(&self) -> bool {

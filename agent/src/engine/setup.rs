@@ -39,14 +39,22 @@ pub enum ProbeFamily {
     SelfTest,
 }
 
+/// Whether the probes mark the processes that descend from this one as followed.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Descendants {
+    Ignore,
+    /// The executor uses the marks to tell its helpers' mounts from others', and can do without.
+    FollowIfPossible,
+    Follow,
+}
+
 #[derive(Clone)]
 pub struct Options {
     pub scope: Scope,
     pub slow: Duration,
     pub stuck_after: Duration,
     pub pod_logs: PathBuf,
-    /// Marks this process's descendants as followed.
-    pub follow_descendants: bool,
+    pub descendants: Descendants,
     /// `None` picks the best that works.
     pub table_source: Option<TableSource>,
     pub call_source: Option<CallSource>,
@@ -63,7 +71,7 @@ impl Default for Options {
             slow: Duration::from_millis(10),
             stuck_after: Duration::from_secs(3),
             pod_logs: workload::DEFAULT_POD_LOGS.into(),
-            follow_descendants: false,
+            descendants: Descendants::Ignore,
             table_source: None,
             call_source: None,
             broken_hook: None,
@@ -93,6 +101,7 @@ pub struct Parts {
     pub features: Features,
     pub home_ns: u32,
     pub nfs: NfsProbes,
+    pub follows_descendants: bool,
 }
 
 /// Why something is off, and how to get it.
@@ -152,7 +161,7 @@ pub fn assemble(
         home_only: options.scope == Scope::Namespace,
         pid_ns: procfs.namespace("self", "pid")?,
         ring_bytes: options.ring_bytes,
-        follow_descendants: options.follow_descendants,
+        follow_descendants: options.descendants != Descendants::Ignore,
         for_hooks: options.may_use(TableSource::Hooks) && !matches!(fanotify, Some(Ok(_))),
     };
     let probes = options.allow(ProbeFamily::All).and_then(|()| Ok(Probes::load(probe_options)?));
@@ -169,7 +178,8 @@ pub fn assemble(
         source = assembly.accept(TableSource::Hooks, prepared)?;
     }
     let call_source = assembly.attach_calls()?;
-    let nfs = assembly.attach_others(call_source)?;
+    let follows_descendants = assembly.follow_descendants()?;
+    let nfs = assembly.attach_others(call_source);
 
     let mut table = Table::default();
     if let Some(prepared) = source.take() {
@@ -194,6 +204,7 @@ pub fn assemble(
         features,
         home_ns,
         nfs,
+        follows_descendants,
     })
 }
 
@@ -275,7 +286,25 @@ impl Assembly<'_> {
         }
     }
 
-    fn attach_others(&mut self, call_source: CallSource) -> Result<NfsProbes, SetupError> {
+    /// Says whether descendants are followed from now on.
+    fn follow_descendants(&mut self) -> Result<bool, SetupError> {
+        let wanted = self.options.descendants;
+        if wanted == Descendants::Ignore {
+            return Ok(false);
+        }
+        match self.probes().and_then(|(probes, _)| Ok(probes.follow_descendants()?)) {
+            Err(Off(reason, remedy)) if wanted == Descendants::Follow => {
+                Err(SetupError::Unavailable {
+                    name: "following a command".to_owned(),
+                    reason,
+                    remedy,
+                })
+            }
+            followed => Ok(followed.is_ok()),
+        }
+    }
+
+    fn attach_others(&mut self, call_source: CallSource) -> NfsProbes {
         let options = self.options;
         let helpers = options.allow(ProbeFamily::Helpers).and_then(|()| {
             let (probes, functions) = self.probes()?;
@@ -283,14 +312,6 @@ impl Assembly<'_> {
                 .attach_children(Some(&*functions).filter(|_| call_source == CallSource::Fentry))?)
         });
         self.features.record("helpers", helpers);
-        if options.follow_descendants {
-            let followed = self.probes().and_then(|(probes, _)| Ok(probes.follow_descendants()?));
-            followed.map_err(|Off(reason, remedy)| SetupError::Unavailable {
-                name: "following a command".to_owned(),
-                reason,
-                remedy,
-            })?;
-        }
         let (Off(reason, remedy), nfs) =
             match options.allow(ProbeFamily::Nfs).and_then(|()| self.probes().map(drop)) {
                 Ok(()) => (
@@ -303,7 +324,7 @@ impl Assembly<'_> {
                 Err(off) => (off, NfsProbes::Off),
             };
         self.features.off("nfs", reason, remedy);
-        Ok(nfs)
+        nfs
     }
 
     fn load(

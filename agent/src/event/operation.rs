@@ -26,6 +26,13 @@ pub struct Operation {
     /// For an unmount: how many mounts are still stacked on the target.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub remaining: Option<usize>,
+    /// For an unmount that removed the last mount of a device from the daemon's namespace: whether
+    /// something else, such as another namespace, still keeps the filesystem alive.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub in_use: Option<bool>,
+    /// How the result falls short of what was asked for, such as by being read-only.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
     /// For a mount: its `uid` in the table.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mount_uid: Option<String>,

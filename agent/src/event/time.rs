@@ -11,6 +11,11 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 pub struct Time(pub i64);
 
 impl Time {
+    /// A number to count up from that no earlier process has reached: the microseconds since 1970.
+    pub fn as_serial_number(self) -> u64 {
+        self.0.unsigned_abs() / 1000
+    }
+
     pub fn now() -> Self {
         Self(Timestamp::now().as_nanosecond() as i64)
     }

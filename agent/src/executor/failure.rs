@@ -51,9 +51,11 @@ impl From<JobError> for Failure {
             JobError::Malformed(message) => Self::malformed(message),
             JobError::Outside(_) => Self::new(FailureKind::Outside, error.to_string()),
             JobError::Occupied(message) => Self::occupied(message),
-            JobError::Refused { code, message } => {
-                Self { kind: FailureKind::Refused, error: OperationError { code, message } }
+            JobError::Refused { reason, message } => {
+                let error = OperationError { code: reason.to_string(), message };
+                Self { kind: FailureKind::Refused, error }
             }
+            JobError::Detour(_) => Self::new(FailureKind::Refused, error.to_string()),
         }
     }
 }

@@ -1,37 +1,63 @@
-//! What an operation would hang on, if it hung. Each such thing gets only a few workers.
+//! What an operation would hang on, if it hung.
+//!
+//! A lane is a filesystem or a server, together with a kind of work. Each lane gets only a few
+//! workers, and each kind of work has workers of its own. So what hangs holds up little else.
 
-use super::{Action, Request};
+use super::{Action, Request, request::UnmountSpec, tree};
 use crate::{
     event::Text,
-    table::{Dev, Mount, Table, path},
-    worker::protocol::Mountable,
+    table::{Dev, Mount, Table, path, split_nfs_source},
+    worker::spec::{Filesystem, Mountable},
 };
 
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
-pub enum Lane {
-    /// A mounted filesystem that depends on a server or a process.
-    Served(Dev),
-    /// An NFS server; or the server, the device or the helper of a new mount.
-    Source(Text),
-    /// Any other filesystem. One can be frozen, or on a dead disk.
-    Local(Dev),
+pub struct Lane {
+    pub work: Work,
+    pub on: Resource,
 }
 
-impl Lane {
-    pub fn width(&self) -> usize {
-        if self.is_local() { 8 } else { 4 }
-    }
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub enum Work {
+    /// It touches only filesystems that need no server. One of those can still be frozen.
+    Local,
+    /// It walks through a served filesystem, or mounts from a server, a device or a helper.
+    Remote,
+    /// It waits for the teardown of a served filesystem, which can take minutes if the server is dead.
+    Unmount,
+    /// A forced unmount frees the workers that hang in a filesystem, so it must not wait for one.
+    ForcedUnmount,
+    /// A lazy unmount of a served filesystem keeps its worker for about a second at most.
+    LazyUnmount,
+}
 
-    pub fn is_local(&self) -> bool {
-        matches!(self, Self::Local(_))
-    }
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub enum Resource {
+    Filesystem(Dev),
+    /// An NFS server, or the server, the device or the helper of a new mount.
+    Source(Text),
+    /// The unmounts of a local filesystem that must not queue behind the work that hangs in it.
+    RemovalOf(Dev),
+    /// A teardown that someone else began on this target.
+    TeardownAt(Text),
+}
 
+impl Work {
+    /// How many operations of this kind may run at once, in all lanes together.
+    pub fn workers(self) -> usize {
+        match self {
+            Self::Local | Self::LazyUnmount => 64,
+            Self::Remote => 48,
+            Self::Unmount | Self::ForcedUnmount => 32,
+        }
+    }
+}
+
+impl Resource {
     /// All of an NFS server's exports hang together, though each has a device of its own.
     fn of_mount(mount: &Mount) -> Self {
         match &mount.source {
             Some(source) if mount.is_nfs() => Self::of_source("nfs", source),
-            _ if mount.is_served() => Self::Served(mount.dev),
-            _ => Self::Local(mount.dev),
+            _ => Self::Filesystem(mount.dev),
         }
     }
 
@@ -39,36 +65,68 @@ impl Lane {
         let family = if fstype == "nfs4" { "nfs" } else { fstype };
         Self::Source([family.as_bytes(), b" ", server(source)].concat().into())
     }
+}
 
-    pub fn of(request: &Request, table: &Table) -> Self {
+impl Lane {
+    /// How many operations may run in it at once.
+    pub fn width(&self) -> usize {
+        if matches!(self.work, Work::Local | Work::LazyUnmount) { 8 } else { 4 }
+    }
+
+    fn inside(mount: &Mount) -> Self {
+        let work = if mount.is_served() { Work::Remote } else { Work::Local };
+        Self { work, on: Resource::of_mount(mount) }
+    }
+
+    /// `target` and `sources` are the request's, with the symlinks resolved that are known so far.
+    pub fn of(request: &Request, target: &[u8], sources: &[Text], table: &Table) -> Self {
         let on_the_way = |path: &[u8]| {
-            path::ancestors(path)
-                .filter_map(|step| table.visible_at(step))
-                .find(|entry| entry.mount.is_served())
-                .map(|entry| Self::of_mount(&entry.mount))
+            let mut mounts = path::ancestors(path).filter_map(|step| table.visible_at(step));
+            mounts.find(|entry| entry.mount.is_served()).map(|entry| Self::inside(&entry.mount))
         };
-        let parent = path::parent(&request.target).unwrap_or(b"/");
-        let own = match &request.action {
-            Action::Mount(spec) => match &spec.what {
-                Mountable::Bind { source, .. } => on_the_way(source),
-                Mountable::Filesystem(what) if what.fstype == "tmpfs" => None,
-                Mountable::Filesystem(what) if what.fstype == "overlay" => what
-                    .options
-                    .iter()
-                    .flat_map(|option| option.split(|byte| b"=:".contains(byte)))
-                    .find_map(on_the_way),
-                Mountable::Filesystem(what) => Some(Self::of_source(&what.fstype, &what.source)),
-            },
-            // A lazy or forced unmount is the cure, and must not queue behind the sick.
-            Action::Unmount(spec) if spec.how.lazy || spec.how.force => None,
-            Action::Unmount(_) => {
-                table.visible_at(&request.target).map(|entry| Self::of_mount(&entry.mount))
+        let parent = path::parent(target).unwrap_or(b"/");
+        let own = || match &request.action {
+            Action::Mount(spec) => {
+                sources.iter().find_map(|it| on_the_way(it)).or(match &spec.what {
+                    Mountable::Filesystem(what) => Self::of_new(what),
+                    Mountable::Bind { .. } => None,
+                })
             }
+            Action::Remount(_) => table.visible_at(target).map(|entry| Self::inside(&entry.mount)),
+            Action::Unmount(spec) => Self::of_unmount(*spec, target, table),
         };
         let local = || {
-            Self::Local(table.containing(parent).map(|entry| entry.mount.dev).unwrap_or_default())
+            let dev = table.containing(parent).map(|entry| entry.mount.dev).unwrap_or_default();
+            Self { work: Work::Local, on: Resource::Filesystem(dev) }
         };
-        on_the_way(parent).or(own).unwrap_or_else(local)
+        on_the_way(parent).or_else(own).unwrap_or_else(local)
+    }
+
+    fn of_new(what: &Filesystem) -> Option<Self> {
+        let is_remote = what.is_nfs() || !what.is_direct();
+        is_remote.then(|| Self {
+            work: Work::Remote,
+            on: Resource::of_source(&what.fstype, &what.source),
+        })
+    }
+
+    fn of_unmount(spec: UnmountSpec, target: &[u8], table: &Table) -> Option<Self> {
+        let going = tree::removed_by(spec, target, table);
+        let Some(served) = going.iter().find(|mount| mount.is_served()) else {
+            let dev = going.last()?.dev;
+            let on = if spec.may_overtake() {
+                Resource::RemovalOf(dev)
+            } else {
+                Resource::Filesystem(dev)
+            };
+            return Some(Self { work: Work::Local, on });
+        };
+        let work = match (spec.how.lazy, spec.how.force) {
+            (true, _) => Work::LazyUnmount,
+            (false, true) => Work::ForcedUnmount,
+            (false, false) => Work::Unmount,
+        };
+        Some(Self { work, on: Resource::of_mount(served) })
     }
 }
 
@@ -76,8 +134,7 @@ impl Lane {
 fn server(source: &[u8]) -> &[u8] {
     match source.strip_prefix(b"//") {
         Some(rest) => rest.split(|byte| *byte == b'/').next().unwrap_or(rest),
-        None => {
-            source.windows(2).position(|pair| pair == b":/").map_or(source, |end| &source[..end])
-        }
+        None if source.starts_with(b"/") => source,
+        None => split_nfs_source(source).map_or(source, |(host, _)| host),
     }
 }

@@ -1,19 +1,21 @@
 //! Does mount work: carries out the scheduler's orders, and answers those who asked.
 
 mod attempt;
+mod boundary;
 mod failure;
 mod guard;
 mod lane;
 mod matching;
-mod options;
+mod memory;
 mod report;
 mod request;
 mod roots;
 mod schedule;
+mod tree;
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
@@ -28,14 +30,15 @@ use tokio::{
 use self::{
     attempt::Attempt,
     lane::Lane,
+    memory::Memory,
     report::Reporter,
-    schedule::{Effect, Operation, OperationId, Order, Outcome, Scheduler},
+    schedule::{Operation, OperationId, Order, Outcome, Scheduler},
 };
 use crate::{
     engine::Handle,
-    event::{self, OperationState, Process, Text},
-    table::{Dev, Table, Uid},
-    worker::{Pool, Predecessors, protocol::MountSpec},
+    event::{self, OperationState, Process, Text, Time},
+    table::{Table, Uid},
+    worker::{Pool, Predecessors},
 };
 
 /// Why a request got no success.
@@ -60,6 +63,8 @@ struct Shared {
     workers: Pool,
     predecessors: Predecessors,
     state: Mutex<State>,
+    /// No other lock is taken while this one is held.
+    memory: Mutex<Memory>,
     /// The scheduler's next alarm has come closer.
     alarm_moved: Notify,
 }
@@ -71,11 +76,8 @@ struct State {
     /// Those who wait for each unfinished operation.
     listeners: HashMap<OperationId, watch::Sender<Option<Box<Operation>>>>,
     stops: HashMap<OperationId, watch::Sender<bool>>,
-    unmounting: HashMap<OperationId, Uid>,
-    /// The mounts made since the start: what was asked for, and the flags that they got.
-    made: HashMap<Uid, (MountSpec, Text)>,
-    /// Held for as long as a worker probes that filesystem.
-    probes: HashMap<Dev, Weak<tokio::sync::Mutex<()>>>,
+    /// The mounts that each running unmount is taking away. The one on its target comes last.
+    unmounting: HashMap<OperationId, Vec<Uid>>,
 }
 
 impl Executor {
@@ -90,14 +92,13 @@ impl Executor {
             engine.lock().features.on("executor");
         }
         let state = State {
-            scheduler: Scheduler::new(fastrand::u64(..)),
+            // An id from before a restart must name no operation after it.
+            scheduler: Scheduler::new(fastrand::u64(..), Time::now().as_serial_number()),
             alarm: None,
             reporter: Reporter::default(),
             listeners: HashMap::new(),
             stops: HashMap::new(),
             unmounting: HashMap::new(),
-            made: HashMap::new(),
-            probes: HashMap::new(),
         };
         let roots = Roots::resolve(allow_under, &workers).await;
         let executor = Self(Arc::new(Shared {
@@ -106,6 +107,7 @@ impl Executor {
             predecessors: workers.predecessors(),
             workers,
             state: Mutex::new(state),
+            memory: Mutex::default(),
             alarm_moved: Notify::new(),
         }));
         tokio::spawn(executor.clone().keep_time());
@@ -123,7 +125,9 @@ impl Executor {
         timing: Timing,
         requester: Arc<Process>,
     ) -> Result<event::Operation, Denial> {
-        let lane = Lane::of(&request, self.0.engine.catch_up().table());
+        // The table may lag here. The attempt looks again, and changes lanes if it must.
+        let lane =
+            Lane::of(&request, &request.target, &request.sources(), self.0.engine.lock().table());
         let (id, asked, mut changes) = self.schedule(|state, now| {
             let submitted = state.scheduler.submit(request, lane, timing, requester, now);
             let id = submitted.map_err(|refusal| Denial {
@@ -134,8 +138,11 @@ impl Executor {
         })?;
         // Another caller may have asked for more retries than this one.
         let is_answer = |operation: &Operation| {
+            let was_refused =
+                operation.failure.as_ref().is_some_and(|it| it.kind == FailureKind::Refused);
             operation.is_finished()
-                || operation.retry_at.is_some_and(|time| time >= asked + timing.retry_for)
+                || was_refused
+                    && operation.retry_at.is_some_and(|time| time >= asked + timing.retry_for)
         };
         let answered = timeout_at(
             (asked + timing.timeout).into(),
@@ -217,14 +224,7 @@ impl Executor {
     fn prepare(&self, state: &mut State, id: OperationId) -> Option<Attempt> {
         let operation = state.scheduler.get(id)?;
         let stop = state.stops.entry(id).or_default().subscribe();
-        Some(Attempt {
-            executor: self.clone(),
-            id,
-            request: operation.request.clone(),
-            target: operation.target.clone(),
-            stop,
-            effect: Effect::default(),
-        })
+        Some(Attempt::new(self.clone(), operation, stop))
     }
 
     fn announce(&self, state: &mut State, operation: Box<Operation>, mut view: event::Operation) {
@@ -257,29 +257,15 @@ impl Executor {
         }
     }
 
-    fn note_unmounting(&self, id: OperationId, mount: Uid) {
-        self.lock().unmounting.insert(id, mount);
+    /// Gives the mounts that all running unmounts are taking away, these included.
+    fn note_unmounting(&self, id: OperationId, mounts: Vec<Uid>) -> Vec<Uid> {
+        let unmounting = &mut self.lock().unmounting;
+        unmounting.insert(id, mounts);
+        unmounting.values().flatten().copied().collect()
     }
 
-    fn remember(&self, uid: Uid, spec: &MountSpec) {
-        let (mut state, engine) = (self.lock(), self.0.engine.lock());
-        let table = engine.table();
-        if state.made.len() > 2 * table.len() {
-            state.made.retain(|uid, _| table.get(*uid).is_some());
-        }
-        state.made.extend(table.get(uid).map(|mount| (uid, (spec.clone(), mount.options.clone()))));
-    }
-
-    fn turn_to_probe(&self, dev: Dev) -> Arc<tokio::sync::Mutex<()>> {
-        let probes = &mut self.lock().probes;
-        probes.retain(|_, turn| turn.strong_count() > 0);
-        let turn = probes.get(&dev).and_then(Weak::upgrade).unwrap_or_default();
-        probes.insert(dev, Arc::downgrade(&turn));
-        turn
-    }
-
-    fn remembered(&self, uid: Uid) -> Option<(MountSpec, Text)> {
-        self.lock().made.get(&uid).cloned()
+    fn memory(&self) -> MutexGuard<'_, Memory> {
+        self.0.memory.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -287,7 +273,7 @@ impl State {
     /// An unmount that is under way may already have detached its mount.
     fn describe(&self, operation: &Operation, table: &Table) -> event::Operation {
         let view = self.scheduler.describe(operation, Instant::now());
-        match self.unmounting.get(&operation.id) {
+        match self.unmounting.get(&operation.id).and_then(|mounts| mounts.last()) {
             Some(uid) => event::Operation {
                 detached: Some(table.get(*uid).is_none()),
                 remaining: Some(table.count_at(&operation.target)),

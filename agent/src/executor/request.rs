@@ -2,18 +2,20 @@
 
 use std::time::Duration;
 
-use rustix::mount::MountAttrFlags;
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Failure,
-    options::{self, Options},
-    roots::Roots,
-};
+use super::{Failure, roots::Roots};
 use crate::{
     event::{OperationKind, Text},
-    table::{Uid, path::PATH_MAX},
-    worker::protocol::{Filesystem, MountSpec, Mountable, Propagation, UnmountMode},
+    options::{self, Options, Propagation, take_layers},
+    table::{
+        Uid,
+        path::{self, PATH_MAX},
+        split_nfs_source,
+    },
+    worker::spec::{
+        DETECT_TYPE, Filesystem, MountSpec, Mountable, RemountSpec, UnmountMode, tag_in,
+    },
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
@@ -42,6 +44,9 @@ pub struct UnmountBody {
     pub mount_uid: Option<String>,
     pub lazy: Option<bool>,
     pub force: Option<bool>,
+    /// Left out when unset, so that a daemon that does not know this field takes the request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recursive: Option<bool>,
     pub remove: Option<bool>,
     pub volume: Option<Text>,
     pub timeout_ms: Option<u64>,
@@ -59,6 +64,7 @@ pub struct Request {
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub enum Action {
     Mount(MountSpec),
+    Remount(RemountSpec),
     Unmount(UnmountSpec),
 }
 
@@ -66,7 +72,16 @@ pub enum Action {
 pub struct UnmountSpec {
     pub only: Option<Uid>,
     pub how: UnmountMode,
+    pub recursive: bool,
     pub remove: bool,
+}
+
+impl UnmountSpec {
+    /// A lazy or forced unmount is how a hung filesystem is got rid of. So it may go ahead of the
+    /// operations that hang in that filesystem.
+    pub fn may_overtake(self) -> bool {
+        self.how.lazy || self.how.force
+    }
 }
 
 /// How long one caller is willing to wait.
@@ -95,9 +110,27 @@ impl Timing {
 impl Request {
     pub fn kind(&self) -> OperationKind {
         match self.action {
-            Action::Mount(_) => OperationKind::Mount,
+            Action::Mount(_) | Action::Remount(_) => OperationKind::Mount,
             Action::Unmount(_) => OperationKind::Unmount,
         }
+    }
+
+    /// The paths that the request reads from, on which earlier operations must finish first. They
+    /// begin with [`MountSpec::sources`].
+    pub fn sources(&self) -> Vec<Text> {
+        let Action::Mount(spec) = &self.action else { return Vec::new() };
+        let mut sources = spec.sources();
+        if let Mountable::Filesystem(what) = &spec.what
+            && !what.is_direct()
+        {
+            // This may be an image file, or a directory that a helper shows.
+            sources.extend(path::normalize(&what.source));
+        }
+        sources
+    }
+
+    pub fn may_overtake(&self) -> bool {
+        matches!(&self.action, Action::Unmount(spec) if spec.may_overtake())
     }
 
     fn new(
@@ -138,68 +171,102 @@ impl MountBody {
             secrets.iter().chain(&self.source).all(|text| text.len() < PATH_MAX),
             "the source and each secret can be 4,095 bytes long at most",
         )?;
-        let options = Options::parse(&list)?;
-        let named = self.propagation.as_deref().map(|word| {
-            options::propagation(word).ok_or_else(|| {
-                Failure::malformed("propagation must be private, slave, shared or unbindable")
-            })
-        });
-        let propagation = named.transpose()?.or(options.propagation);
+        let mut options =
+            Options::parse(&list).map_err(|error| Failure::malformed(error.to_string()))?;
+        if let Some(word) = &self.propagation {
+            let unknown =
+                || Failure::malformed("propagation must be private, slave, shared or unbindable");
+            options.propagation = Some(options::propagation_named(word).ok_or_else(unknown)?);
+        }
         let fstype = self.fstype.filter(|fstype| !fstype.is_empty());
         require(
             fstype.as_deref().is_none_or(is_type_name),
-            "fstype may hold only letters, digits, `_`, `-` and single dots, and must begin with a letter or a digit",
+            "fstype may hold only letters, digits, `_`, `-` and single dots, \
+             and must begin with a letter or a digit",
         )?;
-
-        let what = if let Some(recursive) = options.bind {
-            require(
-                fstype.as_deref().is_none_or(|fstype| matches!(fstype, "none" | "bind")),
-                "a bind takes no fstype",
-            )?;
-            require(
-                options.specific.is_empty() && secrets.is_empty(),
-                "a bind takes only options such as ro, nosuid, nodev, noexec and noatime",
-            )?;
-            let receives_mounts =
-                propagation.is_some_and(|propagation| propagation != Propagation::Private);
-            let is_read_only = options.attributes & MountAttrFlags::MOUNT_ATTR_RDONLY.bits() != 0;
-            require(
-                !(is_read_only && receives_mounts),
-                "a read-only bind must be private, or writable mounts could appear in it",
-            )?;
-            Mountable::Bind {
-                source: roots.confine(
-                    &self.source.ok_or_else(|| Failure::malformed("a bind needs a source"))?,
-                )?,
-                recursive,
-            }
-        } else {
-            let fstype = fstype
-                .ok_or_else(|| Failure::malformed("give fstype, or the option bind or rbind"))?;
-            let source = self
-                .source
-                .filter(|source| !source.is_empty())
-                .unwrap_or_else(|| fstype.clone().into());
-            require(
-                !source.starts_with(b"-"),
-                "the source begins with `-`, and a helper could take it for an option",
-            )?;
-            Mountable::Filesystem(Filesystem {
-                fstype,
-                source,
-                options: options.specific,
-                generic_options: options.generic,
-                secrets,
-            })
-        };
-        let spec = MountSpec {
-            what,
-            attributes: options.attributes,
-            sets_atime: options.sets_atime,
-            propagation,
+        let source = self.source.filter(|source| !source.is_empty());
+        let (flags, propagation, directory_mode) =
+            (options.flags, options.propagation, options.directory_mode);
+        let mount = |what| Action::Mount(MountSpec { what, flags, propagation, directory_mode });
+        let action = match options.bind {
+            _ if options.remount => Action::Remount(remount(options, secrets)),
+            Some(recursive) => mount(bind(source, recursive, &options, roots)?),
+            None => mount(filesystem(source, fstype, options, secrets, roots)?),
         };
         let timing = Timing::new(self.timeout_ms, self.retry_for_ms)?;
-        Ok((Request::new(&self.target, self.volume, Action::Mount(spec), roots)?, timing))
+        Ok((Request::new(&self.target, self.volume, action, roots)?, timing))
+    }
+}
+
+fn remount(options: Options, secrets: Vec<Text>) -> RemountSpec {
+    let Options { flags, propagation, bind, for_filesystem, .. } = options;
+    let filesystem = Filesystem { options: for_filesystem, secrets, ..Filesystem::default() };
+    RemountSpec { flags, propagation, filesystem: bind.is_none().then(|| filesystem.into()) }
+}
+
+/// As with mount(8), a bind ignores a type and the options of a filesystem. kubelet passes both.
+fn bind(
+    source: Option<Text>,
+    recursive: bool,
+    options: &Options,
+    roots: &Roots,
+) -> Result<Mountable, Failure> {
+    let receives_mounts = options.propagation.is_some_and(|it| it != Propagation::Private);
+    require(
+        !(options.flags.asks_for_read_only() && receives_mounts),
+        "a read-only bind must be private, or writable mounts could appear in it",
+    )?;
+    let source = source.ok_or_else(|| Failure::malformed("a bind needs a source"))?;
+    Ok(Mountable::Bind { source: roots.confine(&source)?, recursive })
+}
+
+fn filesystem(
+    source: Option<Text>,
+    fstype: Option<String>,
+    options: Options,
+    secrets: Vec<Text>,
+    roots: &Roots,
+) -> Result<Mountable, Failure> {
+    let given = fstype.filter(|fstype| fstype != DETECT_TYPE);
+    let fstype = given.or_else(|| type_suggested_by(source.as_ref()?).map(str::to_owned)).ok_or_else(|| {
+        Failure::malformed(
+            "give fstype, or a device to read the type from, or one of the options bind, rbind and remount",
+        )
+    })?;
+    let source = source.unwrap_or_else(|| fstype.clone().into());
+    require(
+        !source.starts_with(b"-"),
+        "the source begins with `-`, and a helper could take it for an option",
+    )?;
+    let mut what = Filesystem {
+        fstype,
+        source,
+        options: options.for_filesystem,
+        helper_options: options.for_helper,
+        secrets,
+        layers: Vec::new(),
+        through_loop: options.through_loop,
+        subdirectory: options.subdirectory,
+    };
+    if what.fstype.split('.').next() == Some("overlay") {
+        require(what.fstype == "overlay", "the type overlay has no subtypes")?;
+        require(what.secrets.is_empty(), "an overlay takes no secret_options")?;
+        what.layers = take_layers(&mut what.options);
+        for layer in &mut what.layers {
+            layer.path = roots.confine(&layer.path)?;
+        }
+    }
+    Ok(Mountable::Filesystem(what.into()))
+}
+
+/// The type that mount(8) takes from the form of a source when it is given none.
+fn type_suggested_by(source: &[u8]) -> Option<&'static str> {
+    if source.starts_with(b"//") {
+        Some("cifs")
+    } else if source.starts_with(b"/") || tag_in(source).is_some() {
+        Some(DETECT_TYPE)
+    } else {
+        split_nfs_source(source).map(|_| "nfs")
     }
 }
 
@@ -220,7 +287,12 @@ impl UnmountBody {
             .transpose()
             .map_err(|_| Failure::malformed("mount_uid is not the uid of any mount"))?;
         let how = UnmountMode { lazy: self.lazy == Some(true), force: self.force == Some(true) };
-        let action = Action::Unmount(UnmountSpec { only, how, remove: self.remove == Some(true) });
+        let (recursive, remove) = (self.recursive == Some(true), self.remove == Some(true));
+        require(
+            !(recursive && how.lazy),
+            "a recursive unmount is never lazy: give one of the two, as lazy alone detaches the whole tree",
+        )?;
+        let action = Action::Unmount(UnmountSpec { only, how, recursive, remove });
         let timing = Timing::new(self.timeout_ms, self.retry_for_ms)?;
         Ok((Request::new(&self.target, self.volume, action, roots)?, timing))
     }

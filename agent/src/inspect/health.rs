@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tokio::{
     sync::watch,
@@ -17,10 +18,7 @@ use crate::{
     event::Text,
     sys::clock,
     table::{Dev, Mount, Uid, split_options},
-    worker::{
-        Pool, WorkerError,
-        protocol::{Job, JobError},
-    },
+    worker::{Pool, WorkerError, protocol::Probe},
 };
 
 /// A probe that has gone unanswered for this long means `unresponsive`.
@@ -108,9 +106,8 @@ impl Prober {
                     sleep(MOUNT_CHECK_PERIOD).await;
                 }
             };
-            let job = Job::Probe(target);
             let health = tokio::select! {
-                result = prober.workers.run(&job, None, std::future::pending()) => interpret(result.map(drop)),
+                result = prober.workers.run(Probe(target), std::future::pending()) => interpret(result),
                 () = unmounted => Health::Unknown,
             };
             prober.lock().remove(&dev);
@@ -144,16 +141,14 @@ fn can_be_asked(mount: &Mount) -> bool {
 }
 
 fn interpret(result: Result<(), WorkerError>) -> Health {
-    match result {
-        Ok(()) => Health::Ok,
-        Err(WorkerError::Job(JobError::Refused { code, .. })) => match &*code {
-            "ENOTCONN" | "ECONNABORTED" => Health::Disconnected,
-            "ESTALE" => Health::Stale,
-            "ETIMEDOUT" | "EIO" | "EHOSTDOWN" | "ECONNREFUSED" => Health::Unresponsive,
-            // The server lacks statfs, and said so.
-            "ENOSYS" => Health::Ok,
-            _ => Health::Unknown,
-        },
+    match result.map_err(|error| error.errno()) {
+        // With ENOSYS, the server has answered that it lacks statfs.
+        Ok(()) | Err(Some(Errno::NOSYS)) => Health::Ok,
+        Err(Some(Errno::NOTCONN | Errno::CONNABORTED)) => Health::Disconnected,
+        Err(Some(Errno::STALE)) => Health::Stale,
+        Err(Some(Errno::TIMEDOUT | Errno::IO | Errno::HOSTDOWN | Errno::CONNREFUSED)) => {
+            Health::Unresponsive
+        }
         Err(_) => Health::Unknown,
     }
 }

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::{BoxFuture, FutureExt, Shared, join_all};
+use futures_util::future::{BoxFuture, FutureExt, Shared};
 pub use health::Health;
 use serde::{Deserialize, Serialize};
 use tokio::{
@@ -25,7 +25,7 @@ use crate::{
     worker::{
         Pool,
         findings::{Anchor, Holder, HolderKind, MountElsewhere, Wanted},
-        protocol::{Job, Reply},
+        protocol::{FindCopies, FindDevice, FindMappedFiles, FindOpenFiles, Job},
     },
 };
 
@@ -142,15 +142,9 @@ impl Inspector {
             }
         };
         let elsewhere = async {
-            let copies = self.search(Job::FindCopies(subject.wanted.clone()), deadline).await;
-            let ids = match &copies {
-                Some(Reply::Copies(copies)) => copies
-                    .iter()
-                    .filter(|copy| copy.propagated)
-                    .map(|copy| (copy.id, copy.target.clone()))
-                    .collect(),
-                _ => Vec::new(),
-            };
+            let copies = self.search(FindCopies(subject.wanted.clone()), deadline).await;
+            let propagated = copies.iter().flatten().filter(|copy| copy.propagated);
+            let ids = propagated.map(|copy| (copy.id, copy.target.clone())).collect();
             (copies, self.holders(ids, deadline).await)
         };
         let (health, holders, (copies, holders_of_copies)) =
@@ -162,17 +156,14 @@ impl Inspector {
             mounted_by: subject.mounted_by,
             health,
             holders: subject.children,
-            elsewhere: Vec::new(),
-            complete: true,
+            complete: copies.is_some(),
+            elsewhere: copies.unwrap_or_default(),
             position,
             workload: event::Workload::default(),
         };
-        for reply in holders.into_iter().chain(holders_of_copies).chain([copies]) {
-            match reply {
-                Some(Reply::Holders(holders)) => why.holders.extend(holders),
-                Some(Reply::Copies(copies)) => why.elsewhere = copies,
-                _ => why.complete = false,
-            }
+        for found in holders.into_iter().chain(holders_of_copies) {
+            why.complete &= found.is_some();
+            why.holders.extend(found.into_iter().flatten());
         }
         let engine = self.engine.lock();
         let target = why.mount.as_ref().map_or(&why.path, |mount| &mount.target);
@@ -209,28 +200,30 @@ impl Inspector {
                 .table()
                 .containing(path)
                 .is_some_and(|entry| entry.mount.target != *path && !entry.mount.is_served());
-        match self
-            .workers
-            .run_for(&is_in_dev.then(|| Job::FindDevice(path.clone()))?, DEVICE_PATIENCE)
-            .await
-        {
-            Ok(Reply::Device(dev)) => dev,
-            _ => None,
-        }
+        let job = is_in_dev.then(|| FindDevice(path.clone()))?;
+        self.workers.run_for(job, DEVICE_PATIENCE).await.ok()?
     }
 
-    async fn holders(&self, mounts: Vec<(u32, Text)>, deadline: Instant) -> Vec<Option<Reply>> {
+    /// Gives the result of each search, which is `None` if it did not finish.
+    async fn holders(
+        &self,
+        mounts: Vec<(u32, Text)>,
+        deadline: Instant,
+    ) -> Vec<Option<Vec<Holder>>> {
         if mounts.is_empty() {
             return Vec::new();
         }
-        let jobs = [Job::FindOpenFiles(mounts.clone()), Job::FindMappedFiles(mounts)];
-        join_all(jobs.map(|job| self.search(job, deadline))).await
+        let (open, mapped) = tokio::join!(
+            self.search(FindOpenFiles(mounts.clone()), deadline),
+            self.search(FindMappedFiles(mounts), deadline)
+        );
+        vec![open, mapped]
     }
 
-    async fn search(&self, job: Job, deadline: Instant) -> Option<Reply> {
+    async fn search<J: Job>(&self, job: J, deadline: Instant) -> Option<J::Answer> {
         let search = async {
             let _slot = self.searches.acquire().await.ok()?;
-            self.workers.run(&job, None, std::future::pending()).await.ok()
+            self.workers.run(job, std::future::pending()).await.ok()
         };
         timeout_at(deadline, search).await.ok()?
     }

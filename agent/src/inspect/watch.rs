@@ -8,7 +8,7 @@ use crate::{
     engine::one_line,
     sys::{clock::Now, fusectl::FuseControl},
     table::Dev,
-    worker::protocol::{Job, Reply},
+    worker::protocol::FindRpcWaiters,
 };
 
 impl Inspector {
@@ -68,8 +68,8 @@ impl Inspector {
             .collect();
         if !devs.is_empty()
             && matches!(
-                self.workers.run_for(&Job::FindRpcWaiters, Duration::from_secs(10)).await,
-                Ok(Reply::Found(true))
+                self.workers.run_for(FindRpcWaiters, Duration::from_secs(10)).await,
+                Ok(true)
             )
         {
             devs.into_iter().for_each(|dev| _ = self.prober.start(dev, None));

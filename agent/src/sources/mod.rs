@@ -8,6 +8,7 @@ mod rescan;
 mod snapshot;
 mod sweep;
 mod touched;
+mod uids;
 
 use std::{
     io,
@@ -21,11 +22,12 @@ use nix::errno::Errno;
 pub use rescan::Rescan;
 pub use snapshot::{Mountinfo, read_table};
 pub use touched::{Touched, resolve_target};
+pub use uids::Uids;
 
 use crate::{
-    event::{TableSource, Time},
+    event::TableSource,
     probes::{MountState, ProbeError, Probes, Record},
-    table::{Cause, Table, Uid, mountinfo::LineError},
+    table::{Cause, Table, mountinfo::LineError},
 };
 
 /// In a stack this high, asking about every mount would take quadratic time.
@@ -125,25 +127,5 @@ pub trait Source: Send {
     /// How many mounts have come and gone, and still wait for a description.
     fn undescribed(&self) -> u64 {
         0
-    }
-}
-
-/// Uids for mounts whose unique id the kernel does not tell.
-struct Uids(u64);
-
-impl Uids {
-    /// Starts from the time, so that a uid from before a restart names no other mount after it.
-    fn new() -> Self {
-        Self(Time::now().0.unsigned_abs() / 1000)
-    }
-
-    /// Zero stands for no unique id.
-    fn unless_given(&mut self, unique_id: u64) -> Uid {
-        if unique_id == 0 { self.next() } else { Uid(unique_id) }
-    }
-
-    fn next(&mut self) -> Uid {
-        self.0 += 1;
-        Uid(self.0)
     }
 }

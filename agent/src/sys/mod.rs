@@ -3,6 +3,7 @@
 #![expect(unsafe_code, reason = "this is where raw syscalls are made safe")]
 
 pub mod alarm;
+pub mod block;
 pub mod bpf;
 pub mod btf;
 pub mod clock;
@@ -21,8 +22,12 @@ use tokio::io::{Interest, unix::AsyncFd};
 
 /// Lets a task wait until a descriptor is readable.
 pub fn watch_readable(descriptor: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
+    watch(descriptor, Interest::READABLE)
+}
+
+pub fn watch(descriptor: OwnedFd, interest: Interest) -> std::io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` stays open, and keeps its number, for as long as it is held.
-    Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
+    Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
 }
 
 /// Takes over the descriptor that a syscall has just returned.
@@ -30,6 +35,11 @@ fn own(result: libc::c_long) -> Result<OwnedFd, Errno> {
     let descriptor = Errno::result(result)?;
     // SAFETY: the descriptor is new, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(descriptor as libc::c_int) })
+}
+
+/// The result of a libc call that returns -1 and sets errno when it fails.
+fn checked(result: libc::c_long) -> Result<libc::c_long, rustix::io::Errno> {
+    Errno::result(result).map_err(|errno| rustix::io::Errno::from_raw_os_error(errno as i32))
 }
 
 /// A static glibc would load the host's name service modules, which are built for another glibc.
@@ -43,8 +53,12 @@ pub fn keep_to_built_in_resolvers() {
                 services: *const libc::c_char,
             ) -> libc::c_int;
         }
-        // SAFETY: both are C strings that live for ever, and no lookup is under way.
-        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+        for (database, services) in
+            [(c"hosts", c"files dns"), (c"passwd", c"files"), (c"group", c"files")]
+        {
+            // SAFETY: both are C strings that live for ever, and no lookup is under way.
+            unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+        }
     }
 }
 

@@ -14,9 +14,20 @@ pub struct Attributes {
     pub user_ns: u64,
 }
 
-/// Changes the mount that `tree` is the root of, and all below it, at once.
-pub fn set_attributes(tree: BorrowedFd<'_>, attributes: Attributes) -> Result<(), Errno> {
-    let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
+/// Whether a call works on one mount, or also on all that are below it.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Reach {
+    Mount,
+    Tree,
+}
+
+/// Changes the mount that `tree` is the root of. The mounts of a tree all change at once.
+pub fn set_attributes(
+    tree: BorrowedFd<'_>,
+    attributes: Attributes,
+    reach: Reach,
+) -> Result<(), Errno> {
+    let flags = libc::AT_EMPTY_PATH | if reach == Reach::Tree { libc::AT_RECURSIVE } else { 0 };
     // SAFETY: the path is a C string, and the size is that of the struct passed.
     let result = unsafe {
         libc::syscall(
@@ -28,5 +39,5 @@ pub fn set_attributes(tree: BorrowedFd<'_>, attributes: Attributes) -> Result<()
             size_of::<Attributes>(),
         )
     };
-    if result == 0 { Ok(()) } else { Err(Errno::from_raw_os_error(nix::errno::Errno::last_raw())) }
+    super::checked(result).map(drop)
 }

@@ -7,6 +7,7 @@ mod index;
 mod mount;
 pub mod mountinfo;
 pub mod path;
+mod propagation;
 mod queries;
 pub mod saved;
 #[cfg(test)]
@@ -19,7 +20,7 @@ use std::{
 
 use foldhash::{HashMap, HashSet};
 pub use index::Index;
-pub use mount::{Dev, Mount, Uid, split_option, split_options};
+pub use mount::{Dev, Mount, Uid, split_nfs_source, split_option, split_options};
 
 use crate::event::{self, CallId, Process, Text, Time};
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::path;
 use crate::event::{self, Text, unescape};
 
 /// Names one mount for as long as the daemon runs.
@@ -86,6 +87,40 @@ impl Mount {
         split_options(&self.options).any(|option| option == wanted)
     }
 
+    pub fn has_super_option(&self, wanted: &[u8]) -> Option<bool> {
+        Some(split_options(self.super_options.as_ref()?).any(|option| option == wanted))
+    }
+
+    /// Whether the filesystem itself refuses writes, through whichever mount. After an error, newer
+    /// versions of ext4 go on printing `rw`, and add `emergency_ro`.
+    pub fn has_read_only_superblock(&self) -> Option<bool> {
+        Some(self.has_super_option(b"ro")? || self.has_super_option(b"emergency_ro")?)
+    }
+
+    /// Whether its filesystem cannot be written to, however it is mounted.
+    pub fn is_read_only_by_design(&self) -> bool {
+        let lacks_upper_layer =
+            |options: &Text| !split_options(options).any(|option| option.starts_with(b"upperdir="));
+        matches!(&*self.fstype, b"cramfs" | b"erofs" | b"iso9660" | b"romfs" | b"squashfs")
+            || *self.fstype == *b"overlay"
+                && self.super_options.as_ref().is_some_and(lacks_upper_layer)
+    }
+
+    /// Whether the kernel keeps its filesystem on a block device. btrfs shows no device's number.
+    pub fn is_on_disk(&self) -> bool {
+        (self.dev.major != 0 || *self.fstype == *b"btrfs") && !self.is_served()
+    }
+
+    /// The directory of its filesystem that it shows. NFS prints every root as `/`, and the
+    /// directory as a part of the source. What is not known yet is taken to be the whole filesystem.
+    pub fn directory(&self) -> Text {
+        let source = self.source.as_ref().filter(|_| self.is_nfs()).map(|source| unescape(source));
+        match source.as_deref().and_then(split_nfs_source) {
+            Some((_, export)) => path::join(b"/", path::components(export)),
+            None => self.root.clone().unwrap_or_else(|| "/".into()),
+        }
+    }
+
     pub fn is_complete(&self) -> bool {
         self.root.is_some() && self.source.is_some() && self.super_options.is_some()
     }
@@ -159,4 +194,13 @@ pub fn split_option(option: &[u8]) -> (&[u8], Option<&[u8]>) {
         Some(equals) => (&option[..equals], Some(&option[equals + 1..])),
         None => (option, None),
     }
+}
+
+/// The host and the path of `host:/path`. An IPv6 address comes without its brackets.
+pub fn split_nfs_source(source: &[u8]) -> Option<(&[u8], &[u8])> {
+    let find = |text: &[u8]| source.windows(text.len()).position(|part| part == text);
+    if source.starts_with(b"[") {
+        return find(b"]:").map(|end| (&source[1..end], &source[end + 2..]));
+    }
+    find(b":/").or_else(|| find(b":")).map(|end| (&source[..end], &source[end + 1..]))
 }

@@ -79,6 +79,10 @@ impl Table {
         self.peers.count(&group) > 0
     }
 
+    pub fn peers_in(&self, group: u32) -> impl Iterator<Item = Uid> {
+        self.peers.get(&group)
+    }
+
     /// The mounts that name `group` as their master, or as where they propagate from.
     pub fn followers_of(&self, group: u32) -> impl Iterator<Item = Uid> {
         self.followers.get(&group)

@@ -8,9 +8,10 @@ mod pool;
 mod predecessors;
 mod process;
 pub mod protocol;
+pub mod spec;
 
 pub use jobs::serve;
-pub use pool::{Pool, WorkerError};
+pub use pool::{Pool, Supervision, WorkerError};
 pub use predecessors::Predecessors;
 
 /// A worker's `comm`.

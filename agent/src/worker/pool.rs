@@ -2,29 +2,33 @@
 
 use std::{
     collections::HashSet,
+    future::pending,
     io,
-    pin::pin,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
 use rustix::process::{WaitId, WaitIdOptions, waitid};
+use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::{
     signal::unix::{SignalKind, signal},
-    time::timeout,
+    time::{sleep, timeout},
 };
 
 use super::{
     Predecessors,
     process::Worker,
-    protocol::{Job, JobError, Message, Reply},
+    protocol::{AnyJob, Follow, Job, JobError, Message, Note},
 };
 use crate::{
     event::Text,
     sys::{process, procfs::Procfs},
 };
 
-const MOST_IDLE: usize = 4;
+/// Starting a worker costs as much as a dozen requests, so a burst keeps its workers for a while.
+const MOST_IDLE: usize = 32;
+const SPARE_LIFETIME: Duration = Duration::from_secs(5);
+const IDLE_AT_REST: usize = 4;
 /// A worker left to a lazy unmount's teardown is killed after this. NFS gives up in six minutes.
 const LONGEST_TEARDOWN: Duration = Duration::from_secs(600);
 
@@ -36,13 +40,34 @@ pub enum WorkerError {
     Died,
     #[error("there was no answer in time: a filesystem on the way may be hung")]
     Stopped,
+    #[error("the worker was left to finish by itself")]
+    Left,
     #[error(transparent)]
     Job(#[from] JobError),
+}
+
+impl WorkerError {
+    /// The kernel's reason, if it was the kernel that refused the job.
+    pub fn errno(&self) -> Option<rustix::io::Errno> {
+        if let Self::Job(error) = self { error.errno() } else { None }
+    }
+}
+
+/// How a running job is watched.
+pub struct Supervision<'a, Stop, Leave> {
+    /// Once this resolves the worker is killed, and the job ends when the worker has gone.
+    pub stop: Stop,
+    /// Once this resolves the job ends at once, and the worker is left to finish by itself.
+    pub leave: Leave,
+    /// Gets what the worker reports on its way, however the job ends.
+    pub notes: &'a mut Vec<Note>,
 }
 
 #[derive(Default)]
 struct State {
     idle: Vec<Worker>,
+    /// Whether a task is waiting to end the idle workers that a burst has left.
+    is_trim_due: bool,
     /// The children that have an owner, and that the reaper of orphans must leave alone.
     owned: HashSet<i32>,
 }
@@ -115,66 +140,90 @@ impl Pool {
     }
 
     /// Runs a job. Once `stop` resolves the worker is killed, and this returns when it has gone.
-    ///
-    /// With `patience_for_teardown`, a lazy unmount counts as done that long after it detached.
-    pub async fn run(
+    pub async fn run<J: Job>(
         &self,
-        job: &Job,
-        patience_for_teardown: Option<Duration>,
+        job: J,
         stop: impl Future<Output = ()>,
-    ) -> Result<Reply, WorkerError> {
-        let mut loan = self.borrow()?;
-        let Some(worker) = &mut loan.worker else { return Err(WorkerError::Died) };
-        let exchanged = tokio::select! {
-            biased;
-            () = pin!(stop) => Err(WorkerError::Stopped),
-            finished = exchange(worker, job, patience_for_teardown) => finished.map_err(|_| WorkerError::Died),
-        };
-        match exchanged {
-            Ok(Some(result)) => {
-                let mut state = self.lock();
-                if state.idle.len() < MOST_IDLE {
-                    state.idle.extend(loan.worker.take());
-                }
-                Ok(result?)
-            }
-            Ok(None) => {
-                tokio::spawn(async move {
-                    if let Some(worker) = &mut loan.worker {
-                        let _ = timeout(LONGEST_TEARDOWN, worker.receive()).await;
-                    }
-                    drop(loan);
-                });
-                Ok(Reply::Changed)
-            }
-            Err(error) => {
-                // Whatever killed this one may have hit the idle ones, and would use up the retries.
-                if matches!(error, WorkerError::Died) {
-                    let idle = std::mem::take(&mut self.lock().idle);
-                    for worker in idle {
-                        drop(Loan { worker: Some(worker), pool: self.clone() });
-                    }
-                }
-                if let Some(worker) = loan.worker.take() {
-                    self.dispose_of(worker).await;
-                }
-                Err(error)
-            }
-        }
+    ) -> Result<J::Answer, WorkerError> {
+        self.supervise(job, Supervision { stop, leave: pending(), notes: &mut Vec::new() }).await
     }
 
     /// Runs a job, and gives up on it in time even if its worker cannot be killed.
-    pub async fn run_for(&self, job: &Job, patience: Duration) -> Result<Reply, WorkerError> {
-        timeout(patience, self.run(job, None, std::future::pending()))
-            .await
-            .unwrap_or(Err(WorkerError::Stopped))
+    pub async fn run_for<J: Job>(
+        &self,
+        job: J,
+        patience: Duration,
+    ) -> Result<J::Answer, WorkerError> {
+        timeout(patience, self.run(job, pending())).await.unwrap_or(Err(WorkerError::Stopped))
+    }
+
+    pub async fn supervise<J: Job>(
+        &self,
+        job: J,
+        Supervision { stop, leave, notes }: Supervision<
+            '_,
+            impl Future<Output = ()>,
+            impl Future<Output = ()>,
+        >,
+    ) -> Result<J::Answer, WorkerError> {
+        let mut loan = self.borrow()?;
+        let Some(worker) = &mut loan.worker else { return Err(WorkerError::Died) };
+        let error = tokio::select! {
+            biased;
+            () = stop => WorkerError::Stopped,
+            finished = exchange(worker, job.into(), notes) => match finished {
+                Ok(result) => {
+                    self.take_back(loan);
+                    return Ok(result?);
+                }
+                Err(_) => WorkerError::Died,
+            },
+            () = leave => {
+                tokio::spawn(async move {
+                    if let Some(worker) = &mut loan.worker {
+                        let _ = timeout(LONGEST_TEARDOWN, worker.receive::<IgnoredAny>()).await;
+                    }
+                    drop(loan);
+                });
+                return Err(WorkerError::Left);
+            }
+        };
+        // Whatever killed this one may have hit the idle ones, and would use up the retries.
+        if matches!(error, WorkerError::Died) {
+            self.keep_idle(0);
+        }
+        if let Some(worker) = loan.worker.take() {
+            notes.extend(self.dispose_of(worker).await);
+        }
+        Err(error)
     }
 
     /// Where an absolute path leads.
     pub async fn follow(&self, path: Text, patience: Duration) -> Result<Text, WorkerError> {
-        match self.run_for(&Job::Follow(path), patience).await? {
-            Reply::Resolved { path, .. } => Ok(path),
-            _ => Err(WorkerError::Died),
+        self.run_for(Follow(path), patience).await
+    }
+
+    fn take_back(&self, mut loan: Loan) {
+        let mut state = self.lock();
+        if state.idle.len() < MOST_IDLE {
+            state.idle.extend(loan.worker.take());
+        }
+        if state.idle.len() > IDLE_AT_REST && !std::mem::replace(&mut state.is_trim_due, true) {
+            let pool = self.clone();
+            tokio::spawn(async move {
+                sleep(SPARE_LIFETIME).await;
+                pool.lock().is_trim_due = false;
+                pool.keep_idle(IDLE_AT_REST);
+            });
+        }
+    }
+
+    /// Ends the workers that have been idle longest, until `count` are left.
+    fn keep_idle(&self, count: usize) {
+        let mut state = self.lock();
+        let surplus = state.idle.len().saturating_sub(count);
+        for worker in state.idle.drain(..surplus) {
+            drop(Loan { worker: Some(worker), pool: self.clone() });
         }
     }
 
@@ -185,40 +234,38 @@ impl Pool {
         Ok(Loan { worker: Some(worker), pool: self.clone() })
     }
 
-    async fn dispose_of(&self, mut worker: Worker) {
+    /// Gives the notes that the worker had sent and that were still unread.
+    async fn dispose_of(&self, mut worker: Worker) -> Vec<Note> {
         worker.kill();
         worker.reap().await;
         self.lock().owned.remove(&worker.pid.as_raw_pid());
-        // It may have named its helper just before it died.
-        while timeout(Duration::from_millis(100), worker.receive())
-            .await
-            .is_ok_and(|message| message.is_ok())
+        let mut notes = Vec::new();
+        while let Ok(Ok(message)) =
+            timeout(Duration::from_millis(100), worker.receive::<IgnoredAny>()).await
         {
+            // It may have named its helper just before it died.
             worker.kill();
+            if let Message::Note(note) = message {
+                notes.push(note);
+            }
         }
         self.reap_orphans();
         worker.helper_gone().await;
+        notes
     }
 }
 
-/// `None` if the worker was left to finish a teardown.
-async fn exchange(
+async fn exchange<Answer: DeserializeOwned>(
     worker: &mut Worker,
-    job: &Job,
-    patience_for_teardown: Option<Duration>,
-) -> io::Result<Option<Result<Reply, JobError>>> {
-    worker.send(job).await?;
-    let mut message = worker.receive().await?;
+    job: AnyJob,
+    notes: &mut Vec<Note>,
+) -> io::Result<Result<Answer, JobError>> {
+    worker.send(&job).await?;
     loop {
-        message = match (message, patience_for_teardown) {
-            (Message::Finished(result), _) => return Ok(Some(result)),
-            (Message::Detached, Some(patience)) => {
-                match timeout(patience, worker.receive()).await {
-                    Ok(message) => message?,
-                    Err(_) => return Ok(None),
-                }
-            }
-            _ => worker.receive().await?,
-        };
+        match worker.receive().await? {
+            Message::Finished(result) => return Ok(result),
+            Message::Note(note) => notes.push(note),
+            Message::ProgramStarted(_) => {}
+        }
     }
 }

@@ -11,12 +11,13 @@ use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, kill_process_group, pidfd_open,
     pidfd_send_signal, test_kill_process_group, waitid,
 };
+use serde::de::DeserializeOwned;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, unix::AsyncFd},
-    net::UnixStream,
+    net::unix::pipe,
 };
 
-use super::protocol::{Job, Message};
+use super::protocol::{AnyJob, Message};
 use crate::sys::{self, process, procfs::Procfs};
 
 const MOST_MESSAGE_BYTES: u64 = 16 << 20;
@@ -24,7 +25,9 @@ const MOST_MESSAGE_BYTES: u64 = 16 << 20;
 pub struct Worker {
     pub pid: Pid,
     pidfd: AsyncFd<OwnedFd>,
-    channel: BufReader<UnixStream>,
+    /// These are pipes because reading from a socket wakes its other end, which doubles the wake-ups.
+    jobs: pipe::Sender,
+    messages: BufReader<pipe::Receiver>,
     /// Kept between calls, so that waiting for a message can be cancelled.
     partial: Vec<u8>,
     /// The process group of the helper that it is running.
@@ -33,38 +36,34 @@ pub struct Worker {
 
 impl Worker {
     pub fn spawn(procfs: &Procfs) -> io::Result<Self> {
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
+        let ((stdin, jobs), (messages, stdout)) = (io::pipe()?, io::pipe()?);
         let mut command = process::own_program(procfs);
         // A worker that cannot be killed must not hold our output open.
-        command
-            .arg("worker")
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
+        command.arg("worker").stdin(stdin).stdout(stdout).stderr(Stdio::null());
         let pid = Pid::from_child(&process::tie_to_this_thread(&mut command).spawn()?);
         Ok(Self {
             pid,
             pidfd: sys::watch_readable(pidfd_open(pid, PidfdFlags::empty())?)?,
-            channel: BufReader::new(UnixStream::from_std(ours)?),
+            jobs: pipe::Sender::from_owned_fd(jobs.into())?,
+            messages: BufReader::new(pipe::Receiver::from_owned_fd(messages.into())?),
             partial: Vec::new(),
             helper: None,
         })
     }
 
-    pub async fn send(&mut self, job: &Job) -> io::Result<()> {
+    pub async fn send(&mut self, job: &AnyJob) -> io::Result<()> {
         let mut line = serde_json::to_vec(job)?;
         line.push(b'\n');
-        self.channel.write_all(&line).await
+        self.jobs.write_all(&line).await
     }
 
-    pub async fn receive(&mut self) -> io::Result<Message> {
-        (&mut self.channel).take(MOST_MESSAGE_BYTES).read_until(b'\n', &mut self.partial).await?;
+    pub async fn receive<Answer: DeserializeOwned>(&mut self) -> io::Result<Message<Answer>> {
+        (&mut self.messages).take(MOST_MESSAGE_BYTES).read_until(b'\n', &mut self.partial).await?;
         let message = serde_json::from_slice(&std::mem::take(&mut self.partial))?;
         match message {
-            Message::HelperStarted(pid) => self.helper = Pid::from_raw(pid),
+            Message::ProgramStarted(pid) => self.helper = Pid::from_raw(pid),
             Message::Finished(_) => self.helper = None,
-            Message::Detached => {}
+            Message::Note(_) => {}
         }
         Ok(message)
     }

@@ -1,135 +1,306 @@
 //! What the daemon and a worker say to each other, one JSON value a line.
+//!
+//! The daemon plans from its table, which can be wrong. So a job names the [`Location`] that the
+//! table gives for each path, and the worker does nothing unless the kernel gives the same.
 
-use serde::{Deserialize, Serialize};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::findings::{Holder, MountElsewhere, Wanted};
-use crate::{event::Text, table::Dev};
+use super::{
+    findings::{Holder, MountElsewhere, Wanted},
+    spec::{Filesystem, MountSpec, UnmountMode},
+};
+use crate::{
+    event::{Text, unescape},
+    options::{Flags, Propagation, Switches},
+    table::{self, Dev, Table},
+};
 
-#[derive(Serialize, Deserialize)]
-pub enum Job {
-    /// Where a path leads, wherever that is.
-    Follow(Text),
-    /// Where a path leads, without a step outside the roots.
-    Resolve {
-        path: Text,
-        roots: Vec<Text>,
-    },
-    /// As `Resolve`, but stops where a symlink has led into another filesystem, which may be hung.
-    Locate {
-        target: Text,
-        roots: Vec<Text>,
-    },
-    /// The last step of `Mount`, for one that was cut short.
-    Propagate {
-        target: Text,
-        propagation: Option<Propagation>,
-    },
-    Mount {
-        spec: MountSpec,
-        target: Text,
-        roots: Vec<Text>,
-    },
-    Unmount {
-        target: Text,
-        how: UnmountMode,
-        only_id: Option<u32>,
-    },
-    /// Removes an empty directory or an empty file.
-    Remove(Text),
-    /// Asks the filesystem mounted on this path something that only its server can answer.
-    Probe(Text),
-    /// These two take the ids and targets of the mounts in question.
-    FindOpenFiles(Vec<(u32, Text)>),
-    FindMappedFiles(Vec<(u32, Text)>),
-    FindCopies(Wanted),
-    FindDevice(Text),
-    FindRpcWaiters,
+/// A piece of work for a worker. `jobs` implements each one.
+pub trait Job: Into<AnyJob> {
+    type Answer: Serialize + DeserializeOwned + Send + 'static;
 }
 
-#[derive(Clone, Debug, Eq, Hash, PartialEq, Serialize, Deserialize)]
-pub struct MountSpec {
-    pub what: Mountable,
-    /// `MOUNT_ATTR_*`
-    pub attributes: u32,
-    /// Whether an option chose how access times are kept.
-    pub sets_atime: bool,
+/// Lists every job with the type of its answer.
+macro_rules! jobs {
+    ($($job:ident => $answer:ty,)*) => {
+        #[derive(Serialize, Deserialize)]
+        pub enum AnyJob {
+            $($job($job),)*
+        }
+
+        $(
+            impl Job for $job {
+                type Answer = $answer;
+            }
+
+            impl From<$job> for AnyJob {
+                fn from(job: $job) -> Self {
+                    Self::$job(job)
+                }
+            }
+        )*
+    };
+}
+
+jobs! {
+    Follow => Text,
+    Confirm => (),
+    Examine => Examination,
+    Mount => Mounted,
+    Adjust => (),
+    Remount => (),
+    Unmount => Vec<FlushFailure>,
+    IsInUse => bool,
+    Remove => bool,
+    Probe => (),
+    FindOpenFiles => Vec<Holder>,
+    FindMappedFiles => Vec<Holder>,
+    FindCopies => Vec<MountElsewhere>,
+    FindDevice => Option<Dev>,
+    FindRpcWaiters => bool,
+}
+
+/// Says where a path leads, wherever that is.
+#[derive(Serialize, Deserialize)]
+pub struct Follow(pub Text);
+
+/// Checks that the kernel has at the target what the table has there.
+#[derive(Serialize, Deserialize)]
+pub struct Confirm {
+    pub target: Site,
+    pub roots: Vec<Text>,
+}
+
+/// Gathers what is needed to compare the mount on a target with a request.
+#[derive(Serialize, Deserialize)]
+pub struct Examine {
+    pub spec: MountSpec,
+    pub target: Site,
+    /// For a bind, where the table has its source.
+    pub source_location: Option<Location>,
+    /// The filesystem that is mounted there.
+    pub present: Superblock,
+    pub roots: Vec<Text>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Mount {
+    pub spec: MountSpec,
+    pub target: Site,
+    /// For a bind, where the table has its source.
+    pub source_location: Option<Location>,
+    /// For a bind, whether its source is read-only. If the table cannot say, the worker asks.
+    pub source_is_read_only: Option<bool>,
+    pub roots: Vec<Text>,
+}
+
+/// Gives the tree of mounts on a target the restrictions and the propagation that it still lacks.
+#[derive(Serialize, Deserialize)]
+pub struct Adjust {
+    pub target: Site,
+    pub restrictions: Flags,
     pub propagation: Option<Propagation>,
-}
-
-#[derive(Clone, Debug, Eq, Hash, PartialEq, Serialize, Deserialize)]
-pub enum Mountable {
-    Bind { source: Text, recursive: bool },
-    Filesystem(Filesystem),
-}
-
-impl Mountable {
-    pub fn may_need_helper(&self) -> bool {
-        matches!(self, Self::Filesystem(what) if !what.is_direct())
-    }
-}
-
-#[derive(Clone, Eq, Hash, PartialEq, Serialize, Deserialize)]
-pub struct Filesystem {
-    pub fstype: String,
-    pub source: Text,
-    /// Those for the filesystem itself.
-    pub options: Vec<Text>,
-    /// Those that became attributes, as a helper expects them.
-    pub generic_options: Vec<Text>,
-    pub secrets: Vec<Text>,
-}
-
-impl Filesystem {
-    /// Whether it is mounted by syscall even if a helper is installed.
-    pub fn is_direct(&self) -> bool {
-        matches!(&*self.fstype, "tmpfs" | "overlay" | "nfs" | "nfs4")
-    }
-}
-
-impl std::fmt::Debug for Filesystem {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("Filesystem").field("fstype", &self.fstype).finish_non_exhaustive()
-    }
-}
-
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq, Serialize, Deserialize)]
-pub enum Propagation {
-    Private,
-    Slave,
-    Shared,
-    Unbindable,
-}
-
-#[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq, Serialize, Deserialize)]
-pub struct UnmountMode {
-    pub lazy: bool,
-    pub force: bool,
+    pub roots: Vec<Text>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Message {
-    /// A helper runs, as the leader of a process group with this id.
-    HelperStarted(i32),
-    /// A lazy unmount has taken effect. Only its teardown is left.
-    Detached,
-    Finished(Result<Reply, JobError>),
+pub struct Remount {
+    pub target: Site,
+    /// All the flags that the mount is to have.
+    pub mount_flags: Flags,
+    pub propagation: Option<Propagation>,
+    /// The flags and the options to change in the superblock.
+    pub superblock: Option<(Switches, Box<Filesystem>)>,
+    pub roots: Vec<Text>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Reply {
-    Changed,
-    Unchanged,
-    /// The path leads here. For a mount, which was not made: its target has a symlink in it.
-    Resolved {
-        path: Text,
-        ends_in_symlink: bool,
+#[derive(Serialize, Deserialize)]
+pub struct Unmount {
+    pub target: Site,
+    pub how: UnmountMode,
+    /// Whether the filesystem depends on a server, which must then not be asked anything.
+    pub is_served: bool,
+    /// The mounts whose filesystems are to be flushed once they have been detached.
+    pub flush: Vec<Site>,
+    pub roots: Vec<Text>,
+}
+
+/// Says whether the kernel still has a filesystem alive on a device.
+#[derive(Serialize, Deserialize)]
+pub struct IsInUse(pub Superblock);
+
+/// Removes an empty directory or an empty file, and says whether there was one.
+#[derive(Serialize, Deserialize)]
+pub struct Remove(pub Text);
+
+/// Asks the filesystem mounted on this path something that only its server can answer.
+#[derive(Serialize, Deserialize)]
+pub struct Probe(pub Text);
+
+/// Takes the ids and the targets of the mounts in question.
+#[derive(Serialize, Deserialize)]
+pub struct FindOpenFiles(pub Vec<(u32, Text)>);
+
+/// Takes the ids and the targets of the mounts in question.
+#[derive(Serialize, Deserialize)]
+pub struct FindMappedFiles(pub Vec<(u32, Text)>);
+
+#[derive(Serialize, Deserialize)]
+pub struct FindCopies(pub Wanted);
+
+#[derive(Serialize, Deserialize)]
+pub struct FindDevice(pub Text);
+
+#[derive(Serialize, Deserialize)]
+pub struct FindRpcWaiters;
+
+/// The mount in which a walk along a path ends. For a path that does not exist, that is the mount
+/// in which it would be made.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize, Deserialize)]
+pub struct Location {
+    /// The id that mountinfo shows.
+    pub mount: u32,
+    /// Whether the walk ends on the root of that mount, so that the path is a mount point.
+    pub is_root: bool,
+}
+
+impl Location {
+    /// There is none in a chroot whose own mount the kernel does not show.
+    pub fn in_table(table: &Table, path: &[u8]) -> Option<Self> {
+        let mount = &table.containing(path)?.mount;
+        Some(Self { mount: mount.id, is_root: *mount.target == *path })
+    }
+
+    pub fn is_as_expected(self, expected: Option<Self>) -> bool {
+        expected.map_or(!self.is_root, |expected| expected == self)
+    }
+}
+
+/// A path, and where the table has it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Site {
+    pub path: Text,
+    pub location: Option<Location>,
+}
+
+impl Site {
+    pub fn in_table(table: &Table, path: &Text) -> Self {
+        Self { path: path.clone(), location: Location::in_table(table, path) }
+    }
+
+    pub fn of(mount: &table::Mount) -> Self {
+        Self {
+            path: mount.target.clone(),
+            location: Some(Location { mount: mount.id, is_root: true }),
+        }
+    }
+}
+
+/// A mounted filesystem, as mountinfo names it.
+#[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize)]
+pub struct Superblock {
+    pub dev: Dev,
+    pub fstype: Text,
+    pub source: Text,
+    pub is_read_only: bool,
+}
+
+impl Superblock {
+    pub fn of(mount: &table::Mount) -> Self {
+        Self {
+            dev: mount.dev,
+            fstype: mount.fstype.clone(),
+            source: Text::copy(&unescape(mount.source.as_deref().unwrap_or_default())),
+            is_read_only: mount.has_super_option(b"ro") == Some(true),
+        }
+    }
+}
+
+/// Tells one file or directory from all others, for as long as something keeps it alive.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize, Deserialize)]
+pub struct FileId {
+    pub dev: Dev,
+    pub inode: u64,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize, Deserialize)]
+pub enum Found {
+    Missing,
+    /// It exists, but its filesystem would not describe it.
+    Undescribed,
+    /// The owner is as the mount's id mapping shows it.
+    File {
+        id: FileId,
+        owner: (u32, u32),
     },
-    /// The target does not hold what the table said, so nothing was done.
-    Raced,
-    Holders(Vec<Holder>),
-    Copies(Vec<MountElsewhere>),
-    Device(Option<Dev>),
-    Found(bool),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Examination {
+    /// The root of the mount on the target.
+    pub target: Found,
+    /// What each of the request's sources is now.
+    pub sources: Vec<Found>,
+    /// The request's options for its filesystem, as the kernel would get them.
+    pub options: Vec<Text>,
+    /// Given if the request's source leads to a block device.
+    pub device: Option<DeviceComparison>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct DeviceComparison {
+    pub path: Text,
+    /// Whether the mounted filesystem is on this device.
+    pub is_mounted: bool,
+    pub is_write_protected: bool,
+    /// For btrfs, whether the target shows the subvolume that the request would mount now.
+    pub is_same_subvolume: Option<bool>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Mounted {
+    /// The worker has attached the mount with this id. `sources` are an overlay's layers.
+    Attached { id: u32, sources: Vec<Found>, warning: Option<String> },
+    /// A helper has said that it succeeded. The daemon finds out what it did.
+    ByHelper,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FlushFailure {
+    pub target: Text,
+    pub cause: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Message<Answer> {
+    /// A program runs, as the leader of a process group with this id.
+    ProgramStarted(i32),
+    Note(Note),
+    Finished(Result<Answer, JobError>),
+}
+
+/// What the daemon must know even if the worker is killed before it can answer.
+#[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize)]
+pub enum Note {
+    /// The worker has made this directory or file for a target.
+    Made(Text),
+    /// A helper is about to run.
+    HelperBegins,
+    /// While the helper ran, the target's path stopped leading to the directory that was checked.
+    /// It now leads here.
+    TargetSwapped(Option<Text>),
+}
+
+/// A reason for which a job was not begun, and must be planned again.
+#[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize)]
+pub enum Detour {
+    /// The target has a symlink in it, and leads to this path.
+    Target { path: Text, ends_in_symlink: bool },
+    /// A source has a symlink in it. The sources lead to these paths.
+    Sources(Vec<Text>),
+    /// The kernel has this path in another mount than the table does.
+    Disagreement { path: Text, found: Location },
 }
 
 #[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize, thiserror::Error)]
@@ -140,7 +311,41 @@ pub enum JobError {
     Outside(Text),
     #[error("{0}")]
     Occupied(String),
-    /// `code` is an errno's name, or `helper_failed`.
     #[error("{message}")]
-    Refused { code: String, message: String },
+    Refused { reason: Reason, message: String },
+    #[error("the path did not lead where the mount table said")]
+    Detour(Detour),
+}
+
+impl JobError {
+    pub fn errno(&self) -> Option<Errno> {
+        match self {
+            Self::Refused { reason: Reason::Errno(number), .. } => {
+                Some(Errno::from_raw_os_error(*number))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Why the work was refused. Its text is the `error.code` of the answer.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Reason {
+    Errno(i32),
+    HelperFailed,
+    UnknownHost,
+    UnknownDevice,
+    NoFilesystem,
+    Ambiguous,
+    NoWorker,
+}
+
+impl std::fmt::Display for Reason {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Errno(number) => write!(formatter, "{:?}", nix::errno::Errno::from_raw(*number)),
+            named => formatter.write_str(named.into()),
+        }
+    }
 }

@@ -17,7 +17,7 @@ use super::rig::{Rig, bind, count_at, of_type, refusal, tmpfs, with};
 
 /// A directory outside the allowed one, which holds `in/secret`.
 fn outside(rig: &Rig) -> String {
-    let outside = rig.sandbox.own("outside").display().to_string();
+    let outside = rig.outside("outside");
     fs::create_dir_all(format!("{outside}/in")).unwrap();
     fs::write(format!("{outside}/in/secret"), "").unwrap();
     outside

@@ -75,7 +75,7 @@ fn a_mount_that_was_attached_but_not_yet_made_private_is_finished() {
 
 #[test]
 fn a_killed_workers_helper_dies_with_it_and_what_it_mounted_is_not_mounted_twice() {
-    let rig = Rig::start();
+    let rig = Rig::traced();
     rig.helper("slow", "land; echo >$OWN/landed; hold never");
     let target = rig.path("target");
     let pending = rig.begin("mount", &of_type("slow", &target));

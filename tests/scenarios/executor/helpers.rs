@@ -1,12 +1,15 @@
 //! `mount.TYPE` programs: their arguments, their status, their output and what they leave behind.
 
+use std::path::Path;
+
 use mountscope_tests::{
+    mounts,
     processes::{children, exists, is_alive},
     wait_until,
 };
 use serde_json::json;
 
-use super::rig::{Rig, count_at, end, of_type, refusal, shows, with};
+use super::rig::{Rig, count_at, end, of_type, refusal, shows, tmpfs, with};
 
 #[test]
 fn a_helper_is_called_as_mount_would_call_it() {
@@ -48,8 +51,8 @@ fn a_failure_has_the_helpers_status_and_the_end_of_its_output() {
 }
 
 #[test]
-fn a_helper_that_never_returns_is_killed_and_then_the_table_decides() {
-    let rig = Rig::start();
+fn a_helper_that_never_returns_is_killed_and_then_the_kernel_decides() {
+    let rig = Rig::traced();
     for (fstype, first, state, mounts) in
         [("idle", ":", "failed", 0), ("landed", "land", "done", 1)]
     {
@@ -105,4 +108,83 @@ fn a_daemon_that_a_helper_leaves_survives_our_restart() {
     rig.note("talked");
     assert!(is_alive(left));
     end(left);
+}
+
+#[test]
+fn a_helper_is_never_credited_with_a_strangers_mount() {
+    Rig::for_each_source(|rig| {
+        let has_probes = rig.daemon.status()["call_source"] != "none";
+        for (name, ends_in_time) in [("late", false), ("idle", true)] {
+            if ends_in_time && !has_probes {
+                continue;
+            }
+            rig.helper(name, &format!("echo >$OWN/{name}.started; hold {name}.go"));
+            let target = rig.path(name);
+            let timeout_ms = if ends_in_time { 60_000 } else { 2 * rig.short_deadline_ms() };
+            let request = with(
+                &of_type(name, &target),
+                json!({"source": "scratch", "timeout_ms": timeout_ms}),
+            );
+            let pending = rig.begin("mount", &request);
+            rig.note(&format!("{name}.started"));
+            mounts::tmpfs(&target);
+            if ends_in_time {
+                rig.release(&format!("{name}.go"));
+            }
+            let error = pending.answer().expect(if ends_in_time { 409 } else { 504 });
+            rig.wait_until_idle();
+            let id = error["error"]["operation_id"].as_str().unwrap();
+            let operation = rig.daemon.get(&format!("/v1/operations/{id}"));
+            assert_eq!(operation["error"]["code"], "conflict", "{operation}");
+            rig.assert_conflict(&request, "is tmpfs from scratch");
+        }
+    });
+}
+
+#[test]
+fn a_failed_mount_leaves_no_directory_that_was_made_for_it() {
+    let rig = Rig::start();
+    rig.helper("failing", "exit 1");
+    rig.helper("liar", "exit 0");
+    rig.helper("endless", "hold never");
+    let kept = rig.sandbox.dir("kept");
+    for (fstype, status) in [("failing", 422), ("liar", 422), ("endless", 504)] {
+        let request = of_type(fstype, &format!("{kept}/made/too"));
+        rig.mount(&with(&request, json!({"timeout_ms": rig.short_deadline_ms()}))).expect(status);
+        rig.wait_until_idle();
+        assert_eq!(std::fs::read_dir(&kept).unwrap().count(), 0, "{fstype}");
+    }
+    // The kernel hears of a value this long only once the target has been made.
+    let long = json!({"options": [format!("nonsense={}", "x".repeat(300))]});
+    rig.mount(&with(&tmpfs(&format!("{kept}/made")), long)).expect(422);
+    assert_eq!(std::fs::read_dir(&kept).unwrap().count(), 0);
+}
+
+#[test]
+fn a_directory_that_two_failed_mounts_share_goes_with_the_second() {
+    let rig = Rig::start();
+    rig.helper("failing", "echo >$OWN/$SOURCE.started; hold $SOURCE; exit 1");
+    let begin = |name: &str| {
+        let request = of_type("failing", &rig.path(&format!("pod/{name}")));
+        let pending = rig.begin("mount", &with(&request, json!({"source": name})));
+        rig.note(&format!("{name}.started"));
+        pending
+    };
+    for (pending, name, stays) in [(begin("a"), "a", true), (begin("b"), "b", false)] {
+        rig.release(name);
+        pending.answer().expect(422);
+        assert_eq!(Path::new(&rig.path("pod")).exists(), stays);
+    }
+}
+
+#[test]
+fn what_user_implies_reaches_a_helper_and_holds_even_if_that_ignores_it() {
+    let rig = Rig::start();
+    rig.helper("careless", "echo \"$4\" >$OWN/options; land");
+    let target = rig.path("target");
+    let options =
+        json!({"options": ["user,exec,_netdev,comment=x,X-mount.mkdir,uid=root,user=me"]});
+    assert!(rig.changes(&with(&of_type("careless", &target), options)));
+    assert_eq!(rig.note("options"), "user,_netdev,user=me,nosuid,nodev,exec,uid=0");
+    assert!(shows(&target, "nosuid") && shows(&target, "nodev") && !shows(&target, "noexec"));
 }

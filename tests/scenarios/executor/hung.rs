@@ -4,8 +4,9 @@ use std::{fs, os::unix::fs::symlink, process::Command};
 
 use mountscope_tests::{
     Sandbox,
+    disk::Disk,
     fuse::{self, Fuse},
-    host,
+    host, mounts,
     processes::exists,
     wait_until,
 };
@@ -134,4 +135,44 @@ fn repeats_of_a_hung_mount_leave_one_probe_which_blocks_neither_cure_nor_replace
     assert!((1..=1 + HEALTH_PROBES).contains(&server.withheld()));
     rig.unmount(&json!({"target": target, "lazy": true})).expect(200);
     assert_eq!(rig.mount(&tmpfs(&target)).expect(200)["changed"], true);
+}
+
+#[test]
+fn unmounts_of_hung_filesystems_never_make_healthy_work_wait() {
+    const HUNG: usize = 9;
+    let mut rig = Rig::start();
+    // The unmount of a FUSE filesystem on a block device waits for its server's farewell.
+    let hung = (0..2 * HUNG).map(|index| {
+        let (disk, target) =
+            (Disk::blank(1), rig.path(&format!("hung{}/{}", index % 2, index / 2)));
+        let server = Fuse::mount_on_device(&disk.device, &target);
+        server.withhold_answers();
+        (server, disk, target)
+    });
+    let hung: Vec<_> = hung.collect();
+    let begin = |(index, (_, _, target)): (usize, &(Fuse, Disk, String))| {
+        rig.begin("unmount", &json!({"target": target, "lazy": index % 2 == 0}))
+    };
+    let pending: Vec<_> = hung.iter().enumerate().map(begin).collect();
+    wait_until("the teardowns to hang", || {
+        hung.iter().filter(|(it, ..)| it.withheld() > 0).count() >= 2 * HUNG - 1
+    });
+    rig.assert_others_go_on();
+    pending.into_iter().step_by(2).for_each(|lazy| _ = lazy.answer().expect(200));
+
+    // A lazy unmount of a local tree with a hung mount in it returns too.
+    let (tree, disk) = (rig.path("tree"), Disk::blank(1));
+    mounts::tmpfs(&tree);
+    let inner = Fuse::mount_on_device(&disk.device, rig.path("tree/hung"));
+    inner.withhold_answers();
+    assert_eq!(rig.unmount(&json!({"target": tree, "lazy": true})).expect(200)["detached"], true);
+
+    rig.daemon.stop();
+    let healthy = rig.path("healthy");
+    let events = rig.daemon.events_of("operation");
+    let waited = events
+        .iter()
+        .map(|event| &event["operation"])
+        .find(|it| it["target"] == healthy && it["state"] == "waiting");
+    assert_eq!(waited, None);
 }

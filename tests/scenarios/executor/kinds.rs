@@ -2,7 +2,6 @@
 
 use std::{
     fs,
-    io::ErrorKind,
     path::Path,
     sync::atomic::{AtomicBool, Ordering},
     thread,
@@ -12,12 +11,7 @@ use mountscope_tests::{disk::Disk, host, mounts};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount_change, mount_remount};
 use serde_json::json;
 
-use super::rig::{Rig, bind, count_at, of_type, refusal, shows, tmpfs, with};
-
-fn is_read_only(directory: &str) -> bool {
-    fs::write(format!("{directory}/new"), "")
-        .is_err_and(|error| error.kind() == ErrorKind::ReadOnlyFilesystem)
-}
+use super::rig::{Rig, bind, count_at, is_read_only, of_type, refusal, shows, tmpfs, with};
 
 #[test]
 fn a_tmpfs_gets_its_options_and_its_missing_target() {

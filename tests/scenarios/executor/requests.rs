@@ -98,7 +98,7 @@ fn a_malformed_request_is_400_and_does_nothing() {
         json!({"fstype": null}),
         json!({"source": "-oremount"}),
         json!({"options": "ro"}),
-        json!({"options": ["remount"]}),
+        json!({"options": ["move"]}),
         json!({"options": ["--bind"]}),
         json!({"options": ["bind"]}),
         json!({"options": vec!["ro"; 257]}),
@@ -111,7 +111,11 @@ fn a_malformed_request_is_400_and_does_nothing() {
         let reply = rig.mount(&with(&tmpfs(&target), fields.clone()));
         assert_eq!(reply.status, 400, "{fields}");
     }
-    for fields in [json!({"recursive": true}), json!({"mount_uid": "x"}), json!({"lazy": "yes"})] {
+    for fields in [
+        json!({"recursive": true, "lazy": true}),
+        json!({"mount_uid": "x"}),
+        json!({"lazy": "yes"}),
+    ] {
         refusal(rig.unmount(&with(&json!({"target": target}), fields)), 400, "malformed");
     }
     for body in ["", "[]", "{", "{} {}"] {

@@ -14,6 +14,8 @@ use serde_json::{Value, json};
 pub struct Rig {
     pub daemon: Daemon,
     pub sandbox: Sandbox,
+    /// The flags that the daemon is restarted with.
+    flags: Vec<&'static str>,
 }
 
 impl Rig {
@@ -23,18 +25,27 @@ impl Rig {
 
     /// `wrapper` is a command that runs the daemon.
     pub fn start_under(wrapper: &[&str]) -> Self {
-        // Under emulation, loading the probes takes longer than most scenarios do.
-        Self::launched(wrapper, !host::is_guest())
+        Self::launched(wrapper, usual_flags())
     }
 
     /// With the probes on in a guest too, until it is restarted.
     pub fn traced() -> Self {
-        Self::launched(&[], true)
+        Self { flags: usual_flags(), ..Self::launched(&[], Vec::new()) }
     }
 
-    fn launched(wrapper: &[&str], has_probes: bool) -> Self {
+    /// One rig after the other for each table source that this kernel has.
+    pub fn for_each_source(scenario: impl Fn(Self)) {
+        [host::event_source(), "rescan"].into_iter().map(Self::with_source).for_each(scenario);
+    }
+
+    pub fn with_source(source: &'static str) -> Self {
+        let others = if source == "rescan" { usual_flags() } else { Vec::new() };
+        Self::launched(&[], [vec!["--table-source", source], others].concat())
+    }
+
+    fn launched(wrapper: &[&str], flags: Vec<&'static str>) -> Self {
         let sandbox = Sandbox::enter();
-        Self { daemon: launch(&sandbox, wrapper, has_probes), sandbox }
+        Self { daemon: launch(&sandbox, wrapper, &flags), sandbox, flags }
     }
 
     /// Kills the daemon, if it still runs, and starts another.
@@ -48,7 +59,7 @@ impl Rig {
             !processes::is_alive(pid)
                 && std::os::unix::net::UnixStream::connect(self.sandbox.socket()).is_err()
         });
-        self.daemon = launch(&self.sandbox, &[], !host::is_guest());
+        self.daemon = launch(&self.sandbox, &[], &self.flags);
     }
 
     pub fn path(&self, name: &str) -> String {
@@ -61,6 +72,26 @@ impl Rig {
 
     pub fn unmount(&self, request: &Value) -> Reply {
         self.daemon.post("/v1/unmount", request)
+    }
+
+    /// Asks for a mount, which must be made or be there already, and says which.
+    #[track_caller]
+    pub fn changes(&self, request: &Value) -> bool {
+        self.mount(request).expect(200)["changed"].as_bool().unwrap()
+    }
+
+    /// Asks for a mount, which must be refused for a difference that the message names.
+    #[track_caller]
+    pub fn assert_conflict(&self, request: &Value, difference: &str) {
+        let message = refusal(self.mount(request), 409, "conflict");
+        assert!(message.contains(difference), "{request}: {message}");
+    }
+
+    /// A directory outside the allowed one, which is made.
+    pub fn outside(&self, name: &str) -> String {
+        let path = self.sandbox.own(name).display().to_string();
+        fs::create_dir_all(&path).unwrap();
+        path
     }
 
     /// Sends a request, and leaves its answer to be fetched.
@@ -146,13 +177,15 @@ impl Rig {
     }
 }
 
-fn launch(sandbox: &Sandbox, wrapper: &[&str], has_probes: bool) -> Daemon {
+/// Under emulation, loading the probes takes longer than most scenarios do.
+fn usual_flags() -> Vec<&'static str> {
+    if host::is_guest() { vec!["--without", "all"] } else { Vec::new() }
+}
+
+fn launch(sandbox: &Sandbox, wrapper: &[&str], flags: &[&str]) -> Daemon {
     let mut words = wrapper.iter().map(PathBuf::from).chain([binary()]);
     let mut command = Command::new(words.next().unwrap());
-    command.args(words).args(["run", "--allow-under", &sandbox.path("")]);
-    if !has_probes {
-        command.args(["--without", "all"]);
-    }
+    command.args(words).args(["run", "--allow-under", &sandbox.path("")]).args(flags);
     command.env("PATH", format!("{}:{}", sandbox.own("").display(), env::var("PATH").unwrap()));
     Daemon::start_with(sandbox, &mut command)
 }
@@ -176,6 +209,20 @@ pub fn of_type(fstype: &str, target: &str) -> Value {
 
 pub fn bind(source: &str, target: &str, options: &str) -> Value {
     json!({"source": source, "target": target, "options": [options]})
+}
+
+/// A request with no type, as for a device.
+pub fn from(source: &str, target: &str, options: &str) -> Value {
+    bind(source, target, options)
+}
+
+pub fn remount(target: &str, options: &str) -> Value {
+    json!({"target": target, "options": ["remount", options]})
+}
+
+pub fn is_read_only(directory: &str) -> bool {
+    fs::write(format!("{directory}/new"), "")
+        .is_err_and(|error| error.kind() == std::io::ErrorKind::ReadOnlyFilesystem)
 }
 
 /// `request`, with more fields.

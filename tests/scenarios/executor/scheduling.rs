@@ -5,7 +5,7 @@ use std::fs::File;
 use mountscope_tests::{host, mounts, wait_until};
 use serde_json::{Value, json};
 
-use super::rig::{Rig, count_at, of_type, refusal, tmpfs, with, workers};
+use super::rig::{Rig, bind, count_at, of_type, refusal, tmpfs, with, workers};
 
 /// A daemon whose type `slow` mounts once `go` is released.
 fn with_slow_helper() -> Rig {
@@ -25,7 +25,9 @@ fn nested_targets_run_in_arrival_order_and_ops_shows_who_waits_for_whom() {
     let third = rig.begin("unmount", &json!({"target": above, "lazy": true}));
     assert_eq!(rig.operation(&above, "waiting")["blocked_by"], json!([first_id, second_id]));
     let printed = rig.sandbox.stdout(&["ops"]);
-    assert!(printed.contains("waits for 1, 2") && printed.contains(&below), "{printed}");
+    let [first_number, second_number] = [&first_id, &second_id].map(|id| id.as_str().unwrap());
+    let waits = format!("waits for {first_number}, {second_number}");
+    assert!(printed.contains(&waits) && printed.contains(&below), "{printed}");
     rig.mount(&tmpfs(&rig.path("ab"))).expect(200);
 
     rig.release("go");
@@ -137,4 +139,48 @@ fn workers_are_reused() {
     let before = workers(&rig.daemon);
     (0..host::rounds(50, 5)).for_each(|_| rig.assert_others_go_on());
     assert_eq!((before.len(), workers(&rig.daemon)), (1, before));
+}
+
+#[test]
+fn a_bind_and_an_overlay_wait_for_the_mount_of_their_source_even_through_a_symlink() {
+    let rig = Rig::start();
+    rig.helper("slow", "hold go; land; echo staged >$TARGET/file");
+    let (stage, other) = (rig.path("stage"), rig.sandbox.dir("other"));
+    std::os::unix::fs::symlink("stage", rig.path("link")).unwrap();
+    let first = rig.begin("mount", &of_type("slow", &stage));
+    let running = rig.operation(&stage, "running");
+    let layers = json!({"options": [format!("lowerdir={other}:{stage}")]});
+    let readers = [
+        bind(&stage, &rig.path("direct"), "bind"),
+        bind(&rig.path("link"), &rig.path("linked"), "bind"),
+        with(&of_type("overlay", &rig.path("merged")), layers),
+    ];
+    let pending = readers.each_ref().map(|request| {
+        let pending = rig.begin("mount", request);
+        let waiting = rig.operation(request["target"].as_str().unwrap(), "waiting");
+        assert_eq!(waiting["blocked_by"], json!([running["id"]]));
+        pending
+    });
+    rig.release("go");
+    first.answer().expect(200);
+    for pending in pending {
+        let target = pending.answer().expect(200)["target"].as_str().unwrap().to_owned();
+        assert_eq!(std::fs::read(format!("{target}/file")).unwrap(), b"staged\n");
+    }
+}
+
+#[test]
+fn a_bind_also_waits_while_the_mount_of_its_source_backs_off() {
+    let rig = Rig::start();
+    rig.helper("flaky", "[ -e $OWN/mended ] && land && echo staged >$TARGET/file");
+    let (stage, view) = (rig.sandbox.dir("stage"), rig.path("view"));
+    let first =
+        rig.begin("mount", &with(&of_type("flaky", &stage), json!({"retry_for_ms": 60_000})));
+    rig.operation(&stage, "backoff");
+    let second = rig.begin("mount", &bind(&stage, &view, "bind"));
+    rig.operation(&view, "backoff");
+    rig.release("mended");
+    first.answer().expect(200);
+    second.answer().expect(200);
+    assert_eq!(std::fs::read(format!("{view}/file")).unwrap(), b"staged\n");
 }

@@ -2,16 +2,10 @@
 
 use std::{fs, process::Command};
 
-use mountscope_tests::{disk::Disk, wait_until};
+use mountscope_tests::{disk::Disk, run, wait_until};
 use serde_json::json;
 
 use super::rig::{Rig, count_at, refusal};
-
-#[track_caller]
-fn run(words: &[&str]) {
-    let output = Command::new(words[0]).args(&words[1..]).output().unwrap();
-    assert!(output.status.success(), "{words:?}: {}", String::from_utf8_lossy(&output.stderr));
-}
 
 /// A mount with dirty data, whose flush waits until this is dropped: its image is on a frozen disk.
 struct Stalled {

@@ -131,3 +131,34 @@ fn unmounting_an_rbind_of_a_shared_tree_spares_the_sources_children() {
     rig.unmount(&json!({"target": target, "lazy": true})).expect(200);
     assert_eq!(mounts::mountinfo(), before);
 }
+
+#[test]
+fn a_recursive_unmount_takes_a_tree_from_its_leaves_up_with_its_hidden_and_stacked_mounts() {
+    Rig::for_each_source(|rig| {
+        let before = mounts::mountinfo();
+        for name in ["t", "t/a/hidden", "t/a", "t/a/b", "t/c", "t/c", "t", "t/d", "plain/e"] {
+            mounts::tmpfs(rig.path(name));
+        }
+        let printed = rig.sandbox.stdout(&["umount", "-R", "--remove", &rig.path("t")]);
+        assert!(printed.ends_with("is unmounted\n") && !Path::new(&rig.path("t")).exists());
+        for changed in [true, false] {
+            let done = rig.unmount(&json!({"target": rig.path("plain"), "recursive": true}));
+            assert_eq!(done.expect(200)["changed"], changed);
+        }
+        assert_eq!(mounts::mountinfo(), before);
+    });
+}
+
+#[test]
+fn a_recursive_unmount_stops_at_a_busy_mount_and_names_it() {
+    let rig = Rig::start();
+    let [top, busy] = ["top", "top/busy"].map(|name| rig.path(name));
+    [&top, &busy].into_iter().for_each(mounts::tmpfs);
+    let holder = File::open(&busy).unwrap();
+    let request = json!({"target": top, "recursive": true});
+    assert!(refusal(rig.unmount(&request), 422, "EBUSY").contains(&busy));
+    assert_eq!((count_at(&top), count_at(&busy)), (1, 1));
+    drop(holder);
+    assert_eq!(rig.after_backoff("unmount", &request).expect(200)["detached"], true);
+    assert_eq!((count_at(&top), count_at(&busy)), (0, 0));
+}

@@ -1,34 +1,47 @@
-//! One attempt at an operation: decide from the table, send a worker, and ask the table again.
+//! One attempt at an operation.
+//!
+//! An attempt plans from the table, and sends a worker with the plan. The worker first checks that
+//! the kernel has each path where the table has it. If not, the table is healed and the attempt
+//! starts over. So the table schedules the work, but no answer rests on it alone.
 
+mod disks;
+mod helper;
+mod looking;
 mod mount;
+mod remount;
+mod repeat;
 mod unmount;
 
-use std::{sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
-use tokio::sync::watch;
+use tokio::{sync::watch, time::sleep};
 
+use self::looking::Detail;
 use super::{
     Action, Executor, Failure, FailureKind, Request,
     lane::Lane,
-    schedule::{Effect, OperationId, Outcome},
+    schedule::{Effect, Operation, OperationId, Outcome},
 };
 use crate::{
-    engine::Engine,
-    event::Text,
-    table::{Mount, Table},
+    event::{Text, Time},
     worker::{
-        WorkerError,
-        protocol::{Job, JobError, Reply},
+        Supervision, WorkerError,
+        protocol::{Confirm, Detour, Job, JobError, Location, Note, Reason, Remove, Site},
     },
 };
 
 /// How often an attempt starts over when a worker dies or another program gets in between.
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
+/// How long a job may take that is sent whether or not the deadline has passed.
+const AFTERCARE: Duration = Duration::from_secs(5);
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 /// Why a round ended early.
 enum Halt {
     Failed(Failure),
-    Redirected(Text),
+    Detour(Detour),
+    /// The work would hang on something else than was thought when it was scheduled.
+    WrongLane(Lane),
     StartOver(&'static str),
 }
 
@@ -39,87 +52,139 @@ impl From<Failure> for Halt {
 }
 
 pub struct Attempt {
-    pub executor: Executor,
+    executor: Executor,
     pub id: OperationId,
-    pub request: Arc<Request>,
-    pub target: Text,
+    request: Arc<Request>,
+    target: Text,
+    sources: Vec<Text>,
+    lane: Lane,
     /// Turns true at the deadline.
-    pub stop: watch::Receiver<bool>,
-    pub effect: Effect,
+    stop: watch::Receiver<bool>,
+    effect: Effect,
+    /// The directories and files that its workers have made for the target.
+    made: Vec<Text>,
+    /// The disks that it has unmounted and not yet reported on.
+    unmounted: Vec<disks::Unmounted>,
+    began: Time,
+    /// The latest disagreement for which the table was healed.
+    healed_for: Option<(Text, Location)>,
 }
 
 impl Attempt {
-    pub async fn run(mut self) -> Outcome {
-        let request = self.request.clone();
-        let mut trouble = "";
-        for _ in 0..ROUNDS {
-            let round = match &request.action {
-                Action::Mount(spec) => self.mount(spec).await,
-                Action::Unmount(spec) => self.unmount(*spec).await,
-            };
-            trouble = match round {
-                Ok(()) => return Outcome::Done(self.effect),
-                Err(Halt::Failed(failure)) => return Outcome::Failed(self.effect, failure),
-                Err(Halt::Redirected(target)) => {
-                    let lane = Lane::of(
-                        &Request { target: target.clone(), ..Request::clone(&request) },
-                        self.executor.0.engine.lock().table(),
-                    );
-                    return Outcome::Redirected(target, lane);
-                }
-                Err(Halt::StartOver(trouble)) => trouble,
-            };
+    pub fn new(executor: Executor, operation: &Operation, stop: watch::Receiver<bool>) -> Self {
+        Self {
+            executor,
+            id: operation.id,
+            request: operation.request.clone(),
+            target: operation.target.clone(),
+            sources: operation.sources.clone(),
+            lane: operation.lane.clone(),
+            stop,
+            effect: Effect::default(),
+            made: Vec::new(),
+            unmounted: Vec::new(),
+            began: Time::now(),
+            healed_for: None,
         }
-        Outcome::Failed(
-            self.effect,
+    }
+
+    pub async fn run(mut self) -> Outcome {
+        let halt = match self.run_rounds().await {
+            Ok(()) => return Outcome::Done(self.effect),
+            Err(halt) => halt,
+        };
+        if matches!(self.request.action, Action::Mount(_)) {
+            self.remove_what_was_made().await;
+        }
+        let lane_for = |target: &[u8], sources: &[Text]| {
+            Lane::of(&self.request, target, sources, self.executor.0.engine.lock().table())
+        };
+        let gave_up = |because: &str| {
             Failure::new(
                 FailureKind::Refused,
-                format!("gave up on {} because {trouble}", self.target),
-            ),
-        )
-    }
-
-    async fn top(&self) -> Result<Option<Arc<Mount>>, Halt> {
-        self.look(|table| table.visible_at(&self.target).map(|entry| entry.mount.clone())).await
-    }
-
-    async fn look<T>(&self, at: impl Fn(&Table) -> T) -> Result<T, Halt> {
-        self.look_closely(false, at).await
-    }
-
-    /// Nothing is ever decided from a stale table. `complete` asks for what only filesystems print.
-    async fn look_closely<T>(&self, complete: bool, at: impl Fn(&Table) -> T) -> Result<T, Halt> {
-        let if_current = |engine: &mut Engine| (!engine.is_stale()).then(|| at(engine.table()));
-        loop {
-            if let Some(seen) = self.executor.0.engine.ask(complete, if_current).await {
-                return Ok(seen);
+                format!("gave up on {} because {because}", self.target),
+            )
+        };
+        let failure = match halt {
+            Halt::Detour(Detour::Target { path, .. }) => {
+                let lane = lane_for(&path, &self.sources);
+                return Outcome::Redirected(path, lane);
             }
-            if *self.stop.borrow() {
-                return Err(Failure::new(
-                    FailureKind::Deadline,
-                    "the table was stale until the deadline",
-                )
-                .into());
+            Halt::Detour(Detour::Sources(sources)) => {
+                let lane = lane_for(&self.target, &sources);
+                return Outcome::Rescheduled(sources, lane);
             }
-            tokio::time::sleep(Duration::from_millis(20)).await;
+            Halt::WrongLane(lane) => return Outcome::Rescheduled(self.sources, lane),
+            Halt::Detour(Detour::Disagreement { path, .. }) => gave_up(&format!(
+                "another program keeps changing what is mounted on the way to {path}"
+            )),
+            Halt::StartOver(trouble) => gave_up(trouble),
+            Halt::Failed(failure) => failure,
+        };
+        Outcome::Failed(self.effect, failure)
+    }
+
+    async fn run_rounds(&mut self) -> Result<(), Halt> {
+        let request = self.request.clone();
+        let mut result = Ok(());
+        for _ in 0..ROUNDS {
+            result = match &request.action {
+                Action::Mount(spec) => self.mount(&spec.with_sources(&self.sources)).await,
+                Action::Remount(spec) => self.remount(spec).await,
+                Action::Unmount(spec) => self.unmount(*spec).await,
+            };
+            match &result {
+                Err(Halt::Detour(Detour::Disagreement { path, found })) => {
+                    self.heal(path, *found).await?
+                }
+                Err(Halt::StartOver(_)) => {}
+                _ => break,
+            }
+        }
+        result
+    }
+
+    /// A failed mount leaves no directory that we made. One that is not empty is left for now, and
+    /// is removed if the mount that is using it fails too.
+    async fn remove_what_was_made(&mut self) {
+        let leftovers = self.executor.memory().leftovers_for(&self.target, self.made.drain(..));
+        for path in leftovers {
+            if self.send_anyway(Remove(path.clone())).await.is_err() {
+                return;
+            }
+            self.executor.memory().forget_leftover(&path);
         }
     }
 
-    /// Sends a job that says where a path leads, and whether its last step was a symlink.
-    async fn resolve(&self, job: &Job) -> Result<(Text, bool), Halt> {
-        match self.send(job, None).await? {
-            Reply::Resolved { path, ends_in_symlink } => Ok((path, ends_in_symlink)),
-            _ => Err(Halt::StartOver("a worker gave a wrong answer")),
-        }
+    /// Gives a refusal that was worked out from the table, once the kernel has confirmed its premise.
+    async fn refuse<T>(&self, premise: Site, failure: Failure) -> Result<T, Halt> {
+        self.send(Confirm { target: premise, roots: self.roots() }).await?;
+        Err(failure.into())
     }
 
-    async fn send(
-        &self,
-        job: &Job,
-        patience_for_teardown: Option<Duration>,
-    ) -> Result<Reply, Halt> {
-        let sent = self.executor.0.workers.run(job, patience_for_teardown, self.stopped()).await;
+    async fn send<J: Job>(&self, job: J) -> Result<J::Answer, Halt> {
+        let sent = self.executor.0.workers.run(job, self.stopped()).await;
         sent.map_err(|error| self.halt(error))
+    }
+
+    /// Sends a job that may make the target, and gives the worker's other notes with its answer.
+    async fn send_noting<J: Job>(&mut self, job: J) -> (Result<J::Answer, Halt>, Vec<Note>) {
+        let mut notes = Vec::new();
+        let supervision = Supervision { stop: self.stopped(), leave: pending(), notes: &mut notes };
+        let sent = self.executor.0.workers.supervise(job, supervision).await;
+        let made = notes
+            .iter()
+            .filter_map(|note| if let Note::Made(path) = note { Some(path) } else { None });
+        self.made.extend(made.cloned());
+        (sent.map_err(|error| self.halt(error)), notes)
+    }
+
+    /// Sends a job that finishes or undoes what has been done, even if the deadline has passed.
+    async fn send_anyway<J: Job>(&self, job: J) -> Result<J::Answer, Halt> {
+        let stop = async {
+            tokio::join!(self.stopped(), sleep(AFTERCARE));
+        };
+        self.executor.0.workers.run(job, stop).await.map_err(|error| self.halt(error))
     }
 
     fn roots(&self) -> Vec<Text> {
@@ -131,18 +196,24 @@ impl Attempt {
         async move { drop(stop.wait_for(|stop| *stop).await) }
     }
 
+    fn warn(&mut self, warning: String) {
+        let earlier = self.effect.warning.take().filter(|earlier| *earlier != warning);
+        self.effect.warning =
+            Some(earlier.map_or(warning.clone(), |earlier| format!("{earlier}; {warning}")));
+    }
+
     fn halt(&self, error: WorkerError) -> Halt {
         let target = &self.target;
         Halt::Failed(match error {
             WorkerError::Died => return Halt::StartOver("its workers keep dying"),
+            WorkerError::Job(JobError::Detour(detour)) => return Halt::Detour(detour),
             WorkerError::Job(error) => error.into(),
-            WorkerError::Stopped => Failure::new(
+            WorkerError::Stopped | WorkerError::Left => Failure::new(
                 FailureKind::Deadline,
                 format!("the work on {target} did not end by the deadline, so it was stopped"),
             ),
             WorkerError::Spawn(_) => {
-                JobError::Refused { code: "no_worker".to_owned(), message: error.to_string() }
-                    .into()
+                JobError::Refused { reason: Reason::NoWorker, message: error.to_string() }.into()
             }
         })
     }

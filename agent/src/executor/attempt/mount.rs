@@ -1,149 +1,154 @@
-//! An attempt at a mount, which may turn out to be there already.
+//! An attempt at a mount.
+
+use std::sync::Arc;
 
 use super::{Attempt, Halt};
 use crate::{
-    executor::{
-        Failure, FailureKind,
-        matching::{self, Spread},
-    },
-    table::{Mount, Table},
+    engine::Engine,
+    event::Text,
+    executor::{Failure, FailureKind, boundary::Boundary, matching::is_read_only, memory::Record},
+    table::{Mount, Table, Uid},
     worker::{
-        WorkerError,
-        protocol::{Job, JobError, MountSpec, Mountable, Reply},
+        protocol::{self, Found, Location, Mounted, Note, Site},
+        spec::{MountSpec, Mountable},
     },
 };
 
-/// Any other refusal of a probe is an answer, so there is someone to give it.
-const SIGNS_OF_DEATH: [&str; 6] =
-    ["ENOTCONN", "ECONNABORTED", "ESTALE", "EIO", "EHOSTDOWN", "ETIMEDOUT"];
+enum Plan {
+    /// The target holds this mount already.
+    Compare(Arc<Mount>),
+    Refuse(Site, Failure),
+    Make(Box<protocol::Mount>),
+}
+
+pub(super) fn bind_source(spec: &MountSpec) -> Option<&Text> {
+    if let Mountable::Bind { source, .. } = &spec.what { Some(source) } else { None }
+}
 
 impl Attempt {
     pub(super) async fn mount(&mut self, spec: &MountSpec) -> Result<(), Halt> {
-        if let Some(present) = self.top().await? {
-            self.accept(&present, spec).await?;
-            self.effect.mount = Some(present.uid);
-            return Ok(());
-        }
-        let target = self.target.clone();
-        let job = Job::Mount { spec: spec.clone(), target: target.clone(), roots: self.roots() };
-        let cut_short = match self.send(&job, None).await {
-            Ok(Reply::Resolved { path, .. }) => return Err(Halt::Redirected(path)),
-            Ok(Reply::Raced) => {
-                return Err(Halt::StartOver("another program keeps mounting there"));
+        let doubted = |table: &Table| self.mounts_involved(spec, table);
+        let job = match self.plan(doubted, |table| self.plan_mount(spec, table)).await? {
+            Plan::Compare(present) => return self.accept(present.uid, spec).await,
+            Plan::Refuse(premise, failure) => return self.refuse(premise, failure).await,
+            Plan::Make(job) => *job,
+        };
+        let (sent, notes) = self.send_noting(job).await;
+        match sent {
+            Ok(Mounted::Attached { id, sources, warning }) => {
+                self.effect.warning = warning;
+                self.confirm_attached(id, sources, spec).await
             }
-            Ok(_) => None,
-            Err(halt) => Some(halt),
-        };
-        // However the worker ended, it is the table that says whether the mount landed. Only a
-        // helper can have made one that looks unlike the request.
-        let is_ours = |mount: &Mount, table: &Table| {
-            cut_short.is_none()
-                || spec.what.may_need_helper()
-                || matching::satisfies(mount, spec, table)
-        };
-        let landed = self.look(|table| {
-            let mount = &table.visible_at(&target)?.mount;
-            is_ours(mount, table).then(|| (mount.uid, matching::spread(mount, spec, table)))
-        });
-        let Some((uid, spread)) = landed.await? else {
-            let message =
-                format!("the mount was reported as made, but nothing is mounted on {target}");
-            return Err(cut_short.unwrap_or(Failure::new(FailureKind::Refused, message).into()));
-        };
-        (self.effect.changed, self.effect.mount) = (true, Some(uid));
-        if matches!(&cut_short, Some(Halt::Failed(failure)) if failure.kind != FailureKind::Deadline)
-        {
-            return cut_short.map_or(Ok(()), Err);
-        }
-        self.executor.remember(uid, spec);
-        match cut_short {
-            Some(Halt::Failed(_)) if spread == Spread::Right => Ok(()),
-            // After a worker's death, the next round checks what it left.
-            cut_short => cut_short.map_or(Ok(()), Err),
+            sent if notes.contains(&Note::HelperBegins) => {
+                self.judge_helper(sent.map(drop), &notes, spec).await
+            }
+            Err(halt @ Halt::StartOver(_))
+            | Err(halt @ Halt::Failed(Failure { kind: FailureKind::Deadline, .. })) => {
+                self.judge_interrupted(halt, spec).await
+            }
+            sent => sent.map(drop),
         }
     }
 
-    /// Passes if `present` is the mount that was asked for, and is alive.
-    async fn accept(&mut self, present: &Mount, spec: &MountSpec) -> Result<(), Halt> {
-        let spread = if self.is_wanted(present, spec).await? {
-            self.look(|table| matching::spread(present, spec, table)).await?
-        } else {
-            Spread::Wrong
+    /// The mounts whose state decides what a new mount does: its parent, those that it would
+    /// propagate to, and the one that has its source.
+    fn mounts_involved(&self, spec: &MountSpec, table: &Table) -> Vec<Uid> {
+        let parent = table.containing(&self.target).map(|entry| &*entry.mount);
+        let echoes = parent.into_iter().flat_map(|parent| table.echoes_of(parent, &self.target));
+        let origin = bind_source(spec).and_then(|source| table.containing(source));
+        let mounts =
+            echoes.map(|echo| echo.receiver).chain(parent).chain(origin.map(|it| &*it.mount));
+        mounts.map(|mount| mount.uid).collect()
+    }
+
+    fn plan_mount(&self, spec: &MountSpec, table: &Table) -> Plan {
+        if let Some(present) = table.visible_at(&self.target) {
+            return Plan::Compare(present.mount.clone());
+        }
+        let target = Site::in_table(table, &self.target);
+        if let Err(failure) =
+            Boundary::new(&self.executor.0.roots.real, table).check_mount(&self.target)
+        {
+            return Plan::Refuse(target, failure);
+        }
+        let source = bind_source(spec);
+        let source_is_read_only =
+            source.and_then(|source| table.containing(source)).and_then(|origin| {
+                let origin = &origin.mount;
+                let is_known = origin.super_options.is_some() || origin.is_served();
+                // A bind of a filesystem that can never be written to needs no flag to say so.
+                let is_by_design = origin.is_read_only_by_design() && !origin.has_option(b"ro");
+                (is_known || is_by_design).then(|| is_read_only(origin) && !is_by_design)
+            });
+        Plan::Make(Box::new(protocol::Mount {
+            spec: spec.clone(),
+            target,
+            source_location: source.and_then(|source| Location::in_table(table, source)),
+            source_is_read_only,
+            roots: self.roots(),
+        }))
+    }
+
+    /// The worker has attached the mount with this id. It counts only if it is on the target now.
+    async fn confirm_attached(
+        &mut self,
+        id: u32,
+        layers: Vec<Found>,
+        spec: &MountSpec,
+    ) -> Result<(), Halt> {
+        self.effect.changed = true;
+        let landed = self.look(|table| Some(table.visible_at(&self.target)?.mount.clone())).await?;
+        let Some(mount) = landed.filter(|mount| mount.id == id) else {
+            return Err(Halt::StartOver(
+                "another program keeps moving, covering or removing the new mount",
+            ));
         };
-        let target = self.target.clone();
-        if spread == Spread::Wrong {
-            let source =
-                present.source.as_ref().map(|source| format!(" from {source}")).unwrap_or_default();
-            return Err(Failure::occupied(format!(
-                "{target} already holds a different mount: {}{source} ({})",
-                present.fstype, present.options
-            ))
-            .into());
-        }
-        if present.is_served() {
-            self.probe(present).await?;
-        }
-        if spread == Spread::Unfinished {
-            self.send(&Job::Propagate { target, propagation: spec.propagation }, None).await?;
-            self.effect.changed = true;
-        }
+        self.adopt(&mount, spec, false, layers)
+    }
+
+    /// A worker that was killed has left all of a mount or none. If the target holds one now, it is
+    /// compared with the request like any other, since it could be someone else's.
+    pub(super) async fn judge_interrupted(
+        &mut self,
+        halt: Halt,
+        spec: &MountSpec,
+    ) -> Result<(), Halt> {
+        let top = |engine: &mut Engine| {
+            let uid = engine.table().visible_at(&self.target)?.mount.uid;
+            Some((uid, engine.is_made_by_descendant(uid)))
+        };
+        let Some((uid, is_ours)) = self.ask(top).await? else { return Err(halt) };
+        self.accept_late(uid, spec).await?;
+        self.effect.changed |= is_ours != Some(false);
         Ok(())
     }
 
-    async fn is_wanted(&self, present: &Mount, spec: &MountSpec) -> Result<bool, Halt> {
-        let lost_its_source =
-            present.root.as_ref().is_some_and(|root| root.ends_with(b"//deleted"));
-        match self.executor.remembered(present.uid) {
-            Some((made_for, options)) if made_for == *spec && options == present.options => {
-                Ok(!lost_its_source)
-            }
-            Some((made_for, _)) if matching::differ(&made_for, spec) => Ok(false),
-            _ => {
-                let mut spec = spec.clone();
-                if let Mountable::Bind { source, .. } = &mut spec.what {
-                    let job = Job::Resolve { path: source.clone(), roots: self.roots() };
-                    *source = self.resolve(&job).await?.0;
-                }
-                // Under `hooks` this may read mountinfo, so only if the answer depends on it.
-                let complete = present.root.is_none()
-                    || !present.is_complete() && matches!(spec.what, Mountable::Filesystem(_));
-                self.look_closely(complete, |table| {
-                    matching::satisfies(table.get(present.uid).unwrap_or(present), &spec, table)
-                })
-                .await
-            }
+    /// Takes a mount that the executor has made as the result, and remembers how it was.
+    pub(super) fn adopt(
+        &mut self,
+        mount: &Mount,
+        spec: &MountSpec,
+        is_by_helper: bool,
+        layers: Vec<Found>,
+    ) -> Result<(), Halt> {
+        (self.effect.changed, self.effect.mount) = (true, Some(mount.uid));
+        self.made.clear();
+        let was_read_only = is_read_only(mount);
+        {
+            let engine = self.executor.0.engine.lock();
+            let copied = engine.table().subtree(mount.uid).split_off(1);
+            let (spec, options) = (spec.clone(), mount.options.clone());
+            let record = Record { spec, is_by_helper, options, was_read_only, layers, copied };
+            self.executor.memory().note_made(mount.uid, record, engine.table());
         }
-    }
-
-    /// A probe changes nothing, so one that cannot be killed need not keep the target locked
-    /// against the unmount that would cure it. It keeps out other probes of its filesystem instead.
-    async fn probe(&self, present: &Mount) -> Result<(), Halt> {
-        let (workers, job) = (self.executor.0.workers.clone(), Job::Probe(self.target.clone()));
-        let (turn, stopped) = (self.executor.turn_to_probe(present.dev), self.stopped());
-        let probing = async {
-            let turn = turn.lock_owned().await;
-            let task = tokio::spawn(async move {
-                let _turn = turn;
-                workers.run(&job, None, stopped).await
-            });
-            task.await.unwrap_or(Err(WorkerError::Died))
-        };
-        let probed = tokio::select! {
-            probed = probing => probed,
-            () = self.stopped() => Err(WorkerError::Stopped),
-        };
-        match probed {
-            Err(WorkerError::Job(JobError::Refused { code, .. }))
-                if SIGNS_OF_DEATH.contains(&&*code) =>
-            {
-                Err(Failure::occupied(format!(
-                    "{} holds this mount, but it is dead ({code}): unmount it first",
-                    self.target
-                ))
-                .into())
-            }
-            Ok(_) | Err(WorkerError::Job(_)) => Ok(()),
-            Err(error) => Err(self.halt(error)),
+        if !was_read_only || spec.flags.asks_for_read_only() || mount.is_read_only_by_design() {
+            return Ok(());
         }
+        let message = format!("{} was mounted, but the filesystem made it read-only", self.target);
+        if spec.flags.insists_on_writing() {
+            return Err(Failure::occupied(format!("{message}, and rw was asked for")).into());
+        }
+        self.effect.warning.get_or_insert(message);
+        Ok(())
     }
 }

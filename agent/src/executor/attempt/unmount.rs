@@ -1,129 +1,266 @@
 //! An attempt at an unmount. It is done only when the teardown has returned.
 
-use std::time::Duration;
+use std::{future::pending, time::Duration};
 
-use super::{Attempt, Halt};
+use rustix::io::Errno;
+use tokio::time::{sleep, timeout};
+
+use super::{Attempt, Halt, RETRY_PAUSE, disks};
 use crate::{
     engine::Engine,
     event::{Syscall, Text},
-    executor::{Failure, FailureKind, request::UnmountSpec, schedule::Effect},
-    table::Table,
-    worker::protocol::{Job, Reply},
+    executor::{
+        Failure, FailureKind,
+        boundary::Boundary,
+        lane::{Lane, Resource, Work},
+        request::UnmountSpec,
+        tree,
+    },
+    sources::Uids,
+    table::{Mount, Table, Uid},
+    worker::{
+        Supervision, WorkerError,
+        protocol::{Confirm, Detour, Remove, Site, Superblock, Unmount},
+    },
 };
 
 /// How long a lazy unmount waits for the teardown of a filesystem whose server may be dead.
 const SERVED_TEARDOWN: Duration = Duration::from_secs(1);
-/// A path whose lookup fails with one of these leads to no mount.
-const DEAD_ENDS: [&str; 4] = ["ENAMETOOLONG", "ELOOP", "ENOTCONN", "ESTALE"];
+/// How many of the other mounts on a target are described anew.
+const MOST_RECOUNTED: usize = 16;
+
+enum Plan {
+    /// The table has nothing there for the request to remove.
+    Nothing,
+    Refuse(Failure),
+    /// Each of these is unmounted by a call of its own, in this order.
+    Remove(Vec<Uid>),
+}
 
 impl Attempt {
     pub(super) async fn unmount(&mut self, spec: UnmountSpec) -> Result<(), Halt> {
+        let target = self.target.clone();
+        let refuse = |because: &str| Err(Failure::occupied(format!("{target} {because}")).into());
         if self.effect.detached != Some(true) {
-            self.detach(spec).await?;
-        }
-        let target = &self.target;
-        if spec.remove {
-            if self.executor.0.roots.real.contains(target) {
-                return Err(Failure::occupied(format!(
-                    "{target} is given by --allow-under, so it was not removed"
-                ))
-                .into());
+            match self.detach(spec).await {
+                Err(Halt::Detour(Detour::Target { ends_in_symlink: true, .. })) if spec.remove => {
+                    return refuse("is a symlink, so nothing was unmounted or removed");
+                }
+                detached => detached?,
             }
-            if self.effect.remaining != Some(0) {
-                return Err(Failure::occupied(format!(
-                    "{target} holds a mount, so it was not removed"
-                ))
-                .into());
-            }
-            self.effect.changed |=
-                matches!(self.send(&Job::Remove(target.clone()), None).await?, Reply::Changed);
+            self.report_on_disks().await?;
         }
+        if !spec.remove {
+            return Ok(());
+        }
+        if self.executor.0.roots.real.contains(&target) {
+            return refuse("is given by --allow-under, so it was not removed");
+        }
+        if self.effect.remaining != Some(0) {
+            return refuse("holds a mount, so it was not removed");
+        }
+        self.effect.changed |= self.send(Remove(target)).await?;
         Ok(())
     }
 
     async fn detach(&mut self, spec: UnmountSpec) -> Result<(), Halt> {
-        let target = self.target.clone();
         let look = |table: &Table| {
             (
-                table.visible_at(&target).map(|entry| entry.mount.clone()),
-                table.count_at(&target),
-                spec.only.is_some_and(|uid| table.get(uid).is_none()),
+                self.plan_unmount(spec, table),
+                Site::in_table(table, &self.target),
+                table.count_at(&self.target),
             )
         };
-        let (top, count, named_is_gone) = self.look(look).await?;
+        let (plan, premise, count) =
+            self.plan(|table| self.mounts_in_doubt(spec, table), look).await?;
         (self.effect.detached, self.effect.remaining) = (Some(false), Some(count));
-        if count == 0 {
-            let (path, ends_in_symlink) = match self
-                .resolve(&Job::Locate { target: target.clone(), roots: self.roots() })
-                .await
-            {
-                Err(Halt::Failed(failure)) if DEAD_ENDS.contains(&&*failure.error.code) => {
-                    (target.clone(), false)
+        match plan {
+            Plan::Nothing => {
+                self.confirm_absence(premise).await?;
+                // The wait can last for minutes, which must not be spent in a lane of healthy work.
+                if self.lane.work == Work::Local
+                    && !self.effect.changed
+                    && self.is_in_teardown().await?
+                {
+                    let on = Resource::TeardownAt(self.target.clone());
+                    return Err(Halt::WrongLane(Lane { work: Work::Unmount, on }));
                 }
-                located => located?,
-            };
-            if spec.remove && ends_in_symlink {
-                return Err(Failure::occupied(format!(
-                    "{target} is a symlink, so nothing was unmounted or removed"
-                ))
-                .into());
+                self.await_teardown_by_others().await?;
+                // An earlier round of a recursive unmount may have done the work.
+                self.effect.detached = Some(self.effect.changed);
+                Ok(())
             }
-            if path != target {
-                return Err(Halt::Redirected(path));
+            Plan::Refuse(failure) => self.refuse(premise, failure).await,
+            Plan::Remove(order) => {
+                for uid in order {
+                    self.remove(uid, spec).await?;
+                }
+                let others_came =
+                    |table: &Table| !tree::removed_by(spec, &self.target, table).is_empty();
+                if spec.recursive && spec.only.is_none() && self.look(others_came).await? {
+                    return Err(Halt::StartOver("another program keeps mounting there"));
+                }
+                self.effect.detached = Some(self.effect.changed);
+                Ok(())
             }
         }
-        if named_is_gone || count == 0 && spec.only.is_none() {
-            return self.await_teardown_by_others().await;
-        }
-        let Some(top) = top.filter(|top| spec.only.is_none_or(|uid| uid == top.uid)) else {
-            return Err(Failure::occupied(format!("the mount to remove is not the top one on {target}: another covers it, or it is elsewhere")).into());
-        };
+    }
 
-        self.executor.note_unmounting(self.id, top.uid);
-        let job = Job::Unmount {
-            target: target.clone(),
-            how: spec.how,
-            only_id: spec.only.map(|_| top.id),
-        };
-        let sent = self.send(&job, top.is_served().then_some(SERVED_TEARDOWN)).await;
-        let (is_gone, remaining) =
-            self.look(|table| (table.get(top.uid).is_none(), table.count_at(&target))).await?;
-        let detached = is_gone || matches!(sent, Ok(Reply::Changed));
-        self.effect = Effect {
-            changed: detached,
-            detached: Some(detached),
-            remaining: Some(remaining),
-            mount: None,
-        };
-        match sent {
-            Ok(Reply::Raced) if is_gone => self.await_teardown_by_others().await,
-            Ok(Reply::Raced) => {
-                Err(Halt::StartOver("another program keeps changing what is mounted there"))
-            }
-            // A worker that has gone is past its teardown, whether or not it lived to say so.
-            Err(_) if is_gone => Ok(()),
-            sent => sent.map(drop),
+    /// A worker confirms the top mount of the target. These are the others that the plan rests on.
+    fn mounts_in_doubt(&self, spec: UnmountSpec, table: &Table) -> Vec<Uid> {
+        let going = tree::removed_by(spec, &self.target, table);
+        let mut doubted: Vec<Uid> = spec.only.into_iter().collect();
+        for mount in &going {
+            doubted.extend(table.copies_of(mount).iter().map(|copy| copy.uid));
+            doubted.extend(table.parent_of(mount).map(|parent| parent.uid));
+            doubted.extend((going.len() > 1 || mount.is_on_disk()).then_some(mount.uid));
         }
+        // These are counted in `remaining`. Describing every mount of a pile would take seconds.
+        let others =
+            table.all_at(&self.target).filter(|uid| going.last().is_none_or(|top| top.uid != *uid));
+        doubted.extend(others.take(MOST_RECOUNTED));
+        if spec.recursive {
+            // A rename can have brought any of its neighbours below the target.
+            let neighbours =
+                tree::beneath(&self.target, table).map(|base| table.children_of(base.id));
+            doubted.extend(neighbours.into_iter().flatten());
+        }
+        doubted
+    }
+
+    fn plan_unmount(&self, spec: UnmountSpec, table: &Table) -> Plan {
+        let target = &self.target;
+        let (top, going) = (table.visible_at(target), tree::removed_by(spec, target, table));
+        let not_on_top = || {
+            Plan::Refuse(Failure::occupied(format!(
+                "the mount to remove is not the top one on {target}: another covers it, or it is elsewhere"
+            )))
+        };
+        match spec.only {
+            Some(named) if table.get(named).is_none() => {
+                if !table.all_at(target).any(|present| Uids::could_be_the_same(named, present)) {
+                    return Plan::Nothing;
+                }
+                return Plan::Refuse(Failure::occupied(format!(
+                    "mount_uid {} was not given by this daemon, and {target} holds a mount that may be \
+                     the one meant: `mountscope check --json` gives its uid",
+                    named.0
+                )));
+            }
+            Some(named) if top.is_none_or(|top| top.mount.uid != named) => return not_on_top(),
+            None if going.is_empty() && table.count_at(target) > 0 => return not_on_top(),
+            None if going.is_empty() => return Plan::Nothing,
+            _ => {}
+        }
+        let boundary = Boundary::new(&self.executor.0.roots.real, table);
+        if let Err(failure) = boundary.check_unmount(&going, spec.how.force) {
+            return Plan::Refuse(failure);
+        }
+        // A lazy unmount of the top takes the whole tree along.
+        let calls = if spec.how.lazy { &going[going.len() - 1..] } else { &going[..] };
+        Plan::Remove(calls.iter().map(|mount| mount.uid).collect())
+    }
+
+    async fn confirm_absence(&mut self, premise: Site) -> Result<(), Halt> {
+        let job = Confirm { target: premise, roots: self.roots() };
+        let Err(error) = self.executor.0.workers.run(job, self.stopped()).await else {
+            return Ok(());
+        };
+        match error.errno() {
+            Some(Errno::NAMETOOLONG | Errno::LOOP) => Ok(()),
+            // No walk gets through a dead filesystem. Instead, the kernel is asked where every mount is.
+            Some(Errno::NOTCONN | Errno::STALE) => {
+                self.executor.0.engine.lock().heal();
+                let count = self.look(|table| table.count_at(&self.target)).await?;
+                if Some(count) == self.effect.remaining {
+                    return Ok(());
+                }
+                Err(Halt::StartOver("another program keeps mounting there"))
+            }
+            _ => Err(self.halt(error)),
+        }
+    }
+
+    /// Unmounts one mount, unless it has gone along with an earlier one.
+    async fn remove(&mut self, uid: Uid, spec: UnmountSpec) -> Result<(), Halt> {
+        let Some((job, disks, has_served)) = self.prepare_removal(uid, spec) else {
+            return self.await_teardown_by_others().await;
+        };
+        let (engine, flushed) = (self.executor.0.engine.clone(), job.flush.clone());
+        let leave = async {
+            if !(spec.how.lazy && has_served) {
+                return pending().await;
+            }
+            sleep(SERVED_TEARDOWN).await;
+            while engine.query(|engine| engine.table().get(uid).is_some()).await {
+                sleep(SERVED_TEARDOWN).await;
+            }
+        };
+        let supervision = Supervision { stop: self.stopped(), leave, notes: &mut Vec::new() };
+        let sent = self.executor.0.workers.supervise(job, supervision).await;
+        let (is_gone, remaining) =
+            self.look(|table| (table.get(uid).is_none(), table.count_at(&self.target))).await?;
+        self.effect.remaining = Some(remaining);
+        let was_beaten = matches!(sent, Err(WorkerError::Job(_)));
+        let failures = match sent {
+            Ok(failures) => Some(failures),
+            // A worker that has gone is past its teardown, whether or not it lived to say so.
+            Err(_) if is_gone => None,
+            Err(error) => return Err(self.halt(error)),
+        };
+        self.effect.changed |= !was_beaten;
+        for disk in disks {
+            let site =
+                flushed.iter().find(|site| site.location.is_some_and(|it| it.mount == disk.id));
+            let doubt = match site.zip(failures.as_ref()) {
+                Some((site, failures)) => {
+                    failures.iter().find(|it| it.target == site.path).map(|it| it.cause.clone())
+                }
+                None => Some("the flush was not made, or was cut short".to_owned()),
+            };
+            self.unmounted.push(disks::Unmounted { disk: Superblock::of(&disk), doubt });
+        }
+        // Of several mounts of one disk, the one through which it was flushed counts.
+        self.unmounted.sort_by_key(|it| it.doubt.is_some());
+        if was_beaten { self.await_teardown_by_others().await } else { Ok(()) }
+    }
+
+    /// Gives the job, the mounts of disks that it removes, and whether it removes a served mount.
+    fn prepare_removal(&self, uid: Uid, spec: UnmountSpec) -> Option<(Unmount, Vec<Mount>, bool)> {
+        let handle = &self.executor.0.engine;
+        let mut uids = if spec.how.lazy { handle.lock().table().subtree(uid) } else { vec![uid] };
+        uids.reverse();
+        let also_going = self.executor.note_unmounting(self.id, uids.clone());
+        let engine = handle.lock();
+        let table = engine.table();
+        let (mount, going): (_, Vec<&Mount>) =
+            (table.get(uid)?, uids.iter().filter_map(|uid| table.get(*uid)).collect());
+        let job = Unmount {
+            target: Site::of(mount),
+            how: spec.how,
+            is_served: mount.is_served(),
+            flush: disks::to_flush(&going, &also_going, table),
+            roots: self.roots(),
+        };
+        let disks =
+            going.iter().filter(|mount| mount.is_on_disk()).map(|mount| (*mount).clone()).collect();
+        Some((job, disks, going.iter().any(|mount| mount.is_served())))
+    }
+
+    async fn is_in_teardown(&self) -> Result<bool, Halt> {
+        Ok(self.executor.0.predecessors.are_unmounting(&self.target)
+            || self.ask(|engine| is_being_unmounted(engine, &self.target)).await?)
     }
 
     /// A mount leaves the table long before its data is flushed, also when others unmount it.
     async fn await_teardown_by_others(&mut self) -> Result<(), Halt> {
-        let shared = &self.executor.0;
-        while shared.predecessors.are_unmounting(&self.target)
-            || shared.engine.query(|engine| is_being_unmounted(engine, &self.target)).await
-        {
-            if tokio::time::timeout(Duration::from_millis(20), self.stop.wait_for(|stop| *stop))
-                .await
-                .is_ok()
-            {
-                return Err(Failure::new(
-                    FailureKind::Deadline,
-                    format!(
-                        "an earlier unmount of {} was still in its teardown at the deadline",
-                        self.target
-                    ),
-                )
-                .into());
+        while self.is_in_teardown().await? {
+            if timeout(RETRY_PAUSE, self.stopped()).await.is_ok() {
+                let message = format!(
+                    "an earlier unmount of {} was still in its teardown at the deadline",
+                    self.target
+                );
+                return Err(Failure::new(FailureKind::Deadline, message).into());
             }
         }
         Ok(())

@@ -9,7 +9,7 @@ mod operation;
 mod tests;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -17,13 +17,16 @@ use std::{
 pub use operation::{Effect, Operation, OperationId, Outcome};
 
 use self::backoff::Backoff;
-use super::{Failure, FailureKind, Request, Timing, lane::Lane};
+use super::{
+    Failure, FailureKind, Request, Timing,
+    lane::{Lane, Work},
+};
 use crate::event::{self, OperationState as State, Process};
 
-const MOST_ACTIVE: usize = 64;
-/// The rest is kept for local work, and so for the lazy unmounts that get rid of dead servers.
-const MOST_REMOTE: usize = 48;
 const MOST_UNFINISHED: usize = 1024;
+/// One hung filesystem must not take up the whole queue, nor may all dead servers together.
+const MOST_IN_LANE: usize = 768;
+const MOST_REMOTE: usize = 896;
 const FINISHED_KEPT: usize = 1024;
 const MOST_REDIRECTS: u32 = 8;
 
@@ -52,9 +55,10 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(seed: u64) -> Self {
+    /// The first operation gets the id after `last_id`.
+    pub fn new(seed: u64, last_id: OperationId) -> Self {
         Self {
-            last_id: 0,
+            last_id,
             unfinished: BTreeMap::new(),
             queue: Vec::new(),
             finished: VecDeque::new(),
@@ -81,10 +85,11 @@ impl Scheduler {
     pub fn describe(&self, operation: &Operation, now: Instant) -> event::Operation {
         let active = || self.unfinished().filter(|other| other.is_active());
         let in_lane = |other: &&Operation| other.lane == operation.lane;
-        // With room in its own lane, it is the workers of all lanes that it waits for.
+        // With room in its own lane, it waits for the workers that do its kind of work.
         let has_room = operation.state == State::Waiting
             && active().filter(in_lane).count() < operation.lane.width();
-        let holding = active().filter(|other| has_room || in_lane(other));
+        let holding = active()
+            .filter(|other| in_lane(other) || has_room && other.lane.work == operation.lane.work);
         operation.to_event(holding.map(|other| other.id), now)
     }
 
@@ -110,19 +115,21 @@ impl Scheduler {
                 retry_after: wait,
             });
         }
+        let sources = request.sources();
         let can_join = |twin: &&mut Operation| {
-            *twin.request == request && !twin.overtaken && twin.state != State::Stuck
+            // A symlink that the twin has followed may lead elsewhere by now.
+            let has_followed_links = twin.target != request.target || twin.sources != sources;
+            *twin.request == request
+                && !twin.overtaken
+                && twin.state != State::Stuck
+                && !has_followed_links
         };
         if let Some(twin) = self.unfinished.values_mut().find(can_join) {
             (twin.deadline, twin.retry_until) =
                 (twin.deadline.max(deadline), twin.retry_until.max(retry_until));
             return Ok(twin.id);
         }
-        // One hung filesystem must not take up the whole queue.
-        if self.unfinished.len() >= MOST_UNFINISHED
-            || self.unfinished().filter(|other| other.lane == lane).count()
-                >= MOST_UNFINISHED * 3 / 4
-        {
+        if self.is_full_for(&lane) {
             let failure = Failure::new(
                 FailureKind::QueueFull,
                 format!(
@@ -136,6 +143,7 @@ impl Scheduler {
         let operation = Operation {
             id: self.last_id,
             target: request.target.clone(),
+            sources,
             request: Arc::new(request),
             requester,
             state: State::Waiting,
@@ -159,9 +167,24 @@ impl Scheduler {
         Ok(self.last_id)
     }
 
+    fn is_full_for(&self, lane: &Lane) -> bool {
+        let lanes = || self.unfinished().map(|operation| &operation.lane);
+        let remote = lanes().filter(|other| other.work == Work::Remote);
+        self.unfinished.len() >= MOST_UNFINISHED
+            || lanes().filter(|other| *other == lane).count() >= MOST_IN_LANE
+            || lane.work == Work::Remote && remote.count() >= MOST_REMOTE
+    }
+
     /// Ends an attempt. Its worker has gone or is idle.
     pub fn finish(&mut self, id: OperationId, outcome: Outcome, now: Instant) {
+        let place = self.queue.iter().position(|other| *other == id).unwrap_or_default();
         let Some(mut operation) = self.dequeue(id) else { return };
+        let may_return = operation.state == State::Running && operation.redirects < MOST_REDIRECTS;
+        let again = |operation: Operation| Operation {
+            redirects: operation.redirects + 1,
+            attempts: operation.attempts - 1,
+            ..operation
+        };
         let in_time = operation.state == State::Running;
         let changed_before = operation.effect.changed;
         let add = |effect: Effect| Effect { changed: effect.changed || changed_before, ..effect };
@@ -170,28 +193,20 @@ impl Scheduler {
                 self.backoff.succeeded(&operation.request);
                 self.conclude(Operation { effect: add(effect), ..operation }, None, now);
             }
-            Outcome::Redirected(target, lane)
-                if in_time && operation.redirects < MOST_REDIRECTS =>
-            {
-                self.enqueue(
-                    Operation {
-                        target,
-                        lane,
-                        redirects: operation.redirects + 1,
-                        attempts: operation.attempts - 1,
-                        ..operation
-                    },
-                    now,
-                );
+            Outcome::Redirected(target, lane) if may_return => {
+                self.enqueue(Operation { target, lane, ..again(operation) }, now);
             }
-            Outcome::Redirected(..) => {
+            Outcome::Rescheduled(sources, lane) if may_return => {
+                self.insert(Operation { sources, lane, ..again(operation) }, place, now);
+            }
+            Outcome::Redirected(..) | Outcome::Rescheduled(..) => {
                 let failure = operation.failure.take().filter(|_| !in_time);
                 self.conclude(
                     operation,
                     failure.or_else(|| {
                         Some(Failure::new(
                             FailureKind::Outside,
-                            "the symlinks in the target keep changing",
+                            "the symlinks or the mounts on the way to the target or the source keep changing",
                         ))
                     }),
                     now,
@@ -260,18 +275,27 @@ impl Scheduler {
         self.dispatch(now);
     }
 
-    fn enqueue(&mut self, mut operation: Operation, now: Instant) {
+    fn enqueue(&mut self, operation: Operation, now: Instant) {
+        self.insert(operation, self.queue.len(), now);
+    }
+
+    /// An operation waits only for those that are ahead of it or have started, so no circle can form.
+    fn insert(&mut self, mut operation: Operation, place: usize, now: Instant) {
         (operation.state, operation.retry_at, operation.overtaken) = (State::Waiting, None, false);
-        for id in &self.queue {
-            if let Some(earlier) =
-                self.unfinished.get_mut(id).filter(|earlier| earlier.conflicts_with(&operation))
-            {
+        let id = operation.id;
+        for (index, other) in self.queue.iter().enumerate() {
+            let Some(other) = self.unfinished.get_mut(other) else { continue };
+            let (earlier, later) = if index < place || other.is_active() {
+                (other, &mut operation)
+            } else {
+                (&mut operation, other)
+            };
+            if later.must_follow(earlier) {
                 earlier.overtaken = true;
-                operation.blockers.insert(*id);
+                later.blockers.insert(earlier.id);
             }
         }
-        let id = operation.id;
-        self.queue.push(id);
+        self.queue.insert(place, id);
         self.unfinished.insert(id, operation);
         self.dispatch(now);
         if self.unfinished.get(&id).is_some_and(|operation| operation.state == State::Waiting) {
@@ -295,6 +319,10 @@ impl Scheduler {
                 state: State::Backoff,
                 retry_at: Some(until),
                 overtaken: false,
+                // The symlinks are followed afresh by the next attempt.
+                target: operation.request.target.clone(),
+                sources: operation.request.sources(),
+                redirects: 0,
                 ..operation
             },
         );
@@ -313,13 +341,36 @@ impl Scheduler {
 
     /// Starts, in arrival order, whatever is free to start.
     fn dispatch(&mut self, now: Instant) {
-        let mut lanes: HashMap<&Lane, usize> = HashMap::new();
-        self.unfinished()
-            .filter(|operation| operation.is_active())
-            .for_each(|operation| *lanes.entry(&operation.lane).or_default() += 1);
-        let free = MOST_ACTIVE.saturating_sub(lanes.values().sum());
-        let mut remote: usize =
-            lanes.iter().filter(|(lane, _)| !lane.is_local()).map(|(_, taken)| taken).sum();
+        while self.defer_a_reader(now) {}
+        for id in self.ready_to_start(now) {
+            if let Some(operation) = self.unfinished.get_mut(&id) {
+                (operation.state, operation.attempts) = (State::Running, operation.attempts + 1);
+            }
+            self.announce(id, now);
+            self.orders.push(Order::Start(id));
+        }
+    }
+
+    /// An operation that backs off holds no lock. A later bind of its target would then overtake it,
+    /// and show the empty directory. So that bind is set aside too, until the same moment.
+    fn defer_a_reader(&mut self, now: Instant) -> bool {
+        let pair = self.unfinished().filter(|it| it.state == State::Backoff).find_map(|earlier| {
+            let mut later = self.unfinished.range(earlier.id..).map(|(_, operation)| operation);
+            let reader =
+                later.find(|it| it.state == State::Waiting && it.reads_from(&earlier.target))?;
+            Some((reader.id, earlier.id, earlier.retry_at?))
+        });
+        let Some((reader, earlier, until)) = pair else { return false };
+        let message =
+            format!("operation {earlier} on its source has failed and will be tried again first");
+        let failure = Some(Failure::new(FailureKind::BackingOff, message));
+        if let Some(operation) = self.dequeue(reader) {
+            self.set_aside(Operation { failure, ..operation }, until, now);
+        }
+        true
+    }
+
+    fn ready_to_start(&self, now: Instant) -> Vec<OperationId> {
         let is_clear = |operation: &&Operation| {
             let passes =
                 |id| self.unfinished.get(id).is_none_or(|blocker| operation.may_pass(blocker));
@@ -327,27 +378,21 @@ impl Scheduler {
                 && operation.deadline > now
                 && operation.blockers.iter().all(passes)
         };
+        let active = self.unfinished().filter(|operation| operation.is_active());
+        let mut taken: Vec<&Lane> = active.map(|operation| &operation.lane).collect();
         let mut starting = Vec::new();
         for operation in self.queue.iter().filter_map(|id| self.unfinished.get(id)).filter(is_clear)
         {
-            let taken = lanes.entry(&operation.lane).or_default();
-            let is_local = operation.lane.is_local();
-            if *taken < operation.lane.width()
-                && starting.len() < free
-                && (is_local || remote < MOST_REMOTE)
+            let lane = &operation.lane;
+            let same_work = || taken.iter().filter(|other| other.work == lane.work);
+            if same_work().count() < lane.work.workers()
+                && same_work().filter(|other| other.on == lane.on).count() < lane.width()
             {
-                *taken += 1;
-                remote += usize::from(!is_local);
+                taken.push(lane);
                 starting.push(operation.id);
             }
         }
-        for id in starting {
-            if let Some(operation) = self.unfinished.get_mut(&id) {
-                (operation.state, operation.attempts) = (State::Running, operation.attempts + 1);
-            }
-            self.announce(id, now);
-            self.orders.push(Order::Start(id));
-        }
+        starting
     }
 
     fn announce(&mut self, id: OperationId, now: Instant) {
@@ -364,7 +409,7 @@ impl Scheduler {
 fn alarm(operation: &Operation) -> Option<Instant> {
     match operation.state {
         State::Stuck => None,
-        State::Backoff => operation.retry_at,
+        State::Backoff => operation.retry_at.map(|time| time.min(operation.deadline)),
         _ => Some(operation.deadline),
     }
 }

@@ -4,8 +4,12 @@ use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use crate::{
     event::{self, OperationKind, OperationState, Process, Text},
-    executor::{Action, Failure, Request, lane::Lane},
+    executor::{
+        Action, Failure, Request,
+        lane::{Lane, Work},
+    },
     table::{Uid, path},
+    worker::spec::{MountSpec, Mountable},
 };
 
 /// A long queue on one target would else make each of its events as long.
@@ -14,12 +18,14 @@ const MOST_BLOCKERS_SHOWN: usize = 32;
 pub type OperationId = u64;
 
 /// What an attempt did, whether or not it succeeded.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Effect {
     pub changed: bool,
     pub detached: Option<bool>,
     pub remaining: Option<usize>,
     pub mount: Option<Uid>,
+    pub in_use: Option<bool>,
+    pub warning: Option<String>,
 }
 
 pub enum Outcome {
@@ -27,6 +33,9 @@ pub enum Outcome {
     Failed(Effect, Failure),
     /// The target has a symlink in it, and leads here. That place must be locked instead.
     Redirected(Text, Lane),
+    /// The sources have turned out to be these paths, or the work to belong in this lane. The
+    /// operation keeps its place in the queue, and waits again.
+    Rescheduled(Vec<Text>, Lane),
 }
 
 #[derive(Clone)]
@@ -35,13 +44,15 @@ pub struct Operation {
     pub request: Arc<Request>,
     /// The place that is locked: the request's target, with symlinks resolved.
     pub target: Text,
+    /// The paths that it reads from, with the symlinks resolved that have been met so far.
+    pub sources: Vec<Text>,
     pub requester: Arc<Process>,
     pub state: OperationState,
     pub attempts: u32,
     pub effect: Effect,
     pub failure: Option<Failure>,
     pub retry_at: Option<Instant>,
-    pub(super) lane: Lane,
+    pub lane: Lane,
     pub(super) deadline: Instant,
     pub(super) retry_until: Instant,
     pub(super) redirects: u32,
@@ -60,23 +71,43 @@ impl Operation {
         matches!(self.state, OperationState::Done | OperationState::Failed)
     }
 
-    pub(super) fn conflicts_with(&self, other: &Self) -> bool {
+    /// Whether it may start only after `earlier` has finished.
+    pub(super) fn must_follow(&self, earlier: &Self) -> bool {
         let share_volume =
-            self.request.volume.is_some() && self.request.volume == other.request.volume;
-        let either_mounts =
-            [self, other].iter().any(|operation| operation.request.kind() == OperationKind::Mount);
-        path::is_at_or_under(&self.target, &other.target)
-            || path::is_at_or_under(&other.target, &self.target)
+            self.request.volume.is_some() && self.request.volume == earlier.request.volume;
+        let either_mounts = [self, earlier]
+            .iter()
+            .any(|operation| operation.request.kind() == OperationKind::Mount);
+        // Binds from a dead server can wait for minutes, and must not hold up its removal.
+        let overtakes_readers = self.request.may_overtake() && earlier.lane.work == Work::Remote;
+        path::is_at_or_under(&self.target, &earlier.target)
+            || path::is_at_or_under(&earlier.target, &self.target)
             || share_volume && either_mounts
+            || self.reads_from(&earlier.target)
+            || earlier.reads_from(&self.target) && !overtakes_readers
+    }
+
+    /// Whether what is mounted on `target` decides what this operation's mount will show.
+    pub(super) fn reads_from(&self, target: &[u8]) -> bool {
+        let copies_mounts = matches!(
+            &self.request.action,
+            Action::Mount(MountSpec { what: Mountable::Bind { recursive: true, .. }, .. })
+        );
+        self.sources.iter().any(|source| {
+            path::is_at_or_under(source, target)
+                || copies_mounts && path::is_at_or_under(target, source)
+        })
     }
 
     /// A killed worker can stay in a hung filesystem until that is got rid of, so the lazy or
     /// forced unmount that does so must not wait for it.
     pub(super) fn may_pass(&self, other: &Self) -> bool {
-        let is_cure = matches!(&self.request.action, Action::Unmount(spec) if spec.how.lazy || spec.how.force);
-        is_cure
+        let is_inside =
+            path::below(&other.target, &self.target).is_some_and(|rest| !rest.is_empty());
+        let reads_inside = other.target != self.target && other.reads_from(&self.target);
+        self.request.may_overtake()
             && other.state == OperationState::Stuck
-            && path::below(&other.target, &self.target).is_some_and(|rest| !rest.is_empty())
+            && (is_inside || reads_inside)
     }
 
     /// `holding_lane` stands in for blockers when all that it waits for is a worker.
@@ -112,6 +143,8 @@ impl Operation {
                 .detached
                 .or((self.request.kind() == OperationKind::Unmount).then_some(false)),
             remaining: self.effect.remaining,
+            in_use: self.effect.in_use,
+            warning: self.effect.warning.clone(),
             mount_uid: self.effect.mount.map(|uid| uid.0.to_string()),
         }
     }

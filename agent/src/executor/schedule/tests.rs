@@ -5,27 +5,32 @@ use std::{
 };
 
 use super::{
-    Effect, Failure, FailureKind, Lane, MOST_ACTIVE, MOST_REMOTE, OperationId, Order, Outcome,
-    Refusal, Request, Scheduler, State, Timing,
+    Effect, Failure, FailureKind, Lane, OperationId, Order, Outcome, Refusal, Request, Scheduler,
+    State, Timing, Work,
 };
 use crate::{
-    executor::{Action, guard, request::UnmountSpec},
+    executor::{Action, guard, lane::Resource, request::UnmountSpec},
+    options::Switches,
     table::Dev,
-    worker::protocol::{MountSpec, Mountable, UnmountMode},
+    worker::spec::{MountSpec, Mountable, UnmountMode},
 };
 
 fn mount(target: &str, volume: Option<&'static str>) -> Request {
+    Request { volume: volume.map(Into::into), ..bind("/s", target) }
+}
+
+fn bind(source: &str, target: &str) -> Request {
     let spec = MountSpec {
-        what: Mountable::Bind { source: "/s".into(), recursive: false },
-        attributes: 0,
-        sets_atime: false,
+        what: Mountable::Bind { source: source.into(), recursive: false },
+        flags: Switches::default(),
         propagation: None,
+        directory_mode: None,
     };
-    Request {
-        target: target.to_owned().into(),
-        volume: volume.map(Into::into),
-        action: Action::Mount(spec),
-    }
+    Request { target: target.into(), volume: None, action: Action::Mount(spec) }
+}
+
+fn lane(work: Work, minor: u32) -> Lane {
+    Lane { work, on: Resource::Filesystem(Dev { major: 0, minor }) }
 }
 
 fn unmount(target: &str, volume: Option<&'static str>, lazy: bool) -> Request {
@@ -69,7 +74,7 @@ fn conflict(a: &Request, b: &Request) -> bool {
 impl World {
     fn new(seed: u64) -> Self {
         Self {
-            scheduler: Scheduler::new(seed),
+            scheduler: Scheduler::new(seed, 0),
             now: Instant::now(),
             active: BTreeMap::new(),
             stopped: BTreeSet::new(),
@@ -80,7 +85,7 @@ impl World {
 
     fn submit_in(
         &mut self,
-        lane: u32,
+        filesystem: u32,
         request: Request,
         timeout_ms: u64,
         retry_for_ms: u64,
@@ -88,7 +93,7 @@ impl World {
         let timing = Timing::new(Some(timeout_ms), Some(retry_for_ms)).unwrap();
         let id = self.scheduler.submit(
             request,
-            Lane::Served(Dev { major: 0, minor: lane }),
+            lane(Work::Remote, filesystem),
             timing,
             Arc::default(),
             self.now,
@@ -142,15 +147,17 @@ impl World {
                             self.waiting.retain(|(other, _)| *other != id);
                             assert!(!self.active.contains_key(&id) && self.unanswered.remove(&id));
                         }
-                        State::Backoff | State::Stuck => {}
+                        State::Backoff => self.waiting.retain(|(other, _)| *other != id),
+                        State::Stuck => {}
                     }
                 }
             }
         }
-        assert!(self.active.len() <= MOST_ACTIVE);
         let lane = |id: &OperationId| &self.scheduler.get(*id).unwrap().lane;
         for own in self.active.keys().map(lane) {
             assert!(self.active.keys().filter(|id| lane(id) == own).count() <= own.width());
+            let same_work = self.active.keys().filter(|id| lane(id).work == own.work);
+            assert!(same_work.count() <= own.work.workers());
         }
         assert!(
             self.waiting.is_empty() || !self.active.is_empty() || self.is_overdue(),
@@ -212,7 +219,7 @@ fn random_interleavings_never_overlap_starve_or_leak() {
                 (7, Some(id)) => world.finish(id, refused()),
                 (8, Some(id)) => world.finish(
                     id,
-                    Outcome::Redirected(target(&mut random).into(), Lane::Local(Dev::default())),
+                    Outcome::Redirected(target(&mut random).into(), lane(Work::Local, 0)),
                 ),
                 _ => world.wait(Duration::from_millis(random.u64(0..700))),
             }
@@ -234,6 +241,56 @@ fn random_interleavings_never_overlap_starve_or_leak() {
             "seed {seed} starved"
         );
     }
+}
+
+#[test]
+fn binds_that_are_rescheduled_or_deferred_at_random_never_wait_in_a_circle() {
+    for seed in 0..2000 {
+        let (mut scheduler, mut random) = (Scheduler::new(seed, 0), fastrand::Rng::with_seed(seed));
+        let (mut now, timing) =
+            (Instant::now(), Timing::new(Some(86_400_000), Some(3000)).unwrap());
+        let path = |random: &mut fastrand::Rng| ["/a", "/a/b", "/b", "/c"][random.usize(0..4)];
+        for step in 0..200 {
+            let running = scheduler.unfinished().filter(|it| it.is_active()).map(|it| it.id);
+            let running = random.choice(running.collect::<Vec<_>>());
+            match (if step < 40 { random.u8(0..6) } else { 5 }, running) {
+                (0..3, _) => {
+                    let request = bind(path(&mut random), path(&mut random));
+                    drop(scheduler.submit(
+                        request,
+                        lane(Work::Local, 0),
+                        timing,
+                        Arc::default(),
+                        now,
+                    ));
+                }
+                (3, Some(id)) => scheduler.finish(id, refused(), now),
+                (4, Some(id)) => {
+                    let outcome =
+                        Outcome::Rescheduled(vec![path(&mut random).into()], lane(Work::Remote, 0));
+                    scheduler.finish(id, outcome, now);
+                }
+                (_, Some(id)) => scheduler.finish(id, done(), now),
+                (_, None) => now += Duration::from_millis(500),
+            }
+            scheduler.advance(now);
+        }
+        assert_eq!(scheduler.unfinished().count(), 0, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_bind_follows_the_mount_of_its_source_through_that_mounts_retries() {
+    let mut world = World::new(0);
+    let stage = world.submit_in(0, mount("/stage", None), 60_000, 60_000).ok().unwrap();
+    let view = world.submit(bind("/stage/data", "/view"));
+    assert_eq!(world.state(view), State::Waiting);
+    world.finish(stage, refused());
+    assert_eq!((world.state(stage), world.state(view)), (State::Backoff, State::Backoff));
+    world.wait(Duration::from_millis(500));
+    assert_eq!((world.state(stage), world.state(view)), (State::Running, State::Waiting));
+    world.finish(stage, done());
+    assert_eq!(world.state(view), State::Running);
 }
 
 #[test]
@@ -286,16 +343,16 @@ fn a_hung_filesystem_takes_four_workers_and_part_of_the_queue() {
 }
 
 #[test]
-fn many_dead_servers_leave_room_for_local_work() {
+fn many_dead_servers_leave_room_for_their_removal() {
     let mut world = World::new(0);
     let mut submit = |lane| world.submit_in(lane, mount(&format!("/{lane}"), None), 1000, 0).ok();
     let last = (0..100).map(&mut submit).last().flatten().unwrap();
-    assert_eq!(world.active.len(), MOST_REMOTE);
+    assert_eq!(world.active.len(), Work::Remote.workers());
     let waiting = world.scheduler.describe(world.scheduler.get(last).unwrap(), world.now);
     assert!(!waiting.blocked_by.is_empty());
 
     let (cure, timing) = (unmount("/cure", None, true), Timing::new(None, None).unwrap());
-    let lane = Lane::Local(Dev::default());
+    let lane = lane(Work::LazyUnmount, 0);
     let cure = world.scheduler.submit(cure, lane, timing, Arc::default(), world.now).ok().unwrap();
     assert_eq!(world.state(cure), State::Running);
 }

@@ -1,39 +1,39 @@
 //! Runs `mount.TYPE`, for filesystems that no syscall can mount alone.
+//!
+//! A helper walks its target's path again by itself. Where anyone but root could swap a part of
+//! that path for a symlink, the helper gets a pinned path instead: `/proc/PID/fd/N`, which leads
+//! to the directory that was checked whatever happens to its name.
 
 use std::{
     ffi::OsStr,
-    fs::{self, File},
-    io::{self, Read, Write},
+    fs,
+    io::{self, Write},
     os::{
-        fd::{AsFd, AsRawFd, OwnedFd},
+        fd::{AsRawFd, OwnedFd},
         unix::{ffi::OsStrExt, fs::MetadataExt},
     },
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use rustix::{
-    fs::{OFlags, fcntl_setfl},
-    process::{
-        Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitIdStatus, kill_process_group,
-        pidfd_open, set_parent_process_death_signal, waitid,
+use super::{channel::Channel, identity, paths, program, target::Target};
+use crate::{
+    event::Text,
+    options::{Flags, Switches},
+    secrets,
+    table::{path, split_option},
+    worker::{
+        protocol::{JobError, Note, Reason},
+        spec::Filesystem,
     },
 };
 
-use super::{Channel, paths};
-use crate::{
-    event::Text,
-    secrets,
-    sys::process,
-    table::{path, split_option},
-    worker::protocol::{Filesystem, JobError, Message},
-};
-
-/// Where mount(8) looks. PATH comes after them.
-const DIRECTORIES: [&str; 4] = ["/sbin", "/usr/sbin", "/sbin/fs.d", "/sbin/fs"];
-/// The end of the output is kept, as the reason comes last.
-const KEPT_BYTES: usize = 4096;
+/// These helpers look for their mount by the path that they were given, so a pinned one fails them
+/// only after they have mounted.
+const NEED_PLAIN_PATH: [&str; 1] = ["efs"];
+/// These take a pinned path, and a password in a descriptor. They are never run twice, because a
+/// second wrong login could lock the account.
+const SMB_TYPES: [&str; 2] = ["cifs", "smb3"];
 
 pub struct Helper<'a> {
     program: PathBuf,
@@ -43,52 +43,64 @@ pub struct Helper<'a> {
 
 impl<'a> Helper<'a> {
     pub fn find(what: &'a Filesystem) -> Result<Option<Self>, JobError> {
-        let Some(program) = (!what.is_direct()).then(|| locate(&what.fstype)).flatten() else {
-            return Ok(None);
-        };
+        let Some(program) = locate(what) else { return Ok(None) };
         let refuse = |why: &str| {
-            Err(JobError::Malformed(format!(
-                "{} needs {}, and {why}",
-                what.fstype,
-                program.display()
-            )))
+            let (fstype, program) = (&what.fstype, program.display());
+            Err(JobError::Malformed(format!("{fstype} needs {program}, and {why}")))
         };
         if *secrets::mask_source(&what.source) != *what.source {
             return refuse(
                 "the credentials in the source would be in its arguments, for anyone to read",
             );
         }
-        let password = match what
-            .secrets
-            .iter()
-            .map(|secret| split_option(secret))
-            .collect::<Vec<_>>()[..]
-        {
+        if what.subdirectory.is_some() {
+            return refuse("X-mount.subdir cannot be used with a helper");
+        }
+        let secrets: Vec<_> = what.secrets.iter().map(|secret| split_option(secret)).collect();
+        let password = match secrets[..] {
             [] => None,
-            [(b"password" | b"pass", password)] if matches!(&*what.fstype, "cifs" | "smb3") => {
-                password
-            }
+            [(b"password" | b"pass", password)] if SMB_TYPES.contains(&&*what.fstype) => password,
             _ => {
                 return refuse(
-                    "it has no known way to take these secrets but its arguments: use its own credentials file",
+                    "it has no known way to take these secrets but its arguments: \
+                     use its own credentials file",
                 );
             }
         };
         Ok(Some(Self { program, what, password }))
     }
 
-    pub fn run(&self, target: &Text, place: &OwnedFd, channel: &Channel) -> Result<(), JobError> {
+    pub fn run(&self, flags: Switches, target: &Target<'_>) -> Result<(), JobError> {
+        let (path, channel, fstype) = (&target.site.path, target.channel, &*self.what.fstype);
+        let place = target.open(true)?;
+        channel.note(Note::HelperBegins);
+        if !only_root_can_swap(path) && !NEED_PLAIN_PATH.contains(&fstype) {
+            let result = self.call(flags, pinned_for_others(&place).as_os_str(), channel);
+            // Some, such as fusermount3, refuse a symlink, which a pinned path is.
+            let is_untouched = || paths::open(path).is_ok_and(|now| is_same_place(&now, &place));
+            if result.is_ok() || SMB_TYPES.contains(&fstype) || !is_untouched() {
+                return result;
+            }
+        }
+        let result = self.call(flags, OsStr::from_bytes(path), channel);
+        let has_landed = paths::open(path).and_then(identity::location).is_ok_and(|it| it.is_root);
+        if !has_landed && (result.is_ok() || paths::of_handle(&place).as_ref() != Ok(path)) {
+            channel.note(Note::TargetSwapped(paths::follow(path).ok()));
+        }
+        result
+    }
+
+    fn call(&self, flags: Switches, target: &OsStr, channel: &Channel) -> Result<(), JobError> {
         let name = self.program.file_name().unwrap_or_default().display();
-        let failed = |message| JobError::Refused { code: "helper_failed".to_owned(), message };
-        let (status, output) = self
-            .execute(target, place, channel)
+        let failed = |message| JobError::Refused { reason: Reason::HelperFailed, message };
+        let ended = self
+            .command(flags, target)
+            .and_then(|mut command| program::run(&mut command, channel))
             .map_err(|error| failed(format!("cannot run {name}: {error}")))?;
-        let how = match (status.exit_status(), status.terminating_signal()) {
-            (Some(0), _) => return Ok(()),
-            (Some(code), _) => format!("exited with code {code}"),
-            (None, signal) => format!("was killed by signal {}", signal.unwrap_or_default()),
-        };
-        let output = secrets::scrub(&output, &self.what.secrets);
+        if ended.code() == Some(0) {
+            return Ok(());
+        }
+        let (how, output) = (ended.outcome(), secrets::scrub(&ended.output, &self.what.secrets));
         Err(failed(if output.is_empty() {
             format!("{name} {how}")
         } else {
@@ -96,116 +108,59 @@ impl<'a> Helper<'a> {
         }))
     }
 
-    fn execute(
-        &self,
-        target: &Text,
-        place: &OwnedFd,
-        channel: &Channel,
-    ) -> io::Result<(WaitIdStatus, Vec<u8>)> {
+    fn command(&self, flags: Switches, target: &OsStr) -> io::Result<Command> {
+        let what = self.what;
         let mut command = Command::new(&self.program);
-        command.current_dir("/").arg(OsStr::from_bytes(&self.what.source)).stdin(Stdio::null());
-        if only_root_can_swap(target) {
-            command.arg(OsStr::from_bytes(target));
-        } else {
-            // Our pid as that procfs counts it, which may be of another pid namespace.
-            let worker = Path::new("/proc").join(fs::read_link("/proc/self")?);
-            command.arg(worker.join(format!("fd/{}", place.as_raw_fd())));
-        }
-        let options: Vec<&[u8]> = self
-            .what
-            .generic_options
-            .iter()
-            .chain(&self.what.options)
-            .map(|option| &**option)
-            .collect();
+        command.arg(OsStr::from_bytes(&what.source)).arg(target).stdin(Stdio::null());
+        // The flags come after `user`, since a helper that knows it lets them override what it implies.
+        let flags = flags.on.names().chain((flags.off & Flags::RESTRICTIONS).opposite_names());
+        let mut options: Vec<&[u8]> = what.helper_options.iter().map(|option| &**option).collect();
+        flags.for_each(|name| options.push(name.as_bytes()));
+        options.extend(what.options.iter().map(|option| &**option));
         if !options.is_empty() {
             command.arg("-o").arg(OsStr::from_bytes(&options.join(&b',')));
         }
-        if self.program.file_name() != Some(format!("mount.{}", self.what.fstype).as_ref()) {
-            command.args(["-t", &self.what.fstype]);
+        if self.program.file_name() != Some(format!("mount.{}", what.fstype).as_ref()) {
+            command.args(["-t", &what.fstype]);
         }
         if let Some(password) = self.password {
             let (reader, mut writer) = io::pipe()?;
             writer.write_all(password)?;
             command.stdin(reader).env("PASSWD_FD", "0");
         }
-
-        // The helper's end is open for reading too, so a daemon that it leaves gets no SIGPIPE.
-        let reader = OwnedFd::from(io::pipe()?.0);
-        let theirs = File::options().read(true).write(true).open(paths::pinned(&reader))?;
-        command.stdout(theirs.try_clone()?).stderr(theirs.try_clone()?);
-        let pid = Pid::from_child(&process::tie_to_this_thread(&mut command).spawn()?);
-        channel.send(&Message::HelperStarted(pid.as_raw_pid()));
-        let pidfd = pidfd_open(pid, PidfdFlags::empty())?;
-        // Dying with the daemon would leave the helper's children free to mount later.
-        set_parent_process_death_signal(None)?;
-        let output = read_until_exit(reader.into(), pid, &pidfd, channel);
-        set_parent_process_death_signal(Some(Signal::KILL))?;
-        // Nor must that daemon block once nobody reads.
-        fcntl_setfl(&theirs, OFlags::NONBLOCK)?;
-        let status = waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED)?;
-        Ok((status.ok_or(io::ErrorKind::NotFound)?, output?))
+        Ok(command)
     }
 }
 
 /// For `fuse.sshfs`: `mount.fuse.sshfs`, or else `mount.fuse`.
-fn locate(fstype: &str) -> Option<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let directories: Vec<PathBuf> = DIRECTORIES
-        .iter()
-        .map(PathBuf::from)
-        .chain(std::env::split_paths(&path).filter(|directory| directory.is_absolute()))
-        .collect();
-    let names = std::iter::once(fstype).chain(fstype.split_once('.').map(|(family, _)| family));
-    let mut candidates = names.flat_map(|name| {
-        directories.iter().map(move |directory| directory.join(format!("mount.{name}")))
-    });
-    candidates.find(|candidate| {
-        fs::metadata(candidate).is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
-    })
+pub fn locate(what: &Filesystem) -> Option<PathBuf> {
+    let family = what.fstype.split_once('.').map(|(family, _)| family);
+    let names = [Some(&*what.fstype), family].into_iter().flatten().filter(|_| !what.is_direct());
+    names.into_iter().find_map(|name| program::find(&format!("mount.{name}")))
 }
 
-/// Helpers work best with the target's own path, but walk it again by themselves.
-fn only_root_can_swap(target: &[u8]) -> bool {
-    path::ancestors(target).all(|step| {
-        let is_guarded =
-            |mode: u32| step == target || mode & 0o022 == 0 || mode & libc::S_ISVTX != 0;
-        fs::symlink_metadata(OsStr::from_bytes(step))
-            .is_ok_and(|file| file.uid() == 0 && is_guarded(file.mode()))
-    })
+/// The procfs at `/proc` may be of another pid namespace, so it is asked for our number there.
+fn pinned_for_others(place: &OwnedFd) -> PathBuf {
+    let own = fs::read_link("/proc/self").unwrap_or_else(|_| std::process::id().to_string().into());
+    Path::new("/proc").join(own).join(format!("fd/{}", place.as_raw_fd()))
 }
 
-/// Ends when the helper does: a child of its may hold the pipe open for ever.
-/// If the daemon goes first, the helper's whole process group is killed.
-fn read_until_exit(
-    mut pipe: File,
-    pid: Pid,
-    pidfd: &OwnedFd,
-    channel: &Channel,
-) -> io::Result<Vec<u8>> {
-    fcntl_setfl(&pipe, OFlags::NONBLOCK)?;
-    let (mut kept, mut buffer, mut was_cut) = (Vec::new(), vec![0; 64 * 1024], false);
-    loop {
-        let mut watched = [
-            PollFd::new(pidfd.as_fd(), PollFlags::POLLIN),
-            PollFd::new(pipe.as_fd(), PollFlags::POLLIN),
-            PollFd::new(channel.0.as_fd(), PollFlags::POLLIN),
-        ];
-        let exited =
-            poll(&mut watched, PollTimeout::NONE).is_ok() && watched[0].any() == Some(true);
-        if !exited && watched[2].any() == Some(true) {
-            kill_process_group(pid, Signal::KILL)?;
-            return Err(io::ErrorKind::BrokenPipe.into());
-        }
-        let length = pipe.read(&mut buffer).unwrap_or(0);
-        kept.extend_from_slice(&buffer[..length]);
-        was_cut |= kept.drain(..kept.len().saturating_sub(KEPT_BYTES)).len() > 0;
-        if exited {
-            break;
-        }
-    }
-    // The cut may have gone through a secret, whose rest would no longer be recognised.
-    let start =
-        if was_cut { kept.iter().position(|byte| *byte == b'\n').unwrap_or(kept.len()) } else { 0 };
-    Ok(kept.split_off(start))
+fn is_same_place(first: &OwnedFd, second: &OwnedFd) -> bool {
+    let [first, second] =
+        [first, second].map(|it| (identity::location(it), identity::describe(it)));
+    first == second
+}
+
+fn only_root_can_swap(target: &Text) -> bool {
+    path::ancestors(target).skip(1).all(|directory| {
+        let owner_of = |path: &[u8]| fs::symlink_metadata(OsStr::from_bytes(path));
+        owner_of(directory).is_ok_and(|file| {
+            // In a sticky directory others can rename only what they own, which for the
+            // directories on the way is checked in its turn.
+            let guards_its_entries = file.mode() & libc::S_ISVTX != 0
+                && (Some(directory) != path::parent(target)
+                    || owner_of(target).is_ok_and(|target| target.uid() == 0));
+            file.uid() == 0 && (file.mode() & 0o022 == 0 || guards_its_entries)
+        })
+    })
 }

@@ -6,16 +6,12 @@ use std::{
     os::unix::ffi::OsStringExt,
 };
 
-use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
-use super::{Outcome, cannot};
 use crate::{
     event::{Text, unescape},
-    table::{Dev, Mount, mountinfo, path},
-    worker::{
-        findings::{Holder, HolderKind, MountElsewhere, Wanted},
-        protocol::Reply,
-    },
+    table::{Mount, mountinfo, path},
+    worker::findings::{Holder, HolderKind, MountElsewhere, Wanted},
 };
 
 const MOST_FOUND: usize = 1000;
@@ -79,7 +75,7 @@ fn by_links(
     processes().flat_map(holders_in).take(MOST_FOUND).collect()
 }
 
-pub fn open_files(mounts: &[(u32, Text)]) -> Reply {
+pub fn open_files(mounts: &[(u32, Text)]) -> Vec<Holder> {
     let mut holders = by_links(mounts, |pid, threads| {
         let directories = threads.iter().flat_map(|thread| {
             [
@@ -119,12 +115,12 @@ pub fn open_files(mounts: &[(u32, Text)]) -> Reply {
         name: None,
         path: file,
     }));
-    Reply::Holders(holders)
+    holders
 }
 
 /// Apart from the rest, since a process that is stuck in a page fault can block this.
-pub fn mapped_files(mounts: &[(u32, Text)]) -> Reply {
-    Reply::Holders(by_links(mounts, |pid, _| {
+pub fn mapped_files(mounts: &[(u32, Text)]) -> Vec<Holder> {
+    by_links(mounts, |pid, _| {
         let (maps, mut seen) =
             (fs::read(format!("{pid}/maps")).unwrap_or_default(), BTreeSet::new());
         let link = |line: &[u8]| {
@@ -146,11 +142,11 @@ pub fn mapped_files(mounts: &[(u32, Text)]) -> Reply {
             })
         };
         maps.split(|byte| *byte == b'\n').filter_map(link).collect()
-    }))
+    })
 }
 
 /// The mounts in other namespaces that are wanted.
-pub fn copies(wanted: &Wanted) -> Reply {
+pub fn copies(wanted: &Wanted) -> Vec<MountElsewhere> {
     let namespace = |directory: &str| {
         fs::read_link(format!("{directory}/ns/mnt"))
             .ok()?
@@ -191,22 +187,11 @@ pub fn copies(wanted: &Wanted) -> Reply {
         }));
     }
     copies.truncate(MOST_FOUND);
-    Reply::Copies(copies)
-}
-
-/// The number of the block device at `path`.
-pub fn device(path: &Text) -> Outcome {
-    let status =
-        statx(CWD, &**path, AtFlags::STATX_DONT_SYNC | AtFlags::NO_AUTOMOUNT, StatxFlags::TYPE)
-            .map_err(cannot(format_args!("look at {path}")))?;
-    let is_block = FileType::from_raw_mode(status.stx_mode.into()) == FileType::BlockDevice;
-    Ok(Reply::Device(
-        is_block.then_some(Dev { major: status.stx_rdev_major, minor: status.stx_rdev_minor }),
-    ))
+    copies
 }
 
 /// Whether any thread is asleep in an RPC, or on something that may itself wait for one.
-pub fn any_waits_for_rpc() -> Reply {
+pub fn any_waits_for_rpc() -> bool {
     let waits = |thread: u32| {
         fs::read_to_string(format!("{thread}/wchan")).is_ok_and(|function| {
             ["rpc_wait", "nfs", "folio_wait", "wait_on_page"]
@@ -214,5 +199,5 @@ pub fn any_waits_for_rpc() -> Reply {
                 .any(|start| function.starts_with(start))
         })
     };
-    Reply::Found(processes().flat_map(|(_, threads)| threads).any(waits))
+    processes().flat_map(|(_, threads)| threads).any(waits)
 }

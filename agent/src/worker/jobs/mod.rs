@@ -1,85 +1,68 @@
 //! The worker's side: takes jobs from stdin, one at a time. Its working directory is procfs.
 
+mod attributes;
+mod bind;
+mod blkid;
+mod channel;
+mod context;
+mod device;
+mod errors;
+mod examine;
 mod filesystem;
 mod helper;
 mod holders;
+mod identity;
+mod image;
 mod mount;
+mod nfs;
 mod overlay;
 mod paths;
+mod probe;
+mod program;
+mod remount;
+mod target;
+mod translate;
 mod unmount;
 
-use std::{
-    fmt::Display,
-    io::{self, BufRead, Write},
-    os::{fd::AsFd, unix::net::UnixStream},
-};
+use std::io::{self, BufRead};
 
-use rustix::{fs::Mode, io::Errno};
+use rustix::fs::Mode;
 
-use super::protocol::{Job, JobError, Message, Reply};
-
-type Outcome = Result<Reply, JobError>;
-
-/// The way back to the daemon.
-struct Channel(UnixStream);
-
-impl Channel {
-    /// If the daemon has gone, this process is about to be killed.
-    fn send(&self, message: &Message) {
-        let mut line = serde_json::to_vec(message).unwrap_or_default();
-        line.push(b'\n');
-        let _ = (&self.0).write_all(&line);
-    }
-}
+use self::channel::Channel;
+use super::protocol::AnyJob;
 
 pub fn serve() -> io::Result<()> {
     crate::sys::process::keep_child_statuses()?;
     // It was started as `exe`, which tells a reader of events nothing.
     nix::sys::prctl::set_name(super::NAME)?;
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    let channel = Channel(io::stdin().as_fd().try_clone_to_owned()?.into());
+    let channel = &Channel::open()?;
     for line in io::stdin().lock().lines() {
-        let outcome = match serde_json::from_str(&line?)? {
-            Job::Follow(path) => paths::follow(&path),
-            Job::Resolve { path, roots } => {
-                paths::resolve(&path, &roots).map(paths::Resolved::into_reply)
+        match serde_json::from_str(&line?)? {
+            AnyJob::Follow(job) => channel.answer(job, |job| paths::follow(&job.0)),
+            AnyJob::Confirm(job) => {
+                channel.answer(job, |job| target::confirm(&job.target, &job.roots).map(drop));
             }
-            Job::Locate { target, roots } => {
-                paths::locate(&target, &roots).map(paths::Resolved::into_reply)
+            AnyJob::Examine(job) => channel.answer(job, |job| examine::examine(&job, channel)),
+            AnyJob::Mount(job) => channel.answer(job, |job| mount::mount(&job, channel)),
+            AnyJob::Adjust(job) => channel.answer(job, |job| remount::adjust(&job)),
+            AnyJob::Remount(job) => channel.answer(job, |job| remount::remount(&job)),
+            AnyJob::Unmount(job) => channel.answer(job, |job| unmount::unmount(&job)),
+            AnyJob::IsInUse(job) => channel.answer(job, |job| device::is_in_use(&job.0)),
+            AnyJob::Remove(job) => channel.answer(job, |job| target::remove(&job.0)),
+            AnyJob::Probe(job) => channel.answer(job, |job| probe::probe(&job.0)),
+            AnyJob::FindOpenFiles(job) => {
+                channel.answer(job, |job| Ok(holders::open_files(&job.0)))
             }
-            Job::Propagate { target, propagation } => {
-                mount::finish(propagation, || paths::open(&target))
+            AnyJob::FindMappedFiles(job) => {
+                channel.answer(job, |job| Ok(holders::mapped_files(&job.0)));
             }
-            Job::Mount { spec, target, roots } => mount::mount(&spec, &target, &roots, &channel),
-            Job::Unmount { target, how, only_id } => {
-                unmount::unmount(&target, how, only_id, &channel)
+            AnyJob::FindCopies(job) => channel.answer(job, |job| Ok(holders::copies(&job.0))),
+            AnyJob::FindDevice(job) => channel.answer(job, |job| device::number_of(&job.0)),
+            AnyJob::FindRpcWaiters(job) => {
+                channel.answer(job, |_| Ok(holders::any_waits_for_rpc()))
             }
-            Job::Remove(target) => unmount::remove(&target),
-            Job::Probe(target) => paths::probe(&target),
-            Job::FindOpenFiles(mounts) => Ok(holders::open_files(&mounts)),
-            Job::FindMappedFiles(mounts) => Ok(holders::mapped_files(&mounts)),
-            Job::FindCopies(wanted) => Ok(holders::copies(&wanted)),
-            Job::FindDevice(path) => holders::device(&path),
-            Job::FindRpcWaiters => Ok(holders::any_waits_for_rpc()),
-        };
-        channel.send(&Message::Finished(outcome));
+        }
     }
     Ok(())
-}
-
-fn refusal(errno: Errno, doing: impl Display, detail: Option<&str>) -> JobError {
-    let errno = nix::errno::Errno::from_raw(errno.raw_os_error());
-    let detail = detail
-        .filter(|detail| !detail.is_empty())
-        .map(|detail| format!(": {detail}"))
-        .unwrap_or_default();
-    JobError::Refused {
-        code: format!("{errno:?}"),
-        message: format!("cannot {doing}: {} ({errno:?}){detail}", errno.desc()),
-    }
-}
-
-/// For `map_err`: says what could not be done.
-fn cannot(doing: impl Display) -> impl FnOnce(Errno) -> JobError {
-    move |errno| refusal(errno, doing, None)
 }

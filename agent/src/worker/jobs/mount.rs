@@ -1,121 +1,117 @@
-//! Mounts are put together while detached, and attached in one step: a read-only one is never
-//! writable, and a worker that is killed leaves either all of a mount or none.
+//! Makes a new mount.
+//!
+//! A mount is put together while it is detached, and attached in one step. So a read-only one is
+//! never writable, and a worker that is killed leaves either all of a mount or none.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use rustix::{
     io::Errno,
-    mount::{MountAttrFlags, MoveMountFlags, OpenTreeFlags, move_mount, open_tree},
+    mount::{MoveMountFlags, move_mount},
 };
 
-use super::{Channel, Outcome, cannot, filesystem, helper::Helper, paths, refusal};
+use super::{
+    attributes, bind,
+    channel::Channel,
+    device,
+    errors::{cannot, refusal},
+    filesystem::{self, Built},
+    helper::Helper,
+    identity, nfs,
+    overlay::OpenLayers,
+    paths,
+    target::{self, Target},
+    translate,
+};
 use crate::{
-    event::{Syscall, Text},
-    sys::mount_api::{Attributes, set_attributes},
-    worker::protocol::{JobError, MountSpec, Mountable, Propagation, Reply},
+    event::Syscall,
+    options::{Flags, Propagation},
+    worker::{
+        protocol::{JobError, Mount, Mounted},
+        spec::{Filesystem, Mountable},
+    },
 };
 
-pub fn mount(spec: &MountSpec, target: &Text, roots: &[Text], channel: &Channel) -> Outcome {
-    let resolved = paths::locate(target, roots)?;
-    if resolved.path != *target {
-        return Ok(resolved.into_reply());
+pub fn mount(job: &Mount, channel: &Channel) -> Result<Mounted, JobError> {
+    let existing = target::confirm(&job.target, &job.roots)?;
+    let target = Target { site: &job.target, directory_mode: job.spec.directory_mode, channel };
+    match &job.spec.what {
+        Mountable::Bind { source, recursive } => {
+            let (tree, warning) = bind::build(job, source, *recursive)?;
+            let place = existing.map_or_else(|| target.open(identity::is_directory(&tree)), Ok)?;
+            attach(&tree, &place, &target)?;
+            Ok(Mounted::Attached { id: finish(&tree, job)?, sources: Vec::new(), warning })
+        }
+        Mountable::Filesystem(what) => {
+            // Setting a filesystem up can take minutes, in which the target could be renamed.
+            drop(existing);
+            mount_filesystem(what, job, &target)
+        }
     }
-    let open_target = |is_directory| {
-        paths::create(target, is_directory)
-            .map_err(paths::unless_swapped(target, format!("make or open {target}")))
-    };
-    let tree = match &spec.what {
-        Mountable::Bind { source, recursive } => clone(source, *recursive, spec, roots)?,
-        Mountable::Filesystem(what) => match Helper::find(what)? {
-            None => {
-                let tree = filesystem::create(what, spec.attributes, roots)?;
-                // Sharing outlasts the attaching, so it need not be left to a second step.
-                let sharing = spec.propagation.filter(|wanted| *wanted == Propagation::Shared);
-                finish(sharing, || rustix::io::dup(&tree))?;
-                tree
-            }
-            Some(helper) => {
-                let place = open_target(true)?;
-                if paths::is_mount_root(&place) {
-                    return Ok(Reply::Raced);
-                }
-                helper.run(target, &place, channel)?;
-                return finish(spec.propagation, || paths::open(target));
-            }
-        },
-    };
-    let place = open_target(paths::is_directory(&tree))?;
-    if paths::is_mount_root(&place) {
-        return Ok(Reply::Raced);
+}
+
+fn mount_filesystem(
+    asked: &Filesystem,
+    job: &Mount,
+    target: &Target<'_>,
+) -> Result<Mounted, JobError> {
+    let switches = job.spec.flags;
+    let layers = OpenLayers::open(&asked.layers, &job.roots)?;
+    let mut what = asked.clone();
+    what.options = translate::options(&what.options)?;
+    let device = device::prepare(&mut what, switches, &job.roots, target.channel)?;
+    if let Some(helper) = Helper::find(&what)? {
+        return helper.run(switches, target).map(|()| Mounted::ByHelper);
     }
-    move_mount(
-        &tree,
-        "",
-        &place,
-        "",
-        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH,
-    )
-    .map_err(|errno| {
+    let build = |what: &Filesystem, flags: Flags| filesystem::build(what, flags, &layers, target);
+    let mut warning = None;
+    let built = if what.is_nfs() {
+        nfs::negotiate(&what, |what| build(what, switches.on))?
+    } else {
+        build(&what, switches.on).or_else(|error| {
+            let may_fall_back = !switches.asks_for_read_only() && !switches.insists_on_writing();
+            let device = device.as_ref().filter(|_| may_fall_back);
+            let Some(why) = device.and_then(|device| device.why_read_only(&error)) else {
+                return Err(error);
+            };
+            warning = Some(format!("{} {why}, so it was mounted read-only", asked.source));
+            build(&what, switches.on | Flags::READ_ONLY)
+        })?
+    };
+    let tree = match built {
+        Built::Detached(tree) => {
+            // Sharing outlasts the attaching, so it need not be left to a second step.
+            attributes::propagate(
+                &tree,
+                job.spec.propagation.filter(|it| *it == Propagation::Shared),
+            )?;
+            attach(&tree, &target.open(true)?, target)?;
+            tree
+        }
+        Built::Attached => {
+            let path = &job.target.path;
+            paths::open(path).map_err(paths::unless_swapped(path, format_args!("open {path}")))?
+        }
+    };
+    Ok(Mounted::Attached { id: finish(&tree, job)?, sources: layers.describe(), warning })
+}
+
+fn attach(tree: &OwnedFd, place: &OwnedFd, target: &Target<'_>) -> Result<(), JobError> {
+    let by_handles =
+        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    move_mount(tree, "", place, "", by_handles).map_err(|errno| {
         let hint = match errno {
             Errno::NOSPC => Syscall::MoveMount.hint("ENOSPC"),
-            _ => (paths::is_directory(&tree) != paths::is_directory(&place))
+            _ => (identity::is_directory(tree) != identity::is_directory(place))
                 .then_some("one of source and target is a directory, and the other is not"),
         };
-        refusal(errno, format_args!("attach the mount to {target}"), hint)
-    })?;
-    finish(spec.propagation, || Ok(tree))
+        refusal(errno, format_args!("attach the mount to {}", target.site.path), hint)
+    })
 }
 
-fn clone(
-    source: &Text,
-    recursive: bool,
-    spec: &MountSpec,
-    roots: &[Text],
-) -> Result<OwnedFd, JobError> {
-    let mut flags = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_EMPTY_PATH;
-    flags.set(OpenTreeFlags::AT_RECURSIVE, recursive);
-    let tree = open_tree(paths::open_confined(source, roots)?, "", flags)
-        .map_err(cannot(format_args!("bind {source}")))?;
-    let attributes = Attributes {
-        // Only adds restrictions, so those of the source stay.
-        set: spec.attributes.into(),
-        clear: if spec.sets_atime { MountAttrFlags::MOUNT_ATTR__ATIME.bits().into() } else { 0 },
-        // As a peer, it would pass its unmount on to the source's children. Unbindable can wait.
-        propagation: flag(
-            spec.propagation
-                .filter(|wanted| *wanted != Propagation::Unbindable)
-                .unwrap_or(Propagation::Private),
-        ),
-        user_ns: 0,
-    };
-    set_attributes(tree.as_fd(), attributes)
-        .map_err(cannot(format_args!("set the flags of the bind of {source}")))?;
-    Ok(tree)
-}
-
-/// A shared parent makes whatever is attached to it shared, so what was asked for is set now.
-pub fn finish(
-    propagation: Option<Propagation>,
-    mount: impl FnOnce() -> Result<OwnedFd, Errno>,
-) -> Outcome {
-    if let Some(wanted @ (Propagation::Private | Propagation::Shared | Propagation::Unbindable)) =
-        propagation
-    {
-        let attributes = Attributes { propagation: flag(wanted), ..Attributes::default() };
-        mount()
-            .and_then(|mount| set_attributes(mount.as_fd(), attributes))
-            .map_err(cannot("set the new mount's propagation"))?;
-    }
-    Ok(Reply::Changed)
-}
-
-fn flag(propagation: Propagation) -> u64 {
-    match propagation {
-        Propagation::Private => libc::MS_PRIVATE,
-        Propagation::Slave => libc::MS_SLAVE,
-        Propagation::Shared => libc::MS_SHARED,
-        Propagation::Unbindable => libc::MS_UNBINDABLE,
-    }
+/// A shared parent makes whatever is attached to it shared, so the propagation that was asked for
+/// is set now. Gives the new mount's id.
+fn finish(tree: &OwnedFd, job: &Mount) -> Result<u32, JobError> {
+    attributes::propagate(tree, job.spec.propagation.filter(|it| *it != Propagation::Slave))?;
+    identity::mount_id(tree).map_err(cannot("identify the new mount"))
 }

@@ -1,63 +1,67 @@
-//! An overlay's layers expose directories as a bind does, so they are confined in the same way.
+//! An overlay's layers expose directories as a bind does, so they are confined in the same way:
+//! the kernel gets handles that have been checked, and no path that it would walk again.
 
 use std::os::fd::OwnedFd;
 
-use super::{filesystem::Context, paths};
+use super::{
+    context::{self, Context},
+    errors::cannot,
+    identity, paths,
+};
 use crate::{
     event::Text,
-    table::{path, split_option},
-    worker::protocol::JobError,
+    options::{Layer, LayerKind},
+    table::split_option,
+    worker::protocol::{Found, JobError},
 };
 
-pub fn names_layers(option: &[u8]) -> bool {
-    matches!(
-        split_option(option).0,
-        b"lowerdir" | b"lowerdir+" | b"datadir+" | b"upperdir" | b"workdir"
-    )
-}
+/// These must stay open until the filesystem has been created. Other types than overlay have none.
+pub struct OpenLayers(Vec<(LayerKind, OwnedFd)>);
 
-/// Passes the layers by handle. The handles must stay open until the filesystem is created.
-pub fn set_layers(
-    context: &Context<'_>,
-    option: &[u8],
-    roots: &[Text],
-) -> Result<Vec<OwnedFd>, JobError> {
-    let (key, value) = split_option(option);
-    let (key, value) = (String::from_utf8_lossy(key), value.unwrap_or_default());
-    let open = |layer: &[u8]| {
-        paths::open_confined(
-            &path::normalize(layer)
-                .map_err(|error| JobError::Malformed(format!("in {key}, {error}")))?,
-            roots,
-        )
-    };
-    let layers: Vec<OwnedFd> = if key == "lowerdir" {
-        split_layers(value).iter().map(|layer| open(layer)).collect::<Result<_, _>>()?
-    } else {
-        vec![open(value)?]
-    };
-
-    let by_handle = if key == "lowerdir" { "lowerdir+" } else { &key };
-    // Before Linux 6.13 a handle goes by its path in procfs, which mountinfo then shows.
-    if !layers.iter().all(|layer| context.try_set_directory(by_handle, layer)) {
-        context.set(
-            format!("{key}={}", layers.iter().map(paths::pinned).collect::<Vec<_>>().join(":"))
-                .as_bytes(),
-        )?;
+impl OpenLayers {
+    pub fn open(layers: &[Layer], roots: &[Text]) -> Result<Self, JobError> {
+        let written: Vec<Text> = layers.iter().map(|layer| layer.path.clone()).collect();
+        let with_kind = |(layer, opened): (&Layer, Result<OwnedFd, _>)| {
+            Ok((layer.kind, opened.map_err(cannot(format_args!("open {}", layer.path)))?))
+        };
+        let opened = layers.iter().zip(paths::open_sources(&written, roots)?).map(with_kind);
+        opened.collect::<Result<_, JobError>>().map(Self)
     }
-    Ok(layers)
-}
 
-/// Splits at colons, but not at one after a backslash.
-fn split_layers(list: &[u8]) -> Vec<Vec<u8>> {
-    let (mut layers, mut layer, mut bytes) = (Vec::new(), Vec::new(), list.iter());
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'\\' => layer.extend(bytes.next()),
-            b':' => layers.push(std::mem::take(&mut layer)),
-            _ => layer.push(*byte),
+    pub fn describe(&self) -> Vec<Found> {
+        self.0.iter().map(|(_, handle)| identity::describe(handle)).collect()
+    }
+
+    /// False if there are too many for the new mount API of this kernel.
+    pub fn try_set(&self, context: &Context<'_>) -> Result<bool, JobError> {
+        if self.0.iter().all(|(kind, handle)| context.try_set_directory(kind.key(), handle)) {
+            return Ok(true);
         }
+        // Before Linux 6.13 a handle goes by its path in procfs, which mountinfo then shows.
+        let options = self.as_options();
+        if !options.iter().all(|option| context::fits(option)) {
+            return Ok(false);
+        }
+        let mut pairs = options.iter().map(|option| split_option(option));
+        pairs.try_for_each(|(key, value)| context.set_value(key, value)).map(|()| true)
     }
-    layers.push(layer);
-    layers
+
+    /// The options that name the handles by their paths in procfs.
+    pub fn as_options(&self) -> Vec<Text> {
+        let mut options: Vec<String> = Vec::new();
+        for (kind, handle) in &self.0 {
+            let path = paths::pinned(handle);
+            match (kind, options.last_mut()) {
+                (LayerKind::Lower, Some(list)) => list.extend([":", &path]),
+                (LayerKind::Data, Some(list)) => list.extend(["::", &path]),
+                (LayerKind::Lower | LayerKind::Data, None) => {
+                    options.push(format!("lowerdir={path}"))
+                }
+                (LayerKind::Upper | LayerKind::Work, _) => {
+                    options.push(format!("{}={path}", kind.key()))
+                }
+            }
+        }
+        options.into_iter().map(Text::from).collect()
+    }
 }

@@ -7,19 +7,15 @@ use std::{
 };
 
 use rustix::{
-    fs::{
-        self, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Statx, StatxAttributes,
-        StatxFlags,
-    },
+    fs::{self, CWD, Mode, OFlags, ResolveFlags},
     io::Errno,
-    mount::{OpenTreeFlags, open_tree},
 };
 
-use super::{Outcome, cannot};
+use super::{errors::cannot, identity};
 use crate::{
     event::Text,
     table::path,
-    worker::protocol::{JobError, Reply},
+    worker::protocol::{Detour, JobError},
 };
 
 /// The kernel's own limit.
@@ -27,13 +23,7 @@ const MOST_LINKS: usize = 40;
 
 pub struct Resolved {
     pub path: Text,
-    ends_in_symlink: bool,
-}
-
-impl Resolved {
-    pub fn into_reply(self) -> Reply {
-        Reply::Resolved { path: self.path, ends_in_symlink: self.ends_in_symlink }
-    }
+    pub ends_in_symlink: bool,
 }
 
 /// A handle on `path`, which may hold no symlink. It does not ask the filesystem at its end.
@@ -62,25 +52,6 @@ pub fn pinned(handle: &OwnedFd) -> String {
     format!("self/fd/{}", handle.as_raw_fd())
 }
 
-/// What the kernel has cached about a handle. No server is asked.
-pub fn cached_status(handle: impl AsFd, wanted: StatxFlags) -> Result<Statx, Errno> {
-    fs::statx(handle, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, wanted)
-}
-
-pub fn is_mount_root(handle: impl AsFd) -> bool {
-    cached_status(handle, StatxFlags::empty())
-        .is_ok_and(|status| status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
-}
-
-fn mount_id(handle: impl AsFd) -> Option<u64> {
-    cached_status(handle, StatxFlags::empty()).ok().map(|status| status.stx_mnt_id)
-}
-
-pub fn is_directory(handle: impl AsFd) -> bool {
-    cached_status(handle, StatxFlags::TYPE)
-        .map_or(true, |status| FileType::from_raw_mode(status.stx_mode.into()).is_dir())
-}
-
 /// Where `written` leads. What does not exist is taken as it is written.
 pub fn resolve(written: &Text, roots: &[Text]) -> Result<Resolved, JobError> {
     walk(written, roots, false)
@@ -88,7 +59,7 @@ pub fn resolve(written: &Text, roots: &[Text]) -> Result<Resolved, JobError> {
 
 /// As [`resolve`], but leaves the rest as it is once a symlink has led into another mount. That
 /// one may be hung, so the daemon must first count this worker among those that it ties up.
-pub fn locate(written: &Text, roots: &[Text]) -> Result<Resolved, JobError> {
+fn locate(written: &Text, roots: &[Text]) -> Result<Resolved, JobError> {
     walk(written, roots, true)
 }
 
@@ -118,7 +89,8 @@ fn walk(written: &Text, roots: &[Text], stops_at_mounts: bool) -> Result<Resolve
             return Err(outside());
         }
         let directory = open(&at.path);
-        let mount = directory.as_ref().ok().and_then(mount_id);
+        let mount =
+            directory.as_ref().ok().and_then(|directory| identity::mount_id(directory).ok());
         if links == 0 {
             mount_of_first_link = mount;
         } else if stops_at_mounts
@@ -148,53 +120,55 @@ fn walk(written: &Text, roots: &[Text], stops_at_mounts: bool) -> Result<Resolve
     if is_inside(&at.path) { Ok(at) } else { Err(outside()) }
 }
 
-/// A handle on where `written` leads, which must be inside the roots.
-pub fn open_confined(written: &Text, roots: &[Text]) -> Result<OwnedFd, JobError> {
-    open(&resolve(written, roots)?.path).map_err(unless_swapped(written, format!("open {written}")))
+/// For a target in which `open` has met a symlink: says where the daemon must lock instead.
+pub fn redirect_target(written: &Text, roots: &[Text]) -> JobError {
+    match locate(written, roots) {
+        Ok(Resolved { path, ends_in_symlink }) if path != *written => {
+            JobError::Detour(Detour::Target { path, ends_in_symlink })
+        }
+        // The symlink has gone again, so someone is swapping it in and out.
+        Ok(_) => JobError::Outside(written.clone()),
+        Err(error) => error,
+    }
+}
+
+/// Opens the sources of a mount. If one has a symlink in it, the daemon hears where they all lead,
+/// because it must first wait for the earlier operations on those paths.
+pub fn open_sources(
+    written: &[Text],
+    roots: &[Text],
+) -> Result<Vec<Result<OwnedFd, Errno>>, JobError> {
+    let opened: Vec<_> = written.iter().map(|source| open(source)).collect();
+    let Some(linked) = opened.iter().position(|it| matches!(it, Err(Errno::LOOP))) else {
+        return Ok(opened);
+    };
+    let real = written.iter().map(|source| Ok(locate(source, roots)?.path));
+    let real = real.collect::<Result<Vec<Text>, JobError>>()?;
+    Err(if real == written {
+        JobError::Outside(written[linked].clone())
+    } else {
+        JobError::Detour(Detour::Sources(real))
+    })
 }
 
 /// For `map_err`, on a resolved path: a symlink in it was put there just now.
-pub fn unless_swapped(path: &Text, doing: String) -> impl FnOnce(Errno) -> JobError {
+pub fn unless_swapped(
+    path: &Text,
+    doing: impl std::fmt::Display,
+) -> impl FnOnce(Errno) -> JobError {
     move |errno| {
         if errno == Errno::LOOP { JobError::Outside(path.clone()) } else { cannot(doing)(errno) }
     }
 }
 
-/// Opens `path`, first making it and its parents if they are missing.
-pub fn create(path: &[u8], is_directory: bool) -> Result<OwnedFd, Errno> {
-    match open(path) {
-        Err(Errno::NOENT) => {}
-        opened => return opened,
-    }
-    let (above, name) =
-        path::parent(path).zip(path::components(path).next_back()).ok_or(Errno::NOENT)?;
-    let parent = create(above, true)?;
-    let made = if is_directory {
-        fs::mkdirat(&parent, name, Mode::from_raw_mode(0o755))
-    } else {
-        fs::mknodat(&parent, name, FileType::RegularFile, Mode::from_raw_mode(0o644), 0)
-    };
-    made.or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })?;
-    open_in(parent, name)
+/// The path that an open handle has now.
+pub fn of_handle(handle: &OwnedFd) -> Result<Text, Errno> {
+    Ok(fs::readlink(pinned(handle), Vec::new())?.into_bytes().into())
 }
 
-pub fn follow(written: &Text) -> Outcome {
+/// Where a path leads, wherever that is.
+pub fn follow(written: &Text) -> Result<Text, JobError> {
     let handle = fs::open(&**written, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
         .map_err(cannot("follow it"))?;
-    let path = fs::readlink(pinned(&handle), Vec::new()).map_err(cannot("read where it leads"))?;
-    Ok(Reply::Resolved { path: path.into_bytes().into(), ends_in_symlink: false })
-}
-
-/// Asks through a private clone: a handle on the mount itself would fail others' unmounts.
-pub fn probe(target: &Text) -> Outcome {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_NO_AUTOMOUNT
-        | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
-    // An unbindable mount cannot be cloned.
-    let clone = open_tree(CWD, &**target, flags)
-        .or_else(|errno| if errno == Errno::INVAL { open(target) } else { Err(errno) })
-        .map_err(cannot(format_args!("clone {target}")))?;
-    fs::fstatfs(&clone).map_err(cannot(format_args!("ask {target}")))?;
-    Ok(Reply::Unchanged)
+    of_handle(&handle).map_err(cannot("read where it leads"))
 }

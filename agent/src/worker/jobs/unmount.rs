@@ -1,85 +1,94 @@
-//! Unmounting, without a word to the filesystem being unmounted, and removing empty targets.
+//! Unmounts without a word to any server, and flushes the disks that another namespace may keep alive.
+
+use std::os::fd::OwnedFd;
 
 use rustix::{
-    fs::{AtFlags, FileType, StatxFlags, statat, statx, unlinkat},
+    fs::{self, FileType, Mode, OFlags},
     io::Errno,
     mount::{self, UnmountFlags},
 };
 
-use super::{Channel, Outcome, cannot, paths, refusal};
+use super::{
+    attributes,
+    errors::{cannot, refusal},
+    identity, paths, target,
+};
 use crate::{
     event::Text,
+    sys::mount_api::Reach,
     worker::{
         predecessors,
-        protocol::{JobError, Message, Reply, UnmountMode},
+        protocol::{FlushFailure, JobError, Site, Unmount},
     },
 };
 
-pub fn unmount(
-    target: &Text,
-    how: UnmountMode,
-    only_id: Option<u32>,
-    channel: &Channel,
-) -> Outcome {
-    // Only the parent is pinned: a handle on the mount itself would make it busy.
-    let (parent, name) = paths::open_parent(target)
-        .map_err(paths::unless_swapped(target, format!("open the directory of {target}")))?;
-    let quietly = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
-    if only_id.is_some_and(|id| {
-        statx(&parent, name, quietly, StatxFlags::empty())
-            .is_ok_and(|top| top.stx_mnt_id != u64::from(id))
-    }) {
-        return Ok(Reply::Raced);
+pub fn unmount(job: &Unmount) -> Result<Vec<FlushFailure>, JobError> {
+    let (path, how) = (&job.target.path, job.how);
+    let failed = |errno: Errno| {
+        // Most failures come from a path that has changed, which the daemon must hear of instead.
+        if errno != Errno::BUSY
+            && let Err(changed) = target::confirm(&job.target, &job.roots)
+        {
+            return changed;
+        }
+        let hint =
+            (errno == Errno::BUSY).then(|| format!("`mountscope why {path}` names what holds it"));
+        refusal(errno, format_args!("unmount {path}"), hint.as_deref())
+    };
+    let (parent, name) = paths::open_parent(path).map_err(failed)?;
+    let root = paths::open_in(&parent, name).map_err(failed)?;
+    let id = if job.is_served {
+        identity::mount_id_from_procfs(&root)
+    } else {
+        identity::mount_id(&root)
+    };
+    if id.ok() != job.target.location.map(|location| location.mount) {
+        return Err(failed(Errno::AGAIN));
     }
+    // A handle on the mount would make it busy. For a lazy unmount it keeps the teardown out of the
+    // syscall, which then returns at once even if the server is dead.
+    let root = how.lazy.then_some(root);
+    let _sign = (!how.lazy || !job.flush.is_empty()).then(|| predecessors::sign(path));
+    let (copies, mut failures) = keep_for_flush(&job.flush);
+
     let mut flags = UnmountFlags::NOFOLLOW;
     flags.set(UnmountFlags::FORCE, how.force);
     flags.set(UnmountFlags::DETACH, how.lazy);
-    // Holding a lazy one puts its teardown off until the daemon has heard that it is detached.
-    let held = how.lazy.then(|| paths::open_in(&parent, name).ok()).flatten();
-    let _sign = (!how.lazy).then(|| predecessors::sign(target));
-    match mount::unmount([paths::pinned(&parent).as_bytes(), b"/", name].concat(), flags) {
-        Ok(()) => {}
-        Err(Errno::NOENT) => return Ok(Reply::Raced),
-        Err(Errno::INVAL) if !paths::open_in(&parent, name).is_ok_and(paths::is_mount_root) => {
-            return Ok(Reply::Raced);
-        }
-        Err(errno) => {
-            let hint = (errno == Errno::BUSY)
-                .then(|| format!("`mountscope why {target}` names what holds it"));
-            return Err(refusal(errno, format_args!("unmount {target}"), hint.as_deref()));
-        }
-    }
+    mount::unmount([paths::pinned(&parent).as_bytes(), b"/", name].concat(), flags)
+        .map_err(failed)?;
     drop(parent);
-    if held.is_some() {
-        channel.send(&Message::Detached);
-    }
-    drop(held);
-    Ok(Reply::Changed)
+    failures.extend(copies.into_iter().filter_map(|(target, copy)| flush(&target, Ok(copy))));
+    drop(root);
+    Ok(failures)
 }
 
-pub fn remove(target: &Text) -> Outcome {
-    let occupied =
-        |by: &str| Err(JobError::Occupied(format!("{target} {by}, so it was not removed")));
-    let (parent, name) = match paths::open_parent(target) {
-        Err(Errno::NOENT | Errno::NOTDIR) => return Ok(Reply::Unchanged),
-        opened => opened
-            .map_err(paths::unless_swapped(target, format!("open the directory of {target}")))?,
-    };
-    let removed = match unlinkat(&parent, name, AtFlags::REMOVEDIR) {
-        Err(Errno::NOTDIR) => match statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW) {
-            Ok(file) if !FileType::from_raw_mode(file.st_mode).is_file() => {
-                return occupied("is neither a directory nor a regular file");
-            }
-            Ok(file) if file.st_size > 0 => return occupied("holds data"),
-            found => found.and_then(|_| unlinkat(&parent, name, AtFlags::empty())),
-        },
-        removed => removed,
-    };
-    match removed {
-        Ok(()) => Ok(Reply::Changed),
-        Err(Errno::NOENT | Errno::NOTDIR) => Ok(Reply::Unchanged),
-        Err(Errno::NOTEMPTY | Errno::EXIST) => occupied("holds files"),
-        Err(Errno::BUSY) => occupied("holds a mount"),
-        Err(errno) => Err(cannot(format_args!("remove {target}"))(errno)),
+/// Makes a private copy of each mount, through which its filesystem is flushed once nobody here can
+/// write to it any more. A mount that cannot be copied, being unbindable, is flushed right away.
+fn keep_for_flush(mounts: &[Site]) -> (Vec<(Text, OwnedFd)>, Vec<FlushFailure>) {
+    let (mut copies, mut failures) = (Vec::new(), Vec::new());
+    for site in mounts {
+        let root = target::open_mount(site, &[]);
+        match root.as_ref().ok().and_then(|root| attributes::clone(root, Reach::Mount).ok()) {
+            Some(copy) => copies.push((site.path.clone(), copy)),
+            None => failures.extend(flush(&site.path, root)),
+        }
     }
+    (copies, failures)
+}
+
+fn flush(target: &Text, root: Result<OwnedFd, JobError>) -> Option<FlushFailure> {
+    let sync = |root: OwnedFd| {
+        // Opening anything else, such as a device node that was bound, would reach its driver.
+        if !matches!(
+            identity::file_type(&root),
+            Some(FileType::Directory | FileType::RegularFile) | None
+        ) {
+            return Err(Errno::NOTDIR);
+        }
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        fs::syncfs(fs::open(paths::pinned(&root), flags, Mode::empty())?)
+    };
+    let error =
+        root.and_then(|root| sync(root).map_err(cannot(format_args!("flush {target}")))).err()?;
+    Some(FlushFailure { target: target.clone(), cause: error.to_string() })
 }

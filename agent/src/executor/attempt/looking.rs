@@ -1,0 +1,159 @@
+//! How an attempt looks at the table, and makes sure that what it sees there is true.
+//!
+//! The kernel sends no notice when a directory above a mount is renamed, or when a filesystem makes
+//! itself read-only. So an attempt has the kernel describe anew the mounts that its plan rests on.
+
+use foldhash::HashMap;
+use tokio::time::sleep;
+
+use super::{Attempt, Halt, RETRY_PAUSE};
+use crate::{
+    engine::Engine,
+    event::Text,
+    executor::{
+        Failure, FailureKind,
+        lane::{Lane, Work},
+    },
+    table::{Mount, Table, Uid},
+    worker::protocol::Location,
+};
+
+/// How often one look is repeated because what it found has put other mounts in doubt.
+const MOST_LOOKS: usize = 4;
+
+/// What the table must know of a mount before a decision rests on it. Under `hooks`, what only a
+/// filesystem can print costs a read of mountinfo, so no more is asked for than is needed.
+#[derive(Clone, Copy)]
+pub(super) enum Detail {
+    /// Its source, and which directory of its filesystem it shows.
+    Data,
+    /// Also the options of its superblock.
+    Complete,
+}
+
+impl Detail {
+    fn is_met_by(self, mount: &Mount) -> bool {
+        match self {
+            Self::Data => mount.root.is_some() && mount.source.is_some(),
+            Self::Complete => mount.is_complete(),
+        }
+    }
+}
+
+impl Attempt {
+    /// Brings the table into line after a worker has found `path` at `found`.
+    pub(super) async fn heal(&mut self, path: &Text, found: Location) -> Result<(), Halt> {
+        // Most often another program has just changed something, and the table knows that by now.
+        if self.look(|table| found.is_as_expected(Location::in_table(table, path))).await? {
+            return Ok(());
+        }
+        let disagreement = Some((path.clone(), found));
+        let mut engine = self.executor.0.engine.lock();
+        if self.healed_for == disagreement {
+            engine.resync("a worker found a path in another mount than the table has it in");
+        } else {
+            engine.heal();
+        }
+        self.healed_for = disagreement;
+        Ok(())
+    }
+
+    pub(super) async fn look<T>(&self, at: impl Fn(&Table) -> T) -> Result<T, Halt> {
+        self.ask(|engine| at(engine.table())).await
+    }
+
+    /// Has the kernel describe the `doubted` mounts anew, and then looks at the table.
+    pub(super) async fn look_afresh<T>(
+        &self,
+        detail: Detail,
+        doubted: impl Fn(&Table) -> Vec<Uid>,
+        at: impl Fn(&Table) -> T,
+    ) -> Result<T, Halt> {
+        let (mut checked, mut complete) = (HashMap::<Uid, Text>::default(), false);
+        for _ in 0..MOST_LOOKS {
+            {
+                let mut engine = self.executor.0.engine.lock();
+                let table = engine.table();
+                let (mut unchecked, mut was_renamed) = (doubted(table), false);
+                checked.retain(|uid, target| {
+                    let has_moved = table.get(*uid).is_some_and(|mount| mount.target != *target);
+                    was_renamed |= has_moved;
+                    !has_moved
+                });
+                unchecked.retain(|uid| {
+                    table
+                        .get(*uid)
+                        .is_some_and(|it| checked.insert(*uid, it.target.clone()).is_none())
+                });
+                engine.look_again(unchecked);
+                // A rename that has moved one mount unnoticed will have moved its neighbours too.
+                if was_renamed {
+                    engine.heal();
+                }
+            }
+            let if_settled = |engine: &mut Engine| {
+                let table = engine.table();
+                let mounts =
+                    || checked.iter().filter_map(|(uid, target)| Some((table.get(*uid)?, target)));
+                // The table may have lagged, so that other mounts are in doubt by now.
+                if mounts().any(|(mount, target)| mount.target != *target)
+                    || doubted(table)
+                        .iter()
+                        .any(|uid| !checked.contains_key(uid) && table.get(*uid).is_some())
+                {
+                    Err(complete)
+                } else if !complete && !mounts().all(|(mount, _)| detail.is_met_by(mount)) {
+                    Err(true)
+                } else {
+                    Ok(at(table))
+                }
+            };
+            match self.ask_until_current(complete, if_settled).await? {
+                Ok(seen) => return Ok(seen),
+                Err(needs_details) => complete = needs_details,
+            }
+        }
+        // Mounts keep coming. Those are newer than the first look, and were described as they came.
+        self.ask_until_current(complete, |engine| at(engine.table())).await
+    }
+
+    /// As [`Self::look_afresh`], for the look that a round begins with. It also checks the lane.
+    pub(super) async fn plan<T>(
+        &self,
+        doubted: impl Fn(&Table) -> Vec<Uid>,
+        at: impl Fn(&Table) -> T,
+    ) -> Result<T, Halt> {
+        let with_lane = |table: &Table| {
+            (at(table), Lane::of(&self.request, &self.target, &self.sources, table))
+        };
+        let (plan, lane) = self.look_afresh(Detail::Data, doubted, with_lane).await?;
+        // Local work in another lane delays nothing, and work that has had an effect must be finished.
+        if lane != self.lane && lane.work != Work::Local && !self.effect.changed {
+            return Err(Halt::WrongLane(lane));
+        }
+        Ok(plan)
+    }
+
+    pub(super) async fn ask<T>(&self, answer: impl Fn(&mut Engine) -> T) -> Result<T, Halt> {
+        self.ask_until_current(false, answer).await
+    }
+
+    /// Nothing is ever decided from a stale table. `complete` is as in [`Handle::ask`](crate::engine::Handle::ask).
+    async fn ask_until_current<T>(
+        &self,
+        complete: bool,
+        answer: impl Fn(&mut Engine) -> T,
+    ) -> Result<T, Halt> {
+        let if_current = |engine: &mut Engine| (!engine.is_stale()).then(|| answer(engine));
+        loop {
+            if let Some(seen) = self.executor.0.engine.ask(complete, if_current).await {
+                return Ok(seen);
+            }
+            if *self.stop.borrow() {
+                let message = "the table was stale until the deadline";
+                return Err(Failure::new(FailureKind::Deadline, message).into());
+            }
+            sleep(RETRY_PAUSE).await;
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! A mount request whose target holds a mount already. It is done only if the kernel says so.
+
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use super::{Attempt, Detail, Halt, mount::bind_source};
+use crate::{
+    executor::{
+        Failure,
+        matching::{self, Comparison, Spread},
+        tree,
+    },
+    options::Flags,
+    table::{Mount, Table, Uid, path},
+    worker::{
+        WorkerError,
+        protocol::{Adjust, Examination, Examine, Location, Probe, Site, Superblock},
+        spec::{MountSpec, Mountable},
+    },
+};
+
+/// Any other refusal of a probe is an answer, so there is someone to give it.
+const SIGNS_OF_DEATH: [Errno; 6] =
+    [Errno::NOTCONN, Errno::CONNABORTED, Errno::STALE, Errno::IO, Errno::HOSTDOWN, Errno::TIMEDOUT];
+
+const KEEPS_CHANGING: &str = "another program keeps changing what is mounted there";
+
+impl Attempt {
+    /// Passes if the mount with this uid is on the target, is what was asked for, and is alive.
+    pub(super) async fn accept(&mut self, uid: Uid, spec: &MountSpec) -> Result<(), Halt> {
+        let seen = self.send(self.examination_job(uid, spec).await?).await?;
+        let (present, spread) = self.compare(uid, spec, &seen).await?;
+        if present.is_served() {
+            self.probe(&present).await?;
+        }
+        self.conclude(&present, spread, spec).await
+    }
+
+    /// As [`Self::accept`], for a mount that has come while a worker was being killed. It is moments
+    /// old, so its server is not asked.
+    pub(super) async fn accept_late(&mut self, uid: Uid, spec: &MountSpec) -> Result<(), Halt> {
+        let seen = self.send_anyway(self.examination_job(uid, spec).await?).await?;
+        let (present, spread) = self.compare(uid, spec, &seen).await?;
+        self.conclude(&present, spread, spec).await
+    }
+
+    async fn examination_job(&self, uid: Uid, spec: &MountSpec) -> Result<Examine, Halt> {
+        let job = |table: &Table| {
+            let present = table.get(uid)?;
+            Some(Examine {
+                spec: spec.clone(),
+                target: Site::of(present),
+                source_location: bind_source(spec)
+                    .and_then(|source| Location::in_table(table, source)),
+                present: Superblock::of(present),
+                roots: self.roots(),
+            })
+        };
+        let job = self.look_in_full(uid, spec, job).await?;
+        job.filter(|job| job.target.path == self.target).ok_or(Halt::StartOver(KEEPS_CHANGING))
+    }
+
+    /// A mount's id passes to another mount once it has gone. So the worker's word counts only if
+    /// the mount is still on the target afterwards.
+    async fn compare(
+        &mut self,
+        uid: Uid,
+        spec: &MountSpec,
+        seen: &Examination,
+    ) -> Result<(Arc<Mount>, Spread), Halt> {
+        let record = self.executor.memory().record_of(uid);
+        let judge = |table: &Table| {
+            let present = &table.visible_at(&self.target).filter(|it| it.mount.uid == uid)?.mount;
+            let verdict =
+                Comparison { present, spec, seen, record: record.as_deref(), table }.judge();
+            Some((present.clone(), verdict, matching::spread(present, spec, table)))
+        };
+        let judged = self.look_in_full(uid, spec, judge).await?;
+        let (present, verdict, spread) = judged.ok_or(Halt::StartOver(KEEPS_CHANGING))?;
+        let verdict = verdict.and_then(|warning| {
+            match spec.propagation.filter(|_| spread == Spread::Wrong) {
+                Some(wanted) => Err(format!("does not have the propagation {wanted}")),
+                None => Ok(warning),
+            }
+        });
+        let conflict = |difference| {
+            Failure::occupied(format!(
+                "{} already holds a different mount: it {difference}",
+                self.target
+            ))
+        };
+        self.effect.warning = verdict.map_err(conflict)?;
+        Ok((present, spread))
+    }
+
+    async fn conclude(
+        &mut self,
+        present: &Mount,
+        spread: Spread,
+        spec: &MountSpec,
+    ) -> Result<(), Halt> {
+        if spread == Spread::Unfinished {
+            let (target, propagation) = (Site::of(present), spec.propagation);
+            let job =
+                Adjust { target, restrictions: Flags::empty(), propagation, roots: self.roots() };
+            self.send_anyway(job).await?;
+            self.effect.changed = true;
+        }
+        self.effect.mount = Some(present.uid);
+        self.made.clear();
+        Ok(())
+    }
+
+    /// Looks at the table once the kernel has described anew all that the comparison reads.
+    async fn look_in_full<T>(
+        &self,
+        uid: Uid,
+        spec: &MountSpec,
+        at: impl Fn(&Table) -> T,
+    ) -> Result<T, Halt> {
+        let involved = |table: &Table| {
+            let origin =
+                bind_source(spec).and_then(|source| Some((source, table.containing(source)?)));
+            let mut mounts: Vec<Uid> =
+                origin.map(|(_, entry)| entry.mount.uid).into_iter().chain([uid]).collect();
+            if let (Mountable::Bind { recursive: true, .. }, Some((source, origin))) =
+                (&spec.what, origin)
+            {
+                let below = tree::children(&origin.mount, table)
+                    .filter(|it| path::is_at_or_under(&it.target, source));
+                mounts.extend(
+                    below.map(|child| child.uid).chain([uid]).flat_map(|top| table.subtree(top)),
+                );
+            }
+            mounts
+        };
+        self.look_afresh(Detail::Complete, involved, at).await
+    }
+
+    /// A probe changes nothing, so one that cannot be killed need not keep the target locked against
+    /// the unmount that would free it. It keeps out other probes of its filesystem instead.
+    async fn probe(&self, present: &Mount) -> Result<(), Halt> {
+        let (workers, job) = (self.executor.0.workers.clone(), Probe(self.target.clone()));
+        let (turn, stopped) = (self.executor.memory().turn_to_probe(present.dev), self.stopped());
+        let probing = async {
+            let turn = turn.lock_owned().await;
+            let task = tokio::spawn(async move {
+                let _turn = turn;
+                workers.run(job, stopped).await
+            });
+            task.await.unwrap_or(Err(WorkerError::Died))
+        };
+        let probed = tokio::select! {
+            probed = probing => probed,
+            () = self.stopped() => Err(WorkerError::Stopped),
+        };
+        match probed {
+            Err(error) if error.errno().is_some_and(|errno| SIGNS_OF_DEATH.contains(&errno)) => {
+                let message = format!(
+                    "{} holds this mount, but it is dead, so unmount it first: {error}",
+                    self.target
+                );
+                Err(Failure::occupied(message).into())
+            }
+            Ok(()) | Err(WorkerError::Job(_)) => Ok(()),
+            Err(error) => Err(self.halt(error)),
+        }
+    }
+}

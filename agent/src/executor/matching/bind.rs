@@ -1,0 +1,120 @@
+//! Whether a mount shows what a bind's source resolves to now.
+
+use foldhash::HashSet;
+
+use super::{Comparison, Difference, require};
+use crate::{
+    event::Text,
+    executor::tree,
+    table::{Dev, Mount, Table, path},
+    worker::{protocol::Found, spec::Mountable},
+};
+
+/// Gives the mount that the source is in.
+pub fn compare<'a>(
+    comparison: &Comparison<'a>,
+    source: &Text,
+    recursive: bool,
+) -> Result<&'a Mount, Difference> {
+    let Comparison { present, seen, table, .. } = *comparison;
+    let found = seen.sources.first().copied().filter(|found| *found != Found::Missing);
+    let (Some(found), Some(origin)) = (found, table.containing(source).map(|it| &*it.mount)) else {
+        return Err(format!("is not a bind of {source}, which does not exist"));
+    };
+    let wanted = path::below(source, &origin.target).unwrap_or_default();
+    let wanted = path::join(&origin.directory(), path::components(wanted));
+    let is_same_file = match (found, seen.target) {
+        // A FUSE server may give any numbers to its inodes.
+        (Found::File { id: ours, .. }, Found::File { id: theirs, .. }) if !present.is_fuse() => {
+            ours == theirs
+        }
+        _ => wanted == present.directory(),
+    };
+    require(origin.dev == present.dev && is_same_file, || {
+        let (shows, is) = (data_name(present, &present.directory()), data_name(origin, &wanted));
+        format!("shows {shows}, but the source {source} is now {is}")
+    })?;
+    let owner = |found| if let Found::File { owner, .. } = found { Some(owner) } else { None };
+    let [is_mapped, should_be] = [present, origin].map(|mount| mount.has_option(b"idmapped"));
+    require(is_mapped == should_be && (!is_mapped || owner(found) == owner(seen.target)), || {
+        format!("has another id mapping than its source {source} (idmapped)")
+    })?;
+    if let Some(record) = comparison.record {
+        let was_recursive = matches!(record.spec.what, Mountable::Bind { recursive: true, .. });
+        let kind = |recursive| if recursive { "an rbind" } else { "a bind" };
+        require(was_recursive == recursive, || {
+            format!("was made as {}, and {} was asked for", kind(was_recursive), kind(recursive))
+        })?;
+    }
+    if recursive && origin.uid != present.uid {
+        compare_trees(comparison, origin, source)?;
+    }
+    Ok(origin)
+}
+
+/// Such as "/data on ext4 /dev/sda1".
+fn data_name(mount: &Mount, directory: &[u8]) -> String {
+    let (name, is_deleted) =
+        directory.strip_suffix(b"//deleted").map_or((directory, false), |it| (it, true));
+    let source = mount.source.as_ref().map(|source| format!(" {source}")).unwrap_or_default();
+    let deleted = if is_deleted { "the deleted or replaced " } else { "" };
+    format!("{deleted}{} on {}{source} ({})", Text::copy(name), mount.fstype, mount.dev)
+}
+
+/// A mount's path below the top of its tree, and the data that it shows.
+type Branch = (Text, Dev, Text);
+
+fn branch(mount: &Mount, top: &[u8]) -> Option<Branch> {
+    Some((Text::copy(path::below(&mount.target, top)?), mount.dev, mount.directory()))
+}
+
+/// The mounts below `top` that a walk can reach and that an rbind of `origin` would copy.
+fn copyable<'a>(origin: &Mount, top: &[u8], table: &'a Table) -> Vec<&'a Mount> {
+    let below =
+        tree::children(origin, table).filter(|child| path::is_at_or_under(&child.target, top));
+    let (mut pending, mut found): (Vec<_>, Vec<&Mount>) = (below.collect(), Vec::new());
+    while let Some(mount) = pending.pop().filter(|_| found.len() < table.len()) {
+        if !mount.propagation.ends_with(b"unbindable") {
+            pending.extend(tree::children(mount, table));
+            found.push(mount);
+        }
+    }
+    found.retain(|mount| {
+        table.visible_at(&mount.target).is_some_and(|it| it.mount.uid == mount.uid)
+    });
+    found
+}
+
+/// What was mounted inside the target later is no difference, since the source has no say in that.
+fn compare_trees(
+    comparison: &Comparison<'_>,
+    origin: &Mount,
+    source: &Text,
+) -> Result<(), Difference> {
+    let Comparison { present, spec, record, table, .. } = *comparison;
+    let in_target: Vec<&Mount> =
+        table.subtree(present.uid).into_iter().skip(1).filter_map(|uid| table.get(uid)).collect();
+    let mut in_source = copyable(origin, source, table);
+    in_source.retain(|mount| !path::is_at_or_under(&mount.target, &present.target));
+
+    let shown: HashSet<Branch> =
+        in_target.iter().filter_map(|it| branch(it, &present.target)).collect();
+    let is_shown = |mount: &&&Mount| branch(mount, source).is_some_and(|it| shown.contains(&it));
+    if let Some(missing) = in_source.iter().find(|mount| !is_shown(mount)) {
+        return Err(format!("lacks the mount that its source has on {}", missing.target));
+    }
+    let offered: HashSet<Branch> = in_source.iter().filter_map(|it| branch(it, source)).collect();
+    let copied: HashSet<_> = record.into_iter().flat_map(|record| &record.copied).collect();
+    for mount in in_target {
+        let is_offered = branch(mount, &present.target).is_some_and(|it| offered.contains(&it));
+        let is_visible =
+            table.visible_at(&mount.target).is_some_and(|it| it.mount.uid == mount.uid);
+        require(is_offered || !is_visible || !copied.contains(&mount.uid), || {
+            format!("still has a mount on {} that its source no longer has", mount.target)
+        })?;
+        require(!spec.flags.asks_for_read_only() || mount.has_option(b"ro"), || {
+            format!("has a writable mount on {}, and read-only was asked for", mount.target)
+        })?;
+    }
+    Ok(())
+}

@@ -1,0 +1,135 @@
+//! Whether the mount on a target is what a request asks for: the same data, with the same access.
+//!
+//! The facts come from a worker, and from table entries that the kernel has just confirmed. No I/O
+//! happens here.
+
+mod bind;
+mod filesystem;
+mod propagation;
+
+pub use propagation::{Spread, spread};
+
+use super::memory::Record;
+use crate::{
+    options::Flags,
+    table::{Mount, Table},
+    worker::{
+        protocol::Examination,
+        spec::{MountSpec, Mountable},
+    },
+};
+
+/// How a mount differs from a request, in words that can follow "it".
+pub type Difference = String;
+
+pub struct Comparison<'a> {
+    pub present: &'a Mount,
+    /// Its sources must be free of symlinks.
+    pub spec: &'a MountSpec,
+    pub seen: &'a Examination,
+    /// Given if the executor made this mount.
+    pub record: Option<&'a Record>,
+    pub table: &'a Table,
+}
+
+/// Whether writes through this mount fail, because of its own flag or of its superblock.
+pub fn is_read_only(mount: &Mount) -> bool {
+    mount.has_option(b"ro") || mount.has_read_only_superblock() == Some(true)
+}
+
+fn require(condition: bool, otherwise: impl FnOnce() -> Difference) -> Result<(), Difference> {
+    if condition { Ok(()) } else { Err(otherwise()) }
+}
+
+impl Comparison<'_> {
+    /// If the mount will do, this gives a warning where it falls short of the request.
+    pub fn judge(&self) -> Result<Option<String>, Difference> {
+        let (implied, excuse) = match &self.spec.what {
+            Mountable::Bind { source, recursive } => {
+                let origin = bind::compare(self, source, *recursive)?;
+                // The executor gives such a bind the flag, so one without it was writable once.
+                let is_excused = self.present.has_option(b"ro") && is_read_only(origin);
+                (
+                    Flags::of_mount(&origin.options),
+                    is_excused.then(|| format!("{source} is read-only")),
+                )
+            }
+            Mountable::Filesystem(what) => {
+                filesystem::compare(self, what)?;
+                // FUSE adds these two by itself.
+                let added = if self.present.is_fuse() {
+                    Flags::NOSUID | Flags::NODEV
+                } else {
+                    Flags::empty()
+                };
+                (added, filesystem::excuse_for_read_only(self))
+            }
+        };
+        let warning = self.compare_access(excuse)?;
+        self.compare_flags(implied)?;
+        if let Some(Record { spec: made_for, .. }) = self.record {
+            require(
+                made_for.propagation == self.spec.propagation || self.spec.propagation.is_some(),
+                || "was made with a propagation that this request does not name".to_owned(),
+            )?;
+        }
+        Ok(warning)
+    }
+
+    /// Whether a helper made this mount for this very request. A helper may mount under another type
+    /// and source than it was given, and add flags.
+    fn is_what_our_helper_made(&self) -> bool {
+        self.record.is_some_and(|record| record.is_by_helper && record.spec == *self.spec)
+    }
+
+    /// `excuse` says why a new mount for this request would be read-only too.
+    fn compare_access(&self, excuse: Option<String>) -> Result<Option<String>, Difference> {
+        let (present, flags) = (self.present, self.spec.flags);
+        if flags.asks_for_read_only() {
+            let writable = || "is writable, and read-only was asked for".to_owned();
+            return require(present.has_option(b"ro"), writable).map(|()| None);
+        }
+        if !is_read_only(present) || present.is_read_only_by_design() {
+            return Ok(None);
+        }
+        let from_the_start = || "it has been read-only since it was mounted".to_owned();
+        let excuse = match self.record {
+            _ if flags.insists_on_writing() => None,
+            Some(record) if !record.was_read_only || record.spec.flags.asks_for_read_only() => None,
+            Some(record)
+                if record.spec == *self.spec
+                    && matches!(self.spec.what, Mountable::Filesystem(_)) =>
+            {
+                excuse.or_else(|| Some(from_the_start()))
+            }
+            _ => excuse,
+        };
+        let what =
+            if present.has_option(b"ro") { "is read-only" } else { "has a read-only superblock" };
+        let excuse = excuse.ok_or_else(|| format!("{what}, and read-write was asked for"))?;
+        Ok(Some(format!("{} is read-only, because {excuse}", present.target)))
+    }
+
+    /// `implied` are the flags that a new mount would have without being asked.
+    fn compare_flags(&self, implied: Flags) -> Result<(), Difference> {
+        let is_untouched = self.record.is_some_and(|record| record.options == self.present.options);
+        if is_untouched && self.is_what_our_helper_made() {
+            return Ok(());
+        }
+        let (asked, present) = (self.spec.flags.on, Flags::of_mount(&self.present.options));
+        let switches = Flags::OF_MOUNT - Flags::ATIMES - Flags::READ_ONLY;
+        if let Some(missing) = ((asked - present) & switches).names().next() {
+            return Err(format!("lacks {missing}"));
+        }
+        if let Some(extra) = ((present - asked - implied) & switches).names().next() {
+            return Err(format!("has {extra}, which was not asked for"));
+        }
+        // A request that names no way of keeping access times takes any, unless we chose it.
+        let earlier = self.record.map_or(Flags::empty(), |record| record.spec.flags.on);
+        let matters = (asked | earlier).intersects(Flags::ATIMES);
+        require(!matters || present.atime() == asked.atime(), || {
+            let [has, wanted] = [present, asked].map(|it| it.atime().names().collect::<String>());
+            format!("has {has}, and {wanted} was asked for")
+        })
+    }
+}

@@ -1,0 +1,44 @@
+//! Which mounts an unmount takes away, according to the table.
+
+use foldhash::HashSet;
+
+use super::request::UnmountSpec;
+use crate::table::{Mount, Table, path};
+
+/// The mounts that the unmount removes, each before the mount that it is on. Their copies on
+/// shared parents are not among them.
+pub fn removed_by<'a>(spec: UnmountSpec, target: &[u8], table: &'a Table) -> Vec<&'a Mount> {
+    let top = table.visible_at(target).map(|entry| &*entry.mount);
+    if spec.recursive && spec.only.is_none() {
+        let base = beneath(target, table).into_iter().flat_map(|base| children(base, table));
+        leaves_first(base.filter(|it| path::is_at_or_under(&it.target, target)).collect(), table)
+    } else if spec.recursive || spec.how.lazy {
+        leaves_first(top.into_iter().collect(), table)
+    } else {
+        top.into_iter().collect()
+    }
+}
+
+/// The mount that has the directory `target` itself, under whatever is stacked on it.
+pub fn beneath<'a>(target: &[u8], table: &'a Table) -> Option<&'a Mount> {
+    Some(&table.containing(path::parent(target)?)?.mount)
+}
+
+pub fn children<'a>(mount: &Mount, table: &'a Table) -> impl Iterator<Item = &'a Mount> + use<'a> {
+    table.children_of(mount.id).filter_map(|uid| table.get(uid))
+}
+
+/// Siblings come in the order of their targets. So one that hides another, by being on a directory
+/// above it, goes first, and each mount can be reached by its path when its turn comes.
+fn leaves_first<'a>(mut pending: Vec<&'a Mount>, table: &'a Table) -> Vec<&'a Mount> {
+    // Parent ids that were read at different moments can form a circle.
+    let (mut order, mut seen) = (Vec::new(), HashSet::default());
+    while let Some(mount) = pending.pop() {
+        if seen.insert(mount.uid) {
+            order.push(mount);
+            pending.extend(children(mount, table));
+        }
+    }
+    order.reverse();
+    order
+}

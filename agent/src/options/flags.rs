@@ -1,0 +1,147 @@
+//! The options that every filesystem has, such as `ro` and `noatime`, as typed flags.
+
+use rustix::mount::{MountAttrFlags, MountFlags};
+use serde::{Deserialize, Serialize};
+
+use super::known;
+
+bitflags::bitflags! {
+    /// The bits are those of mount(2).
+    #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq, Serialize, Deserialize)]
+    pub struct Flags: u32 {
+        const READ_ONLY = 1;
+        const NOSUID = 1 << 1;
+        const NODEV = 1 << 2;
+        const NOEXEC = 1 << 3;
+        const SYNC = 1 << 4;
+        const MAND = 1 << 6;
+        const DIRSYNC = 1 << 7;
+        const NOSYMFOLLOW = 1 << 8;
+        const NOATIME = 1 << 10;
+        const NODIRATIME = 1 << 11;
+        const SILENT = 1 << 15;
+        const RELATIME = 1 << 21;
+        const I_VERSION = 1 << 23;
+        const STRICTATIME = 1 << 24;
+        const LAZYTIME = 1 << 25;
+    }
+}
+
+/// The flags that each mount has for itself and that are simply on or off, with their attributes
+/// in the new mount API.
+const ATTRIBUTES: [(Flags, MountAttrFlags); 6] = [
+    (Flags::READ_ONLY, MountAttrFlags::MOUNT_ATTR_RDONLY),
+    (Flags::NOSUID, MountAttrFlags::MOUNT_ATTR_NOSUID),
+    (Flags::NODEV, MountAttrFlags::MOUNT_ATTR_NODEV),
+    (Flags::NOEXEC, MountAttrFlags::MOUNT_ATTR_NOEXEC),
+    (Flags::NODIRATIME, MountAttrFlags::MOUNT_ATTR_NODIRATIME),
+    (Flags::NOSYMFOLLOW, MountAttrFlags::MOUNT_ATTR_NOSYMFOLLOW),
+];
+
+impl Flags {
+    /// The flags that take a right away from those who use the mount.
+    pub const RESTRICTIONS: Self = Self::READ_ONLY
+        .union(Self::NOSUID)
+        .union(Self::NODEV)
+        .union(Self::NOEXEC)
+        .union(Self::NOSYMFOLLOW);
+    /// The flags that choose how access times are kept. A mount has exactly one of them.
+    pub const ATIMES: Self = Self::NOATIME.union(Self::RELATIME).union(Self::STRICTATIME);
+    /// The flags that each mount of a filesystem has for itself.
+    pub const OF_MOUNT: Self = Self::RESTRICTIONS.union(Self::NODIRATIME).union(Self::ATIMES);
+    /// The flags that all mounts of a filesystem share. Both levels have a read-only flag.
+    pub const OF_SUPERBLOCK: Self = Self::READ_ONLY
+        .union(Self::SYNC)
+        .union(Self::MAND)
+        .union(Self::DIRSYNC)
+        .union(Self::LAZYTIME);
+
+    /// Reads the flags of one mount from its options in mountinfo.
+    pub fn of_mount(printed: &[u8]) -> Self {
+        let flags: Self =
+            printed.split(|byte| *byte == b',').filter_map(known::flag_set_by).collect();
+        if flags.intersects(Self::ATIMES) { flags } else { flags | Self::STRICTATIME }
+    }
+
+    /// The one way of keeping access times that these flags come to. The order in which options
+    /// were written does not matter, because mount(2) gives `strictatime` and then `noatime` priority.
+    pub fn atime(self) -> Self {
+        [Self::STRICTATIME, Self::NOATIME]
+            .into_iter()
+            .find(|kind| self.contains(*kind))
+            .unwrap_or(Self::RELATIME)
+    }
+
+    /// The attributes for the flags that are simply on or off.
+    pub fn switch_attributes(self) -> MountAttrFlags {
+        ATTRIBUTES.iter().filter(|(flag, _)| self.contains(*flag)).map(|(_, it)| *it).collect()
+    }
+
+    /// All the attributes of a mount that has these flags.
+    pub fn attributes(self) -> MountAttrFlags {
+        self.switch_attributes()
+            | match self.atime() {
+                Self::STRICTATIME => MountAttrFlags::MOUNT_ATTR_STRICTATIME,
+                Self::NOATIME => MountAttrFlags::MOUNT_ATTR_NOATIME,
+                _ => MountAttrFlags::MOUNT_ATTR_RELATIME,
+            }
+    }
+
+    pub fn for_old_api(self) -> MountFlags {
+        MountFlags::from_bits_retain(self.bits())
+    }
+
+    /// The options that set these flags.
+    pub fn names(self) -> impl Iterator<Item = &'static str> {
+        self.iter().filter_map(|flag| known::name_for(flag, true))
+    }
+
+    /// The options that clear these flags.
+    pub fn opposite_names(self) -> impl Iterator<Item = &'static str> {
+        self.iter().filter_map(|flag| known::name_for(flag, false))
+    }
+}
+
+/// The flags that a request names. One that it does not name is in neither set.
+#[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq, Serialize, Deserialize)]
+pub struct Switches {
+    pub on: Flags,
+    pub off: Flags,
+}
+
+impl Switches {
+    pub fn turning_on(on: Flags) -> Self {
+        Self { on, off: Flags::empty() }
+    }
+
+    pub fn turn(&mut self, flags: Flags, on: bool) {
+        self.on.set(flags, on);
+        self.off.set(flags, !on);
+    }
+
+    pub fn asks_for_read_only(self) -> bool {
+        self.on.contains(Flags::READ_ONLY)
+    }
+
+    /// Whether `rw` was written out, so that a read-only mount will not do instead.
+    pub fn insists_on_writing(self) -> bool {
+        self.off.contains(Flags::READ_ONLY)
+    }
+
+    /// The flags of an existing mount after these switches have been applied to it.
+    pub fn applied_to(self, present: Flags) -> Flags {
+        let replaced =
+            if self.on.intersects(Flags::ATIMES) { Flags::ATIMES } else { Flags::empty() };
+        let flags = (present - self.off - replaced) | self.on;
+        ((flags - Flags::ATIMES) | flags.atime()) & Flags::OF_MOUNT
+    }
+}
+
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Propagation {
+    Private,
+    Slave,
+    Shared,
+    Unbindable,
+}

@@ -1,0 +1,40 @@
+//! Uids for mounts whose unique id the kernel does not tell.
+//!
+//! The kernel's unique ids name the same mounts after the daemon has restarted. Ours do not.
+
+use std::{ops::Range, sync::LazyLock};
+
+use crate::{event::Time, table::Uid};
+
+/// The kernel counts its unique ids up from the start of this range. Ours lie above it.
+const OF_KERNEL: Range<u64> = 1 << 31..1 << 48;
+
+/// No uid that this process gives is lower.
+static FIRST: LazyLock<u64> = LazyLock::new(|| Time::now().as_serial_number());
+
+pub struct Uids(u64);
+
+impl Uids {
+    /// Starts from the time, so that a uid from before a restart names no other mount after it.
+    pub(super) fn new() -> Self {
+        Self(LazyLock::force(&FIRST).to_owned().max(Time::now().as_serial_number()))
+    }
+
+    /// Zero stands for no unique id.
+    pub(super) fn unless_given(&mut self, unique_id: u64) -> Uid {
+        if unique_id == 0 { self.next() } else { Uid(unique_id) }
+    }
+
+    pub(super) fn next(&mut self) -> Uid {
+        self.0 += 1;
+        Uid(self.0)
+    }
+
+    /// Whether `named`, which is not in the table, could be an earlier name of the mount that the
+    /// table calls `present`.
+    pub fn could_be_the_same(named: Uid, present: Uid) -> bool {
+        let are_the_kernels = OF_KERNEL.contains(&named.0) && OF_KERNEL.contains(&present.0);
+        let is_of_this_process = (*FIRST..=Time::now().as_serial_number()).contains(&named.0);
+        !are_the_kernels && !is_of_this_process
+    }
+}

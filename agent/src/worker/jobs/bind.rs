@@ -1,0 +1,53 @@
+//! Makes the detached mount for a bind.
+
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{StatVfsMountFlags, fstatvfs};
+
+use super::{attributes, errors::cannot, paths, target};
+use crate::{
+    event::Text,
+    options::{Flags, Propagation},
+    sys::mount_api::Reach,
+    worker::protocol::{JobError, Mount, Site},
+};
+
+/// Gives the mount, and a warning if it is read-only although that was not asked for.
+pub fn build(
+    job: &Mount,
+    source: &Text,
+    recursive: bool,
+) -> Result<(OwnedFd, Option<String>), JobError> {
+    let spec = &job.spec;
+    let opened = paths::open_sources(std::slice::from_ref(source), &job.roots)?.remove(0);
+    let handle = opened.map_err(cannot(format_args!("open {source}")))?;
+    target::check(&Site { path: source.clone(), location: job.source_location }, &handle)?;
+    let ask = || fstatvfs(&handle).is_ok_and(|it| it.f_flag.contains(StatVfsMountFlags::RDONLY));
+    let is_forced_read_only =
+        !spec.flags.asks_for_read_only() && job.source_is_read_only.unwrap_or_else(ask);
+    if is_forced_read_only && spec.flags.insists_on_writing() {
+        return Err(JobError::Occupied(format!(
+            "{source} is read-only, and rw was asked for, so it was not bound"
+        )));
+    }
+
+    let reach = if recursive { Reach::Tree } else { Reach::Mount };
+    let tree = attributes::clone(&handle, reach).map_err(cannot(format_args!("bind {source}")))?;
+    let failed = || cannot(format!("set the flags of the bind of {source}"));
+    // A peer of its source would pass its own unmount on to the source's children. A mount can be
+    // made unbindable only once it is attached.
+    let propagation = spec
+        .propagation
+        .filter(|it| *it != Propagation::Unbindable)
+        .unwrap_or(Propagation::Private);
+    // This only adds flags, so the restrictions of the source stay.
+    attributes::add(&tree, spec.flags.on, Some(propagation), Reach::Tree)
+        .map_err(|errno| failed()(errno))?;
+    if !is_forced_read_only {
+        return Ok((tree, None));
+    }
+    // The flag says in mountinfo what the caller gets, and tells a repeated request that this
+    // bind was never writable.
+    attributes::add(&tree, Flags::READ_ONLY, None, Reach::Mount).map_err(failed())?;
+    Ok((tree, Some(format!("{source} is read-only, so the bind is too"))))
+}

@@ -1,0 +1,41 @@
+//! A worker's way back to the daemon.
+
+use std::{
+    fs::File,
+    io::{self, Write},
+    os::fd::AsFd,
+};
+
+use rustix::process::Pid;
+use serde::Serialize;
+
+use crate::worker::protocol::{Job, JobError, Message, Note};
+
+pub struct Channel(File);
+
+impl Channel {
+    /// The daemon starts a worker with a pipe as its stdout.
+    pub fn open() -> io::Result<Self> {
+        Ok(Self(io::stdout().as_fd().try_clone_to_owned()?.into()))
+    }
+
+    /// Does a job, and sends its answer.
+    pub fn answer<J: Job>(&self, job: J, work: impl FnOnce(J) -> Result<J::Answer, JobError>) {
+        self.send(&Message::Finished(work(job)));
+    }
+
+    pub fn note(&self, note: Note) {
+        self.send(&Message::<()>::Note(note));
+    }
+
+    pub fn report_program(&self, leader: Pid) {
+        self.send(&Message::<()>::ProgramStarted(leader.as_raw_pid()));
+    }
+
+    /// A failure is ignored: it means that the daemon has gone, and this process is about to be killed.
+    fn send(&self, message: &impl Serialize) {
+        let mut line = serde_json::to_vec(message).unwrap_or_default();
+        line.push(b'\n');
+        let _ = (&self.0).write_all(&line);
+    }
+}

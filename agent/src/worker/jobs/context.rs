@@ -1,0 +1,130 @@
+//! A filesystem context: the kernel's object for a superblock that is being set up or changed.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::{
+    io::Errno,
+    mount::{
+        FsMountFlags, FsOpenFlags, FsPickFlags, fsconfig_create, fsconfig_reconfigure,
+        fsconfig_set_fd, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, fspick,
+    },
+};
+
+use super::errors::{cannot, refusal};
+use crate::{
+    event::{Syscall, Text},
+    options::{Flags, Switches, unquoted},
+    secrets,
+    table::split_option,
+    worker::protocol::JobError,
+};
+
+/// The longest key or value that fsconfig takes.
+const MOST_VALUE_BYTES: usize = 255;
+
+pub struct Context<'a> {
+    handle: OwnedFd,
+    /// These are masked in whatever the kernel says.
+    secrets: &'a [Text],
+}
+
+/// Whether an option, or `source=...`, is short enough to be set in a context.
+pub fn fits(option: &[u8]) -> bool {
+    let (key, value) = split_option(option);
+    key.len().max(value.map_or(0, |value| unquoted(value).len())) <= MOST_VALUE_BYTES
+}
+
+impl<'a> Context<'a> {
+    pub fn for_new(fstype: &str, secrets: &'a [Text]) -> Result<Self, JobError> {
+        let (family, subtype) = fstype.split_once('.').unwrap_or((fstype, ""));
+        let handle = fsopen(family, FsOpenFlags::FSOPEN_CLOEXEC).map_err(|errno| {
+            let hint = Syscall::Fsopen
+                .hint("ENODEV")
+                .filter(|_| errno == Errno::NODEV)
+                .map(|hint| format!("{hint}, or install mount.{fstype}"));
+            refusal(errno, format_args!("use the type {fstype}"), hint.as_deref())
+        })?;
+        let context = Self { handle, secrets };
+        if !subtype.is_empty() {
+            context.set_value(b"subtype", Some(subtype.as_bytes()))?;
+        }
+        Ok(context)
+    }
+
+    pub fn for_mounted(mount: &OwnedFd, secrets: &'a [Text]) -> Result<Self, JobError> {
+        let flags = FsPickFlags::FSPICK_CLOEXEC | FsPickFlags::FSPICK_EMPTY_PATH;
+        let handle =
+            fspick(mount, "", flags).map_err(cannot("open the filesystem for a remount"))?;
+        Ok(Self { handle, secrets })
+    }
+
+    /// Sets those of the flags that belong to a superblock, then the options, then the secrets.
+    pub fn configure(&self, flags: Switches, options: &[Text]) -> Result<(), JobError> {
+        let (on, off) = (flags.on & Flags::OF_SUPERBLOCK, flags.off & Flags::OF_SUPERBLOCK);
+        for name in on.names().chain(off.opposite_names()) {
+            self.set_value(name.as_bytes(), None)?;
+        }
+        for (key, value) in options.iter().map(|option| split_option(option)) {
+            self.set_value(key, value.map(unquoted))?;
+        }
+        // A secret stands alone, so quotes around it are part of it.
+        let mut secrets = self.secrets.iter().map(|secret| split_option(secret));
+        secrets.try_for_each(|(key, value)| self.set_value(key, value))
+    }
+
+    pub fn set_value(&self, key: &[u8], value: Option<&[u8]>) -> Result<(), JobError> {
+        let result = match value {
+            Some(value) => fsconfig_set_string(&self.handle, key, value),
+            None => fsconfig_set_flag(&self.handle, key),
+        };
+        result.map_err(|errno| {
+            // The kernel refuses these before the filesystem can say why.
+            let is_long = value.is_some_and(|value| value.len() > MOST_VALUE_BYTES);
+            let hint = is_long.then_some("a value can be 255 bytes long at most here");
+            let doing = format!("set the option {}", secrets::scrub(key, self.secrets));
+            self.refusal(errno, &doing, hint)
+        })
+    }
+
+    /// Says whether the filesystem takes a directory by handle for this key.
+    pub fn try_set_directory(&self, key: &str, directory: &OwnedFd) -> bool {
+        fsconfig_set_fd(&self.handle, key, directory.as_fd())
+            .inspect_err(|_| drop(self.log()))
+            .is_ok()
+    }
+
+    /// Makes the superblock, and a detached mount of it. `hint` explains an errno of the first step.
+    pub fn mount(
+        self,
+        flags: Flags,
+        doing: &str,
+        hint: impl Fn(Errno) -> Option<&'static str>,
+    ) -> Result<OwnedFd, JobError> {
+        fsconfig_create(&self.handle).map_err(|errno| self.refusal(errno, doing, hint(errno)))?;
+        fsmount(&self.handle, FsMountFlags::FSMOUNT_CLOEXEC, flags.attributes())
+            .map_err(|errno| self.refusal(errno, doing, None))
+    }
+
+    pub fn reconfigure(
+        self,
+        doing: &str,
+        hint: impl Fn(Errno) -> Option<&'static str>,
+    ) -> Result<(), JobError> {
+        fsconfig_reconfigure(&self.handle).map_err(|errno| self.refusal(errno, doing, hint(errno)))
+    }
+
+    /// Takes what the kernel has said about this context.
+    fn log(&self) -> String {
+        let (mut lines, mut buffer) = (Vec::new(), [0; 4096]);
+        while let Ok(length @ 1..) = rustix::io::read(&self.handle, &mut buffer) {
+            // Each begins with a letter for its level.
+            lines.push(buffer[length.min(2)..length].to_vec());
+        }
+        secrets::scrub(&lines.join(&b'\n'), self.secrets)
+    }
+
+    fn refusal(&self, errno: Errno, doing: &str, hint: Option<&str>) -> JobError {
+        let log = self.log();
+        refusal(errno, doing, if log.is_empty() { hint } else { Some(&log) })
+    }
+}

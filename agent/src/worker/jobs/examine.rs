@@ -1,0 +1,117 @@
+//! Looks at a target that holds a mount, and at what a repeated request would mount there now.
+//!
+//! This only gathers facts. The executor compares them.
+
+use std::os::fd::OwnedFd;
+
+use rustix::io::Errno;
+
+use super::{
+    channel::Channel,
+    context::{self, Context},
+    device::{self, Device, Source},
+    errors::cannot,
+    filesystem, identity, paths, target, translate,
+};
+use crate::{
+    event::Text,
+    options::Flags,
+    table::split_option,
+    worker::{
+        protocol::{DeviceComparison, Examination, Examine, Found, JobError, Reason, Site},
+        spec::{Filesystem, Mountable},
+    },
+};
+
+pub fn examine(job: &Examine, channel: &Channel) -> Result<Examination, JobError> {
+    // The target is not held during the slow steps, since that would fail others' unmounts.
+    let target = identity::describe(target::open_mount(&job.target, &job.roots)?);
+    let written = job.spec.sources();
+    let describe = |(path, opened): (&Text, Result<OwnedFd, Errno>)| match opened {
+        Err(Errno::NOENT | Errno::NOTDIR) => Ok(Found::Missing),
+        Err(errno) => Err(cannot(format_args!("open {path}"))(errno)),
+        Ok(handle) => {
+            if matches!(job.spec.what, Mountable::Bind { .. }) {
+                target::check(
+                    &Site { path: path.clone(), location: job.source_location },
+                    &handle,
+                )?;
+            }
+            Ok(identity::describe(handle))
+        }
+    };
+    let sources = written.iter().zip(paths::open_sources(&written, &job.roots)?).map(describe);
+    let sources = sources.collect::<Result<_, _>>()?;
+    let (options, device) = match &job.spec.what {
+        Mountable::Bind { .. } => (Vec::new(), None),
+        Mountable::Filesystem(what) => {
+            (translate::options(&what.options)?, compare_device(what, job, target, channel)?)
+        }
+    };
+    Ok(Examination { target, sources, options, device })
+}
+
+fn compare_device(
+    what: &Filesystem,
+    job: &Examine,
+    target: Found,
+    channel: &Channel,
+) -> Result<Option<DeviceComparison>, JobError> {
+    let not_mounted = Some(DeviceComparison {
+        path: what.source.clone(),
+        is_mounted: false,
+        is_write_protected: false,
+        is_same_subvolume: None,
+    });
+    let device = match device::identify(what, Some(&job.present), &job.roots, channel) {
+        Ok(Source::Other) => return Ok(None),
+        Ok(Source::Device(device)) => device,
+        Ok(Source::Image(image)) => match image.find_loop()? {
+            Some((node, handle)) => Device::at(&node, Some(handle))?,
+            None => return Ok(not_mounted),
+        },
+        // A source that leads to no one device cannot be what is mounted.
+        Err(JobError::Refused { reason, .. }) if reason != Reason::HelperFailed => {
+            return Ok(not_mounted);
+        }
+        Err(error) => return Err(error),
+    };
+    let is_mounted = device.carries(&job.present);
+    let can_ask = what.options.iter().all(|option| context::fits(option));
+    let is_same_subvolume = (is_mounted && can_ask && *job.present.fstype == *b"btrfs")
+        .then(|| shows_subvolume(what, &device, job, target))
+        .transpose()?;
+    let is_write_protected = device.is_write_protected();
+    Ok(Some(DeviceComparison {
+        path: device.path,
+        is_mounted,
+        is_write_protected,
+        is_same_subvolume,
+    }))
+}
+
+/// A subvolume can be renamed or replaced, and the default one can be changed. So the kernel is asked
+/// for a detached mount of the request, which shares the superblock and changes nothing in it.
+fn shows_subvolume(
+    what: &Filesystem,
+    device: &Device,
+    job: &Examine,
+    target: Found,
+) -> Result<bool, JobError> {
+    // Holding the mount keeps the superblock alive, so that the device is not mounted afresh.
+    let _held = target::open_mount(&job.target, &job.roots)?;
+    let names_subvolume =
+        |option: &&Text| matches!(split_option(option).0, b"subvol" | b"subvolid");
+    let copy = Filesystem {
+        source: device.path.clone(),
+        options: what.options.iter().filter(names_subvolume).cloned().collect(),
+        subdirectory: what.subdirectory.clone(),
+        ..Filesystem::default()
+    };
+    let flags = if job.present.is_read_only { Flags::READ_ONLY } else { Flags::empty() };
+    match filesystem::detached(Context::for_new("btrfs", &[])?, &copy, flags) {
+        Ok(root) => Ok(target != Found::Undescribed && identity::describe(root) == target),
+        Err(error) if matches!(error.errno(), Some(Errno::NOENT | Errno::INVAL)) => Ok(false),
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,125 @@
+//! Mounts an image file, or a part of a device, through a loop device.
+
+use std::{fs, ops::Range, os::fd::OwnedFd, path::Path};
+
+use rustix::{
+    fs::{FlockOperation, Mode, OFlags, flock, open},
+    io::Errno,
+};
+
+use super::{errors::cannot, identity, paths};
+use crate::{
+    event::Text,
+    options::{size_in, value_of},
+    sys::block::{self, LoopSetup},
+    table::{path, split_option},
+    worker::protocol::{Found, JobError},
+};
+
+/// How often another program may take the free loop device before we can.
+const ATTACH_ATTEMPTS: usize = 16;
+
+pub struct Image {
+    /// Free of symlinks.
+    path: Text,
+    handle: OwnedFd,
+    offset: u64,
+    /// Zero stands for the rest of the file.
+    size_limit: u64,
+}
+
+impl Image {
+    /// Whether an option is for the loop device, and not for the filesystem.
+    pub fn takes(option: &[u8]) -> bool {
+        matches!(split_option(option).0, b"offset" | b"sizelimit")
+    }
+
+    /// A mount shows and changes the file's data, so the file is confined as a bind's source is.
+    pub fn of_file(written: &Text, options: &[Text], roots: &[Text]) -> Result<Self, JobError> {
+        Self::of_device(&paths::resolve(written, roots)?.path, options)
+    }
+
+    pub fn of_device(path: &Text, options: &[Text]) -> Result<Self, JobError> {
+        let size = |key: &str| {
+            let malformed =
+                || JobError::Malformed(format!("the option {key} must be a number of bytes"));
+            value_of(options, key).map_or(Some(0), size_in).ok_or_else(malformed)
+        };
+        let handle =
+            paths::open(path).map_err(paths::unless_swapped(path, format_args!("open {path}")))?;
+        Ok(Self {
+            path: path.clone(),
+            handle,
+            offset: size("offset")?,
+            size_limit: size("sizelimit")?,
+        })
+    }
+
+    /// The loop device that shows exactly this image already. Two devices on the same bytes would
+    /// each cache them, and ruin the filesystem, so one that merely overlaps is an error.
+    pub fn find_loop(&self) -> Result<Option<(Text, OwnedFd)>, JobError> {
+        let Found::File { id, .. } = identity::describe(&self.handle) else { return Ok(None) };
+        let names = fs::read_dir("/sys/block").into_iter().flatten().flatten().map(|it| it.path());
+        for directory in names.filter(|directory| self.may_be_behind(directory)) {
+            let node =
+                Text::from(format!("/dev/{}", directory.file_name().unwrap_or_default().display()));
+            let Ok(device) = open(&*node, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()) else {
+                continue;
+            };
+            let Ok(status) = block::loop_status(&device) else { continue };
+            let (ours, theirs) =
+                (extent(self.offset, self.size_limit), extent(status.offset, status.size_limit));
+            if (status.file_dev, status.inode) != ((id.dev.major, id.dev.minor), id.inode) {
+                continue;
+            }
+            if ours == theirs {
+                return Ok(Some((node, device)));
+            }
+            if ours.start < theirs.end && theirs.start < ours.end {
+                return Err(JobError::Occupied(format!(
+                    "{node} already shows a part of {} that overlaps the one that was asked for",
+                    self.path
+                )));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Asking a loop device about its file asks that file's server, which may be dead. So only those
+    /// are asked whose file has the same name.
+    fn may_be_behind(&self, loop_in_sysfs: &Path) -> bool {
+        fs::read(loop_in_sysfs.join("loop/backing_file")).is_ok_and(|file| {
+            path::components(file.trim_ascii_end()).next_back()
+                == path::components(&self.path).next_back()
+        })
+    }
+
+    /// Gives the path of a loop device for the image, and a handle that keeps it attached.
+    pub fn attach(&self, is_read_only: bool) -> Result<(Text, OwnedFd), JobError> {
+        let failed = || cannot(format!("set up a loop device for {}", self.path));
+        let reopen = |access: OFlags| {
+            open(paths::pinned(&self.handle), access | OFlags::CLOEXEC, Mode::empty())
+        };
+        // The lock keeps two of our workers from each giving the file a device.
+        let lock = reopen(OFlags::RDONLY).map_err(failed())?;
+        flock(&lock, FlockOperation::LockExclusive).map_err(failed())?;
+        if let Some(existing) = self.find_loop()? {
+            return Ok(existing);
+        }
+        // A file that is opened only for reading gives a write-protected device.
+        let file = match reopen(if is_read_only { OFlags::RDONLY } else { OFlags::RDWR }) {
+            Err(Errno::ROFS | Errno::ACCESS | Errno::PERM) => reopen(OFlags::RDONLY),
+            opened => opened,
+        };
+        let file = file.map_err(failed())?;
+        let setup = LoopSetup { file: &file, offset: self.offset, size_limit: self.size_limit };
+        let mut attempts = (0..ATTACH_ATTEMPTS).map(|_| block::attach_loop(&setup));
+        let attached =
+            attempts.find(|it| !matches!(it, Err(Errno::BUSY))).unwrap_or(Err(Errno::BUSY));
+        attached.map(|(node, device)| (node.into(), device)).map_err(failed())
+    }
+}
+
+fn extent(offset: u64, size_limit: u64) -> Range<u64> {
+    offset..if size_limit == 0 { u64::MAX } else { offset.saturating_add(size_limit) }
+}

@@ -1,0 +1,281 @@
+//! Does for NFS what mount.nfs does: finds the server's addresses, and agrees on a version.
+//!
+//! The kernel looks up no names and tries only the version that it is given.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
+
+use rustix::io::Errno;
+
+use crate::{
+    event::Text,
+    options::value_of,
+    secrets,
+    table::{split_nfs_source, split_option},
+    worker::{
+        protocol::{JobError, Reason},
+        spec::Filesystem,
+    },
+};
+
+const NFS_PORT: u16 = 2049;
+const NEWEST_MINOR: u8 = 2;
+/// Options that speak to mount.nfs itself, or that it drops.
+const NOT_FOR_KERNEL: [&str; 11] = [
+    "sloppy",
+    "bg",
+    "fg",
+    "retry",
+    "quiet",
+    "quota",
+    "noquota",
+    "usrquota",
+    "grpquota",
+    "nfsprog",
+    "mountprog",
+];
+/// Options of the mount protocol, which version 4 does not have.
+const ONLY_BEFORE_4: [&str; 5] = ["mounthost", "mountaddr", "mountvers", "mountport", "mountproto"];
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+enum Version {
+    Two,
+    Three,
+    Four { minor: u8 },
+}
+
+/// Which versions a request allows.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+enum Choice {
+    Only(Version),
+    AnyFour,
+    Any,
+}
+
+/// Calls `mount` with each set of options that mount.nfs would try, until one works.
+pub fn negotiate<T>(
+    asked: &Filesystem,
+    mount: impl Fn(&Filesystem) -> Result<T, JobError>,
+) -> Result<T, JobError> {
+    let choice = choose(asked)?;
+    let addresses = server_addresses(asked)?;
+    let at_any_address = |version: Version| {
+        let attempt = |address: &String| mount(&with_options(asked, version, address)?);
+        let mut result = attempt(&addresses[0]);
+        for address in &addresses[1..] {
+            if matches!(&result, Err(error) if is_fault_of_address(error, version)) {
+                result = attempt(address);
+            }
+        }
+        result
+    };
+    match choice {
+        Choice::Only(version) => at_any_address(version),
+        _ => descend(choice == Choice::Any, at_any_address),
+    }
+}
+
+fn is_fault_of_address(error: &JobError, version: Version) -> bool {
+    match error.errno() {
+        Some(Errno::CONNREFUSED | Errno::HOSTUNREACH | Errno::NETUNREACH) => true,
+        Some(Errno::TIMEDOUT | Errno::ACCESS) => true,
+        // For version 3, these say that the address's portmapper knows no such server.
+        Some(Errno::OPNOTSUPP | Errno::PROTONOSUPPORT) => version == Version::Three,
+        _ => false,
+    }
+}
+
+/// Tries the versions from the newest down, for as long as the error suggests that an older one
+/// could work.
+fn descend<T>(
+    may_use_three: bool,
+    attempt: impl Fn(Version) -> Result<T, JobError>,
+) -> Result<T, JobError> {
+    let mut minor = NEWEST_MINOR;
+    let error = loop {
+        let error = match attempt(Version::Four { minor }) {
+            Ok(mounted) => return Ok(mounted),
+            Err(error) => error,
+        };
+        match error.errno() {
+            Some(Errno::PROTONOSUPPORT | Errno::INVAL | Errno::ACCESS) if minor > 0 => minor -= 1,
+            Some(Errno::PROTONOSUPPORT | Errno::INVAL | Errno::ACCESS) if may_use_three => {
+                break error;
+            }
+            // An export may exist only outside version 4's root, or be served on another port.
+            Some(Errno::NOENT | Errno::PERM | Errno::CONNREFUSED) if may_use_three => break error,
+            _ => return Err(error),
+        }
+    };
+    // Version 4's error usually says more, unless version 3 got through to a server.
+    attempt(Version::Three).map_err(|last| match last.errno() {
+        Some(Errno::BUSY | Errno::ACCESS | Errno::TIMEDOUT) => last,
+        _ => error,
+    })
+}
+
+/// The text of the version that an option names, as `vers=4.1` and `v3` do.
+fn version_in(option: &[u8]) -> Option<&[u8]> {
+    match split_option(option) {
+        (b"vers" | b"nfsvers", value) => Some(value.unwrap_or_default()),
+        ([b'v', number @ ..], None) if number.first().is_some_and(u8::is_ascii_digit) => {
+            Some(number)
+        }
+        _ => None,
+    }
+}
+
+fn has(options: &[Text], key: &str) -> bool {
+    options.iter().any(|option| split_option(option).0 == key.as_bytes())
+}
+
+fn choose(what: &Filesystem) -> Result<Choice, JobError> {
+    let malformed = |message: &str| Err(JobError::Malformed(message.to_owned()));
+    let named = what.options.iter().rev().find_map(|option| version_in(option));
+    let named = named.or((what.fstype == "nfs4").then_some(b"4"));
+    let minor = match (named, value_of(&what.options, "minorversion")) {
+        (Some(b"2"), _) => return Ok(Choice::Only(Version::Two)),
+        (Some(b"3"), _) => return Ok(Choice::Only(Version::Three)),
+        (Some([b'4', b'.', minor @ ..]), _) | (Some(b"4") | None, Some(minor)) => minor,
+        (Some(b"4"), None) => return Ok(Choice::AnyFour),
+        (None, None) if ONLY_BEFORE_4.iter().any(|key| has(&what.options, key)) => {
+            return Ok(Choice::Only(Version::Three));
+        }
+        (None, None) => return Ok(Choice::Any),
+        (Some(_), _) => return malformed("the option vers must be 3, 4, 4.0, 4.1 or 4.2"),
+    };
+    match minor {
+        [digit @ b'0'..=b'9'] => Ok(Choice::Only(Version::Four { minor: digit - b'0' })),
+        _ => malformed("the minor version in the option vers or minorversion must be one digit"),
+    }
+}
+
+pub fn is_for_kernel(option: &[u8]) -> bool {
+    !NOT_FOR_KERNEL.iter().any(|key| key.as_bytes() == split_option(option).0)
+}
+
+/// The request with the options for one try.
+fn with_options(
+    asked: &Filesystem,
+    version: Version,
+    address: &str,
+) -> Result<Filesystem, JobError> {
+    let is_four = matches!(version, Version::Four { .. });
+    let is_kept = |option: &&Text| {
+        let is_replaced = matches!(split_option(option).0, b"addr" | b"minorversion");
+        version_in(option).is_none() && !is_replaced && is_for_kernel(option)
+    };
+    // `sloppy` covers only the options that come after it.
+    let sloppy = has(&asked.options, "sloppy").then(|| Text::from("sloppy"));
+    let mut options: Vec<Text> =
+        sloppy.into_iter().chain(asked.options.iter().filter(is_kept).cloned()).collect();
+    options.push(match version {
+        Version::Two => "vers=2".into(),
+        Version::Three => "vers=3".into(),
+        Version::Four { minor } => format!("vers=4.{minor}").into(),
+    });
+    options.push(format!("addr={address}").into());
+    if is_four && !has(&options, "clientaddr") {
+        options.extend(own_address_towards(address).map(|own| format!("clientaddr={own}").into()));
+    }
+    if !is_four && !has(&options, "mountaddr") {
+        let family = family_of(value_of(&options, "mountproto"));
+        let is_other_family = family.is_some_and(|is_six| is_six != address.contains(':'));
+        let named = value_of(&asked.options, "mounthost");
+        if named.is_some() || is_other_family {
+            let host = named.map_or_else(|| host_of(&asked.source), Ok)?;
+            options.push(format!("mountaddr={}", look_up(host, family)?[0]).into());
+        }
+    }
+    Ok(Filesystem { options, ..asked.clone() })
+}
+
+/// The address on which a version 4.0 server can call us back. Connecting sends no packet.
+fn own_address_towards(server: &str) -> Option<IpAddr> {
+    let server = (server, NFS_PORT).to_socket_addrs().ok()?.next()?;
+    let socket = UdpSocket::bind(if server.is_ipv6() { "[::]:0" } else { "0.0.0.0:0" }).ok()?;
+    socket.connect(server).ok()?;
+    Some(socket.local_addr().ok()?.ip())
+}
+
+/// Whether a transport such as `tcp6` asks for IPv6 or for IPv4.
+fn family_of(transport: Option<&[u8]>) -> Option<bool> {
+    transport.map(|transport| transport.ends_with(b"6"))
+}
+
+fn host_of(source: &[u8]) -> Result<&[u8], JobError> {
+    let host = split_nfs_source(source).map(|(host, _)| host).filter(|host| !host.is_empty());
+    host.ok_or_else(|| JobError::Malformed("an NFS source is written HOST:/PATH".to_owned()))
+}
+
+/// Gives at least one address.
+fn server_addresses(what: &Filesystem) -> Result<Vec<String>, JobError> {
+    match value_of(&what.options, "addr") {
+        Some(given) => Ok(vec![String::from_utf8_lossy(given).into_owned()]),
+        None => look_up(host_of(&what.source)?, family_of(value_of(&what.options, "proto"))),
+    }
+}
+
+/// Gives at least one address, in the form that the kernel reads.
+fn look_up(host: &[u8], wants_six: Option<bool>) -> Result<Vec<String>, JobError> {
+    let unknown = |why: &dyn std::fmt::Display| JobError::Refused {
+        reason: Reason::UnknownHost,
+        message: format!("cannot find the NFS server {}: {why}", secrets::scrub(host, &[])),
+    };
+    let found = (&*String::from_utf8_lossy(host), NFS_PORT).to_socket_addrs();
+    let addresses: Vec<String> = found
+        .map_err(|error| unknown(&error))?
+        .filter(|address| wants_six.is_none_or(|is_six| is_six == address.is_ipv6()))
+        .map(|address| match address {
+            SocketAddr::V6(local) if local.scope_id() != 0 => {
+                format!("{}%{}", local.ip(), local.scope_id())
+            }
+            address => address.ip().to_string(),
+        })
+        .collect();
+    if addresses.is_empty() {
+        return Err(unknown(&"it has no address of the family that proto or mountproto asks for"));
+    }
+    Ok(addresses)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::{Errno, Filesystem, Text, negotiate, value_of};
+    use crate::worker::jobs::errors::cannot;
+
+    /// The versions that are tried against a server that gives this error for each of them.
+    fn versions_tried(options: &[&'static str], errno: Errno) -> String {
+        let options = options.iter().copied().map(Text::from).collect();
+        let (fstype, source) = ("nfs".to_owned(), "127.0.0.1:/a".into());
+        let tried = RefCell::new(Vec::new());
+        let result =
+            negotiate(&Filesystem { fstype, source, options, ..Filesystem::default() }, |what| {
+                tried
+                    .borrow_mut()
+                    .push(Text::copy(value_of(&what.options, "vers").unwrap()).to_string());
+                Err::<(), _>(cannot("mount")(errno))
+            });
+        assert_eq!(result.unwrap_err().errno(), Some(errno));
+        tried.take().join(" ")
+    }
+
+    #[test]
+    fn a_refusal_leads_to_the_versions_that_mount_nfs_tries_next() {
+        for (options, errno, tried) in [
+            (&[][..], Errno::ACCESS, "4.2 4.1 4.0 3"),
+            (&[], Errno::INVAL, "4.2 4.1 4.0 3"),
+            (&[], Errno::PROTONOSUPPORT, "4.2 4.1 4.0 3"),
+            (&[], Errno::CONNREFUSED, "4.2 3"),
+            (&[], Errno::NOENT, "4.2 3"),
+            (&[], Errno::TIMEDOUT, "4.2"),
+            (&["vers=4"], Errno::ACCESS, "4.2 4.1 4.0"),
+            (&["vers=4"], Errno::CONNREFUSED, "4.2"),
+            (&["nfsvers=4", "minorversion=1"], Errno::ACCESS, "4.1"),
+            (&["mountproto=tcp"], Errno::ACCESS, "3"),
+        ] {
+            assert_eq!(versions_tried(options, errno), tried, "{options:?} {errno}");
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! Asks a mounted filesystem for a sign of life.
+
+use rustix::{
+    fs::{self, CWD},
+    io::Errno,
+    mount::{OpenTreeFlags, open_tree},
+};
+
+use super::{errors::cannot, paths};
+use crate::{event::Text, worker::protocol::JobError};
+
+/// Asks through a private clone: a handle on the mount itself would fail others' unmounts.
+pub fn probe(target: &Text) -> Result<(), JobError> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_NO_AUTOMOUNT
+        | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
+    // An unbindable mount cannot be cloned.
+    let clone = open_tree(CWD, &**target, flags)
+        .or_else(|errno| if errno == Errno::INVAL { paths::open(target) } else { Err(errno) })
+        .map_err(cannot(format_args!("clone {target}")))?;
+    fs::fstatfs(&clone).map(drop).map_err(cannot(format_args!("ask {target}")))
+}

@@ -1,0 +1,108 @@
+//! Runs another program, such as a mount helper, so that neither its status nor its children get lost.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
+    path::PathBuf,
+    process::Command,
+};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rustix::{
+    fs::{OFlags, fcntl_setfl},
+    process::{
+        Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitIdStatus, kill_process_group,
+        pidfd_open, set_parent_process_death_signal, waitid,
+    },
+};
+
+use super::{channel::Channel, paths};
+use crate::sys::process;
+
+/// Where mount(8) looks for helpers. PATH comes after them.
+const DIRECTORIES: [&str; 4] = ["/sbin", "/usr/sbin", "/sbin/fs.d", "/sbin/fs"];
+/// The end of the output is kept, as the reason for a failure comes last.
+const KEPT_BYTES: usize = 4096;
+
+pub struct Ended {
+    status: WaitIdStatus,
+    /// The last whole lines of its stdout and stderr together.
+    pub output: Vec<u8>,
+}
+
+impl Ended {
+    pub fn code(&self) -> Option<i32> {
+        self.status.exit_status()
+    }
+
+    /// Such as "exited with code 32".
+    pub fn outcome(&self) -> String {
+        match (self.code(), self.status.terminating_signal()) {
+            (Some(code), _) => format!("exited with code {code}"),
+            (None, signal) => format!("was killed by signal {}", signal.unwrap_or_default()),
+        }
+    }
+}
+
+pub fn find(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let in_path = std::env::split_paths(&path).filter(|directory| directory.is_absolute());
+    let directories = DIRECTORIES.iter().map(PathBuf::from).chain(in_path);
+    directories.map(|directory| directory.join(name)).find(|candidate| {
+        fs::metadata(candidate).is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
+    })
+}
+
+pub fn run(command: &mut Command, channel: &Channel) -> io::Result<Ended> {
+    // The program's end is open for reading too, so a daemon that it leaves gets no SIGPIPE.
+    let reader = OwnedFd::from(io::pipe()?.0);
+    let theirs = File::options().read(true).write(true).open(paths::pinned(&reader))?;
+    command.current_dir("/").stdout(theirs.try_clone()?).stderr(theirs.try_clone()?);
+    let pid = Pid::from_child(&process::tie_to_this_thread(command).spawn()?);
+    channel.report_program(pid);
+    let pidfd = pidfd_open(pid, PidfdFlags::empty())?;
+    // Dying with the daemon would leave the program's children free to mount later.
+    set_parent_process_death_signal(None)?;
+    let output = read_until_exit(reader.into(), pid, &pidfd);
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    // A daemon that it leaves must not block once nobody reads its output.
+    fcntl_setfl(&theirs, OFlags::NONBLOCK)?;
+    let status = waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED)?;
+    Ok(Ended { status: status.ok_or(io::ErrorKind::NotFound)?, output: output? })
+}
+
+/// Ends when the program does: a child of its may hold the pipe open for ever.
+/// If the daemon goes first, the program's whole process group is killed.
+fn read_until_exit(mut pipe: File, pid: Pid, pidfd: &OwnedFd) -> io::Result<Vec<u8>> {
+    // No job comes while one is being done, so stdin stirs only when the daemon has gone.
+    let jobs = io::stdin();
+    fcntl_setfl(&pipe, OFlags::NONBLOCK)?;
+    let (mut kept, mut buffer, mut was_cut) = (Vec::new(), vec![0; 64 * 1024], false);
+    loop {
+        let mut watched = [
+            PollFd::new(pidfd.as_fd(), PollFlags::POLLIN),
+            PollFd::new(pipe.as_fd(), PollFlags::POLLIN),
+            PollFd::new(jobs.as_fd(), PollFlags::POLLIN),
+        ];
+        let exited =
+            poll(&mut watched, PollTimeout::NONE).is_ok() && watched[0].any() == Some(true);
+        if !exited && watched[2].any() == Some(true) {
+            kill_process_group(pid, Signal::KILL)?;
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        let length = pipe.read(&mut buffer).unwrap_or(0);
+        kept.extend_from_slice(&buffer[..length]);
+        was_cut |= kept.drain(..kept.len().saturating_sub(KEPT_BYTES)).len() > 0;
+        if exited {
+            break;
+        }
+    }
+    // The cut may have gone through a secret, whose rest would no longer be recognised.
+    let start =
+        if was_cut { kept.iter().position(|byte| *byte == b'\n').unwrap_or(kept.len()) } else { 0 };
+    Ok(kept.split_off(start))
+}

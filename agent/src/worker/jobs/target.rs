@@ -1,0 +1,134 @@
+//! The path that a job works on: checking it against the table, making it, and removing it.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::{
+    fs::{self, AtFlags, FileType, Mode},
+    io::Errno,
+};
+
+use super::{channel::Channel, errors::cannot, identity, paths};
+use crate::{
+    event::Text,
+    table::path,
+    worker::protocol::{Detour, JobError, Location, Note, Site},
+};
+
+const DIRECTORY_MODE: u32 = 0o755;
+const FILE_MODE: u32 = 0o644;
+/// How often a parent is made again that another operation has just cleaned away.
+const MAKE_ATTEMPTS: usize = 3;
+
+/// Checks that the kernel has the path where the table has it. Gives a handle if the path exists.
+pub fn confirm(site: &Site, roots: &[Text]) -> Result<Option<OwnedFd>, JobError> {
+    let path = &site.path;
+    for step in path::ancestors(path) {
+        match paths::open(step) {
+            Ok(handle) if step == &**path => return check(site, &handle).map(|()| Some(handle)),
+            Ok(above) => {
+                let mount =
+                    identity::mount_id(above).map_err(cannot(format_args!("look at {path}")))?;
+                return compare(site, Location { mount, is_root: false }).map(|()| None);
+            }
+            Err(Errno::NOENT | Errno::NOTDIR) => {}
+            Err(Errno::LOOP) => return Err(paths::redirect_target(path, roots)),
+            Err(errno) => return Err(cannot(format_args!("look up {path}"))(errno)),
+        }
+    }
+    Err(cannot(format_args!("look up {path}"))(Errno::NOENT))
+}
+
+/// As [`confirm`], for a path on which the table has a mount.
+pub fn open_mount(site: &Site, roots: &[Text]) -> Result<OwnedFd, JobError> {
+    confirm(site, roots)?.ok_or_else(|| cannot(format_args!("open {}", site.path))(Errno::NOENT))
+}
+
+/// Checks that a handle, which was opened by the site's path, is where the table has that path.
+pub fn check(site: &Site, handle: impl AsFd) -> Result<(), JobError> {
+    let from_procfs = |_| {
+        let mount = identity::mount_id_from_procfs(&handle)?;
+        let above = path::parent(&site.path).map(|above| identity::mount_id(paths::open(above)?));
+        Ok(Location { mount, is_root: above.transpose()? != Some(mount) })
+    };
+    let found = identity::location(&handle).or_else(from_procfs);
+    compare(site, found.map_err(cannot(format_args!("look at {}", site.path)))?)
+}
+
+fn compare(site: &Site, found: Location) -> Result<(), JobError> {
+    if found.is_as_expected(site.location) {
+        return Ok(());
+    }
+    Err(JobError::Detour(Detour::Disagreement { path: site.path.clone(), found }))
+}
+
+/// The path on which a new mount is to go.
+pub struct Target<'a> {
+    pub site: &'a Site,
+    pub directory_mode: Option<u32>,
+    pub channel: &'a Channel,
+}
+
+impl Target<'_> {
+    /// Opens the path, first making it and its parents if they are missing.
+    pub fn open(&self, is_directory: bool) -> Result<OwnedFd, JobError> {
+        let path = &self.site.path;
+        let mut attempts = (0..MAKE_ATTEMPTS).map(|_| self.make(path, is_directory));
+        let made =
+            attempts.find(|made| !matches!(made, Err(Errno::NOENT))).unwrap_or(Err(Errno::NOENT));
+        let handle =
+            made.map_err(paths::unless_swapped(path, format_args!("make or open {path}")))?;
+        check(self.site, &handle).map(|()| handle)
+    }
+
+    fn make(&self, path: &[u8], is_directory: bool) -> Result<OwnedFd, Errno> {
+        match paths::open(path) {
+            Err(Errno::NOENT) => {}
+            opened => return opened,
+        }
+        let (above, name) =
+            path::parent(path).zip(path::components(path).next_back()).ok_or(Errno::NOENT)?;
+        let parent = self.make(above, true)?;
+        let made = if is_directory {
+            let mode = self.directory_mode.unwrap_or(DIRECTORY_MODE);
+            fs::mkdirat(&parent, name, Mode::from_raw_mode(mode))
+        } else {
+            fs::mknodat(&parent, name, FileType::RegularFile, Mode::from_raw_mode(FILE_MODE), 0)
+        };
+        match made {
+            Ok(()) => self.channel.note(Note::Made(Text::copy(path))),
+            Err(Errno::EXIST) => {}
+            Err(errno) => return Err(errno),
+        }
+        paths::open_in(parent, name)
+    }
+}
+
+/// Removes an empty directory or an empty file, and says whether there was one.
+pub fn remove(target: &Text) -> Result<bool, JobError> {
+    let occupied =
+        |by: &str| Err(JobError::Occupied(format!("{target} {by}, so it was not removed")));
+    let (parent, name) = match paths::open_parent(target) {
+        Err(Errno::NOENT | Errno::NOTDIR) => return Ok(false),
+        opened => opened.map_err(paths::unless_swapped(
+            target,
+            format_args!("open the directory of {target}"),
+        ))?,
+    };
+    let removed = match fs::unlinkat(&parent, name, AtFlags::REMOVEDIR) {
+        Err(Errno::NOTDIR) => match fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW) {
+            Ok(file) if !FileType::from_raw_mode(file.st_mode).is_file() => {
+                return occupied("is neither a directory nor a regular file");
+            }
+            Ok(file) if file.st_size > 0 => return occupied("holds data"),
+            found => found.and_then(|_| fs::unlinkat(&parent, name, AtFlags::empty())),
+        },
+        removed => removed,
+    };
+    match removed {
+        Ok(()) => Ok(true),
+        Err(Errno::NOENT | Errno::NOTDIR) => Ok(false),
+        Err(Errno::NOTEMPTY | Errno::EXIST) => occupied("holds files"),
+        Err(Errno::BUSY) => occupied("holds a mount"),
+        Err(errno) => Err(cannot(format_args!("remove {target}"))(errno)),
+    }
+}

@@ -1,0 +1,103 @@
+//! A mount as it was asked for, after the request has been checked.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    event::Text,
+    options::{Layer, Propagation, Switches},
+};
+
+/// The type that stands for "read it from the device", as it does for mount(8).
+pub const DETECT_TYPE: &str = "auto";
+
+#[derive(Clone, Debug, Eq, Hash, PartialEq, Serialize, Deserialize)]
+pub struct MountSpec {
+    pub what: Mountable,
+    pub flags: Switches,
+    pub propagation: Option<Propagation>,
+    /// For the directories that are made for the target.
+    pub directory_mode: Option<u32>,
+}
+
+#[derive(Clone, Debug, Eq, Hash, PartialEq, Serialize, Deserialize)]
+pub enum Mountable {
+    Bind { source: Text, recursive: bool },
+    Filesystem(Box<Filesystem>),
+}
+
+impl MountSpec {
+    /// The paths whose data the mount shows: a bind's source, or an overlay's layers.
+    pub fn sources(&self) -> Vec<Text> {
+        match &self.what {
+            Mountable::Bind { source, .. } => vec![source.clone()],
+            Mountable::Filesystem(what) => what.layers.iter().map(|it| it.path.clone()).collect(),
+        }
+    }
+
+    /// The same request with other paths in place of its [`Self::sources`].
+    pub fn with_sources(&self, paths: &[Text]) -> Self {
+        let mut spec = self.clone();
+        let places: Vec<&mut Text> = match &mut spec.what {
+            Mountable::Bind { source, .. } => vec![source],
+            Mountable::Filesystem(what) => what.layers.iter_mut().map(|it| &mut it.path).collect(),
+        };
+        places.into_iter().zip(paths).for_each(|(place, path)| *place = path.clone());
+        spec
+    }
+}
+
+#[derive(Clone, Default, Eq, Hash, PartialEq, Serialize, Deserialize)]
+pub struct Filesystem {
+    pub fstype: String,
+    pub source: Text,
+    /// The options for the filesystem itself, apart from an overlay's layers.
+    pub options: Vec<Text>,
+    pub helper_options: Vec<Text>,
+    pub secrets: Vec<Text>,
+    pub layers: Vec<Layer>,
+    pub through_loop: bool,
+    /// The directory of the filesystem to mount in place of its root, as an absolute path.
+    pub subdirectory: Option<Text>,
+}
+
+impl Filesystem {
+    pub fn is_nfs(&self) -> bool {
+        matches!(&*self.fstype, "nfs" | "nfs4")
+    }
+
+    /// Whether it is mounted by syscall even if a helper is installed. These types have no device.
+    pub fn is_direct(&self) -> bool {
+        self.is_nfs() || matches!(&*self.fstype, "tmpfs" | "overlay")
+    }
+}
+
+/// Shows only the type, because the rest can hold secrets.
+impl std::fmt::Debug for Filesystem {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Filesystem").field("fstype", &self.fstype).finish_non_exhaustive()
+    }
+}
+
+/// A change to a mount that exists.
+#[derive(Clone, Debug, Default, Eq, Hash, PartialEq, Serialize, Deserialize)]
+pub struct RemountSpec {
+    pub flags: Switches,
+    pub propagation: Option<Propagation>,
+    /// The change to the superblock. `remount,bind` has none.
+    pub filesystem: Option<Box<Filesystem>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq, Serialize, Deserialize)]
+pub struct UnmountMode {
+    pub lazy: bool,
+    pub force: bool,
+}
+
+/// The names by which a device can be given instead of its path, as in `UUID=...`.
+pub fn tag_in(source: &[u8]) -> Option<(&'static str, &[u8])> {
+    let (key, value) = crate::table::split_option(source);
+    let tag = ["UUID", "LABEL", "PARTUUID", "PARTLABEL", "ID"]
+        .into_iter()
+        .find(|it| it.as_bytes() == key);
+    tag.zip(value.map(crate::options::unquoted))
+}

@@ -1,0 +1,55 @@
+//! A remount changes what it names, and nothing else.
+
+use std::fs::File;
+
+use mountscope_tests::{disk::Disk, mounts};
+use serde_json::json;
+
+use super::rig::{Rig, bind, from, is_read_only, refusal, remount, shows, tmpfs, with};
+
+#[test]
+fn a_remount_changes_the_superblock_and_with_bind_only_one_mount() {
+    Rig::for_each_source(|rig| {
+        let [volume, view] = ["volume", "view"].map(|name| rig.path(name));
+        assert!(
+            rig.changes(&with(&tmpfs(&volume), json!({"options": ["nosuid,noatime,size=1m"]})))
+        );
+        assert!(rig.changes(&bind(&volume, &view, "bind")));
+        let printed = rig.sandbox.stdout(&["mount", "-o", "remount,ro", &volume]);
+        assert_eq!(printed, format!("{volume} is remounted\n"));
+        assert!(is_read_only(&volume) && is_read_only(&view));
+        assert!(!rig.changes(&remount(&volume, "ro")));
+        rig.assert_conflict(&remount(&view, "bind,rw"), "still read-only");
+
+        assert!(rig.changes(&remount(&volume, "rw,size=2m")));
+        assert!(rig.changes(&remount(&view, "bind,ro")));
+        assert!(!is_read_only(&volume) && is_read_only(&view));
+        for word in ["nosuid", "noatime", "size=2048k"] {
+            assert!(shows(&volume, word) && shows(&view, word), "{word}");
+        }
+        rig.daemon.assert_table_is_exact();
+    });
+}
+
+#[test]
+fn a_remount_that_is_refused_changes_nothing() {
+    let rig = Rig::start();
+    let target = rig.sandbox.dir("volume");
+    rig.assert_conflict(&remount(&target, "ro"), "nothing is mounted");
+    mounts::tmpfs(&target);
+    let (before, _writer) = (mounts::mountinfo(), File::create(rig.path("volume/file")).unwrap());
+    assert!(refusal(rig.mount(&remount(&target, "ro,noexec")), 422, "EBUSY").contains("writing"));
+    assert!(
+        refusal(rig.mount(&remount(&target, "noexec,size=big")), 422, "EINVAL").contains("size")
+    );
+    assert_eq!(mounts::mountinfo(), before);
+}
+
+#[test]
+fn a_remount_that_does_not_name_ro_leaves_xfs_read_only() {
+    let (rig, disk) = (Rig::start(), Disk::made_by(&["mkfs.xfs", "-q"], 300));
+    let target = rig.path("disk");
+    assert!(rig.changes(&from(&disk.device, &target, "ro")));
+    assert!(rig.changes(&remount(&target, "nodev")));
+    assert!(shows(&target, "nodev") && !shows(&target, "rw"));
+}
