@@ -287,9 +287,6 @@ pub enum Note {
     Made(Text),
     /// A helper is about to run.
     HelperBegins,
-    /// While the helper ran, the target's path stopped leading to the directory that was checked.
-    /// It now leads here.
-    TargetSwapped(Option<Text>),
 }
 
 /// A reason for which a job was not begun, and must be planned again.

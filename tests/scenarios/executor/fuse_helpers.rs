@@ -75,6 +75,16 @@ fn fusermount3_works_on_a_target_whose_parent_is_not_roots() {
 }
 
 #[test]
+fn a_fuse_mount_whose_server_is_killed_with_its_helper_is_not_done() {
+    let rig = Rig::traced();
+    rig.helper("foreground", "bindfs -f $SOURCE $TARGET");
+    let fields =
+        json!({"source": rig.sandbox.dir("source"), "timeout_ms": 2 * rig.short_deadline_ms()});
+    let error = rig.mount(&with(&of_type("foreground", &rig.path("target")), fields)).expect(504);
+    assert!(rig.final_state(&error)["error"]["message"].as_str().unwrap().contains("dead"));
+}
+
+#[test]
 fn a_mount_that_a_swapped_link_led_outside_is_taken_away() {
     let rig = Rig::start();
     let (outside, target) = (rig.outside("outside"), in_users_directory(&rig, "target"));

@@ -62,8 +62,7 @@ fn a_helper_that_never_returns_is_killed_and_then_the_kernel_decides() {
         let error = rig.mount(&with(&of_type(fstype, &target), deadline)).expect(504);
         rig.wait_until_idle();
         assert!(!exists(rig.runs(fstype)[0]) && !exists(rig.note(fstype).parse().unwrap()));
-        let id = error["error"]["operation_id"].as_str().unwrap();
-        assert_eq!(rig.daemon.get(&format!("/v1/operations/{id}"))["state"], state);
+        assert_eq!(rig.final_state(&error)["state"], state);
         assert_eq!(count_at(&target), mounts);
     }
 }
@@ -132,9 +131,7 @@ fn a_helper_is_never_credited_with_a_strangers_mount() {
                 rig.release(&format!("{name}.go"));
             }
             let error = pending.answer().expect(if ends_in_time { 409 } else { 504 });
-            rig.wait_until_idle();
-            let id = error["error"]["operation_id"].as_str().unwrap();
-            let operation = rig.daemon.get(&format!("/v1/operations/{id}"));
+            let operation = rig.final_state(&error);
             assert_eq!(operation["error"]["code"], "conflict", "{operation}");
             rig.assert_conflict(&request, "is tmpfs from scratch");
         }

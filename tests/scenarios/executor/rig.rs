@@ -125,6 +125,14 @@ impl Rig {
         wait_until("all operations to finish", || self.operations().is_empty());
     }
 
+    /// The operation that an error names, once all have finished.
+    #[track_caller]
+    pub fn final_state(&self, error: &Value) -> Value {
+        self.wait_until_idle();
+        self.daemon
+            .get(&format!("/v1/operations/{}", error["error"]["operation_id"].as_str().unwrap()))
+    }
+
     /// Installs `mount.FSTYPE`. Its script can call `land` to mount a tmpfs on the target, and
     /// `hold NAME` to wait for [`Self::release`]. `$OWN` is a directory for notes.
     pub fn helper(&self, fstype: &str, script: &str) {

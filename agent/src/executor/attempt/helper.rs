@@ -5,13 +5,12 @@ use std::sync::Arc;
 use super::{Attempt, Detail, Halt};
 use crate::{
     engine::Engine,
-    event::Text,
     executor::{Failure, FailureKind, boundary::Boundary},
     options::{Flags, Propagation},
     table::{Mount, Table},
     worker::{
-        protocol::{Adjust, Note, Site, Unmount},
-        spec::{MountSpec, UnmountMode},
+        protocol::{Adjust, Follow, Site, Superblock, Unmount},
+        spec::{MountSpec, Mountable, UnmountMode},
     },
 };
 
@@ -20,7 +19,6 @@ impl Attempt {
     pub(super) async fn judge_helper(
         &mut self,
         ended: Result<(), Halt>,
-        notes: &[Note],
         spec: &MountSpec,
     ) -> Result<(), Halt> {
         let top = |engine: &mut Engine| {
@@ -36,7 +34,7 @@ impl Attempt {
             matches!(&ended, Err(Halt::Failed(failure)) if failure.kind != FailureKind::Deadline);
         match self.ask(top).await? {
             None => {
-                self.undo_if_led_outside(notes).await?;
+                self.undo_if_led_outside(spec).await?;
                 ended?;
                 let message = format!(
                     "the helper reported success, but nothing is mounted on {}",
@@ -50,15 +48,16 @@ impl Attempt {
             }
             Some((mount, true)) => {
                 self.effect.changed = true;
+                self.is_finishing = true;
+                // A FUSE server may have been killed along with its helper.
+                if ended.is_err() && mount.is_served() {
+                    self.probe(&mount).await?;
+                }
                 let mount = self.restrict(mount, spec).await?;
                 self.adopt(&mount, spec, true, Vec::new())
             }
             Some(_) if has_failed => ended,
-            Some(_) => {
-                let halt =
-                    ended.err().unwrap_or(Halt::StartOver("another program keeps mounting there"));
-                self.judge_interrupted(halt, spec).await
-            }
+            Some((mount, false)) => self.accept_late(mount.uid, spec).await,
         }
     }
 
@@ -74,21 +73,25 @@ impl Attempt {
             return Ok(mount);
         }
         let target = Site::of(&mount);
-        self.send_anyway(Adjust { target, restrictions, propagation, roots: self.roots() }).await?;
+        self.send(Adjust { target, restrictions, propagation, roots: self.roots() }).await?;
         look().await?.ok_or_else(gone)
     }
 
-    /// A helper that needs its target's plain path can be led out of the allowed directories by a
+    /// A helper that walks its target's plain path can be led out of the allowed directories by a
     /// symlink that is swapped in while it runs. What it has mounted there is then taken away.
-    async fn undo_if_led_outside(&self, notes: &[Note]) -> Result<(), Halt> {
-        let swapped = notes.iter().find_map(|note| match note {
-            Note::TargetSwapped(leads_to) => Some(leads_to.as_ref()),
-            _ => None,
-        });
-        let Some(leads_to) = swapped else { return Ok(()) };
-        let Some(stray) = self.ask(|engine| self.find_stray(engine, leads_to)).await? else {
+    async fn undo_if_led_outside(&self, spec: &MountSpec) -> Result<(), Halt> {
+        let newcomers = self.ask(|engine| self.new_mounts_outside(engine)).await?;
+        if newcomers.is_empty() {
             return Ok(());
+        }
+        let leads_to = self.send_anyway(Follow(self.target.clone())).await.ok();
+        let is_stray = |(mount, is_ours): &(Arc<Mount>, Option<bool>)| {
+            // If the link has been swapped back, only its maker and its source give the mount away.
+            let has_our_source = matches!(&spec.what, Mountable::Filesystem(what) if Superblock::of(mount).source == what.source);
+            let is_led_to = leads_to.as_ref() == Some(&mount.target);
+            is_ours.map_or(is_led_to, |is_ours| is_ours && (is_led_to || has_our_source))
         };
+        let Some((stray, _)) = newcomers.into_iter().rfind(is_stray) else { return Ok(()) };
         let (how, is_served) = (UnmountMode { lazy: true, force: false }, stray.is_served());
         let job = Unmount {
             target: Site::of(&stray),
@@ -102,30 +105,25 @@ impl Attempt {
             Err(_) => "that mount could not be removed, so unmount it by hand",
         };
         let message = format!(
-            "{} was swapped for a symlink while the helper ran, which led it to mount on {}, \
+            "{} was the helper's target, but it mounted on {}, as a swapped symlink can make it do. That is \
              outside the directories given by --allow-under: {outcome}",
             self.target, stray.target
         );
         Err(Failure::new(FailureKind::Outside, message).into())
     }
 
-    /// A mount outside that came while the helper ran. It is the helper's if a probe says so, and
-    /// the target leads to it or has been swapped back. Without probes, the target must lead to it.
-    fn find_stray(&self, engine: &Engine, leads_to: Option<&Text>) -> Option<Arc<Mount>> {
-        let table = engine.table();
-        let boundary = Boundary::new(&self.executor.0.roots.real, table);
+    /// The mounts outside the allowed directories that have come since this attempt began, each with
+    /// whether one of our helpers made it.
+    fn new_mounts_outside(&self, engine: &Engine) -> Vec<(Arc<Mount>, Option<bool>)> {
+        let boundary = Boundary::new(&self.executor.0.roots.real, engine.table());
         let is_new = |mount: &Mount| {
             engine.origin_of(mount.uid).is_some_and(|it| it.time >= Some(self.began))
         };
-        let is_stray = |mount: &Mount| {
-            let is_led_to = leads_to == Some(&mount.target);
-            let is_swapped_back = leads_to.is_none_or(|path| !boundary.is_outside(path));
-            engine
-                .is_made_by_descendant(mount.uid)
-                .map_or(is_led_to, |is_ours| is_ours && (is_led_to || is_swapped_back))
-        };
-        let strays = table
-            .select(|mount| is_new(mount) && boundary.is_outside(&mount.target) && is_stray(mount));
-        strays.into_iter().next_back().map(|entry| entry.mount)
+        let found =
+            engine.table().select(|mount| is_new(mount) && boundary.is_outside(&mount.target));
+        found
+            .into_iter()
+            .map(|it| (it.mount.clone(), engine.is_made_by_descendant(it.mount.uid)))
+            .collect()
     }
 }

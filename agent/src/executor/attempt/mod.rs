@@ -14,7 +14,10 @@ mod unmount;
 
 use std::{future::pending, sync::Arc, time::Duration};
 
-use tokio::{sync::watch, time::sleep};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
 
 use self::looking::Detail;
 use super::{
@@ -60,6 +63,8 @@ pub struct Attempt {
     lane: Lane,
     /// Turns true at the deadline.
     stop: watch::Receiver<bool>,
+    /// Whether a mount has landed, so that the jobs that judge it are sent even after the deadline.
+    is_finishing: bool,
     effect: Effect,
     /// The directories and files that its workers have made for the target.
     made: Vec<Text>,
@@ -80,6 +85,7 @@ impl Attempt {
             sources: operation.sources.clone(),
             lane: operation.lane.clone(),
             stop,
+            is_finishing: false,
             effect: Effect::default(),
             made: Vec::new(),
             unmounted: Vec::new(),
@@ -128,6 +134,7 @@ impl Attempt {
         let request = self.request.clone();
         let mut result = Ok(());
         for _ in 0..ROUNDS {
+            self.is_finishing = false;
             result = match &request.action {
                 Action::Mount(spec) => self.mount(&spec.with_sources(&self.sources)).await,
                 Action::Remount(spec) => self.remount(spec).await,
@@ -181,19 +188,28 @@ impl Attempt {
 
     /// Sends a job that finishes or undoes what has been done, even if the deadline has passed.
     async fn send_anyway<J: Job>(&self, job: J) -> Result<J::Answer, Halt> {
-        let stop = async {
-            tokio::join!(self.stopped(), sleep(AFTERCARE));
-        };
-        self.executor.0.workers.run(job, stop).await.map_err(|error| self.halt(error))
+        let sent = self.executor.0.workers.run(job, self.stopped_after(AFTERCARE)).await;
+        sent.map_err(|error| self.halt(error))
     }
 
     fn roots(&self) -> Vec<Text> {
         self.executor.0.roots.real.clone()
     }
 
+    /// Resolves when a job that begins now is to be stopped.
     fn stopped(&self) -> impl Future<Output = ()> + use<> {
-        let mut stop = self.stop.clone();
-        async move { drop(stop.wait_for(|stop| *stop).await) }
+        self.stopped_after(if self.is_finishing { AFTERCARE } else { Duration::ZERO })
+    }
+
+    /// Resolves at the deadline, but not before `least` has passed.
+    fn stopped_after(&self, least: Duration) -> impl Future<Output = ()> + use<> {
+        let (mut stop, earliest) = (self.stop.clone(), Instant::now() + least);
+        async move {
+            drop(stop.wait_for(|stop| *stop).await);
+            if !least.is_zero() {
+                sleep_until(earliest).await;
+            }
+        }
     }
 
     fn warn(&mut self, warning: String) {

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::{Attempt, Halt};
 use crate::{
-    engine::Engine,
     event::Text,
     executor::{Failure, FailureKind, boundary::Boundary, matching::is_read_only, memory::Record},
     table::{Mount, Table, Uid},
@@ -40,7 +39,7 @@ impl Attempt {
                 self.confirm_attached(id, sources, spec).await
             }
             sent if notes.contains(&Note::HelperBegins) => {
-                self.judge_helper(sent.map(drop), &notes, spec).await
+                self.judge_helper(sent.map(drop), spec).await
             }
             Err(halt @ Halt::StartOver(_))
             | Err(halt @ Halt::Failed(Failure { kind: FailureKind::Deadline, .. })) => {
@@ -108,19 +107,9 @@ impl Attempt {
 
     /// A worker that was killed has left all of a mount or none. If the target holds one now, it is
     /// compared with the request like any other, since it could be someone else's.
-    pub(super) async fn judge_interrupted(
-        &mut self,
-        halt: Halt,
-        spec: &MountSpec,
-    ) -> Result<(), Halt> {
-        let top = |engine: &mut Engine| {
-            let uid = engine.table().visible_at(&self.target)?.mount.uid;
-            Some((uid, engine.is_made_by_descendant(uid)))
-        };
-        let Some((uid, is_ours)) = self.ask(top).await? else { return Err(halt) };
-        self.accept_late(uid, spec).await?;
-        self.effect.changed |= is_ours != Some(false);
-        Ok(())
+    async fn judge_interrupted(&mut self, halt: Halt, spec: &MountSpec) -> Result<(), Halt> {
+        let top = self.look(|table| Some(table.visible_at(&self.target)?.mount.uid)).await?;
+        self.accept_late(top.ok_or(halt)?, spec).await
     }
 
     /// Takes a mount that the executor has made as the result, and remembers how it was.

@@ -34,15 +34,29 @@ impl Attempt {
         if present.is_served() {
             self.probe(&present).await?;
         }
-        self.conclude(&present, spread, spec).await
+        if spread == Spread::Unfinished {
+            let (target, propagation) = (Site::of(&present), spec.propagation);
+            self.send(Adjust {
+                target,
+                restrictions: Flags::empty(),
+                propagation,
+                roots: self.roots(),
+            })
+            .await?;
+            self.effect.changed = true;
+        }
+        self.effect.mount = Some(uid);
+        self.made.clear();
+        Ok(())
     }
 
-    /// As [`Self::accept`], for a mount that has come while a worker was being killed. It is moments
-    /// old, so its server is not asked.
+    /// As [`Self::accept`], for a mount that has come while the attempt ran. The deadline may have passed.
     pub(super) async fn accept_late(&mut self, uid: Uid, spec: &MountSpec) -> Result<(), Halt> {
-        let seen = self.send_anyway(self.examination_job(uid, spec).await?).await?;
-        let (present, spread) = self.compare(uid, spec, &seen).await?;
-        self.conclude(&present, spread, spec).await
+        self.is_finishing = true;
+        let is_ours = self.executor.0.engine.lock().is_made_by_descendant(uid);
+        self.accept(uid, spec).await?;
+        self.effect.changed |= is_ours != Some(false);
+        Ok(())
     }
 
     async fn examination_job(&self, uid: Uid, spec: &MountSpec) -> Result<Examine, Halt> {
@@ -94,24 +108,6 @@ impl Attempt {
         Ok((present, spread))
     }
 
-    async fn conclude(
-        &mut self,
-        present: &Mount,
-        spread: Spread,
-        spec: &MountSpec,
-    ) -> Result<(), Halt> {
-        if spread == Spread::Unfinished {
-            let (target, propagation) = (Site::of(present), spec.propagation);
-            let job =
-                Adjust { target, restrictions: Flags::empty(), propagation, roots: self.roots() };
-            self.send_anyway(job).await?;
-            self.effect.changed = true;
-        }
-        self.effect.mount = Some(present.uid);
-        self.made.clear();
-        Ok(())
-    }
-
     /// Looks at the table once the kernel has described anew all that the comparison reads.
     async fn look_in_full<T>(
         &self,
@@ -140,7 +136,7 @@ impl Attempt {
 
     /// A probe changes nothing, so one that cannot be killed need not keep the target locked against
     /// the unmount that would free it. It keeps out other probes of its filesystem instead.
-    async fn probe(&self, present: &Mount) -> Result<(), Halt> {
+    pub(super) async fn probe(&self, present: &Mount) -> Result<(), Halt> {
         let (workers, job) = (self.executor.0.workers.clone(), Probe(self.target.clone()));
         let (turn, stopped) = (self.executor.memory().turn_to_probe(present.dev), self.stopped());
         let probing = async {

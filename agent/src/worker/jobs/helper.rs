@@ -82,12 +82,7 @@ impl<'a> Helper<'a> {
                 return result;
             }
         }
-        let result = self.call(flags, OsStr::from_bytes(path), channel);
-        let has_landed = paths::open(path).and_then(identity::location).is_ok_and(|it| it.is_root);
-        if !has_landed && (result.is_ok() || paths::of_handle(&place).as_ref() != Ok(path)) {
-            channel.note(Note::TargetSwapped(paths::follow(path).ok()));
-        }
-        result
+        self.call(flags, OsStr::from_bytes(path), channel)
     }
 
     fn call(&self, flags: Switches, target: &OsStr, channel: &Channel) -> Result<(), JobError> {
