@@ -5,12 +5,12 @@
 //! mirror: another path at which propagation shows an allowed directory itself. The operator set
 //! both up so that our work would appear there.
 
-use std::cell::OnceCell;
+use std::{cell::OnceCell, collections::BTreeMap};
 
 use super::{Failure, FailureKind};
 use crate::{
     event::Text,
-    table::{Mount, Table, path},
+    table::{Dev, Mount, Table, path},
 };
 
 pub struct Boundary<'a> {
@@ -72,6 +72,14 @@ impl<'a> Boundary<'a> {
             let effect = format!("a remount of {} would also change {other}", mount.target);
             Err(refusal(effect, "remount,bind changes one mount alone"))
         })
+    }
+
+    /// Each btrfs that has a mount outside, with one such path.
+    pub fn btrfs_outside(&self) -> Vec<(Dev, Text)> {
+        let mounts = self.table.select(|it| *it.fstype == *b"btrfs" && self.is_outside(&it.target));
+        let by_dev: BTreeMap<Dev, Text> =
+            mounts.iter().map(|it| (it.mount.dev, it.mount.target.clone())).collect();
+        by_dev.into_iter().collect()
     }
 
     fn other_mount_outside(&self, mount: &Mount) -> Option<&'a Text> {

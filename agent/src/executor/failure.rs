@@ -49,7 +49,9 @@ impl From<JobError> for Failure {
     fn from(error: JobError) -> Self {
         match error {
             JobError::Malformed(message) => Self::malformed(message),
-            JobError::Outside(_) => Self::new(FailureKind::Outside, error.to_string()),
+            JobError::Outside(_) | JobError::ChangesOutside(_) => {
+                Self::new(FailureKind::Outside, error.to_string())
+            }
             JobError::Occupied(message) => Self::occupied(message),
             JobError::Refused { reason, message } => {
                 let error = OperationError { code: reason.to_string(), message };

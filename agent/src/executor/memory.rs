@@ -10,7 +10,7 @@ use std::{
 
 use crate::{
     event::Text,
-    table::{Dev, Table, Uid, path},
+    table::{Dev, Table, Uid, path, split_option},
     worker::{
         protocol::{Found, Superblock},
         spec::MountSpec,
@@ -21,11 +21,14 @@ use crate::{
 const MOST_ENTRIES: usize = 4096;
 
 /// A mount that the executor made, as it was then.
+#[derive(Clone)]
 pub struct Record {
     pub spec: MountSpec,
     pub is_by_helper: bool,
     /// The mount's own options, as mountinfo printed them.
     pub options: Text,
+    /// The options that the filesystem has been given, by the request and by remounts since.
+    pub filesystem_options: Vec<Text>,
     pub was_read_only: bool,
     /// An overlay's layers.
     pub layers: Vec<Found>,
@@ -33,13 +36,23 @@ pub struct Record {
     pub copied: Vec<Uid>,
 }
 
+/// A disk whose last mount the executor has removed. A repeated unmount reports on it again.
+#[derive(Clone)]
+pub struct Released {
+    pub target: Text,
+    pub disk: Superblock,
+    /// Why its data may not all be on the disk, if it was not flushed.
+    pub doubt: Option<String>,
+    /// Whether it has been seen to be no longer in use.
+    pub is_free: bool,
+}
+
 #[derive(Default)]
 pub struct Memory {
     made: HashMap<Uid, Arc<Record>>,
     /// What failed mounts made and could not remove, because another operation was using it.
     leftovers: BTreeSet<Text>,
-    /// For each target, the disks that were unmounted from it and were not yet seen to be free.
-    lingering: HashMap<Text, Vec<Superblock>>,
+    released: Vec<Released>,
     /// Held for as long as a worker probes that filesystem.
     probes: HashMap<Dev, Weak<tokio::sync::Mutex<()>>>,
 }
@@ -52,13 +65,25 @@ impl Memory {
         if let Some(mount) = table.get(uid) {
             // The directories on the way to a mount are in use now.
             self.leftovers.retain(|leftover| !path::is_at_or_under(&mount.target, leftover));
-            self.lingering.remove(&mount.target);
+            self.released
+                .retain(|it| it.target != mount.target || !it.is_free && it.disk.dev != mount.dev);
         }
         self.made.insert(uid, Arc::new(record));
     }
 
     pub fn record_of(&self, uid: Uid) -> Option<Arc<Record>> {
         self.made.get(&uid).cloned()
+    }
+
+    /// A remount's options take the place of those with the same keys, in all mounts of the filesystem.
+    pub fn note_remount(&mut self, mounts: impl Iterator<Item = Uid>, options: &[Text]) {
+        for uid in mounts {
+            let Some(record) = self.made.get_mut(&uid) else { continue };
+            let given = &mut Arc::make_mut(record).filesystem_options;
+            given
+                .retain(|old| options.iter().all(|new| split_option(new).0 != split_option(old).0));
+            given.extend_from_slice(options);
+        }
     }
 
     /// Adds what a failed mount of `target` has made. Gives all that is to be removed on the way to
@@ -75,16 +100,26 @@ impl Memory {
         self.leftovers.remove(path);
     }
 
-    pub fn lingering_at(&self, target: &Text) -> Vec<Superblock> {
-        self.lingering.get(target).cloned().unwrap_or_default()
+    pub fn note_released(&mut self, released: Released) {
+        self.released.retain(|it| it.target != released.target || it.disk.dev != released.disk.dev);
+        if self.released.len() >= MOST_ENTRIES {
+            let oldest_free = self.released.iter().position(|it| it.is_free);
+            self.released.remove(oldest_free.unwrap_or(0));
+        }
+        self.released.push(released);
     }
 
-    pub fn set_lingering(&mut self, target: &Text, disks: Vec<Superblock>) {
-        if disks.is_empty() {
-            self.lingering.remove(target);
-        } else if self.lingering.len() < MOST_ENTRIES {
-            self.lingering.insert(target.clone(), disks);
-        }
+    /// Forgets the free disks of a target, once something else has been unmounted from it.
+    pub fn forget_free_at(&mut self, target: &Text) {
+        self.released.retain(|it| !it.is_free || it.target != *target);
+    }
+
+    pub fn released_from(&self, is_wanted: impl Fn(&Text) -> bool) -> Vec<Released> {
+        self.released.iter().filter(|it| is_wanted(&it.target)).cloned().collect()
+    }
+
+    pub fn note_free(&mut self, dev: Dev) {
+        self.released.iter_mut().filter(|it| it.disk.dev == dev).for_each(|it| it.is_free = true);
     }
 
     pub fn turn_to_probe(&mut self, dev: Dev) -> Arc<tokio::sync::Mutex<()>> {

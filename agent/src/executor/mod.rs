@@ -152,7 +152,8 @@ impl Executor {
         let deny = |failure| Denial { failure, operation: Some(id), retry_after: None };
         let Some(operation) = answered.ok().and_then(|latest| latest.ok()?.clone()) else {
             let message = format!(
-                "the deadline of {:?} passed, and the outcome of operation {id} is not yet known: `mountscope ops` shows it",
+                "the deadline of {:?} passed, and the outcome of operation {id} is not yet known: \
+                 `mountscope ops` shows it",
                 timing.timeout
             );
             return Err(deny(Failure::new(FailureKind::Deadline, message)));

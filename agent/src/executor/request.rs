@@ -199,9 +199,15 @@ impl MountBody {
 }
 
 fn remount(options: Options, secrets: Vec<Text>) -> RemountSpec {
-    let Options { flags, propagation, bind, for_filesystem, .. } = options;
+    let Options { flags, propagation, bind, covers_tree, for_filesystem, .. } = options;
     let filesystem = Filesystem { options: for_filesystem, secrets, ..Filesystem::default() };
-    RemountSpec { flags, propagation, filesystem: bind.is_none().then(|| filesystem.into()) }
+    let recursive = covers_tree || bind == Some(true);
+    RemountSpec {
+        flags,
+        propagation,
+        recursive,
+        filesystem: bind.is_none().then(|| filesystem.into()),
+    }
 }
 
 /// As with mount(8), a bind ignores a type and the options of a filesystem. kubelet passes both.
@@ -215,6 +221,10 @@ fn bind(
     require(
         !(options.flags.asks_for_read_only() && receives_mounts),
         "a read-only bind must be private, or writable mounts could appear in it",
+    )?;
+    require(
+        options.subdirectory.is_none(),
+        "a bind does not take the option X-mount.subdir: put the directory in the source",
     )?;
     let source = source.ok_or_else(|| Failure::malformed("a bind needs a source"))?;
     Ok(Mountable::Bind { source: roots.confine(&source)?, recursive })
@@ -233,6 +243,10 @@ fn filesystem(
             "give fstype, or a device to read the type from, or one of the options bind, rbind and remount",
         )
     })?;
+    require(
+        !matches!(&*fstype, "bind" | "none"),
+        "the types bind and none mean nothing without the option bind or rbind",
+    )?;
     let source = source.unwrap_or_else(|| fstype.clone().into());
     require(
         !source.starts_with(b"-"),

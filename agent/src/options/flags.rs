@@ -56,7 +56,7 @@ impl Flags {
         .union(Self::DIRSYNC)
         .union(Self::LAZYTIME);
 
-    /// Reads the flags of one mount from its options in mountinfo.
+    /// Reads the flags of a mount, or of its superblock, from its options in mountinfo.
     pub fn of_mount(printed: &[u8]) -> Self {
         let flags: Self =
             printed.split(|byte| *byte == b',').filter_map(known::flag_set_by).collect();
@@ -128,12 +128,13 @@ impl Switches {
         self.off.contains(Flags::READ_ONLY)
     }
 
-    /// The flags of an existing mount after these switches have been applied to it.
-    pub fn applied_to(self, present: Flags) -> Flags {
-        let replaced =
-            if self.on.intersects(Flags::ATIMES) { Flags::ATIMES } else { Flags::empty() };
-        let flags = (present - self.off - replaced) | self.on;
-        ((flags - Flags::ATIMES) | flags.atime()) & Flags::OF_MOUNT
+    /// For a mount that has the flags `present`. Taking back the way in which it keeps access times, as
+    /// `atime` does for `noatime`, brings back the default way.
+    pub fn for_change_of(mut self, present: Flags) -> Self {
+        if self.off.contains(present.atime()) && !self.on.intersects(Flags::ATIMES) {
+            self.on |= Flags::RELATIME;
+        }
+        self
     }
 }
 

@@ -6,6 +6,8 @@ use super::{Flags, Propagation};
 pub enum Meaning {
     Set(Flags),
     Clear(Flags),
+    /// In a remount it sets the flag in the mounts below too. The flags of an rbind always do that.
+    SetInTree(Flags),
     /// Sets these flags and is passed on to a helper, as `user` does.
     Implies(Flags),
     Bind {
@@ -39,7 +41,7 @@ enum Spelling {
 
 use Meaning::{
     Bind, Clear, DirectoryMode, ForHelper, Ignored, Implies, Loop, Propagate, Remount, Set,
-    Subdirectory, Unsupported,
+    SetInTree, Subdirectory, Unsupported,
 };
 use Spelling::{Prefix, Valued, Word};
 
@@ -77,11 +79,10 @@ const OPTIONS: &[(Spelling, Meaning)] = &[
     (Word("loud"), Clear(Flags::SILENT)),
     (Word("iversion"), Set(Flags::I_VERSION)),
     (Word("noiversion"), Clear(Flags::I_VERSION)),
-    // The flags of an rbind always cover its whole tree.
-    (Word("ro=recursive"), Set(Flags::READ_ONLY)),
-    (Word("nosuid=recursive"), Set(Flags::NOSUID)),
-    (Word("nodev=recursive"), Set(Flags::NODEV)),
-    (Word("noexec=recursive"), Set(Flags::NOEXEC)),
+    (Word("ro=recursive"), SetInTree(Flags::READ_ONLY)),
+    (Word("nosuid=recursive"), SetInTree(Flags::NOSUID)),
+    (Word("nodev=recursive"), SetInTree(Flags::NODEV)),
+    (Word("noexec=recursive"), SetInTree(Flags::NOEXEC)),
     (Valued("ro"), Unsupported),
     (Valued("rw"), Unsupported),
     (Word("user"), Implies(USER_FLAGS)),

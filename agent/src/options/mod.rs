@@ -39,6 +39,8 @@ pub struct Options {
     /// For a bind, whether it is recursive.
     pub bind: Option<bool>,
     pub remount: bool,
+    /// Whether a flag was written as `ro=recursive` is.
+    pub covers_tree: bool,
     pub propagation: Option<Propagation>,
     pub through_loop: bool,
     pub directory_mode: Option<u32>,
@@ -79,6 +81,10 @@ impl Options {
         match meaning {
             Some(Meaning::Set(flags)) => self.flags.turn(flags, true),
             Some(Meaning::Clear(flags)) => self.flags.turn(flags, false),
+            Some(Meaning::SetInTree(flags)) => {
+                self.flags.turn(flags, true);
+                self.covers_tree = true;
+            }
             Some(Meaning::Implies(flags)) => {
                 self.flags.turn(flags, true);
                 self.for_helper.push(Text::copy(option));
@@ -136,14 +142,19 @@ pub fn unquoted(value: &[u8]) -> &[u8] {
     value.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or(value)
 }
 
-/// Reads a number with an optional binary unit, such as `64m` or `1GiB`.
+/// Reads a number with an optional binary unit, such as `64m` or `1GiB`. As for the kernel, a number
+/// that begins with `0x` is hexadecimal, and any other that begins with `0` is octal.
 pub fn size_in(text: &[u8]) -> Option<u64> {
     let text = str::from_utf8(text).ok()?;
+    let (radix, text) = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+        Some(rest) => (16, rest),
+        None => (if text.starts_with('0') { 8 } else { 10 }, text),
+    };
     let (digits, unit) =
-        text.split_at(text.find(|it: char| !it.is_ascii_digit()).unwrap_or(text.len()));
+        text.split_at(text.find(|it: char| !it.is_digit(radix)).unwrap_or(text.len()));
     let units = ["", "k", "m", "g", "t", "p", "e"];
     let power = units.iter().position(|it| it.eq_ignore_ascii_case(unit.trim_end_matches("iB")))?;
-    digits.parse::<u64>().ok()?.checked_mul(1 << (10 * power))
+    u64::from_str_radix(digits, radix).ok()?.checked_mul(1 << (10 * power))
 }
 
 /// Splits at each `separator` that is neither in double quotes nor after a backslash.

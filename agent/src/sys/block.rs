@@ -48,9 +48,8 @@ pub fn attach_loop(setup: &LoopSetup<'_>) -> Result<(String, OwnedFd), Errno> {
     config.info.lo_sizelimit = setup.size_limit;
     config.info.lo_flags = LO_FLAGS_AUTOCLEAR as u32;
     // SAFETY: this request reads one `loop_config`.
-    checked(
-        unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE as _, &raw const config) }.into(),
-    )?;
+    let result = unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE as _, &raw const config) };
+    checked(result.into())?;
     // A descriptor that is open for writing keeps some kernels from mounting the device.
     Ok((path.clone(), open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?))
 }
@@ -59,9 +58,8 @@ pub fn loop_status(device: &OwnedFd) -> Result<LoopStatus, Errno> {
     // SAFETY: the struct holds only numbers, so all zeros is a valid value.
     let mut info: loop_info64 = unsafe { std::mem::zeroed() };
     // SAFETY: this request writes one `loop_info64`.
-    checked(
-        unsafe { libc::ioctl(device.as_raw_fd(), LOOP_GET_STATUS64 as _, &raw mut info) }.into(),
-    )?;
+    let result = unsafe { libc::ioctl(device.as_raw_fd(), LOOP_GET_STATUS64 as _, &raw mut info) };
+    checked(result.into())?;
     Ok(LoopStatus {
         file_dev: (major(info.lo_device), minor(info.lo_device)),
         inode: info.lo_inode,

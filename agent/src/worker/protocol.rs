@@ -92,6 +92,9 @@ pub struct Mount {
     pub source_location: Option<Location>,
     /// For a bind, whether its source is read-only. If the table cannot say, the worker asks.
     pub source_is_read_only: Option<bool>,
+    /// Each btrfs that has a mount outside the allowed directories, with one such path. A writable
+    /// mount of a btrfs that is read-only makes its superblock writable for all its mounts.
+    pub btrfs_outside: Vec<(Dev, Text)>,
     pub roots: Vec<Text>,
 }
 
@@ -107,8 +110,8 @@ pub struct Adjust {
 #[derive(Serialize, Deserialize)]
 pub struct Remount {
     pub target: Site,
-    /// All the flags that the mount is to have.
-    pub mount_flags: Flags,
+    pub mount_flags: Switches,
+    pub recursive: bool,
     pub propagation: Option<Propagation>,
     /// The flags and the options to change in the superblock.
     pub superblock: Option<(Switches, Box<Filesystem>)>,
@@ -306,6 +309,8 @@ pub enum JobError {
     Malformed(String),
     #[error("{0} leads outside the directories given by --allow-under")]
     Outside(Text),
+    #[error("{0}")]
+    ChangesOutside(String),
     #[error("{0}")]
     Occupied(String),
     #[error("{message}")]

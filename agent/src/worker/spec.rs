@@ -26,6 +26,14 @@ pub enum Mountable {
 }
 
 impl MountSpec {
+    pub fn filesystem(&self) -> Option<&Filesystem> {
+        if let Mountable::Filesystem(what) = &self.what { Some(what) } else { None }
+    }
+
+    pub fn bind_source(&self) -> Option<&Text> {
+        if let Mountable::Bind { source, .. } = &self.what { Some(source) } else { None }
+    }
+
     /// The paths whose data the mount shows: a bind's source, or an overlay's layers.
     pub fn sources(&self) -> Vec<Text> {
         match &self.what {
@@ -83,6 +91,8 @@ impl std::fmt::Debug for Filesystem {
 pub struct RemountSpec {
     pub flags: Switches,
     pub propagation: Option<Propagation>,
+    /// Whether the flags change in all the mounts below the target too.
+    pub recursive: bool,
     /// The change to the superblock. `remount,bind` has none.
     pub filesystem: Option<Box<Filesystem>>,
 }

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use mountscope_tests::{fuse::Fuse, mounts};
+use mountscope_tests::{disk::Disk, fuse::Fuse, mounts, run};
 use rustix::mount::{MountPropagationFlags, mount_bind_recursive, mount_change};
 use serde_json::json;
 
-use super::rig::{Rig, bind, count_at, is_read_only, refusal, remount, tmpfs};
+use super::rig::{Rig, bind, count_at, from, is_read_only, refusal, remount, tmpfs};
 
 #[test]
 fn work_that_would_propagate_to_a_tree_outside_is_403() {
@@ -90,4 +90,17 @@ fn a_superblock_with_a_mount_outside_is_neither_remounted_nor_forced() {
     mounts::bind(&served, &view);
     refusal(rig.unmount(&json!({"target": view, "force": true})), 403, "not_allowed");
     assert!(Path::new(&served).join("file").exists());
+}
+
+#[test]
+fn recent_kernel_a_writable_mount_of_a_btrfs_that_is_read_only_outside_is_403() {
+    let (rig, disk) = (Rig::start(), Disk::made_by(&["mkfs.btrfs", "-q"], 128));
+    let (outside, target) = (rig.outside("disk"), rig.path("disk"));
+    run(&["mount", "-n", "-r", &disk.device, &outside]);
+    let before = mounts::lines_at(&outside);
+    assert!(
+        refusal(rig.mount(&from(&disk.device, &target, "")), 403, "not_allowed").contains(&outside)
+    );
+    assert!(rig.changes(&from(&disk.device, &target, "ro")));
+    assert_eq!(mounts::lines_at(&outside), before);
 }

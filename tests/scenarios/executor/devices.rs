@@ -11,7 +11,7 @@ use std::{
 use mountscope_tests::{disk::Disk, mounts, run, wait_until};
 use serde_json::json;
 
-use super::rig::{Rig, bind, count_at, from, is_read_only, refusal, shows, with};
+use super::rig::{Rig, bind, count_at, from, is_read_only, refusal, shows, tmpfs, with};
 
 fn tag(device: &str, name: &str) -> String {
     run(&["blkid", "-c", "/dev/null", "-s", name, "-o", "value", device])
@@ -196,4 +196,23 @@ fn recent_kernel_a_filesystem_that_is_read_only_by_design_is_done_already() {
     assert_eq!(fs::read(rig.path("part/file")).unwrap(), b"data");
     rig.restart();
     assert!(requests.iter().all(|request| !rig.changes(request)));
+}
+
+#[test]
+fn in_use_is_given_again_whatever_else_happens_on_the_target() {
+    let (rig, disk) = (Rig::start(), Disk::ext4(16));
+    let [pod, target] = ["pod", "pod/disk"].map(|name| rig.path(name));
+    disk.mount(&target);
+    let holder = File::create(rig.path("pod/disk/file")).unwrap();
+    let in_use = |request: &serde_json::Value| rig.unmount(request).expect(200)["in_use"].as_bool();
+    assert_eq!(in_use(&json!({"target": target, "lazy": true})), Some(true));
+    assert!(rig.changes(&tmpfs(&target)));
+    let repeats = [json!({"target": target}), json!({"target": pod, "recursive": true})];
+    assert_eq!(repeats.each_ref().map(in_use), [Some(true); 2]);
+    drop(holder);
+    // Another test's child may have the file for a moment, between its fork and its exec.
+    wait_until("the disk to be free", || in_use(&repeats[0]) == Some(false));
+    assert_eq!(repeats.each_ref().map(in_use), [Some(false); 2]);
+    mounts::tmpfs(&target);
+    assert_eq!(in_use(&repeats[0]), None);
 }

@@ -29,7 +29,8 @@ const TMPFS: &str = "\
     mode=9 uid=1 gid=2 uid=nobody gid=nogroup uid=nobody,gid=nogroup,mode=0700 uid=useruid \
     huge=never huge=always huge=within_size huge=advise huge=deny mpol=default mpol=prefer:0 \
     mpol=bind:0 mpol=bind:0,0 mpol=interleave mpol=interleave:0-0,0,size=1m mpol=local inode32 \
-    inode64 noswap size=1m,size=2m";
+    inode64 noswap size=1m,size=2m \
+    size=0x100000 size=010000 size=1m,nr_blocks=10 nr_blocks=10,size=1m size=50%";
 
 const OVERLAY: &str = "\
     defaults ro userxattr redirect_dir=on redirect_dir=off redirect_dir=follow redirect_dir=nofollow \
@@ -167,7 +168,7 @@ fn a_remount_is_the_same() {
         mounts::unmount(&target);
         line
     };
-    let changes = "ro rw suid noexec,nodev diratime noatime strictatime sync lazytime nosymfollow user \
+    let changes = "ro rw atime nostrictatime dirsync suid noexec,nodev diratime noatime strictatime sync lazytime nosymfollow user \
         size=2m nr_inodes=99,ro bind,ro bind,noexec bind,suid bind,noatime bind,size=9m,ro shared";
     assert_all_same(cases(changes).map(|options| {
         let theirs =
@@ -237,6 +238,7 @@ fn an_option_that_cannot_be_parsed_or_honoured_is_400_and_is_named() {
         "uid=no-such-user",
         "X-mount.idmap=b:0:1:1",
         "verity.roothash=1",
+        "X-mount.subdir=a,bind",
         "-f",
     ] {
         let reply = rig.mount(&with(&tmpfs(&target), json!({"options": [format!("ro,{option}")]})));

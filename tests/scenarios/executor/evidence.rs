@@ -222,3 +222,76 @@ fn an_id_from_before_a_restart_is_no_success() {
         assert!(matches!((status, count_at(&target)), (200, 0) | (409, 1)), "{status}");
     });
 }
+
+#[test]
+fn the_same_directories_in_other_roles_are_another_overlay() {
+    let rig = Rig::start();
+    let [low, upper, work] = ["low", "upper", "work"].map(|name| rig.sandbox.dir(name));
+    let request = |layers: String| {
+        with(&of_type("overlay", &rig.path("merged")), json!({"options": [layers]}))
+    };
+    assert!(rig.changes(&request(format!("lowerdir={low}:{upper}:{work}"))));
+    rig.assert_conflict(
+        &request(format!("lowerdir={low},upperdir={upper},workdir={work}")),
+        "layers",
+    );
+}
+
+#[test]
+fn a_mount_that_hides_its_own_source_is_done_already() {
+    let mut rig = Rig::start();
+    let [low, other] = ["low", "other"].map(|name| rig.sandbox.dir(name));
+    let layers = json!({"options": [format!("lowerdir={low}:{other}")]});
+    let requests = [
+        with(&of_type("overlay", &low), layers),
+        bind(&rig.sandbox.dir("a/b"), &rig.path("a"), "bind"),
+    ];
+    assert!(requests.iter().all(|request| rig.changes(request) && !rig.changes(request)));
+    rig.restart();
+    assert!(requests.iter().all(|request| !rig.changes(request)));
+    rig.assert_conflict(&bind(&rig.path("a/c"), &rig.path("a"), "bind"), "hides");
+}
+
+#[test]
+fn the_flags_of_an_rbind_are_compared_in_its_whole_tree() {
+    let rig = Rig::start();
+    mounts::tmpfs(rig.path("source/child"));
+    let request = bind(&rig.path("source"), &rig.path("view"), "rbind,noexec");
+    assert!(rig.changes(&request));
+    for (flags, difference) in
+        [(MountFlags::empty(), "noexec"), (MountFlags::NOEXEC | MountFlags::RDONLY, "ro")]
+    {
+        mount_remount(rig.path("view/child"), MountFlags::BIND | flags, "").unwrap();
+        rig.assert_conflict(&request, &format!("{difference} on {}", rig.path("view/child")));
+    }
+}
+
+#[test]
+fn a_bind_that_does_not_follow_or_join_its_source_is_neither_slave_nor_shared() {
+    let rig = Rig::start();
+    let source = rig.path("source");
+    assert!(rig.changes(&with(&tmpfs(&source), json!({"propagation": "shared"}))));
+    let kinds = ["shared", "slave", "private"];
+    for made in kinds {
+        let request = |kind| bind(&source, &rig.path(made), &format!("bind,{kind}"));
+        assert!(rig.changes(&request(made)));
+        for other in kinds.into_iter().filter(|other| *other != made) {
+            rig.assert_conflict(&request(other), "propagation");
+        }
+    }
+}
+
+#[test]
+fn the_flags_of_a_superblock_are_compared_and_what_a_second_mount_cannot_set_is_a_warning() {
+    let (rig, disk) = (Rig::start(), Disk::ext4(16));
+    let [first, second] = ["first", "second"].map(|name| rig.path(name));
+    disk.mount(&first);
+    rig.assert_conflict(&from(&disk.device, &first, "sync"), "sync");
+    for changed in [true, false] {
+        let done = rig.mount(&from(&disk.device, &second, "sync,data=journal")).expect(200);
+        assert!(
+            done["changed"] == changed && done["warning"].as_str().unwrap().contains("sync, data"),
+            "{done}"
+        );
+    }
+}

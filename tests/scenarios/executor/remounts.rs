@@ -53,3 +53,41 @@ fn a_remount_that_does_not_name_ro_leaves_xfs_read_only() {
     assert!(rig.changes(&remount(&target, "nodev")));
     assert!(shows(&target, "nodev") && !shows(&target, "rw"));
 }
+
+#[test]
+fn a_recursive_remount_changes_the_whole_tree() {
+    let rig = Rig::start();
+    let [top, child] = ["top", "top/child"].map(|name| rig.path(name));
+    [&top, &child].into_iter().for_each(mounts::tmpfs);
+    assert!(rig.changes(&remount(&top, "bind,ro")) && !is_read_only(&child));
+    assert!(rig.changes(&remount(&top, "bind,ro=recursive")) && is_read_only(&child));
+    assert!(rig.changes(&remount(&top, "rbind,rw")) && !is_read_only(&child));
+}
+
+#[test]
+fn a_repeated_mount_is_compared_with_what_remounts_have_made_of_it() {
+    let (rig, disk) = (Rig::start(), Disk::ext4(16));
+    let target = rig.path("disk");
+    assert!(rig.changes(&from(&disk.device, &target, "errors=continue,sync")));
+    assert!(rig.changes(&remount(&target, "errors=remount-ro,async")));
+    assert!(!rig.changes(&from(&disk.device, &target, "errors=remount-ro")));
+    rig.assert_conflict(&from(&disk.device, &target, "errors=continue"), "errors");
+    rig.assert_conflict(&from(&disk.device, &target, "errors=remount-ro,sync"), "sync");
+}
+
+#[test]
+fn a_remount_takes_the_options_of_the_mounts_own_fstab_line() {
+    let (rig, disk) = (Rig::start(), Disk::ext4(16));
+    let [low, upper, work] = ["low", "upper", "work"].map(|name| rig.sandbox.dir(name));
+    let layers = format!("lowerdir={low},upperdir={upper},workdir={work}");
+    for (source, fstype, options) in [
+        (&*disk.device, "ext4", "dirsync"),
+        ("overlay", "overlay", &layers),
+        (&low, "fuse.bindfs", "allow_other"),
+    ] {
+        let target = rig.path(fstype);
+        assert!(rig.changes(&with(&from(source, &target, options), json!({"fstype": fstype}))));
+        assert!(rig.changes(&remount(&target, &format!("ro,{options}"))) && is_read_only(&target));
+        rig.unmount(&json!({"target": target})).expect(200);
+    }
+}

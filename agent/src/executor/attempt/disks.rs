@@ -5,8 +5,10 @@ use foldhash::HashSet;
 
 use super::{Attempt, Halt};
 use crate::{
-    table::{Mount, Table, Uid},
-    worker::protocol::{IsInUse, Site, Superblock},
+    event::Text,
+    executor::{memory::Released, request::UnmountSpec},
+    table::{Mount, Table, Uid, path},
+    worker::protocol::{FlushFailure, IsInUse, Site, Superblock},
 };
 
 /// A reachable mount of each disk that will have no mount left once `going` and `also_going` have gone.
@@ -32,52 +34,69 @@ pub(super) fn to_flush(going: &[&Mount], also_going: &[Uid], table: &Table) -> V
         .collect()
 }
 
-/// A disk that this attempt has unmounted.
-pub(super) struct Unmounted {
-    pub disk: Superblock,
-    /// Why its data may not all be on the disk, if it was not flushed.
-    pub doubt: Option<String>,
-}
-
 impl Attempt {
-    /// Sets `in_use`. It also covers the disks that were still in use after an earlier unmount of this
-    /// target, so that a caller can repeat the request until it is safe to detach them.
-    pub(super) async fn report_on_disks(&mut self) -> Result<(), Halt> {
-        let earlier = self.executor.memory().lingering_at(&self.target);
-        let mut disks = std::mem::take(&mut self.unmounted);
-        disks.extend(earlier.into_iter().map(|disk| Unmounted { disk, doubt: None }));
-        if disks.is_empty() {
-            return Ok(());
+    /// Remembers those of the `removed` mounts that were the last of their disks. `flushed` are the
+    /// mounts that the worker was to flush, and `failures` its answer, if it lived to give one.
+    pub(super) fn note_released(
+        &self,
+        removed: &[Mount],
+        flushed: &[Site],
+        failures: Option<&[FlushFailure]>,
+    ) {
+        let engine = self.executor.0.engine.lock();
+        let mut memory = self.executor.memory();
+        removed.iter().for_each(|mount| memory.forget_free_at(&mount.target));
+        let is_last = |mount: &&Mount| {
+            mount.is_on_disk() && engine.table().of_dev(mount.dev).next().is_none()
+        };
+        for mount in removed.iter().filter(is_last) {
+            let mut of_disk = removed.iter().filter(|other| other.dev == mount.dev);
+            let through =
+                of_disk.find(|other| flushed.iter().any(|site| site.path == other.target));
+            let doubt = match through.zip(failures) {
+                Some((through, failures)) => failures
+                    .iter()
+                    .find(|it| it.target == through.target)
+                    .map(|it| it.cause.clone()),
+                None => Some("the flush was not made, or was cut short".to_owned()),
+            };
+            let (target, disk) = (mount.target.clone(), Superblock::of(mount));
+            memory.note_released(Released { target, disk, doubt, is_free: false });
         }
-        let is_gone = |table: &Table, it: &Unmounted| table.of_dev(it.disk.dev).next().is_none();
-        let gone: Vec<bool> =
-            self.look(|table| disks.iter().map(|it| is_gone(table, it)).collect()).await?;
-        let (mut lingering, mut seen) = (Vec::new(), HashSet::default());
-        let last_mounts =
-            disks.into_iter().zip(gone).filter(|(it, gone)| *gone && seen.insert(it.disk.dev));
-        for (Unmounted { disk, doubt }, _) in last_mounts {
-            let in_use = self.send_anyway(IsInUse(disk.clone())).await.unwrap_or_else(|halt| {
-                let cause = if let Halt::Failed(failure) = halt {
-                    format!(": {}", failure.error.message)
-                } else {
-                    String::new()
-                };
-                self.warn(format!(
-                    "{} is taken to be in use, because that could not be checked{cause}",
-                    disk.source
-                ));
-                true
-            });
+    }
+
+    /// Sets `in_use`. It also covers the disks of earlier unmounts of this target, so that a caller can
+    /// repeat the request until it is safe to detach them.
+    pub(super) async fn report_on_disks(&mut self, spec: UnmountSpec) {
+        let is_covered = |target: &Text| {
+            *target == self.target
+                || (spec.recursive || spec.how.lazy) && path::is_at_or_under(target, &self.target)
+        };
+        let mut released = self.executor.memory().released_from(is_covered);
+        released.sort_by_key(|it| (it.disk.dev, it.is_free));
+        released.dedup_by_key(|it| it.disk.dev);
+        for Released { disk, doubt, is_free, .. } in released {
+            let in_use = !is_free && self.is_in_use(&disk).await;
             self.effect.in_use = Some(in_use || self.effect.in_use == Some(true));
-            // If it is not in use, its teardown has written out all that could be.
-            if in_use {
-                doubt.into_iter().for_each(|doubt| {
-                    self.warn(format!("{} may not be flushed: {doubt}", disk.source))
-                });
-                lingering.push(disk);
+            if !in_use {
+                // Its teardown has written out all that could be.
+                self.executor.memory().note_free(disk.dev);
+            } else if let Some(doubt) = doubt {
+                self.warn(format!("{} may not be flushed: {doubt}", disk.source));
             }
         }
-        self.executor.memory().set_lingering(&self.target, lingering);
-        Ok(())
+    }
+
+    async fn is_in_use(&mut self, disk: &Superblock) -> bool {
+        let cause = match self.send_anyway(IsInUse(disk.clone())).await {
+            Ok(in_use) => return in_use,
+            Err(Halt::Failed(failure)) => failure.error.message,
+            Err(_) => "its worker died".to_owned(),
+        };
+        self.warn(format!(
+            "{} is taken to be in use, because that could not be checked: {cause}",
+            disk.source
+        ));
+        true
     }
 }

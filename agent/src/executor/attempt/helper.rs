@@ -10,7 +10,7 @@ use crate::{
     table::{Mount, Table},
     worker::{
         protocol::{Adjust, Follow, Site, Superblock, Unmount},
-        spec::{MountSpec, Mountable, UnmountMode},
+        spec::{MountSpec, UnmountMode},
     },
 };
 
@@ -87,7 +87,8 @@ impl Attempt {
         let leads_to = self.send_anyway(Follow(self.target.clone())).await.ok();
         let is_stray = |(mount, is_ours): &(Arc<Mount>, Option<bool>)| {
             // If the link has been swapped back, only its maker and its source give the mount away.
-            let has_our_source = matches!(&spec.what, Mountable::Filesystem(what) if Superblock::of(mount).source == what.source);
+            let source = Superblock::of(mount).source;
+            let has_our_source = spec.filesystem().is_some_and(|it| it.source == source);
             let is_led_to = leads_to.as_ref() == Some(&mount.target);
             is_ours.map_or(is_led_to, |is_ours| is_ours && (is_led_to || has_our_source))
         };

@@ -68,8 +68,6 @@ pub struct Attempt {
     effect: Effect,
     /// The directories and files that its workers have made for the target.
     made: Vec<Text>,
-    /// The disks that it has unmounted and not yet reported on.
-    unmounted: Vec<disks::Unmounted>,
     began: Time,
     /// The latest disagreement for which the table was healed.
     healed_for: Option<(Text, Location)>,
@@ -88,7 +86,6 @@ impl Attempt {
             is_finishing: false,
             effect: Effect::default(),
             made: Vec::new(),
-            unmounted: Vec::new(),
             began: Time::now(),
             healed_for: None,
         }

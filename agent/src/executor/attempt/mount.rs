@@ -4,12 +4,16 @@ use std::sync::Arc;
 
 use super::{Attempt, Halt};
 use crate::{
-    event::Text,
-    executor::{Failure, FailureKind, boundary::Boundary, matching::is_read_only, memory::Record},
+    executor::{
+        Failure, FailureKind,
+        boundary::Boundary,
+        matching::{ignored_by_kernel, is_read_only, never_writable},
+        memory::Record,
+    },
     table::{Mount, Table, Uid},
     worker::{
         protocol::{self, Found, Location, Mounted, Note, Site},
-        spec::{MountSpec, Mountable},
+        spec::{DETECT_TYPE, MountSpec},
     },
 };
 
@@ -18,10 +22,6 @@ enum Plan {
     Compare(Arc<Mount>),
     Refuse(Site, Failure),
     Make(Box<protocol::Mount>),
-}
-
-pub(super) fn bind_source(spec: &MountSpec) -> Option<&Text> {
-    if let Mountable::Bind { source, .. } = &spec.what { Some(source) } else { None }
 }
 
 impl Attempt {
@@ -54,7 +54,7 @@ impl Attempt {
     fn mounts_involved(&self, spec: &MountSpec, table: &Table) -> Vec<Uid> {
         let parent = table.containing(&self.target).map(|entry| &*entry.mount);
         let echoes = parent.into_iter().flat_map(|parent| table.echoes_of(parent, &self.target));
-        let origin = bind_source(spec).and_then(|source| table.containing(source));
+        let origin = spec.bind_source().and_then(|source| table.containing(source));
         let mounts =
             echoes.map(|echo| echo.receiver).chain(parent).chain(origin.map(|it| &*it.mount));
         mounts.map(|mount| mount.uid).collect()
@@ -65,12 +65,11 @@ impl Attempt {
             return Plan::Compare(present.mount.clone());
         }
         let target = Site::in_table(table, &self.target);
-        if let Err(failure) =
-            Boundary::new(&self.executor.0.roots.real, table).check_mount(&self.target)
-        {
+        let boundary = Boundary::new(&self.executor.0.roots.real, table);
+        if let Err(failure) = boundary.check_mount(&self.target) {
             return Plan::Refuse(target, failure);
         }
-        let source = bind_source(spec);
+        let source = spec.bind_source();
         let source_is_read_only =
             source.and_then(|source| table.containing(source)).and_then(|origin| {
                 let origin = &origin.mount;
@@ -79,11 +78,14 @@ impl Attempt {
                 let is_by_design = origin.is_read_only_by_design() && !origin.has_option(b"ro");
                 (is_known || is_by_design).then(|| is_read_only(origin) && !is_by_design)
             });
+        let may_be_btrfs =
+            spec.filesystem().is_some_and(|it| matches!(&*it.fstype, "btrfs" | DETECT_TYPE));
         Plan::Make(Box::new(protocol::Mount {
             spec: spec.clone(),
             target,
             source_location: source.and_then(|source| Location::in_table(table, source)),
             source_is_read_only,
+            btrfs_outside: if may_be_btrfs { boundary.btrfs_outside() } else { Vec::new() },
             roots: self.roots(),
         }))
     }
@@ -123,13 +125,28 @@ impl Attempt {
         (self.effect.changed, self.effect.mount) = (true, Some(mount.uid));
         self.made.clear();
         let was_read_only = is_read_only(mount);
-        {
+        let ignored = {
             let engine = self.executor.0.engine.lock();
             let copied = engine.table().subtree(mount.uid).split_off(1);
+            let filesystem_options =
+                spec.filesystem().map(|it| it.options.clone()).unwrap_or_default();
+            let ignored = spec
+                .filesystem()
+                .and_then(|it| ignored_by_kernel(mount, spec.flags, &it.options, engine.table()));
             let (spec, options) = (spec.clone(), mount.options.clone());
-            let record = Record { spec, is_by_helper, options, was_read_only, layers, copied };
+            let record = Record {
+                spec,
+                is_by_helper,
+                options,
+                filesystem_options,
+                was_read_only,
+                layers,
+                copied,
+            };
             self.executor.memory().note_made(mount.uid, record, engine.table());
-        }
+            ignored
+        };
+        ignored.into_iter().chain(never_writable(mount, spec.flags)).for_each(|it| self.warn(it));
         if !was_read_only || spec.flags.asks_for_read_only() || mount.is_read_only_by_design() {
             return Ok(());
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use super::{Attempt, Detail, Halt, mount::bind_source};
+use super::{Attempt, Detail, Halt};
 use crate::{
     executor::{
         Failure,
@@ -65,7 +65,8 @@ impl Attempt {
             Some(Examine {
                 spec: spec.clone(),
                 target: Site::of(present),
-                source_location: bind_source(spec)
+                source_location: spec
+                    .bind_source()
                     .and_then(|source| Location::in_table(table, source)),
                 present: Superblock::of(present),
                 roots: self.roots(),
@@ -117,7 +118,7 @@ impl Attempt {
     ) -> Result<T, Halt> {
         let involved = |table: &Table| {
             let origin =
-                bind_source(spec).and_then(|source| Some((source, table.containing(source)?)));
+                spec.bind_source().and_then(|source| Some((source, table.containing(source)?)));
             let mut mounts: Vec<Uid> =
                 origin.map(|(_, entry)| entry.mount.uid).into_iter().chain([uid]).collect();
             if let (Mountable::Bind { recursive: true, .. }, Some((source, origin))) =

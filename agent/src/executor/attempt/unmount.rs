@@ -20,7 +20,7 @@ use crate::{
     table::{Mount, Table, Uid},
     worker::{
         Supervision, WorkerError,
-        protocol::{Confirm, Detour, Remove, Site, Superblock, Unmount},
+        protocol::{Confirm, Detour, Remove, Site, Unmount},
     },
 };
 
@@ -48,7 +48,7 @@ impl Attempt {
                 }
                 detached => detached?,
             }
-            self.report_on_disks().await?;
+            self.report_on_disks(spec).await;
         }
         if !spec.remove {
             return Ok(());
@@ -183,12 +183,12 @@ impl Attempt {
 
     /// Unmounts one mount, unless it has gone along with an earlier one.
     async fn remove(&mut self, uid: Uid, spec: UnmountSpec) -> Result<(), Halt> {
-        let Some((job, disks, has_served)) = self.prepare_removal(uid, spec) else {
+        let Some((job, removed)) = self.prepare_removal(uid, spec) else {
             return self.await_teardown_by_others().await;
         };
         let (engine, flushed) = (self.executor.0.engine.clone(), job.flush.clone());
         let leave = async {
-            if !(spec.how.lazy && has_served) {
+            if !(spec.how.lazy && removed.iter().any(Mount::is_served)) {
                 return pending().await;
             }
             sleep(SERVED_TEARDOWN).await;
@@ -209,24 +209,12 @@ impl Attempt {
             Err(error) => return Err(self.halt(error)),
         };
         self.effect.changed |= !was_beaten;
-        for disk in disks {
-            let site =
-                flushed.iter().find(|site| site.location.is_some_and(|it| it.mount == disk.id));
-            let doubt = match site.zip(failures.as_ref()) {
-                Some((site, failures)) => {
-                    failures.iter().find(|it| it.target == site.path).map(|it| it.cause.clone())
-                }
-                None => Some("the flush was not made, or was cut short".to_owned()),
-            };
-            self.unmounted.push(disks::Unmounted { disk: Superblock::of(&disk), doubt });
-        }
-        // Of several mounts of one disk, the one through which it was flushed counts.
-        self.unmounted.sort_by_key(|it| it.doubt.is_some());
+        self.note_released(&removed, &flushed, failures.as_deref());
         if was_beaten { self.await_teardown_by_others().await } else { Ok(()) }
     }
 
-    /// Gives the job, the mounts of disks that it removes, and whether it removes a served mount.
-    fn prepare_removal(&self, uid: Uid, spec: UnmountSpec) -> Option<(Unmount, Vec<Mount>, bool)> {
+    /// Gives the job, and the mounts that it removes.
+    fn prepare_removal(&self, uid: Uid, spec: UnmountSpec) -> Option<(Unmount, Vec<Mount>)> {
         let handle = &self.executor.0.engine;
         let mut uids = if spec.how.lazy { handle.lock().table().subtree(uid) } else { vec![uid] };
         uids.reverse();
@@ -242,9 +230,7 @@ impl Attempt {
             flush: disks::to_flush(&going, &also_going, table),
             roots: self.roots(),
         };
-        let disks =
-            going.iter().filter(|mount| mount.is_on_disk()).map(|mount| (*mount).clone()).collect();
-        Some((job, disks, going.iter().any(|mount| mount.is_served())))
+        Some((job, going.into_iter().cloned().collect()))
     }
 
     async fn is_in_teardown(&self) -> Result<bool, Halt> {

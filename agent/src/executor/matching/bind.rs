@@ -1,11 +1,12 @@
 //! Whether a mount shows what a bind's source resolves to now.
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
 use super::{Comparison, Difference, require};
 use crate::{
     event::Text,
     executor::tree,
+    options::Flags,
     table::{Dev, Mount, Table, path},
     worker::{protocol::Found, spec::Mountable},
 };
@@ -17,12 +18,14 @@ pub fn compare<'a>(
     recursive: bool,
 ) -> Result<&'a Mount, Difference> {
     let Comparison { present, seen, table, .. } = *comparison;
+    if path::below(source, &present.target).is_some_and(|rest| !rest.is_empty()) {
+        return compare_hidden(comparison, source);
+    }
     let found = seen.sources.first().copied().filter(|found| *found != Found::Missing);
     let (Some(found), Some(origin)) = (found, table.containing(source).map(|it| &*it.mount)) else {
         return Err(format!("is not a bind of {source}, which does not exist"));
     };
-    let wanted = path::below(source, &origin.target).unwrap_or_default();
-    let wanted = path::join(&origin.directory(), path::components(wanted));
+    let wanted = place_in(origin, source);
     let is_same_file = match (found, seen.target) {
         // A FUSE server may give any numbers to its inodes.
         (Found::File { id: ours, .. }, Found::File { id: theirs, .. }) if !present.is_fuse() => {
@@ -50,6 +53,36 @@ pub fn compare<'a>(
         compare_trees(comparison, origin, source)?;
     }
     Ok(origin)
+}
+
+/// A bind onto a directory above its source hides that source. So the mount is compared with what
+/// the source would resolve to without it.
+fn compare_hidden<'a>(comparison: &Comparison<'a>, source: &Text) -> Result<&'a Mount, Difference> {
+    let Comparison { present, table, .. } = *comparison;
+    let next = |mount: &&Mount| {
+        let on_the_way = |child: &&Mount| {
+            child.uid != present.uid && path::is_at_or_under(source, &child.target)
+        };
+        tree::children(mount, table).find(on_the_way)
+    };
+    let origin = std::iter::successors(table.parent_of(present), next).take(table.len()).last();
+    let is_shown = |origin: &&Mount| {
+        origin.dev == present.dev && place_in(origin, source) == present.directory()
+    };
+    origin.filter(is_shown).ok_or_else(|| {
+        format!(
+            "shows {}, and not {source}, which it hides",
+            data_name(present, &present.directory())
+        )
+    })
+}
+
+/// Where `path`, which is in `mount`, lies in that mount's filesystem.
+fn place_in(mount: &Mount, path: &[u8]) -> Text {
+    path::join(
+        &mount.directory(),
+        path::components(path::below(path, &mount.target).unwrap_or_default()),
+    )
 }
 
 /// Such as "/data on ext4 /dev/sda1".
@@ -103,18 +136,29 @@ fn compare_trees(
     if let Some(missing) = in_source.iter().find(|mount| !is_shown(mount)) {
         return Err(format!("lacks the mount that its source has on {}", missing.target));
     }
-    let offered: HashSet<Branch> = in_source.iter().filter_map(|it| branch(it, source)).collect();
+    let offered: HashMap<Branch, &Mount> =
+        in_source.iter().filter_map(|it| Some((branch(it, source)?, *it))).collect();
     let copied: HashSet<_> = record.into_iter().flat_map(|record| &record.copied).collect();
     for mount in in_target {
-        let is_offered = branch(mount, &present.target).is_some_and(|it| offered.contains(&it));
+        let original = branch(mount, &present.target).and_then(|it| offered.get(&it));
         let is_visible =
             table.visible_at(&mount.target).is_some_and(|it| it.mount.uid == mount.uid);
-        require(is_offered || !is_visible || !copied.contains(&mount.uid), || {
+        require(original.is_some() || !is_visible || !copied.contains(&mount.uid), || {
             format!("still has a mount on {} that its source no longer has", mount.target)
         })?;
         require(!spec.flags.asks_for_read_only() || mount.has_option(b"ro"), || {
             format!("has a writable mount on {}, and read-only was asked for", mount.target)
         })?;
+        let Some(original) = original else { continue };
+        let [has, inherited] =
+            [mount, original].map(|it| Flags::of_mount(&it.options) & Flags::RESTRICTIONS);
+        let asked = spec.flags.on & Flags::RESTRICTIONS;
+        if let Some(flag) = ((asked - has) | (has - asked - inherited)).names().next() {
+            return Err(format!(
+                "has another setting of {flag} on {} than was asked for",
+                mount.target
+            ));
+        }
     }
     Ok(())
 }

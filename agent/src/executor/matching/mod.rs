@@ -6,12 +6,15 @@
 mod bind;
 mod filesystem;
 mod propagation;
+mod settings;
 
+pub use filesystem::has_layers;
 pub use propagation::{Spread, spread};
+pub use settings::{ignored_by_kernel, printed_options, unmet_flag};
 
 use super::memory::Record;
 use crate::{
-    options::Flags,
+    options::{Flags, Switches},
     table::{Mount, Table},
     worker::{
         protocol::Examination,
@@ -37,6 +40,13 @@ pub fn is_read_only(mount: &Mount) -> bool {
     mount.has_option(b"ro") || mount.has_read_only_superblock() == Some(true)
 }
 
+/// A warning for a request that says `rw` of a filesystem such as squashfs, which mount(8) accepts too.
+pub fn never_writable(mount: &Mount, flags: Switches) -> Option<String> {
+    (flags.insists_on_writing() && mount.is_read_only_by_design()).then(|| {
+        format!("{} is read-only, because this {} cannot be written to", mount.target, mount.fstype)
+    })
+}
+
 fn require(condition: bool, otherwise: impl FnOnce() -> Difference) -> Result<(), Difference> {
     if condition { Ok(()) } else { Err(otherwise()) }
 }
@@ -44,6 +54,7 @@ fn require(condition: bool, otherwise: impl FnOnce() -> Difference) -> Result<()
 impl Comparison<'_> {
     /// If the mount will do, this gives a warning where it falls short of the request.
     pub fn judge(&self) -> Result<Option<String>, Difference> {
+        let mut ignored = None;
         let (implied, excuse) = match &self.spec.what {
             Mountable::Bind { source, recursive } => {
                 let origin = bind::compare(self, source, *recursive)?;
@@ -55,7 +66,7 @@ impl Comparison<'_> {
                 )
             }
             Mountable::Filesystem(what) => {
-                filesystem::compare(self, what)?;
+                ignored = filesystem::compare(self, what)?;
                 // FUSE adds these two by itself.
                 let added = if self.present.is_fuse() {
                     Flags::NOSUID | Flags::NODEV
@@ -73,7 +84,7 @@ impl Comparison<'_> {
                 || "was made with a propagation that this request does not name".to_owned(),
             )?;
         }
-        Ok(warning)
+        Ok(warning.or(ignored))
     }
 
     /// Whether a helper made this mount for this very request. A helper may mount under another type
@@ -90,15 +101,16 @@ impl Comparison<'_> {
             return require(present.has_option(b"ro"), writable).map(|()| None);
         }
         if !is_read_only(present) || present.is_read_only_by_design() {
-            return Ok(None);
+            return Ok(never_writable(present, flags));
         }
         let from_the_start = || "it has been read-only since it was mounted".to_owned();
         let excuse = match self.record {
             _ if flags.insists_on_writing() => None,
             Some(record) if !record.was_read_only || record.spec.flags.asks_for_read_only() => None,
+            // The filesystem or the helper chose that, and would again.
             Some(record)
                 if record.spec == *self.spec
-                    && matches!(self.spec.what, Mountable::Filesystem(_)) =>
+                    && (record.is_by_helper || !present.has_option(b"ro")) =>
             {
                 excuse.or_else(|| Some(from_the_start()))
             }
@@ -125,8 +137,11 @@ impl Comparison<'_> {
             return Err(format!("has {extra}, which was not asked for"));
         }
         // A request that names no way of keeping access times takes any, unless we chose it.
-        let earlier = self.record.map_or(Flags::empty(), |record| record.spec.flags.on);
-        let matters = (asked | earlier).intersects(Flags::ATIMES);
+        let earlier =
+            self.record.filter(|_| is_untouched).map_or(Flags::empty(), |it| it.spec.flags.on);
+        let is_ruled_out =
+            (self.spec.flags.off - implied - Flags::RELATIME).contains(present.atime());
+        let matters = (asked | earlier).intersects(Flags::ATIMES) || is_ruled_out;
         require(!matters || present.atime() == asked.atime(), || {
             let [has, wanted] = [present, asked].map(|it| it.atime().names().collect::<String>());
             format!("has {has}, and {wanted} was asked for")

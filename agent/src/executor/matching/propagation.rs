@@ -16,15 +16,26 @@ pub enum Spread {
 
 pub fn spread(mount: &Mount, spec: &MountSpec, table: &Table) -> Spread {
     let group = mount.peer_group();
+    let origin = spec.bind_source().and_then(|source| table.containing(source));
+    let source_group =
+        origin.filter(|it| it.mount.uid != mount.uid).and_then(|it| it.mount.peer_group());
+    let is_peer_of_source = group.is_some() && group == source_group;
+    // An rbind's propagation covers the mounts that it brought along.
+    let is_rbind = matches!(spec.what, Mountable::Bind { recursive: true, .. });
+    let tree = if is_rbind { table.subtree(mount.uid) } else { vec![mount.uid] };
+    let mut tree = tree.into_iter().filter_map(|uid| table.get(uid));
     let is_right = match spec.propagation {
-        // What these come to depends on the source and the parent.
-        None | Some(Propagation::Slave) => true,
-        Some(Propagation::Shared) => group.is_some(),
-        Some(Propagation::Private) => mount.propagation.is_empty(),
-        Some(Propagation::Unbindable) => *mount.propagation == *b"unbindable",
+        None => true,
+        // If the source is not shared, it has no group for the mount to follow or to join.
+        Some(Propagation::Slave) => {
+            source_group.is_none_or(|master| mount.followed_groups().any(|it| it == master))
+        }
+        Some(Propagation::Shared) => {
+            group.is_some() && (source_group.is_none() || is_peer_of_source)
+        }
+        Some(Propagation::Private) => tree.all(|it| it.propagation.is_empty()),
+        Some(Propagation::Unbindable) => tree.all(|it| *it.propagation == *b"unbindable"),
     };
-    let is_peer_of_source = matches!(&spec.what, Mountable::Bind { source, .. }
-        if table.containing(source).is_some_and(|source| source.mount.uid != mount.uid && source.mount.peer_group() == group));
     let is_as_attached =
         if table.parent_of(mount).is_some_and(|parent| parent.peer_group().is_some()) {
             group.is_some() && !is_peer_of_source && mount.followed_groups().next().is_none()
@@ -33,7 +44,9 @@ pub fn spread(mount: &Mount, spec: &MountSpec, table: &Table) -> Spread {
         };
     if is_right {
         Spread::Right
-    } else if is_as_attached && spec.propagation != Some(Propagation::Shared) {
+    } else if is_as_attached
+        && matches!(spec.propagation, Some(Propagation::Private | Propagation::Unbindable))
+    {
         Spread::Unfinished
     } else {
         Spread::Wrong

@@ -9,7 +9,7 @@ use rustix::{
 
 use super::errors::cannot;
 use crate::{
-    options::{Flags, Propagation},
+    options::{Flags, Propagation, Switches},
     sys::mount_api::{Attributes, Reach, set_attributes},
     worker::protocol::JobError,
 };
@@ -23,18 +23,17 @@ pub fn clone(handle: impl AsFd, reach: Reach) -> Result<std::os::fd::OwnedFd, Er
     open_tree(handle, "", flags)
 }
 
-/// Turns `flags` on, and leaves the mount's others as they are.
-pub fn add(
+/// Changes the flags that are named, and leaves the mount's others as they are.
+pub fn change(
     mount: impl AsFd,
-    flags: Flags,
+    flags: Switches,
     propagation: Option<Propagation>,
     reach: Reach,
 ) -> Result<(), Errno> {
-    let (set, clear) = if flags.intersects(Flags::ATIMES) {
-        (flags.attributes(), MountAttrFlags::MOUNT_ATTR__ATIME)
-    } else {
-        (flags.switch_attributes(), MountAttrFlags::empty())
-    };
+    let (mut set, mut clear) = (flags.on.switch_attributes(), flags.off.switch_attributes());
+    if flags.on.intersects(Flags::ATIMES) {
+        (set, clear) = (flags.on.attributes(), clear | MountAttrFlags::MOUNT_ATTR__ATIME);
+    }
     let propagation = propagation.map_or(0, |propagation| match propagation {
         Propagation::Private => libc::MS_PRIVATE,
         Propagation::Slave => libc::MS_SLAVE,
@@ -45,17 +44,10 @@ pub fn add(
     set_attributes(mount.as_fd(), Attributes { set, clear, propagation, user_ns: 0 }, reach)
 }
 
-/// Gives one mount exactly these flags.
-pub fn replace(mount: impl AsFd, flags: Flags) -> Result<(), Errno> {
-    let clear = (Flags::OF_MOUNT - flags).switch_attributes() | MountAttrFlags::MOUNT_ATTR__ATIME;
-    let (set, clear) = (flags.attributes().bits().into(), clear.bits().into());
-    set_attributes(mount.as_fd(), Attributes { set, clear, ..Attributes::default() }, Reach::Mount)
-}
-
 pub fn propagate(tree: impl AsFd, propagation: Option<Propagation>) -> Result<(), JobError> {
     if propagation.is_none() {
         return Ok(());
     }
-    add(tree, Flags::empty(), propagation, Reach::Tree)
+    change(tree, Switches::default(), propagation, Reach::Tree)
         .map_err(cannot("set the mount's propagation"))
 }

@@ -7,7 +7,7 @@ use rustix::fs::{StatVfsMountFlags, fstatvfs};
 use super::{attributes, errors::cannot, paths, target};
 use crate::{
     event::Text,
-    options::{Flags, Propagation},
+    options::{Flags, Propagation, Switches},
     sys::mount_api::Reach,
     worker::protocol::{JobError, Mount, Site},
 };
@@ -41,13 +41,14 @@ pub fn build(
         .filter(|it| *it != Propagation::Unbindable)
         .unwrap_or(Propagation::Private);
     // This only adds flags, so the restrictions of the source stay.
-    attributes::add(&tree, spec.flags.on, Some(propagation), Reach::Tree)
+    attributes::change(&tree, Switches::turning_on(spec.flags.on), Some(propagation), Reach::Tree)
         .map_err(|errno| failed()(errno))?;
     if !is_forced_read_only {
         return Ok((tree, None));
     }
     // The flag says in mountinfo what the caller gets, and tells a repeated request that this
     // bind was never writable.
-    attributes::add(&tree, Flags::READ_ONLY, None, Reach::Mount).map_err(failed())?;
+    attributes::change(&tree, Switches::turning_on(Flags::READ_ONLY), None, Reach::Mount)
+        .map_err(failed())?;
     Ok((tree, Some(format!("{source} is read-only, so the bind is too"))))
 }

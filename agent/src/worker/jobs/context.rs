@@ -125,6 +125,8 @@ impl<'a> Context<'a> {
 
     fn refusal(&self, errno: Errno, doing: &str, hint: Option<&str>) -> JobError {
         let log = self.log();
-        refusal(errno, doing, if log.is_empty() { hint } else { Some(&log) })
+        let details: Vec<&str> =
+            [Some(&*log), hint].into_iter().flatten().filter(|it| !it.is_empty()).collect();
+        refusal(errno, doing, Some(&details.join("; ")))
     }
 }

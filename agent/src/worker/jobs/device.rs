@@ -12,7 +12,7 @@ use crate::{
     event::Text,
     options::{Switches, value_of},
     sys::block,
-    table::{Dev, mountinfo},
+    table::{Dev, Mount, mountinfo},
     worker::{
         protocol::{JobError, Reason, Superblock},
         spec::{DETECT_TYPE, Filesystem, tag_in},
@@ -94,16 +94,23 @@ impl Device {
     pub fn why_read_only(&self, error: &JobError) -> Option<&'static str> {
         match error.errno()? {
             Errno::ROFS | Errno::ACCESS => Some("is write-protected"),
-            Errno::BUSY if self.is_mounted_read_only() => Some("is mounted read-only already"),
+            Errno::BUSY if self.read_only_filesystem().is_some() => {
+                Some("is mounted read-only already")
+            }
             _ => None,
         }
     }
 
-    fn is_mounted_read_only(&self) -> bool {
+    /// The number that mountinfo shows for the filesystem on this device, if that is mounted read-only.
+    pub fn read_only_filesystem(&self) -> Option<Dev> {
         let lines = fs::read("self/mountinfo").unwrap_or_default();
         let mut mounts = lines.split(|byte| *byte == b'\n').flat_map(mountinfo::parse_line);
-        mounts
-            .any(|mount| mount.dev == self.number && mount.has_read_only_superblock() == Some(true))
+        let is_wanted = |mount: &Mount| {
+            mount.is_on_disk()
+                && mount.has_read_only_superblock() == Some(true)
+                && self.carries(&Superblock::of(mount))
+        };
+        mounts.find(is_wanted).map(|mount| mount.dev)
     }
 }
 

@@ -129,9 +129,9 @@ fn hint(errno: Errno, what: &Filesystem) -> Option<&'static str> {
              it was not formatted, and dmesg may say more",
         ),
         Errno::ROFS | Errno::ACCESS => Some("the device may be write-protected"),
-        Errno::BUSY => {
-            Some("the device is in use, or is mounted elsewhere with the other of ro and rw")
-        }
+        Errno::BUSY => Some(
+            "the device is in use, or is mounted writable elsewhere: a bind of that mount can be read-only",
+        ),
         _ => None,
     }
 }

@@ -13,7 +13,7 @@ use rustix::{
 use super::{
     attributes, bind,
     channel::Channel,
-    device,
+    device::{self, Device},
     errors::{cannot, refusal},
     filesystem::{self, Built},
     helper::Helper,
@@ -60,6 +60,9 @@ fn mount_filesystem(
     let mut what = asked.clone();
     what.options = translate::options(&what.options)?;
     let device = device::prepare(&mut what, switches, &job.roots, target.channel)?;
+    if let Some(device) = device.as_ref().filter(|_| !switches.asks_for_read_only()) {
+        spare_btrfs_outside(device, job)?;
+    }
     if let Some(helper) = Helper::find(&what)? {
         return helper.run(switches, target).map(|()| Mounted::ByHelper);
     }
@@ -94,6 +97,17 @@ fn mount_filesystem(
         }
     };
     Ok(Mounted::Attached { id: finish(&tree, job)?, sources: layers.describe(), warning })
+}
+
+fn spare_btrfs_outside(device: &Device, job: &Mount) -> Result<(), JobError> {
+    let read_only = job.btrfs_outside.first().and_then(|_| device.read_only_filesystem());
+    job.btrfs_outside.iter().find(|(dev, _)| Some(*dev) == read_only).map_or(Ok(()), |(_, outside)| {
+        Err(JobError::ChangesOutside(format!(
+            "a writable mount of {} would make its filesystem writable on {outside} too, which is \
+             outside the directories given by --allow-under: ask for ro",
+            device.path
+        )))
+    })
 }
 
 fn attach(tree: &OwnedFd, place: &OwnedFd, target: &Target<'_>) -> Result<(), JobError> {

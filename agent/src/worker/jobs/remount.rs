@@ -3,9 +3,13 @@
 use rustix::io::Errno;
 
 use super::{
-    attributes, context::Context, errors::cannot, errors::refusal, nfs, target, translate,
+    attributes,
+    context::Context,
+    errors::{cannot, refusal},
+    nfs, target, translate,
 };
 use crate::{
+    options::Switches,
     sys::mount_api::Reach,
     worker::protocol::{Adjust, JobError, Remount},
 };
@@ -15,14 +19,20 @@ const OPEN_FOR_WRITING: &str =
 
 pub fn adjust(job: &Adjust) -> Result<(), JobError> {
     let mount = target::open_mount(&job.target, &job.roots)?;
-    attributes::add(mount, job.restrictions, job.propagation, Reach::Tree)
+    attributes::change(mount, Switches::turning_on(job.restrictions), job.propagation, Reach::Tree)
         .map_err(cannot(format_args!("set the flags and the propagation of {}", job.target.path)))
 }
 
 pub fn remount(job: &Remount) -> Result<(), JobError> {
     let mount = target::open_mount(&job.target, &job.roots)?;
     let doing = format!("remount {}", job.target.path);
-    let hint = |errno| (errno == Errno::BUSY).then_some(OPEN_FOR_WRITING);
+    let hint = |errno| match errno {
+        Errno::BUSY => Some(OPEN_FOR_WRITING),
+        Errno::ACCESS | Errno::ROFS => {
+            Some("its device may be write-protected, as is that of an image that was mounted ro")
+        }
+        _ => None,
+    };
     // The superblock goes first, because it is the more likely to refuse.
     if let Some((flags, what)) = &job.superblock {
         let mut options = translate::options(&what.options)?;
@@ -31,7 +41,8 @@ pub fn remount(job: &Remount) -> Result<(), JobError> {
         context.configure(*flags, &options)?;
         context.reconfigure(&doing, hint)?;
     }
-    attributes::replace(&mount, job.mount_flags)
+    let reach = if job.recursive { Reach::Tree } else { Reach::Mount };
+    attributes::change(&mount, job.mount_flags, None, reach)
         .map_err(|errno| refusal(errno, &doing, hint(errno)))?;
     attributes::propagate(&mount, job.propagation)
 }

@@ -1,0 +1,157 @@
+//! Compares the options of a superblock with those that a request names.
+//!
+//! Most filesystems negotiate, rename or hide their options, so that a difference in mountinfo
+//! proves nothing. Only those are compared whose printed form is known.
+
+use std::collections::BTreeSet;
+
+use super::{Difference, require};
+use crate::{
+    event::{Text, unescape},
+    options::{Flags, Switches, size_in, value_of},
+    table::{Mount, Table, split_option, split_options},
+};
+
+/// The flags of a superblock that every table source shows, apart from `ro`.
+const SHOWN_FLAGS: Flags = Flags::SYNC.union(Flags::DIRSYNC).union(Flags::LAZYTIME);
+/// The options that choose which data a mount shows, and set nothing in its superblock.
+const SELECTORS: [&[u8]; 4] = [b"subvol", b"subvolid", b"offset", b"sizelimit"];
+/// The options of tmpfs that [`Tmpfs`] reads.
+const OF_TMPFS: [&[u8]; 7] =
+    [b"size", b"nr_blocks", b"nr_inodes", b"mode", b"uid", b"gid", b"huge"];
+
+pub fn printed_options(mount: &Mount) -> Vec<Text> {
+    let options = mount.super_options.iter().flat_map(|options| split_options(options));
+    options.map(|option| Text::copy(&unescape(option))).collect()
+}
+
+/// The first flag of the superblock that is not as the request names it.
+pub fn unmet_flag(mount: &Mount, asked: Switches) -> Option<&'static str> {
+    let present = Flags::of_mount(mount.super_options.as_ref()?);
+    let (missing, extra) = ((asked.on - present) & SHOWN_FLAGS, asked.off & present & SHOWN_FLAGS);
+    missing.names().chain(extra.opposite_names()).next()
+}
+
+/// A mount of a filesystem that is mounted already gets the superblock as it is, whatever options it
+/// names. If this is such a mount, and does not show all that was asked for, this gives a warning.
+pub fn ignored_by_kernel(
+    mount: &Mount,
+    flags: Switches,
+    options: &[Text],
+    table: &Table,
+) -> Option<String> {
+    table
+        .of_dev(mount.dev)
+        .next()
+        .filter(|oldest| *oldest != mount.uid && mount.super_options.is_some())?;
+    let printed = printed_options(mount);
+    // NFS shares a superblock only if its options are the same.
+    let is_unseen = |option: &&Text| {
+        mount.is_on_disk()
+            && !SELECTORS.contains(&split_option(option).0)
+            && !printed.contains(option)
+    };
+    let keys = options
+        .iter()
+        .filter(is_unseen)
+        .map(|option| Text::copy(split_option(option).0).to_string());
+    let names: Vec<String> =
+        unmet_flag(mount, flags).map(str::to_owned).into_iter().chain(keys).collect();
+    (!names.is_empty()).then(|| {
+        format!(
+            "the filesystem was mounted already, so these options may have no effect: {}",
+            names.join(", ")
+        )
+    })
+}
+
+/// With `is_ours`, what the request does not name must have its default.
+pub fn compare_printed(
+    fstype: &str,
+    asked: &[Text],
+    printed: &[Text],
+    is_ours: bool,
+) -> Result<(), Difference> {
+    let other = |key: &str| format!("has another value of the option {key}");
+    if fstype == "tmpfs" {
+        let (wanted, present) = (Tmpfs::read(asked), Tmpfs::read(printed));
+        let mut pairs = wanted.0.iter().zip(&present.0);
+        let differing = pairs.find(|(wanted, present)| {
+            (wanted.is_named || is_ours) && wanted.value != present.value
+        });
+        return differing.map_or(Ok(()), |(wanted, _)| Err(other(wanted.key)));
+    }
+    if !matches!(fstype, "nfs" | "nfs4") {
+        return Ok(());
+    }
+    let version = value_of(asked, "vers").or(value_of(asked, "nfsvers"));
+    let has_version =
+        version.zip(value_of(printed, "vers")).is_none_or(|(wanted, it)| it.starts_with(wanted));
+    require(has_version, || other("vers"))?;
+    let flavours = value_of(asked, "sec").zip(value_of(printed, "sec"));
+    require(
+        flavours.is_none_or(|(list, it)| list.split(|byte| *byte == b':').any(|one| one == it)),
+        || other("sec"),
+    )
+}
+
+/// Compares a request with the one that made the mount, in the options that mountinfo does not settle.
+pub fn compare_unprinted(fstype: &str, asked: &[Text], earlier: &[Text]) -> Result<(), Difference> {
+    let is_unsettled = |option: &&Text| {
+        let key = split_option(option).0;
+        !(SELECTORS.contains(&key) || fstype == "tmpfs" && OF_TMPFS.contains(&key))
+    };
+    let [asked, earlier] =
+        [asked, earlier].map(|it| it.iter().filter(is_unsettled).collect::<BTreeSet<_>>());
+    asked.symmetric_difference(&earlier).next().map_or(Ok(()), |option| {
+        Err(format!(
+            "was given another setting of the option {}",
+            Text::copy(split_option(option).0)
+        ))
+    })
+}
+
+struct Setting {
+    key: &'static str,
+    is_named: bool,
+    /// There is none if the text makes no sense.
+    value: Option<u64>,
+}
+
+/// The settings of a tmpfs as numbers, with the kernel's defaults for those that are not named.
+struct Tmpfs([Setting; 6]);
+
+impl Tmpfs {
+    fn read(options: &[Text]) -> Self {
+        let page = rustix::param::page_size() as u64;
+        let memory = nix::sys::sysinfo::sysinfo().map_or(0, |system| system.ram_total());
+        let setting = |key, default, parse: &dyn Fn(&[u8]) -> Option<u64>| {
+            let text = value_of(options, key);
+            Setting { key, is_named: text.is_some(), value: text.map_or(Some(default), parse) }
+        };
+        let pages = |size: &[u8]| match size.strip_suffix(b"%") {
+            Some(percent) => Some((memory.checked_mul(size_in(percent)?)? / 100).div_ceil(page)),
+            None => Some(size_in(size)?.div_ceil(page)),
+        };
+        let octal = |mode: &[u8]| u64::from_str_radix(str::from_utf8(mode).ok()?, 8).ok();
+        let policies: [&[u8]; 4] = [b"never", b"always", b"within_size", b"advise"];
+        let policy = |name: &[u8]| Some(policies.iter().position(|it| *it == name)? as u64);
+        // The later of `size` and `nr_blocks` counts.
+        let mut keys = options.iter().map(|option| split_option(option).0);
+        let is_in_blocks =
+            keys.rfind(|key| matches!(*key, b"size" | b"nr_blocks")) == Some(b"nr_blocks");
+        let half = memory / page / 2;
+        Self([
+            if is_in_blocks {
+                setting("nr_blocks", half, &size_in)
+            } else {
+                setting("size", half, &pages)
+            },
+            setting("nr_inodes", half, &size_in),
+            setting("mode", 0o1777, &octal),
+            setting("uid", 0, &size_in),
+            setting("gid", 0, &size_in),
+            setting("huge", 0, &policy),
+        ])
+    }
+}
