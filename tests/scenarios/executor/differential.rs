@@ -73,7 +73,8 @@ pub fn by_mount8(request: &Value) -> Option<String> {
     let mut command = Command::new("mount");
     command.args(["-n", "-o", request["options"][0].as_str().unwrap()]);
     command.args(text("fstype").into_iter().flat_map(|fstype| ["-t", fstype]));
-    command.args([text("source").unwrap(), target]).output().unwrap();
+    let output = command.args([text("source").unwrap(), target]).output().unwrap();
+    eprint!("{}", String::from_utf8_lossy(&output.stderr));
     let line = line_at(target)?;
     mounts::unmount(target);
     Some(line)

@@ -62,8 +62,10 @@ fn a_bindfs_mount_serves_its_files_and_is_recognised_after_a_restart() {
 
 /// Mounts as programs that do not use libfuse do: they hand their path to fusermount3 as they got it,
 /// with a socket for the descriptor. Nobody serves the mount, which is enough to see where it lands.
-const BY_FUSERMOUNT: &str = "socat -t 30 -u \
-    EXEC:\"env _FUSE_COMMFD=1 fusermount3 -o fsname=$SOURCE $(echo $TARGET)\" /dev/null";
+/// socat does not always pass a failure on, so any complaint counts as one.
+const BY_FUSERMOUNT: &str = r#"
+    said=$(socat -u EXEC:"env _FUSE_COMMFD=1 fusermount3 -o fsname=$SOURCE $TARGET" /dev/null 2>&1)
+    echo "$said"; [ -z "$said" ]"#;
 
 #[test]
 fn fusermount3_works_on_a_target_whose_parent_is_not_roots() {

@@ -20,7 +20,7 @@ const WITH_VERSION_4: &[&str] = &[
     "v4.1,soft,softreval,timeo=77,retrans=4,rsize=8192,wsize=16384,nointr,nconnect=2,max_connect=2",
     "vers=4.0,hard,nosoftreval,intr,noac,nosharecache,noresvport,lookupcache=none,nofsc,nocto,tcp",
     "ac,acregmin=1,acregmax=2,acdirmin=3,acdirmax=4,fg,retry=0,sec=sys,sharecache,resvport,cto,port=2049",
-    "actimeo=9,bg,nordirplus,proto=tcp,clientaddr=127.0.0.7,nomigration,user,noatime,_netdev,usrquota",
+    "actimeo=9,bg,nordirplus,proto=tcp,clientaddr=0.0.0.0,nomigration,user,noatime,_netdev",
     "sloppy,unheard,ro",
     "unheard=1,sloppy",
     "unheard,retry=0",

@@ -29,7 +29,20 @@ const KEEPS_CHANGING: &str = "another program keeps changing what is mounted the
 impl Attempt {
     /// Passes if the mount with this uid is on the target, is what was asked for, and is alive.
     pub(super) async fn accept(&mut self, uid: Uid, spec: &MountSpec) -> Result<(), Halt> {
-        let seen = self.send(self.examination_job(uid, spec).await?).await?;
+        let job = self.examination_job(uid, spec).await?;
+        let seen = match self.executor.0.workers.run(job, self.stopped()).await {
+            Ok(seen) => seen,
+            Err(error) => {
+                // The root of a stale NFS mount cannot even be opened. The probe then says so.
+                let present = self.look(|table| table.get(uid).cloned()).await?;
+                if let Some(present) =
+                    present.filter(|it| it.is_served() && error.errno() == Some(Errno::STALE))
+                {
+                    self.probe(&present).await?;
+                }
+                return Err(self.halt(error));
+            }
+        };
         let (present, spread) = self.compare(uid, spec, &seen).await?;
         if present.is_served() {
             self.probe(&present).await?;

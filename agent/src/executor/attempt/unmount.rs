@@ -106,14 +106,15 @@ impl Attempt {
         }
     }
 
-    /// A worker confirms the top mount of the target. These are the others that the plan rests on.
+    /// The mounts that the plan rests on, and that the kernel is therefore to describe anew.
     fn mounts_in_doubt(&self, spec: UnmountSpec, table: &Table) -> Vec<Uid> {
         let going = tree::removed_by(spec, &self.target, table);
         let mut doubted: Vec<Uid> = spec.only.into_iter().collect();
         for mount in &going {
             doubted.extend(table.copies_of(mount).iter().map(|copy| copy.uid));
             doubted.extend(table.parent_of(mount).map(|parent| parent.uid));
-            doubted.extend((going.len() > 1 || mount.is_on_disk()).then_some(mount.uid));
+            let is_left_to_worker = going.len() == 1 && !mount.is_on_disk() && !mount.is_served();
+            doubted.extend((!is_left_to_worker).then_some(mount.uid));
         }
         // These are counted in `remaining`. Describing every mount of a pile would take seconds.
         let others =

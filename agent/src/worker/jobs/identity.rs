@@ -28,8 +28,7 @@ pub fn mount_id(handle: impl AsFd) -> Result<u32, Errno> {
     location(&handle).map(|location| location.mount).or_else(|_| mount_id_from_procfs(handle))
 }
 
-/// This is slower than statx, but runs no code of the filesystem. Some, such as 9p, ask their
-/// server even when statx is told not to.
+/// This is slower than statx, but runs no code of the filesystem, and so cannot be failed by it.
 pub fn mount_id_from_procfs(handle: impl AsFd) -> Result<u32, Errno> {
     let info = std::fs::read_to_string(format!("self/fdinfo/{}", handle.as_fd().as_raw_fd()))
         .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;

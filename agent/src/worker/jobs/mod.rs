@@ -17,6 +17,7 @@ mod mount;
 mod nfs;
 mod overlay;
 mod paths;
+mod portmap;
 mod probe;
 mod program;
 mod remount;

@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
 
 use rustix::io::Errno;
 
+use super::portmap::{Transport, find_mountd};
 use crate::{
     event::Text,
     options::value_of,
@@ -19,20 +20,8 @@ use crate::{
 
 const NFS_PORT: u16 = 2049;
 const NEWEST_MINOR: u8 = 2;
-/// Options that speak to mount.nfs itself, or that it drops.
-const NOT_FOR_KERNEL: [&str; 11] = [
-    "sloppy",
-    "bg",
-    "fg",
-    "retry",
-    "quiet",
-    "quota",
-    "noquota",
-    "usrquota",
-    "grpquota",
-    "nfsprog",
-    "mountprog",
-];
+/// Options that speak to mount.nfs itself. It passes `sloppy` on too, but in the first place.
+const NOT_FOR_KERNEL: [&str; 6] = ["sloppy", "bg", "fg", "retry", "nfsprog", "mountprog"];
 /// Options of the mount protocol, which version 4 does not have.
 const ONLY_BEFORE_4: [&str; 5] = ["mounthost", "mountaddr", "mountvers", "mountport", "mountproto"];
 
@@ -186,7 +175,29 @@ fn with_options(
             options.push(format!("mountaddr={}", look_up(host, family)?[0]).into());
         }
     }
+    if version == Version::Three {
+        options.extend(way_to_mountd(&options, address).into_iter().flatten());
+    }
     Ok(Filesystem { options, ..asked.clone() })
+}
+
+/// The options that say where the server's mountd answers. Unless the request names a transport, UDP
+/// is tried first. Without an answer, or over IPv6, the kernel looks for mountd by itself.
+fn way_to_mountd(options: &[Text], address: &str) -> Option<[Text; 2]> {
+    let text_of = |key| str::from_utf8(value_of(options, key)?).ok();
+    let server = text_of("mountaddr").unwrap_or(address).parse().ok()?;
+    let as_word = ["udp", "tcp", "rdma"].into_iter().find(|word| has(options, word));
+    let transports: &[Transport] = match text_of("mountproto").or(text_of("proto")).or(as_word) {
+        None => &[Transport::Udp, Transport::Tcp],
+        Some("udp") => &[Transport::Udp],
+        Some("tcp") => &[Transport::Tcp],
+        Some(_) => &[],
+    };
+    let given = text_of("mountport").and_then(|port| port.parse().ok()).filter(|port| *port != 0);
+    transports.iter().find_map(|transport| {
+        let port = find_mountd(server, *transport, given)?;
+        Some([format!("mountproto={transport}").into(), format!("mountport={port}").into()])
+    })
 }
 
 /// The address on which a version 4.0 server can call us back. Connecting sends no packet.
@@ -248,7 +259,7 @@ mod tests {
     /// The versions that are tried against a server that gives this error for each of them.
     fn versions_tried(options: &[&'static str], errno: Errno) -> String {
         let options = options.iter().copied().map(Text::from).collect();
-        let (fstype, source) = ("nfs".to_owned(), "127.0.0.1:/a".into());
+        let (fstype, source) = ("nfs".to_owned(), "[::1]:/a".into());
         let tried = RefCell::new(Vec::new());
         let result =
             negotiate(&Filesystem { fstype, source, options, ..Filesystem::default() }, |what| {

@@ -36,18 +36,16 @@ pub fn unmount(job: &Unmount) -> Result<Vec<FlushFailure>, JobError> {
         refusal(errno, format_args!("unmount {path}"), hint.as_deref())
     };
     let (parent, name) = paths::open_parent(path).map_err(failed)?;
-    let root = paths::open_in(&parent, name).map_err(failed)?;
-    let id = if job.is_served {
-        identity::mount_id_from_procfs(&root)
-    } else {
-        identity::mount_id(&root)
-    };
-    if id.ok() != job.target.location.map(|location| location.mount) {
-        return Err(failed(Errno::AGAIN));
+    // Even opening the root of a stale NFS mount asks its server. So for a served mount the daemon
+    // has just had the kernel confirm the path, and only the other kinds are identified here.
+    if !job.is_served {
+        let id = paths::open_in(&parent, name).and_then(identity::mount_id).map_err(failed)?;
+        if job.target.location.is_none_or(|location| location.mount != id) {
+            return Err(failed(Errno::AGAIN));
+        }
     }
-    // A handle on the mount would make it busy. For a lazy unmount it keeps the teardown out of the
-    // syscall, which then returns at once even if the server is dead.
-    let root = how.lazy.then_some(root);
+    // Holding the root keeps the teardown out of a lazy unmount's syscall, which then returns at once.
+    let root = how.lazy.then(|| paths::open_in(&parent, name));
     let _sign = (!how.lazy || !job.flush.is_empty()).then(|| predecessors::sign(path));
     let (copies, mut failures) = keep_for_flush(&job.flush);
 

@@ -1,0 +1,78 @@
+//! Finds the mountd of an NFS 3 server as mount.nfs does, by asking its portmapper (RFC 1833).
+//!
+//! The kernel can do that too, but it tries only the transport that NFS itself uses.
+
+use std::{
+    io::{self, Read, Write},
+    net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket},
+    time::Duration,
+};
+
+/// If a server is slower than this, the search is left to the kernel.
+const PATIENCE: Duration = Duration::from_secs(2);
+const PORTMAP_PORT: u16 = 111;
+/// The program, version and procedure of each call that is made.
+const GET_PORT: [u32; 3] = [100_000, 2, 3];
+const PING_MOUNTD: [u32; 3] = [100_005, 3, 0];
+/// On TCP, each message follows a word that has its length and this bit.
+const LAST_FRAGMENT: u32 = 1 << 31;
+
+/// The values are the protocols' numbers.
+#[derive(Clone, Copy, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Transport {
+    Tcp = 6,
+    Udp = 17,
+}
+
+/// The port on which mountd answers over this transport. `given` is the one that the request names.
+pub fn find_mountd(server: Ipv4Addr, transport: Transport, given: Option<u16>) -> Option<u16> {
+    let ask_portmapper = || {
+        let wanted = [PING_MOUNTD[0], PING_MOUNTD[1], transport as u32, 0];
+        let results = call((server, PORTMAP_PORT).into(), transport, GET_PORT, &wanted)?;
+        u16::try_from(*results.first()?).ok()
+    };
+    let port = given.or_else(ask_portmapper).filter(|port| *port != 0)?;
+    // A firewall may let only the portmapper through.
+    call((server, port).into(), transport, PING_MOUNTD, &[]).map(|_| port)
+}
+
+/// Makes a call without credentials (RFC 5531), and gives its results if it succeeds.
+fn call(
+    server: SocketAddr,
+    transport: Transport,
+    procedure: [u32; 3],
+    arguments: &[u32],
+) -> Option<Vec<u32>> {
+    let id = fastrand::u32(..);
+    // The zeros say that this is a call, and that it has neither credentials nor a verifier.
+    let words = [&[id, 0, 2][..], &procedure, &[0; 4], arguments].concat();
+    let message: Vec<u8> = words.into_iter().flat_map(u32::to_be_bytes).collect();
+    let reply = exchange(server, transport, &message).ok()?;
+    let words: Vec<u32> = reply.as_chunks().0.iter().copied().map(u32::from_be_bytes).collect();
+    // A reply to our call, which was accepted, has no verifier, and succeeded.
+    words.strip_prefix(&[id, 1, 0, 0, 0, 0]).map(<[u32]>::to_vec)
+}
+
+fn exchange(server: SocketAddr, transport: Transport, message: &[u8]) -> io::Result<Vec<u8>> {
+    let mut reply = [0; 128];
+    let length = match transport {
+        Transport::Udp => {
+            let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+            socket.set_read_timeout(Some(PATIENCE))?;
+            socket.connect(server)?;
+            socket.send(message)?;
+            socket.recv(&mut reply)?
+        }
+        Transport::Tcp => {
+            let mut stream = TcpStream::connect_timeout(&server, PATIENCE)?;
+            stream.set_read_timeout(Some(PATIENCE))?;
+            let mut mark = (LAST_FRAGMENT | message.len() as u32).to_be_bytes();
+            stream.write_all(&[&mark, message].concat())?;
+            stream.read_exact(&mut mark)?;
+            let length = reply.len().min((u32::from_be_bytes(mark) & !LAST_FRAGMENT) as usize);
+            stream.read_exact(&mut reply[..length]).map(|()| length)?
+        }
+    };
+    Ok(reply[..length].to_vec())
+}
