@@ -6,52 +6,39 @@
 
 use std::{
     io,
-    os::fd::{AsRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
     pin::Pin,
     task::{Context, Poll, ready},
 };
 
 use nix::sys::socket::{Shutdown, shutdown};
-use rustix::io::{Errno, read, writev};
+use rustix::io::{Errno, writev};
 use tokio::{
     io::{AsyncRead, AsyncWrite, Interest, ReadBuf, unix::AsyncFd},
     net::UnixStream,
 };
 
-use crate::sys;
+use crate::sys::{self, reader::Reader};
 
 pub struct Connection {
-    socket: AsyncFd<OwnedFd>,
+    socket: Reader,
     /// A second descriptor of the socket, for as long as a write waits.
     waiting_for_room: Option<AsyncFd<OwnedFd>>,
 }
 
 impl Connection {
     pub fn new(stream: UnixStream) -> io::Result<Self> {
-        Ok(Self { socket: sys::watch_readable(stream.into_std()?.into())?, waiting_for_room: None })
+        Ok(Self { socket: Reader::new(stream.into_std()?.into())?, waiting_for_room: None })
     }
 }
 
 impl AsyncRead for Connection {
     fn poll_read(
-        self: Pin<&mut Self>,
+        mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        loop {
-            let mut readiness = ready!(self.socket.poll_read_ready(context))?;
-            let room = buffer.initialize_unfilled();
-            let offered = room.len();
-            if let Ok(received) = readiness.try_io(|socket| Ok(read(socket, room)?)) {
-                let length = received?;
-                // A short read has emptied the socket, which saves the call that would say so.
-                if (1..offered).contains(&length) {
-                    readiness.clear_ready();
-                }
-                buffer.advance(length);
-                return Poll::Ready(Ok(()));
-            }
-        }
+        Pin::new(&mut self.socket).poll_read(context, buffer)
     }
 }
 
@@ -79,7 +66,7 @@ impl AsyncWrite for Connection {
             }
             let watched = match self.waiting_for_room.take() {
                 Some(watched) => watched,
-                None => sys::watch(self.socket.get_ref().try_clone()?, Interest::WRITABLE)?,
+                None => sys::watch(self.socket.as_fd().try_clone_to_owned()?, Interest::WRITABLE)?,
             };
             ready!(self.waiting_for_room.insert(watched).poll_write_ready(context))?.clear_ready();
         }
@@ -94,6 +81,6 @@ impl AsyncWrite for Connection {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(shutdown(self.socket.as_raw_fd(), Shutdown::Write)?))
+        Poll::Ready(Ok(shutdown(self.socket.as_fd().as_raw_fd(), Shutdown::Write)?))
     }
 }

@@ -181,12 +181,19 @@ impl fmt::Debug for Text {
 
 impl Serialize for Text {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&self.encode())
+        if serializer.is_human_readable() {
+            serializer.serialize_str(&self.encode())
+        } else {
+            serializer.serialize_bytes(self)
+        }
     }
 }
 
 impl<'de> Deserialize<'de> for Text {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        if !deserializer.is_human_readable() {
+            return <&[u8]>::deserialize(deserializer).map(Self::copy);
+        }
         let text = String::deserialize(deserializer)?;
         Ok(if text.contains('\\') { Self::decode(&text) } else { text.into() })
     }

@@ -209,7 +209,7 @@ impl Executor {
         drop(state);
         for attempt in attempts {
             let (executor, id) = (self.clone(), attempt.id);
-            guard::spawn(attempt.run(), move |outcome| executor.release(id, outcome));
+            guard::spawn(Box::pin(attempt.run()), move |outcome| executor.release(id, outcome));
         }
         result
     }

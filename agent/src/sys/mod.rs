@@ -12,6 +12,7 @@ pub mod fusectl;
 pub mod mount_api;
 pub mod process;
 pub mod procfs;
+pub mod reader;
 pub mod shared;
 pub mod statmount;
 

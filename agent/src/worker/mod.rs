@@ -9,6 +9,7 @@ mod predecessors;
 mod process;
 pub mod protocol;
 pub mod spec;
+mod wire;
 
 pub use jobs::serve;
 pub use pool::{Pool, Supervision, WorkerError};

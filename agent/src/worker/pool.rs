@@ -9,7 +9,7 @@ use std::{
 };
 
 use rustix::process::{WaitId, WaitIdOptions, waitid};
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::{sleep, timeout},
@@ -181,7 +181,7 @@ impl Pool {
             () = leave => {
                 tokio::spawn(async move {
                     if let Some(worker) = &mut loan.worker {
-                        let _ = timeout(LONGEST_TEARDOWN, worker.receive::<IgnoredAny>()).await;
+                        let _ = timeout(LONGEST_TEARDOWN, worker.receive::<()>()).await;
                     }
                     drop(loan);
                 });
@@ -241,7 +241,7 @@ impl Pool {
         self.lock().owned.remove(&worker.pid.as_raw_pid());
         let mut notes = Vec::new();
         while let Ok(Ok(message)) =
-            timeout(Duration::from_millis(100), worker.receive::<IgnoredAny>()).await
+            timeout(Duration::from_millis(100), worker.receive::<()>()).await
         {
             // It may have named its helper just before it died.
             worker.kill();

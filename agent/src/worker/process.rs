@@ -17,8 +17,11 @@ use tokio::{
     net::unix::pipe,
 };
 
-use super::protocol::{AnyJob, Message};
-use crate::sys::{self, process, procfs::Procfs};
+use super::{
+    protocol::{AnyJob, Message},
+    wire,
+};
+use crate::sys::{self, process, procfs::Procfs, reader::Reader};
 
 const MOST_MESSAGE_BYTES: u64 = 16 << 20;
 
@@ -27,7 +30,7 @@ pub struct Worker {
     pidfd: AsyncFd<OwnedFd>,
     /// These are pipes because reading from a socket wakes its other end, which doubles the wake-ups.
     jobs: pipe::Sender,
-    messages: BufReader<pipe::Receiver>,
+    messages: BufReader<Reader>,
     /// Kept between calls, so that waiting for a message can be cancelled.
     partial: Vec<u8>,
     /// The process group of the helper that it is running.
@@ -45,21 +48,22 @@ impl Worker {
             pid,
             pidfd: sys::watch_readable(pidfd_open(pid, PidfdFlags::empty())?)?,
             jobs: pipe::Sender::from_owned_fd(jobs.into())?,
-            messages: BufReader::new(pipe::Receiver::from_owned_fd(messages.into())?),
+            messages: BufReader::new(Reader::new(messages.into())?),
             partial: Vec::new(),
             helper: None,
         })
     }
 
     pub async fn send(&mut self, job: &AnyJob) -> io::Result<()> {
-        let mut line = serde_json::to_vec(job)?;
-        line.push(b'\n');
-        self.jobs.write_all(&line).await
+        self.jobs.write_all(&wire::encode(job)?).await
     }
 
     pub async fn receive<Answer: DeserializeOwned>(&mut self) -> io::Result<Message<Answer>> {
-        (&mut self.messages).take(MOST_MESSAGE_BYTES).read_until(b'\n', &mut self.partial).await?;
-        let message = serde_json::from_slice(&std::mem::take(&mut self.partial))?;
+        (&mut self.messages)
+            .take(MOST_MESSAGE_BYTES)
+            .read_until(wire::END, &mut self.partial)
+            .await?;
+        let message = wire::decode(&mut std::mem::take(&mut self.partial))?;
         match message {
             Message::ProgramStarted(pid) => self.helper = Pid::from_raw(pid),
             Message::Finished(_) => self.helper = None,

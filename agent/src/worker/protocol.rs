@@ -1,4 +1,4 @@
-//! What the daemon and a worker say to each other, one JSON value a line.
+//! What the daemon and a worker say to each other.
 //!
 //! The daemon plans from its table, which can be wrong. So a job names the [`Location`] that the
 //! table gives for each path, and the worker does nothing unless the kernel gives the same.
@@ -92,6 +92,8 @@ pub struct Mount {
     pub source_location: Option<Location>,
     /// For a bind, whether its source is read-only. If the table cannot say, the worker asks.
     pub source_is_read_only: Option<bool>,
+    /// For a bind, whether the table has its source in a mount that is private.
+    pub source_is_private: bool,
     /// Each btrfs that has a mount outside the allowed directories, with one such path. A writable
     /// mount of a btrfs that is read-only makes its superblock writable for all its mounts.
     pub btrfs_outside: Vec<(Dev, Text)>,
@@ -124,6 +126,8 @@ pub struct Unmount {
     pub how: UnmountMode,
     /// Whether the filesystem depends on a server, which must then not be asked anything.
     pub is_served: bool,
+    /// Whether a filesystem may lose its last mount, so that its teardown can take long.
+    pub may_tear_down: bool,
     /// The mounts whose filesystems are to be flushed once they have been detached.
     pub flush: Vec<Site>,
     pub roots: Vec<Text>,

@@ -47,5 +47,5 @@ pub fn run(sandbox: &Sandbox, rounds: usize) {
     }
     heading("A bind and its unmount, with 100 mounts");
     let ours = ours.show("the daemon and its workers, tracing and events included", "µs");
-    at_most("ratio", ours / peers.show("spawning mount and umount", "µs"), 0.1);
+    at_most("ratio", ours / peers.show("spawning mount and umount", "µs"), 1.0 / 15.0);
 }

@@ -98,6 +98,7 @@ impl Attempt {
             target: Site::of(&stray),
             how,
             is_served,
+            may_tear_down: true,
             flush: Vec::new(),
             roots: Vec::new(),
         };

@@ -41,6 +41,12 @@ impl Detail {
 }
 
 impl Attempt {
+    /// Whether a mount must be described anew although a worker will confirm that it is on the way.
+    /// Where work on it propagates to depends on its paths, which a rename can have changed.
+    pub(super) fn is_in_doubt(&self, mount: &Mount) -> bool {
+        !self.sees_every_call || mount.peer_group().is_some()
+    }
+
     /// Brings the table into line after a worker has found `path` at `found`.
     pub(super) async fn heal(&mut self, path: &Text, found: Location) -> Result<(), Halt> {
         // Most often another program has just changed something, and the table knows that by now.

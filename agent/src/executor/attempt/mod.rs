@@ -26,7 +26,7 @@ use super::{
     schedule::{Effect, Operation, OperationId, Outcome},
 };
 use crate::{
-    event::{Text, Time},
+    event::{CallSource, Text, Time},
     worker::{
         Supervision, WorkerError,
         protocol::{Confirm, Detour, Job, JobError, Location, Note, Reason, Remove, Site},
@@ -69,14 +69,18 @@ pub struct Attempt {
     /// The directories and files that its workers have made for the target.
     made: Vec<Text>,
     began: Time,
+    /// Whether the probes report every call that changes a mount's flags or its propagation.
+    sees_every_call: bool,
     /// The latest disagreement for which the table was healed.
     healed_for: Option<(Text, Location)>,
 }
 
 impl Attempt {
     pub fn new(executor: Executor, operation: &Operation, stop: watch::Receiver<bool>) -> Self {
+        let sees_every_call = executor.0.engine.lock().call_source != CallSource::None;
         Self {
             executor,
+            sees_every_call,
             id: operation.id,
             request: operation.request.clone(),
             target: operation.target.clone(),
@@ -134,7 +138,7 @@ impl Attempt {
             self.is_finishing = false;
             result = match &request.action {
                 Action::Mount(spec) => self.mount(&spec.with_sources(&self.sources)).await,
-                Action::Remount(spec) => self.remount(spec).await,
+                Action::Remount(spec) => Box::pin(self.remount(spec)).await,
                 Action::Unmount(spec) => self.unmount(*spec).await,
             };
             match &result {

@@ -25,11 +25,12 @@ enum Plan {
 }
 
 impl Attempt {
+    /// The rarer paths are boxed, because every request would otherwise pay for copying their state.
     pub(super) async fn mount(&mut self, spec: &MountSpec) -> Result<(), Halt> {
         let doubted = |table: &Table| self.mounts_involved(spec, table);
         let job = match self.plan(doubted, |table| self.plan_mount(spec, table)).await? {
-            Plan::Compare(present) => return self.accept(present.uid, spec).await,
-            Plan::Refuse(premise, failure) => return self.refuse(premise, failure).await,
+            Plan::Compare(present) => return Box::pin(self.accept(present.uid, spec)).await,
+            Plan::Refuse(premise, failure) => return Box::pin(self.refuse(premise, failure)).await,
             Plan::Make(job) => *job,
         };
         let (sent, notes) = self.send_noting(job).await;
@@ -39,11 +40,11 @@ impl Attempt {
                 self.confirm_attached(id, sources, spec).await
             }
             sent if notes.contains(&Note::HelperBegins) => {
-                self.judge_helper(sent.map(drop), spec).await
+                Box::pin(self.judge_helper(sent.map(drop), spec)).await
             }
             Err(halt @ Halt::StartOver(_))
             | Err(halt @ Halt::Failed(Failure { kind: FailureKind::Deadline, .. })) => {
-                self.judge_interrupted(halt, spec).await
+                Box::pin(self.judge_interrupted(halt, spec)).await
             }
             sent => sent.map(drop),
         }
@@ -55,9 +56,16 @@ impl Attempt {
         let parent = table.containing(&self.target).map(|entry| &*entry.mount);
         let echoes = parent.into_iter().flat_map(|parent| table.echoes_of(parent, &self.target));
         let origin = spec.bind_source().and_then(|source| table.containing(source));
-        let mounts =
-            echoes.map(|echo| echo.receiver).chain(parent).chain(origin.map(|it| &*it.mount));
-        mounts.map(|mount| mount.uid).collect()
+        // A disk can make itself read-only, and tells nobody.
+        let origin =
+            origin.map(|it| &*it.mount).filter(|it| it.is_on_disk() || self.is_in_doubt(it));
+        let parent = parent.filter(|parent| self.is_in_doubt(parent));
+        echoes
+            .map(|echo| echo.receiver)
+            .chain(parent)
+            .chain(origin)
+            .map(|mount| mount.uid)
+            .collect()
     }
 
     fn plan_mount(&self, spec: &MountSpec, table: &Table) -> Plan {
@@ -70,14 +78,13 @@ impl Attempt {
             return Plan::Refuse(target, failure);
         }
         let source = spec.bind_source();
-        let source_is_read_only =
-            source.and_then(|source| table.containing(source)).and_then(|origin| {
-                let origin = &origin.mount;
-                let is_known = origin.super_options.is_some() || origin.is_served();
-                // A bind of a filesystem that can never be written to needs no flag to say so.
-                let is_by_design = origin.is_read_only_by_design() && !origin.has_option(b"ro");
-                (is_known || is_by_design).then(|| is_read_only(origin) && !is_by_design)
-            });
+        let origin = source.and_then(|source| table.containing(source)).map(|entry| &*entry.mount);
+        let source_is_read_only = origin.and_then(|origin| {
+            let is_known = origin.super_options.is_some() || origin.is_served();
+            // A bind of a filesystem that can never be written to needs no flag to say so.
+            let is_by_design = origin.is_read_only_by_design() && !origin.has_option(b"ro");
+            (is_known || is_by_design).then(|| is_read_only(origin) && !is_by_design)
+        });
         let may_be_btrfs =
             spec.filesystem().is_some_and(|it| matches!(&*it.fstype, "btrfs" | DETECT_TYPE));
         Plan::Make(Box::new(protocol::Mount {
@@ -85,6 +92,7 @@ impl Attempt {
             target,
             source_location: source.and_then(|source| Location::in_table(table, source)),
             source_is_read_only,
+            source_is_private: origin.is_some_and(|origin| origin.propagation.is_empty()),
             btrfs_outside: if may_be_btrfs { boundary.btrfs_outside() } else { Vec::new() },
             roots: self.roots(),
         }))

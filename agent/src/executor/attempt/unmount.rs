@@ -17,7 +17,7 @@ use crate::{
         tree,
     },
     sources::Uids,
-    table::{Mount, Table, Uid},
+    table::{Mount, Table, Uid, path},
     worker::{
         Supervision, WorkerError,
         protocol::{Confirm, Detour, Remove, Site, Unmount},
@@ -112,7 +112,16 @@ impl Attempt {
         let mut doubted: Vec<Uid> = spec.only.into_iter().collect();
         for mount in &going {
             doubted.extend(table.copies_of(mount).iter().map(|copy| copy.uid));
-            doubted.extend(table.parent_of(mount).map(|parent| parent.uid));
+            // A rename can have changed the path of the mount that this one is stacked on.
+            let may_be_stacked = |parent: &&Mount| {
+                !path::is_at_or_under(
+                    path::parent(&mount.target).unwrap_or_default(),
+                    &parent.target,
+                )
+            };
+            let parent =
+                table.parent_of(mount).filter(|it| may_be_stacked(it) || self.is_in_doubt(it));
+            doubted.extend(parent.map(|parent| parent.uid));
             let is_left_to_worker = going.len() == 1 && !mount.is_on_disk() && !mount.is_served();
             doubted.extend((!is_left_to_worker).then_some(mount.uid));
         }
@@ -224,10 +233,16 @@ impl Attempt {
         let table = engine.table();
         let (mount, going): (_, Vec<&Mount>) =
             (table.get(uid)?, uids.iter().filter_map(|uid| table.get(*uid)).collect());
+        // The copies that go along are not counted, so a mount that has any is taken for the last.
+        let is_losing_filesystem = |mount: &&Mount| {
+            table.of_dev(mount.dev).all(|uid| also_going.contains(&uid))
+                || !table.copies_of(mount).is_empty()
+        };
         let job = Unmount {
             target: Site::of(mount),
             how: spec.how,
             is_served: mount.is_served(),
+            may_tear_down: going.iter().any(is_losing_filesystem),
             flush: disks::to_flush(&going, &also_going, table),
             roots: self.roots(),
         };

@@ -40,9 +40,18 @@ pub fn build(
         .propagation
         .filter(|it| *it != Propagation::Unbindable)
         .unwrap_or(Propagation::Private);
-    // This only adds flags, so the restrictions of the source stay.
-    attributes::change(&tree, Switches::turning_on(spec.flags.on), Some(propagation), Reach::Tree)
+    let is_right_already =
+        !recursive && job.source_is_private && propagation == Propagation::Private;
+    if !is_right_already || spec.flags.on.intersects(Flags::OF_MOUNT) {
+        // This only adds flags, so the restrictions of the source stay.
+        attributes::change(
+            &tree,
+            Switches::turning_on(spec.flags.on),
+            Some(propagation),
+            Reach::Tree,
+        )
         .map_err(|errno| failed()(errno))?;
+    }
     if !is_forced_read_only {
         return Ok((tree, None));
     }

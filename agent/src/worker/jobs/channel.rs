@@ -9,7 +9,10 @@ use std::{
 use rustix::process::Pid;
 use serde::Serialize;
 
-use crate::worker::protocol::{Job, JobError, Message, Note};
+use crate::worker::{
+    protocol::{Job, JobError, Message, Note},
+    wire,
+};
 
 pub struct Channel(File);
 
@@ -34,8 +37,6 @@ impl Channel {
 
     /// A failure is ignored: it means that the daemon has gone, and this process is about to be killed.
     fn send(&self, message: &impl Serialize) {
-        let mut line = serde_json::to_vec(message).unwrap_or_default();
-        line.push(b'\n');
-        let _ = (&self.0).write_all(&line);
+        let _ = wire::encode(message).and_then(|bytes| (&self.0).write_all(&bytes));
     }
 }

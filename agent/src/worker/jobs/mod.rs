@@ -30,7 +30,7 @@ use std::io::{self, BufRead};
 use rustix::fs::Mode;
 
 use self::channel::Channel;
-use super::protocol::AnyJob;
+use super::{protocol::AnyJob, wire};
 
 pub fn serve() -> io::Result<()> {
     crate::sys::process::keep_child_statuses()?;
@@ -38,8 +38,8 @@ pub fn serve() -> io::Result<()> {
     nix::sys::prctl::set_name(super::NAME)?;
     rustix::process::umask(Mode::from_raw_mode(0o022));
     let channel = &Channel::open()?;
-    for line in io::stdin().lock().lines() {
-        match serde_json::from_str(&line?)? {
+    for bytes in io::stdin().lock().split(wire::END) {
+        match wire::decode(&mut bytes?)? {
             AnyJob::Follow(job) => channel.answer(job, |job| paths::follow(&job.0)),
             AnyJob::Confirm(job) => {
                 channel.answer(job, |job| target::confirm(&job.target, &job.roots).map(drop));

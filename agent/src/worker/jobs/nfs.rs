@@ -284,7 +284,7 @@ mod tests {
             (&["vers=4"], Errno::ACCESS, "4.2 4.1 4.0"),
             (&["vers=4"], Errno::CONNREFUSED, "4.2"),
             (&["nfsvers=4", "minorversion=1"], Errno::ACCESS, "4.1"),
-            (&["mountproto=tcp"], Errno::ACCESS, "3"),
+            (&["mountproto=tcp6"], Errno::ACCESS, "3"),
         ] {
             assert_eq!(versions_tried(options, errno), tried, "{options:?} {errno}");
         }

@@ -39,14 +39,15 @@ pub fn unmount(job: &Unmount) -> Result<Vec<FlushFailure>, JobError> {
     // Even opening the root of a stale NFS mount asks its server. So for a served mount the daemon
     // has just had the kernel confirm the path, and only the other kinds are identified here.
     if !job.is_served {
-        let id = paths::open_in(&parent, name).and_then(identity::mount_id).map_err(failed)?;
+        let id = identity::mount_id_at(&parent, name).map_err(failed)?;
         if job.target.location.is_none_or(|location| location.mount != id) {
             return Err(failed(Errno::AGAIN));
         }
     }
     // Holding the root keeps the teardown out of a lazy unmount's syscall, which then returns at once.
     let root = how.lazy.then(|| paths::open_in(&parent, name));
-    let _sign = (!how.lazy || !job.flush.is_empty()).then(|| predecessors::sign(path));
+    let _sign =
+        (job.may_tear_down && !how.lazy || !job.flush.is_empty()).then(|| predecessors::sign(path));
     let (copies, mut failures) = keep_for_flush(&job.flush);
 
     let mut flags = UnmountFlags::NOFOLLOW;
