@@ -145,7 +145,10 @@ impl Attempt {
             }
             mounts
         };
-        self.look_afresh(Detail::Complete, involved, at).await
+        // A read-only bind is the same whether or not its filesystem could be written to.
+        let is_read_only_bind = spec.bind_source().is_some() && spec.flags.asks_for_read_only();
+        let detail = if is_read_only_bind { Detail::Data } else { Detail::Complete };
+        self.look_afresh(detail, involved, at).await
     }
 
     /// A probe changes nothing, so one that cannot be killed need not keep the target locked against
