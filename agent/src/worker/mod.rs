@@ -14,6 +14,3 @@ mod wire;
 pub use jobs::serve;
 pub use pool::{Pool, Supervision, WorkerError};
 pub use predecessors::Predecessors;
-
-/// A worker's `comm`.
-const NAME: &std::ffi::CStr = c"mountscope-work";

@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use super::{
-    Predecessors,
+    predecessors::Predecessors,
     process::Worker,
     protocol::{AnyJob, Follow, Job, JobError, Message, Note},
 };

@@ -13,6 +13,7 @@ use nix::{
 };
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use super::protocol::WORKER_NAME;
 use crate::sys::procfs::Procfs;
 
 const PREFIX: &[u8] = b"unmounting ";
@@ -40,7 +41,7 @@ impl Predecessors {
         let is_worker = |pid: &String| {
             procfs
                 .line(&format!("{pid}/comm"))
-                .is_ok_and(|comm| comm.as_bytes() == super::NAME.to_bytes())
+                .is_ok_and(|comm| comm.as_bytes() == WORKER_NAME.to_bytes())
                 && fstatat(&*procfs.directory(), &**pid, AtFlags::empty())
                     .is_ok_and(|directory| directory.st_uid == nix::unistd::geteuid().as_raw())
         };

@@ -16,6 +16,9 @@ use crate::{
     table::{self, Dev, Table},
 };
 
+/// The name (`comm`) that a worker gives itself, by which a later daemon recognises it.
+pub const WORKER_NAME: &std::ffi::CStr = c"mountscope-work";
+
 /// A piece of work for a worker. `jobs` implements each one.
 pub trait Job: Into<AnyJob> {
     type Answer: Serialize + DeserializeOwned + Send + 'static;

@@ -7,7 +7,6 @@ use rustix::{
     io::Errno,
 };
 
-use super::paths;
 use crate::{
     table::Dev,
     worker::protocol::{FileId, Found, Location},
@@ -27,14 +26,6 @@ pub fn location(handle: impl AsFd) -> Result<Location, Errno> {
 
 pub fn mount_id(handle: impl AsFd) -> Result<u32, Errno> {
     location(&handle).map(|location| location.mount).or_else(|_| mount_id_from_procfs(handle))
-}
-
-/// As [`mount_id`], for a name in a directory. A symlink is not followed.
-pub fn mount_id_at(directory: impl AsFd, name: &[u8]) -> Result<u32, Errno> {
-    let quietly = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
-    let status = fs::statx(&directory, name, quietly, StatxFlags::empty());
-    let from_procfs = |_| mount_id_from_procfs(paths::open_in(&directory, name)?);
-    status.map(|status| status.stx_mnt_id as u32).or_else(from_procfs)
 }
 
 /// This is slower than statx, but runs no code of the filesystem, and so cannot be failed by it.

@@ -30,12 +30,15 @@ use std::io::{self, BufRead};
 use rustix::fs::Mode;
 
 use self::channel::Channel;
-use super::{protocol::AnyJob, wire};
+use super::{
+    protocol::{AnyJob, WORKER_NAME},
+    wire,
+};
 
 pub fn serve() -> io::Result<()> {
     crate::sys::process::keep_child_statuses()?;
     // It was started as `exe`, which tells a reader of events nothing.
-    nix::sys::prctl::set_name(super::NAME)?;
+    nix::sys::prctl::set_name(WORKER_NAME)?;
     rustix::process::umask(Mode::from_raw_mode(0o022));
     let channel = &Channel::open()?;
     for bytes in io::stdin().lock().split(wire::END) {

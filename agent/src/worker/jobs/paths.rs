@@ -7,7 +7,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{self, CWD, Mode, OFlags, ResolveFlags},
+    fs::{self, AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags},
     io::Errno,
 };
 
@@ -45,6 +45,14 @@ pub fn open_in(directory: impl AsFd, path: &[u8]) -> Result<OwnedFd, Errno> {
 pub fn open_parent(path: &[u8]) -> Result<(OwnedFd, &[u8]), Errno> {
     let name = path::components(path).next_back().ok_or(Errno::BUSY)?;
     Ok((open(path::parent(path).ok_or(Errno::BUSY)?)?, name))
+}
+
+/// The id of the mount that `name` in `directory` is on. A symlink is not followed.
+pub fn mount_id_at(directory: impl AsFd, name: &[u8]) -> Result<u32, Errno> {
+    let quietly = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
+    let status = fs::statx(&directory, name, quietly, StatxFlags::empty());
+    let from_procfs = |_| identity::mount_id_from_procfs(open_in(&directory, name)?);
+    status.map(|status| status.stx_mnt_id as u32).or_else(from_procfs)
 }
 
 /// A path that leads to an open handle, whatever happens to its name.

@@ -39,7 +39,7 @@ pub fn unmount(job: &Unmount) -> Result<Vec<FlushFailure>, JobError> {
     // Even opening the root of a stale NFS mount asks its server. So for a served mount the daemon
     // has just had the kernel confirm the path, and only the other kinds are identified here.
     if !job.is_served {
-        let id = identity::mount_id_at(&parent, name).map_err(failed)?;
+        let id = paths::mount_id_at(&parent, name).map_err(failed)?;
         if job.target.location.is_none_or(|location| location.mount != id) {
             return Err(failed(Errno::AGAIN));
         }
