@@ -120,7 +120,7 @@ impl Engine {
         self.origins.insert(
             entry.mount.uid,
             Cause {
-                time: cause.time.or(Some(now.wall)),
+                time: cause.time.or(Some(now.wall.into())),
                 call: cause.call,
                 process: process.cloned(),
             },
@@ -294,7 +294,7 @@ impl Engine {
                 self.filter_needed(helper.exit_code != Some(0), helper.duration_ns, helper.mnt_ns);
             self.publish_for(
                 needs,
-                &mut Event::new(now.wall_time_of(exited), Payload::Helper { helper })
+                &mut Event::new(now.wall_time_of(exited).into(), Payload::Helper { helper })
                     .by(Some(parent)),
             );
         }

@@ -301,7 +301,7 @@ impl Engine {
                 .then_some(Touched::UnreportedMove)
         });
         if let Some(touched) = touched {
-            let time = now.wall_time_of(call.id.started + call.duration_ns);
+            let time = now.wall_time_of(call.id.started + call.duration_ns).into();
             let cause = Cause {
                 time: Some(time),
                 call: Some(call.id),

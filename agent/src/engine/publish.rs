@@ -68,7 +68,9 @@ impl Engine {
             if let Some(call) = cause.call.filter(|_| during_call && index == 0) {
                 self.calls.note_effect(call, &entry.mount);
             }
-            self.publish(Event::new(cause.time.unwrap_or(now.wall), payload).by(cause.process));
+            self.publish(
+                Event::new(cause.time.unwrap_or(now.wall.into()), payload).by(cause.process),
+            );
         }
     }
 
@@ -76,7 +78,7 @@ impl Engine {
         let needs = self.filter_needed(call.error.is_some(), call.duration_ns, call.mnt_ns);
         let failure = failure_message(&call, &process);
         let mut event = Event::new(
-            now.wall_time_of(call.id.started + call.duration_ns),
+            now.wall_time_of(call.id.started + call.duration_ns).into(),
             Payload::Call { call },
         )
         .by(Some(process));

@@ -1,6 +1,6 @@
 //! Wall-clock time, as RFC 3339 with nanoseconds.
 
-use std::{borrow::Cow, fmt};
+use std::{borrow::Cow, fmt, time::SystemTime};
 
 use jiff::Timestamp;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
@@ -17,7 +17,16 @@ impl Time {
     }
 
     pub fn now() -> Self {
-        Self(Timestamp::now().as_nanosecond() as i64)
+        SystemTime::now().into()
+    }
+}
+
+impl From<SystemTime> for Time {
+    fn from(time: SystemTime) -> Self {
+        Self(match time.duration_since(SystemTime::UNIX_EPOCH) {
+            Ok(after) => after.as_nanos() as i64,
+            Err(before) => (before.duration().as_nanos() as i64).wrapping_neg(),
+        })
     }
 }
 

@@ -45,7 +45,7 @@ impl Inspector {
                 .filter_map(|dev| {
                     Some(Sample {
                         dev,
-                        waiting: control.waiting(dev)?,
+                        waiting: control.waiting(dev.major, dev.minor)?,
                         probing_since: self.prober.probing_since(dev),
                     })
                 })

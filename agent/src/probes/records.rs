@@ -124,7 +124,7 @@ pub fn decode(bytes: &[u8], tasks: &mut impl Processes, now: Now) -> Option<Reco
         _ => {
             let fields: MountRecord = reader.take()?;
             let cause = Cause {
-                time: Some(now.wall_time_of(fields.time)),
+                time: Some(now.wall_time_of(fields.time).into()),
                 call: (fields.call_started != 0).then_some(CallId {
                     started: fields.call_started,
                     thread: fields.task.global_tid,

@@ -7,8 +7,6 @@ use rustix::{
     mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen},
 };
 
-use crate::table::Dev;
-
 /// A mount of our own that is attached nowhere: the usual one in /sys may be missing.
 pub struct FuseControl(OwnedFd);
 
@@ -23,10 +21,11 @@ impl FuseControl {
         )?))
     }
 
-    pub fn waiting(&self, dev: Dev) -> Option<u32> {
+    /// How many requests wait on the connection of the filesystem with this device number.
+    pub fn waiting(&self, major: u32, minor: u32) -> Option<u32> {
         let file = openat(
             &self.0,
-            format!("{}/waiting", dev.major << 20 | dev.minor),
+            format!("{}/waiting", major << 20 | minor),
             OFlags::RDONLY | OFlags::CLOEXEC,
             Mode::empty(),
         )
