@@ -12,7 +12,11 @@ use super::{
     json,
     query::Query,
 };
-use crate::{engine::Engine, event::Process, sys::clock};
+use crate::{
+    engine::Engine,
+    event::{Process, WireName},
+    sys::clock,
+};
 
 /// A longer list is encoded on another thread, so that the event loop keeps turning.
 const ENCODE_INLINE: usize = 256;
@@ -29,7 +33,7 @@ pub async fn status(
             id: call.id,
             syscall: call.syscall,
             target: call.target,
-            phase: call.phase.to_owned(),
+            phase: call.phase.name().to_owned(),
             age_ns: now.saturating_sub(call.id.started),
             mnt_ns: call.mnt_ns,
             process: Process::clone(&call.process),

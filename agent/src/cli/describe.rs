@@ -32,7 +32,8 @@ pub fn took(action: &Action) -> String {
 }
 
 pub fn result(action: &Action) -> &str {
-    action.error.as_deref().unwrap_or(if action.abandoned { "abandoned" } else { "ok" })
+    let without_error = if action.abandoned { "abandoned" } else { "ok" };
+    action.error.as_ref().map_or(without_error, |error| error.as_str())
 }
 
 /// Such as `/dev/sdb1 on /mnt`.

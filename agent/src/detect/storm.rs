@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::{Board, Finding, SECOND, Subject};
 use crate::{
-    event::{Call, Facts, Process, Syscall, Text},
+    event::{Call, CallError, Facts, Flag, Process, Syscall, Text},
     units,
 };
 
@@ -67,7 +67,7 @@ impl Storms {
         let Some(error) = &call.error else {
             // Each try at a filesystem sets its options anew, and that part succeeds.
             let is_step =
-                call.syscall == Syscall::Fsconfig && !call.has_flag("FSCONFIG_CMD_CREATE");
+                call.syscall == Syscall::Fsconfig && !call.has_flag(Flag::FSCONFIG_CMD_CREATE);
             if !is_step && self.0.remove(&attempted).is_some() {
                 board.clear(&Subject::Retries(attempted), now, "the call has succeeded");
             }
@@ -107,7 +107,7 @@ impl Storms {
 
 fn describe(
     call: &Call,
-    error: &str,
+    error: &CallError,
     process: &Arc<Process>,
     count: u64,
     interval: u64,
@@ -128,7 +128,7 @@ fn describe(
         facts: Facts {
             syscall: Some(call.syscall),
             target: call.place().cloned(),
-            error: Some(error.to_owned()),
+            error: Some(error.clone()),
             count: Some(count),
             interval_ns: Some(interval),
             mnt_ns: Some(call.mnt_ns),

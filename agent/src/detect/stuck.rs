@@ -1,7 +1,11 @@
 //! `call_stuck`: a mount call that has been in flight for too long, in its teardown or before.
 
 use super::{Board, Finding, Subject};
-use crate::{event::Facts, probes::CallInFlight, units};
+use crate::{
+    event::{CurrentPhase, Facts, Phase},
+    probes::CallInFlight,
+    units,
+};
 
 pub fn check_calls(calls: &[CallInFlight], stuck_after: u64, now: u64, board: &mut Board) {
     board.clear_if(now, "the call has returned", |subject, _| matches!(subject, Subject::Call(id) if calls.binary_search_by_key(id, |call| call.id).is_err()));
@@ -15,11 +19,13 @@ pub fn check_calls(calls: &[CallInFlight], stuck_after: u64, now: u64, board: &m
 
 fn describe(call: &CallInFlight, age: u64) -> Finding {
     let advice = match call.phase {
-        "teardown" => {
+        CurrentPhase::In(Phase::Teardown) => {
             "the mount has left the table but its filesystem is still being flushed or waits for its server, so do not detach its disk yet"
         }
-        "lock_wait" => "it waits for a lock, so look for an older call in `mountscope status`",
-        "fs_setup" => {
+        CurrentPhase::In(Phase::LockWait) => {
+            "it waits for a lock, so look for an older call in `mountscope status`"
+        }
+        CurrentPhase::In(Phase::FsSetup) => {
             "the filesystem is being set up, so check its device or its server, and dmesg"
         }
         _ => "check its device or server, and run `mountscope why` on the mounts along its path",
@@ -29,7 +35,7 @@ fn describe(call: &CallInFlight, age: u64) -> Finding {
         facts: Facts {
             syscall: Some(call.syscall),
             target: call.target.clone(),
-            phase: Some(call.phase.to_owned()),
+            phase: Some(call.phase.into()),
             age_ns: Some(age),
             mnt_ns: Some(call.mnt_ns),
             ..Facts::default()
@@ -47,7 +53,7 @@ fn describe(call: &CallInFlight, age: u64) -> Finding {
 #[cfg(test)]
 mod tests {
     use super::{Board, CallInFlight, check_calls};
-    use crate::event::{CallId, Syscall};
+    use crate::event::{CallId, CurrentPhase, Phase, Syscall};
 
     #[test]
     fn a_call_is_stuck_from_the_threshold_until_it_returns() {
@@ -58,7 +64,7 @@ mod tests {
             target: None,
             process: Default::default(),
             mnt_ns: 1,
-            phase: "teardown",
+            phase: CurrentPhase::In(Phase::Teardown),
         }];
         let mut board = Board::default();
         check_calls(&calls, 30, 129, &mut board);

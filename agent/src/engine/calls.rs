@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use crate::{
-    event::{Call, CallId, DurationBound, Process, Syscall, Text},
+    event::{Call, CallId, DurationBound, Flag, Process, Syscall, Text},
     probes::{Probes, Returned, TracedCall, named_phases},
     sources::resolve_target,
     table::{Mount, Table, path},
@@ -40,7 +40,7 @@ impl Calls {
 
     /// Whether a call that has just exited moved a mount, and the table did not change for it.
     pub fn is_unreported_move(&self, call: &Call) -> bool {
-        let is_move = call.syscall == Syscall::MoveMount || call.has_flag("MS_MOVE");
+        let is_move = call.syscall == Syscall::MoveMount || call.has_flag(Flag::MS_MOVE);
         is_move && call.error.is_none() && !self.effects.contains_key(&call.id)
     }
 

@@ -29,7 +29,7 @@ use self::{
     pace::Pace,
 };
 use crate::{
-    event::{CallSource, DurationBound, Event, Payload, Resync, TableSource, Text},
+    event::{CallSource, DurationBound, Event, Flag, Payload, Resync, TableSource, Text},
     metrics::Metrics,
     probes::{CallInFlight, Losses, Probes, Record, TracedCall},
     sinks::Hub,
@@ -208,7 +208,7 @@ impl Engine {
     /// Whether a call that detached a mount from `target` has yet to return.
     pub fn is_tearing_down(&self, target: &Text) -> bool {
         self.calls.in_teardown().any(|call| {
-            call.resolved_target.as_ref() == Some(target) && !call.has_flag("MNT_DETACH")
+            call.resolved_target.as_ref() == Some(target) && !call.has_flag(Flag::MNT_DETACH)
         })
     }
 

@@ -1,9 +1,14 @@
-//! Something that is wrong, and stays so until it is cleared.
+//! The `alert` and `alert.cleared` events. An alert says that something is wrong, and it stays open
+//! until it is cleared.
+//!
+//! The doc comments on the types and fields here are published in the JSON Schema of the events.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Helper, Pod, Process, Syscall, Text};
+use super::{
+    CallError, CurrentPhase, Helper, Named, Pod, Process, Syscall, Text, wire_name_from_strum,
+};
 
 #[derive(
     Clone,
@@ -18,6 +23,7 @@ use super::{Helper, Pod, Process, Syscall, Text};
     Deserialize,
     JsonSchema,
     strum::Display,
+    strum::EnumString,
     strum::IntoStaticStr,
     strum::VariantArray,
 )]
@@ -31,6 +37,8 @@ pub enum AlertKind {
     RetryStorm,
     MountPileup,
 }
+
+wire_name_from_strum!(AlertKind);
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Alert {
@@ -48,7 +56,7 @@ pub struct Facts {
     pub syscall: Option<Syscall>,
     pub target: Option<Text>,
     /// Where a stuck call is: the name of a phase, or `syscall`.
-    pub phase: Option<String>,
+    pub phase: Option<Named<CurrentPhase>>,
     /// For how long there has been no answer.
     pub age_ns: Option<u64>,
     pub server: Option<String>,
@@ -62,7 +70,7 @@ pub struct Facts {
     pub waiting: Option<u32>,
     pub helper: Option<Helper>,
     pub cause: Option<TheftCause>,
-    pub error: Option<String>,
+    pub error: Option<CallError>,
     pub count: Option<u64>,
     pub interval_ns: Option<u64>,
     /// The value of fs.mount-max, when a namespace nears it.

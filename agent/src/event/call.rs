@@ -1,11 +1,13 @@
-//! A traced syscall.
+//! The `call` event, which describes one traced syscall.
+//!
+//! The doc comments on the types and fields here are published in the JSON Schema of the events.
 
-use std::{borrow::Cow, collections::BTreeMap, fmt, str::FromStr};
+use std::{fmt, str::FromStr};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 
-use super::Text;
+use super::{CallError, CallFlag, Flag, PhaseTimes, Syscall, Text, error_hint};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Call {
@@ -20,18 +22,19 @@ pub struct Call {
     /// As the caller wrote it, or else that of the mount or descriptor that it worked on.
     pub fstype: Option<Text>,
     /// The kernel's names. An attribute that `mount_setattr` clears begins with `~`.
-    pub flags: Vec<Cow<'static, str>>,
+    #[schemars(with = "Vec<String>")]
+    pub flags: Vec<CallFlag>,
     /// Those of the caller's options that are known to be safe to show.
     pub options: Vec<Text>,
     /// How many other options there were.
     pub options_hidden: u32,
     /// Null, or a name such as `EINVAL`.
-    pub error: Option<String>,
+    pub error: Option<CallError>,
     /// What the caller waited.
     pub duration_ns: u64,
     pub duration_bound: DurationBound,
     /// Nanoseconds spent in `lock_wait`, `fs_setup`, `rcu_wait` and `teardown`, where measured.
-    pub phases: BTreeMap<Cow<'static, str>, u64>,
+    pub phases: PhaseTimes,
     /// The inode of the caller's mount namespace.
     pub mnt_ns: u32,
     /// The descriptor that the call worked on.
@@ -43,45 +46,27 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn has_flag(&self, name: &str) -> bool {
-        self.flags.iter().any(|flag| flag == name)
+    /// Whether the caller gave this flag. An attribute that it asked to clear does not count.
+    pub fn has_flag(&self, flag: Flag) -> bool {
+        self.flags.iter().any(|given| matches!(given, CallFlag::Set(name) if *name == flag))
     }
 
-    /// The best name for where the call worked.
+    /// Whether the call has one of the flags with which mount(2) changes a mount's propagation.
+    pub fn has_propagation_flag(&self) -> bool {
+        [Flag::MS_SHARED, Flag::MS_PRIVATE, Flag::MS_SLAVE, Flag::MS_UNBINDABLE]
+            .into_iter()
+            .any(|flag| self.has_flag(flag))
+    }
+
+    /// What the call's error most often means, as advice for an operator.
+    pub fn hint(&self) -> Option<&'static str> {
+        error_hint(self.syscall, self.error.as_ref()?.known()?)
+    }
+
+    /// The path that the call worked on: the resolved one if that is known, or else the caller's.
     pub fn place(&self) -> Option<&Text> {
         self.resolved_target.as_ref().or(self.target.as_ref()).filter(|path| !path.is_empty())
     }
-}
-
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Eq,
-    Hash,
-    Ord,
-    PartialEq,
-    PartialOrd,
-    Serialize,
-    Deserialize,
-    JsonSchema,
-    strum::Display,
-    strum::IntoStaticStr,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum Syscall {
-    Mount,
-    Umount2,
-    Fsopen,
-    Fsconfig,
-    Fsmount,
-    Fspick,
-    MoveMount,
-    OpenTree,
-    OpenTreeAttr,
-    MountSetattr,
-    PivotRoot,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -129,36 +114,5 @@ impl Serialize for CallId {
 impl<'de> Deserialize<'de> for CallId {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         String::deserialize(deserializer)?.parse().map_err(D::Error::custom)
-    }
-}
-
-impl Call {
-    /// What its error most often means.
-    pub fn hint(&self) -> Option<&'static str> {
-        self.syscall.hint(self.error.as_deref()?)
-    }
-}
-
-impl Syscall {
-    /// What an error, given by name, most often means when this syscall returns it.
-    pub fn hint(self, error: &str) -> Option<&'static str> {
-        Some(match (self, error) {
-            (Self::Umount2, "EBUSY") => {
-                "the mount is in use, and `mountscope why` names what holds it"
-            }
-            (Self::Umount2, "EINVAL") => "the target is not a mount point, or is locked",
-            (Self::Mount | Self::MoveMount, "ENOSPC") => {
-                "a mount namespace has probably reached the limit fs.mount-max"
-            }
-            (Self::Mount | Self::Fsopen, "ENODEV") => {
-                "the kernel has no such filesystem type, so check its name and its module"
-            }
-            (Self::Mount | Self::Fsconfig, "EINVAL") => {
-                "check the options and the source, and see dmesg"
-            }
-            (_, "ENOENT") => "a path does not exist",
-            (_, "EPERM" | "EACCES") => "check the caller's capabilities and its security policy",
-            _ => return None,
-        })
     }
 }

@@ -2,11 +2,15 @@
 
 mod alert;
 mod call;
+mod errno;
+mod flag;
 mod helper;
 mod line;
 mod mount;
+mod named;
 mod nfs;
 mod operation;
+mod phase;
 mod process;
 mod text;
 mod time;
@@ -15,12 +19,18 @@ mod workload;
 use std::sync::Arc;
 
 pub use alert::{Alert, AlertKind, Facts, TheftCause};
-pub use call::{Call, CallId, DurationBound, Syscall};
+pub use call::{Call, CallId, DurationBound};
+pub use errno::{CallError, error_hint};
+pub use flag::{CallFlag, Flag};
 pub use helper::Helper;
 pub use line::{LineWriter, Origin};
 pub use mount::{Mount, MountEvent};
+pub use mountscope_abi::{Phase, Syscall};
+pub(crate) use named::wire_name_from_strum;
+pub use named::{Named, WireName};
 pub use nfs::{NfsTimeout, TimeoutStage};
 pub use operation::{Operation, OperationError, OperationKind, OperationState};
+pub use phase::{CurrentPhase, PhaseTimes};
 pub use process::Process;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

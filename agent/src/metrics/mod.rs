@@ -157,9 +157,9 @@ impl Metrics {
                     .entry((call.syscall, fstype))
                     .or_insert_with(|| self.calls.with_label_values(&[syscall, fstype]))
                     .observe(seconds(call.duration_ns));
-                call.error
-                    .iter()
-                    .for_each(|error| self.call_errors.with_label_values(&[syscall, error]).inc());
+                call.error.iter().for_each(|error| {
+                    self.call_errors.with_label_values(&[syscall, error.as_str()]).inc()
+                });
             }
             Payload::Helper { helper } => {
                 let family = ["mount.", "umount.", "fusermount", "mount", "umount"]

@@ -8,7 +8,7 @@ pub struct Architecture {
     /// Of the functions that implement syscalls: native, then 32-bit if those are apart.
     pub prefixes: &'static [&'static str],
     /// Numbers from before 5.2, when they were unified: native, then 32-bit.
-    old_numbers: [&'static [(usize, Syscall)]; 2],
+    old_numbers: [&'static [(usize, u8)]; 2],
     /// Offsets in `pt_regs`.
     number_register: u32,
     argument_registers: [[u32; 5]; 2],
@@ -18,26 +18,30 @@ pub struct Architecture {
     compat_bit: u32,
 }
 
-const NEW_NUMBERS: &[(usize, Syscall)] = &[
-    (428, Syscall::OpenTree),
-    (429, Syscall::MoveMount),
-    (430, Syscall::Fsopen),
-    (431, Syscall::Fsconfig),
-    (432, Syscall::Fsmount),
-    (433, Syscall::Fspick),
-    (442, Syscall::MountSetattr),
-    (467, Syscall::OpenTreeAttr),
+const NEW_NUMBERS: &[(usize, u8)] = &[
+    (428, Syscall::OpenTree as u8),
+    (429, Syscall::MoveMount as u8),
+    (430, Syscall::Fsopen as u8),
+    (431, Syscall::Fsconfig as u8),
+    (432, Syscall::Fsmount as u8),
+    (433, Syscall::Fspick as u8),
+    (442, Syscall::MountSetattr as u8),
+    (467, Syscall::OpenTreeAttr as u8),
 ];
 
 const X86_64: Architecture = Architecture {
     prefixes: &["__x64_sys_", "__ia32_sys_"],
     old_numbers: [
-        &[(165, Syscall::Mount), (166, Syscall::Umount2), (155, Syscall::PivotRoot)],
         &[
-            (21, Syscall::Mount),
-            (22, Syscall::OldUmount),
-            (52, Syscall::Umount2),
-            (217, Syscall::PivotRoot),
+            (165, Syscall::Mount as u8),
+            (166, Syscall::Umount2 as u8),
+            (155, Syscall::PivotRoot as u8),
+        ],
+        &[
+            (21, Syscall::Mount as u8),
+            (22, Syscall::OLD_UMOUNT),
+            (52, Syscall::Umount2 as u8),
+            (217, Syscall::PivotRoot as u8),
         ],
     ],
     number_register: 120,
@@ -54,8 +58,12 @@ const X86_64: Architecture = Architecture {
 const ARM64: Architecture = Architecture {
     prefixes: &["__arm64_sys_"],
     old_numbers: [
-        &[(40, Syscall::Mount), (39, Syscall::Umount2), (41, Syscall::PivotRoot)],
-        &[(21, Syscall::Mount), (52, Syscall::Umount2), (218, Syscall::PivotRoot)],
+        &[(40, Syscall::Mount as u8), (39, Syscall::Umount2 as u8), (41, Syscall::PivotRoot as u8)],
+        &[
+            (21, Syscall::Mount as u8),
+            (52, Syscall::Umount2 as u8),
+            (218, Syscall::PivotRoot as u8),
+        ],
     ],
     number_register: 280,
     argument_registers: [[0, 8, 16, 24, 32]; 2],
@@ -84,8 +92,8 @@ impl Architecture {
         settings.watched = self.watched;
         settings.compat_bit = self.compat_bit;
         for (abi, old_numbers) in self.old_numbers.iter().enumerate() {
-            for (number, syscall) in old_numbers.iter().chain(NEW_NUMBERS) {
-                settings.syscalls[*number][abi] = *syscall as u8;
+            for (number, code) in old_numbers.iter().chain(NEW_NUMBERS) {
+                settings.syscalls[*number][abi] = *code;
             }
         }
     }

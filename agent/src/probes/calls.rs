@@ -1,9 +1,8 @@
 //! Decodes traced calls. Secrets stop here.
 
-use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
-use mountscope_abi::{self as abi, CallRecord, InFlight, PHASES, Phase, call_bits};
-use nix::errno::Errno;
+use mountscope_abi::{CallRecord, InFlight, PHASES, Phase, call_bits};
 
 use super::{
     flags,
@@ -11,7 +10,10 @@ use super::{
     tasks::Processes,
 };
 use crate::{
-    event::{Call, CallId, DurationBound, Process, Syscall, Text},
+    event::{
+        Call, CallError, CallId, CurrentPhase, DurationBound, Flag, PhaseTimes, Process, Syscall,
+        Text,
+    },
     secrets,
     table::Dev,
 };
@@ -50,24 +52,7 @@ pub struct CallInFlight {
     pub target: Option<Text>,
     pub process: Arc<Process>,
     pub mnt_ns: u32,
-    /// A phase's name, or `syscall` outside them all.
-    pub phase: &'static str,
-}
-
-fn syscall(code: u32) -> Option<Syscall> {
-    Some(match abi::Syscall::from_repr(code.try_into().ok()?)? {
-        abi::Syscall::Mount => Syscall::Mount,
-        abi::Syscall::Umount2 | abi::Syscall::OldUmount => Syscall::Umount2,
-        abi::Syscall::Fsopen => Syscall::Fsopen,
-        abi::Syscall::Fsconfig => Syscall::Fsconfig,
-        abi::Syscall::Fsmount => Syscall::Fsmount,
-        abi::Syscall::Fspick => Syscall::Fspick,
-        abi::Syscall::MoveMount => Syscall::MoveMount,
-        abi::Syscall::OpenTree => Syscall::OpenTree,
-        abi::Syscall::OpenTreeAttr => Syscall::OpenTreeAttr,
-        abi::Syscall::MountSetattr => Syscall::MountSetattr,
-        abi::Syscall::PivotRoot => Syscall::PivotRoot,
-    })
+    pub phase: CurrentPhase,
 }
 
 pub fn decode(
@@ -75,7 +60,7 @@ pub fn decode(
     mut strings: Reader<'_>,
     tasks: &mut impl Processes,
 ) -> Option<TracedCall> {
-    let syscall = syscall(record.syscall)?;
+    let syscall = Syscall::from_code(record.syscall)?;
     let bits = [
         call_bits::SOURCE,
         call_bits::TARGET,
@@ -122,10 +107,10 @@ pub fn decode(
         target: target.map(Text::copy),
         resolved_target: None,
         fstype: fstype.map(Text::copy),
-        flags: flags::names(syscall, record),
+        flags: flags::of_call(syscall, record),
         options,
         options_hidden,
-        error: (result < 0).then(|| error_name(result.saturating_neg())),
+        error: (result < 0).then(|| CallError::from_kernel(result.saturating_neg())),
         duration_ns: record.exited.saturating_sub(record.started),
         duration_bound: DurationBound::Exact,
         phases: named_phases(record.phases),
@@ -144,22 +129,12 @@ pub fn decode(
 }
 
 /// Leaves out the phases that took no time.
-pub fn named_phases(times: [u64; PHASES]) -> BTreeMap<Cow<'static, str>, u64> {
+pub fn named_phases(times: [u64; PHASES]) -> PhaseTimes {
     let named = times
         .into_iter()
         .enumerate()
-        .filter_map(|(index, time)| Some((<&str>::from(Phase::from_repr(index)?).into(), time)));
+        .filter_map(|(index, time)| Some((Phase::from_repr(index)?.into(), time)));
     named.filter(|(_, time)| *time > 0).collect()
-}
-
-fn error_name(number: i32) -> String {
-    match (number, Errno::from_raw(number)) {
-        // The kernel's restart codes: a signal cut the call short.
-        (512..=516, _) => "EINTR".to_owned(),
-        (524, _) => "ENOTSUPP".to_owned(),
-        (_, Errno::UnknownErrno) => format!("E{number}"),
-        (_, errno) => format!("{errno:?}"),
-    }
 }
 
 /// Follows the order in which mount(2) looks at its flags.
@@ -167,25 +142,20 @@ fn reconfigured(call: &Call, record: &CallRecord) -> Option<Reconfigured> {
     let has = |flag| call.has_flag(flag);
     match call.syscall {
         _ if call.error.is_some() => None,
-        Syscall::Mount if has("MS_REMOUNT") && has("MS_BIND") => {
+        Syscall::Mount if has(Flag::MS_REMOUNT) && has(Flag::MS_BIND) => {
             Some(Reconfigured::Mount { recursive: false })
         }
-        Syscall::Mount if has("MS_REMOUNT") => Some(Reconfigured::Remount),
-        Syscall::Mount
-            if !has("MS_BIND")
-                && ["MS_SHARED", "MS_PRIVATE", "MS_SLAVE", "MS_UNBINDABLE"]
-                    .into_iter()
-                    .any(has) =>
-        {
-            Some(Reconfigured::Mount { recursive: has("MS_REC") })
+        Syscall::Mount if has(Flag::MS_REMOUNT) => Some(Reconfigured::Remount),
+        Syscall::Mount if !has(Flag::MS_BIND) && call.has_propagation_flag() => {
+            Some(Reconfigured::Mount { recursive: has(Flag::MS_REC) })
         }
-        Syscall::MountSetattr => Some(Reconfigured::Mount { recursive: has("AT_RECURSIVE") }),
+        Syscall::MountSetattr => Some(Reconfigured::Mount { recursive: has(Flag::AT_RECURSIVE) }),
         // Without a clone, this sets attributes on the live mount.
-        Syscall::OpenTreeAttr if !has("OPEN_TREE_CLONE") => Some(Reconfigured::Anything),
-        Syscall::MoveMount if has("MOVE_MOUNT_SET_GROUP") => {
+        Syscall::OpenTreeAttr if !has(Flag::OPEN_TREE_CLONE) => Some(Reconfigured::Anything),
+        Syscall::MoveMount if has(Flag::MOVE_MOUNT_SET_GROUP) => {
             Some(Reconfigured::Mount { recursive: false })
         }
-        Syscall::Fsconfig if has("FSCONFIG_CMD_RECONFIGURE") => {
+        Syscall::Fsconfig if has(Flag::FSCONFIG_CMD_RECONFIGURE) => {
             Some(Reconfigured::Superblock(Dev::from_kernel(record.dev)))
         }
         Syscall::PivotRoot => Some(Reconfigured::Anything),
@@ -201,15 +171,15 @@ pub fn decode_in_flight(
     // The probe fills in the task a moment after it has stored the call.
     (call.task.global_tid == thread).then_some(CallInFlight {
         id: CallId { started: call.started, thread },
-        syscall: syscall(call.syscall)?,
+        syscall: Syscall::from_code(call.syscall)?,
         target: Some(until_nul(&call.target))
             .filter(|target| (1..call.target.len() - 1).contains(&target.len()))
             .map(Text::copy),
         process: tasks.process(&call.task),
         mnt_ns: call.mount_ns,
         phase: match Phase::from_repr(call.phase as usize).filter(|_| call.phase_depth > 0) {
-            _ if call.exited != 0 => Phase::Teardown.into(),
-            phase => phase.map_or("syscall", Into::into),
+            _ if call.exited != 0 => CurrentPhase::In(Phase::Teardown),
+            phase => phase.map_or(CurrentPhase::Syscall, CurrentPhase::In),
         },
     })
 }

@@ -1,6 +1,6 @@
 //! What a caller set out to do: one syscall, or a sequence of the new mount API.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::collections::BTreeMap;
 
 use serde::Serialize;
 
@@ -8,7 +8,9 @@ use super::{
     Record,
     bounded::{NAME_BYTES, PATH_BYTES, add, clip},
 };
-use crate::event::{Call, DurationBound, Pod, Process, Syscall, Text, Time};
+use crate::event::{
+    Call, CallError, CallFlag, DurationBound, Flag, PhaseTimes, Pod, Process, Syscall, Text, Time,
+};
 
 const MOST_OPTIONS: usize = 16;
 const MOST_PHASES: usize = 8;
@@ -29,29 +31,31 @@ pub enum Kind {
     Attach,
     /// Of a handle on a mount, with no copy made.
     OpenTree,
+    /// The call is of a syscall that only a later version knows.
+    Unknown,
 }
 
 impl Kind {
     /// For mount(2), this follows the order in which the kernel looks at the flags.
     fn of(call: &Call) -> Self {
         let has = |flag| call.has_flag(flag);
-        let propagation = ["MS_SHARED", "MS_PRIVATE", "MS_SLAVE", "MS_UNBINDABLE"];
         match call.syscall {
-            Syscall::Mount if has("MS_REMOUNT") => Self::Remount,
-            Syscall::Mount if has("MS_BIND") => Self::Bind,
-            Syscall::Mount if propagation.into_iter().any(has) => Self::Propagation,
-            Syscall::Mount if has("MS_MOVE") => Self::Move,
-            Syscall::Fsconfig if has("FSCONFIG_CMD_RECONFIGURE") => Self::Remount,
+            Syscall::Mount if has(Flag::MS_REMOUNT) => Self::Remount,
+            Syscall::Mount if has(Flag::MS_BIND) => Self::Bind,
+            Syscall::Mount if call.has_propagation_flag() => Self::Propagation,
+            Syscall::Mount if has(Flag::MS_MOVE) => Self::Move,
+            Syscall::Fsconfig if has(Flag::FSCONFIG_CMD_RECONFIGURE) => Self::Remount,
             Syscall::Mount | Syscall::Fsopen | Syscall::Fsconfig | Syscall::Fsmount => Self::Mount,
             Syscall::Fspick => Self::Remount,
-            Syscall::OpenTree | Syscall::OpenTreeAttr if has("OPEN_TREE_CLONE") => Self::Bind,
+            Syscall::OpenTree | Syscall::OpenTreeAttr if has(Flag::OPEN_TREE_CLONE) => Self::Bind,
             Syscall::OpenTree => Self::OpenTree,
-            Syscall::MoveMount if has("MOVE_MOUNT_SET_GROUP") => Self::Propagation,
-            Syscall::MoveMount if has("MOVE_MOUNT_F_EMPTY_PATH") => Self::Attach,
+            Syscall::MoveMount if has(Flag::MOVE_MOUNT_SET_GROUP) => Self::Propagation,
+            Syscall::MoveMount if has(Flag::MOVE_MOUNT_F_EMPTY_PATH) => Self::Attach,
             Syscall::MoveMount => Self::Move,
             Syscall::MountSetattr | Syscall::OpenTreeAttr => Self::Setattr,
             Syscall::Umount2 => Self::Unmount,
             Syscall::PivotRoot => Self::PivotRoot,
+            Syscall::Unknown => Self::Unknown,
         }
     }
 }
@@ -70,14 +74,14 @@ pub struct Action {
     pub options_hidden: u64,
     /// Its last call, which is the one that `error` is of.
     pub syscall: Syscall,
-    pub error: Option<String>,
+    pub error: Option<CallError>,
     /// A sequence that did not fail, and that its process did not finish.
     pub abandoned: bool,
     pub calls: u64,
     /// The sum over its calls.
     pub duration_ns: u64,
     pub duration_bound: DurationBound,
-    pub phases: BTreeMap<Cow<'static, str>, u64>,
+    pub phases: PhaseTimes,
     /// Nanoseconds in each syscall.
     pub syscalls: BTreeMap<Syscall, u64>,
     pub process: Option<Process>,
@@ -138,7 +142,7 @@ impl Action {
             self.operation = Kind::Remount;
         }
         self.fstype = self.fstype.take().or(given(call.fstype.as_ref(), NAME_BYTES));
-        let flags = call.flags.iter().filter_map(|flag| flag_word(flag));
+        let flags = call.flags.iter().filter_map(flag_word);
         for option in flags.chain(call.options.iter().cloned()) {
             if self.options.len() >= MOST_OPTIONS {
                 add(&mut self.options_hidden, 1);
@@ -154,7 +158,8 @@ impl Action {
         if call.duration_bound != DurationBound::Exact {
             self.duration_bound = call.duration_bound;
         }
-        for (name, time) in call.phases.iter().filter(|(name, _)| name.len() <= NAME_BYTES) {
+        for (name, time) in call.phases.iter().filter(|(name, _)| name.as_str().len() <= NAME_BYTES)
+        {
             if self.phases.len() < MOST_PHASES || self.phases.contains_key(name) {
                 add(self.phases.entry(name.clone()).or_default(), *time);
             }
@@ -168,12 +173,16 @@ impl Action {
 }
 
 /// `MS_NOSUID` is `nosuid`. Flags that only steer a syscall, or that the kind tells, are left out.
-fn flag_word(flag: &str) -> Option<Text> {
-    let (cleared, flag) = flag.strip_prefix('~').map_or(("", flag), |flag| ("~", flag));
-    let word = match flag {
-        "MS_BIND" | "MS_MOVE" | "MS_REMOUNT" | "MS_SILENT" => return None,
-        "AT_RECURSIVE" => "REC",
-        _ => ["MS_", "MNT_", "MOUNT_ATTR_"].iter().find_map(|prefix| flag.strip_prefix(prefix))?,
+fn flag_word(flag: &CallFlag) -> Option<Text> {
+    let (cleared, name) = match flag {
+        CallFlag::Set(name) => ("", name),
+        CallFlag::Cleared(name) => ("~", name),
+    };
+    let word = match name.known() {
+        Some(Flag::MS_BIND | Flag::MS_MOVE | Flag::MS_REMOUNT | Flag::MS_SILENT) => return None,
+        Some(Flag::AT_RECURSIVE) => "REC",
+        // This goes by the name, so that a flag which only a later version knows is shown too.
+        _ => ["MS_", "MNT_", "MOUNT_ATTR_"].iter().find_map(|it| name.as_str().strip_prefix(it))?,
     };
     Some(format!("{cleared}{}", word.trim_start_matches('_').to_ascii_lowercase()).into())
 }

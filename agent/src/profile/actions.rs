@@ -9,11 +9,11 @@ use super::{
     pod_name,
     report::{FailureRow, GroupRow, OTHERS, OperationRow},
 };
-use crate::event::{Pod, Syscall, Text};
+use crate::event::{CallError, Pod, Syscall, Text, error_hint};
 
 const MOST_SLOWEST: usize = 10;
 
-type Cause = (Kind, Syscall, Option<Text>, String);
+type Cause = (Kind, Syscall, Option<Text>, CallError);
 
 #[derive(Default)]
 pub struct Actions {
@@ -114,8 +114,10 @@ impl Actions {
             operation: cause.as_ref().map(|cause| cause.0),
             syscall: cause.as_ref().map(|cause| cause.1),
             fstype: cause.as_ref().and_then(|cause| cause.2.clone()),
-            hint: cause.as_ref().and_then(|(_, syscall, _, error)| syscall.hint(error)),
-            error: cause.map_or(OTHERS.to_owned(), |cause| cause.3),
+            hint: cause
+                .as_ref()
+                .and_then(|(_, syscall, _, error)| error_hint(*syscall, error.known()?)),
+            error: cause.map_or(OTHERS.to_owned(), |cause| cause.3.to_string()),
             count,
             first,
         };

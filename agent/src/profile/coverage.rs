@@ -5,7 +5,10 @@ use super::{
     bounded::{Groups, add},
     saved::{MOST_LINE_BYTES, Tally},
 };
-use crate::units::{count, counted};
+use crate::{
+    event::{CallFilter, CallSource},
+    units::{count, counted},
+};
 
 #[derive(Default)]
 pub struct Coverage {
@@ -25,17 +28,17 @@ impl Coverage {
             add(&mut self.lost, lost.count.unwrap_or(1));
             self.lost_uncounted |= lost.count.is_none();
         }
-        let calls = record.ready.as_ref().and_then(|ready| ready.calls.as_deref());
-        let source = record.ready.as_ref().and_then(|ready| ready.call_source.as_deref());
-        self.only_notable |= calls == Some("notable");
-        self.only_home |= calls == Some("home");
-        self.untraced |= source == Some("none");
+        let calls = record.ready.as_ref().and_then(|ready| ready.calls);
+        let source = record.ready.as_ref().and_then(|ready| ready.call_source);
+        self.only_notable |= calls == Some(CallFilter::Notable);
+        self.only_home |= calls == Some(CallFilter::Home);
+        self.untraced |= source == Some(CallSource::None);
         let origin = record.origin();
         if self.origins.existing(origin).is_none() {
             self.silent_origins += 1;
         }
         let said = self.origins.entry(origin);
-        if matches!(calls, Some("all" | "home" | "notable")) && !std::mem::replace(said, true) {
+        if calls.is_some() && !std::mem::replace(said, true) {
             self.silent_origins = self.silent_origins.saturating_sub(1);
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Action, Kind, Record};
-use crate::event::{Call, Syscall};
+use crate::event::{Call, Flag, Syscall};
 
 /// Closing a descriptor is not traced, so sequences that were given up pile up here.
 const MOST_OPEN: usize = 1024;
@@ -43,11 +43,13 @@ impl Joiner {
         };
         let held_by = match call.syscall {
             _ if call.error.is_some() => None,
-            Syscall::Fsconfig if call.has_flag("FSCONFIG_CMD_RECONFIGURE") => None,
+            Syscall::Unknown => None,
+            Syscall::Fsconfig if call.has_flag(Flag::FSCONFIG_CMD_RECONFIGURE) => None,
             // A filtered stream keeps only this slow step of a mount. The rest will not come.
             Syscall::Fsconfig
                 if !is_sequel
-                    && call.flags.iter().any(|flag| flag.starts_with("FSCONFIG_CMD_CREATE")) =>
+                    && (call.has_flag(Flag::FSCONFIG_CMD_CREATE)
+                        || call.has_flag(Flag::FSCONFIG_CMD_CREATE_EXCL)) =>
             {
                 None
             }
@@ -85,7 +87,7 @@ impl Joiner {
 /// A descriptor's number may by now stand for something of another kind.
 fn continues(last: Syscall, next: Syscall) -> bool {
     let is_context = matches!(last, Syscall::Fsopen | Syscall::Fspick | Syscall::Fsconfig);
-    is_context == matches!(next, Syscall::Fsconfig | Syscall::Fsmount)
+    next != Syscall::Unknown && is_context == matches!(next, Syscall::Fsconfig | Syscall::Fsmount)
 }
 
 /// Ours are left out: we look at FUSE servers through detached mounts, and never attach those.

@@ -19,7 +19,7 @@ pub use actions::Actions;
 pub use bounded::Recent;
 pub use join::Joiner;
 pub use latency::{Buckets, EDGES_NS, HeatMap, Summary};
-pub use record::{Record, pod_name};
+pub use record::{EventType, Record, pod_name};
 pub use report::{By, Report};
 
 use self::{
@@ -89,8 +89,8 @@ impl Profile {
         if let Some(timeout) = &record.nfs {
             self.nfs.add_timeout(timeout);
         }
-        if let Some(alert) = record.alert.as_ref().filter(|_| record.kind == "alert") {
-            let (count, first) = self.alerts.entry(alert.kind.clone());
+        if let Some(alert) = record.alert.as_ref().filter(|_| record.kind == EventType::Alert) {
+            let (count, first) = self.alerts.entry(alert.kind.to_string());
             *count += 1;
             let message = || Some(clip(&record.message.clone()?.into(), PATH_BYTES));
             *first = first.take().or_else(message);

@@ -2,16 +2,40 @@
 //!
 //! Unlike `Event`, it parses in one pass, and takes types and names that it does not know.
 
-use serde::Deserialize;
+use serde::{
+    Deserialize, Deserializer,
+    de::{
+        DeserializeOwned,
+        value::{self, StrDeserializer},
+    },
+};
 
 use super::bounded::{NAME_BYTES, clip};
-use crate::event::{Call, CallId, Helper, Lost, NfsTimeout, Pod, Process, Text, Time};
+use crate::event::{
+    AlertKind, Call, CallFilter, CallId, CallSource, Helper, Lost, Named, NfsTimeout, Pod, Process,
+    Text, Time, wire_name_from_strum,
+};
+
+/// The types of event that these commands tell apart by name. They know the rest by their fields.
+#[derive(Clone, Copy, Eq, PartialEq, strum::EnumString, strum::IntoStaticStr)]
+pub enum EventType {
+    #[strum(serialize = "mount.added")]
+    MountAdded,
+    #[strum(serialize = "mount.removed")]
+    MountRemoved,
+    #[strum(serialize = "alert")]
+    Alert,
+    #[strum(serialize = "alert.cleared")]
+    AlertCleared,
+}
+
+wire_name_from_strum!(EventType);
 
 #[derive(Deserialize)]
 pub struct Record {
     pub v: u32,
     #[serde(rename = "type")]
-    pub kind: String,
+    pub kind: Named<EventType>,
     pub time: Time,
     #[serde(default)]
     pub node: String,
@@ -33,8 +57,18 @@ pub struct Record {
 
 #[derive(Deserialize)]
 pub struct Ready {
-    pub calls: Option<String>,
-    pub call_source: Option<String>,
+    #[serde(default, deserialize_with = "if_known")]
+    pub calls: Option<CallFilter>,
+    #[serde(default, deserialize_with = "if_known")]
+    pub call_source: Option<CallSource>,
+}
+
+/// Reads the name of an enum's value, and takes a name that this version lacks as `None`.
+fn if_known<'de, D: Deserializer<'de>, T: DeserializeOwned>(
+    from: D,
+) -> Result<Option<T>, D::Error> {
+    let name = Option::<String>::deserialize(from)?;
+    Ok(name.and_then(|name| T::deserialize(StrDeserializer::<value::Error>::new(&name)).ok()))
 }
 
 #[derive(Deserialize)]
@@ -45,7 +79,7 @@ pub struct Place {
 
 #[derive(Deserialize)]
 pub struct Alert {
-    pub kind: String,
+    pub kind: Named<AlertKind>,
     pub target: Option<Text>,
     pub targets: Option<Vec<Text>>,
     pub pods: Option<Vec<Pod>>,
@@ -59,11 +93,15 @@ impl Record {
         if let Some(Pod { uid, name, namespace }) = &mut record.pod {
             names.extend([Some(uid), name.as_mut(), namespace.as_mut()].into_iter().flatten());
         }
-        names.extend(record.call.as_mut().and_then(|call| call.error.as_mut()));
         names.extend(record.nfs.as_mut().map(|nfs| &mut nfs.server));
-        names.extend(record.alert.as_mut().map(|alert| &mut alert.kind));
         for name in names.into_iter().filter(|name| name.len() > NAME_BYTES) {
             *name = name[..name.floor_char_boundary(NAME_BYTES)].to_owned();
+        }
+        if let Some(error) = record.call.as_mut().and_then(|call| call.error.as_mut()) {
+            error.clip(NAME_BYTES);
+        }
+        if let Some(alert) = &mut record.alert {
+            alert.kind.clip(NAME_BYTES);
         }
         if let Some(process) = &mut record.process {
             process.comm = process.comm.as_ref().map(|comm| clip(comm, NAME_BYTES));

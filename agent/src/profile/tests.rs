@@ -10,7 +10,7 @@ use super::{
     By, Kind, Profile, Report,
     saved::{MOST_LINE_BYTES, Reader},
 };
-use crate::event::Time;
+use crate::event::{Call, Flag, Time};
 
 const START: i64 = 1_767_323_045_000_000_000;
 
@@ -146,6 +146,36 @@ fn the_first_format_still_opens() {
     assert_eq!(report.input.unwrap().skipped, 0);
     assert_eq!((report.calls, report.total.count, report.total.errors), (12, 8, 1));
     assert_eq!((report.lost, report.filtered), (3, Some(true)));
+}
+
+#[test]
+fn a_call_is_written_back_as_it_was_read_whether_or_not_its_names_are_known() {
+    for error in ["EBUSY", "ENOTSUPP", "E4000", "UnknownErrno"] {
+        let fields = json!({"error": error,
+            "flags": ["MS_BIND", "MS_NEW", "0x200", "~MOUNT_ATTR_RDONLY", "~0x100", "~~", ""],
+            "phases": {"fs_setup": 1, "lock_wait": 2, "new": 3, "rcu_wait": 4, "teardown": 5}});
+        let written = &call(0, ("a", 1), "mount", 1, fields)["call"];
+        let read: Call = serde_json::from_value(written.clone()).unwrap();
+        assert_eq!(&json!(read), written);
+        assert!(read.has_flag(Flag::MS_BIND) && !read.has_flag(Flag::MOUNT_ATTR_RDONLY));
+        assert_eq!(read.error.unwrap().known().is_some(), error == "EBUSY");
+        assert_eq!(serde_json::to_string(&read.phases).unwrap(), written["phases"].to_string());
+    }
+}
+
+#[test]
+fn a_stream_with_names_from_a_later_version_opens_whole() {
+    let fields = json!({"flags": ["MS_NEW"], "error": "ENEW", "phases": {"new": 1}});
+    let mut new_syscall = call(2, ("a", 1), "mount", 1, json!({"result_fd": 3}));
+    new_syscall["call"]["syscall"] = json!("mount3");
+    let ready = event(0, "ready", json!({"ready": {"calls": "new", "call_source": "new"}}));
+    let report =
+        report_of(lines([ready, call(1, ("a", 1), "mount", 2, fields), new_syscall]), None);
+    assert_eq!((report.input.unwrap().skipped, report.filtered), (0, None));
+    let [first, second] = [0, 1].map(|index| json!(report.slowest[index]));
+    assert_eq!((&first["options"], &first["error"]), (&json!(["new"]), &json!("ENEW")));
+    assert_eq!(first["phases"], json!({"new": 1}));
+    assert_eq!((&second["operation"], report.abandoned), (&json!("unknown"), 0));
 }
 
 #[test]

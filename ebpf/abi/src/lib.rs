@@ -9,6 +9,7 @@ mod fields;
 mod nfs;
 mod records;
 mod settings;
+mod syscall;
 
 pub use children::{HELPER_PATH_BYTES, HelperRecord, RunningHelper, WaitRecord};
 pub use fields::{ABSENT, Family, Field, Offsets};
@@ -19,4 +20,5 @@ pub use records::{
     CGROUP_PATH_BYTES, CallRecord, CgroupPath, Counter, InFlight, MASTERS, MountRecord, PHASES,
     Phase, RECORD_BYTES, Reader, RecordKind, ReturnRecord, Task, call_bits, mount_bits,
 };
-pub use settings::{SYSCALL_NUMBERS, Settings, Syscall, WatchedSyscalls};
+pub use settings::{SYSCALL_NUMBERS, Settings, WatchedSyscalls};
+pub use syscall::Syscall;

@@ -13,7 +13,9 @@ pub const MASTERS: usize = 8;
 pub const PHASES: usize = 4;
 
 /// Where a call spends its time. Phases do not overlap: the outermost one gets the time.
-#[derive(Clone, Copy, Debug, Eq, PartialEq, strum::FromRepr, strum::IntoStaticStr)]
+#[derive(
+    Clone, Copy, Debug, Eq, PartialEq, strum::EnumString, strum::FromRepr, strum::IntoStaticStr,
+)]
 #[strum(serialize_all = "snake_case")]
 pub enum Phase {
     LockWait,

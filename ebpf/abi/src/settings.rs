@@ -7,24 +7,6 @@ use crate::Offsets;
 /// Every traced syscall has a number below this.
 pub const SYSCALL_NUMBERS: usize = 512;
 
-#[derive(Clone, Copy, Debug, Eq, PartialEq, strum::FromRepr)]
-#[repr(u8)]
-pub enum Syscall {
-    Mount = 1,
-    Umount2,
-    /// The flagless `umount` of 32-bit x86.
-    OldUmount,
-    Fsopen,
-    Fsconfig,
-    Fsmount,
-    Fspick,
-    MoveMount,
-    OpenTree,
-    OpenTreeAttr,
-    MountSetattr,
-    PivotRoot,
-}
-
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Settings {
@@ -44,7 +26,7 @@ pub struct Settings {
     pub number_register: u32,
     /// Where `pt_regs` keeps the arguments: of a native call, then of a 32-bit one.
     pub argument_registers: [[u32; 5]; 2],
-    /// By number, the native and the 32-bit [`Syscall`]; zero for one that is not traced.
+    /// By number, the native and the 32-bit [`Syscall`](crate::Syscall); zero for one that is not traced.
     pub syscalls: [[u8; 2]; SYSCALL_NUMBERS],
     /// Where `pt_regs` still has the first argument at a syscall's exit: native, then 32-bit.
     pub first_argument_at_exit: [u32; 2],

@@ -10,7 +10,7 @@ use crate::{
 
 const MOUNT: u32 = Syscall::Mount as u32;
 const UMOUNT2: u32 = Syscall::Umount2 as u32;
-const OLD_UMOUNT: u32 = Syscall::OldUmount as u32;
+const OLD_UMOUNT: u32 = Syscall::OLD_UMOUNT as u32;
 const FSOPEN: u32 = Syscall::Fsopen as u32;
 const FSCONFIG: u32 = Syscall::Fsconfig as u32;
 const FSMOUNT: u32 = Syscall::Fsmount as u32;

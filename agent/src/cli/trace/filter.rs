@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     cli::values,
-    event::{Pod, Process, Text},
+    event::{AlertKind, Pod, Process, Text},
     profile::{Action, Record, pod_name},
     table::path,
 };
@@ -70,10 +70,10 @@ impl<'a> Subject<'a> {
             paths: place.iter().flat_map(|place| &place.target).collect(),
             fstype: place.and_then(|place| place.fstype.as_ref()),
             processes: record.process.iter().map(identity).collect(),
-            family: match record.alert.as_ref().map(|alert| &*alert.kind) {
-                Some("nfs_unresponsive") => Some("nfs"),
-                Some("fuse_unresponsive") => Some("fuse"),
-                Some("call_stuck") => Some(""),
+            family: match record.alert.as_ref().and_then(|alert| alert.kind.known()) {
+                Some(AlertKind::NfsUnresponsive) => Some("nfs"),
+                Some(AlertKind::FuseUnresponsive) => Some("fuse"),
+                Some(AlertKind::CallStuck) => Some(""),
                 _ => record.nfs.as_ref().map(|_| "nfs"),
             },
             pods: record.pod.iter().collect(),

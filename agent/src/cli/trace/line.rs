@@ -8,7 +8,7 @@ use crate::{
         output::{Ink, Paint, harmless, joined, or_dash},
     },
     event::Helper,
-    profile::{Action, Record, pod_name},
+    profile::{Action, EventType, Record, pod_name},
     units,
 };
 
@@ -83,16 +83,16 @@ impl Line {
         if count > 1 {
             what += &format!(" and {}", units::counted(count - 1, "other mount"));
         }
-        Self::event(first, first.kind.trim_start_matches("mount."), what, Ink::Cyan)
+        Self::event(first, first.kind.as_str().trim_start_matches("mount."), what, Ink::Cyan)
     }
 
     /// `None` for an event with nothing to tell a person.
     pub fn notice(record: &Record) -> Option<Self> {
         Some(match &record.alert {
-            Some(alert) if record.kind == "alert.cleared" => {
-                Self::event(record, "cleared", alert.kind.clone(), Ink::Cyan)
+            Some(alert) if record.kind == EventType::AlertCleared => {
+                Self::event(record, "cleared", alert.kind.to_string(), Ink::Cyan)
             }
-            _ => Self::event(record, &record.kind, record.message.clone()?, Ink::Red),
+            _ => Self::event(record, record.kind.as_str(), record.message.clone()?, Ink::Red),
         })
     }
 

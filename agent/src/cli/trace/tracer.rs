@@ -9,7 +9,7 @@ use super::{
 use crate::{
     cli::{live, output::Paint},
     event::{CallId, Pod},
-    profile::{Action, Joiner, Recent, Record},
+    profile::{Action, EventType, Joiner, Recent, Record},
 };
 
 const MOST_HELD: usize = 1024;
@@ -87,9 +87,9 @@ impl Tracer {
                 self.show_action(&action, effects);
             }
         } else if let Some(call) = record.call_id {
-            match &*record.kind {
-                "mount.added" => self.effects.entry(call).made += 1,
-                "mount.removed" => self.effects.entry(call).removed += 1,
+            match record.kind.known() {
+                Some(EventType::MountAdded) => self.effects.entry(call).made += 1,
+                Some(EventType::MountRemoved) => self.effects.entry(call).removed += 1,
                 _ => {}
             }
         } else if self.wants(&record) {

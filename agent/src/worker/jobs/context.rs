@@ -12,7 +12,7 @@ use rustix::{
 
 use super::errors::{cannot, refusal};
 use crate::{
-    event::{Syscall, Text},
+    event::{Syscall, Text, error_hint},
     options::{Flags, Switches, unquoted},
     secrets,
     table::split_option,
@@ -38,8 +38,7 @@ impl<'a> Context<'a> {
     pub fn for_new(fstype: &str, secrets: &'a [Text]) -> Result<Self, JobError> {
         let (family, subtype) = fstype.split_once('.').unwrap_or((fstype, ""));
         let handle = fsopen(family, FsOpenFlags::FSOPEN_CLOEXEC).map_err(|errno| {
-            let hint = Syscall::Fsopen
-                .hint("ENODEV")
+            let hint = error_hint(Syscall::Fsopen, nix::Error::ENODEV)
                 .filter(|_| errno == Errno::NODEV)
                 .map(|hint| format!("{hint}, or install mount.{fstype}"));
             refusal(errno, format_args!("use the type {fstype}"), hint.as_deref())

@@ -24,7 +24,7 @@ use super::{
     translate,
 };
 use crate::{
-    event::Syscall,
+    event::{Syscall, error_hint},
     options::{Flags, Propagation},
     worker::{
         protocol::{JobError, Mount, Mounted},
@@ -115,7 +115,7 @@ fn attach(tree: &OwnedFd, place: &OwnedFd, target: &Target<'_>) -> Result<(), Jo
         MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     move_mount(tree, "", place, "", by_handles).map_err(|errno| {
         let hint = match errno {
-            Errno::NOSPC => Syscall::MoveMount.hint("ENOSPC"),
+            Errno::NOSPC => error_hint(Syscall::MoveMount, nix::Error::ENOSPC),
             _ => (identity::is_directory(tree) != identity::is_directory(place))
                 .then_some("one of source and target is a directory, and the other is not"),
         };

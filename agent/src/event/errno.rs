@@ -1,0 +1,71 @@
+//! The error that a traced call returned, and what it most often means.
+
+use std::{collections::BTreeMap, sync::LazyLock};
+
+use mountscope_abi::Syscall;
+use nix::errno::Errno;
+
+use super::{Named, WireName};
+
+/// An errno. On the wire it is the name of its constant, such as `EBUSY`.
+pub type CallError = Named<Errno>;
+
+/// Every errno that user space has a name for is below this.
+const NUMBERS: i32 = 256;
+
+/// The name of each errno, indexed by its number. nix gives the names only through `Debug`.
+static NAMES: LazyLock<Vec<String>> =
+    LazyLock::new(|| (0..NUMBERS).map(|number| format!("{:?}", Errno::from_raw(number))).collect());
+
+static BY_NAME: LazyLock<BTreeMap<&str, Errno>> = LazyLock::new(|| {
+    let errnos = (0..NUMBERS).map(Errno::from_raw).filter(|errno| *errno != Errno::UnknownErrno);
+    errnos.map(|errno| (errno.name(), errno)).collect()
+});
+
+impl WireName for Errno {
+    fn name(self) -> &'static str {
+        NAMES.get(self as usize).map_or("", String::as_str)
+    }
+
+    fn from_name(name: &str) -> Option<Self> {
+        BY_NAME.get(name).copied()
+    }
+}
+
+impl CallError {
+    /// The error of a syscall that returned `-number`, as a probe sees it inside the kernel.
+    pub fn from_kernel(number: i32) -> Self {
+        match (number, Errno::from_raw(number)) {
+            // These are the kernel's codes for restarting a call that a signal has cut short.
+            (512..=516, _) => Errno::EINTR.into(),
+            // This one is meant to stay inside the kernel, but some filesystems return it.
+            (524, _) => Self::Other("ENOTSUPP".into()),
+            (_, Errno::UnknownErrno) => Self::Other(format!("E{number}").into()),
+            (_, errno) => errno.into(),
+        }
+    }
+}
+
+/// What `errno` most often means when `syscall` returns it, as advice for an operator.
+pub fn error_hint(syscall: Syscall, errno: Errno) -> Option<&'static str> {
+    Some(match (syscall, errno) {
+        (Syscall::Umount2, Errno::EBUSY) => {
+            "the mount is in use, and `mountscope why` names what holds it"
+        }
+        (Syscall::Umount2, Errno::EINVAL) => "the target is not a mount point, or is locked",
+        (Syscall::Mount | Syscall::MoveMount, Errno::ENOSPC) => {
+            "a mount namespace has probably reached the limit fs.mount-max"
+        }
+        (Syscall::Mount | Syscall::Fsopen, Errno::ENODEV) => {
+            "the kernel has no such filesystem type, so check its name and its module"
+        }
+        (Syscall::Mount | Syscall::Fsconfig, Errno::EINVAL) => {
+            "check the options and the source, and see dmesg"
+        }
+        (_, Errno::ENOENT) => "a path does not exist",
+        (_, Errno::EPERM | Errno::EACCES) => {
+            "check the caller's capabilities and its security policy"
+        }
+        _ => return None,
+    })
+}
