@@ -1,76 +1,141 @@
-//! The daemon's own log. A thread writes it, so that a blocked stderr cannot stop the loop.
+//! The daemon's own log, on stderr.
+//!
+//! Lines go through a bounded queue to a thread of `tracing-appender`, so that a blocked stderr
+//! cannot stop the event loop. Lines that do not fit are dropped, and the log says how many as soon
+//! as stderr takes data again.
 
 use std::{
     io::{self, Write},
     sync::{
-        atomic::{AtomicU64, Ordering},
-        mpsc::{self, SyncSender},
+        Arc, OnceLock,
+        mpsc::{self, Receiver, Sender},
     },
-    thread,
     time::Duration,
 };
 
 use tracing::level_filters::LevelFilter;
+use tracing_appender::non_blocking::{ErrorCounter, NonBlocking, NonBlockingBuilder};
 use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
 const QUEUED_LINES: usize = 1024;
 
-static DROPPED: AtomicU64 = AtomicU64::new(0);
-
-enum Message {
-    Line(Vec<u8>),
-    Flush(SyncSender<()>),
+pub struct Log {
+    queue: NonBlocking,
+    flushed: Receiver<()>,
 }
 
-#[derive(Clone)]
-pub struct Log(SyncSender<Message>);
-
 impl Log {
+    /// Starts the log's thread, and sends it all that `tracing` logs at `level` or above.
     pub fn start(level: LevelFilter) -> io::Result<Self> {
-        let (sender, messages) = mpsc::sync_channel(QUEUED_LINES);
-        thread::Builder::new().name("log".to_owned()).spawn(move || {
-            for message in messages {
-                if let dropped @ 1.. = DROPPED.swap(0, Ordering::Relaxed) {
-                    let _ = writeln!(io::stderr(), "{dropped} lines of this log were dropped");
-                }
-                match message {
-                    Message::Line(line) => drop(io::stderr().write_all(&line)),
-                    Message::Flush(done) => drop(done.send(())),
-                }
-            }
-        })?;
-        let (log, writer) = (Self(sender.clone()), Self(sender));
-        // At debug, aya narrates every relocation, and the HTTP client would show its credentials.
+        let log = Self::writing_to(io::stderr());
+        // At debug level, aya logs every relocation, and the HTTP client would log its credentials.
         let targets = Targets::new().with_default(level).with_targets(
             ["aya", "ureq", "rustls"].map(|name| (name, level.min(LevelFilter::INFO))),
         );
         tracing_subscriber::fmt()
             .with_max_level(level)
             .with_target(false)
-            .with_writer(move || writer.clone())
+            .with_writer(log.queue.clone())
             .finish()
             .with(targets)
-            .init();
+            .try_init()
+            .map_err(io::Error::other)?;
         Ok(log)
     }
 
+    fn writing_to(out: impl Write + Send + 'static) -> Self {
+        let (dropped, (on_flush, flushed)) = (Arc::new(OnceLock::new()), mpsc::channel());
+        let (queue, guard) = NonBlockingBuilder::default()
+            .lossy(true)
+            .buffered_lines_limit(QUEUED_LINES)
+            .thread_name("log")
+            .finish(Output { out, dropped: dropped.clone(), reported: 0, on_flush });
+        dropped.get_or_init(|| queue.error_counter());
+        // Dropping the guard is the crate's way to flush. But if the queue is full, that prints a
+        // complaint to stdout, which would corrupt the event stream and could block for ever.
+        std::mem::forget(guard);
+        Self { queue, flushed }
+    }
+
+    /// Waits until the lines that are queued have been written, but no longer than `patience`.
     pub fn flush(&self, patience: Duration) {
-        let (done, flushed) = mpsc::sync_channel(1);
-        if self.0.try_send(Message::Flush(done)).is_ok() {
-            let _ = flushed.recv_timeout(patience);
-        }
+        let _ = self.queue.clone().write(FLUSH_REQUEST);
+        let _ = self.flushed.recv_timeout(patience);
     }
 }
 
-impl Write for Log {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        if self.0.try_send(Message::Line(line.to_vec())).is_err() {
-            DROPPED.fetch_add(1, Ordering::Relaxed);
+/// [`Log::flush`] queues this in place of a line. No real line is empty.
+const FLUSH_REQUEST: &[u8] = b"";
+
+/// What the log's thread writes each line to.
+struct Output<W> {
+    out: W,
+    /// The queue's count of dropped lines. It is set late, because the queue is made from `Output`.
+    dropped: Arc<OnceLock<ErrorCounter>>,
+    /// How many of the dropped lines the log has told of.
+    reported: usize,
+    on_flush: Sender<()>,
+}
+
+impl<W: Write> Write for Output<W> {
+    fn write_all(&mut self, line: &[u8]) -> io::Result<()> {
+        let dropped = self.dropped.get().map_or(0, ErrorCounter::dropped_lines);
+        if let new @ 1.. = dropped - std::mem::replace(&mut self.reported, dropped) {
+            let why = "because stderr did not take them in time";
+            writeln!(self.out, "{new} lines of this log were dropped, {why}")?;
         }
-        Ok(line.len())
+        if line == FLUSH_REQUEST {
+            let _ = self.on_flush.send(());
+        }
+        self.out.write_all(line)
+    }
+
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.write_all(line).map(|()| line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+        self.out.flush()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io::{self, BufRead, BufReader, Write},
+        time::Duration,
+    };
+
+    use super::{Log, QUEUED_LINES};
+
+    #[test]
+    fn a_blocked_log_holds_up_nobody_and_accounts_for_every_line() {
+        let (reader, writer) = io::pipe().unwrap();
+        let mut log = Log::writing_to(writer);
+        let (line, lines) = ("x".repeat(4095) + "\n", 3 * QUEUED_LINES);
+        (0..lines).for_each(|_| log.queue.write_all(line.as_bytes()).unwrap());
+        let dropped = log.queue.error_counter().dropped_lines();
+        assert!(dropped > 0);
+
+        let (mut reader, mut written, mut reported) = (BufReader::new(reader).lines(), 0, 0);
+        while written + reported < lines {
+            match reader.next().unwrap().unwrap().split_once(" lines of this log were dropped") {
+                Some((count, _)) => reported += count.parse::<usize>().unwrap(),
+                None => written += 1,
+            }
+        }
+        assert_eq!(reported, dropped);
+
+        (0..lines).for_each(|_| log.queue.write_all(line.as_bytes()).unwrap());
+        log.flush(Duration::from_millis(10));
+    }
+
+    #[test]
+    fn a_flush_waits_for_the_lines_before_it() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut log = Log::writing_to(file.reopen().unwrap());
+        (0..100).for_each(|_| log.queue.write_all(b"line\n").unwrap());
+        log.flush(Duration::from_secs(60));
+        assert_eq!(std::fs::read_to_string(file.path()).unwrap(), "line\n".repeat(100));
     }
 }

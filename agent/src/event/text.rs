@@ -1,46 +1,35 @@
-//! Bytes, such as paths, and their reversible form as text.
+//! Strings of any bytes, such as paths, and an escaped form that turns them into text and back.
 
 use std::{
     borrow::Cow,
     cmp::Ordering,
     fmt::{self, Write},
-    hash::{Hash, Hasher},
     ops::Deref,
-    sync::Arc,
 };
 
+use byteview::ByteView;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// Any bytes. In JSON, a backslash and whatever is not UTF-8 are written as `\ooo`.
+/// An immutable string of bytes, which need not be UTF-8. Cloning one never allocates: a short
+/// string is stored inline, and a long one is shared.
 ///
-/// `Display` escapes control characters too, so it is safe for a terminal or a log.
-#[derive(Clone)]
-pub struct Text(Stored);
-
-/// Enough for most options, types and names, which then need no allocation.
-const SHORT: usize = 30;
-
-#[derive(Clone)]
-enum Stored {
-    Short(u8, [u8; SHORT]),
-    Shared(Arc<[u8]>),
-}
+/// In JSON, a backslash and each byte that is not UTF-8 are written in octal, as `\ooo`. `Display`
+/// escapes control characters too, so its output is safe for a terminal or a log.
+#[derive(Clone, Default, Eq, Hash, PartialEq)]
+pub struct Text(ByteView);
 
 impl Text {
     pub fn copy(bytes: &[u8]) -> Self {
-        let mut short = [0; SHORT];
-        let Some(start) = short.get_mut(..bytes.len()) else {
-            return Self(Stored::Shared(bytes.into()));
-        };
-        start.copy_from_slice(bytes);
-        Self(Stored::Short(bytes.len() as u8, short))
+        Self(ByteView::new(bytes))
     }
 
+    /// The inverse of [`Self::encode`].
     pub fn decode(encoded: &str) -> Self {
         Self::copy(&unescape(encoded.as_bytes()))
     }
 
+    /// The escaped form that JSON holds.
     pub fn encode(&self) -> Cow<'_, str> {
         match str::from_utf8(self) {
             Ok(plain) if !self.contains(&b'\\') => Cow::Borrowed(plain),
@@ -48,6 +37,7 @@ impl Text {
         }
     }
 
+    /// Escapes backslashes, bytes that are not UTF-8, and the characters that `also` picks.
     fn escape(&self, also: impl Fn(char) -> bool) -> String {
         let mut text = String::with_capacity(self.len());
         let octal = |text: &mut String, bytes: &[u8]| {
@@ -75,6 +65,7 @@ impl Text {
     }
 }
 
+/// Appends `byte` as `\ooo`.
 pub fn push_octal(out: &mut Vec<u8>, byte: u8) {
     out.extend([b'\\', b'0' + (byte >> 6), b'0' + (byte >> 3 & 7), b'0' + (byte & 7)]);
 }
@@ -104,10 +95,7 @@ impl Deref for Text {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        match &self.0 {
-            Stored::Short(length, bytes) => &bytes[..usize::from(*length)],
-            Stored::Shared(bytes) => bytes,
-        }
+        &self.0
     }
 }
 
@@ -117,20 +105,7 @@ impl std::borrow::Borrow<[u8]> for Text {
     }
 }
 
-impl Default for Text {
-    fn default() -> Self {
-        Self::copy(b"")
-    }
-}
-
-impl PartialEq for Text {
-    fn eq(&self, other: &Self) -> bool {
-        **self == **other
-    }
-}
-
-impl Eq for Text {}
-
+// `ByteView` would compare the first four bytes on their own first, and most paths share those.
 impl Ord for Text {
     fn cmp(&self, other: &Self) -> Ordering {
         (**self).cmp(other)
@@ -140,12 +115,6 @@ impl Ord for Text {
 impl PartialOrd for Text {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
-    }
-}
-
-impl Hash for Text {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        (**self).hash(state);
     }
 }
 
@@ -207,7 +176,8 @@ impl JsonSchema for Text {
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         json_schema!({
             "type": "string",
-            "description": "Bytes. A backslash, and a byte that is not valid UTF-8, is written in octal: \\134, \\351.",
+            "description": "A string of bytes. Each backslash, and each byte that is not valid \
+                UTF-8, is written in octal, such as \\134 or \\351.",
         })
     }
 }
