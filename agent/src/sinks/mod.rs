@@ -1,7 +1,10 @@
-//! Numbers each event, writes it as JSON once, and hands it to every sink's queue.
+//! Where events go. A *sink* is one destination: stdout, the OTLP collector, or a subscriber of the
+//! API. The [`Hub`] numbers each event, writes it as JSON once, and puts it in every sink's queue.
 //!
-//! Nothing here waits for a reader: a full queue drops events, and says so when it has room.
+//! The hub never waits for a sink. A full queue drops events, and when it has room again, its
+//! reader gets a `lost` event that says how many.
 
+mod item;
 pub mod otlp;
 mod queue;
 pub mod stdout;
@@ -11,17 +14,22 @@ use std::{
     sync::{Arc, Weak},
 };
 
-pub use queue::{Line, Queue, concatenate};
+pub use queue::{Queue, concatenate};
 
-use self::queue::{Kind, Span};
+use self::{
+    item::{Item, Published},
+    queue::{Kind, Producer, Span},
+};
 use crate::event::{CallFilter, Event, LineWriter, Lost, Origin, Payload};
 
+/// Which events a sink wants.
 #[derive(Clone)]
 pub struct Filter {
     pub calls: CallFilter,
     /// `None` lets every type through. `lost` always gets through.
     pub types: Option<Vec<&'static str>>,
-    /// Of the events that have a process, only those of followed ones.
+    /// Leaves out the events of processes that do not descend from a followed command, and the
+    /// `mount.*` events whose process is unknown.
     pub followed_only: bool,
 }
 
@@ -49,15 +57,16 @@ impl Filter {
 struct Sink {
     name: &'static str,
     filter: Filter,
-    queue: Weak<Queue>,
+    queue: Weak<dyn Producer>,
 }
 
+/// Hands each event to the sinks that want it, and counts what they lose.
 pub struct Hub {
     pub origin: Origin,
     seq: u64,
     sinks: Vec<Sink>,
     writer: LineWriter,
-    /// By the sink's name.
+    /// How many events were lost, by the name of the sink that lost them.
     lost: BTreeMap<&'static str, u64>,
 }
 
@@ -67,7 +76,7 @@ impl Hub {
         Self { origin, seq: 0, sinks: Vec::new(), writer, lost: BTreeMap::new() }
     }
 
-    /// That of the latest event.
+    /// The sequence number of the latest event.
     pub fn seq(&self) -> u64 {
         self.seq
     }
@@ -81,18 +90,25 @@ impl Hub {
         self.lost.iter().map(|(name, count)| (*name, *count))
     }
 
-    /// Sets `count` numbers aside for events that only one reader sees, and gives the first.
+    /// Reserves `count` sequence numbers for events that only one reader sees, such as those of a
+    /// snapshot. Returns the first.
     pub fn reserve(&mut self, count: u64) -> u64 {
         self.seq += count;
         self.seq - count + 1
     }
 
-    /// The sink lasts for as long as its queue is held. Sinks of one name share a bound.
-    pub fn add_sink(&mut self, name: &'static str, filter: Filter, capacity: usize) -> Arc<Queue> {
-        let mut namesakes = self.sinks.iter().filter(|sink| sink.name == name);
-        let namesake = namesakes.find_map(|sink| sink.queue.upgrade());
-        let queue = Arc::new(Queue::new(capacity, namesake.as_deref()));
-        self.sinks.push(Sink { name, filter, queue: Arc::downgrade(&queue) });
+    /// Adds a sink whose queue holds up to `capacity` bytes. The sink lasts until the caller drops
+    /// the queue. Sinks with the same name form a group, whose queues also have a joint bound.
+    pub fn add_sink<T: Item>(
+        &mut self,
+        name: &'static str,
+        filter: Filter,
+        capacity: usize,
+    ) -> Arc<Queue<T>> {
+        let mut group = self.sinks.iter().filter(|sink| sink.name == name);
+        let member = group.find_map(|sink| sink.queue.upgrade());
+        let queue = Arc::new(Queue::new(capacity, member.as_deref()));
+        self.sinks.push(Sink { name, filter, queue: Arc::<Queue<T>>::downgrade(&queue) });
         queue
     }
 
@@ -100,20 +116,24 @@ impl Hub {
         self.sinks.iter().filter(|sink| sink.name == name && sink.queue.strong_count() > 0).count()
     }
 
-    /// `needs` is the narrowest filter of calls that lets this event through.
+    /// Queues an event for every sink that wants it. `needs` is the narrowest [`CallFilter`] that
+    /// lets this event through. Call [`Self::flush`] afterwards to wake the readers.
     pub fn publish(&mut self, event: &Event, needs: CallFilter) {
         let name = event.body.payload.name();
         let wants = |sink: &Sink| sink.filter.wants(event, needs);
         if !self.sinks.iter().any(wants) {
-            // The table's answers carry the number of its latest change, heard or not.
+            // Answers about the table carry the latest sequence number, so a change must raise it
+            // even if no sink wants the event.
             self.seq += u64::from(name != "call");
             return;
         }
         self.seq += 1;
-        let (json, span) = (self.writer.write(event, self.seq), Span::of(self.seq));
+        let published =
+            Published { event, seq: self.seq, json: self.writer.write(event, self.seq) };
+        let span = Span::of(self.seq);
         let kind = if name.starts_with("alert") { Kind::Alert } else { Kind::Ordinary };
         for sink in self.sinks.iter().filter(|sink| wants(sink)) {
-            if sink.queue.upgrade().is_some_and(|queue| !queue.push(json, span, kind)) {
+            if sink.queue.upgrade().is_some_and(|queue| !queue.push(&published, span, kind)) {
                 *self.lost.entry(sink.name).or_default() += 1;
             }
         }
@@ -150,12 +170,14 @@ impl Hub {
                     last_seq: Some(gap.last_seq),
                 };
                 let message = format!(
-                    "{} events were dropped because the {name} sink did not take them in time: check what reads it",
+                    "{} events were dropped because the {name} sink did not take them in time: \
+                     check that the program that reads it is running and keeps up",
                     gap.count
                 );
                 let report = Event::now(Payload::Lost { lost }).warning(message);
                 self.seq += 1;
-                queue.push(self.writer.write(&report, self.seq), gap, Kind::Report);
+                let json = self.writer.write(&report, self.seq);
+                queue.push(&Published { event: &report, seq: self.seq, json }, gap, Kind::Report);
             }
             queue.wake();
         }
@@ -166,15 +188,27 @@ impl Hub {
 mod tests {
     use serde_json::{Value, json};
 
-    use super::{CallFilter, Event, Filter, Hub, Origin, Payload, Queue};
+    use super::{CallFilter, Event, Filter, Hub, Origin, Payload, Queue, item::Numbered};
     use crate::event::Resync;
 
     fn take(queue: &Queue) -> Vec<Value> {
         queue
             .take(usize::MAX)
             .iter()
-            .map(|line| serde_json::from_slice(&line.json).unwrap())
+            .map(|line| serde_json::from_slice(&line.item).unwrap())
             .collect()
+    }
+
+    #[test]
+    fn a_queue_of_whole_events_is_bounded_by_their_size() {
+        let mut hub = Hub::new(Origin { node: "n".into(), instance: "i".into() });
+        let queue = hub.add_sink::<Numbered>("events", Filter::new(CallFilter::All), 35_000);
+        let large = Event::now(Payload::Resync { resync: Resync { reason: "x".repeat(10_000) } });
+        (0..10).for_each(|_| hub.publish(&large, CallFilter::Notable));
+        let kept: Vec<u64> = queue.take(usize::MAX).iter().map(|it| it.item.seq).collect();
+        assert_eq!((kept, hub.lost()), (vec![1, 2, 3], 7));
+        hub.flush();
+        assert_eq!(queue.take(usize::MAX)[0].item.event.body.payload.name(), "lost");
     }
 
     #[test]

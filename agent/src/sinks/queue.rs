@@ -1,4 +1,7 @@
-//! One sink's backlog, bounded in bytes.
+//! The queue of events between the hub and the reader of one sink. It is bounded in bytes.
+//!
+//! When a queue is full it drops events, and remembers them as a *gap*. The hub reports the gap to
+//! that reader, as a `lost` event, once the queue has room again.
 
 use std::{
     collections::VecDeque,
@@ -8,19 +11,22 @@ use std::{
     },
 };
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use tokio::sync::Notify;
 
-/// Beyond the capacity, for alerts and reports only.
+use super::item::{Item, Published};
+
+/// Alerts and reports of loss may fill a queue this far beyond its capacity.
 const RESERVE_BYTES: usize = 1 << 20;
-/// A reader is woken in the middle of a burst each time that this much has piled up.
+/// Readers are normally woken at the end of a turn of the event loop. In a long turn, a reader is
+/// also woken each time that its queue grows by this much.
 const BURST_BYTES: usize = 256 * 1024;
-/// While the queues of one group hold this much together, each has only a part of its capacity.
+/// A group of queues is crowded while they hold this much together. Each may then use only one part
+/// in [`CROWDED_PARTS`] of its capacity, so that many stalled readers cannot use up the memory.
 const CROWDED_BYTES: usize = 64 << 20;
 const CROWDED_PARTS: usize = 8;
-const BLOCK_BYTES: usize = 32 * 1024;
 
-/// A run of events.
+/// A number of events, and the range of sequence numbers that they lie in.
 #[derive(Clone, Copy)]
 pub struct Span {
     pub count: u64,
@@ -29,41 +35,45 @@ pub struct Span {
 }
 
 impl Span {
+    /// The one event that has this sequence number.
     pub fn of(seq: u64) -> Self {
         Self { count: 1, first_seq: seq, last_seq: seq }
     }
 }
 
+/// How a queue treats an event when it is short of room.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Kind {
     Ordinary,
-    /// Among the last to be dropped.
+    /// An alert may use the reserve, so it is among the last events to be dropped.
     Alert,
-    /// So is the report of a loss, which has been counted already.
+    /// The report of a gap may use the reserve too. If it is lost, the events that it reports are
+    /// reported again, but are not counted as lost a second time.
     Report,
 }
 
-pub struct Line {
-    /// With its newline.
-    pub json: Bytes,
-    /// What is lost if this line is: itself, or for a report of loss, what that reports.
+/// An event in a queue, or taken from one.
+pub struct Queued<T> {
+    pub item: T,
+    /// How much of the queue's capacity it takes.
+    pub bytes: usize,
+    /// What to report if this is lost: the event itself, or for the report of a gap, that gap.
     stands_for: Span,
     kind: Kind,
 }
 
-#[derive(Default)]
-struct State {
-    lines: VecDeque<Line>,
-    /// Lines are cut from this. Shared among queues, a block would be kept by one line of it.
-    block: BytesMut,
+struct State<T: Item> {
+    events: VecDeque<Queued<T>>,
+    storage: T::Storage,
     bytes: usize,
+    /// The events that were lost since the last report.
     gap: Option<Span>,
-    /// Events that the reader gave up on, and that the hub has yet to count.
+    /// How many events the reader could not deliver, since the hub last asked.
     undelivered: u64,
     closed: bool,
 }
 
-impl State {
+impl<T: Item> State<T> {
     fn lose(&mut self, lost: Span) {
         self.gap = Some(self.gap.map_or(lost, |gap| Span {
             count: gap.count + lost.count,
@@ -73,93 +83,126 @@ impl State {
     }
 }
 
-pub struct Queue {
+/// The queue of one sink. It holds each event as a `T`, which by default is a line of JSON.
+pub struct Queue<T: Item = Bytes> {
     capacity: usize,
-    /// What all the queues of its group hold.
+    /// How many bytes all the queues of its group hold together.
     group_bytes: Arc<AtomicUsize>,
-    state: Mutex<State>,
+    state: Mutex<State<T>>,
     filled: Notify,
 }
 
-impl Drop for Queue {
+impl<T: Item> Drop for Queue<T> {
     fn drop(&mut self) {
         self.group_bytes.fetch_sub(self.lock().bytes, Ordering::Relaxed);
     }
 }
 
-impl Queue {
-    pub(super) fn new(capacity: usize, in_group_with: Option<&Self>) -> Self {
-        let group_bytes = in_group_with.map(|other| other.group_bytes.clone()).unwrap_or_default();
-        Self { capacity, group_bytes, state: Mutex::default(), filled: Notify::new() }
-    }
+/// The hub's end of a [`Queue`], which is the same whatever the queue holds.
+pub(super) trait Producer: Send + Sync {
+    /// Returns false if the event was dropped. After that, every ordinary event is dropped until
+    /// the gap has been taken, so that the report stands where the events are missing.
+    fn push(&self, event: &Published<'_>, stands_for: Span, kind: Kind) -> bool;
 
-    fn room(&self) -> usize {
-        let is_crowded = self.group_bytes.load(Ordering::Relaxed) >= CROWDED_BYTES;
-        if is_crowded { self.capacity / CROWDED_PARTS } else { self.capacity }
-    }
+    /// Takes the gap, if there is one and the queue is at most half full, or `even_if_full`.
+    fn take_gap(&self, even_if_full: bool) -> Option<Span>;
 
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+    /// How many events the reader has given up on since the last call.
+    fn take_undelivered(&self) -> u64;
 
-    /// False if the line was dropped. Once one is, so are the next, until the gap is reported.
-    pub(super) fn push(&self, json: &[u8], stands_for: Span, kind: Kind) -> bool {
-        let mut state = self.lock();
-        let bytes = state.bytes + json.len();
+    /// Wakes the reader if there is anything to read.
+    fn wake(&self);
+
+    /// Ends the stream. The reader can still take what is queued.
+    fn close(&self);
+
+    /// The counter that a new queue must share in order to join this one's group.
+    fn group_bytes(&self) -> Arc<AtomicUsize>;
+}
+
+impl<T: Item> Producer for Queue<T> {
+    fn push(&self, event: &Published<'_>, stands_for: Span, kind: Kind) -> bool {
+        let (mut state, bytes) = (self.lock(), T::bytes(event));
+        let total = state.bytes + bytes;
         let fits = if kind != Kind::Ordinary {
-            bytes <= self.capacity + RESERVE_BYTES
+            total <= self.capacity + RESERVE_BYTES
         } else {
-            bytes <= self.room() && state.gap.is_none()
+            total <= self.room() && state.gap.is_none()
         };
         if !fits {
             state.lose(stands_for);
             return false;
         }
-        if bytes / BURST_BYTES > state.bytes / BURST_BYTES {
+        if total / BURST_BYTES > state.bytes / BURST_BYTES {
             self.filled.notify_one();
         }
-        state.bytes = bytes;
-        self.group_bytes.fetch_add(json.len(), Ordering::Relaxed);
-        if state.block.capacity() < json.len() {
-            state.block.reserve(BLOCK_BYTES.max(json.len()));
-        }
-        state.block.extend_from_slice(json);
-        let json = state.block.split().freeze();
-        state.lines.push_back(Line { json, stands_for, kind });
+        state.bytes = total;
+        self.group_bytes.fetch_add(bytes, Ordering::Relaxed);
+        let item = T::copy(event, &mut state.storage);
+        state.events.push_back(Queued { item, bytes, stands_for, kind });
         true
     }
 
-    pub(super) fn take_gap(&self, even_if_full: bool) -> Option<Span> {
+    fn take_gap(&self, even_if_full: bool) -> Option<Span> {
         let mut state = self.lock();
         let has_room = even_if_full || state.bytes <= self.room() / 2;
         state.gap.take_if(|_| has_room)
     }
 
-    pub(super) fn take_undelivered(&self) -> u64 {
+    fn take_undelivered(&self) -> u64 {
         std::mem::take(&mut self.lock().undelivered)
     }
 
-    pub(super) fn wake(&self) {
-        if !self.lock().lines.is_empty() {
+    fn wake(&self) {
+        if !self.lock().events.is_empty() {
             self.filled.notify_one();
         }
     }
 
-    pub(super) fn close(&self) {
+    fn close(&self) {
         self.lock().closed = true;
         self.filled.notify_one();
     }
 
-    /// Counts lines that were taken but could not be delivered.
-    pub fn give_up_on(&self, lines: &[Line]) {
-        let mut state = self.lock();
-        lines.iter().for_each(|line| state.lose(line.stands_for));
-        state.undelivered += lines.iter().filter(|line| line.kind != Kind::Report).count() as u64;
+    fn group_bytes(&self) -> Arc<AtomicUsize> {
+        self.group_bytes.clone()
+    }
+}
+
+impl<T: Item> Queue<T> {
+    pub(super) fn new(capacity: usize, in_group_with: Option<&dyn Producer>) -> Self {
+        let state = State {
+            events: VecDeque::new(),
+            storage: T::Storage::default(),
+            bytes: 0,
+            gap: None,
+            undelivered: 0,
+            closed: false,
+        };
+        let group_bytes = in_group_with.map(Producer::group_bytes).unwrap_or_default();
+        Self { capacity, group_bytes, state: Mutex::new(state), filled: Notify::new() }
     }
 
-    /// As [`Self::give_up_on`], when the reader says how many it refused but not which.
-    pub fn give_up_on_some(&self, lines: &[Line], count: u64) {
-        let events = || lines.iter().filter(|line| line.kind != Kind::Report);
+    /// How many bytes of ordinary events the queue may hold at this moment.
+    fn room(&self) -> usize {
+        let is_crowded = self.group_bytes.load(Ordering::Relaxed) >= CROWDED_BYTES;
+        if is_crowded { self.capacity / CROWDED_PARTS } else { self.capacity }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State<T>> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Counts as lost some events that the reader took but could not deliver.
+    pub fn give_up_on(&self, taken: &[Queued<T>]) {
+        let mut state = self.lock();
+        taken.iter().for_each(|event| state.lose(event.stands_for));
+        state.undelivered += taken.iter().filter(|event| event.kind != Kind::Report).count() as u64;
+    }
+
+    /// As [`Self::give_up_on`], when `count` of the events were refused and it is not known which.
+    pub fn give_up_on_some(&self, taken: &[Queued<T>], count: u64) {
+        let events = || taken.iter().filter(|event| event.kind != Kind::Report);
         let (Some(first), Some(last)) = (events().next(), events().next_back()) else { return };
         let count = count.min(events().count() as u64);
         let mut state = self.lock();
@@ -167,28 +210,28 @@ impl Queue {
         state.undelivered += count;
     }
 
-    /// The oldest lines, stopping once they exceed `most_bytes`.
-    pub fn take(&self, most_bytes: usize) -> Vec<Line> {
+    /// Takes the oldest events, and stops as soon as they add up to `most_bytes` or more.
+    pub fn take(&self, most_bytes: usize) -> Vec<Queued<T>> {
         let mut state = self.lock();
-        let (mut lines, mut bytes) = (Vec::new(), 0);
+        let (mut taken, mut bytes) = (Vec::new(), 0);
         while bytes < most_bytes
-            && let Some(line) = state.lines.pop_front()
+            && let Some(event) = state.events.pop_front()
         {
-            bytes += line.json.len();
-            lines.push(line);
+            bytes += event.bytes;
+            taken.push(event);
         }
         state.bytes -= bytes;
         self.group_bytes.fetch_sub(bytes, Ordering::Relaxed);
-        lines
+        taken
     }
 
-    /// Waits for lines. `None` once the stream has ended.
-    pub async fn next(&self, most_bytes: usize) -> Option<Vec<Line>> {
+    /// As [`Self::take`], but waits for an event. Returns `None` once the stream has ended.
+    pub async fn next(&self, most_bytes: usize) -> Option<Vec<Queued<T>>> {
         loop {
             let was_closed = self.lock().closed;
-            let lines = self.take(most_bytes);
-            if !lines.is_empty() {
-                return Some(lines);
+            let taken = self.take(most_bytes);
+            if !taken.is_empty() {
+                return Some(taken);
             }
             if was_closed {
                 return None;
@@ -198,22 +241,24 @@ impl Queue {
     }
 }
 
-/// The lines as one piece of a stream.
-pub fn concatenate(lines: &[Line]) -> Vec<u8> {
-    lines.iter().map(|line| &*line.json).collect::<Vec<_>>().concat()
+/// Joins lines of JSON into one buffer, so that they can be written at once.
+pub fn concatenate(lines: &[Queued<Bytes>]) -> Vec<u8> {
+    lines.iter().map(|line| &*line.item).collect::<Vec<_>>().concat()
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Kind, Queue, Span};
+    use super::{Kind, Producer, Published, Queue, Span};
+    use crate::event::{Event, Payload, Resync};
 
     #[test]
     fn stalled_readers_share_a_bound_and_leave_room_for_the_others() {
-        let line = vec![b'x'; 1 << 20];
+        let event = Event::now(Payload::Resync { resync: Resync { reason: String::new() } });
+        let large = Published { event: &event, seq: 1, json: &vec![b'x'; 1 << 20] };
         let fill = |queue: &Queue| {
-            (1..).take_while(|seq| queue.push(&line, Span::of(*seq), Kind::Ordinary)).count()
+            (1..).take_while(|seq| queue.push(&large, Span::of(*seq), Kind::Ordinary)).count()
         };
-        let first = Queue::new(16 << 20, None);
+        let first: Queue = Queue::new(16 << 20, None);
         let mut others = Vec::from([(); 5].map(|()| Queue::new(16 << 20, Some(&first))));
         assert_eq!(others.iter().map(fill).collect::<Vec<_>>(), [16, 16, 16, 16, 2]);
         others.truncate(2);

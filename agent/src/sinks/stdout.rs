@@ -1,4 +1,5 @@
-//! Writes the stream to standard output, from a thread that may block for as long as it likes.
+//! Writes the event stream to standard output. It has a thread of its own, because a write blocks
+//! for as long as the reader does not read.
 
 use std::{
     io,
@@ -20,7 +21,7 @@ pub const QUEUE_BYTES: usize = 16 << 20;
 const BATCH_BYTES: usize = 64 * 1024;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(200);
 
-/// The receiver resolves when the stream has ended and everything is written.
+/// Starts the thread. The receiver resolves when the stream has ended and everything is written.
 pub fn spawn(queue: Arc<Queue>) -> io::Result<oneshot::Receiver<()>> {
     let (done, finished) = oneshot::channel();
     let runtime = Handle::current();
@@ -53,6 +54,7 @@ pub fn spawn(queue: Arc<Queue>) -> io::Result<oneshot::Receiver<()>> {
     Ok(finished)
 }
 
+/// Returns how many bytes were written, even if an error stopped it.
 fn write_all(out: BorrowedFd<'_>, bytes: &[u8]) -> (usize, Result<(), Errno>) {
     let mut written = 0;
     while written < bytes.len() {

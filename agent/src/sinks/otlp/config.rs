@@ -10,14 +10,14 @@ use ureq::{
 
 const LOGS_PATH: &str = "/v1/logs";
 
-/// None of these quotes a value, as a URL or a header may hold a secret.
+/// These errors never quote the value of a setting, because a URL or a header may hold a secret.
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
     #[error("the OTLP endpoint must be an http:// or https:// URL")]
     Endpoint,
     #[error("OTEL_EXPORTER_OTLP_{0} must be {1}")]
     Variable(&'static str, &'static str),
-    #[error("cannot read the file in OTEL_EXPORTER_OTLP_{0}")]
+    #[error("cannot read the file that OTEL_EXPORTER_OTLP_{0} names")]
     File(&'static str, #[source] std::io::Error),
 }
 
@@ -32,7 +32,8 @@ pub struct Config {
 }
 
 impl Config {
-    /// `None` if no endpoint is given. Reads its files now, before any change of namespace.
+    /// Returns `None` if no endpoint is given. `flag` is the value of `--otlp`. Certificates and
+    /// keys are read here, because the daemon may later enter a mount namespace that lacks them.
     pub fn load(
         flag: Option<&str>,
         variable: impl Fn(&str) -> Option<String>,
@@ -93,7 +94,7 @@ impl Config {
     }
 }
 
-/// `a=b,c=d`, with percent-encoded values.
+/// Parses a list such as `a=b,c=d`, with percent-encoded values.
 fn pairs(list: &str) -> Option<Vec<(String, String)>> {
     let pair = |pair: &str| {
         let (name, value) = pair.split_once('=')?;
@@ -152,7 +153,7 @@ fn tls(is_used: bool, setting: impl Fn(&str) -> Option<String>) -> Result<TlsCon
             ));
         }
     };
-    // An image with nothing but our binary has no roots of its own.
+    // A container image that holds only our binary has no root certificates, so built-in ones serve.
     Ok(TlsConfig::builder()
         .root_certs(roots.map_or(RootCerts::WebPki, |roots| RootCerts::Specific(Arc::new(roots))))
         .client_cert(client)

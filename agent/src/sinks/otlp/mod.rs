@@ -19,48 +19,47 @@ use opentelemetry_proto::tonic::{
 use prost::Message;
 use tokio::{runtime::Handle, sync::oneshot};
 
-use super::{Line, Queue};
+use super::{
+    item::Numbered,
+    queue::{Queue, Queued},
+};
 use crate::event::Origin;
 
 pub const QUEUE_BYTES: usize = 16 << 20;
-/// Well below the 4 MiB that collectors take.
+/// The size of a batch in the queue. Its request stays well below the 4 MiB that collectors accept.
 const BATCH_BYTES: usize = 512 * 1024;
-/// Lets the next batch gather.
+/// The pause after a batch that was not full, in which events gather for the next one.
 const BETWEEN_BATCHES: Duration = Duration::from_millis(200);
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(600);
 const MOST_RESPONSE_BYTES: u64 = 1 << 20;
 
+/// The outcome of one request to the collector.
 enum Answer {
-    /// All but this many records were taken. The rest must not be sent again.
-    Accepted {
-        rejected: u64,
-    },
-    TryLater {
-        why: String,
-        after: Option<Duration>,
-    },
-    Refused {
-        status: u16,
-    },
+    /// The collector took all but `rejected` records. OTLP forbids sending those again.
+    Accepted { rejected: u64 },
+    /// The same batch is to be sent again, no sooner than `after` if the collector named a time.
+    TryLater { why: String, after: Option<Duration> },
+    /// The batch is lost, because OTLP forbids a retry after this status.
+    Refused { status: u16 },
 }
 
 struct Exporter {
     config: Config,
     agent: ureq::Agent,
     resource: Resource,
-    /// In a row.
+    /// How many requests have failed in a row.
     failures: u32,
-    /// The reason that was logged last.
+    /// The reason for failure that was logged last, so that the log does not repeat it.
     logged: String,
 }
 
-/// The receiver resolves when the stream has ended and everything is sent.
+/// Starts the thread. The receiver resolves when the stream has ended and everything is sent.
 pub fn spawn(
     config: Config,
     origin: &Origin,
-    queue: Arc<Queue>,
+    queue: Arc<Queue<Numbered>>,
 ) -> io::Result<oneshot::Receiver<()>> {
     let agent = ureq::Agent::config_builder()
         .http_status_as_error(false)
@@ -78,9 +77,9 @@ pub fn spawn(
     };
     let ((done, finished), runtime) = (oneshot::channel(), Handle::current());
     thread::Builder::new().name("otlp".to_owned()).spawn(move || {
-        while let Some(lines) = runtime.block_on(queue.next(BATCH_BYTES)) {
-            exporter.deliver(&lines, &queue);
-            if lines.iter().map(|line| line.json.len()).sum::<usize>() < BATCH_BYTES {
+        while let Some(batch) = runtime.block_on(queue.next(BATCH_BYTES)) {
+            exporter.deliver(&batch, &queue);
+            if batch.iter().map(|event| event.bytes).sum::<usize>() < BATCH_BYTES {
                 thread::sleep(BETWEEN_BATCHES);
             }
         }
@@ -90,28 +89,31 @@ pub fn spawn(
 }
 
 impl Exporter {
-    fn deliver(&mut self, lines: &[Line], queue: &Queue) {
-        let Ok(body) = self.encode(lines) else { return queue.give_up_on(lines) };
+    /// Sends a batch, and retries until the collector accepts it or refuses it for good.
+    fn deliver(&mut self, batch: &[Queued<Numbered>], queue: &Queue<Numbered>) {
+        let Ok(body) = self.encode(batch) else { return queue.give_up_on(batch) };
         loop {
             match self.post(&body) {
                 Answer::Accepted { rejected } => {
                     if rejected > 0 {
-                        queue.give_up_on_some(lines, rejected);
+                        queue.give_up_on_some(batch, rejected);
                     }
                     if std::mem::take(&mut self.failures) > 0 {
-                        tracing::info!("the OTLP collector takes events again");
+                        tracing::info!("the OTLP collector is accepting events again");
                     }
                     return;
                 }
                 Answer::Refused { status } => {
-                    queue.give_up_on(lines);
-                    return self.pause(&format!("it refused a batch with status {status}"), None);
+                    queue.give_up_on(batch);
+                    let why = format!("it answered with HTTP status {status}, so a batch is lost");
+                    return self.pause(&why, None);
                 }
                 Answer::TryLater { why, after } => self.pause(&why, after),
             }
         }
     }
 
+    /// Logs a failure, and sleeps for as long as the collector `asked`, or else for a backoff.
     fn pause(&mut self, why: &str, asked: Option<Duration>) {
         if self.failures == 0 || self.logged != why {
             self.logged = why.to_owned();
@@ -126,8 +128,8 @@ impl Exporter {
         );
     }
 
-    fn encode(&self, lines: &[Line]) -> io::Result<Vec<u8>> {
-        let request = records::request(&self.resource, lines);
+    fn encode(&self, batch: &[Queued<Numbered>]) -> io::Result<Vec<u8>> {
+        let request = records::request(&self.resource, batch.iter().map(|queued| &queued.item));
         let body =
             if self.config.json { serde_json::to_vec(&request)? } else { request.encode_to_vec() };
         if !self.config.gzip {
@@ -176,7 +178,7 @@ impl Exporter {
             },
             // The specification allows a retry for these four alone.
             status @ (429 | 502 | 503 | 504) => Answer::TryLater {
-                why: format!("it answered with status {status}"),
+                why: format!("it answered with HTTP status {status}, so it will be tried again"),
                 after: response
                     .headers()
                     .get("retry-after")
@@ -187,7 +189,8 @@ impl Exporter {
     }
 }
 
-/// In JSON, a 64-bit number may be a string.
+/// How many records a successful response says were rejected. The body is JSON or protobuf, and in
+/// JSON the number may be written as a string.
 fn rejected(body: &[u8]) -> Option<u64> {
     match serde_json::from_slice::<serde_json::Value>(body) {
         Ok(json) => {
@@ -202,7 +205,7 @@ fn rejected(body: &[u8]) -> Option<u64> {
     }
 }
 
-/// Seconds, or a date.
+/// Parses a `Retry-After` header, which holds either a number of seconds or a date.
 fn retry_after(value: &str) -> Option<Duration> {
     let until = |date: jiff::Timestamp| {
         Duration::try_from(date.duration_since(jiff::Timestamp::now())).unwrap_or_default()

@@ -1,4 +1,7 @@
-//! Turns lines of the stream into OpenTelemetry's log records.
+//! Turns events into OpenTelemetry's log records.
+//!
+//! A record's attributes are the event's fields, as its `Serialize` implementation names them, with
+//! nested names joined by dots. So a field that is added to an event needs no change here.
 
 use opentelemetry_proto::tonic::{
     collector::logs::v1::ExportLogsServiceRequest,
@@ -9,11 +12,12 @@ use opentelemetry_proto::tonic::{
 use serde_json::{Map, Value};
 
 use crate::{
-    event::Time,
-    sinks::{Line, Origin},
+    event::{Event, FORMAT_VERSION, Level, Origin, Time},
+    sinks::item::Numbered,
 };
 
-/// Fields that have a name in the semantic conventions. The others get the prefix `mountscope.`.
+/// The fields that OpenTelemetry's semantic conventions have a name for, each with that name. All
+/// other fields keep their own name, with the prefix `mountscope.`.
 const CONVENTIONS: &[(&str, &str)] = &[
     ("process.pid", "process.pid"),
     ("process.tid", "thread.id"),
@@ -35,7 +39,8 @@ const CONVENTIONS: &[(&str, &str)] = &[
     ("alert.port", "server.port"),
 ];
 
-/// Later entries of `configured` override earlier ones, and ours.
+/// Describes the daemon as the source of the records. An entry of `configured` overrides an earlier
+/// entry, or a default, with the same key.
 pub fn resource(origin: &Origin, configured: &[(String, String)]) -> Resource {
     let own = [
         ("service.name", "mountscope"),
@@ -54,7 +59,10 @@ pub fn resource(origin: &Origin, configured: &[(String, String)]) -> Resource {
     }
 }
 
-pub fn request(resource: &Resource, lines: &[Line]) -> ExportLogsServiceRequest {
+pub fn request<'a>(
+    resource: &Resource,
+    events: impl Iterator<Item = &'a Numbered>,
+) -> ExportLogsServiceRequest {
     let scope = InstrumentationScope {
         name: "mountscope".to_owned(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -62,7 +70,7 @@ pub fn request(resource: &Resource, lines: &[Line]) -> ExportLogsServiceRequest 
     };
     let logs = ScopeLogs {
         scope: Some(scope),
-        log_records: lines.iter().filter_map(record).collect(),
+        log_records: events.map(|it| record(&it.event, it.seq)).collect(),
         ..ScopeLogs::default()
     };
     ExportLogsServiceRequest {
@@ -74,35 +82,47 @@ pub fn request(resource: &Resource, lines: &[Line]) -> ExportLogsServiceRequest 
     }
 }
 
-fn record(line: &Line) -> Option<LogRecord> {
-    let mut event: Map<String, Value> = serde_json::from_slice(&line.json).ok()?;
-    let [time, level, message, ..] =
-        ["time", "level", "message", "node", "instance"].map(|key| event.remove(key));
-    let severity = match level?.as_str()? {
-        "error" => SeverityNumber::Error,
-        "warn" => SeverityNumber::Warn,
-        _ => SeverityNumber::Info,
+fn record(event: &Event, seq: u64) -> LogRecord {
+    let severity = match event.level {
+        Level::Info => SeverityNumber::Info,
+        Level::Warn => SeverityNumber::Warn,
+        Level::Error => SeverityNumber::Error,
     };
+    let fields = fields(event, seq);
+    let body = event.body.message.clone().unwrap_or_else(|| summary(&fields));
     let mut record = LogRecord {
-        time_unix_nano: serde_json::from_value::<Time>(time?).ok()?.0.unsigned_abs(),
+        time_unix_nano: event.time.0.unsigned_abs(),
         observed_time_unix_nano: Time::now().0.unsigned_abs(),
         severity_number: severity.into(),
         severity_text: severity.as_str_name().trim_start_matches("SEVERITY_NUMBER_").to_owned(),
-        event_name: format!("mountscope.{}", event.get("type")?.as_str()?),
-        body: any_value(message.unwrap_or_else(|| summary(&event).into())),
+        event_name: format!("mountscope.{}", event.body.payload.name()),
+        body: any_value(body.into()),
         ..LogRecord::default()
     };
-    flatten("", event, &mut record.attributes);
-    Some(record)
+    flatten("", fields, &mut record.attributes);
+    record
 }
 
-/// Such as `call umount2 /mnt`, for an event that has no message.
-fn summary(event: &Map<String, Value>) -> String {
-    let details = event.values().flat_map(|payload| {
+/// The fields that become attributes: all those for which a record or its resource has no place.
+fn fields(event: &Event, seq: u64) -> Map<String, Value> {
+    // A body is a struct whose maps have strings as keys, so it always serializes to an object.
+    let mut fields = match serde_json::to_value(&event.body) {
+        Ok(Value::Object(fields)) => fields,
+        _ => Map::new(),
+    };
+    fields.remove("message");
+    fields.insert("v".to_owned(), FORMAT_VERSION.into());
+    fields.insert("seq".to_owned(), seq.into());
+    fields
+}
+
+/// The body of the record of an event that has no message, such as `call umount2 /mnt`.
+fn summary(fields: &Map<String, Value>) -> String {
+    let details = fields.values().flat_map(|payload| {
         ["syscall", "kind", "state", "target"].into_iter().filter_map(|key| payload[key].as_str())
     });
     let mut words: Vec<&str> =
-        event.get("type").and_then(Value::as_str).into_iter().chain(details).collect();
+        fields.get("type").and_then(Value::as_str).into_iter().chain(details).collect();
     words.dedup();
     words.join(" ")
 }
@@ -122,6 +142,7 @@ fn attribute(key: String, value: Value) -> Option<KeyValue> {
     Some(KeyValue { key, value: Some(any_value(value)?), ..KeyValue::default() })
 }
 
+/// `None` for a null, and for a number that is not an `i64`. Such a field is left out.
 fn any_value(value: Value) -> Option<AnyValue> {
     let value = match value {
         Value::Null => return None,
@@ -136,4 +157,26 @@ fn any_value(value: Value) -> Option<AnyValue> {
         }),
     };
     Some(AnyValue { value: Some(value) })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Map, Value};
+
+    use super::{Event, Origin, fields};
+    use crate::event::LineWriter;
+
+    #[test]
+    fn the_attributes_are_the_fields_of_the_line_that_have_no_other_place() {
+        let mut writer = LineWriter::new(Origin { node: "n".into(), instance: "i".into() });
+        for line in include_str!("../../../../tests/fixtures/v1.jsonl").lines() {
+            let event: Event = serde_json::from_str(line).unwrap();
+            let mut line: Map<String, Value> =
+                serde_json::from_slice(writer.write(&event, 7)).unwrap();
+            line.retain(|key, _| {
+                !["time", "level", "message", "node", "instance"].contains(&&**key)
+            });
+            assert_eq!(fields(&event, 7), line);
+        }
+    }
 }
