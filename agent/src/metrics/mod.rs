@@ -1,5 +1,6 @@
 //! Prometheus metrics. Every label has a bounded set of values: none holds a path or a pid.
 
+mod nfs;
 mod readings;
 
 use foldhash::HashMap;
@@ -11,10 +12,11 @@ pub use readings::Readings;
 
 use crate::event::{AlertKind, Event, Payload, Syscall, Text};
 
-/// From 10 µs to 100 s.
+/// The buckets of the histograms of durations, in seconds: from 10 µs to 100 s.
 const BUCKETS: [f64; 15] =
     [1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0];
-/// A caller can pass any text as a type. Those that are not here count as `other`.
+/// The filesystem types that get a label of their own. A caller of mount(2) can pass any text as
+/// the type, so all others count as `other`.
 const FSTYPES: &[&str] = &[
     "9p",
     "autofs",
@@ -44,6 +46,7 @@ const FSTYPES: &[&str] = &[
     "xfs",
     "zfs",
 ];
+/// How many NFS servers get a label of their own. Later ones count as `other`.
 const MOST_SERVERS: usize = 64;
 
 pub struct Metrics {
@@ -51,7 +54,8 @@ pub struct Metrics {
     calls: HistogramVec,
     call_errors: IntCounterVec,
     helpers: HistogramVec,
-    /// Finding a series by its labels is slow, so those of every call and change are at hand.
+    /// The series of `calls` that have been used. Finding a series by its labels is slow, so this
+    /// and the next three fields keep those that every call and every change of the table needs.
     call_series: HashMap<(Syscall, &'static str), Histogram>,
     added: IntCounter,
     removed: IntCounter,
@@ -94,7 +98,7 @@ impl Metrics {
         let metrics = Self {
             calls: histogram(
                 "mountscope_call_duration_seconds",
-                "What callers waited for mount syscalls, teardown included.",
+                "How long callers waited for mount syscalls, including an unmount's teardown.",
                 &["syscall", "fstype"],
             )?,
             helpers: histogram(
@@ -113,7 +117,7 @@ impl Metrics {
             changed: changes.with_label_values(&["changed"]),
             resyncs: counter(
                 "mountscope_resyncs_total",
-                "Times that the table was read afresh.",
+                "Times that the whole mount table was read again.",
                 &[],
             )?,
             nfs_timeouts: counter(
@@ -131,7 +135,7 @@ impl Metrics {
             servers: Vec::new(),
             registry,
         };
-        // A series that first appears at 1 shows no increase.
+        // Prometheus sees no increase in a series that first appears at 1, so these start at 0.
         let zero = |counter: &IntCounterVec, values: &[&str]| {
             values.iter().for_each(|value| counter.with_label_values(&[value]).inc_by(0))
         };
@@ -147,7 +151,7 @@ impl Metrics {
         Ok(metrics)
     }
 
-    /// Takes every event, whether or not it is logged.
+    /// Counts an event. It must be given every event, including those that no sink wants.
     pub fn observe(&mut self, event: &Event) {
         let seconds = |nanoseconds: u64| nanoseconds as f64 / 1e9;
         match &event.body.payload {
@@ -201,15 +205,17 @@ impl Metrics {
         }
     }
 
-    /// In Prometheus' text format.
+    /// All metrics, in Prometheus' text format.
     pub fn render(&mut self, readings: &Readings) -> prometheus::Result<String> {
-        // A sink that is blocked reports its loss late, or never.
+        // A sink's `lost` event goes only to that sink, and only once it has room. So the losses of
+        // sinks are taken from the hub's totals.
         for (sink, total) in &readings.lost_by_sink {
             let counter = self.lost.with_label_values(&[sink]);
             counter.inc_by(total.saturating_sub(counter.get()));
         }
         let mut families = self.registry.gather();
-        families.extend(readings.families(|server, port| self.server_label(server, port)));
+        families.extend(readings.families()?);
+        families.extend(nfs::family(&readings.nfs, |server, port| self.server_label(server, port)));
         TextEncoder::new().encode_to_string(&families)
     }
 
@@ -234,4 +240,58 @@ fn fstype_label(fstype: Option<&Text>) -> &'static str {
         return "unknown";
     };
     FSTYPES.iter().find(|known| known.as_bytes() == family).unwrap_or(&"other")
+}
+
+#[cfg(test)]
+mod tests {
+    use mountscope_abi::Latency;
+
+    use super::{AlertKind, Metrics, Readings};
+    use crate::event::{CallSource, OperationState, TableSource};
+
+    #[test]
+    fn a_scrape_shows_the_present_state_and_nothing_of_an_earlier_one() {
+        let mut latency: Latency = bytemuck::Zeroable::zeroed();
+        (latency.buckets[7], latency.total_ns) = (2, 250_000);
+        let mut readings = Readings {
+            table_source: TableSource::Hooks,
+            call_source: CallSource::Fentry,
+            features: Vec::new(),
+            mounts: 3,
+            mount_max: 100,
+            stale: true,
+            mountinfo_reads: 4,
+            calls_in_flight: 5,
+            open_alerts: vec![AlertKind::CallStuck; 2],
+            operations: vec![OperationState::Stuck],
+            lost_by_sink: vec![("stdout", 6)],
+            nfs: vec![("127.0.0.1:2049".parse().unwrap(), "READ".to_owned(), latency)],
+            cpu_seconds: 1.5,
+            resident_bytes: 4096,
+        };
+        let mut metrics = Metrics::new().unwrap();
+        assert!(metrics.render(&readings).unwrap().contains(r#"table_source="hooks""#));
+
+        readings.table_source = TableSource::Rescan;
+        let text = metrics.render(&readings).unwrap();
+        assert!(text.contains(r#"table_source="rescan""#) && !text.contains("hooks"));
+        for expected in [
+            "mountscope_mounts 3",
+            "mountscope_mounts_limit 100",
+            "mountscope_table_stale 1",
+            "# TYPE mountscope_mountinfo_reads_total counter",
+            "mountscope_mountinfo_reads_total 4",
+            "mountscope_calls_in_flight 5",
+            r#"mountscope_alerts_open{kind="call_stuck"} 2"#,
+            r#"mountscope_alerts_open{kind="retry_storm"} 0"#,
+            r#"mountscope_operations_unfinished{state="stuck"} 1"#,
+            r#"mountscope_operations_unfinished{state="waiting"} 0"#,
+            r#"mountscope_lost_events_total{where="stdout"} 6"#,
+            r#"mountscope_nfs_rpc_duration_seconds_count{server="127.0.0.1:2049",procedure="READ"} 2"#,
+            "process_cpu_seconds_total 1.5",
+            "process_resident_memory_bytes 4096",
+        ] {
+            assert!(text.lines().any(|line| line == expected), "{expected} is not in {text}");
+        }
+    }
 }
