@@ -1,4 +1,4 @@
-//! Debian packages as files: unpacked, never installed.
+//! Downloads Debian packages and unpacks them into a directory, without installing them.
 
 use std::{fs, path::Path, process::Command};
 
@@ -6,7 +6,8 @@ use anyhow::{Context, Result};
 
 use crate::shell;
 
-/// Package lists can be missing, or so old that the archive has dropped what they name.
+/// Runs `attempt`, and if it fails, again after `apt-get update`. apt's lists of packages can be
+/// missing, or so old that the archive no longer has the versions that they name.
 pub fn retry_with_fresh_lists<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {
     attempt().or_else(|error| {
         eprintln!("{error:#}; updating the package lists");
@@ -22,14 +23,14 @@ pub fn resolve(metapackage: &str) -> Result<String> {
     Ok(package.with_context(|| format!("apt does not know {metapackage}"))?.to_owned())
 }
 
-/// What installing `packages` would add to this machine.
+/// The packages that installing `packages` would add to this machine.
 pub fn missing_for(packages: &[&str]) -> Result<Vec<String>> {
     let plan = shell::output(
         apt("apt-get").args(["install", "--simulate", "--no-install-recommends"]).args(packages),
     )?;
     let added = |line: &str| {
         let (package, versions) = line.strip_prefix("Inst ")?.split_once(' ')?;
-        // An upgrade starts with the installed version, in brackets.
+        // Upgrades are left out. Their lines give the installed version first, in square brackets.
         (!versions.starts_with('[')).then(|| package.to_owned())
     };
     Ok(plan.lines().filter_map(added).collect())
@@ -41,7 +42,7 @@ pub fn unpack(packages: &[String], into: &Path) -> Result<()> {
     shell::run(
         apt("apt-get")
             .current_dir(&downloads)
-            // apt's own user cannot write here, and it would warn of that.
+            // apt downloads as the user `_apt`, who cannot write here, and would warn about it.
             .args(["download", "-qq", "-oAPT::Sandbox::User=root"])
             .args(packages),
     )?;

@@ -1,4 +1,4 @@
-//! The part of a guest that is made afresh for each run.
+//! Builds a guest's initramfs, which holds its init scripts and its job. Each run gets a new one.
 
 use std::{
     fs::{self, Permissions},

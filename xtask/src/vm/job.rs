@@ -24,9 +24,9 @@ impl Job {
 
     pub fn scenarios(filters: &[String]) -> Result<Self> {
         let scenarios = test::build_scenarios()?;
-        // Test programs are in `deps`, below the daemon.
+        // Cargo puts test programs in `deps`, a subdirectory of the one that holds the daemon.
         let daemon = scenarios.with_file_name("../mountscope");
-        // From copies, so that a build on the host cannot change them under a running guest.
+        // The guest runs copies, so that a build on the host cannot replace them while they run.
         let copy = |from: &Path, name| format!("cp {} /run/guest/bin/{name}", quoted_path(from));
         let preparation = vec![
             copy(&scenarios, "scenarios"),

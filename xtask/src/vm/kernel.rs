@@ -13,8 +13,9 @@ use anyhow::{Context, Result, bail};
 use super::{apt, image::Image};
 use crate::shell;
 
+/// The modules that mount the guest's root.
 const BOOT_MODULES: &[&str] = &["virtio_pci", "9pnet_virtio", "9p", "overlay"];
-/// A guest can load only these, and what they depend on.
+/// The other modules that a guest can load. Those that they depend on are included too.
 const MODULES: &[&str] = &[
     "crc32c_generic",
     "ext4",
@@ -37,7 +38,8 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    /// The generic flavour, because the cloud one lacks 9p.
+    /// Debian's generic flavour of the kernel. The smaller cloud flavour lacks 9p, over which the
+    /// guest mounts the host's files.
     pub fn metapackage(self) -> &'static str {
         match self {
             Self::V6_1 => "linux-image-amd64",
@@ -99,7 +101,8 @@ impl Modules<'_> {
             .collect())
     }
 
-    /// The copies are uncompressed, because xz is slow under emulation.
+    /// Copies these modules and those that they need. The copies are decompressed, because xz is
+    /// slow under emulation.
     fn copy(&self, names: &[&str], to: &Self) -> Result<()> {
         fs::create_dir_all(to.directory())?;
         let lists = ["modules.order", "modules.builtin", "modules.builtin.modinfo"];
@@ -119,7 +122,8 @@ fn kmod(program: &str) -> Result<Command> {
     Ok(Command::new(shell::find(program).with_context(|| format!("{program} is missing"))?))
 }
 
-/// QEMU boots the ELF inside a bzImage directly, which saves unpacking it at every boot.
+/// Extracts the ELF kernel from a bzImage. QEMU can boot it directly, which saves the guest from
+/// decompressing it at every boot.
 fn extract_elf(bzimage: &Path, to: &Path) -> Result<()> {
     let bytes = fs::read(bzimage)?;
     let payload = payload(&bytes).context("the kernel is not a bzImage")?;
@@ -138,7 +142,7 @@ fn extract_elf(bzimage: &Path, to: &Path) -> Result<()> {
     )
 }
 
-/// The offsets are those of the x86 boot protocol.
+/// The compressed kernel inside a bzImage. The offsets are those of the x86 boot protocol.
 fn payload(bzimage: &[u8]) -> Option<&[u8]> {
     const SETUP_SECTORS: usize = 0x1f1;
     const PAYLOAD_OFFSET: usize = 0x248;

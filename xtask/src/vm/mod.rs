@@ -1,6 +1,7 @@
 //! `cargo xtask vm`: runs the scenarios, or a command, on another kernel.
 
 pub mod apt;
+mod cache;
 mod image;
 mod initramfs;
 mod job;
@@ -12,10 +13,10 @@ use std::{path::Path, process::ExitCode};
 
 use anyhow::Result;
 
-use self::{image::Image, job::Job, kernel::Kernel, qemu::Machine};
+use self::{job::Job, kernel::Kernel, qemu::Machine};
 use crate::shell;
 
-/// What builds and boots a guest, and the Debian package of each.
+/// The programs that build and boot a guest, each with its Debian package.
 const TOOLS: &[(&str, &str)] = &[
     (qemu::PROGRAM, "qemu-system-x86"),
     ("busybox", "busybox-static"),
@@ -38,15 +39,16 @@ pub struct Options {
     /// Run only the scenarios whose names contain this; can be repeated
     #[arg(long, value_name = "TEXT", conflicts_with = "command")]
     filter: Vec<String>,
-    /// Run this as root instead of the scenarios. Nothing is built, and what it writes is discarded
+    /// Run this command as root instead of the scenarios. Nothing is built first, and the files
+    /// that it writes are discarded
     #[arg(last = true)]
     command: Vec<String>,
 }
 
-/// `directory` is where the user called from.
+/// `directory` is where the user ran `cargo xtask`. A command starts there in the guest too.
 pub fn run(options: &Options, directory: &Path) -> Result<ExitCode> {
     shell::require(TOOLS)?;
-    let image = Image::fetch(options.kernel)?;
+    let image = cache::fetch(options.kernel)?;
     let job = if options.command.is_empty() {
         Job::scenarios(&options.filter)?
     } else {

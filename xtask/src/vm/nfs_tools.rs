@@ -1,4 +1,5 @@
-//! The programs behind the guest's `nfs-server`. Installing them would start services on the host.
+//! Adds to an image the programs that the guest's `nfs-server` script runs. They are unpacked and
+//! not installed, because installing them would start services on the host.
 
 use std::{fs, path::Path, process::Command};
 
@@ -10,7 +11,8 @@ use crate::shell;
 const PACKAGES: &[&str] =
     &["libtirpc-common", "netbase", "nfs-common", "nfs-kernel-server", "nftables", "rpcbind"];
 
-/// What is kept of them, and where. `/sbin` and `/lib` must remain the host's links into `/usr`.
+/// The paths that are taken from those packages, each with the directory of the image that it goes
+/// into. `/sbin` and `/lib` must remain the host's symlinks, so their contents go under `/usr`.
 const KEPT: &[(&str, &str)] = &[
     ("etc/netconfig", "etc"),
     ("etc/protocols", "etc"),

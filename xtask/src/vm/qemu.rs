@@ -1,4 +1,4 @@
-//! Boots a guest, and passes on what it says.
+//! Boots a guest in QEMU, and passes on the output and the exit code of its job.
 
 use std::{
     fs,
@@ -14,11 +14,12 @@ use super::image::Image;
 
 pub const PROGRAM: &str = "qemu-system-x86_64";
 
-/// The last three only save time.
+/// The last three arguments are there only to make the guest faster.
 const KERNEL_ARGUMENTS: &str =
     "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests init_on_alloc=0";
+/// Our exit code if the guest ends without giving its job's.
 const GUEST_FAILED: u8 = 125;
-/// The exit code of timeout(1).
+/// The exit code of timeout(1) when the time has run out.
 const TIMED_OUT: i32 = 124;
 const CONSOLE_LINES: usize = 40;
 
@@ -27,10 +28,10 @@ pub struct Machine {
     /// How many CPUs the guest has
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
     cpus: u8,
-    /// How much memory it has
+    /// How much memory the guest has
     #[arg(long, value_name = "MIB", default_value_t = 1024)]
     memory: u32,
-    /// End it after this long, and exit with 125
+    /// Stop the guest after this long, and exit with 125
     #[arg(long, value_name = "SECONDS", default_value_t = 3600)]
     timeout: u32,
     /// Use KVM instead of software emulation
@@ -39,17 +40,21 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Gives the exit code of the guest's job.
+    /// Boots the guest, and returns the exit code of its job.
     pub fn run(&self, image: &Image, initramfs: &Path, scratch: &Path) -> Result<ExitCode> {
         let (console, status) = (scratch.join("console"), scratch.join("status"));
         let mut qemu = self.command(image, initramfs);
-        // In the order of the guest's ttyS0 to ttyS3.
+        // These become the guest's serial ports ttyS0 to ttyS3, in this order.
         for port in [&console, Path::new("/dev/stdout"), Path::new("/dev/stderr"), &status] {
             qemu.arg("-serial").arg(format!("file:{}", port.display()));
         }
         qemu.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut qemu = qemu.spawn().context("cannot start QEMU")?;
-        let (stdout, stderr) = qemu.stdout.take().zip(qemu.stderr.take()).context("no pipes")?;
+        let (stdout, stderr) = qemu
+            .stdout
+            .take()
+            .zip(qemu.stderr.take())
+            .context("QEMU has no pipes for its output")?;
         thread::scope(|scope| {
             scope.spawn(|| copy_lines(stdout, io::stdout()));
             scope.spawn(|| copy_lines(stderr, io::stderr()));
@@ -71,7 +76,7 @@ impl Machine {
 
     fn command(&self, image: &Image, initramfs: &Path) -> Command {
         let (accelerator, cpu) = if self.kvm { ("kvm", "host") } else { ("tcg", "qemu64") };
-        // Through setpriv, so that the guest does not outlive us if we are killed.
+        // setpriv sets a parent-death signal, so that the guest does not outlive us if we are killed.
         let mut command = Command::new("setpriv");
         command
             .args(["--pdeathsig=TERM", "timeout", "--foreground", "--kill-after=10"])
@@ -95,7 +100,8 @@ fn read_only_share(tag: &str, directory: &Path) -> [String; 2] {
     ["-virtfs".to_owned(), format!("local,mount_tag={tag},path={path},{options}")]
 }
 
-/// Serial ports give single bytes, which would mix where both streams go to one place.
+/// Copies whole lines. A serial port delivers one byte at a time, so stdout and stderr would
+/// otherwise be jumbled when both go to the same terminal or file.
 fn copy_lines(from: impl Read, mut to: impl Write) -> io::Result<()> {
     let (mut from, mut line) = (BufReader::new(from), Vec::new());
     while from.read_until(b'\n', &mut line)? > 0 {

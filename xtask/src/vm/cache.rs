@@ -1,0 +1,45 @@
+//! Downloads the image of a guest once, and keeps it for later runs.
+
+use std::{
+    fs::{self, File},
+    hash::{DefaultHasher, Hash, Hasher},
+};
+
+use anyhow::Result;
+
+use super::{apt, image::Image, kernel::Kernel, nfs_tools};
+use crate::shell;
+
+/// The code that decides what an image holds. Its hash is part of the image's name, so a change to
+/// any of these files leads to a new image.
+const RECIPE: [&str; 5] = [
+    include_str!("apt.rs"),
+    include_str!("cache.rs"),
+    include_str!("image.rs"),
+    include_str!("kernel.rs"),
+    include_str!("nfs_tools.rs"),
+];
+
+/// The image for `kernel`, which is built first if the cache does not have it.
+pub fn fetch(kernel: Kernel) -> Result<Image> {
+    let mut recipe = DefaultHasher::new();
+    RECIPE.hash(&mut recipe);
+    let guests = shell::cache()?.join("guests");
+    let name = kernel.metapackage();
+    let directory = guests.join(format!("{name}-{:016x}", recipe.finish()));
+
+    fs::create_dir_all(&guests)?;
+    let lock = File::create(guests.join(format!("{name}.lock")))?;
+    lock.lock()?;
+    if !directory.exists() {
+        eprintln!("fetching {name}");
+        apt::retry_with_fresh_lists(|| {
+            let scratch = tempfile::tempdir_in(&guests)?;
+            let partial = Image { directory: scratch.path().join("image") };
+            kernel.install(&partial, &scratch.path().join("kernel"))?;
+            nfs_tools::install(&partial, &scratch.path().join("tools"))?;
+            Ok(fs::rename(partial.directory, &directory)?)
+        })?;
+    }
+    Ok(Image { directory })
+}
