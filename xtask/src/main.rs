@@ -1,8 +1,9 @@
-//! Development commands. Each does its own set-up.
+//! The development commands behind `cargo xtask`. Each installs the tools that it needs.
 
 mod dist;
 mod e2e;
 mod ebpf;
+mod lint;
 mod shell;
 mod test;
 mod toolchain;
@@ -12,6 +13,8 @@ use std::{ffi::OsString, os::unix::process::CommandExt, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
+
+use self::shell::Profile;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -31,23 +34,23 @@ enum Task {
     },
     /// Run the scenarios, or a command, in a guest with one of Debian's kernels
     Vm(vm::Options),
-    /// Measure the daemon beside its peers
+    /// Measure the daemon, and compare it with mountsnoop and util-linux
     #[command(disable_help_flag = true)]
     Bench {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
-    /// Abuse the daemon for a long time, and check that it holds on to nothing
+    /// Stress the daemon for a long time, and check that it leaks nothing
     Soak {
         #[arg(long, default_value_t = 20)]
         minutes: u32,
-        /// Use the daemon that the scenarios use, and save a release build
+        /// Use the debug build of the daemon, as the scenarios do, instead of a release build
         #[arg(long)]
         debug: bool,
     },
     /// Build a static binary, a Debian package and an OCI image archive
     Dist,
-    /// Try those with a real kubelet, Prometheus and OTLP collector
+    /// Build the packages, and try them with a real kubelet, Prometheus and OTLP collector
     E2e { only: Option<e2e::Part> },
     /// Rebuild the probes
     Ebpf {
@@ -55,7 +58,7 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Run rustfmt and clippy on all code, the probes included, with warnings denied
+    /// Check all code, the probes included, with rustfmt, with clippy, and for overlong lines
     Lint,
 }
 
@@ -67,29 +70,19 @@ fn main() -> Result<ExitCode> {
     std::env::set_current_dir(shell::checkout())?;
     match Task::parse() {
         Task::Run { arguments } => {
-            let daemon = shell::build_daemon("release")?;
+            let daemon = shell::build_daemon(Profile::Release)?;
             return Err(shell::as_root(daemon).arg("run").args(arguments).exec().into());
         }
         Task::Test { arguments } => test::run(&arguments)?,
         Task::Bench { arguments } => test::bench(&arguments)?,
         Task::Soak { minutes, debug } => {
-            test::soak(minutes, if debug { "dev" } else { "release" })?
+            test::soak(minutes, if debug { Profile::Dev } else { Profile::Release })?
         }
         Task::Vm(options) => return vm::run(&options, &called_from),
         Task::Ebpf { check } => ebpf::build(check)?,
         Task::Dist => drop(dist::build()?),
         Task::E2e { only } => e2e::run(only)?,
-        Task::Lint => lint()?,
+        Task::Lint => lint::run()?,
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn lint() -> Result<()> {
-    shell::run(shell::cargo().args(["fmt", "--all", "--check"]))?;
-    shell::run(
-        shell::cargo()
-            .args(["clippy", "--locked", "--workspace", "--all-targets"])
-            .args(["--", "-Dwarnings"]),
-    )?;
-    ebpf::lint()
 }

@@ -12,8 +12,10 @@ use anyhow::{Context, Result, ensure};
 use nix::unistd::Uid;
 use serde_json::Value;
 
+/// The root of the repository.
 pub fn checkout() -> &'static Path {
-    // Cargo does not rebuild xtask in a copy of a checkout, so the built-in path can be stale.
+    // Cargo does not rebuild xtask in a copy of a checkout, so the path that was compiled in can be
+    // that of the original. The variable that cargo sets at run time is therefore preferred.
     static XTASK: LazyLock<PathBuf> = LazyLock::new(|| {
         env::var_os("CARGO_MANIFEST_DIR")
             .map(PathBuf::from)
@@ -33,7 +35,8 @@ pub fn cache() -> Result<PathBuf> {
 
 pub fn cargo() -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    // These describe xtask itself, and would make build scripts that watch them run again.
+    // Cargo set these variables to describe xtask. If they were passed on, build scripts that watch
+    // them would see a change and run again.
     for (name, _) in env::vars_os() {
         if name.to_str().is_some_and(|name| {
             name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
@@ -44,6 +47,7 @@ pub fn cargo() -> Command {
     cargo
 }
 
+/// A command that runs `program` as root, through sudo if needed.
 pub fn as_root(program: impl AsRef<OsStr>) -> Command {
     if Uid::effective().is_root() {
         return Command::new(program);
@@ -76,7 +80,7 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?.trim_end().to_owned())
 }
 
-/// Runs a cargo command that builds, and gives each executable with its target's name.
+/// Runs a cargo command that builds, and returns the target name and path of each executable.
 pub fn executables(arguments: &[&str]) -> Result<Vec<(String, PathBuf)>> {
     let messages = output(
         cargo().args(arguments).args(["--locked", "--message-format=json-render-diagnostics"]),
@@ -91,12 +95,33 @@ pub fn executables(arguments: &[&str]) -> Result<Vec<(String, PathBuf)>> {
     Ok(messages.lines().filter_map(executable).collect())
 }
 
-pub fn build_daemon(profile: &str) -> Result<PathBuf> {
-    let mut built = executables(&["build", "--package", "mountscope", "--profile", profile])?;
+/// The profiles that the daemon is built with. The workspace's `Cargo.toml` defines them.
+#[derive(Clone, Copy)]
+pub enum Profile {
+    Dev,
+    /// Optimised, and quick to build.
+    Release,
+    /// The fastest binary, for packages and benchmarks.
+    ReleaseLto,
+}
+
+impl Profile {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Dev => "dev",
+            Self::Release => "release",
+            Self::ReleaseLto => "release-lto",
+        }
+    }
+}
+
+pub fn build_daemon(profile: Profile) -> Result<PathBuf> {
+    let mut built =
+        executables(&["build", "--package", "mountscope", "--profile", profile.name()])?;
     Ok(built.pop().context("cargo built no executable")?.1)
 }
 
-/// Installs the Debian packages whose programs are missing, given as (program, package).
+/// Takes pairs of a program and its Debian package, and installs those whose program is missing.
 pub fn require(tools: &[(&str, &str)]) -> Result<()> {
     let missing: Vec<&str> = tools
         .iter()
@@ -108,7 +133,8 @@ pub fn require(tools: &[(&str, &str)]) -> Result<()> {
     }
     ensure!(
         find("apt-get").is_some(),
-        "install your distribution's equivalent of: {}",
+        "some programs are missing: install your distribution's equivalent of these Debian \
+         packages: {}",
         missing.join(" ")
     );
     run(as_root("apt-get").args(["update", "-qq"]))?;
@@ -123,7 +149,7 @@ pub fn require(tools: &[(&str, &str)]) -> Result<()> {
         .args(missing))
 }
 
-/// Looks in PATH, and where root's programs are.
+/// Looks for a program in PATH, and in the sbin directories, which a user's PATH may lack.
 pub fn find(program: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     env::split_paths(&path)

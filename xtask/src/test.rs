@@ -4,9 +4,9 @@ use std::{ffi::OsString, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result};
 
-use crate::shell;
+use crate::shell::{self, Profile};
 
-/// What the scenarios run, and the Debian package of each.
+/// The programs that the scenarios run, each with its Debian package.
 const TOOLS: &[(&str, &str)] = &[
     ("bindfs", "bindfs"),
     ("blkid", "util-linux"),
@@ -33,18 +33,19 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
     shell::run(shell::as_root(scenarios).args(arguments))
 }
 
-pub fn soak(minutes: u32, profile: &str) -> Result<()> {
+pub fn soak(minutes: u32, profile: Profile) -> Result<()> {
     shell::require(&[("bpftool", "bpftool")])?;
-    shell::run(beside_daemon("mountscope-tests", profile)?.arg(minutes.to_string()))
+    shell::run(with_daemon("mountscope-tests", profile)?.arg(minutes.to_string()))
 }
 
 pub fn bench(arguments: &[OsString]) -> Result<()> {
     shell::require(&[("findmnt", "util-linux"), ("mountsnoop", "libbpf-tools")])?;
-    shell::run(beside_daemon("mountscope-bench", "release")?.args(arguments))
+    shell::run(with_daemon("mountscope-bench", Profile::ReleaseLto)?.args(arguments))
 }
 
-/// A package's program, set to run the daemon of `profile`.
-fn beside_daemon(package: &str, profile: &str) -> Result<Command> {
+/// Builds the program of `package`, and the daemon with `profile`. Returns a command that runs the
+/// program as root and tells it to use that daemon.
+fn with_daemon(package: &str, profile: Profile) -> Result<Command> {
     let mut daemon = OsString::from("MOUNTSCOPE_BINARY=");
     daemon.push(shell::build_daemon(profile)?);
     let (_, program) = shell::executables(&["build", "--package", package])?
@@ -55,10 +56,10 @@ fn beside_daemon(package: &str, profile: &str) -> Result<Command> {
     Ok(command)
 }
 
-/// Builds the scenarios, and the daemon where they look for it.
+/// Builds the scenarios and the debug daemon that they run. Returns the scenarios' executable.
 pub fn build_scenarios() -> Result<PathBuf> {
     shell::require(TOOLS)?;
-    shell::build_daemon("dev")?;
+    shell::build_daemon(Profile::Dev)?;
     let built = shell::executables(&["test", "--package", "mountscope-tests", "--no-run"])?;
     Ok(built
         .into_iter()

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 
-use crate::shell;
+use crate::shell::{self, Profile};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -21,7 +21,7 @@ pub struct Packages {
     pub image: PathBuf,
 }
 
-/// Debian and OCI use the same names.
+/// The name of this machine's architecture, which is the same for Debian and for OCI.
 fn architecture() -> Result<&'static str> {
     match std::env::consts::ARCH {
         "x86_64" => Ok("amd64"),
@@ -54,12 +54,16 @@ pub fn build() -> Result<Packages> {
     Ok(packages)
 }
 
-/// After `--mount-ns`, workers start among the host's libraries, so the binary must need none.
+/// Builds a binary that needs no shared library. A daemon that runs with `--mount-ns` starts its
+/// workers in the host's mount namespace, where the libraries of its own image are not to be found.
 fn link_statically(to: &Path) -> Result<()> {
-    let build =
-        ["rustc", "--locked", "--release", "--package", "mountscope", "--target-dir", "target"];
-    shell::run(shell::cargo().args(build).args(["--", "-Ctarget-feature=+crt-static"]))?;
-    fs::copy("target/release/mountscope", to)?;
+    let profile = Profile::ReleaseLto.name();
+    shell::run(
+        shell::cargo()
+            .args(["rustc", "--locked", "--package", "mountscope", "--profile", profile])
+            .args(["--target-dir", "target", "--", "-Ctarget-feature=+crt-static"]),
+    )?;
+    fs::copy(format!("target/{profile}/mountscope"), to)?;
     ensure!(
         !shell::output(Command::new("readelf").arg("--dynamic").arg(to))?.contains("(NEEDED)"),
         "the binary is not static"
