@@ -1,4 +1,4 @@
-//! How the daemon answers while it is busy, by the clock.
+//! Measures how long the daemon takes to answer while it is busy, in elapsed time.
 
 use std::{
     sync::Mutex,
@@ -14,7 +14,7 @@ use crate::{
     report::{Samples, at_most},
 };
 
-/// What counts as responsive.
+/// The target: no answer may take longer than this.
 const PROMPT_MS: f64 = 1000.0;
 
 #[derive(Default)]
@@ -25,7 +25,7 @@ pub struct Answers {
 }
 
 impl Answers {
-    /// Asks while `work` runs, and until the daemon has caught up.
+    /// Queries the daemon again and again while `work` runs, and until the daemon has caught up.
     pub fn during(&mut self, sandbox: &Sandbox, daemon: &Observer, work: impl FnOnce()) {
         let routes = ["/v1/check?path=/", "/healthz"];
         let [checks, others] = routes.map(|route| Asker::new(sandbox, route));
@@ -48,7 +48,7 @@ impl Answers {
 
 struct Asker {
     request: Vec<u8>,
-    /// With the longest wait, and how many answers were stale.
+    /// The connection, the longest wait for an answer, and how many answers were stale.
     state: Mutex<(Client, Duration, u32)>,
 }
 

@@ -29,7 +29,8 @@ impl Client {
         Self::new(UnixStream::connect(sandbox.socket()).unwrap())
     }
 
-    /// The whole answer, which must be a 200 with one line of JSON, or `ok`.
+    /// Sends a request and returns the whole answer, which must be a 200 whose body is one line of
+    /// JSON, or `ok`.
     pub fn ask(&mut self, request: &[u8]) -> &str {
         self.stream.write_all(request).unwrap();
         let mut length = 0;

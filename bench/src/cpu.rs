@@ -16,19 +16,19 @@ fn read(clock: ClockId) -> f64 {
     Duration::from(clock.now().unwrap()).as_secs_f64() * 1e6
 }
 
-/// Of a process and its living children.
+/// The CPU time of a process and its living children.
 pub fn of_family(pid: u32) -> f64 {
     let of = |pid: u32| read(clock_getcpuclockid(Pid::from_raw(pid as i32)).unwrap());
     of(pid) + processes::children(pid).into_iter().map(of).sum::<f64>()
 }
 
-/// Of the children that this process has reaped.
+/// The CPU time of the children that this process has reaped.
 pub fn of_reaped() -> f64 {
     let usage = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap();
     (usage.user_time() + usage.system_time()).num_microseconds() as f64
 }
 
-/// What this thread spends on `work`.
+/// The CPU time that this thread spends on `work`.
 pub fn spent_on(work: impl FnOnce()) -> f64 {
     let before = read(ClockId::CLOCK_THREAD_CPUTIME_ID);
     work();

@@ -1,4 +1,4 @@
-//! The mount work that the contenders watch.
+//! The mount work that the daemon and its peers are given to watch.
 
 use std::{
     ffi::CString,
@@ -22,7 +22,7 @@ impl Toggle {
         Self { source, target }
     }
 
-    /// Its events name a pod and a volume, and are half as long again.
+    /// A bind on a path like kubelet's. Its events name a pod and a volume, and are 50% longer.
     pub fn of_pod(sandbox: &Sandbox) -> Self {
         Self::new(sandbox, &volume_path(0))
     }
@@ -31,7 +31,7 @@ impl Toggle {
         self.target.to_str().unwrap()
     }
 
-    /// `calls` is even.
+    /// Makes the calls as fast as possible. Their number must be even, so that no mount is left.
     pub fn flat_out(&self, calls: usize) {
         (0..calls).for_each(|call| self.step(call));
     }
@@ -63,7 +63,7 @@ pub fn at_rate(steps: usize, per_second: u32, mut step: impl FnMut(usize)) {
     }
 }
 
-/// Mounts that stand still, with paths like kubelet's. They are unmounted when this is dropped.
+/// Mounts that only fill the table, with paths like kubelet's. Dropping this unmounts them.
 pub struct Standing<'a> {
     sandbox: &'a Sandbox,
     count: usize,
@@ -72,7 +72,8 @@ pub struct Standing<'a> {
 impl<'a> Standing<'a> {
     pub fn new(sandbox: &'a Sandbox, count: usize) -> Self {
         mounts::tmpfs(sandbox.path("kubelet"));
-        // Apart, since a bind makes the kernel walk all the children of its source.
+        // The sources get a mount of their own, because each bind makes the kernel walk all the
+        // children of its source's mount.
         mounts::tmpfs(sandbox.path("kubelet/disks"));
         let mut standing = Self { sandbox, count: 0 };
         standing.grow_to(count);

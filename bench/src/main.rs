@@ -1,4 +1,5 @@
-//! Measures the daemon and its peers in one run, taking turns, by CPU time.
+//! Measures the daemon and the programs that it is compared with, its *peers*: mountsnoop and
+//! util-linux. They take turns within one run, and most figures are CPU time.
 //!
 //! A missed target is printed as missed. A wrong result, such as an inexact table, is a failure.
 
@@ -17,9 +18,9 @@ use mountscope_tests::Sandbox;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Measure {
-    /// One thread binds and unmounts flat out
+    /// One thread binds and unmounts as fast as it can
     Churn,
-    /// Sixteen threads do
+    /// Sixteen threads bind and unmount as fast as they can
     Threads,
     /// A syscall that has nothing to do with mounts
     Syscall,
@@ -35,7 +36,7 @@ enum Measure {
     Idle,
     /// The slowest answers beside 16,383 mounts on one path
     Pile,
-    /// The same while namespaces come and go
+    /// The slowest answers while mount namespaces come and go
     Containers,
 }
 
@@ -44,7 +45,7 @@ enum Measure {
 struct Arguments {
     /// [default: all]
     measures: Vec<Measure>,
-    /// How often each contender takes its turn; the median counts
+    /// How many times each program is measured; the median is reported
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
 }

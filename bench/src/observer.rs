@@ -18,7 +18,7 @@ use tempfile::NamedTempFile;
 
 use crate::{cpu, load::Toggle};
 
-/// Longer than any contender holds events back.
+/// An observer that prints nothing for this long has no events left in a batch or a buffer.
 const QUIET: Duration = Duration::from_millis(150);
 
 /// Compares the daemon's table with the kernel's.
@@ -43,7 +43,8 @@ impl Observer {
     }
 
     pub fn mountsnoop(sandbox: &Sandbox) -> Self {
-        // It finds its tracepoints there. This fails if the host has it mounted already.
+        // mountsnoop finds its tracepoints in tracefs. Mounting it fails, harmlessly, if the host
+        // has it mounted already.
         let _ = mount("tracefs", "/sys/kernel/tracing", "tracefs", MountFlags::empty(), None);
         Self::watching(sandbox, &mut Command::new("mountsnoop"))
     }
@@ -51,7 +52,8 @@ impl Observer {
     pub fn findmnt(sandbox: &Sandbox) -> Self {
         let arguments = ["--poll", "--raw", "--noheadings"];
         let mut findmnt = Self::watching(sandbox, Command::new("findmnt").args(arguments));
-        // It has no handler, and a shell's background job inherits SIGINT as ignored.
+        // findmnt installs no handler for SIGINT, so it ignores that signal if a shell started the
+        // benchmark as a background job.
         findmnt.ended_by = Signal::SIGTERM;
         findmnt
     }
@@ -60,7 +62,8 @@ impl Observer {
     fn watching(sandbox: &Sandbox, command: &mut Command) -> Self {
         let bait = Toggle::new(sandbox, "bait");
         Self::spawn(command).once_it_prints(|| {
-            // Enough to fill an output buffer, and one that stays for a reader who misses those.
+            // These calls fill a peer's output buffer. The tmpfs stays mounted, for a peer that
+            // re-reads the table and so misses short-lived mounts.
             bait.flat_out(40);
             mounts::tmpfs(sandbox.path("lasting"));
         })
@@ -74,8 +77,8 @@ impl Observer {
     }
 
     fn once_it_prints(mut self, provoke: impl Fn()) -> Self {
-        wait_until("a contender to start", || {
-            assert_eq!(self.child.try_wait().unwrap(), None, "a contender has ended");
+        wait_until("an observer to start", || {
+            assert_eq!(self.child.try_wait().unwrap(), None, "an observer has exited");
             provoke();
             self.printed_bytes() > 0
         });
@@ -92,14 +95,14 @@ impl Observer {
 
     /// Waits until it has worked off its backlog.
     pub fn settle(&self) {
-        wait_until("a contender to catch up", || {
+        wait_until("an observer to catch up", || {
             let (printed, spent) = (self.printed_bytes(), cpu::of_family(self.pid()));
             thread::sleep(QUIET);
             printed == self.printed_bytes() && cpu::of_family(self.pid()) - spent < 5000.0
         });
     }
 
-    /// What it spends, with its children, on `work` and the backlog that this leaves.
+    /// The CPU time that the observer and its children spend during `work`, and on catching up.
     pub fn spent_on(&self, work: impl FnOnce()) -> f64 {
         self.settle();
         let before = cpu::of_family(self.pid());
@@ -108,7 +111,7 @@ impl Observer {
         cpu::of_family(self.pid()) - before
     }
 
-    /// Ends it, and gives all that it printed.
+    /// Stops the observer, and returns all that it printed.
     pub fn into_lines(mut self) -> impl Iterator<Item = String> {
         kill(Pid::from_raw(self.pid() as i32), self.ended_by).unwrap();
         self.child.wait().unwrap();

@@ -1,4 +1,4 @@
-//! Prints figures, and holds them against their targets.
+//! Prints figures, and compares them with their targets.
 
 /// One figure from each round.
 #[derive(Default)]
@@ -32,7 +32,7 @@ pub fn at_most(what: &str, value: f64, limit: f64) {
     figure(&format!("-> {what}"), value, &format!("{verdict}: at most {}", digits(limit)));
 }
 
-/// Three significant ones, or all before the point.
+/// Formats a value with three significant digits, but never rounds the digits before the point.
 fn digits(value: f64) -> String {
     let decimals = if value.fract() == 0.0 { 0.0 } else { 2.0 - value.abs().log10().floor() };
     format!("{value:.*}", decimals.max(0.0) as usize)

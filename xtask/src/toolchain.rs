@@ -1,4 +1,4 @@
-//! What stable Rust needs in order to build for the BPF target, byte for byte the same anywhere.
+//! Sets stable Rust up to build for the BPF target, so that every machine builds the same bytes.
 
 use std::{
     env,
@@ -15,9 +15,9 @@ use crate::shell;
 /// Set when cargo runs xtask as its `RUSTC_WRAPPER`.
 pub const AS_RUSTC_WRAPPER: &str = "XTASK_WRAPS_RUSTC";
 
-/// The release that built the committed object. Another one gives other bytes.
+/// The release of Rust that built the committed object. Another release would build other bytes.
 const RUST: &str = env!("CARGO_PKG_RUST_VERSION");
-/// This one uses rustc's own LLVM, so that no other needs to be installed.
+/// The version of bpf-linker. It uses rustc's own LLVM, so no other LLVM needs to be installed.
 const LINKER: &str = "0.10.3";
 
 pub struct Toolchain {
@@ -31,7 +31,8 @@ impl Toolchain {
         let version = shell::output(Command::new("rustc").arg("--version"))?;
         ensure!(
             version.starts_with(&format!("rustc {RUST}.")),
-            "the probes are built with Rust {RUST}, and this is {version}: run `cargo +{RUST} xtask ...`"
+            "the probes are built with Rust {RUST}, and this is {version}: \
+             run `cargo +{RUST} xtask ...`"
         );
         let sysroot =
             PathBuf::from(shell::output(Command::new("rustc").args(["--print", "sysroot"]))?);
@@ -42,13 +43,15 @@ impl Toolchain {
     pub fn cargo(&self, subcommand: &str, directory: &Path) -> Result<Command> {
         shell::run(shell::cargo().current_dir(directory).args(["fetch", "--locked", "--quiet"]))?;
         let mut flags = vec![
-            // Only aya-ebpf's bindings look at this. The probes take their offsets at load.
+            // Only aya-ebpf's bindings look at this. The probes serve every architecture, because
+            // they are given their offsets when they are loaded.
             r#"--cfg=bpf_target_arch="x86_64""#.to_owned(),
             "-Cdebuginfo=2".to_owned(),
             "-Clink-arg=--btf".to_owned(),
             format!("-Clinker={}", self.linker.display()),
         ];
-        // Of several prefixes that match, the last one counts.
+        // The object must hold no path of this machine. If several prefixes match a path, rustc
+        // uses the last one.
         let mut remap = |from: &Path, to: &str| {
             flags.push(format!("--remap-path-prefix={}={to}", from.display()))
         };
@@ -76,7 +79,7 @@ impl Toolchain {
         Ok(cargo)
     }
 
-    /// Copies an object without its DWARF. BTF stays.
+    /// Copies an object without its DWARF debug information, but with its BTF.
     pub fn strip(&self, from: &Path, to: &Path) -> Result<()> {
         let host = shell::output(Command::new("rustc").args(["--print", "host-tuple"]))?;
         let objcopy = self.sysroot.join(format!("lib/rustlib/{host}/bin/rust-objcopy"));

@@ -1,4 +1,4 @@
-//! A run of mount, umount, mount.TYPE or fusermount.
+//! One run of a mount helper: the program mount, umount, mount.TYPE, umount.TYPE or fusermount.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -9,19 +9,20 @@ use super::{Process, Text};
 pub struct Helper {
     pub name: Text,
     pub pid: Option<u32>,
-    /// Null if a signal ended it.
+    /// Null if a signal ended the helper.
     pub exit_code: Option<u8>,
     pub signal: Option<u8>,
-    /// From its exec to its exit.
+    /// The time from the helper's exec to its exit.
     pub duration_ns: u64,
-    /// The thread that took its status. Null if the kernel did, or if nobody had after five seconds.
+    /// The thread that collected the helper's exit status. Null if the kernel discarded the status,
+    /// or if nobody had collected it after five seconds.
     pub reaped_by: Option<Process>,
-    /// The inode of its mount namespace.
+    /// The inode number of the helper's mount namespace.
     pub mnt_ns: u32,
 }
 
 impl Helper {
-    /// Such as "exited with code 0".
+    /// How the helper ended, for a message, such as "exited with code 0".
     pub fn outcome(&self) -> String {
         match self.exit_code {
             Some(code) => format!("exited with code {code}"),

@@ -1,4 +1,8 @@
-//! The wire format. Nothing here imports the rest of the agent.
+//! The events that mountscope publishes, and their form as JSON.
+//!
+//! The types here and their serde attributes define the format. Their doc comments become the
+//! descriptions in the JSON Schema, so they are written for readers of the stream. Nothing here
+//! imports the rest of the agent.
 
 mod alert;
 mod call;
@@ -50,14 +54,16 @@ pub struct Envelope<'a> {
     pub time: Time,
     pub level: Level,
     pub node: &'a str,
-    /// New at each start of the daemon.
+    /// Identifies one run of the daemon. It is new at each start.
     pub instance: &'a str,
-    /// Rises within an instance. Gaps are normal: only a `lost` event means loss.
+    /// The event's sequence number, which rises within an instance. Gaps are normal: only a `lost`
+    /// event means that something was lost.
     pub seq: u64,
     #[serde(flatten)]
     pub body: &'a Body,
 }
 
+/// An event before it is numbered and published, or as it is read back from a stream.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Event {
     pub time: Time,
@@ -68,7 +74,8 @@ pub struct Event {
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Body {
-    /// What happened and what to do, on every event above `info`. Its wording may change.
+    /// Says what happened and what to do about it. Every event above the level `info` has one. Its
+    /// wording may change.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
     #[serde(flatten)]
@@ -92,6 +99,7 @@ impl Event {
         Self::new(Time::now(), payload)
     }
 
+    /// Names the process that caused the event.
     pub fn by(mut self, process: Option<Arc<Process>>) -> Self {
         self.body.process = process;
         self
@@ -131,7 +139,7 @@ pub enum Payload {
     MountRemoved(MountEvent),
     #[serde(rename = "mount.changed")]
     MountChanged(MountEvent),
-    /// One mount of a snapshot.
+    /// One mount in a snapshot of the table, which a subscriber can ask to begin with.
     #[serde(rename = "mount.present")]
     MountPresent(MountEvent),
     /// The end of a snapshot.
@@ -152,12 +160,13 @@ pub enum Payload {
     /// Events were dropped.
     #[serde(rename = "lost")]
     Lost { lost: Lost },
-    /// The table is being read afresh. The differences follow as `mount.*` events.
+    /// The whole table is being read again. The differences follow as `mount.*` events.
     #[serde(rename = "resync")]
     Resync { resync: Resync },
 }
 
 impl Payload {
+    /// Every value of `type`.
     pub const TYPES: &[&str] = &[
         "ready",
         "call",
@@ -175,6 +184,7 @@ impl Payload {
         "resync",
     ];
 
+    /// The value of `type`.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Ready { .. } => "ready",
@@ -205,7 +215,7 @@ pub struct Ready {
     pub mounts: usize,
     /// Which calls this stream holds.
     pub calls: CallFilter,
-    /// The inode of the home namespace.
+    /// The inode number of the home namespace: the mount namespace whose table the daemon keeps.
     pub mnt_ns: u32,
 }
 
@@ -227,7 +237,7 @@ pub enum CallSource {
     None,
 }
 
-/// From the fewest calls to the most: each holds those of the one before.
+/// Which calls a stream holds. Each value includes the calls of the value before it.
 #[derive(
     Clone,
     Copy,
@@ -255,22 +265,25 @@ pub enum CallFilter {
 pub struct Synced {
     /// How many `mount.present` events came before.
     pub mounts: usize,
-    /// The table was behind the kernel's. The differences follow as changes. Absent if false.
+    /// True if the snapshot may be behind the kernel's table. The differences then follow as
+    /// `mount.*` events. Absent if false.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stale: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Lost {
-    /// Null if the kernel says only that it dropped some.
+    /// How many events were dropped. Null if the kernel says only that it dropped some.
     pub count: Option<u64>,
-    /// `kernel`, or the name of a sink.
+    /// Where they were dropped: `kernel`, or the name of a sink, such as `stdout`.
     pub r#where: String,
-    /// For the kernel: how many of `count` were calls. The rest were changes to the table.
+    /// For a loss in the kernel: how many of `count` were calls. The rest were changes to the table.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub calls: Option<u64>,
+    /// For a loss in a sink: the `seq` of the first event that may be missing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub first_seq: Option<u64>,
+    /// For a loss in a sink: the `seq` of the last event that may be missing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_seq: Option<u64>,
 }

@@ -18,14 +18,16 @@ pub struct MountEvent {
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Mount {
-    /// Opaque, and never reused in an instance.
+    /// Identifies the mount. It is opaque, and is never reused within one run of the daemon.
     pub uid: String,
-    /// As in mountinfo. The kernel reuses it at once.
+    /// The mount's id in mountinfo. The kernel can give it to a new mount as soon as this one goes.
     pub id: u32,
     pub parent: u32,
-    /// Major and minor, such as `0:31`.
+    /// The major and minor device number, such as `0:31`.
     pub dev: String,
-    /// Null, like `source` and `super_options`, while only the filesystem could tell it.
+    /// The directory of the filesystem that is mounted here. This, `source` and `super_options` can
+    /// be null until the daemon has read them, since for some filesystems only the filesystem's own
+    /// code can print them.
     pub root: Option<Text>,
     pub target: Text,
     pub fstype: Text,
@@ -34,6 +36,6 @@ pub struct Mount {
     pub super_options: Option<Vec<Text>>,
     /// mountinfo's optional fields, such as `shared:1`. Empty for a private mount.
     pub propagation: Vec<Text>,
-    /// Whether another mount, on its target or above, hides it.
+    /// Whether this mount is hidden by another, on the same target or on a directory above it.
     pub covered: bool,
 }

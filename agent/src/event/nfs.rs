@@ -5,13 +5,13 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct NfsTimeout {
-    /// An IP address.
+    /// The server's IP address.
     pub server: String,
     pub port: u16,
     pub stage: TimeoutStage,
-    /// Such as `GETATTR`.
+    /// The RPC's procedure, such as `GETATTR`.
     pub procedure: String,
-    /// How many equal timeouts this stands for.
+    /// How many timeouts with the same server, stage and procedure this event stands for.
     pub count: u64,
 }
 
@@ -33,9 +33,9 @@ pub struct NfsTimeout {
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum TimeoutStage {
-    /// One `timeo` passed.
+    /// No reply came within the time that the mount option `timeo` sets.
     Minor,
-    /// All of `retrans` passed.
+    /// No reply came to any of the retries that the mount option `retrans` allows.
     Major,
     /// A soft mount returned an error to the application.
     GaveUp,

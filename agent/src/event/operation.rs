@@ -1,4 +1,4 @@
-//! A piece of the executor's work.
+//! An operation: one mount or unmount that the executor was asked to carry out.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -14,10 +14,11 @@ pub struct Operation {
     pub state: OperationState,
     /// Whether it mounted, unmounted or removed anything. Null until that is known.
     pub changed: Option<bool>,
-    /// The operations that it waits for.
+    /// The ids of the operations that it waits for.
     pub blocked_by: Vec<String>,
     pub attempts: u32,
-    /// How long until this request is tried again, or may be.
+    /// How long it is until the executor tries again or, after a failure, until it will try the
+    /// same request again if asked.
     pub retry_after_ms: Option<u64>,
     pub error: Option<OperationError>,
     /// For an unmount: whether the mount has left the table.
@@ -77,7 +78,7 @@ pub enum OperationState {
     Waiting,
     Running,
     Backoff,
-    /// Past its deadline, and holding its target until its worker has gone.
+    /// The operation is past its deadline. Its target stays locked until its worker process exits.
     Stuck,
     Done,
     Failed,

@@ -1,4 +1,4 @@
-//! Who did something.
+//! The process that caused an event.
 
 use std::fmt;
 
@@ -9,13 +9,13 @@ use super::Text;
 
 #[derive(Clone, Debug, Default, Eq, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Process {
-    /// As the daemon sees it; null if its pid namespace does not contain the process.
+    /// The pid in the daemon's pid namespace. Null if the process is outside that namespace.
     pub pid: Option<u32>,
     pub tid: Option<u32>,
     pub comm: Option<Text>,
     pub uid: Option<u32>,
     pub cgroup: Option<Text>,
-    /// Whether it descends from a command that is being followed.
+    /// Whether it descends from a command that is being followed, as by `mountscope trace -- COMMAND`.
     #[serde(skip)]
     pub followed: bool,
 }

@@ -11,7 +11,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 pub struct Time(pub i64);
 
 impl Time {
-    /// A number to count up from that no earlier process has reached: the microseconds since 1970.
+    /// The microseconds since 1970, as the first value of a counter of ids. An earlier run of the
+    /// daemon cannot have counted this far, so ids are not repeated after a restart.
     pub fn as_serial_number(self) -> u64 {
         self.0.unsigned_abs() / 1000
     }

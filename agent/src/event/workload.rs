@@ -1,4 +1,4 @@
-//! Kubernetes' names for who and what an event concerns.
+//! The Kubernetes pod, container and volume that an event concerns.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,8 @@ pub struct Workload {
     pub volume: Option<Volume>,
 }
 
-/// Its volumes are mounted a moment before its name can be known.
+/// A Kubernetes pod. `name` and `namespace` are null in its first events, because its volumes are
+/// mounted a moment before the daemon can learn them.
 #[derive(
     Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize, Deserialize, JsonSchema,
 )]
@@ -30,6 +31,6 @@ pub struct Container {
 #[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Volume {
     pub name: String,
-    /// Such as `configmap` or `csi`. Unknown for a subPath.
+    /// kubelet's volume plugin, such as `configmap` or `csi`. Null for the mount of a subPath.
     pub plugin: Option<String>,
 }

@@ -1,5 +1,7 @@
-//! A timer that wakes once. One of tokio's wakes at each level of its wheel, which for a daemon that
-//! sleeps half a second at a time doubles the wake-ups.
+//! A timerfd that a task can sleep on.
+//!
+//! A long sleep on tokio's own timer wakes the thread at each level of its timer wheel. For a daemon
+//! that sleeps half a second at a time, that doubles the wake-ups. This timer wakes it once.
 
 use std::{
     io,
@@ -13,7 +15,8 @@ use rustix::time::{
 };
 use tokio::io::unix::AsyncFd;
 
-/// Keeps a loop that always has more to do from spinning. Zero would also turn the timer off.
+/// The shortest sleep. It keeps a loop whose deadline has always passed from spinning. Besides,
+/// setting a timerfd to zero would disarm it.
 const SHORTEST: Duration = Duration::from_millis(1);
 
 pub struct Alarm(AsyncFd<OwnedFd>);
@@ -24,7 +27,7 @@ impl Alarm {
         super::watch_readable(timerfd_create(TimerfdClockId::Monotonic, flags)?).map(Self)
     }
 
-    /// Can end early, if an earlier sleep was dropped just as it ended.
+    /// This can return early, if the future of an earlier sleep was dropped just as its timer fired.
     pub async fn sleep_until(&self, time: Instant) -> io::Result<()> {
         let wait = time.saturating_duration_since(Instant::now()).max(SHORTEST);
         let once = Itimerspec {

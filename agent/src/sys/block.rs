@@ -1,4 +1,5 @@
-//! Block devices: loop devices, and whether a device has a filesystem alive. Needs Linux 5.8.
+//! Block devices: loop devices, and whether a filesystem is active on a device.
+//! Needs Linux 5.8.
 
 use std::{
     ffi::CString,
@@ -19,7 +20,7 @@ use super::checked;
 pub struct LoopSetup<'a> {
     pub file: &'a OwnedFd,
     pub offset: u64,
-    /// Zero stands for the rest of the file.
+    /// How many bytes of the file the device shows. Zero stands for all from `offset` on.
     pub size_limit: u64,
 }
 
@@ -78,7 +79,8 @@ pub fn has_superblock(node: &[u8]) -> Result<bool, Errno> {
         // SAFETY: `node` is null or a C string, and this command writes one `u32`.
         checked(unsafe { libc::quotactl(command, node, 0, (&raw mut format).cast()) }.into())
     };
-    // A kernel without quotas gives ENOSYS, as does a filesystem without them.
+    // ENOSYS can mean a kernel without quotas, which looks nothing up, or a filesystem without them,
+    // which proves a superblock. A first call that names no device rules the former out.
     if let Err(errno @ (Errno::NOSYS | Errno::PERM)) = ask(std::ptr::null()) {
         return Err(errno);
     }

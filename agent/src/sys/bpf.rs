@@ -1,14 +1,14 @@
-//! The little about BPF that aya leaves to us.
+//! The few parts of the BPF interface that aya does not cover.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use nix::errno::Errno;
 
 const BPF_OBJ_GET_INFO_BY_FD: libc::c_int = 15;
-/// `struct bpf_prog_info`, in words, up to and with `recursion_misses`.
+/// The length of `struct bpf_prog_info` in 64-bit words, up to and including `recursion_misses`.
 const INFO_WORDS: usize = 27;
 
-/// Lets a shared record be a key or a value of one of aya's maps.
+/// Wraps a `bytemuck::Pod` type so that it can be a key or a value of one of aya's maps.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Plain<T>(pub T);
@@ -31,7 +31,8 @@ pub fn recursion_misses(program: BorrowedFd<'_>) -> Result<u64, Errno> {
         length: size_of_val(&info) as u32,
         info: info.as_mut_ptr() as u64,
     };
-    // SAFETY: `info` is as long as the request says, and being zero, asks for no further buffers.
+    // SAFETY: `info` is as long as the request says. The pointers and lengths in it are zero, so
+    // the kernel writes nowhere else.
     Errno::result(unsafe {
         libc::syscall(
             libc::SYS_bpf,

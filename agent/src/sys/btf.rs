@@ -1,14 +1,14 @@
 //! Finds members, constants and functions in the kernel's type information.
 //!
-//! The format is in the kernel's `Documentation/bpf/btf.rst`. aya parses it too, but keeps the
-//! members of a struct to itself.
+//! The format is in the kernel's `Documentation/bpf/btf.rst`. aya parses it too, but does not
+//! expose the members of a struct.
 
 use foldhash::HashMap;
 
 const MAGIC: u16 = 0xeb9f;
 const TYPE_BYTES: usize = 12;
 const MEMBER_BYTES: usize = 12;
-/// Deeper nesting than this is a circle.
+/// Types that nest deeper than this are taken to refer to themselves, as only damaged BTF does.
 const DEPTH: u32 = 16;
 
 const STRUCT: u32 = 4;
@@ -20,7 +20,7 @@ const FUNC: u32 = 12;
 pub enum BtfError {
     #[error("it is not BTF, or is cut short")]
     Malformed,
-    #[error("it has a kind of type ({0}) that this release does not know")]
+    #[error("it has a kind of type ({0}) that this release of mountscope does not know")]
     UnknownKind(u32),
 }
 
@@ -30,6 +30,7 @@ struct Type<'a> {
     info: u32,
     /// A size or a type id, depending on the kind.
     operand: u32,
+    /// The data that follows the fixed part, such as the members of a struct.
     tail: &'a [u8],
 }
 
@@ -38,6 +39,7 @@ impl Type<'_> {
         self.info >> 24 & 0x1f
     }
 
+    /// The length of `tail`. The numbers are the kernel's `BTF_KIND_*`.
     fn tail_bytes(&self) -> Result<usize, BtfError> {
         let items = (self.info & 0xffff) as usize;
         match self.kind() {
@@ -50,14 +52,15 @@ impl Type<'_> {
         }
     }
 
-    /// Typedef, volatile, const, restrict and type tag.
+    /// Whether this only wraps another type: a typedef, volatile, const, restrict or type tag.
     fn is_alias(&self) -> bool {
         matches!(self.kind(), 8..=11 | 18)
     }
 }
 
 pub struct Btf<'a> {
-    /// A module's BTF continues the ids and the strings of the kernel's.
+    /// For the BTF of a module, that of the kernel. A module's type ids and string offsets go on
+    /// from where the kernel's end.
     base: Option<&'a Btf<'a>>,
     types: Vec<Type<'a>>,
     strings: &'a [u8],
@@ -93,7 +96,8 @@ impl<'a> Btf<'a> {
         Ok(btf)
     }
 
-    /// Answers one of the queries that `mountscope_abi::Field` describes.
+    /// Answers a query: `sizeof STRUCT`, `enum CONSTANT`, or `STRUCT.MEMBER.MEMBER` for an offset in
+    /// bytes. Alternatives are separated by `|`, and the first that this kernel has is used.
     pub fn query(&self, query: &str) -> Option<u32> {
         query.split('|').find_map(|spelling| match spelling.split_once(' ') {
             Some(("sizeof", name)) => Some(self.structs_named(name).first()?.operand),
@@ -240,7 +244,10 @@ mod tests {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn damage_gives_an_error_or_an_answer_but_no_panic(edits in vec((any::<usize>(), 0..16u8), 1..6), cut in 0..100usize) {
+        fn damage_gives_an_error_or_an_answer_but_no_panic(
+            edits in vec((any::<usize>(), 0..16u8), 1..6),
+            cut in 0..100usize,
+        ) {
             let mut data = kernel();
             prop_assert_eq!(Btf::parse(&data[..cut], None).err(), Some(BtfError::Malformed));
             for (at, byte) in edits {

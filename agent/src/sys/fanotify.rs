@@ -8,11 +8,12 @@ const FAN_REPORT_MNT: u32 = 0x4000;
 const FAN_MARK_MNTNS: u32 = 0x110;
 const FAN_MNT_ATTACH: u64 = 0x0100_0000;
 const FAN_MNT_DETACH: u64 = 0x0200_0000;
-/// `fanotify_event_metadata`, then `fanotify_event_info_mnt`.
+/// The size of an event: a `fanotify_event_metadata`, followed by a `fanotify_event_info_mnt`.
 const EVENT_BYTES: usize = 40;
 const MASK_AT: usize = 8;
 const ID_AT: usize = 32;
-/// The default of `fs.fanotify.max_queued_events`, so that one call ends even under churn.
+/// [`MountWatch::read`] stops after this many events, so that it returns even if new ones never stop
+/// coming. It is the default of `fs.fanotify.max_queued_events`, so a full queue is read whole.
 const MOST_EVENTS: usize = 16_384;
 
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
@@ -20,6 +21,7 @@ pub enum Notice {
     /// The mount with this unique id joined the namespace, or moved in it.
     Attached(u64),
     Detached(u64),
+    /// The kernel's queue was full, and it dropped events.
     Overflow,
 }
 
@@ -51,7 +53,7 @@ impl MountWatch {
         Ok(Self { group, buffer: vec![0; EVENT_BYTES * 1024] })
     }
 
-    /// Everything that was queued before this call.
+    /// Takes every event that was queued before this call. It does not block.
     pub fn read(&mut self) -> Result<Vec<Notice>, Errno> {
         let mut notices = Vec::new();
         while notices.len() <= MOST_EVENTS {

@@ -7,7 +7,8 @@ use rustix::{
     mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen},
 };
 
-/// A mount of our own that is attached nowhere: the usual one in /sys may be missing.
+/// A private mount of fusectl that is attached nowhere. The usual mount, at
+/// /sys/fs/fuse/connections, may be missing.
 pub struct FuseControl(OwnedFd);
 
 impl FuseControl {

@@ -1,4 +1,5 @@
-//! Thin, safe wrappers around what the kernel offers.
+//! Thin, safe wrappers around what the kernel offers. All of the agent's `unsafe` is here, and
+//! nothing here imports the rest of the agent.
 
 #![expect(unsafe_code, reason = "this is where raw syscalls are made safe")]
 
@@ -31,7 +32,7 @@ pub fn watch(descriptor: OwnedFd, interest: Interest) -> std::io::Result<AsyncFd
     Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
 }
 
-/// Takes over the descriptor that a syscall has just returned.
+/// Takes ownership of the descriptor that a syscall has just returned.
 fn own(result: libc::c_long) -> Result<OwnedFd, Errno> {
     let descriptor = Errno::result(result)?;
     // SAFETY: the descriptor is new, so nothing else owns it.
@@ -43,8 +44,9 @@ fn checked(result: libc::c_long) -> Result<libc::c_long, rustix::io::Errno> {
     Errno::result(result).map_err(|errno| rustix::io::Errno::from_raw_os_error(errno as i32))
 }
 
-/// A static glibc would load the host's name service modules, which are built for another glibc.
-/// Call it before any thread exists.
+/// Makes a statically linked glibc look up hosts, users and groups with its built-in code only. It
+/// would otherwise load the host's name service modules, which are built for another glibc. Call
+/// this before any thread is started.
 pub fn keep_to_built_in_resolvers() {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     {
@@ -63,7 +65,7 @@ pub fn keep_to_built_in_resolvers() {
     }
 }
 
-/// Gives freed memory back to the kernel. Loading the probes leaves some 30 MiB of it.
+/// Gives freed memory back to the kernel. Loading eBPF programs leaves some 30 MiB of it.
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it touches only the allocator's own lists, under their locks.

@@ -12,7 +12,8 @@ use nix::{
 
 use super::procfs::Procfs;
 
-/// Undoes an inherited `SIG_IGN`, under which the kernel throws children's statuses away.
+/// Resets and unblocks SIGCHLD. A process can inherit `SIG_IGN` for it, and the kernel then throws
+/// the exit statuses of its children away.
 /// Call it before any handler for SIGCHLD is installed.
 pub fn keep_child_statuses() -> io::Result<()> {
     // SAFETY: the default action runs no code of ours.
@@ -25,7 +26,8 @@ pub fn keep_child_statuses() -> io::Result<()> {
     Ok(SigSet::from(Signal::SIGCHLD).thread_unblock()?)
 }
 
-/// A child that has exited, which is left unreaped. nix fails on one that a real-time signal killed.
+/// Finds a child that has exited, without reaping it. This calls libc, because nix's `waitid` fails
+/// on a child that a real-time signal killed.
 pub fn exited_child() -> Option<rustix::process::Pid> {
     let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
     // SAFETY: all zeros is a valid `siginfo_t`, and its pid stays zero unless waitid finds a child.
@@ -37,10 +39,12 @@ pub fn exited_child() -> Option<rustix::process::Pid> {
     rustix::process::Pid::from_raw(pid)
 }
 
-/// Runs this program again, wherever its file is by now, with procfs as its working directory.
+/// A command that runs this program again, even if its file has been moved or replaced. The child
+/// has procfs as its working directory.
 pub fn own_program(procfs: &Procfs) -> Command {
     let mut command = Command::new("self/exe");
-    // These are the daemon's own, and some are secret. A helper's daemon would keep them.
+    // These variables configure this process, and some hold secrets. They are not passed on, since a
+    // descendant such as a FUSE server would keep them for as long as it runs.
     let is_private = |name: &OsString| {
         ["OTEL_", "MOUNTSCOPE_", "NOTIFY_SOCKET", "WATCHDOG_"]
             .iter()
@@ -56,8 +60,8 @@ pub fn own_program(procfs: &Procfs) -> Command {
     command
 }
 
-/// The child gets a session of its own, and is killed when the calling thread ends.
-/// Its own children inherit the session but not that fate.
+/// Gives the child a session of its own, and has the kernel kill it when the calling thread ends.
+/// The child's own children inherit the session, but are not killed.
 pub fn tie_to_this_thread(command: &mut Command) -> &mut Command {
     let parent = getpid();
     let prepare = move || {

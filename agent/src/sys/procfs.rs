@@ -1,5 +1,5 @@
-//! procfs, through a descriptor that is opened once: after a `pivot_root` or a change of
-//! namespace, `/proc` may be another one or none.
+//! Reads procfs through a descriptor that is opened once. After a `pivot_root` or a change of mount
+//! namespace, the path `/proc` may lead to a different procfs, or to none.
 
 use std::{
     fs::File,

@@ -1,4 +1,4 @@
-//! Reads a socket or a pipe with as few syscalls and wake-ups as there can be.
+//! Reads a socket or a pipe with as few syscalls and wake-ups as possible.
 
 use std::{
     io,
@@ -9,7 +9,8 @@ use std::{
 
 use tokio::io::{AsyncRead, ReadBuf, unix::AsyncFd};
 
-/// It watches its descriptor only for data, and never for room to write.
+/// Unlike tokio's streams, this asks epoll only about data to read, so it is not woken each time
+/// that there is room to write.
 pub struct Reader(AsyncFd<OwnedFd>);
 
 impl Reader {
@@ -42,7 +43,8 @@ impl AsyncRead for Reader {
                 continue;
             };
             let length = received?;
-            // A short read has taken all there was, which saves the call that would say so.
+            // A short read has emptied the descriptor. Noting that saves a read that would only
+            // return EAGAIN.
             if (1..offered).contains(&length) {
                 readiness.clear_ready();
             }

@@ -1,5 +1,5 @@
-//! Words that the agent shares with the kernel, and so reads and writes without a syscall: a
-//! ring's positions, which aya does not tell, and the values of an array.
+//! Memory of BPF maps that is mapped into this process, and so is read and written without a
+//! syscall: the positions of a ring buffer, which aya does not expose, and the values of an array.
 
 use std::{
     num::NonZeroUsize,
@@ -13,7 +13,7 @@ use nix::{
     sys::mman::{MapFlags, ProtFlags, mmap, munmap},
 };
 
-/// No more than the smallest page.
+/// How many 64-bit words are mapped. They fit in the smallest page of any architecture.
 const WORDS: usize = 512;
 const BYTES: NonZeroUsize = NonZeroUsize::new(WORDS * size_of::<u64>()).unwrap();
 
@@ -36,7 +36,7 @@ impl Page {
     }
 
     fn get(&self, index: usize) -> u64 {
-        // Only a relaxed load is allowed on read-only memory.
+        // Rust allows only relaxed atomic loads on read-only memory, so a fence gives the ordering.
         let value = self.word(index).load(Ordering::Relaxed);
         fence(Ordering::Acquire);
         value
@@ -50,7 +50,7 @@ impl Drop for Page {
     }
 }
 
-/// A count of bytes that only grows.
+/// How many bytes have ever been read from a ring buffer, or been reserved in it. It only grows.
 pub struct Position(Page);
 
 impl Position {
@@ -58,7 +58,7 @@ impl Position {
         Page::map(ring, 0, ProtFlags::PROT_READ).map(Self)
     }
 
-    /// Counts records that are reserved but not yet written, too.
+    /// The producers' position. It includes records that are reserved but not yet written.
     pub fn of_producer(ring: BorrowedFd<'_>) -> Result<Self, Errno> {
         Page::map(ring, rustix::param::page_size(), ProtFlags::PROT_READ).map(Self)
     }

@@ -5,13 +5,15 @@ use std::ffi::CStr;
 use bytemuck::{Pod, Zeroable};
 use nix::errno::Errno;
 
-/// The same on every architecture.
+/// These syscall numbers are the same on every architecture.
 const SYS_STATMOUNT: libc::c_long = 457;
 const SYS_LISTMOUNT: libc::c_long = 458;
 const LSMT_ROOT: u64 = u64::MAX;
+/// The size of the fixed part of `struct statmount`, which its strings follow.
 const STRINGS_AT: usize = 512;
 const MOST_BYTES: usize = 16 << 20;
 
+// The kernel's `STATMOUNT_*` bits, which say what is asked for and what was answered.
 const SB_BASIC: u64 = 0x1;
 const MNT_BASIC: u64 = 0x2;
 const PROPAGATE_FROM: u64 = 0x4;
@@ -66,7 +68,8 @@ pub struct Status<'a> {
     pub fstype: &'a [u8],
     pub subtype: &'a [u8],
     pub source: &'a [u8],
-    /// Escaped as in mountinfo, and without the flags that every superblock has.
+    /// The filesystem's own options, escaped as in mountinfo. Generic flags such as `ro` and `sync`
+    /// are not among them, but in `sb_flags`.
     pub options: &'a [u8],
 }
 
@@ -77,7 +80,8 @@ fn call<T: Pod>(
     out: &mut [T],
 ) -> Result<usize, Errno> {
     let request = Request { size: size_of::<Request>() as u32, spare: 0, id, parameter };
-    // SAFETY: statmount counts `out` in bytes and listmount in ids, and each is given its own.
+    // SAFETY: statmount takes the length of `out` in bytes, and listmount in ids. The callers pass
+    // a slice of bytes to the one and of ids to the other, so `out.len()` is right for both.
     Errno::result(unsafe {
         libc::syscall(number, &raw const request, out.as_mut_ptr(), out.len(), 0)
     })
@@ -103,7 +107,8 @@ pub fn old_id(unique_id: u64) -> Result<u32, Errno> {
     Ok(fields(&buffer).mnt_id_old)
 }
 
-/// Fails with ENOENT once the mount has left our namespace. `buffer` grows as needed.
+/// Describes one mount. Fails with ENOENT once the mount has left our namespace.
+/// `buffer` grows as needed.
 pub fn status(unique_id: u64, buffer: &mut Vec<u8>) -> Result<Status<'_>, Errno> {
     let mask = SB_BASIC
         | MNT_BASIC

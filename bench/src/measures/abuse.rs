@@ -1,4 +1,5 @@
-//! Whether the daemon goes on answering on the worst day.
+//! Whether the daemon goes on answering under extreme load: a pile of mounts on one path, or a
+//! stream of short-lived containers.
 
 use std::time::Instant;
 

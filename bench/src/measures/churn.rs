@@ -28,14 +28,15 @@ struct Tally {
 }
 
 impl Tally {
-    /// Checks the table first.
+    /// Checks that the daemon's table is exact, stops the daemon, and counts what it printed.
     fn of(daemon: Observer, sandbox: &Sandbox, prefix: &str) -> Self {
         assert_exact(sandbox);
         let mut tally = Self::default();
         for line in daemon.into_lines() {
             if line.contains(r#""type":"lost""#) {
                 let lost = &serde_json::from_str::<Value>(&line).unwrap()["lost"];
-                // An overflow of fanotify has no count, and loses only a check on the probes.
+                // An overflow of fanotify's queue has no count. It is counted as no loss, because
+                // the probes report the same changes.
                 let count = lost["count"].as_u64().unwrap_or(0) as usize;
                 match lost["calls"].as_u64() {
                     Some(calls) => {
@@ -52,9 +53,10 @@ impl Tally {
             }
         }
         let counted = tally.calls + tally.lost_calls + tally.changes + tally.lost_changes;
-        // A resync may report a change that was counted as lost, or skip one that it overtook.
-        let play = 2 * THREADS * tally.resyncs;
-        assert!((counted + tally.lost_by_sink).abs_diff(2 * CALLS) <= play, "{tally:?}");
+        // The sum can be a little off. A resync may report a change that was also counted as lost,
+        // or leave out one that was undone before it read the table.
+        let tolerance = 2 * THREADS * tally.resyncs;
+        assert!((counted + tally.lost_by_sink).abs_diff(2 * CALLS) <= tolerance, "{tally:?}");
         assert!(tally.lost_by_sink > 0 || tally.calls + tally.lost_calls == CALLS, "{tally:?}");
         tally
     }
@@ -117,7 +119,9 @@ pub fn many_threads(sandbox: &Sandbox, rounds: usize) {
         let tally = Tally::of(daemon, sandbox, &sandbox.path("toggled"));
         lost.push(100.0 * (CALLS - tally.calls) as f64 / CALLS as f64);
     }
-    heading(&format!("{THREADS} threads do; each loss is counted, and the table ends exact"));
+    heading(&format!(
+        "{THREADS} threads bind and unmount; each loss is counted, and the table ends exact"
+    ));
     lost.show("calls lost", "%");
     answers.show("meanwhile");
 }

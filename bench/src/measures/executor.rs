@@ -38,7 +38,8 @@ pub fn run(sandbox: &Sandbox, rounds: usize) {
         drop(daemon);
 
         let before = cpu::of_reaped();
-        // As for the executor's client, what this process spends on asking is left out.
+        // Only the children's CPU time counts. What this process spends on spawning them is left
+        // out, just as its requests to the executor were.
         for _ in 0..SPAWNED {
             spawn("mount", &["--bind", &source, &target]);
             spawn("umount", &[&target]);

@@ -11,7 +11,8 @@ use crate::{
     report::{at_most, figure, heading},
 };
 
-/// With the mounts that stand meanwhile. The time is enough for a pass of healing.
+/// The sizes of table to measure with, and for how long. Each time is enough for the daemon to check
+/// every mount against the kernel once, which it does in the background.
 const IDLE: [(usize, Duration); 2] =
     [(100, Duration::from_secs(30)), (10_000, Duration::from_secs(180))];
 
@@ -32,7 +33,7 @@ pub fn memory(sandbox: &Sandbox, _: usize) {
         resident
     });
     at_most("MiB at 10,000", some, 48.0);
-    // Hash tables grow in steps, so a line has this much play.
+    // Memory should grow in proportion to the mounts. Hash tables grow in steps, so 1.5 is allowed.
     let per_mount = |resident: f64, count: f64| (resident - few) / count;
     at_most(
         "a mount's share at 90,000 over that at 10,000",

@@ -31,7 +31,8 @@ pub fn run(sandbox: &Sandbox, rounds: usize) {
     for _ in 0..rounds {
         let mut standing = Standing::new(sandbox, 100);
         few.push(ours());
-        // With 10,000, it takes many seconds to compare two readings.
+        // findmnt gets only 1,000 mounts. With 10,000, it takes many seconds to compare two
+        // readings of the table.
         standing.grow_to(1000);
         let (spent, seen) = watch(Observer::findmnt(sandbox), "");
         polling.push(spent);

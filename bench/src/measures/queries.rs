@@ -1,4 +1,4 @@
-//! Questions on an open connection, beside a server that only writes a ready answer.
+//! The cost of queries on an open connection, compared with a server that only writes a fixed answer.
 
 use std::{
     io::{Read, Write},
@@ -27,7 +27,7 @@ struct Cost {
 }
 
 impl Cost {
-    /// `serve` runs the client that it is given, and says what the server spent.
+    /// `serve` must run the client that it is given, and return the server's CPU time.
     fn measure(
         &mut self,
         client: impl FnOnce(),

@@ -169,8 +169,9 @@ fn a_remount_is_the_same() {
         mounts::unmount(&target);
         line
     };
-    let changes = "ro rw atime nostrictatime dirsync suid noexec,nodev diratime noatime strictatime sync lazytime nosymfollow user \
-        size=2m nr_inodes=99,ro bind,ro bind,noexec bind,suid bind,noatime bind,size=9m,ro shared";
+    let changes = "ro rw atime nostrictatime dirsync suid noexec,nodev diratime noatime \
+        strictatime sync lazytime nosymfollow user size=2m nr_inodes=99,ro \
+        bind,ro bind,noexec bind,suid bind,noatime bind,size=9m,ro shared";
     assert_all_same(cases(changes).map(|options| {
         let theirs =
             after(&|| drop(run(&["mount", "-n", "-o", &format!("remount,{options}"), &target])));

@@ -17,7 +17,11 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("fish", "usr/share/fish/vendor_completions.d/mountscope.fish"),
     ("zsh", "usr/share/zsh/vendor-completions/_mountscope"),
 ];
-const DEFAULTS: &str = "# Each flag of `mountscope run` is a variable too.\n#MOUNTSCOPE_METRICS=127.0.0.1:9470\n#MOUNTSCOPE_ALLOW_UNDER=/srv/volumes\n";
+const DEFAULTS: &str = "\
+# Each flag of `mountscope run` can also be set here, as an environment variable.
+#MOUNTSCOPE_METRICS=127.0.0.1:9470
+#MOUNTSCOPE_ALLOW_UNDER=/srv/volumes
+";
 
 pub fn build(binary: &Path, to: &Path) -> Result<()> {
     let scratch = tempfile::tempdir()?;
@@ -28,8 +32,10 @@ pub fn build(binary: &Path, to: &Path) -> Result<()> {
         fs::write(file, contents)
     };
     let control = format!(
-        "Package: mountscope\nVersion: {VERSION}\nArchitecture: {}\nMaintainer: The mountscope authors\nSection: admin\nPriority: optional\n\
-         Description: eBPF-assisted mount observability daemon\n Says what is mounted, who mounts it, how long that takes, and why a mount is stuck.\n",
+        "Package: mountscope\nVersion: {VERSION}\nArchitecture: {}\n\
+         Maintainer: The mountscope authors\nSection: admin\nPriority: optional\n\
+         Description: eBPF-assisted mount observability daemon\n \
+         Says what is mounted, who mounts it, how long that takes, and why a mount is stuck.\n",
         architecture()?
     );
     put("DEBIAN/control", control.as_bytes())?;

@@ -1,4 +1,4 @@
-//! An OCI image of one static program, as an archive. It needs no container engine.
+//! Builds the archive of an OCI image that holds one static program, without a container engine.
 
 use std::{fs, path::Path, process::Command};
 
@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use super::architecture;
 use crate::shell;
 
-/// `command` begins with the program's place in the image, which must be directly in `/`.
+/// `command` is the image's entry point. Its first word is the path that `program` gets in the
+/// image, which must be directly in `/`.
 pub fn build(program: &Path, command: &[&str], name: &str, to: &Path) -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let (root, layout) = (scratch.path().join("root"), scratch.path().join("layout"));
@@ -57,7 +58,7 @@ fn store(layout: &Path, media_type: &str, contents: &[u8]) -> Result<Value> {
     )
 }
 
-/// The same files give the same bytes.
+/// Makes a reproducible tar archive: the same files always give the same bytes.
 fn archive(directory: &Path, to: &Path) -> Result<()> {
     let mut names: Vec<_> =
         directory.read_dir()?.map(|entry| Ok(entry?.file_name())).collect::<Result<_>>()?;

@@ -1,4 +1,4 @@
-//! `cargo xtask e2e`: the packages, with the real programs that operators put around them.
+//! `cargo xtask e2e`: tests the packages with the real programs that operators use beside them.
 
 use std::{
     ffi::OsString,
@@ -67,6 +67,7 @@ pub fn run(only: Option<Part>) -> Result<()> {
     Ok(())
 }
 
+/// A `PATH=...` argument for env(1), which has these directories before the usual ones.
 fn search_path(first: &[PathBuf]) -> Result<OsString> {
     let mut setting = OsString::from("PATH=");
     setting.push(std::env::join_paths(
@@ -75,7 +76,8 @@ fn search_path(first: &[PathBuf]) -> Result<OsString> {
     Ok(setting)
 }
 
-/// The directory of a cached tool's programs. `install` fills the prefix if they are not there.
+/// Returns the subdirectory `programs` of the tool `name` in the cache. If it does not exist yet,
+/// `install` is first called with the directory to install the tool in.
 fn cached(
     name: &str,
     programs: &str,
@@ -88,7 +90,8 @@ fn cached(
     Ok(prefix.join(programs))
 }
 
-/// Unpacked, as installing would start its service.
+/// The directory of a Debian package's programs. The package is only unpacked, because installing
+/// it would start its service.
 fn debian(package: &str) -> Result<PathBuf> {
     cached(package, "usr", |prefix| {
         apt::retry_with_fresh_lists(|| apt::unpack(&[package.to_owned()], prefix))
