@@ -1,4 +1,5 @@
-//! The words for an action, which `trace`, `profile` and `top` share.
+//! Formats the parts of an [`Action`] for people, so that `trace`, `profile` and `top` all describe
+//! it in the same words.
 
 use std::cmp::Reverse;
 
@@ -22,6 +23,7 @@ pub fn date(time: Time) -> String {
     time.to_string().get(..19).unwrap_or_default().replace('T', " ")
 }
 
+/// How long the action took, with `≤` or `≥` in front if only a bound is known.
 pub fn took(action: &Action) -> String {
     let bound = match action.duration_bound {
         DurationBound::Exact => "",
@@ -36,7 +38,7 @@ pub fn result(action: &Action) -> &str {
     action.error.as_ref().map_or(without_error, |error| error.as_str())
 }
 
-/// Such as `/dev/sdb1 on /mnt`.
+/// The action's source and target, such as `/dev/sdb1 on /mnt`.
 pub fn place(action: &Action) -> String {
     // The kernel ignores the source of the other kinds, so callers pass anything.
     let has_source = matches!(action.operation, Kind::Mount | Kind::Bind | Kind::Move);
@@ -50,7 +52,8 @@ pub fn place(action: &Action) -> String {
     }
 }
 
-/// Where its time went, longest first: by phase where that is measured, and else by syscall.
+/// The three parts of the action that took longest, with their times. The parts are its phases if
+/// those were measured, and otherwise its syscalls if it made several.
 pub fn phases(action: &Action) -> String {
     let mut parts: Vec<(String, u64)> =
         action.phases.iter().map(|(name, time)| (name.to_string(), *time)).collect();

@@ -1,4 +1,4 @@
-//! Files that users name on the command line. `-` is stdin.
+//! Reads the files that users name on the command line. The name `-` stands for stdin.
 
 use std::{
     fs::File,

@@ -1,4 +1,4 @@
-//! `mountscope list`
+//! `mountscope list`: prints the mounts of a namespace or of a saved mountinfo file.
 
 use std::{
     path::{Path, PathBuf},
@@ -22,10 +22,12 @@ use crate::{
     table::{Table, saved},
 };
 
-/// A full table of 100,000 long lines takes half of this.
+/// The largest file that `--from` reads. A table of 100,000 mounts with long lines is half as
+/// large.
 const MOST_FILE_BYTES: u64 = 128 << 20;
 const MOST_BAD_LINES_SHOWN: usize = 20;
-/// Thousands of mounts can be stacked on one path, each the child of the last.
+/// The depth at which the tree stops indenting. Thousands of mounts can be stacked on one path,
+/// each the child of the last.
 const DEEPEST_INDENT: usize = 16;
 
 #[derive(Clone, Copy, Eq, PartialEq, clap::ValueEnum)]
@@ -41,17 +43,19 @@ enum Format {
   mountscope list --refs /mnt/data      Where else the same data is mounted
   mountscope list --from saved.txt      A mountinfo file from another machine")]
 pub struct Arguments {
+    /// List only the mounts at and under this path
     #[arg(value_parser = values::absolute_path())]
     path: Option<Text>,
+    /// How to print the mounts
     #[arg(long, default_value = "tree", conflicts_with = "json")]
     format: Format,
     /// List the other mounts of the data at PATH
     #[arg(long, requires = "path")]
     refs: bool,
-    /// Read this process's namespace
+    /// List the mounts in the mount namespace of the process with this PID
     #[arg(long, conflicts_with = "from")]
     pid: Option<u32>,
-    /// Read a saved mountinfo; `-` is stdin
+    /// List the mounts in a saved copy of /proc/PID/mountinfo; `-` is stdin
     #[arg(long, value_name = "FILE")]
     from: Option<PathBuf>,
     #[command(flatten)]
@@ -95,6 +99,7 @@ fn route(selection: &Selection, encoding: Encoding) -> String {
     }
 }
 
+/// Reads the mounts of a process from `/proc`, without a daemon. `process` is a PID or `self`.
 pub fn read_live(process: impl std::fmt::Display) -> Result<Table> {
     Ok(sources::read_table(&Procfs::open().context("cannot open /proc")?, process)?)
 }
@@ -102,7 +107,7 @@ pub fn read_live(process: impl std::fmt::Display) -> Result<Table> {
 fn read_saved(file: &Path) -> Result<Table> {
     let name = file.display();
     let contents = super::input::read(file, MOST_FILE_BYTES)?;
-    // Files in /proc claim a size of zero, which some ways of copying believe.
+    // Files in /proc report a size of zero, so some tools copy them as empty files.
     ensure!(
         !contents.trim_ascii().is_empty(),
         "{name} is empty: save it with `cat /proc/PID/mountinfo`"
@@ -128,7 +133,7 @@ fn read_saved(file: &Path) -> Result<Table> {
 
 fn render(Mounts { mounts, position }: Mounts) -> String {
     if position.stale {
-        output::warn("the daemon's table is being read afresh, so this may be out of date");
+        output::warn("the daemon is reloading its mount table, so this may be out of date");
     }
     if mounts.is_empty() {
         return String::new();
@@ -155,7 +160,8 @@ fn render(Mounts { mounts, position }: Mounts) -> String {
     )
 }
 
-/// Each mount after its parent, with the branches to draw before it.
+/// Orders the mounts so that each comes after its parent, and pairs each with the tree lines to
+/// draw in front of it.
 fn as_tree(mounts: &[Mount]) -> Vec<(String, &Mount)> {
     let by_id: HashMap<u32, usize> =
         mounts.iter().enumerate().map(|(index, mount)| (mount.id, index)).collect();
@@ -167,7 +173,8 @@ fn as_tree(mounts: &[Mount]) -> Vec<(String, &Mount)> {
     });
 
     let (mut rows, mut shown) = (Vec::new(), vec![false; mounts.len()]);
-    // The second pass takes in mounts whose parents form a circle.
+    // The first pass starts from the mounts that have no parent. The second picks up any whose
+    // parent ids form a cycle, as they can in a damaged file.
     for top in (0..mounts.len()).filter(|index| parent(*index).is_none()).chain(0..mounts.len()) {
         let mut pending = vec![(top, String::new(), "", "")];
         while let Some((index, indent, branch, trunk)) = pending.pop() {

@@ -1,5 +1,6 @@
-//! A period of live events, for `trace`, `profile` and `top`. A signal, a deadline or the end of a
-//! command closes it.
+//! Receives live events for `trace`, `profile` and `top`. They come from the daemon, or from an
+//! engine inside this process. The recording ends at a signal, at a deadline, or when the command
+//! that is being traced exits.
 
 use std::{
     ffi::OsString,
@@ -31,28 +32,34 @@ use crate::{
     profile::{Action, Joiner, Record},
 };
 
-/// How long a command gets to end after a signal. One that is stuck in a mount never may.
+/// How long the traced command gets to exit after a signal. If it is stuck in a mount, it may never
+/// exit.
 const GRACE: Duration = Duration::from_secs(2);
+/// How long to wait for each batch of the remaining events once the recording has ended.
 const LAST_EVENTS_PATIENCE: Duration = Duration::from_secs(20);
-/// A sequence whose process has been out of mount calls for this long is taken as abandoned.
+/// A mount that takes several calls (`fsopen`, `fsconfig` and so on) counts as abandoned when its
+/// latest call was this long ago, and its process has no call in flight.
 const IDLE_NS: i64 = 3_000_000_000;
 
+/// What [`Live::next`] has waited for.
 pub enum Step {
-    /// Whole lines.
+    /// Events have arrived, as one or more complete lines of JSON.
     Lines(Vec<u8>),
-    /// Comes once a second.
+    /// Another second has passed.
     Tick,
+    /// The recording has ended. [`Live::rest`] gives the events that are still to come.
     Over,
 }
 
 pub struct Live {
     pub client: Client,
-    /// As it was at the start.
+    /// The daemon's status when the recording began.
     pub status: Status,
-    /// The stream ended before the period did.
+    /// Whether the daemon stopped sending events before the recording was complete.
     pub daemon_left: bool,
     events: Incoming,
-    hold: Option<oneshot::Sender<()>>,
+    /// Dropping this tells the daemon to end the stream, after the events that it has so far.
+    keep_open: Option<oneshot::Sender<()>>,
     unfinished_line: Vec<u8>,
     interrupts: unix::Signal,
     terminations: unix::Signal,
@@ -63,7 +70,8 @@ pub struct Live {
 }
 
 impl Live {
-    /// Subscribes to every call. `query` adds to the route's parameters.
+    /// Subscribes to every call. With `for_command`, only the calls of this process's descendants
+    /// are wanted. `query` holds further parameters for the events route, each beginning with `&`.
     pub async fn start(daemon: &Client, for_command: bool, query: &str) -> Result<Self> {
         let interrupts = unix::signal(SignalKind::interrupt())?;
         let terminations = unix::signal(SignalKind::terminate())?;
@@ -75,7 +83,7 @@ impl Live {
             Client::local(Needs::Calls).await?
         };
         let status = output::parse(&client.get("/v1/status").await?)?;
-        let (events, hold) =
+        let (events, keep_open) =
             client.subscribe(&format!("calls=all&followed={for_command}{query}")).await?;
         let mut ticks = interval(Duration::from_secs(1));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -84,7 +92,7 @@ impl Live {
             status,
             daemon_left: false,
             events,
-            hold: Some(hold),
+            keep_open: Some(keep_open),
             unfinished_line: Vec::new(),
             interrupts,
             terminations,
@@ -95,7 +103,7 @@ impl Live {
         })
     }
 
-    /// Where the events come from, for a first line.
+    /// Says where the events come from, such as "on node1 through the daemon", for a heading.
     pub fn describe(&self) -> String {
         let way = if self.client.engine().is_some() { "without a" } else { "through the" };
         format!("on {} {way} daemon", self.status.node)
@@ -105,7 +113,8 @@ impl Live {
         self.deadline = period.map(|period| Instant::now() + period);
     }
 
-    /// If it cannot be run, that is said, and the error is the code that a shell would give.
+    /// Starts the command to trace, if `words` names one. If it cannot be started, this prints why
+    /// and returns the exit code that a shell would give.
     pub fn spawn(&mut self, words: &[OsString], keep_stdout_clean: bool) -> Result<(), ExitCode> {
         let Some((program, arguments)) = words.split_first() else { return Ok(()) };
         let mut command = Command::new(program);
@@ -123,7 +132,8 @@ impl Live {
         output::parse(&self.client.get(route).await?)
     }
 
-    /// Dropping this future loses nothing.
+    /// Waits for the next thing that happens. It is cancel safe: dropping the future loses no
+    /// event.
     pub async fn next(&mut self) -> Result<Step> {
         loop {
             let signal = tokio::select! {
@@ -141,12 +151,13 @@ impl Live {
                     return Ok(lines.map_or(Step::Over, Step::Lines));
                 }
             };
-            self.heed(signal);
+            self.handle_signal(signal);
         }
     }
 
-    /// Ends the period: at once, or when the command has had time to end.
-    fn heed(&mut self, signal: Signal) {
+    /// Ends the recording. If a command is running, it is passed the signal and gets [`GRACE`] to
+    /// exit first.
+    fn handle_signal(&mut self, signal: Signal) {
         let Some(pid) = self.child.as_ref().and_then(Child::id) else {
             self.deadline = Some(Instant::now());
             return;
@@ -170,16 +181,18 @@ impl Live {
             _ = self.interrupts.recv() => Signal::SIGINT,
             _ = self.terminations.recv() => Signal::SIGTERM,
         };
-        self.heed(signal);
+        self.handle_signal(signal);
         timeout(GRACE, written)
             .await
             .map_err(|_| anyhow::anyhow!("stopped while stdout was blocked"))??
     }
 
-    /// After [`Step::Over`], the lines that were still on their way.
+    /// Gives the next lines that were still on their way at [`Step::Over`]. Call it until it
+    /// returns `None`.
     pub async fn rest(&mut self) -> Option<Vec<u8>> {
-        if let Some((_hold, engine)) = self.hold.take().zip(self.client.engine()) {
-            // This also lets out the helpers' events and the timeouts that are being held back.
+        if let Some((_keep_open, engine)) = self.keep_open.take().zip(self.client.engine()) {
+            // Finishing also makes the engine publish the events that it was holding back: those of
+            // mount helpers, and timeouts.
             engine.query(|engine| engine.finish()).await;
         }
         let lines = read(&mut self.events, &mut self.unfinished_line);
@@ -189,9 +202,11 @@ impl Live {
         })
     }
 
-    /// The sequences that are idle for too long, or at the end, with no call of theirs in flight.
+    /// Takes the abandoned mounts out of `joiner`. Those are the unfinished sequences of calls that
+    /// have been idle for [`IDLE_NS`], and whose process has no call in flight. Once the recording
+    /// has ended, it does not matter how long they have been idle.
     pub async fn abandoned(&self, joiner: &mut Joiner) -> Vec<Action> {
-        let is_over = self.hold.is_none();
+        let is_over = self.keep_open.is_none();
         let long_ago = Time(if is_over { i64::MAX } else { Time::now().0 - IDLE_NS });
         if !joiner.waiting().any(|action| action.time < long_ago) {
             return Vec::new();
@@ -203,14 +218,15 @@ impl Live {
         })
     }
 
-    /// The command's, or else success.
+    /// The exit code of the traced command, or success if there was none.
     pub fn exit_code(&self) -> Result<ExitCode> {
-        ensure!(!self.daemon_left, "the daemon stopped");
+        ensure!(!self.daemon_left, "the daemon stopped, so later events are missing");
         Ok(self.exit_code.into())
     }
 }
 
-/// Each line with its event.
+/// Parses lines of events, and gives each line with its record. Lines that do not parse are
+/// skipped.
 pub fn records(lines: &[u8]) -> impl Iterator<Item = (&[u8], Record)> {
     let lines = lines.split_inclusive(|byte| *byte == b'\n');
     lines.filter_map(|line| Some((line, Record::parse(line)?)))
@@ -221,6 +237,8 @@ async fn traces_calls(daemon: &Client) -> Result<bool> {
     Ok(output::parse::<Status>(&body)?.call_source != CallSource::None)
 }
 
+/// Reads until at least one line is complete, and keeps a partial last line in `unfinished`.
+/// Returns `None` at the end of the stream.
 async fn read(events: &mut Incoming, unfinished: &mut Vec<u8>) -> Option<Vec<u8>> {
     loop {
         let Ok(data) = events.frame().await?.ok()?.into_data() else { continue };

@@ -48,7 +48,7 @@ struct Cli {
 enum Command {
     /// Run the daemon: events go to stdout as JSON lines, its own log to stderr
     Run(run::Arguments),
-    /// Show what is on and off and why, counters, open alerts and calls in flight
+    /// Show the daemon's features, counters, open alerts and calls in flight
     Status(output::Json),
     /// List the mounts, or those at and under PATH
     List(list::Arguments),
@@ -62,11 +62,11 @@ enum Command {
     Profile(profile::Arguments),
     /// Watch alerts, calls in flight, rates and latencies in the terminal
     Top(top::Arguments),
-    /// Ask the daemon's executor to mount something
+    /// Ask the daemon to mount something (it must run with --allow-under)
     Mount(operations::MountArguments),
-    /// Ask the daemon's executor to unmount something
+    /// Ask the daemon to unmount something (it must run with --allow-under)
     Umount(operations::UnmountArguments),
-    /// List the executor's operations that are running, waiting or backing off
+    /// List the requested mounts and unmounts that have not finished, and what they wait for
     Ops(output::Json),
     /// Print the JSON Schema of the events
     Schema(output::Json),
@@ -92,7 +92,8 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(Cli { socket, mount_ns, command }: Cli) -> Result<ExitCode> {
-    // The daemon has files to open first, and its workers are there already.
+    // `run` enters the namespace by itself, after it has opened the files that it needs from this
+    // one. A worker inherits the namespace from the daemon.
     if let Some(namespace) =
         mount_ns.as_ref().filter(|_| !matches!(command, Command::Run(_) | Command::Worker))
     {

@@ -1,4 +1,5 @@
-//! `mountscope mount`, `umount` and `ops`
+//! `mountscope mount`, `umount` and `ops`: send requests to the daemon's executor, and list those
+//! that have not finished.
 
 use std::{
     path::{Path, PathBuf},
@@ -27,13 +28,13 @@ const MOST_SECRET_BYTES: u64 = 32 * 1024;
 
 #[derive(clap::Args)]
 struct Common {
-    /// A name for the volume: on one volume, a mount runs alone
+    /// Any name for the volume; a mount never runs at the same time as other work on that volume
     #[arg(long, value_name = "NAME", value_parser = values::text())]
     volume: Option<Text>,
-    /// The deadline, waiting and retries included
+    /// Give up after this long, counting the time spent in the queue and on retries
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = values::duration)]
     timeout: Duration,
-    /// Try again, with backoff, for this long
+    /// After a failure, keep trying for this long, with growing pauses
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     retry_for: Option<Duration>,
     /// --timeout in milliseconds
@@ -61,25 +62,25 @@ pub struct MountArguments {
     /// A remount needs none
     #[arg(value_parser = values::text())]
     source: Option<Text>,
-    /// Made if it is missing
+    /// Where to mount it; this is created if it is missing
     #[arg(value_parser = values::absolute_path())]
     target: Text,
     /// The filesystem's type [default: read from the device]
     #[arg(short = 't', long, visible_alias = "type", alias = "types", value_name = "TYPE")]
     fstype: Option<String>,
-    /// As in fstab, separated by commas (repeatable)
+    /// Mount options as in fstab, separated by commas (repeatable)
     #[arg(short, long, value_parser = values::text())]
     options: Vec<Text>,
-    /// Show the directory or file SOURCE on TARGET too, as `-o bind` does
+    /// Bind the directory or file SOURCE onto TARGET, as `-o bind` does
     #[arg(short = 'B', long)]
     bind: bool,
-    /// The same, with the mounts below SOURCE, as `-o rbind` does
+    /// Bind SOURCE together with the mounts below it, as `-o rbind` does
     #[arg(short = 'R', long)]
     rbind: bool,
     /// Mount it read-only, as `-o ro` does
     #[arg(short, long, overrides_with = "read_write")]
     read_only: bool,
-    /// Mount it read-write or not at all, as `-o rw` does
+    /// Fail if it cannot be mounted read-write, as `-o rw` does
     #[arg(short = 'w', long, visible_alias = "rw", overrides_with = "read_only")]
     read_write: bool,
     /// Mount the device that has this UUID
@@ -88,7 +89,7 @@ pub struct MountArguments {
     /// Mount the device that has this label
     #[arg(short = 'L', long, conflicts_with = "source")]
     label: Option<String>,
-    /// A file with one secret option on each line; `-` is stdin
+    /// Read secret options, such as password=..., from this file, one on each line; `-` is stdin
     #[arg(long, value_name = "FILE")]
     secret_options_file: Option<PathBuf>,
     /// private, slave, shared or unbindable [default for a bind: private]
@@ -104,18 +105,21 @@ pub struct MountArguments {
   mountscope umount -R /srv/volumes/tree
   mountscope umount --lazy /srv/volumes/nas        Get rid of a mount whose server is dead")]
 pub struct UnmountArguments {
+    /// The mount point to unmount
     #[arg(value_parser = values::absolute_path())]
     target: Text,
-    /// Remove only this mount, so that a retry is safe
+    /// Unmount only the mount with this uid (see `check --json`), so that a retry cannot remove the
+    /// one beneath it
     #[arg(long, value_name = "UID")]
     mount_uid: Option<String>,
-    /// Detach it even if it is busy; its last user tears it down
+    /// Detach it now even if it is busy; the kernel finishes the unmount when it is no longer in
+    /// use
     #[arg(short, long)]
     lazy: bool,
     /// Abort the filesystem's pending requests, which can lose writes
     #[arg(short, long)]
     force: bool,
-    /// Unmount all that is on and below TARGET, from the leaves up
+    /// Unmount everything on and below TARGET, deepest first
     #[arg(short = 'R', long, conflicts_with = "lazy")]
     recursive: bool,
     /// Remove the target afterwards, if it is empty
@@ -134,6 +138,7 @@ impl Common {
         self.retry_for_ms.map(u64::from).or(self.retry_for.map(|time| time.as_millis() as u64))
     }
 
+    /// Sends a request to the executor, waits for its result, and prints that.
     async fn ask(
         &self,
         client: &Client,
@@ -175,7 +180,7 @@ pub async fn mount(arguments: MountArguments, client: &Client) -> Result<()> {
     let tag = |name: &str, value: Option<String>| Some(Text::from(format!("{name}={}", value?)));
     let source = arguments
         .source
-        .map(|source| as_daemon_needs(source, &options, arguments.fstype.as_deref()));
+        .map(|source| absolute_source(source, &options, arguments.fstype.as_deref()));
     let common = arguments.common;
     let request = MountBody {
         source: source
@@ -194,8 +199,9 @@ pub async fn mount(arguments: MountArguments, client: &Client) -> Result<()> {
     common.ask(client, "/v1/mount", &request, is_remount).await
 }
 
-/// The daemon has another working directory, so a source that is a relative path is made absolute.
-fn as_daemon_needs(source: Text, options: &[Text], fstype: Option<&str>) -> Result<Text> {
+/// Makes the source absolute if it is a relative path, because the daemon has another working
+/// directory. Other sources, such as `host:/export` or a name for a tmpfs, stay as they are.
+fn absolute_source(source: Text, options: &[Text], fstype: Option<&str>) -> Result<Text> {
     // The daemon reports what is wrong with the options.
     let options = Options::parse(options).unwrap_or_default();
     let names_no_server = fstype.is_none() && tag_in(&source).is_none() && !source.contains(&b':');
@@ -232,7 +238,8 @@ pub async fn list(json: Json, client: &Client) -> Result<()> {
     })
 }
 
-/// Commas and spaces are kept, since a password may have them.
+/// Reads one secret option from each line that is neither blank nor a `#` comment. A line is not
+/// split at commas, and keeps its trailing spaces, since a password may have both.
 fn read_secrets(file: &Path) -> Result<Vec<Text>> {
     let bytes = super::input::read(file, MOST_SECRET_BYTES)?;
     let text = saved::to_utf8(&bytes);
@@ -253,20 +260,21 @@ fn render_result(operation: &Operation, is_remount: bool) -> String {
             (OperationKind::Mount, true, _) => "is mounted",
             (OperationKind::Mount, false, _) => "was mounted already",
             (OperationKind::Unmount, _, true) => "is unmounted",
-            (OperationKind::Unmount, true, false) => "was not mounted, and is removed",
+            (OperationKind::Unmount, true, false) => "was not mounted, and has been removed",
             (OperationKind::Unmount, false, false) if operation.remaining > Some(0) => {
-                "no longer holds the mount with that uid"
+                "was left as it is, because the mount to remove had gone already"
             }
             (OperationKind::Unmount, false, false) => "was not mounted",
         };
     let remaining = operation
         .remaining
         .filter(|count| *count > 0)
-        .map(|count| format!("; mounts still on it: {count}"))
+        .map(|count| format!("; it still holds {}", units::counted(count as u64, "mount")))
         .unwrap_or_default();
     let in_use = match operation.in_use {
         Some(true) => {
-            "; its device is still in use, as by another namespace, so do not detach it yet"
+            "; its device is still in use, perhaps in another mount namespace, so do not detach it \
+             yet (`mountscope why DEVICE` looks for what uses it)"
         }
         _ => "",
     };
@@ -283,8 +291,8 @@ pub fn render_list(operations: &[Operation]) -> String {
         let retry = operation
             .retry_after_ms
             .map(|wait| format!("retries in {}", units::duration(wait * 1_000_000)));
-        let detached =
-            (operation.detached == Some(true)).then(|| "detached, in teardown".to_owned());
+        let detached = (operation.detached == Some(true))
+            .then(|| "detached, but the kernel is still shutting its filesystem down".to_owned());
         let why: Vec<String> = [
             waits,
             retry,

@@ -11,20 +11,22 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::event::Text;
 
-/// The reader of stdout has gone, as `head` does. That is no failure.
+/// The error for a pipe on stdout that its reader has closed, as `head` does. The command stops,
+/// but this does not count as a failure.
 #[derive(Debug, thiserror::Error)]
 #[error("stdout is closed")]
 pub struct Closed;
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct Json {
-    /// Print JSON, as the API answers it
+    /// Print JSON, in the same form as the API
     #[arg(long)]
     pub json: bool,
 }
 
 impl Json {
-    /// Prints a route's body as it is, or as `render` puts it for people.
+    /// Prints the body of an API response: unchanged with `--json`, and otherwise as `render`
+    /// formats it.
     pub fn print<T: DeserializeOwned>(
         self,
         body: &[u8],
@@ -51,7 +53,7 @@ pub fn warn(message: impl Display) {
     let _ = writeln!(io::stderr(), "mountscope: {}", harmless(&message.to_string()));
 }
 
-/// Text from elsewhere, with nothing left in it that a terminal would act on.
+/// Escapes the control characters in untrusted text, so that it cannot send commands to a terminal.
 pub fn harmless(text: &str) -> String {
     text.chars()
         .map(|character| {

@@ -1,4 +1,4 @@
-//! `mountscope run`
+//! `mountscope run`: turns the daemon's flags into its configuration, and starts it.
 
 use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf, time::Duration};
 
@@ -44,29 +44,35 @@ pub struct Arguments {
     /// The node's name in events [default: the host name]
     #[arg(long, env = "MOUNTSCOPE_NODE", value_name = "NAME")]
     node: Option<String>,
-    /// Where calls are traced
+    /// In which mount namespaces calls are traced
     #[arg(long, env = "MOUNTSCOPE_SCOPE", default_value = "host")]
     scope: Scope,
-    /// Which calls are logged
+    /// Which calls are logged; the home namespace is the mount namespace that the daemon runs in
     #[arg(long, env = "MOUNTSCOPE_CALLS", default_value = "home")]
     calls: CallFilter,
-    /// A call that takes longer is notable
-    #[arg(long, env = "MOUNTSCOPE_SLOW", value_name = "DURATION", default_value = "10ms", value_parser = values::duration)]
+    /// A call that takes longer than this counts as slow, and is logged even with --calls notable
+    #[arg(long, env = "MOUNTSCOPE_SLOW", value_name = "DURATION", default_value = "10ms")]
+    #[arg(value_parser = values::duration)]
     slow: Duration,
-    /// When a call, an NFS server or a FUSE server counts as stuck
-    #[arg(long, env = "MOUNTSCOPE_STUCK_AFTER", value_name = "DURATION", default_value = "3s", value_parser = values::duration)]
+    /// How long a call, an NFS server or a FUSE server may go without answering before it is
+    /// reported as stuck
+    #[arg(long, env = "MOUNTSCOPE_STUCK_AFTER", value_name = "DURATION", default_value = "3s")]
+    #[arg(value_parser = values::duration)]
     stuck_after: Duration,
-    /// How the table follows the kernel; a named source that cannot work is an error
+    /// How the daemon learns of changes to mounts; it fails to start if the source that you name
+    /// cannot work
     #[arg(long, env = "MOUNTSCOPE_TABLE_SOURCE", value_name = "SOURCE", default_value = "auto")]
     table_source: TableChoice,
-    /// How calls are traced; a named way that cannot work is an error
+    /// How calls are traced; the daemon fails to start if the source that you name cannot work
     #[arg(long, env = "MOUNTSCOPE_CALL_SOURCE", value_name = "SOURCE", default_value = "auto")]
     call_source: CallChoice,
     /// Leave this kernel function unhooked, to test that the daemon notices
     #[arg(long, hide = true, value_name = "FUNCTION")]
     break_hook: Option<String>,
-    /// Let the executor work under DIR (repeatable); with none, the daemon only observes
-    #[arg(long, env = "MOUNTSCOPE_ALLOW_UNDER", value_name = "DIR", value_delimiter = ':', value_parser = values::absolute_path())]
+    /// Accept requests to mount and unmount under DIR (repeatable); without this, the daemon only
+    /// observes
+    #[arg(long, env = "MOUNTSCOPE_ALLOW_UNDER", value_name = "DIR", value_delimiter = ':')]
+    #[arg(value_parser = values::absolute_path())]
     allow_under: Vec<Text>,
     /// Also send events as OTLP/HTTP logs; the OTEL_EXPORTER_OTLP_* variables apply
     #[arg(long, env = "MOUNTSCOPE_OTLP", value_name = "URL", hide_env_values = true)]
@@ -74,11 +80,13 @@ pub struct Arguments {
     /// Serve /metrics and /healthz, and nothing else, on this TCP address
     #[arg(long, env = "MOUNTSCOPE_METRICS", value_name = "ADDRESS")]
     metrics: Option<String>,
-    /// Where kubelet keeps pods' logs, whose names give the pods' names
-    #[arg(long, env = "MOUNTSCOPE_POD_LOGS", value_name = "DIR", default_value = workload::DEFAULT_POD_LOGS, value_parser = values::absolute_path())]
+    /// kubelet's directory of pod logs; the names of pods are read from the file names in it
+    #[arg(long, env = "MOUNTSCOPE_POD_LOGS", value_name = "DIR")]
+    #[arg(default_value = workload::DEFAULT_POD_LOGS, value_parser = values::absolute_path())]
     pod_logs: Text,
     /// The size of the kernel's buffer of events
-    #[arg(long, env = "MOUNTSCOPE_RING_SIZE", value_name = "SIZE", default_value = "4M", value_parser = values::ring_size)]
+    #[arg(long, env = "MOUNTSCOPE_RING_SIZE", value_name = "SIZE", default_value = "4M")]
+    #[arg(value_parser = values::ring_size)]
     ring_size: u32,
     /// Leave these probes out (repeatable)
     #[arg(long, env = "MOUNTSCOPE_WITHOUT", value_name = "PROBES", value_delimiter = ',')]

@@ -1,4 +1,4 @@
-//! `mountscope status`
+//! `mountscope status`: prints the daemon's features, counters, open alerts and calls in flight.
 
 use std::fmt::{Display, Write};
 
@@ -10,13 +10,14 @@ use super::{
 };
 use crate::{api::bodies::Status, units};
 
-/// The most names in one line. `--json` has more.
+/// How many of an alert's mounts or waiting processes are printed. `--json` shows more.
 const MOST_SHOWN: usize = 8;
 
 pub async fn run(json: Json, client: &Client) -> Result<()> {
     json.print(&client.get("/v1/status").await?, render)
 }
 
+/// Formats a labelled line with the first few items of a list, or nothing if the list is empty.
 fn some_of(label: &str, all: Option<&[impl Display]>) -> String {
     let Some(all @ [_, ..]) = all else { return String::new() };
     let mut names: Vec<String> = all.iter().take(MOST_SHOWN).map(ToString::to_string).collect();
@@ -31,7 +32,11 @@ fn render(status: Status) -> String {
         harmless(&status.node),
         status.pid
     );
-    let stale = if status.position.stale { " (stale: a resync is due)" } else { "" };
+    let stale = if status.position.stale {
+        " (stale: it may have missed a change, and will be reloaded)"
+    } else {
+        ""
+    };
     let _ = writeln!(
         text,
         "Table    {} mounts, from {}{stale}",

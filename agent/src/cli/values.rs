@@ -35,17 +35,20 @@ pub fn ring_size(text: &str) -> Result<u32, String> {
         .ok_or_else(|| "write a power of two from 4K to 1024M".to_owned())
 }
 
-/// Any bytes, as typed.
+/// A parser that takes an argument exactly as it was typed, even if it is not UTF-8.
 pub fn text() -> impl TypedValueParser<Value = Text> {
     OsStringValueParser::new().map(|text| text.into_vec().into())
 }
 
-/// A path made absolute by its text alone.
+/// A parser that takes a path and passes it through [`absolute`].
 pub fn absolute_path() -> impl TypedValueParser<Value = Text> {
     OsStringValueParser::new().try_map(|path: OsString| absolute(&path.into_vec()))
 }
 
-/// A leading `..` is safe to take by text, since the working directory's path has no symlinks.
+/// Makes a path absolute and normalizes it, without touching the filesystem.
+///
+/// `..` is accepted only at the start of a relative path. There it is safe to resolve as text,
+/// because the path of the working directory has no symlinks in it.
 pub fn absolute(written: &[u8]) -> Result<Text, String> {
     if written.is_empty() {
         return Err("the path is empty".to_owned());

@@ -1,4 +1,4 @@
-//! `mountscope why`
+//! `mountscope why`: says who made a mount, whether it answers, and what keeps it busy.
 
 use std::fmt::Write;
 
@@ -24,7 +24,7 @@ pub struct Arguments {
     /// A path, a device, or a device's number such as 8:17
     #[arg(value_name = "PATH|DEVICE", value_parser = values::text())]
     path: Text,
-    /// Do not ask an NFS or FUSE server for a sign of life
+    /// Do not check whether an NFS or FUSE server still answers
     #[arg(long)]
     no_probe: bool,
     #[command(flatten)]
@@ -47,7 +47,7 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
 fn render(why: Why) -> String {
     let mut text = String::new();
     if why.position.stale {
-        text.push_str("The daemon's table is being read afresh, so this may be out of date.\n\n");
+        text.push_str("The daemon is reloading its mount table, so this may be out of date.\n\n");
     }
     match &why.mount {
         None => _ = writeln!(text, "{} is not mounted in this namespace.", why.path),
@@ -70,7 +70,7 @@ fn render(why: Why) -> String {
             let _ = writeln!(
                 text,
                 "Mounted  {}",
-                origin.as_deref().unwrap_or("before any daemon was watching")
+                origin.as_deref().unwrap_or("by an unknown process (no daemon saw it happen)")
             );
             if let Some(pod) = &why.workload.pod {
                 let name = pod
@@ -118,7 +118,9 @@ fn render(why: Why) -> String {
         );
     }
     if !why.complete {
-        text.push_str("\nThe search ran out of time or room, so there may be more.\n");
+        text.push_str(
+            "\nThe search failed, timed out or found too much to list, so there may be more.\n",
+        );
     }
     text
 }
