@@ -1,6 +1,7 @@
-//! Numbers as people read them.
+//! Formats durations and counts for people.
 
-/// Three significant digits, such as `812µs` or `1.25s`.
+/// Formats a duration with three significant digits, such as `812µs` or `1.25s`. From 100 seconds
+/// on it uses two units, such as `2m05s`.
 pub fn duration(nanoseconds: u64) -> String {
     let seconds = (nanoseconds as f64 / 1e9).round() as u64;
     let (value, unit) = match nanoseconds as f64 {
@@ -15,7 +16,7 @@ pub fn duration(nanoseconds: u64) -> String {
     format!("{value:.decimals$}{unit}")
 }
 
-/// With commas between thousands.
+/// Formats a number with commas between the thousands.
 pub fn count(number: u64) -> String {
     if number < 1000 {
         number.to_string()
@@ -24,7 +25,7 @@ pub fn count(number: u64) -> String {
     }
 }
 
-/// Such as `1 mount` or `8,192 mounts`.
+/// Formats a number with a noun in the singular or the plural, such as `1 mount` or `8,192 mounts`.
 pub fn counted(number: u64, noun: &str) -> String {
     format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
 }

@@ -8,6 +8,7 @@ use crate::{
     table::{split_option, split_options},
 };
 
+/// The options that have no value.
 const FLAGS: &str = "\
     ac acl allow_other async atime auto barrier bg bind dax default_permissions defaults \
     delalloc dev diratime dirsync discard exec fg fsc grpquota hard inode32 inode64 intr \
@@ -25,7 +26,7 @@ const NUMBERS: &str = "\
     rsize size stripe subvolid timeo uid umask user_id vers wsize";
 
 /// Keys whose value is one of [`CHOICES`].
-const CHOOSERS: &str = "\
+const CHOICE_KEYS: &str = "\
     cache compress data dax errors hidepid huge index local_lock lookupcache metacopy mountproto \
     proto redirect_dir sec subset trans uuid xino xprtsec";
 
@@ -35,12 +36,14 @@ const CHOICES: &str = "\
     positive posix rdma remount-ro strict sys tcp tcp6 tls udp virtio within_size writeback zlib \
     zstd";
 
-/// Keys whose value is free text. It could be the tail of a password if a hidden value is before it.
+/// Keys whose value is free text. Such an option is not shown after a hidden value, because it
+/// could be the rest of a password that has a comma in it.
 const FREE_TEXT: &str = "\
     addr clientaddr context datadir+ defcontext fscontext lowerdir lowerdir+ rootcontext subtype \
     subvol upperdir workdir";
 
-/// The options that may be shown, and how many others there are.
+/// Splits a comma-separated list of options. Returns those that may be shown, and the number of
+/// those that may not.
 pub fn safe_options(data: &[u8]) -> (Vec<Text>, u32) {
     let (mut shown, mut hidden) = (Vec::new(), 0);
     let mut after_hidden_value = false;
@@ -66,13 +69,14 @@ fn is_safe(option: &[u8], allow_free_text: bool) -> bool {
         (flag, None) => is_in(FLAGS, flag),
         (key, Some(value)) => {
             is_in(NUMBERS, key) && is_number(value)
-                || is_in(CHOOSERS, key) && is_in(CHOICES, value)
+                || is_in(CHOICE_KEYS, key) && is_in(CHOICES, value)
                 || is_in(FREE_TEXT, key) && allow_free_text && !hides_an_option(value)
         }
     }
 }
 
-/// An unmatched quote takes the options after it into a value.
+/// Whether a value seems to have swallowed a further `key=value`, which could be a secret. That
+/// happens when an unmatched quote keeps the commas after it from ending the value.
 fn hides_an_option(value: &[u8]) -> bool {
     value.iter().skip_while(|byte| **byte != b',').any(|byte| *byte == b'=')
 }
@@ -95,14 +99,19 @@ mod tests {
     #[test]
     fn known_options_are_shown_and_the_rest_counted() {
         let shown = ["lowerdir=/a:/b", "vers=4.2", "sec=sys", "hard"].map(Text::from).to_vec();
-        assert_eq!(safe_options(b"lowerdir=/a:/b,password=my,CANARY,vers=4.2,size=CANARY,sec=sys,upperdir=/CANARY,hard"), (shown, 4));
+        let options =
+            b"lowerdir=/a:/b,password=my,CANARY,vers=4.2,size=CANARY,sec=sys,upperdir=/CANARY,hard";
+        assert_eq!(safe_options(options), (shown, 4));
     }
 
     proptest! {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn no_part_of_a_password_is_shown(before in r#"(ro,|context="a,|lowerdir=/a,){0,2}"#, password in r#"(CANARY|,|=|"|size|lowerdir|sec|1){1,12}"#) {
+        fn no_part_of_a_password_is_shown(
+            before in r#"(ro,|context="a,|lowerdir=/a,){0,2}"#,
+            password in r#"(CANARY|,|=|"|size|lowerdir|sec|1){1,12}"#,
+        ) {
             let (shown, _) = safe_options(format!("{before}password={password}").as_bytes());
             prop_assert!(!format!("{shown:?}").contains("CANARY"), "{shown:?}");
         }

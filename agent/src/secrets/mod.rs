@@ -1,4 +1,7 @@
-//! Keeps credentials out of everything that the agent prints. Applied where text enters.
+//! Keeps credentials out of everything that the agent prints.
+//!
+//! These functions are called where text enters the agent, so that the code that prints it later
+//! need not think about secrets.
 
 mod allowed;
 
@@ -25,7 +28,8 @@ pub fn is_secret_key(key: &[u8]) -> bool {
         || key == b"sig"
 }
 
-/// Masks `user:password@host`, and all that follows a key such as `password=`.
+/// Masks the secrets in a mount's source: the password of `user:password@host`, and everything
+/// after a key such as `password=`.
 pub fn mask_source(source: &[u8]) -> Cow<'_, [u8]> {
     let is_local_path = source.starts_with(b"/") && !source.starts_with(b"//");
     if is_local_path {
@@ -49,7 +53,8 @@ fn mask_user_info(source: &[u8]) -> Cow<'_, [u8]> {
         .position(|byte| *byte == b':')
         .or_else(|| user.iter().position(|byte| *byte == b'%'));
     match separator.map(|separator| start + separator + 1) {
-        // `host:/dir/a@b` and `[::1]:/a@b` are exports.
+        // `host:/dir/a@b` and `[::1]:/a@b` are NFS exports with an `@` in the path, and hold no
+        // password.
         Some(secret) if start > 0 || source[secret] != b'/' && !source.starts_with(b"[") => {
             [&source[..secret], MASK, &source[at..]].concat().into()
         }
@@ -57,6 +62,7 @@ fn mask_user_info(source: &[u8]) -> Cow<'_, [u8]> {
     }
 }
 
+/// The index just after the first `=` that follows a secret key.
 fn secret_value_start(text: &[u8]) -> Option<usize> {
     let is_after_secret_key = |equals: &usize| {
         let mut words =
@@ -69,7 +75,9 @@ fn secret_value_start(text: &[u8]) -> Option<usize> {
         .map(|equals| equals + 1)
 }
 
-/// Masks by key. That is enough for options that a filesystem printed, as it escapes commas.
+/// Masks the values of secret keys in the options that mountinfo shows. No allow-list is needed
+/// here, because a filesystem escapes the commas in a value, so no part of a password can look like
+/// an option of its own.
 pub fn mask_printed_options(options: Text) -> Text {
     // A stray quote in one value joins the options after it to that one, so look past commas.
     fn secret_start(option: &[u8]) -> Option<usize> {
@@ -99,7 +107,9 @@ pub fn mask_mount(mut mount: Mount) -> Mount {
     mount
 }
 
-/// Makes a kernel's or a helper's words fit to show: one line, and none of `secrets` in it.
+/// Makes a message from the kernel or a mount helper safe to show. It masks the values of the
+/// options in `secrets` and anything else that looks like a credential, escapes control characters,
+/// and joins the lines into one.
 pub fn scrub(output: &[u8], secrets: &[Text]) -> String {
     // A tool may quote a whole value, or the pieces that it split one into.
     let values = secrets.iter().map(|secret| split_option(secret).1.unwrap_or(secret));

@@ -1,16 +1,19 @@
-//! Keeps each mount's `covered` true as the mounts around it come and go.
+//! Keeps each mount's `covered` flag up to date as the mounts around it come and go.
 //!
-//! A mount is covered if another sits on its root, or if it is shadowed. It is shadowed if its
-//! parent is, or if a sibling sits on a directory above its target.
+//! A mount is *covered* if its target path does not lead to it. That happens in two ways. Another
+//! mount may be stacked on its root. Or it is *shadowed*: a path walk never gets as far as its
+//! mount point, because a sibling is mounted on a directory above it, or because its parent is
+//! shadowed.
 
 use super::{Cause, Change, Entry, Mount, Table, Uid, path};
 use crate::event::Text;
 
 impl Table {
-    /// Whether `mount` is shadowed, and whether it is covered, given its parent's state.
+    /// Works out `(shadowed, covered)` for `mount`. Its parent's flags must be up to date.
     pub(super) fn cover_of(&self, mount: &Mount) -> (bool, bool) {
         let parent = self.parent_entry(mount);
-        // A path walk starts below whatever is mounted on `/`, and so never sees it.
+        // A path walk starts at the process's root, so it never sees a mount that is stacked on
+        // `/`.
         if *mount.target == *b"/" {
             return (parent.is_some(), parent.is_some());
         }
@@ -27,9 +30,10 @@ impl Table {
             && self.children_at(parent, &Text::copy(target)).next().is_some()
     }
 
-    /// The mounts whose cover depends on whether `mount` is there, its children apart.
+    /// The mounts that `mount` can cover: its siblings below its target, and the mount that it is
+    /// stacked on. Its children depend on it too, but are not included.
     pub(super) fn neighbours(&self, mount: &Mount) -> Vec<Uid> {
-        // The target and a slash.
+        // Joining an empty name appends a slash, so that `/a` does not match `/ab`.
         let under = path::join(&mount.target, [&b""[..]]);
         let siblings = self.children.range((mount.parent, under.clone(), Uid(0))..);
         let siblings = siblings.take_while(|(parent, target, _)| {
@@ -39,9 +43,11 @@ impl Table {
         siblings.map(|(_, _, uid)| *uid).chain(beneath.map(|parent| parent.uid)).collect()
     }
 
+    /// Recomputes the flags of the `affected` mounts, and of their descendants where needed. Each
+    /// change of `covered` goes into the journal.
     pub(super) fn update_cover(&mut self, mut affected: Vec<Uid>, cause: &Cause) {
         while let Some(uid) = affected.pop() {
-            let Some((previous, now)) = self.recover(uid) else { continue };
+            let Some((previous, now)) = self.recompute_cover(uid) else { continue };
             if now.shadowed != previous.shadowed {
                 affected.extend(self.children_of(now.mount.id));
             }
@@ -51,13 +57,13 @@ impl Table {
         }
     }
 
-    /// Works out every mount's cover, parents first.
+    /// Computes the flags of every mount, parents first.
     pub(super) fn cover_all(&mut self) {
         let tops = self.entries.values().filter(|entry| self.parent_entry(&entry.mount).is_none());
         let mut pending: Vec<Uid> = tops.map(|entry| entry.mount.uid).collect();
         // Each mount is visited through one parent only, even if ids repeat.
         while let Some(uid) = pending.pop() {
-            self.recover(uid);
+            self.recompute_cover(uid);
             if let Some(mount) = self
                 .get(uid)
                 .filter(|mount| self.by_id(mount.id).is_some_and(|owner| owner.uid == uid))
@@ -67,8 +73,8 @@ impl Table {
         }
     }
 
-    /// Recomputes one mount's cover, and gives it before and after if that differs.
-    fn recover(&mut self, uid: Uid) -> Option<(Entry, Entry)> {
+    /// Recomputes the flags of one mount. If they changed, returns its entry from before and after.
+    fn recompute_cover(&mut self, uid: Uid) -> Option<(Entry, Entry)> {
         let (shadowed, covered) = self.cover_of(self.get(uid)?);
         let entry = self
             .entries

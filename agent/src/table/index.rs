@@ -8,7 +8,8 @@ use std::{
 
 use foldhash::HashMap;
 
-/// Most keys have one value, which then needs no allocation; a few have thousands.
+/// The values of one key. Most keys have a single value, which is stored without an allocation. A
+/// few have thousands.
 enum Values<V> {
     One(V),
     Many(BTreeSet<V>),

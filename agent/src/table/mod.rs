@@ -1,6 +1,7 @@
-//! The mounts of one namespace, indexed so that neither a change nor a lookup walks them all.
+//! The mounts of one namespace, indexed so that neither a change nor a lookup visits them all.
 //!
-//! No I/O happens here. A source makes the changes, and the daemon takes them from the journal.
+//! No I/O happens here. A source (see `sources/`) tells the table what has changed. The table
+//! queues each change in its *journal*, from which the daemon takes them to publish as events.
 
 mod cover;
 mod index;
@@ -24,7 +25,7 @@ pub use mount::{Dev, Mount, Uid, split_nfs_source, split_option, split_options};
 
 use crate::event::{self, CallId, Process, Text, Time};
 
-/// What brought a change about, as far as is known.
+/// When a change happened, and which call and process made it, as far as these are known.
 #[derive(Clone, Debug, Default)]
 pub struct Cause {
     pub time: Option<Time>,
@@ -32,14 +33,16 @@ pub struct Cause {
     pub process: Option<Arc<Process>>,
 }
 
-/// A mount in its place among the others.
+/// A mount, with the facts about it that depend on the other mounts in the table.
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub mount: Arc<Mount>,
+    /// Whether other mounts hide it, so that its target path does not lead to it.
     pub covered: bool,
-    /// Whether a mount further up cuts the way to its target. One on top of it does not.
+    /// Whether a mount on a directory above its target hides it. A mount that is stacked directly
+    /// on it covers it, but does not shadow it.
     shadowed: bool,
-    /// Its position in mountinfo, relative to the others.
+    /// A sort key that puts the mounts in the order in which mountinfo lists them.
     rank: u64,
 }
 
@@ -63,25 +66,31 @@ pub enum Change {
 #[derive(Default)]
 pub struct Table {
     entries: HashMap<Uid, Entry>,
-    /// Two mounts share an id only for a moment, or in a file that was typed by hand.
+    /// The mounts by mountinfo's mount id. The kernel reuses ids, so two mounts can share one here
+    /// for a moment. They can also do so in a file that was typed by hand.
     by_id: Index<u32, Uid>,
-    /// With whether each is covered, so that the visible one comes first.
+    /// The mounts by target. Each value begins with `covered`, so that the visible mount sorts
+    /// first.
     by_target: Index<Text, (bool, Uid)>,
     by_dev: Index<Dev, Uid>,
+    /// The mounts by what they show: a device, and the directory of it that is their root.
     by_data: Index<(Dev, Option<Text>), Uid>,
     /// The mounts that depend on a server.
     served: BTreeSet<Uid>,
+    /// The members of each peer group.
     peers: Index<u32, Uid>,
+    /// The slaves of each peer group: the mounts that name it in `master:` or `propagate_from:`.
     followers: Index<u32, Uid>,
-    /// Each mount's parent id, target and uid.
+    /// Each mount as `(parent id, target, uid)`, so that a range of this set is a mount's children.
     children: BTreeSet<(u32, Text, Uid)>,
     /// How many mounts lack a field that only their filesystem can print.
     incomplete: usize,
+    /// The changes that have not been taken yet, oldest first.
     journal: VecDeque<(Change, Cause)>,
 }
 
 impl Table {
-    /// A table of mounts that are in mountinfo's order.
+    /// Builds a table from mounts that are in mountinfo's order. The journal starts empty.
     pub fn from_mounts(mounts: Vec<Mount>) -> Self {
         let mut table = Self::default();
         let mut rank = 0;
@@ -93,7 +102,8 @@ impl Table {
         table
     }
 
-    /// Adds a mount, in the order of uids, or updates the one with its uid.
+    /// Adds a mount, or updates the one that has its uid, and journals the change. A new mount is
+    /// listed in the order of its uid.
     pub fn put(&mut self, mount: Mount, cause: &Cause) {
         if self.get(mount.uid).is_some_and(|known| *known == mount) {
             return;
@@ -119,13 +129,15 @@ impl Table {
         self.update_cover(affected, cause);
     }
 
-    /// Updates a mount of which more has become known. That is no change, so it is not journalled.
+    /// Fills in fields of a mount that were unknown. The mount itself has not changed, so nothing
+    /// is journalled.
     pub fn put_quietly(&mut self, mount: Mount) {
         if let Some(entry) = self.unlink(mount.uid) {
             self.link(Entry { mount: Arc::new(mount), ..entry });
         }
     }
 
+    /// Whether every field of every mount is known.
     pub fn is_complete(&self) -> bool {
         self.incomplete == 0
     }
@@ -138,14 +150,16 @@ impl Table {
         self.update_cover(affected, cause);
     }
 
-    /// Reports a mount that had gone before it could be put in.
+    /// Journals the addition and the removal of a mount that was unmounted before it could be
+    /// added.
     pub fn note_transient(&mut self, mount: Mount, cause: &Cause) {
         let entry = Entry::new(mount);
         self.journal.push_back((Change::Added(entry.clone()), cause.clone()));
         self.journal.push_back((Change::Removed(entry), Cause::default()));
     }
 
-    /// Becomes `mounts`, which are in mountinfo's order, and journals the differences.
+    /// Replaces all mounts by `mounts`, which are in mountinfo's order, and journals the
+    /// differences.
     pub fn replace(&mut self, mounts: Vec<Mount>) {
         let old = std::mem::replace(self, Self::from_mounts(mounts));
         let gone = old.select(|mount| !self.entries.contains_key(&mount.uid));
@@ -162,11 +176,12 @@ impl Table {
         self.journal.extend(changes.into_iter().map(|change| (change, Cause::default())));
     }
 
-    /// Takes the oldest change.
+    /// Takes the oldest change out of the journal.
     pub fn take_change(&mut self) -> Option<(Change, Cause)> {
         self.journal.pop_front()
     }
 
+    /// Stores an entry and adds it to every index.
     fn link(&mut self, entry: Entry) {
         let (mount, uid) = (&entry.mount, entry.mount.uid);
         self.incomplete += usize::from(!mount.is_complete());
@@ -188,6 +203,7 @@ impl Table {
         self.entries.insert(uid, entry);
     }
 
+    /// Takes an entry out of the table and out of every index.
     fn unlink(&mut self, uid: Uid) -> Option<Entry> {
         let entry = self.entries.remove(&uid)?;
         let mount = &entry.mount;
@@ -210,7 +226,7 @@ impl Table {
     /// `top` and all mounts below it, each after its parent.
     pub fn subtree(&self, top: Uid) -> Vec<Uid> {
         let mut found = vec![top];
-        // Parent ids from a file, or read at different moments, can form a circle.
+        // Parent ids can form a cycle if they come from a file, or were read at different moments.
         let mut seen = HashSet::from_iter([top]);
         let mut next = 0;
         while let Some(mount) = found.get(next).and_then(|uid| self.get(*uid)) {

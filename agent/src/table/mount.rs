@@ -5,7 +5,8 @@ use std::fmt;
 use super::path;
 use crate::event::{self, Text, unescape};
 
-/// Names one mount for as long as the daemon runs.
+/// Identifies one mount for as long as the daemon runs. Unlike mountinfo's mount id, it is never
+/// reused.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Uid(pub u64);
 
@@ -28,7 +29,7 @@ pub struct Dev {
 }
 
 impl Dev {
-    /// From the kernel's internal `dev_t`, which is not the one that `stat` gives.
+    /// Decodes the kernel's internal `dev_t`, whose layout differs from the one that `stat` gives.
     pub fn from_kernel(dev: u32) -> Self {
         Self { major: dev >> 20, minor: dev & 0xf_ffff }
     }
@@ -45,10 +46,13 @@ impl fmt::Display for Dev {
     }
 }
 
-/// `root` and `target` are plain bytes. The rest is kept as printed, escapes and all, because
-/// kernels and filesystems differ in what they escape.
+/// The fields of one line of mountinfo.
 ///
-/// `None` stands for what only the filesystem can print, and has not been asked for yet.
+/// `root` and `target` are unescaped. The other texts are kept as mountinfo prints them, escapes
+/// included, because kernels and filesystems differ in what they escape.
+///
+/// The optional fields are those that only the filesystem can print. They are `None` until they
+/// have been read.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
 pub struct Mount {
     pub uid: Uid,
@@ -65,7 +69,7 @@ pub struct Mount {
 }
 
 impl Mount {
-    /// The number in an optional field, such as `shared:1`.
+    /// The peer group that follows `tag` in the propagation field, such as the 1 of `shared:1`.
     fn group(&self, tag: &[u8]) -> Option<u32> {
         let number = self
             .propagation
@@ -78,7 +82,7 @@ impl Mount {
         self.group(b"shared:")
     }
 
-    /// The peer groups from which it receives mounts.
+    /// The peer groups of which this mount is a slave, and from which it therefore receives mounts.
     pub fn followed_groups(&self) -> impl Iterator<Item = u32> {
         [self.group(b"master:"), self.group(b"propagate_from:")].into_iter().flatten()
     }
@@ -87,6 +91,7 @@ impl Mount {
         split_options(&self.options).any(|option| option == wanted)
     }
 
+    /// Whether the superblock has this option, or `None` if its options have not been read yet.
     pub fn has_super_option(&self, wanted: &[u8]) -> Option<bool> {
         Some(split_options(self.super_options.as_ref()?).any(|option| option == wanted))
     }
@@ -106,13 +111,15 @@ impl Mount {
                 && self.super_options.as_ref().is_some_and(lacks_upper_layer)
     }
 
-    /// Whether the kernel keeps its filesystem on a block device. btrfs shows no device's number.
+    /// Whether the kernel keeps its filesystem on a block device. btrfs is recognized by name,
+    /// because mountinfo shows an anonymous device number for it.
     pub fn is_on_disk(&self) -> bool {
         (self.dev.major != 0 || *self.fstype == *b"btrfs") && !self.is_served()
     }
 
-    /// The directory of its filesystem that it shows. NFS prints every root as `/`, and the
-    /// directory as a part of the source. What is not known yet is taken to be the whole filesystem.
+    /// The directory of its filesystem that this mount shows. That is usually `root`, but NFS
+    /// prints every root as `/` and puts the directory in the source. If it is not known yet, this
+    /// gives `/`.
     pub fn directory(&self) -> Text {
         let source = self.source.as_ref().filter(|_| self.is_nfs()).map(|source| unescape(source));
         match source.as_deref().and_then(split_nfs_source) {
@@ -121,6 +128,7 @@ impl Mount {
         }
     }
 
+    /// Whether the fields that only the filesystem can print have all been read.
     pub fn is_complete(&self) -> bool {
         self.root.is_some() && self.source.is_some() && self.super_options.is_some()
     }
@@ -196,7 +204,7 @@ pub fn split_option(option: &[u8]) -> (&[u8], Option<&[u8]>) {
     }
 }
 
-/// The host and the path of `host:/path`. An IPv6 address comes without its brackets.
+/// Splits `host:/path` into the host and the path. An IPv6 address loses its brackets.
 pub fn split_nfs_source(source: &[u8]) -> Option<(&[u8], &[u8])> {
     let find = |text: &[u8]| source.windows(text.len()).position(|part| part == text);
     if source.starts_with(b"[") {

@@ -5,8 +5,10 @@ use std::io::Write;
 use super::{Dev, Mount};
 use crate::event::{Text, push_octal, unescape};
 
+/// The bytes that the kernel escapes in a path.
 const PATH_SPECIALS: &[u8] = b" \t\n\\";
-/// A `#` would start a comment for readers of `/proc/mounts`.
+/// The bytes that the kernel escapes in a filesystem type or a source. They include `#`, which
+/// readers of `/proc/mounts` would take for the start of a comment.
 const NAME_SPECIALS: &[u8] = b" \t\n\\#";
 
 #[derive(Debug, Eq, PartialEq, thiserror::Error)]
@@ -17,10 +19,12 @@ pub enum LineError {
     Invalid(&'static str),
 }
 
+/// The part of a line that has not been parsed yet, or `None` after its last field.
 struct Fields<'a>(Option<&'a [u8]>);
 
 impl<'a> Fields<'a> {
-    /// Exactly one space ends a field, since a source can be empty.
+    /// Takes the next field, which errors call `name`. Exactly one space ends a field, since a
+    /// source can be empty.
     fn next(&mut self, name: &'static str) -> Result<&'a [u8], LineError> {
         let rest = self.0.ok_or(LineError::Missing(name))?;
         let end = rest.iter().position(|byte| *byte == b' ');
@@ -91,7 +95,7 @@ pub fn print_line(mount: &Mount, out: &mut Vec<u8>) {
     out.push(b'\n');
 }
 
-/// A filesystem type or a source, as mountinfo prints it.
+/// Escapes a filesystem type or a source as mountinfo does.
 pub fn printed_name(name: &[u8]) -> Text {
     if !name.iter().any(|byte| NAME_SPECIALS.contains(byte)) {
         return Text::copy(name);
@@ -171,7 +175,11 @@ mod tests {
         }
 
         #[test]
-        fn a_damaged_line_is_refused_or_reads_the_same_once_printed(mut line in bytes_regex(KERNEL_LINE).unwrap(), at in any::<usize>(), byte in any::<u8>()) {
+        fn a_damaged_line_is_refused_or_reads_the_same_once_printed(
+            mut line in bytes_regex(KERNEL_LINE).unwrap(),
+            at in any::<usize>(),
+            byte in any::<u8>(),
+        ) {
             let at = at % line.len();
             line[at] = byte;
             if let Ok(mount) = parse_line(&line) {

@@ -1,4 +1,5 @@
-//! Paths as text. Nothing here asks the kernel, so nothing here can hang or follows a symlink.
+//! Works on paths as plain bytes. Nothing here asks the kernel, so nothing can hang, and no symlink
+//! is followed.
 
 use smallvec::SmallVec;
 
@@ -18,7 +19,8 @@ pub enum PathError {
     TooLong(usize),
 }
 
-/// Drops doubled and trailing slashes, and `.` steps.
+/// Drops doubled and trailing slashes, and `.` components, from an absolute path. `..` is an error,
+/// because only the kernel knows where it leads after a symlink.
 pub fn normalize(path: &[u8]) -> Result<Text, PathError> {
     if path.len() >= PATH_MAX {
         return Err(PathError::TooLong(path.len()));
@@ -50,7 +52,8 @@ pub fn join<'a>(base: &[u8], names: impl IntoIterator<Item = &'a [u8]>) -> Text 
     Text::copy(&path)
 }
 
-/// The rest of `path` below `top`: empty if they are equal, and `None` if it is elsewhere.
+/// The part of `path` that is below `top`. It is empty if the two are equal, and `None` if `path`
+/// is not under `top`.
 pub fn below<'a>(path: &'a [u8], top: &[u8]) -> Option<&'a [u8]> {
     let rest = path.strip_prefix(top)?;
     if rest.is_empty() || top == b"/" { Some(rest) } else { rest.strip_prefix(b"/") }

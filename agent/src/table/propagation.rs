@@ -1,20 +1,21 @@
-//! Where else the kernel repeats a mount or an unmount, because the parent mount is shared.
+//! Predicts mount propagation: where else the kernel repeats a mount or an unmount because the
+//! parent mount is shared.
 
 use foldhash::HashSet;
 
 use super::{Mount, Table, path};
 use crate::event::Text;
 
-/// A place that the work on another place is repeated on.
+/// A path to which a mount or an unmount propagates.
 pub struct Echo<'a> {
-    /// The mount that the place is in.
+    /// The peer or slave that receives the propagation, and that contains `path`.
     pub receiver: &'a Mount,
     pub path: Text,
 }
 
 impl Table {
-    /// The places in this namespace that receive whatever is mounted on `path`, or unmounted from it.
-    /// `parent` is the mount that `path` is in.
+    /// The paths in this namespace to which a mount or an unmount on `path` propagates. `parent` is
+    /// the mount that contains `path`.
     pub fn echoes_of(&self, parent: &Mount, path: &[u8]) -> Vec<Echo<'_>> {
         let Some((rest, group)) = path::below(path, &parent.target).zip(parent.peer_group()) else {
             return Vec::new();
@@ -23,14 +24,16 @@ impl Table {
         let receivers = self.receivers_from(group).into_iter().filter(|it| it.uid != parent.uid);
         receivers
             .filter_map(|receiver| {
-                // A bind of some other directory of the filesystem does not have this place in it.
+                // A receiver that is a bind of some other directory does not show this one, so it
+                // gets no copy.
                 let rest = path::below(&place, &receiver.directory())?;
                 Some(Echo { receiver, path: path::join(&receiver.target, path::components(rest)) })
             })
             .collect()
     }
 
-    /// The members of a peer group, their slaves, the peers and slaves of those, and so on.
+    /// Every mount that receives propagation from a peer group: its members, their slaves, the
+    /// peers and slaves of those, and so on.
     fn receivers_from(&self, group: u32) -> Vec<&Mount> {
         let (mut pending, mut groups) = (vec![group], HashSet::from_iter([group]));
         let (mut receivers, mut seen) = (Vec::new(), HashSet::default());
@@ -44,7 +47,7 @@ impl Table {
         receivers
     }
 
-    /// The mounts that go along when `mount` is unmounted.
+    /// The propagated copies of `mount`, which the kernel unmounts along with it.
     pub fn copies_of(&self, mount: &Mount) -> Vec<&Mount> {
         let echoes = self.parent_of(mount).map(|parent| self.echoes_of(parent, &mount.target));
         let on_echo =

@@ -1,4 +1,5 @@
-//! Questions to the table. Paths are normalized, and match by their text.
+//! Lookups in the table. Paths must be normalized, and are compared as text, so symlinks are not
+//! followed.
 
 use super::{Dev, Entry, Mount, Table, Uid, path};
 use crate::event::Text;
@@ -32,7 +33,8 @@ impl Table {
 
     pub fn descends_from(&self, mount: &Mount, ancestor: u32) -> bool {
         let above = std::iter::successors(self.parent_of(mount), |mount| self.parent_of(mount));
-        // Parent ids that were read at different moments can form a circle.
+        // The walk is bounded because parent ids that were read at different moments can form a
+        // cycle.
         above.take(self.len()).any(|mount| mount.id == ancestor)
     }
 
@@ -55,13 +57,13 @@ impl Table {
         self.by_target.count(target)
     }
 
-    /// The mount whose root a walk to `target` ends on.
+    /// The mount on `target` that is not covered, and that opening `target` therefore reaches.
     pub fn visible_at(&self, target: &[u8]) -> Option<&Entry> {
         let (covered, uid) = self.by_target.get(target).next()?;
         self.entries.get(&uid).filter(|_| !covered)
     }
 
-    /// The mount in which a walk to `path` ends.
+    /// The visible mount that contains `path`. If `path` is a mount point, that is the mount on it.
     pub fn containing(&self, path: &[u8]) -> Option<&Entry> {
         path::ancestors(path).find_map(|above| self.visible_at(above))
     }
@@ -88,14 +90,15 @@ impl Table {
         self.followers.get(&group)
     }
 
-    /// Names what is at `path` as a mount of it would: by device and root.
+    /// Identifies the file or directory at `path` by the device and the root that a bind mount of
+    /// it would show in mountinfo.
     pub fn data_at(&self, path: &[u8]) -> Option<(Dev, Text)> {
         let mount = &self.containing(path)?.mount;
         let rest = path::below(path, &mount.target)?;
         Some((mount.dev, path::join(mount.root.as_ref()?, path::components(rest))))
     }
 
-    /// The other mounts of the data that is at `path`.
+    /// The other mounts that show the same file or directory as `path`, such as binds of it.
     pub fn refs(&self, path: &[u8]) -> Vec<Entry> {
         let Some((dev, root)) = self.data_at(path) else { return Vec::new() };
         let own = self.visible_at(path).map(|entry| entry.mount.uid);

@@ -1,4 +1,5 @@
-//! A mountinfo file as people save it: through editors, terminals, tickets and Windows.
+//! Parses a saved copy of mountinfo. It tolerates what editors, terminals, ticket systems and
+//! Windows do to such a file: other encodings and line ends, extra blanks, and pasted prompts.
 
 use super::{
     Mount, Uid,
@@ -19,7 +20,8 @@ pub fn parse(file: &[u8]) -> (Vec<Mount>, Vec<BadLine>) {
     let separator = if file.contains(&b'\n') { b'\n' } else { b'\r' };
     let (mut mounts, mut bad) = (Vec::new(), Vec::new());
     for (line, number) in file.split(|byte| *byte == separator).zip(1..) {
-        // Joined files have a byte order mark in the middle, and DOS ends one with Ctrl-Z.
+        // Concatenated files can have a byte order mark on any line, and DOS ends a file with
+        // Ctrl-Z.
         let line = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line);
         let line = line.strip_suffix(b"\x1a").unwrap_or(line).trim_ascii();
         if line.is_empty() || is_decoration(line) {
@@ -33,7 +35,8 @@ pub fn parse(file: &[u8]) -> (Vec<Mount>, Vec<BadLine>) {
     (mounts, bad)
 }
 
-/// PowerShell's `>` writes UTF-16.
+/// Converts a file that begins with a UTF-16 byte order mark, as PowerShell's `>` writes it, to
+/// UTF-8. Any other file is returned unchanged.
 pub fn to_utf8(file: &[u8]) -> Text {
     let (unit, rest): (fn([u8; 2]) -> u16, _) = match file {
         [0xff, 0xfe, rest @ ..] => (u16::from_le_bytes, rest),
@@ -44,7 +47,7 @@ pub fn to_utf8(file: &[u8]) -> Text {
     String::from_utf16_lossy(&units).into()
 }
 
-/// A comment, a code fence or a shell prompt.
+/// Whether a line is a comment, a Markdown code fence or a shell prompt. It must not be empty.
 fn is_decoration(line: &[u8]) -> bool {
     let is_prompt = || {
         let is_mark = |word: &[u8]| word.last().is_some_and(|last| b"$#%>".contains(last));
@@ -53,7 +56,8 @@ fn is_decoration(line: &[u8]) -> bool {
     line.starts_with(b"#") || line.starts_with(b"```") || !line[0].is_ascii_digit() && is_prompt()
 }
 
-/// Takes a line as the kernel wrote it if possible, and else with runs of blanks as one space.
+/// Parses a line strictly if that gives a plausible mount. Otherwise it tries again with each run
+/// of blanks reduced to one space.
 fn parse_loosely(line: &[u8]) -> Result<Mount, LineError> {
     let is_sound = |mount: &Mount| {
         let has_gap = mount.propagation.split(|byte| *byte == b' ').any(<[u8]>::is_empty)

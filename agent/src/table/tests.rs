@@ -84,7 +84,8 @@ fn parent_ids_in_a_circle_end_no_walk() {
     assert_eq!(table.subtree(Uid(1)), [Uid(1), Uid(2), Uid(3)]);
 }
 
-/// What the kernel does: step down from the root, and onto whatever is mounted on the way.
+/// Resolves `target` as the kernel does, and gives the id of the mount that it ends in. It steps
+/// down from the root, and onto whatever is mounted on the way.
 fn walk(table: &Table, target: &[u8]) -> u32 {
     let mut steps: Vec<&[u8]> = path::ancestors(target).collect();
     steps.pop();

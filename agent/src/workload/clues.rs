@@ -1,11 +1,13 @@
-//! What the text of a mount's target, or of a cgroup, says about a pod. No I/O.
+//! Finds the ids of pods and containers, and the names of volumes, in a mount's target or a
+//! cgroup's path. No I/O happens here.
 
 use crate::{
     event::{Container, Pod, Volume, Workload},
     table::path,
 };
 
-/// The runtimes' directories that are named after a container, by the directory they are in.
+/// The directories in which container runtimes keep a subdirectory for each container, named by its
+/// id.
 const CONTAINER_PARENTS: [&[u8]; 5] =
     [b"k8s.io", b"moby", b"sandboxes", b"overlay-containers", b"containers"];
 
@@ -13,13 +15,14 @@ pub fn is_container_id(text: &[u8]) -> bool {
     text.len() == 64 && text.iter().all(u8::is_ascii_hexdigit)
 }
 
-/// A UUID, or for a static pod, a hash.
+/// Whether `text` looks like a pod's uid. That is a UUID, or a hash of 32 digits for a static pod.
 pub fn is_pod_uid(text: &[u8]) -> bool {
     matches!(text.len(), 32 | 36)
         && text.iter().all(|byte| byte.is_ascii_hexdigit() || *byte == b'-')
 }
 
-/// A quick look: even the shortest id holds an aligned block of 16 bytes like these.
+/// A fast test that rules out most paths before they are parsed. An id is at least 32 bytes long,
+/// so wherever it starts, it fills one of the path's 16-byte blocks with hex digits, `-` and `_`.
 pub fn may_hold_id(path: &[u8]) -> bool {
     let is_of_id = |byte: u8| byte.is_ascii_hexdigit() | (byte == b'-') | (byte == b'_');
     let (blocks, _) = path.as_chunks::<16>();
@@ -34,7 +37,8 @@ fn pod(uid: &[u8]) -> Pod {
     Pod { uid: text(uid), name: None, namespace: None }
 }
 
-/// Goes by the shape below `pods/<uid>`, so kubelet's root can be anywhere.
+/// Finds the pod, volume and container that a mount's target names. It looks for `pods/<uid>`
+/// anywhere in the path, so kubelet's root directory can be anywhere.
 pub fn in_target(target: &[u8]) -> Workload {
     let mut found = Workload::default();
     let (mut names, mut previous) = (path::components(target), &b""[..]);
@@ -65,10 +69,11 @@ pub fn in_target(target: &[u8]) -> Workload {
     found
 }
 
-/// Reads both the cgroupfs driver's names and systemd's.
+/// Finds the pod and the container that a cgroup's path names. It understands the names of both
+/// cgroup drivers, cgroupfs and systemd.
 pub fn in_cgroup(cgroup: &[u8]) -> Workload {
     let mut found = Workload::default();
-    // The shortest name that says anything is `pod` and a hash.
+    // The shortest name with an id in it is `pod` followed by a hash of 32 digits.
     for name in path::components(cgroup)
         .filter(|name| name.len() >= 35)
         .flat_map(|name| name.split(|byte| *byte == b':'))

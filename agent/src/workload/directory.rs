@@ -19,22 +19,29 @@ use nix::{
 
 use super::clues::{is_container_id, is_pod_uid};
 
-/// Names are kept after their files have gone, since unmounts come last, up to this many.
+/// The most names that are read from a directory. Names are also remembered after their log files
+/// have gone, because a pod's unmounts come last. Those old names are dropped when a map reaches
+/// this size.
 const MOST_NAMES: usize = 8192;
-/// Without a watch, as when the directory is yet to be made; and with one.
+/// How often the directories are listed when inotify reports nothing. The first interval applies
+/// while one of them cannot be watched, as when it does not exist yet, and the second once both are
+/// watched.
 const RESCAN_MS: [u16; 2] = [5000, 30_000];
 
 #[derive(Clone, Default)]
 pub struct Names {
-    /// By uid: the namespace and the name.
+    /// Maps a pod's uid to its Kubernetes namespace and its name.
     pub pods: HashMap<String, (String, String)>,
-    /// By id: the name, and the pod's uid unless several pods have had that pod's name.
+    /// Maps a container's id to its name and its pod's uid. The log file gives only the pod's name,
+    /// so the uid is unknown if several pods have had that name.
     pub containers: HashMap<String, (String, Option<String>)>,
 }
 
-/// Locked only to swap or clone the pointer.
+/// The latest names. The lock is held only to replace or clone the `Arc`, never during I/O.
 pub type SharedNames = Mutex<Arc<Names>>;
 
+/// Starts the thread that keeps `shared` up to date. The thread ends once `shared` has been
+/// dropped.
 pub fn watch(pod_logs: PathBuf, shared: Weak<SharedNames>) -> io::Result<()> {
     let work = move || {
         let (inotify, mut names) = (
@@ -42,7 +49,8 @@ pub fn watch(pod_logs: PathBuf, shared: Weak<SharedNames>) -> io::Result<()> {
             Arc::<Names>::default(),
         );
         while let Some(shared) = shared.upgrade() {
-            // kubelet keeps these in their usual place, wherever the pods' logs are.
+            // The containers' logs are normally beside the pods' logs. But kubelet keeps them in
+            // /var/log/containers even if it is told to put the pods' logs elsewhere.
             let container_logs = Some(pod_logs.with_file_name("containers"))
                 .filter(|beside| beside.is_dir())
                 .unwrap_or_else(|| "/var/log/containers".into());
@@ -65,7 +73,7 @@ pub fn watch(pod_logs: PathBuf, shared: Weak<SharedNames>) -> io::Result<()> {
                 .map(|inotify| PollFd::new(inotify.as_fd(), PollFlags::POLLIN))
                 .collect();
             if poll(&mut waits, RESCAN_MS[usize::from(watched == 2)]) != Ok(0) {
-                // Pods come in bursts.
+                // Pods start in bursts, so wait a moment and let one scan cover several.
                 thread::sleep(Duration::from_millis(5));
             }
             while inotify.as_ref().is_some_and(|inotify| inotify.read_events().is_ok()) {}
@@ -116,6 +124,7 @@ fn scan(pod_logs: &Path, container_logs: &Path, before: &Names) -> Names {
     }
 }
 
+/// Adds the names from the earlier scan whose files have gone, unless there are too many.
 fn with_earlier<T: Clone>(
     mut present: HashMap<String, T>,
     earlier: &HashMap<String, T>,

@@ -1,4 +1,5 @@
-//! Says which pod, container and volume an event concerns, with no API server.
+//! Says which pod, container and volume an event concerns. It reads that from paths, cgroups and
+//! the names of kubelet's log files, and so needs no Kubernetes API server.
 
 mod clues;
 mod directory;
@@ -20,7 +21,9 @@ impl Workloads {
     pub fn start(pod_logs: PathBuf) -> Self {
         let names = Arc::default();
         if let Err(error) = directory::watch(pod_logs, Arc::downgrade(&names)) {
-            tracing::warn!("pods will have uids but no names: {error}");
+            tracing::warn!(
+                "events will show pods' uids but not their names: cannot start a thread: {error}"
+            );
         }
         Self(names)
     }
@@ -49,7 +52,8 @@ impl Workloads {
         event.body.workload = self.of(target, event.body.process.as_deref());
     }
 
-    /// The target counts first: kubelet and CSI drivers mount on behalf of other pods.
+    /// The workload that a mount on `target` by `process` belongs to. If the two name different
+    /// pods, the target wins, because kubelet and CSI drivers mount on behalf of other pods.
     pub fn of(&self, target: Option<&Text>, process: Option<&Process>) -> Workload {
         let read = |path: Option<&Text>, clues_in: fn(&[u8]) -> Workload| {
             path.filter(|path| clues::may_hold_id(path)).map(|path| self.named(clues_in(path)))
@@ -69,6 +73,7 @@ impl Workloads {
         found
     }
 
+    /// Adds the names that are known for the ids in `found`.
     fn named(&self, mut found: Workload) -> Workload {
         if found.pod.is_none() && found.container.is_none() {
             return found;
