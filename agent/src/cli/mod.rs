@@ -24,6 +24,9 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use self::client::Client;
 
+/// The exit code that clap gives for a command line that it cannot parse.
+const WRONG_USAGE: u8 = 2;
+
 /// What is mounted, who mounts it, how long that takes, and why a mount is stuck
 #[derive(Parser)]
 #[command(version, max_term_width = 100)]
@@ -81,7 +84,18 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    match dispatch(Cli::parse()) {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        // clap prints the help by itself only if no flag is set, not even in the environment.
+        // Otherwise it gives this error, whose text lists the hidden commands too.
+        Err(error) if error.kind() == clap::error::ErrorKind::MissingSubcommand => {
+            let help = Cli::command().render_help().to_string();
+            let _ = io::Write::write_all(&mut io::stderr(), help.as_bytes());
+            return ExitCode::from(WRONG_USAGE);
+        }
+        Err(error) => error.exit(),
+    };
+    match dispatch(cli) {
         Ok(code) => code,
         Err(error) if error.downcast_ref::<output::Closed>().is_some() => ExitCode::SUCCESS,
         Err(error) => {

@@ -67,21 +67,30 @@ pub fn harmless(text: &str) -> String {
 }
 
 /// Lines up rows under a header. A title that begins with `>` is aligned to the right.
+///
+/// Each column is as wide as its widest cell, up to a limit that the paths of kubelet and of
+/// container runtimes stay within. A wider cell shifts the rest of its own row, so that one path of
+/// 4,095 bytes does not pad every row to that length.
 pub fn columns<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
-    table(&header, rows.into_iter().map(Vec::from))
+    const WIDEST: usize = 256;
+    align(&header, rows.into_iter().map(Vec::from), WIDEST)
 }
 
-/// As [`columns`], for rows that are as long as the header.
+/// As [`columns`], for output that must fit a screen: columns are kept narrower, so that one long
+/// cell does not push the next column out of sight. Each row must have as many cells as the header.
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    /// One long cell does not push the rest of its column off the screen.
     const WIDEST: usize = 64;
+    align(header, rows, WIDEST)
+}
+
+fn align(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>, widest: usize) -> String {
     let titles = header.iter().map(|title| title.trim_start_matches('>').to_owned()).collect();
     let rows: Vec<Vec<String>> = std::iter::once(titles).chain(rows).collect();
     let widths: Vec<usize> = (0..header.len())
-        .map(|column| rows.iter().map(|row| row[column].width().min(WIDEST)).max().unwrap_or(0))
+        .map(|column| rows.iter().map(|row| row[column].width().min(widest)).max().unwrap_or(0))
         .collect();
     let mut text = String::new();
     for row in &rows {

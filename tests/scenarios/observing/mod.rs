@@ -8,6 +8,7 @@ mod fallback;
 mod filters;
 mod lifecycle;
 mod loss;
+mod readability;
 mod saved;
 mod secrets;
 mod short_lived;
