@@ -1,9 +1,11 @@
 //! Refuses work under `--allow-under` that would change something outside it.
 //!
-//! The kernel repeats a mount or an unmount on every peer and slave of the parent mount, and a
-//! superblock is shared by all mounts of its filesystem. Other namespaces do not count. Nor does a
-//! mirror: another path at which propagation shows an allowed directory itself. The operator set
-//! both up so that our work would appear there.
+//! That can happen in two ways. The kernel repeats a mount or an unmount on every peer and slave of
+//! the parent mount, and a superblock is shared by all mounts of its filesystem.
+//!
+//! Two kinds of place do not count as outside: other namespaces, and *mirrors*, which are other
+//! paths at which propagation shows an allowed directory itself. The operator set both up so that
+//! our work would appear there.
 
 use std::{cell::OnceCell, collections::BTreeMap};
 
@@ -44,7 +46,10 @@ impl<'a> Boundary<'a> {
         let parent = self.table.containing(target);
         let mut echoes = parent.into_iter().flat_map(|it| self.table.echoes_of(&it.mount, target));
         echoes.find(|echo| self.is_outside(&echo.path)).map_or(Ok(()), |echo| {
-            Err(refusal(format!("a mount on {target} would propagate to {}", echo.path), PRIVATE))
+            Err(refusal(
+                format!("a mount on {target} would propagate to {}", echo.path),
+                MAKE_PRIVATE,
+            ))
         })
     }
 
@@ -55,13 +60,13 @@ impl<'a> Boundary<'a> {
                 self.table.copies_of(mount).iter().find(|it| self.is_outside(&it.target))
             {
                 let effect = format!("unmounting {target} would propagate to {}", copy.target);
-                return Err(refusal(effect, PRIVATE));
+                return Err(refusal(effect, MAKE_PRIVATE));
             }
             if let Some(other) =
                 self.other_mount_outside(mount).filter(|_| force && mount.is_served())
             {
                 let effect = format!("forcing {target} would also abort the requests of {other}");
-                return Err(refusal(effect, "a lazy unmount leaves that mount alone"));
+                return Err(refusal(effect, "use a lazy unmount, which leaves that mount alone"));
             }
         }
         Ok(())
@@ -70,11 +75,12 @@ impl<'a> Boundary<'a> {
     pub fn check_superblock_change(&self, mount: &Mount) -> Result<(), Failure> {
         self.other_mount_outside(mount).map_or(Ok(()), |other| {
             let effect = format!("a remount of {} would also change {other}", mount.target);
-            Err(refusal(effect, "remount,bind changes one mount alone"))
+            Err(refusal(effect, "use the options remount,bind to change only this mount"))
         })
     }
 
-    /// Each btrfs that has a mount outside, with one such path.
+    /// The device of each btrfs that is mounted outside the allowed directories, with one of the
+    /// paths on which it is mounted there.
     pub fn btrfs_outside(&self) -> Vec<(Dev, Text)> {
         let mounts = self.table.select(|it| *it.fstype == *b"btrfs" && self.is_outside(&it.target));
         let by_dev: BTreeMap<Dev, Text> =
@@ -88,7 +94,8 @@ impl<'a> Boundary<'a> {
     }
 }
 
-const PRIVATE: &str = "`mount --make-rprivate` on the mount that holds it stops that";
+const MAKE_PRIVATE: &str =
+    "to stop the propagation, run `mount --make-rprivate` on the parent mount";
 
 fn refusal(effect: String, remedy: &str) -> Failure {
     let message =

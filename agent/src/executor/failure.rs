@@ -5,12 +5,14 @@ use crate::{event::OperationError, worker::protocol::JobError};
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum FailureKind {
     Malformed,
-    /// Outside `--allow-under`.
+    /// The work would reach outside the directories given by `--allow-under`.
     Outside,
-    /// The target holds something else.
+    /// The state of the target conflicts with the request, as when it holds a different mount.
     Occupied,
-    /// The kernel or a helper said no. Only this kind backs off, and is retried.
+    /// The kernel or a helper refused the work. Only this kind of failure starts a backoff, and is
+    /// retried.
     Refused,
+    /// The request was not tried, because it must first wait out the backoff of an earlier failure.
     BackingOff,
     QueueFull,
     Deadline,

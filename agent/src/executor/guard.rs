@@ -1,4 +1,5 @@
-//! An attempt's hold on its target. Dropping it lets go, so not even a panic can leak a lock.
+//! Makes sure that the scheduler hears of the end of every attempt, and so unlocks its target. A
+//! guard reports the end when it is dropped, so not even a panic can leak a lock.
 
 use super::{
     Failure, FailureKind,
@@ -14,10 +15,11 @@ impl<F: FnOnce(Outcome)> Drop for Guard<F> {
     fn drop(&mut self) {
         let crashed = || {
             let failure =
-                Failure::new(FailureKind::Refused, "the attempt ended in an internal error");
+                Failure::new(FailureKind::Refused, "mountscope hit an internal error: see its log");
             Outcome::Failed(Effect::default(), failure)
         };
-        // Otherwise the runtime is shutting down, and nothing that waits may start any more.
+        // A task that is dropped with neither an outcome nor a panic was cancelled, because the
+        // runtime is shutting down. Releasing its lock would start the operations that wait for it.
         let has_ended = self.outcome.is_some() || std::thread::panicking();
         if let Some(release) = self.release.take().filter(|_| has_ended) {
             release(self.outcome.take().unwrap_or_else(crashed));

@@ -1,7 +1,8 @@
-//! What an operation would hang on, if it hung.
+//! Sorts operations into *lanes*, by what they would hang on if they hung.
 //!
 //! A lane is a filesystem or a server, together with a kind of work. Each lane gets only a few
-//! workers, and each kind of work has workers of its own. So what hangs holds up little else.
+//! workers, and each kind of work has workers of its own. So a dead server ties up only the workers
+//! of its own lanes, and other work goes on.
 
 use super::{Action, Request, request::UnmountSpec, tree};
 use crate::{
@@ -16,28 +17,35 @@ pub struct Lane {
     pub on: Resource,
 }
 
+/// The kind of work that an operation does. A *served* filesystem is one that depends on a server
+/// or a process, as NFS and FUSE do.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub enum Work {
-    /// It touches only filesystems that need no server. One of those can still be frozen.
+    /// Work that touches only filesystems that need no server. It can still hang on a frozen one.
     Local,
-    /// It walks through a served filesystem, or mounts from a server, a device or a helper.
+    /// Work on a path through a served filesystem, or a new mount from a server, a device or a
+    /// helper.
     Remote,
-    /// It waits for the teardown of a served filesystem, which can take minutes if the server is dead.
+    /// A plain unmount of a served filesystem. It waits for the teardown, which can take minutes if
+    /// the server is dead.
     Unmount,
-    /// A forced unmount frees the workers that hang in a filesystem, so it must not wait for one.
+    /// A forced unmount of a served filesystem. It frees the workers that hang in that filesystem,
+    /// so it must not have to wait for one of them.
     ForcedUnmount,
-    /// A lazy unmount of a served filesystem keeps its worker for about a second at most.
+    /// A lazy unmount of a served filesystem. It keeps its worker for about a second at most.
     LazyUnmount,
 }
 
+/// The thing that an operation would hang on.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub enum Resource {
     Filesystem(Dev),
     /// An NFS server, or the server, the device or the helper of a new mount.
     Source(Text),
-    /// The unmounts of a local filesystem that must not queue behind the work that hangs in it.
+    /// A local filesystem, for its lazy and forced unmounts. They have a lane of their own so that
+    /// they do not queue behind the work that hangs in it.
     RemovalOf(Dev),
-    /// A teardown that someone else began on this target.
+    /// The teardown after an unmount of this target that someone else began.
     TeardownAt(Text),
 }
 
@@ -53,7 +61,8 @@ impl Work {
 }
 
 impl Resource {
-    /// All of an NFS server's exports hang together, though each has a device of its own.
+    /// The resource behind an existing mount. For NFS that is the server: its exports all hang
+    /// together, although each has its own device number.
     fn of_mount(mount: &Mount) -> Self {
         match &mount.source {
             Some(source) if mount.is_nfs() => Self::of_source("nfs", source),
@@ -78,7 +87,8 @@ impl Lane {
         Self { work, on: Resource::of_mount(mount) }
     }
 
-    /// `target` and `sources` are the request's, with the symlinks resolved that are known so far.
+    /// Chooses the lane of a request. `target` and `sources` are the request's paths, with the
+    /// symlinks resolved that are known so far.
     pub fn of(request: &Request, target: &[u8], sources: &[Text], table: &Table) -> Self {
         let on_the_way = |path: &[u8]| {
             let mut mounts = path::ancestors(path).filter_map(|step| table.visible_at(step));
@@ -102,6 +112,7 @@ impl Lane {
         on_the_way(parent).or_else(own).unwrap_or_else(local)
     }
 
+    /// The lane for mounting this filesystem, or `None` if that needs no server, device or helper.
     fn of_new(what: &Filesystem) -> Option<Self> {
         let is_remote = what.is_nfs() || !what.is_direct();
         is_remote.then(|| Self {

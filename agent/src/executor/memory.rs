@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-/// The bound of each collection that the table does not bound.
+/// The most entries in `leftovers` and in `released`. `made` is bounded by the size of the table.
 const MOST_ENTRIES: usize = 4096;
 
 /// A mount that the executor made, as it was then.
@@ -30,7 +30,7 @@ pub struct Record {
     /// The options that the filesystem has been given, by the request and by remounts since.
     pub filesystem_options: Vec<Text>,
     pub was_read_only: bool,
-    /// An overlay's layers.
+    /// For an overlay, the directories that were its layers when it was mounted.
     pub layers: Vec<Found>,
     /// The mounts that an rbind copied along.
     pub copied: Vec<Uid>,
@@ -41,19 +41,22 @@ pub struct Record {
 pub struct Released {
     pub target: Text,
     pub disk: Superblock,
-    /// Why its data may not all be on the disk, if it was not flushed.
+    /// The reason why the disk was not flushed, if it was not. Some of its data may then be
+    /// unwritten.
     pub doubt: Option<String>,
-    /// Whether it has been seen to be no longer in use.
+    /// Whether a check has since found that the kernel no longer uses the disk.
     pub is_free: bool,
 }
 
 #[derive(Default)]
 pub struct Memory {
+    /// The mounts that the executor made.
     made: HashMap<Uid, Arc<Record>>,
-    /// What failed mounts made and could not remove, because another operation was using it.
+    /// The directories and files that were created for mounts that then failed, and that could not
+    /// be removed yet, as when another operation was using them.
     leftovers: BTreeSet<Text>,
     released: Vec<Released>,
-    /// Held for as long as a worker probes that filesystem.
+    /// A lock for each filesystem, which is held while a worker probes it.
     probes: HashMap<Dev, Weak<tokio::sync::Mutex<()>>>,
 }
 
@@ -75,7 +78,8 @@ impl Memory {
         self.made.get(&uid).cloned()
     }
 
-    /// A remount's options take the place of those with the same keys, in all mounts of the filesystem.
+    /// Records a remount in each of the filesystem's `mounts`. Its options replace the remembered
+    /// ones that have the same keys.
     pub fn note_remount(&mut self, mounts: impl Iterator<Item = Uid>, options: &[Text]) {
         for uid in mounts {
             let Some(record) = self.made.get_mut(&uid) else { continue };
@@ -86,8 +90,8 @@ impl Memory {
         }
     }
 
-    /// Adds what a failed mount of `target` has made. Gives all that is to be removed on the way to
-    /// that target, the deepest first.
+    /// Records the paths that were `made` for a failed mount on `target`. Returns all the leftovers
+    /// at or above that target, the deepest first, for the caller to remove.
     pub fn leftovers_for(&mut self, target: &[u8], made: impl Iterator<Item = Text>) -> Vec<Text> {
         if self.leftovers.len() >= MOST_ENTRIES {
             self.leftovers.clear();

@@ -1,4 +1,5 @@
-//! What the stream and the daemon's log say of operations.
+//! Turns each change in an operation's state into an event, and writes failures to the daemon's
+//! log.
 
 use std::collections::HashMap;
 
@@ -31,7 +32,8 @@ impl Reporter {
         event.at_level(level, message)
     }
 
-    /// Logs the first of equal failures, then the 4th, the 16th, and so on.
+    /// Logs a message the 1st time that it occurs, then the 4th, the 16th, and so on, so that a
+    /// request that keeps failing cannot fill the log.
     fn log(&mut self, message: &str) {
         if self.failures.len() >= MOST_REMEMBERED {
             self.failures.clear();

@@ -1,4 +1,5 @@
-//! Requests: as they arrive, and once they have been checked.
+//! The executor's requests. [`MountBody`] and [`UnmountBody`] are what a caller sends. Their
+//! `check` methods validate them, and turn them into a [`Request`].
 
 use std::time::Duration;
 
@@ -44,7 +45,8 @@ pub struct UnmountBody {
     pub mount_uid: Option<String>,
     pub lazy: Option<bool>,
     pub force: Option<bool>,
-    /// Left out when unset, so that a daemon that does not know this field takes the request.
+    /// This is left out of the JSON when it is unset, so that an older daemon, which does not know
+    /// the field, still accepts the request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub recursive: Option<bool>,
     pub remove: Option<bool>,
@@ -53,7 +55,7 @@ pub struct UnmountBody {
     pub retry_for_ms: Option<u64>,
 }
 
-/// What is asked for. Equal requests join, and share their backoff.
+/// A request that has been checked. Equal requests share one operation, and one backoff.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub struct Request {
     pub target: Text,
@@ -70,6 +72,7 @@ pub enum Action {
 
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
 pub struct UnmountSpec {
+    /// The request's `mount_uid`: if it is given, no other mount may be removed.
     pub only: Option<Uid>,
     pub how: UnmountMode,
     pub recursive: bool,
@@ -77,8 +80,8 @@ pub struct UnmountSpec {
 }
 
 impl UnmountSpec {
-    /// A lazy or forced unmount is how a hung filesystem is got rid of. So it may go ahead of the
-    /// operations that hang in that filesystem.
+    /// Whether this unmount may go ahead of the operations that hang in its filesystem. A lazy or
+    /// forced one may, because that is how a hung filesystem is removed.
     pub fn may_overtake(self) -> bool {
         self.how.lazy || self.how.force
     }
@@ -115,8 +118,8 @@ impl Request {
         }
     }
 
-    /// The paths that the request reads from, on which earlier operations must finish first. They
-    /// begin with [`MountSpec::sources`].
+    /// The paths that the request reads from, on which earlier operations must finish first. The
+    /// list begins with those of [`MountSpec::sources`], in the same order.
     pub fn sources(&self) -> Vec<Text> {
         let Action::Mount(spec) = &self.action else { return Vec::new() };
         let mut sources = spec.sources();
@@ -210,7 +213,8 @@ fn remount(options: Options, secrets: Vec<Text>) -> RemountSpec {
     }
 }
 
-/// As with mount(8), a bind ignores a type and the options of a filesystem. kubelet passes both.
+/// Checks a request for a bind. As with mount(8), a type and a filesystem's options are ignored,
+/// and are no error: kubelet passes both.
 fn bind(
     source: Option<Text>,
     recursive: bool,
@@ -238,11 +242,14 @@ fn filesystem(
     roots: &Roots,
 ) -> Result<Mountable, Failure> {
     let given = fstype.filter(|fstype| fstype != DETECT_TYPE);
-    let fstype = given.or_else(|| type_suggested_by(source.as_ref()?).map(str::to_owned)).ok_or_else(|| {
-        Failure::malformed(
-            "give fstype, or a device to read the type from, or one of the options bind, rbind and remount",
-        )
-    })?;
+    let fstype = given
+        .or_else(|| type_suggested_by(source.as_ref()?).map(str::to_owned))
+        .ok_or_else(|| {
+            Failure::malformed(
+                "cannot tell what to mount: give fstype, or a device to read the type from, \
+             or one of the options bind, rbind and remount",
+            )
+        })?;
     require(
         !matches!(&*fstype, "bind" | "none"),
         "the types bind and none mean nothing without the option bind or rbind",
@@ -284,7 +291,8 @@ fn type_suggested_by(source: &[u8]) -> Option<&'static str> {
     }
 }
 
-/// It becomes part of a helper's file name.
+/// Whether `name` is acceptable as a filesystem type. The rule is strict because the type becomes
+/// part of a helper's file name, `mount.TYPE`.
 fn is_type_name(name: &str) -> bool {
     let is_word = |word: &str| {
         word.starts_with(|first: char| first.is_ascii_alphanumeric())
@@ -295,16 +303,14 @@ fn is_type_name(name: &str) -> bool {
 
 impl UnmountBody {
     pub fn check(self, roots: &Roots) -> Result<(Request, Timing), Failure> {
-        let only = self
-            .mount_uid
-            .map(|uid| uid.parse().map(Uid))
-            .transpose()
-            .map_err(|_| Failure::malformed("mount_uid is not the uid of any mount"))?;
+        let only = self.mount_uid.map(|uid| uid.parse().map(Uid)).transpose().map_err(|_| {
+            Failure::malformed("mount_uid must be a mount's uid, which is a number")
+        })?;
         let how = UnmountMode { lazy: self.lazy == Some(true), force: self.force == Some(true) };
         let (recursive, remove) = (self.recursive == Some(true), self.remove == Some(true));
         require(
             !(recursive && how.lazy),
-            "a recursive unmount is never lazy: give one of the two, as lazy alone detaches the whole tree",
+            "recursive and lazy cannot be combined: lazy alone detaches the whole tree",
         )?;
         let action = Action::Unmount(UnmountSpec { only, how, recursive, remove });
         let timing = Timing::new(self.timeout_ms, self.retry_for_ms)?;

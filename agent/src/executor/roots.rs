@@ -13,8 +13,9 @@ const RESOLVE_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Roots {
-    /// Free of symlinks, as the table's targets are.
+    /// The directories with their symlinks resolved, which is how the table spells its targets.
     pub real: Vec<Text>,
+    /// The same directories, in the same order, as they were given on the command line.
     written: Vec<Text>,
 }
 
@@ -24,7 +25,7 @@ impl Roots {
         for root in &written {
             real.push(workers.follow(root.clone(), RESOLVE_PATIENCE).await.unwrap_or_else(
                 |error| {
-                    tracing::warn!("--allow-under {root} is taken as it is written: {error}");
+                    tracing::warn!("cannot resolve the symlinks in --allow-under {root}, so it is used as written: {error}");
                     root.clone()
                 },
             ));
@@ -32,7 +33,8 @@ impl Roots {
         Self { real, written }
     }
 
-    /// The path, normalized and spelled with its root's real name.
+    /// Checks that `path` is under an allowed directory, by either of that directory's names.
+    /// Returns it normalized, and with the directory's real name.
     pub fn confine(&self, path: &[u8]) -> Result<Text, Failure> {
         let outside = || {
             let why = if self.real.is_empty() {

@@ -19,7 +19,7 @@ pub fn removed_by<'a>(spec: UnmountSpec, target: &[u8], table: &'a Table) -> Vec
     }
 }
 
-/// The mount that has the directory `target` itself, under whatever is stacked on it.
+/// The mount that contains the mount point `target`, beneath any mounts that are stacked on it.
 pub fn beneath<'a>(target: &[u8], table: &'a Table) -> Option<&'a Mount> {
     Some(&table.containing(path::parent(target)?)?.mount)
 }
@@ -28,10 +28,12 @@ pub fn children<'a>(mount: &Mount, table: &'a Table) -> impl Iterator<Item = &'a
     table.children_of(mount.id).filter_map(|uid| table.get(uid))
 }
 
+/// Lists the `pending` mounts and all their descendants, each before its parent.
+///
 /// Siblings come in the order of their targets. So one that hides another, by being on a directory
 /// above it, goes first, and each mount can be reached by its path when its turn comes.
 fn leaves_first<'a>(mut pending: Vec<&'a Mount>, table: &'a Table) -> Vec<&'a Mount> {
-    // Parent ids that were read at different moments can form a circle.
+    // Parent ids that were read at different moments can form a cycle.
     let (mut order, mut seen) = (Vec::new(), HashSet::default());
     while let Some(mount) = pending.pop() {
         if seen.insert(mount.uid) {

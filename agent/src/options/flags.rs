@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::known;
 
 bitflags::bitflags! {
-    /// The bits are those of mount(2).
+    /// A set of mount flags. Each has the value of its `MS_*` constant in mount(2).
     #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq, Serialize, Deserialize)]
     pub struct Flags: u32 {
         const READ_ONLY = 1;
@@ -27,8 +27,8 @@ bitflags::bitflags! {
     }
 }
 
-/// The flags that each mount has for itself and that are simply on or off, with their attributes
-/// in the new mount API.
+/// Pairs the per-mount flags that are simply on or off with their `MOUNT_ATTR_*` bits in the new
+/// mount API. The atime flags are missing, because that API has one field for all three.
 const ATTRIBUTES: [(Flags, MountAttrFlags); 6] = [
     (Flags::READ_ONLY, MountAttrFlags::MOUNT_ATTR_RDONLY),
     (Flags::NOSUID, MountAttrFlags::MOUNT_ATTR_NOSUID),
@@ -63,8 +63,8 @@ impl Flags {
         if flags.intersects(Self::ATIMES) { flags } else { flags | Self::STRICTATIME }
     }
 
-    /// The one way of keeping access times that these flags come to. The order in which options
-    /// were written does not matter, because mount(2) gives `strictatime` and then `noatime` priority.
+    /// The one atime mode that these flags result in. The order in which the options were written
+    /// does not matter, because mount(2) gives priority to `strictatime`, and then to `noatime`.
     pub fn atime(self) -> Self {
         [Self::STRICTATIME, Self::NOATIME]
             .into_iter()
@@ -72,12 +72,12 @@ impl Flags {
             .unwrap_or(Self::RELATIME)
     }
 
-    /// The attributes for the flags that are simply on or off.
+    /// The `MOUNT_ATTR_*` bits for these flags, without the atime mode.
     pub fn switch_attributes(self) -> MountAttrFlags {
         ATTRIBUTES.iter().filter(|(flag, _)| self.contains(*flag)).map(|(_, it)| *it).collect()
     }
 
-    /// All the attributes of a mount that has these flags.
+    /// The `MOUNT_ATTR_*` bits for these flags, with the atime mode.
     pub fn attributes(self) -> MountAttrFlags {
         self.switch_attributes()
             | match self.atime() {
@@ -87,6 +87,7 @@ impl Flags {
             }
     }
 
+    /// These flags as mount(2) takes them.
     pub fn for_old_api(self) -> MountFlags {
         MountFlags::from_bits_retain(self.bits())
     }
@@ -102,7 +103,8 @@ impl Flags {
     }
 }
 
-/// The flags that a request names. One that it does not name is in neither set.
+/// The flags that a request turns on, and those that it turns off. A flag that it does not mention
+/// is in neither set.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq, Serialize, Deserialize)]
 pub struct Switches {
     pub on: Flags,
@@ -128,8 +130,9 @@ impl Switches {
         self.off.contains(Flags::READ_ONLY)
     }
 
-    /// For a mount that has the flags `present`. Taking back the way in which it keeps access times, as
-    /// `atime` does for `noatime`, brings back the default way.
+    /// Adapts these switches for the remount of a mount that has the flags `present`. If they turn
+    /// its atime mode off and name no other, as `atime` does on a `noatime` mount, this adds the
+    /// default mode, `relatime`.
     pub fn for_change_of(mut self, present: Flags) -> Self {
         if self.off.contains(present.atime()) && !self.on.intersects(Flags::ATIMES) {
             self.on |= Flags::RELATIME;

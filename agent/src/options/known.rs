@@ -2,11 +2,13 @@
 
 use super::{Flags, Propagation};
 
+/// What an option asks for.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Meaning {
     Set(Flags),
     Clear(Flags),
-    /// In a remount it sets the flag in the mounts below too. The flags of an rbind always do that.
+    /// Sets the flag, and in a remount sets it in the mounts below the target too, as
+    /// `ro=recursive` does. An rbind applies its flags to the whole tree anyway.
     SetInTree(Flags),
     /// Sets these flags and is passed on to a helper, as `user` does.
     Implies(Flags),
@@ -21,11 +23,13 @@ pub enum Meaning {
     DirectoryMode,
     /// The value is a directory of the filesystem, which is mounted in place of its root.
     Subdirectory,
-    /// It means nothing to the kernel, but mount(8) passes it on to a helper.
+    /// The option means nothing to the kernel, but mount(8) passes it on to a helper.
     ForHelper,
-    /// It speaks to mount(8), to an init system or to a person, and changes nothing in the mount.
+    /// The option is meant for mount(8), an init system or a person, and changes nothing in the
+    /// mount.
     Ignored,
-    /// It would change the mount, and the executor cannot do that. Ignoring it would be a lie.
+    /// The option would change the mount in a way that the executor does not implement. It is
+    /// refused, since ignoring it would give the caller another mount than was asked for.
     Unsupported,
 }
 
@@ -48,7 +52,7 @@ use Spelling::{Prefix, Valued, Word};
 const OWNER_FLAGS: Flags = Flags::NOSUID.union(Flags::NODEV);
 const USER_FLAGS: Flags = OWNER_FLAGS.union(Flags::NOEXEC);
 
-/// The first row that fits an option decides.
+/// The meaning of each option. The first row that matches applies.
 const OPTIONS: &[(Spelling, Meaning)] = &[
     (Word("ro"), Set(Flags::READ_ONLY)),
     (Word("rw"), Clear(Flags::READ_ONLY)),

@@ -16,7 +16,8 @@ use crate::{
     table::{path, split_option},
 };
 
-/// No error quotes an option's value, because that could be a secret.
+/// Why a list of options was refused. No message quotes an option's value, because that could be a
+/// secret.
 #[derive(Debug, Eq, PartialEq, thiserror::Error)]
 pub enum OptionError {
     #[error("the option {0} is a secret: pass it in secret_options, or by --secret-options-file")]
@@ -33,13 +34,15 @@ pub enum OptionError {
     Value(Text, &'static str),
 }
 
+/// A request's options, sorted by who acts on them: the executor, a helper or the filesystem.
 #[derive(Debug, Default)]
 pub struct Options {
     pub flags: Switches,
-    /// For a bind, whether it is recursive.
+    /// `Some(false)` for `bind`, `Some(true)` for `rbind`, and `None` if neither was given.
     pub bind: Option<bool>,
     pub remount: bool,
-    /// Whether a flag was written as `ro=recursive` is.
+    /// Whether a flag was written in the form `ro=recursive`, which extends a remount to the mounts
+    /// below the target.
     pub covers_tree: bool,
     pub propagation: Option<Propagation>,
     pub through_loop: bool,
@@ -52,7 +55,8 @@ pub struct Options {
 }
 
 impl Options {
-    /// Each item of `list` may hold several options. As in fstab, a later one overrides an earlier.
+    /// Parses a request's options. Each item of `list` may hold several, separated by commas. As in
+    /// fstab, a later option overrides an earlier one.
     pub fn parse(list: &[Text]) -> Result<Self, OptionError> {
         let mut options = Self::default();
         for option in list.iter().flat_map(|item| split_unescaped(item, b',')) {
@@ -69,7 +73,8 @@ impl Options {
         let (key, value) = split_option(option);
         let name = || Text::copy(key);
         let meaning = known::meaning_of(option);
-        // What is ignored goes nowhere, so a name such as `x-systemd.key` can leak nothing.
+        // An ignored option is never passed on or printed, so it cannot leak a secret even if its
+        // name looks like one, as `x-systemd.key` does.
         let is_used = meaning != Some(Meaning::Ignored);
         if is_used && value.is_some_and(|value| is_secret(key, value)) {
             return Err(OptionError::Secret(name()));
@@ -123,7 +128,7 @@ impl Options {
     }
 }
 
-/// Reads `private`, `rshared` and their kin.
+/// Parses the name of a propagation type, such as `private` or `rshared`.
 pub fn propagation_named(word: &str) -> Option<Propagation> {
     match known::meaning_of(word.as_bytes())? {
         Meaning::Propagate(propagation) => Some(propagation),
@@ -137,7 +142,8 @@ pub fn value_of<'a>(options: &'a [Text], key: &str) -> Option<&'a [u8]> {
     pairs.rfind(|(name, _)| *name == key.as_bytes())?.1.map(unquoted)
 }
 
-/// Quotes only keep the commas of a value from ending it, as in SELinux's `context="a:c1,c2"`.
+/// Strips the double quotes around a value. They are there only to protect its commas, as in
+/// SELinux's `context="a:c1,c2"`.
 pub fn unquoted(value: &[u8]) -> &[u8] {
     value.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or(value)
 }
@@ -168,7 +174,8 @@ fn split_unescaped(list: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-/// `credentials=/etc/share.cred` is no secret, since the secret is in the file that it names.
+/// Whether an option holds a secret. `credentials=/etc/share.cred` does not, since the secret is in
+/// the file that it names.
 fn is_secret(key: &[u8], value: &[u8]) -> bool {
     let names_a_file = (key == b"credentials" || key.ends_with(b"file")) && value.starts_with(b"/");
     // A backslash before a comma would otherwise hide the next option from this check.

@@ -11,7 +11,8 @@ use crate::{
     worker::{protocol::Found, spec::Mountable},
 };
 
-/// Gives the mount that the source is in.
+/// Checks that the mount on the target is a bind of `source`. If so, returns the mount that
+/// contains the source.
 pub fn compare<'a>(
     comparison: &Comparison<'a>,
     source: &Text,
@@ -40,7 +41,7 @@ pub fn compare<'a>(
     let owner = |found| if let Found::File { owner, .. } = found { Some(owner) } else { None };
     let [is_mapped, should_be] = [present, origin].map(|mount| mount.has_option(b"idmapped"));
     require(is_mapped == should_be && (!is_mapped || owner(found) == owner(seen.target)), || {
-        format!("has another id mapping than its source {source} (idmapped)")
+        format!("has a different id mapping from its source {source} (idmapped)")
     })?;
     if let Some(record) = comparison.record {
         let was_recursive = matches!(record.spec.what, Mountable::Bind { recursive: true, .. });
@@ -55,8 +56,8 @@ pub fn compare<'a>(
     Ok(origin)
 }
 
-/// A bind onto a directory above its source hides that source. So the mount is compared with what
-/// the source would resolve to without it.
+/// As [`compare`], for a bind onto a directory above its own source. Such a bind hides the source,
+/// so the mount is compared with what the source would resolve to without it.
 fn compare_hidden<'a>(comparison: &Comparison<'a>, source: &Text) -> Result<&'a Mount, Difference> {
     let Comparison { present, table, .. } = *comparison;
     let next = |mount: &&Mount| {
@@ -85,7 +86,8 @@ fn place_in(mount: &Mount, path: &[u8]) -> Text {
     )
 }
 
-/// Such as "/data on ext4 /dev/sda1".
+/// Names a directory of a mount's filesystem for a message, such as "/data on ext4 /dev/sda1
+/// (8:1)".
 fn data_name(mount: &Mount, directory: &[u8]) -> String {
     let (name, is_deleted) =
         directory.strip_suffix(b"//deleted").map_or((directory, false), |it| (it, true));
@@ -94,7 +96,8 @@ fn data_name(mount: &Mount, directory: &[u8]) -> String {
     format!("{deleted}{} on {}{source} ({})", Text::copy(name), mount.fstype, mount.dev)
 }
 
-/// A mount's path below the top of its tree, and the data that it shows.
+/// What is compared of a mount in an rbind's tree: its path below the top of the tree, its device,
+/// and the directory that it shows.
 type Branch = (Text, Dev, Text);
 
 fn branch(mount: &Mount, top: &[u8]) -> Option<Branch> {
@@ -118,7 +121,8 @@ fn copyable<'a>(origin: &Mount, top: &[u8], table: &'a Table) -> Vec<&'a Mount> 
     found
 }
 
-/// What was mounted inside the target later is no difference, since the source has no say in that.
+/// Checks that an rbind has the same mounts below it as its source has now, with the right flags. A
+/// mount that was made inside the target later is not a difference.
 fn compare_trees(
     comparison: &Comparison<'_>,
     origin: &Mount,
@@ -155,7 +159,7 @@ fn compare_trees(
         let asked = spec.flags.on & Flags::RESTRICTIONS;
         if let Some(flag) = ((asked - has) | (has - asked - inherited)).names().next() {
             return Err(format!(
-                "has another setting of {flag} on {} than was asked for",
+                "has a different setting of {flag} on {} than was asked for",
                 mount.target
             ));
         }

@@ -12,7 +12,8 @@ use crate::{
     },
 };
 
-/// Gives a warning if the kernel has ignored some of the options.
+/// Checks that the mount on the target is a mount of `what`. If it is, but the kernel may have
+/// ignored some of the options, this returns a warning.
 pub fn compare(
     comparison: &Comparison<'_>,
     what: &Filesystem,
@@ -58,7 +59,8 @@ pub fn compare(
     }
 }
 
-/// Why a new mount for this request would be read-only too, as it would with mount(8).
+/// If a new mount for this request would be read-only too, as it would with mount(8), this returns
+/// the reason.
 pub fn excuse_for_read_only(comparison: &Comparison<'_>) -> Option<String> {
     let Comparison { present, seen, table, .. } = *comparison;
     let device = seen.device.as_ref().filter(|_| present.has_option(b"ro"))?;
@@ -107,7 +109,9 @@ fn without_last_slash(source: &[u8]) -> &[u8] {
     source.strip_suffix(b"/").unwrap_or(source)
 }
 
-/// A bind of one directory of a filesystem has the same type and source as a mount of all of it.
+/// Checks that the mount shows the right directory or subvolume of its filesystem. The type and the
+/// source cannot tell, since a bind of one directory has the same as a mount of the whole.
+/// `is_as_made` says that the executor made this mount, for the same source and subdirectory.
 fn compare_root(
     comparison: &Comparison<'_>,
     what: &Filesystem,
@@ -158,7 +162,7 @@ fn compare_layers(
         (earlier.layers.iter().zip(&record.layers), what.layers.iter().zip(&seen.sources));
     then.zip(now).try_for_each(|((earlier, then), (layer, now))| {
         require(if is_hidden(layer) { earlier == layer } else { id(now) == id(then) }, || {
-            format!("has another directory as a layer than {} is now", layer.path)
+            format!("has a layer that is not the directory that is now at {}", layer.path)
         })
     })
 }
@@ -166,7 +170,8 @@ fn compare_layers(
 /// Whether mountinfo prints these layers for an overlay.
 pub fn has_layers(overlay: &Mount, layers: &[Layer]) -> bool {
     let shown = take_layers(&mut settings::printed_options(overlay));
-    // Before Linux 6.13, the layers that we pass by handle are printed as such.
+    // Before Linux 6.13 we pass each layer as `self/fd/N`. mountinfo then prints that, and the path
+    // cannot be compared.
     let is_same = |(shown, asked): (&Layer, &Layer)| {
         let is_same_path = path::components(&shown.path).eq(path::components(&asked.path));
         shown.kind == asked.kind && (is_same_path || shown.path.starts_with(b"self/fd/"))

@@ -25,12 +25,15 @@ use crate::{
 /// How a mount differs from a request, in words that can follow "it".
 pub type Difference = String;
 
+/// All that is needed to compare a mount with a request.
 pub struct Comparison<'a> {
+    /// The mount that is on the target.
     pub present: &'a Mount,
-    /// Its sources must be free of symlinks.
+    /// What the request asks for. Its sources must have their symlinks resolved.
     pub spec: &'a MountSpec,
+    /// What a worker found at the target and at the sources.
     pub seen: &'a Examination,
-    /// Given if the executor made this mount.
+    /// What the executor remembers of this mount, if it made it.
     pub record: Option<&'a Record>,
     pub table: &'a Table,
 }
@@ -40,7 +43,8 @@ pub fn is_read_only(mount: &Mount) -> bool {
     mount.has_option(b"ro") || mount.has_read_only_superblock() == Some(true)
 }
 
-/// A warning for a request that says `rw` of a filesystem such as squashfs, which mount(8) accepts too.
+/// Returns a warning if the request says `rw` of a filesystem that can never be written to, such as
+/// squashfs. It is no error, because mount(8) accepts that too.
 pub fn never_writable(mount: &Mount, flags: Switches) -> Option<String> {
     (flags.insists_on_writing() && mount.is_read_only_by_design()).then(|| {
         format!("{} is read-only, because this {} cannot be written to", mount.target, mount.fstype)
@@ -52,13 +56,15 @@ fn require(condition: bool, otherwise: impl FnOnce() -> Difference) -> Result<()
 }
 
 impl Comparison<'_> {
-    /// If the mount will do, this gives a warning where it falls short of the request.
+    /// Decides whether the mount satisfies the request. If it does, but falls short in some way,
+    /// the result holds a warning.
     pub fn judge(&self) -> Result<Option<String>, Difference> {
         let mut ignored = None;
         let (implied, excuse) = match &self.spec.what {
             Mountable::Bind { source, recursive } => {
                 let origin = bind::compare(self, source, *recursive)?;
-                // The executor gives such a bind the flag, so one without it was writable once.
+                // The executor sets `ro` on a bind of a read-only source. So a bind without that
+                // flag was writable when it was made, and its source does not excuse it.
                 let is_excused = self.present.has_option(b"ro") && is_read_only(origin);
                 (
                     Flags::of_mount(&origin.options),
@@ -93,7 +99,9 @@ impl Comparison<'_> {
         self.record.is_some_and(|record| record.is_by_helper && record.spec == *self.spec)
     }
 
-    /// `excuse` says why a new mount for this request would be read-only too.
+    /// Checks that the mount is read-only or writable as the request asks. A read-only mount can
+    /// satisfy a request that says neither `ro` nor `rw`, with a warning, if a new mount would be
+    /// read-only too. `excuse` is the reason why it would.
     fn compare_access(&self, excuse: Option<String>) -> Result<Option<String>, Difference> {
         let (present, flags) = (self.present, self.spec.flags);
         if flags.asks_for_read_only() {
@@ -107,7 +115,7 @@ impl Comparison<'_> {
         let excuse = match self.record {
             _ if flags.insists_on_writing() => None,
             Some(record) if !record.was_read_only || record.spec.flags.asks_for_read_only() => None,
-            // The filesystem or the helper chose that, and would again.
+            // The filesystem or the helper made it read-only, and would do so again.
             Some(record)
                 if record.spec == *self.spec
                     && (record.is_by_helper || !present.has_option(b"ro")) =>
@@ -122,7 +130,8 @@ impl Comparison<'_> {
         Ok(Some(format!("{} is read-only, because {excuse}", present.target)))
     }
 
-    /// `implied` are the flags that a new mount would have without being asked.
+    /// Checks the mount's own flags, apart from `ro`. `implied` are the flags that a new mount
+    /// would have without being asked.
     fn compare_flags(&self, implied: Flags) -> Result<(), Difference> {
         let is_untouched = self.record.is_some_and(|record| record.options == self.present.options);
         if is_untouched && self.is_what_our_helper_made() {
@@ -136,7 +145,8 @@ impl Comparison<'_> {
         if let Some(extra) = ((present - asked - implied) & switches).names().next() {
             return Err(format!("has {extra}, which was not asked for"));
         }
-        // A request that names no way of keeping access times takes any, unless we chose it.
+        // A request that names no atime mode accepts any, unless it turns the present one off, or
+        // the earlier request that made this mount chose it.
         let earlier =
             self.record.filter(|_| is_untouched).map_or(Flags::empty(), |it| it.spec.flags.on);
         let is_ruled_out =

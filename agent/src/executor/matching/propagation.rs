@@ -6,10 +6,13 @@ use crate::{
     worker::spec::{MountSpec, Mountable},
 };
 
+/// How a mount's propagation compares with what a request asks for.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Spread {
     Right,
-    /// As a worker leaves it that is killed between attaching a mount and narrowing it.
+    /// The mount still has the propagation that it got when it was attached. A worker that is
+    /// killed before it can make the mount private or unbindable leaves it so, and the executor can
+    /// finish that.
     Unfinished,
     Wrong,
 }

@@ -25,15 +25,16 @@ pub fn printed_options(mount: &Mount) -> Vec<Text> {
     options.map(|option| Text::copy(&unescape(option))).collect()
 }
 
-/// The first flag of the superblock that is not as the request names it.
+/// The first superblock option of the request, such as `sync` or `async`, that is not in effect.
 pub fn unmet_flag(mount: &Mount, asked: Switches) -> Option<&'static str> {
     let present = Flags::of_mount(mount.super_options.as_ref()?);
     let (missing, extra) = ((asked.on - present) & SHOWN_FLAGS, asked.off & present & SHOWN_FLAGS);
     missing.names().chain(extra.opposite_names()).next()
 }
 
-/// A mount of a filesystem that is mounted already gets the superblock as it is, whatever options it
-/// names. If this is such a mount, and does not show all that was asked for, this gives a warning.
+/// Returns a warning if the kernel may have ignored some of a mount's options. When a filesystem is
+/// mounted a second time, the new mount gets the existing superblock, whatever options it names.
+/// The warning lists those that mountinfo does not show.
 pub fn ignored_by_kernel(
     mount: &Mount,
     flags: Switches,
@@ -65,14 +66,16 @@ pub fn ignored_by_kernel(
     })
 }
 
-/// With `is_ours`, what the request does not name must have its default.
+/// Compares the options that were `asked` for with those that mountinfo has `printed`, for tmpfs
+/// and NFS. `is_ours` says that the executor made the mount. A tmpfs setting that the request does
+/// not name must then have its default value.
 pub fn compare_printed(
     fstype: &str,
     asked: &[Text],
     printed: &[Text],
     is_ours: bool,
 ) -> Result<(), Difference> {
-    let other = |key: &str| format!("has another value of the option {key}");
+    let other = |key: &str| format!("has a different value for the option {key}");
     if fstype == "tmpfs" {
         let (wanted, present) = (Tmpfs::read(asked), Tmpfs::read(printed));
         let mut pairs = wanted.0.iter().zip(&present.0);
@@ -95,7 +98,8 @@ pub fn compare_printed(
     )
 }
 
-/// Compares a request with the one that made the mount, in the options that mountinfo does not settle.
+/// Compares a request's options with those of the `earlier` request that made the mount. This
+/// covers the options that cannot be checked against mountinfo.
 pub fn compare_unprinted(fstype: &str, asked: &[Text], earlier: &[Text]) -> Result<(), Difference> {
     let is_unsettled = |option: &&Text| {
         let key = split_option(option).0;
@@ -105,7 +109,7 @@ pub fn compare_unprinted(fstype: &str, asked: &[Text], earlier: &[Text]) -> Resu
         [asked, earlier].map(|it| it.iter().filter(is_unsettled).collect::<BTreeSet<_>>());
     asked.symmetric_difference(&earlier).next().map_or(Ok(()), |option| {
         Err(format!(
-            "was given another setting of the option {}",
+            "was given a different setting of the option {}",
             Text::copy(split_option(option).0)
         ))
     })
@@ -114,7 +118,7 @@ pub fn compare_unprinted(fstype: &str, asked: &[Text], earlier: &[Text]) -> Resu
 struct Setting {
     key: &'static str,
     is_named: bool,
-    /// There is none if the text makes no sense.
+    /// The value as a number, or `None` if it could not be parsed.
     value: Option<u64>,
 }
 

@@ -1,4 +1,5 @@
-//! How long each failed request must wait. It knows nothing of locks, and they nothing of it.
+//! Tracks how long each failed request must wait before it is tried again. This is kept apart from
+//! the queue and its locks, so that a failure can never leave a target locked.
 
 use std::{
     collections::HashMap,
@@ -10,7 +11,7 @@ use crate::executor::{Failure, Request};
 
 const FIRST: Duration = Duration::from_millis(500);
 const LONGEST: Duration = Duration::from_secs(120);
-/// A request that has been left alone this long after its wait starts afresh.
+/// If a request has not failed again this long after its wait ended, its failures are forgotten.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
 const MOST_ENTRIES: usize = 4096;
 
@@ -30,11 +31,12 @@ impl Backoff {
         Self { entries: HashMap::new(), random: fastrand::Rng::with_seed(seed) }
     }
 
+    /// The request's entry, if the request must still wait.
     pub fn holding(&self, request: &Request, now: Instant) -> Option<&Entry> {
         self.entries.get(request).filter(|entry| entry.until > now)
     }
 
-    /// Gives the time before which the request is not tried again.
+    /// Records a failure, and returns the time before which the request is not tried again.
     pub fn failed(&mut self, request: &Arc<Request>, cause: &Failure, now: Instant) -> Instant {
         let earlier = self
             .entries
@@ -50,7 +52,7 @@ impl Backoff {
         {
             self.entries.remove(&soonest);
         }
-        // Jitter only shortens, so that the stated wait is always enough.
+        // Jitter only shortens the wait, so that it never exceeds the documented one.
         let until = now
             + (FIRST * (1 << earlier.min(16))).min(LONGEST).mul_f64(1.0 - self.random.f64() / 5.0);
         self.entries.insert(

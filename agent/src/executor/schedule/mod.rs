@@ -1,7 +1,8 @@
-//! Decides what runs when. It does no I/O and reads no clock: time comes in, orders go out.
+//! Decides which operation runs when. It does no I/O and reads no clock: the caller passes the time
+//! in, and carries out the [`Order`]s that result.
 //!
-//! There is no table of locks to leak from. An operation holds its target and its volume exactly
-//! as long as it is in the queue.
+//! There is no table of locks to leak from. An operation holds its target and its volume exactly as
+//! long as it is in the queue.
 
 mod backoff;
 mod operation;
@@ -24,18 +25,22 @@ use super::{
 use crate::event::{self, OperationState as State, Process};
 
 const MOST_UNFINISHED: usize = 1024;
-/// One hung filesystem must not take up the whole queue, nor may all dead servers together.
+/// The most unfinished operations in one lane, so that one hung filesystem cannot fill the queue.
 const MOST_IN_LANE: usize = 768;
+/// The most unfinished operations of [`Work::Remote`], so that all dead servers together cannot
+/// fill it either.
 const MOST_REMOTE: usize = 896;
 const FINISHED_KEPT: usize = 1024;
 const MOST_REDIRECTS: u32 = 8;
 
+/// Something that the scheduler needs its caller to do.
 pub enum Order {
     /// Begin an attempt, and report its end to `finish` whatever happens.
     Start(OperationId),
     /// Kill the attempt's worker.
     Stop(OperationId),
-    /// The operation's state changed to this.
+    /// Publish that the operation's state has changed. This holds the operation as it is now, and
+    /// its form as an event.
     Announce(Box<Operation>, Box<event::Operation>),
 }
 
@@ -47,7 +52,8 @@ pub struct Refusal {
 pub struct Scheduler {
     last_id: OperationId,
     unfinished: BTreeMap<OperationId, Operation>,
-    /// Those that wait, run or are stuck, in arrival order. One that backs off is not here.
+    /// The operations that wait, run or are stuck, in arrival order. One that is backing off is not
+    /// in the queue, and so holds no lock.
     queue: Vec<OperationId>,
     finished: VecDeque<Operation>,
     backoff: Backoff,
@@ -85,7 +91,8 @@ impl Scheduler {
     pub fn describe(&self, operation: &Operation, now: Instant) -> event::Operation {
         let active = || self.unfinished().filter(|other| other.is_active());
         let in_lane = |other: &&Operation| other.lane == operation.lane;
-        // With room in its own lane, it waits for the workers that do its kind of work.
+        // If its own lane has room, it waits for the limit on its kind of work. Every active
+        // operation of that kind then holds it up.
         let has_room = operation.state == State::Waiting
             && active().filter(in_lane).count() < operation.lane.width();
         let holding = active()
@@ -107,8 +114,9 @@ impl Scheduler {
         if let Some(held) = held.filter(|held| held.until >= retry_until) {
             let (wait, cause) = (held.until - now, &held.cause.error.message);
             let message = format!(
-                "this request is backing off for {wait:.1?}, after failure {}: {cause}",
-                held.failures
+                "this request was not tried again: it has already failed {}, and is backing off \
+                 for another {wait:.1?}. The earlier failure was: {cause}",
+                crate::units::counted(held.failures.into(), "time")
             );
             return Err(Refusal {
                 failure: Failure::new(FailureKind::BackingOff, message),
@@ -117,7 +125,8 @@ impl Scheduler {
         }
         let sources = request.sources();
         let can_join = |twin: &&mut Operation| {
-            // A symlink that the twin has followed may lead elsewhere by now.
+            // `twin` is an unfinished operation that may be for the same request. A symlink that it
+            // has followed may lead elsewhere by now.
             let has_followed_links = twin.target != request.target || twin.sources != sources;
             *twin.request == request
                 && !twin.overtaken
@@ -175,7 +184,8 @@ impl Scheduler {
             || lane.work == Work::Remote && remote.count() >= MOST_REMOTE
     }
 
-    /// Ends an attempt. Its worker has gone or is idle.
+    /// Takes the outcome of an attempt, and finishes, retries or requeues its operation. The
+    /// attempt's worker must have exited or be idle.
     pub fn finish(&mut self, id: OperationId, outcome: Outcome, now: Instant) {
         let place = self.queue.iter().position(|other| *other == id).unwrap_or_default();
         let Some(mut operation) = self.dequeue(id) else { return };
@@ -253,7 +263,8 @@ impl Scheduler {
                 operation.state = State::Stuck;
                 operation.failure = Some(Failure::new(
                     FailureKind::Deadline,
-                    "the deadline passed, and the target stays locked until the killed worker has gone",
+                    "the deadline passed, so its worker process was killed; other requests for \
+                     this target wait until that process has exited",
                 ));
                 self.orders.push(Order::Stop(id));
                 self.announce(id, now);
@@ -279,7 +290,9 @@ impl Scheduler {
         self.insert(operation, self.queue.len(), now);
     }
 
-    /// An operation waits only for those that are ahead of it or have started, so no circle can form.
+    /// Puts an operation into the queue at `place`, and works out which operations it blocks or is
+    /// blocked by. An operation waits only for those that are ahead of it or have started, so there
+    /// can be no deadlock.
     fn insert(&mut self, mut operation: Operation, place: usize, now: Instant) {
         (operation.state, operation.retry_at, operation.overtaken) = (State::Waiting, None, false);
         let id = operation.id;
@@ -303,7 +316,7 @@ impl Scheduler {
         }
     }
 
-    /// Releases all that the operation held.
+    /// Takes an operation out of the scheduler, which unblocks the operations that waited for it.
     fn dequeue(&mut self, id: OperationId) -> Option<Operation> {
         let operation = self.unfinished.remove(&id)?;
         self.queue.retain(|other| *other != id);
@@ -311,6 +324,7 @@ impl Scheduler {
         Some(Operation { blockers: BTreeSet::new(), ..operation })
     }
 
+    /// Keeps an operation out of the queue, in backoff, until the given time.
     fn set_aside(&mut self, operation: Operation, until: Instant, now: Instant) {
         let id = operation.id;
         self.unfinished.insert(
@@ -351,8 +365,11 @@ impl Scheduler {
         }
     }
 
-    /// An operation that backs off holds no lock. A later bind of its target would then overtake it,
-    /// and show the empty directory. So that bind is set aside too, until the same moment.
+    /// Sets aside one waiting operation that reads from the target of an earlier one in backoff,
+    /// and says whether there was one.
+    ///
+    /// An operation in backoff holds no lock. A later bind of its target would therefore overtake
+    /// it, and show the empty directory. So that bind waits too, until the same moment.
     fn defer_a_reader(&mut self, now: Instant) -> bool {
         let pair = self.unfinished().filter(|it| it.state == State::Backoff).find_map(|earlier| {
             let mut later = self.unfinished.range(earlier.id..).map(|(_, operation)| operation);
@@ -361,8 +378,9 @@ impl Scheduler {
             Some((reader.id, earlier.id, earlier.retry_at?))
         });
         let Some((reader, earlier, until)) = pair else { return false };
-        let message =
-            format!("operation {earlier} on its source has failed and will be tried again first");
+        let message = format!(
+            "it waits for operation {earlier} on its source, which failed and will be retried"
+        );
         let failure = Some(Failure::new(FailureKind::BackingOff, message));
         if let Some(operation) = self.dequeue(reader) {
             self.set_aside(Operation { failure, ..operation }, until, now);
@@ -406,6 +424,8 @@ impl Scheduler {
     }
 }
 
+/// When the scheduler must next act on this operation: at its deadline, or at the end of its
+/// backoff.
 fn alarm(operation: &Operation) -> Option<Instant> {
     match operation.state {
         State::Stuck => None,

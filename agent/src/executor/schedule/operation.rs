@@ -12,7 +12,8 @@ use crate::{
     worker::spec::{MountSpec, Mountable},
 };
 
-/// A long queue on one target would else make each of its events as long.
+/// The most ids in an event's `blocked_by`. Without a limit, each event of a long queue on one
+/// target would list the whole queue.
 const MOST_BLOCKERS_SHOWN: usize = 32;
 
 pub type OperationId = u64;
@@ -28,13 +29,15 @@ pub struct Effect {
     pub warning: Option<String>,
 }
 
+/// How an attempt ended.
 pub enum Outcome {
     Done(Effect),
     Failed(Effect, Failure),
-    /// The target has a symlink in it, and leads here. That place must be locked instead.
+    /// The target has a symlink in it, and leads to this path. The operation must queue again, to
+    /// lock that path instead.
     Redirected(Text, Lane),
-    /// The sources have turned out to be these paths, or the work to belong in this lane. The
-    /// operation keeps its place in the queue, and waits again.
+    /// The sources resolve to these paths, or the work belongs in this other lane. The operation
+    /// keeps its place in the queue, and waits again.
     Rescheduled(Vec<Text>, Lane),
 }
 
@@ -55,10 +58,12 @@ pub struct Operation {
     pub lane: Lane,
     pub(super) deadline: Instant,
     pub(super) retry_until: Instant,
+    /// How often an attempt has ended as `Redirected` or `Rescheduled`.
     pub(super) redirects: u32,
     /// The conflicting operations that were in the queue when this one joined it.
     pub(super) blockers: BTreeSet<OperationId>,
-    /// A conflicting request came later, so an equal one can no longer share this one's result.
+    /// Whether a conflicting operation has queued behind this one. A new, equal request can then no
+    /// longer share this one's result, since the conflicting one may undo it.
     pub(super) overtaken: bool,
 }
 
@@ -99,8 +104,9 @@ impl Operation {
         })
     }
 
-    /// A killed worker can stay in a hung filesystem until that is got rid of, so the lazy or
-    /// forced unmount that does so must not wait for it.
+    /// Whether this operation may start although `other` blocks it. A killed worker can stay in a
+    /// hung filesystem until that is unmounted, so the lazy or forced unmount that would free it
+    /// must not wait for it.
     pub(super) fn may_pass(&self, other: &Self) -> bool {
         let is_inside =
             path::below(&other.target, &self.target).is_some_and(|rest| !rest.is_empty());
@@ -110,7 +116,9 @@ impl Operation {
             && (is_inside || reads_inside)
     }
 
-    /// `holding_lane` stands in for blockers when all that it waits for is a worker.
+    /// Describes the operation for the API and the event stream. `holding_lane` are the operations
+    /// that occupy the workers that it needs. They are shown as its blockers if it waits for
+    /// nothing else.
     pub fn to_event(
         &self,
         holding_lane: impl Iterator<Item = OperationId>,
