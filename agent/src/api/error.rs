@@ -7,8 +7,10 @@ use axum::{
     response::{IntoResponse, Response},
 };
 
-use super::bodies::{Failure, FailureDetail};
-use crate::table::path::PathError;
+use crate::{
+    answers::{Failure, FailureDetail},
+    table::path::PathError,
+};
 
 pub struct ApiError {
     pub status: StatusCode,

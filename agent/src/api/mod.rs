@@ -1,6 +1,5 @@
 //! The HTTP front end on the Unix socket. It parses and prints, and decides nothing.
 
-pub mod bodies;
 mod connection;
 mod diagnosis;
 mod error;
@@ -20,51 +19,9 @@ use axum::{
 };
 use error::ApiError;
 pub use monitoring::serve_tcp;
-pub use server::{NAMESPACE_HEADER, serve, serve_connection};
+pub use server::serve;
 
-use crate::{
-    engine::Handle,
-    event::{CallFilter, Text},
-    executor::Executor,
-    inspect::Inspector,
-    sys::procfs::Procfs,
-    worker::Pool,
-};
-
-#[derive(Clone)]
-pub struct Services {
-    pub engine: Handle,
-    pub executor: Executor,
-    pub inspector: Inspector,
-    pub procfs: Procfs,
-    /// Which calls a subscriber gets unless it asks for others.
-    pub calls: CallFilter,
-}
-
-impl Services {
-    pub async fn start(
-        engine: Handle,
-        workers: Pool,
-        procfs: Procfs,
-        allow_under: Vec<Text>,
-        calls: CallFilter,
-    ) -> Self {
-        let inspector = Inspector::new(engine.clone(), workers.clone());
-        Self {
-            executor: Executor::start(allow_under, engine.clone(), workers).await,
-            engine,
-            inspector,
-            procfs,
-            calls,
-        }
-    }
-
-    /// Starts looking for dead servers.
-    pub fn watch(&self) {
-        tokio::spawn(self.inspector.clone().watch_fuse());
-        tokio::spawn(self.inspector.clone().expose_old_nfs_outages());
-    }
-}
+use crate::{answers, services::Services};
 
 fn router(services: Services) -> Router {
     monitoring::routes()
@@ -92,5 +49,5 @@ fn router(services: Services) -> Router {
 }
 
 fn json(body: &impl serde::Serialize) -> Response {
-    ([(header::CONTENT_TYPE, "application/json")], bodies::json(body)).into_response()
+    ([(header::CONTENT_TYPE, "application/json")], answers::json(body)).into_response()
 }

@@ -13,10 +13,11 @@ use hyper::server::conn::http1;
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use tokio::{net::TcpListener, sync::Semaphore, time::timeout};
 
-use super::{ApiError, Services};
+use super::ApiError;
+use crate::services::Services;
 
 const MOST_CONNECTIONS: usize = 64;
-/// Anyone on the network can connect, so nobody may stay.
+/// Anyone on the network can connect, so every connection is closed after this long.
 const LONGEST_CONNECTION: Duration = Duration::from_secs(5);
 
 pub fn routes() -> Router<Services> {
@@ -46,10 +47,7 @@ pub async fn serve_tcp(listener: TcpListener, services: Services) {
 }
 
 async fn metrics(State(services): State<Services>) -> Result<Response, ApiError> {
-    let operations =
-        services.executor.unfinished().into_iter().map(|operation| operation.state).collect();
-    let text = services.engine.catch_up().render_metrics(operations);
-    let text = text.map_err(|error| {
+    let text = services.metrics().map_err(|error| {
         ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", error.to_string())
     })?;
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())

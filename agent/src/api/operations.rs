@@ -11,10 +11,11 @@ use axum::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{ApiError, Services, json, peer::Peer};
+use super::{ApiError, json, peer::Peer};
 use crate::{
     event::{Operation, Process},
     executor::{Denial, Failure, FailureKind, MountBody, Request, Timing, UnmountBody},
+    services::Services,
 };
 
 const MOST_BODY_BYTES: usize = 64 * 1024;
@@ -27,7 +28,7 @@ struct Attributed {
     process: Option<Arc<Process>>,
 }
 
-/// Read by clients as [`super::bodies::Operations`].
+/// The list of unfinished operations. The commands read it as [`crate::answers::Operations`].
 #[derive(Serialize)]
 struct Operations {
     operations: Vec<Attributed>,

@@ -19,21 +19,18 @@ use tokio::{
     time::timeout,
 };
 
-use super::{
-    Services,
-    bodies::{self, Failure, FailureDetail},
-    connection::Connection,
-    peer::Peer,
+use super::{connection::Connection, peer::Peer};
+use crate::{
+    answers::{self, Failure, FailureDetail, NAMESPACE_HEADER},
+    services::Services,
 };
 
-/// On every answer: the inode of the namespace that the table is of.
-pub const NAMESPACE_HEADER: &str = "mountscope-namespace";
 const MOST_CONNECTIONS: usize = 2048;
-/// The request line and the headers together.
+/// The limit for a request's first line and its headers together.
 const MOST_HEAD_BYTES: usize = 64 * 1024;
 
 pub async fn serve(listener: UnixListener, services: Services) {
-    let (namespace, router) = (services.engine.lock().home_ns, super::router(services.clone()));
+    let (namespace, router) = (services.engine.coverage.home_ns, super::router(services));
     let slots = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     loop {
         let stream = match listener.accept().await {
@@ -54,12 +51,6 @@ pub async fn serve(listener: UnixListener, services: Services) {
             drop(slot);
         });
     }
-}
-
-/// For a client in this same process.
-pub async fn serve_connection(stream: UnixStream, services: Services) {
-    let namespace = services.engine.lock().home_ns;
-    converse(stream, super::router(services), namespace).await;
 }
 
 async fn converse(stream: UnixStream, router: Router, namespace: u32) {
@@ -92,7 +83,7 @@ async fn converse(stream: UnixStream, router: Router, namespace: u32) {
 
 async fn refuse(mut stream: UnixStream) -> std::io::Result<()> {
     let message = format!("the limit of {MOST_CONNECTIONS} connections is reached");
-    let body = bodies::json(&Failure {
+    let body = answers::json(&Failure {
         error: FailureDetail {
             code: "too_many_connections".to_owned(),
             message,
@@ -100,7 +91,8 @@ async fn refuse(mut stream: UnixStream) -> std::io::Result<()> {
         },
     });
     let head = format!(
-        "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\ncontent-length: {}\r\nconnection: close\r\n\r\n",
+        "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\n\
+         content-length: {}\r\nconnection: close\r\n\r\n",
         body.len()
     );
     // Closing with a request unread would reset the connection, and lose the answer.

@@ -10,8 +10,7 @@ use super::{
     values,
 };
 use crate::{
-    api::bodies::{self, Check},
-    engine::Position,
+    answers::{self, Check, Position},
     event::Text,
     sys::procfs::Procfs,
     table::path,
@@ -50,8 +49,10 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     let body =
         match client.get_if_ours(&format!("/v1/check?path={}", client::encoded(&path))).await? {
             Some(body) => body,
-            None => bodies::json(&Check::new(&list::read_live("self")?, path, Position::default()))
-                .into(),
+            None => {
+                answers::json(&Check::new(&list::read_live("self")?, path, Position::default()))
+                    .into()
+            }
         };
     let check: Check = output::parse(&body)?;
     ensure!(!check.position.stale, "the daemon is reloading its mount table: try again");

@@ -1,65 +1,49 @@
-//! Talks to the daemon.
+//! Talks to the daemon over its socket, in HTTP.
 
-use std::{io, path::PathBuf, time::Duration};
+use std::{future::ready, io, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use axum::body::Body;
 use bytes::Bytes;
-use futures_util::stream;
+use clap::ValueEnum;
+use futures_util::{FutureExt, StreamExt, stream::BoxStream};
 use http_body_util::BodyExt;
 use hyper::{Request, Response, body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use tokio::{net::UnixStream, sync::oneshot, time::timeout};
+use tokio::{net::UnixStream, time::timeout};
 
-use super::{
-    local::{self, Needs},
-    output,
-};
+use super::output;
 use crate::{
-    api::{self, NAMESPACE_HEADER, Services, bodies::Failure},
-    engine::Handle,
+    answers::{Failure, NAMESPACE_HEADER},
     event::Text,
+    services::StreamRequest,
     sys::procfs::Procfs,
 };
 
-/// Longer than a query waits for the table.
+/// How long the daemon gets to answer. This is longer than a query waits there for the table.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Client {
     socket: PathBuf,
-    /// Answers in the daemon's place.
-    local: Option<Services>,
 }
 
-/// A value for a query string.
+/// Encodes bytes as the value of a parameter in a query string.
 pub fn encoded(text: &Text) -> String {
     utf8_percent_encode(&text.encode(), NON_ALPHANUMERIC).to_string()
 }
 
 impl Client {
     pub fn new(socket: PathBuf) -> Self {
-        Self { socket, local: None }
-    }
-
-    /// Does the daemon's work in this process.
-    pub async fn local(needs: Needs) -> Result<Self> {
-        Ok(Self { socket: "this process".into(), local: Some(local::start(needs).await?) })
-    }
-
-    async fn connect(&self) -> io::Result<UnixStream> {
-        let Some(services) = &self.local else { return UnixStream::connect(&self.socket).await };
-        let (ours, theirs) = UnixStream::pair()?;
-        tokio::spawn(api::serve_connection(theirs, services.clone()));
-        Ok(ours)
+        Self { socket }
     }
 
     pub async fn get(&self, route: &str) -> Result<Bytes> {
         successful_body(self.send(Request::get(route), Vec::new(), PATIENCE).await?).await
     }
 
-    /// The answer, whatever its status.
+    /// Sends a request that the daemon may work on for as long as `takes`. Gives its answer, even an error.
     pub async fn post(
         &self,
         route: &str,
@@ -74,27 +58,32 @@ impl Client {
         .await
     }
 
-    /// The events of a query. Dropping the sender ends them, after all that has happened by then.
-    pub async fn subscribe(&self, query: &str) -> Result<(Incoming, oneshot::Sender<()>)> {
-        let (hold, released) = oneshot::channel();
-        let body = Body::from_stream(stream::once(async {
-            let _ = released.await;
-            io::Result::Ok(Bytes::new())
-        }));
-        let response =
-            self.send(Request::post(format!("/v1/events?{query}")), body, PATIENCE).await?;
+    /// Subscribes to events. When `end` resolves, the daemon sends all that has happened by then, and
+    /// ends the stream.
+    pub async fn subscribe(
+        &self,
+        request: &StreamRequest,
+        end: impl Future<Output = ()> + Send + 'static,
+    ) -> Result<BoxStream<'static, Bytes>> {
+        let StreamRequest { calls, types, followed_only, snapshot, counts_readers } = request;
+        let mut route = format!(
+            "/v1/events?followed={followed_only}&snapshot={snapshot}&readers={counts_readers}"
+        );
+        let calls = calls.and_then(|calls| calls.to_possible_value());
+        route.extend(calls.map(|calls| format!("&calls={}", calls.get_name())));
+        route.extend(types.as_ref().map(|types| format!("&type={}", types.join(","))));
+        // The stream lasts for as long as the body of its request does.
+        let body = Body::from_stream(end.map(|()| io::Result::Ok(Bytes::new())).into_stream());
+        let response = self.send(Request::post(route), body, PATIENCE).await?;
         if !response.status().is_success() {
             return Err(refusal(&self::body(response).await?));
         }
-        Ok((response.into_body(), hold))
+        // A broken connection ends the stream.
+        let chunks = response.into_body().into_data_stream();
+        Ok(chunks.scan((), |(), chunk| ready(chunk.ok())).boxed())
     }
 
-    /// The engine, if it runs in this process.
-    pub fn engine(&self) -> Option<&Handle> {
-        self.local.as_ref().map(|services| &services.engine)
-    }
-
-    /// `None` unless a daemon answers, and does so for the caller's mount namespace.
+    /// Asks the daemon. Gives `None` if none answers, or if its table is of another mount namespace.
     pub async fn ask_if_ours(&self, route: &str) -> Option<Response<Incoming>> {
         let response = self.send(Request::get(route), Vec::new(), PATIENCE).await;
         let is_absent = |error: &anyhow::Error| error.downcast_ref::<io::Error>().is_some();
@@ -124,9 +113,9 @@ impl Client {
     ) -> Result<Response<Incoming>> {
         let socket = self.socket.display();
         let exchange = async {
-            let stream = self.connect().await.map_err(|error| {
+            let stream = UnixStream::connect(&self.socket).await.map_err(|error| {
                 let advice = if error.kind() == io::ErrorKind::PermissionDenied {
-                    "only its own user may"
+                    "only the user that runs the daemon, usually root, may use its socket"
                 } else {
                     "start one with `mountscope run`, or pass --socket"
                 };

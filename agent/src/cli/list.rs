@@ -14,10 +14,11 @@ use super::{
     values,
 };
 use crate::{
-    api::bodies::{Encoding, Mounts, Selection},
-    engine::Position,
+    answers::{Mounts, Position},
     event::{Mount, Text},
-    secrets, sources,
+    secrets,
+    services::{Encoding, Selection},
+    sources,
     sys::procfs::Procfs,
     table::{Table, saved},
 };

@@ -11,13 +11,12 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use http_body_util::BodyExt;
-use hyper::body::Incoming;
+use bytes::Bytes;
+use futures_util::{StreamExt, stream::BoxStream};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
-use serde::de::DeserializeOwned;
 use tokio::{
     process::{Child, Command},
     signal::unix::{self, SignalKind},
@@ -25,11 +24,16 @@ use tokio::{
     time::{Instant, Interval, MissedTickBehavior, interval, sleep_until, timeout},
 };
 
-use super::{Client, local::Needs, output};
+use super::{
+    Client,
+    backend::{Backend, Needs, start_locally},
+    output,
+};
 use crate::{
-    api::bodies::Status,
-    event::{CallSource, Time},
+    answers::Status,
+    event::{CallFilter, CallSource, Time},
     profile::{Action, Joiner, Record},
+    services::StreamRequest,
 };
 
 /// How long the traced command gets to exit after a signal. If it is stuck in a mount, it may never
@@ -52,12 +56,12 @@ pub enum Step {
 }
 
 pub struct Live {
-    pub client: Client,
+    pub backend: Backend,
     /// The daemon's status when the recording began.
     pub status: Status,
     /// Whether the daemon stopped sending events before the recording was complete.
     pub daemon_left: bool,
-    events: Incoming,
+    events: BoxStream<'static, Bytes>,
     /// Dropping this tells the daemon to end the stream, after the events that it has so far.
     keep_open: Option<oneshot::Sender<()>>,
     unfinished_line: Vec<u8>,
@@ -71,27 +75,28 @@ pub struct Live {
 
 impl Live {
     /// Subscribes to every call. With `for_command`, only the calls of this process's descendants
-    /// are wanted. `query` holds further parameters for the events route, each beginning with `&`.
-    pub async fn start(daemon: &Client, for_command: bool, query: &str) -> Result<Self> {
+    /// are wanted. `wanted` says what else the stream is to have or to leave out.
+    pub async fn start(daemon: &Client, for_command: bool, wanted: StreamRequest) -> Result<Self> {
         let interrupts = unix::signal(SignalKind::interrupt())?;
         let terminations = unix::signal(SignalKind::terminate())?;
-        let client = if for_command {
-            Client::local(Needs::CallsOfDescendants).await?
+        let backend = if for_command {
+            Backend::Local(start_locally(Needs::CallsOfDescendants).await?)
         } else if traces_calls(daemon).await? {
-            daemon.clone()
+            Backend::Daemon(daemon.clone())
         } else {
-            Client::local(Needs::Calls).await?
+            Backend::Local(start_locally(Needs::Calls).await?)
         };
-        let status = output::parse(&client.get("/v1/status").await?)?;
-        let (events, keep_open) =
-            client.subscribe(&format!("calls=all&followed={for_command}{query}")).await?;
+        let status = backend.status().await?;
+        let calls = Some(CallFilter::All);
+        let request = StreamRequest { calls, followed_only: for_command, ..wanted };
+        let (events, keep_open) = backend.subscribe(request).await?;
         let mut ticks = interval(Duration::from_secs(1));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Ok(Self {
-            client,
+            backend,
             status,
             daemon_left: false,
-            events,
+            events: events.fuse().boxed(),
             keep_open: Some(keep_open),
             unfinished_line: Vec::new(),
             interrupts,
@@ -105,7 +110,7 @@ impl Live {
 
     /// Says where the events come from, such as "on node1 through the daemon", for a heading.
     pub fn describe(&self) -> String {
-        let way = if self.client.engine().is_some() { "without a" } else { "through the" };
+        let way = if self.backend.engine().is_some() { "without a" } else { "through the" };
         format!("on {} {way} daemon", self.status.node)
     }
 
@@ -126,10 +131,6 @@ impl Live {
             ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
         })?);
         Ok(())
-    }
-
-    pub async fn ask<T: DeserializeOwned>(&self, route: &str) -> Result<T> {
-        output::parse(&self.client.get(route).await?)
     }
 
     /// Waits for the next thing that happens. It is cancel safe: dropping the future loses no
@@ -190,10 +191,10 @@ impl Live {
     /// Gives the next lines that were still on their way at [`Step::Over`]. Call it until it
     /// returns `None`.
     pub async fn rest(&mut self) -> Option<Vec<u8>> {
-        if let Some((_keep_open, engine)) = self.keep_open.take().zip(self.client.engine()) {
+        if let Some((_keep_open, engine)) = self.keep_open.take().zip(self.backend.engine()) {
             // Finishing also makes the engine publish the events that it was holding back: those of
             // mount helpers, and timeouts.
-            engine.query(|engine| engine.finish()).await;
+            engine.finish().await;
         }
         let lines = read(&mut self.events, &mut self.unfinished_line);
         timeout(LAST_EVENTS_PATIENCE, lines).await.unwrap_or_else(|_| {
@@ -211,7 +212,7 @@ impl Live {
         if !joiner.waiting().any(|action| action.time < long_ago) {
             return Vec::new();
         }
-        let Ok(status) = self.ask::<Status>("/v1/status").await else { return Vec::new() };
+        let Ok(status) = self.backend.status().await else { return Vec::new() };
         joiner.give_up(|action| {
             let pid = action.process.as_ref().and_then(|process| process.pid);
             action.time < long_ago && !status.in_flight.iter().any(|call| call.process.pid == pid)
@@ -239,10 +240,9 @@ async fn traces_calls(daemon: &Client) -> Result<bool> {
 
 /// Reads until at least one line is complete, and keeps a partial last line in `unfinished`.
 /// Returns `None` at the end of the stream.
-async fn read(events: &mut Incoming, unfinished: &mut Vec<u8>) -> Option<Vec<u8>> {
+async fn read(events: &mut BoxStream<'static, Bytes>, unfinished: &mut Vec<u8>) -> Option<Vec<u8>> {
     loop {
-        let Ok(data) = events.frame().await?.ok()?.into_data() else { continue };
-        unfinished.extend_from_slice(&data);
+        unfinished.extend_from_slice(&events.next().await?);
         if let Some(last) = unfinished.iter().rposition(|byte| *byte == b'\n') {
             let rest = unfinished.split_off(last + 1);
             return Some(std::mem::replace(unfinished, rest));

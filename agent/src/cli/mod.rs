@@ -1,12 +1,12 @@
 //! The command line: a file for each command.
 
+mod backend;
 mod check;
 mod client;
 mod describe;
 mod input;
 mod list;
 mod live;
-mod local;
 mod operations;
 mod output;
 mod profile;

@@ -15,7 +15,7 @@ use super::{
     values,
 };
 use crate::{
-    api::bodies::{Failure, Operations},
+    answers::{Failure, Operations},
     event::{Operation, OperationKind, Text},
     executor::{MountBody, UnmountBody},
     options::Options,

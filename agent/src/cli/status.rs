@@ -8,7 +8,7 @@ use super::{
     Client,
     output::{Json, columns, harmless, or_dash},
 };
-use crate::{api::bodies::Status, units};
+use crate::{answers::Status, units};
 
 /// How many of an alert's mounts or waiting processes are printed. `--json` shows more.
 const MOST_SHOWN: usize = 8;

@@ -5,16 +5,13 @@ use std::fmt::Write;
 use anyhow::{Result, anyhow};
 
 use super::{
-    Client, client,
-    local::Needs,
+    Client,
+    backend::{Needs, start_locally},
+    client,
     output::{Json, columns, harmless, joined, or_dash},
     values,
 };
-use crate::{
-    event::Text,
-    inspect::{Health, Why},
-    table::Dev,
-};
+use crate::{answers, event::Text, health::Health, inspect::Why, table::Dev};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -39,7 +36,10 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
     let route = format!("/v1/why?path={}&probe={}", client::encoded(&path), !arguments.no_probe);
     let body = match client.get_if_ours(&route).await? {
         Some(body) => body,
-        None => Client::local(Needs::Table).await?.get(&route).await?,
+        None => {
+            let why = start_locally(Needs::Table).await?.why(path, !arguments.no_probe).await;
+            answers::json(&why).into()
+        }
     };
     arguments.json.print(&body, render)
 }

@@ -6,40 +6,41 @@ use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns};
 use sd_notify::NotifyState;
 
-use crate::{
-    engine::{Engine, Handle},
-    event::Text,
-};
+use crate::{engine::Handle, event::Text, sys::procfs::Procfs, table::Table};
 
-/// Call it before any thread exists.
+/// Moves this process into a mount namespace. The kernel allows that only before any thread exists.
 pub fn enter_namespace(path: &Path) -> Result<()> {
     let namespace = File::open(path)
         .with_context(|| format!("cannot open the mount namespace {}", path.display()))?;
     setns(namespace, CloneFlags::CLONE_NEWNS).with_context(|| {
         format!(
-            "cannot enter {}: it must be a mount namespace, and this needs root",
+            "cannot enter {}: it must be a mount namespace, and entering one needs CAP_SYS_ADMIN and \
+             CAP_SYS_CHROOT",
             path.display()
         )
     })
 }
 
-/// A unit's sandboxing, or a container, gives the daemon a namespace that nobody asked for.
-pub fn warn_if_apart(engine: &mut Engine, roots: &[Text]) {
-    if engine.mountinfo.procfs.namespace(1, "mnt").is_ok_and(|hosts| hosts == engine.home_ns) {
+/// Warns if the executor's mounts would never reach the host. That happens when a container, or the
+/// sandboxing of a systemd unit, has given the daemon a mount namespace of its own.
+pub fn warn_if_apart(engine: &Handle, procfs: &Procfs, roots: &[Text]) {
+    if procfs.namespace(1, "mnt").is_ok_and(|hosts| hosts == engine.coverage.home_ns) {
         return;
     }
     // Only a peer of the host's mount passes new mounts back. A slave only receives them.
-    let passes_back = |root: &Text| {
-        engine.table().containing(root).is_some_and(|entry| {
+    let passes_back = |root: &Text, table: &Table| {
+        table.containing(root).is_some_and(|entry| {
             entry.mount.peer_group().is_some() && entry.mount.followed_groups().next().is_none()
         })
     };
-    if let Some(root) = roots.iter().find(|root| !passes_back(root)) {
+    if let Some(root) = engine.last_table(|table| roots.iter().find(|it| !passes_back(it, table))) {
         let reason = format!(
             "mounts under {root} cannot reach the host, because the daemon is in a mount namespace of its own"
         );
         tracing::warn!("{reason}");
-        engine.features.off("host_mounts", reason, "pass --mount-ns /proc/1/ns/mnt, or take sandboxing such as PrivateTmp and ProtectSystem out of the unit");
+        let remedy = "pass --mount-ns /proc/1/ns/mnt, or take sandboxing such as PrivateTmp and \
+                      ProtectSystem out of the unit";
+        engine.report_feature_off("host_mounts", reason, remedy);
     }
 }
 

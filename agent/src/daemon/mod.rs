@@ -17,9 +17,10 @@ use tracing::level_filters::LevelFilter;
 pub use self::host::enter_namespace;
 use self::log::Log;
 use crate::{
-    api::{self, Services},
-    engine::{self, Engine, Handle},
+    api,
+    engine::{self, Handle},
     event::{CallFilter, Origin, Text},
+    services::Services,
     sinks::{Filter, Hub, otlp, stdout},
     sys::procfs::Procfs,
     worker::Pool,
@@ -56,7 +57,7 @@ pub fn run(config: Config) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async {
         let result = serve(config, procfs, listener, metrics).await;
-        // In a thread, since the path may by now lead into a hung filesystem.
+        // The socket is removed on another thread, since its path may by now lead into a hung filesystem.
         let _ = timeout(FLUSH_PATIENCE, tokio::task::spawn_blocking(move || claim.release())).await;
         result
     });
@@ -71,7 +72,7 @@ pub fn origin(node: Option<String>) -> Origin {
     Origin { node: node.unwrap_or_else(host_name), instance: ulid::Ulid::new().to_string() }
 }
 
-/// `:9464` stands for every IPv4 address.
+/// Opens the port for metrics. An address with only a port, such as `:9464`, means every IPv4 address.
 fn listen_for_scrapes(address: &str) -> Result<TcpListener> {
     let listener = TcpListener::bind(if address.starts_with(':') {
         format!("0.0.0.0{address}")
@@ -99,20 +100,18 @@ async fn serve(
         let queue = hub.add_sink("otlp", Filter::new(config.calls), otlp::QUEUE_BYTES);
         sinks.push(("the OTLP collector", otlp::spawn(otlp, &hub.origin, queue)?));
     }
-    let engine = Handle::new(Engine::start(config.engine, procfs.clone(), hub)?);
+    let engine = Handle::start(&config.engine, procfs.clone(), hub)?;
     let workers = Pool::new(procfs.clone());
     workers.adopt_orphans()?;
     let services =
         Services::start(engine.clone(), workers, procfs, config.allow_under, config.calls).await;
     if config.mount_ns.is_none() {
-        host::warn_if_apart(&mut engine.lock(), &services.executor.roots().real);
+        host::warn_if_apart(&engine, &services.procfs, &services.executor.roots().real);
     }
-    engine.lock().features.start_logging();
-    let ready = engine.lock().ready(config.calls);
-    engine.publish(ready);
+    engine.announce_ready(config.calls);
     tracing::info!("listening on {}", config.socket.display());
 
-    services.watch();
+    services.watch_servers();
     tokio::spawn(host::report_to_systemd(engine.clone()));
     if let Some(listener) = metrics {
         tracing::info!("serving metrics on {}", listener.local_addr()?);
@@ -127,8 +126,7 @@ async fn serve(
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };
-    // As a query, so that a source which is pausing between reads takes in the last changes.
-    engine.query(Engine::finish).await;
+    engine.finish().await;
     let deadline = tokio::time::Instant::now() + FLUSH_PATIENCE;
     for (reader, written) in sinks {
         if timeout_at(deadline, written).await.is_err() {

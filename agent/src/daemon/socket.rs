@@ -1,4 +1,5 @@
-//! Claims the API's socket: never from a daemon that lives, always from one that crashed.
+//! Creates the API's socket. The socket of a running daemon is never taken over, and one that a crashed
+//! daemon has left behind always is.
 
 use std::{
     fs::{self, DirBuilder, File},
@@ -46,7 +47,8 @@ impl Claim {
     }
 }
 
-/// Call it before any thread exists, since it changes the umask for a moment.
+/// Creates the socket and listens on it. Call this before any thread exists, since it changes the umask
+/// for a moment.
 pub fn listen(path: &Path) -> Result<(UnixListener, Claim), SocketError> {
     let failed = |source| SocketError::Io { path: path.to_owned(), source };
     let path = &std::path::absolute(path).map_err(failed)?;

@@ -1,30 +1,22 @@
-//! The open alerts. Each is raised once and cleared once, however often a detector says so.
+//! The board of open alerts. Each alert is raised once and cleared once, however often a detector
+//! sees its trouble.
+//!
+//! The [`Board`] holds the alerts of all detectors. Each detector keeps an [`Alerts`] of its own, which
+//! finds its alerts on the board by their subject: the call, server or path that each is about.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, hash::Hash, mem, sync::Arc};
 
 use foldhash::HashMap;
 
 use crate::{
-    event::{Alert, AlertKind, CallId, Event, Facts, Level, Payload, Process, Text},
-    probes::NfsServer,
+    event::{Alert, AlertKind, Event, Facts, Level, Payload, Process},
     table::Dev,
 };
 
-/// Beyond this, a further alert waits until one has cleared.
+/// While this many alerts are open, no further one is raised.
 const MOST_OPEN: usize = 4096;
 
-/// What an alert is about. One subject has one alert at a time.
-#[derive(Clone, Debug, Eq, Hash, PartialEq)]
-pub enum Subject {
-    Call(CallId),
-    Nfs(NfsServer),
-    Fuse(Dev),
-    Child { child: u64, exited: u64 },
-    Retries(super::storm::Attempted),
-    Stack(Text),
-    Namespace(u32),
-}
-
+/// What a detector has to say when it raises an alert.
 pub struct Finding {
     pub facts: Facts,
     pub process: Option<Arc<Process>>,
@@ -32,110 +24,138 @@ pub struct Finding {
     pub message: String,
 }
 
+/// The I/O that detectors want done, since they may do none themselves.
+#[derive(Default)]
+pub struct Wishes {
+    /// The table should get the fields that only filesystems can print, such as an NFS server's address.
+    pub complete_table: bool,
+    /// These filesystems should be asked for a sign of life.
+    pub health_probes: Vec<Dev>,
+}
+
+struct Open {
+    /// When the alert was raised, on the monotonic clock.
+    raised: u64,
+    event: Event,
+}
+
 #[derive(Default)]
 pub struct Board {
-    /// With the time at which each was raised.
-    open: HashMap<Subject, (u64, Event)>,
-    raised: u64,
+    /// The open alerts by their ids, which puts the oldest first.
+    open: BTreeMap<u64, Open>,
+    latest_id: u64,
+    /// The events that are waiting to be published.
     events: Vec<Event>,
+    pub wishes: Wishes,
 }
 
 impl Board {
+    /// The events that raised the open alerts, oldest first, with their ages as of `now`.
+    pub fn open_alerts(&self, now: u64) -> Vec<Event> {
+        self.open.values().map(|open| open.as_of(now)).collect()
+    }
+
+    /// Has an event published that is not an alert.
+    pub fn report(&mut self, event: Event) {
+        self.events.push(event);
+    }
+
+    pub fn take_events(&mut self) -> Vec<Event> {
+        mem::take(&mut self.events)
+    }
+}
+
+impl Open {
+    fn as_of(&self, now: u64) -> Event {
+        let mut event = self.event.clone();
+        if let Payload::Alert { alert } = &mut event.body.payload {
+            alert.facts.age_ns =
+                alert.facts.age_ns.map(|age| age + now.saturating_sub(self.raised));
+        }
+        event
+    }
+}
+
+/// One detector's open alerts of one kind. A subject has one alert at a time.
+pub struct Alerts<Subject> {
+    kind: AlertKind,
+    level: Level,
+    ids: HashMap<Subject, u64>,
+}
+
+impl<Subject: Eq + Hash> Alerts<Subject> {
+    pub fn new(kind: AlertKind, level: Level) -> Self {
+        Self { kind, level, ids: HashMap::default() }
+    }
+
     pub fn is_open(&self, subject: &Subject) -> bool {
-        self.open.contains_key(subject)
+        self.ids.contains_key(subject)
     }
 
     pub fn subjects(&self) -> impl Iterator<Item = &Subject> {
-        self.open.keys()
+        self.ids.keys()
     }
 
-    /// Oldest first, with their ages as of `now`.
-    pub fn open_alerts(&self, now: u64) -> Vec<Event> {
-        let mut open: Vec<&(u64, Event)> = self.open.values().collect();
-        open.sort_by_key(|(raised, _)| *raised);
-        open.into_iter()
-            .map(|(raised, event)| aged(event.clone(), now.saturating_sub(*raised)))
-            .collect()
-    }
-
-    pub fn raise(&mut self, subject: Subject, now: u64, describe: impl FnOnce() -> Finding) {
-        if self.is_open(&subject) || self.open.len() >= MOST_OPEN {
+    /// Raises an alert, unless its subject has one already. `describe` is called only if it is raised.
+    pub fn raise(
+        &mut self,
+        subject: Subject,
+        now: u64,
+        board: &mut Board,
+        describe: impl FnOnce() -> Finding,
+    ) {
+        if self.is_open(&subject) || board.open.len() >= MOST_OPEN {
             return;
         }
-        let (kind, level) = match subject {
-            Subject::Call(_) => (AlertKind::CallStuck, Level::Error),
-            Subject::Nfs(_) => (AlertKind::NfsUnresponsive, Level::Error),
-            Subject::Fuse(_) => (AlertKind::FuseUnresponsive, Level::Error),
-            Subject::Child { .. } => (AlertKind::ChildStolen, Level::Warn),
-            Subject::Retries(_) => (AlertKind::RetryStorm, Level::Warn),
-            Subject::Stack(_) | Subject::Namespace(_) => (AlertKind::MountPileup, Level::Warn),
-        };
         let Finding { facts, process, message } = describe();
-        self.raised += 1;
-        let alert = Box::new(Alert { id: self.raised.to_string(), kind, facts });
-        let event = Event::now(Payload::Alert { alert }).by(process).at_level(level, message);
-        self.events.push(event.clone());
-        self.open.insert(subject, (now, event));
+        board.latest_id += 1;
+        let alert = Box::new(Alert { id: board.latest_id.to_string(), kind: self.kind, facts });
+        let event = Event::now(Payload::Alert { alert }).by(process).at_level(self.level, message);
+        board.events.push(event.clone());
+        board.open.insert(board.latest_id, Open { raised: now, event });
+        self.ids.insert(subject, board.latest_id);
     }
 
-    /// Brings an open alert's facts up to date, for `status` and for when it is cleared.
-    pub fn amend(&mut self, subject: &Subject, change: impl FnOnce(&mut Facts)) {
-        if let Some(Payload::Alert { alert }) =
-            self.open.get_mut(subject).map(|(_, event)| &mut event.body.payload)
-        {
+    /// Brings the facts of an open alert up to date. `status` shows them, and so does the event that
+    /// clears the alert.
+    pub fn amend(&self, subject: &Subject, board: &mut Board, change: impl FnOnce(&mut Facts)) {
+        let open = self.ids.get(subject).and_then(|id| board.open.get_mut(id));
+        if let Some(Payload::Alert { alert }) = open.map(|open| &mut open.event.body.payload) {
             change(&mut alert.facts);
         }
     }
 
-    pub fn clear(&mut self, subject: &Subject, now: u64, why: &str) {
-        let Some((raised, event)) = self.open.remove(subject) else { return };
-        let event = aged(event, now.saturating_sub(raised));
-        if let Payload::Alert { alert } = event.body.payload {
-            let message = format!("{} is over: {why}", alert.kind);
-            self.events.push(
-                Event::now(Payload::AlertCleared { alert })
-                    .by(event.body.process)
-                    .at_level(Level::Info, message),
-            );
+    /// Clears the alert of this subject, if it has one. `why` tells the operator why it is over.
+    pub fn clear(&mut self, subject: &Subject, now: u64, board: &mut Board, why: &str) {
+        if let Some(id) = self.ids.remove(subject) {
+            clear(id, now, board, why);
         }
     }
 
-    /// Clears each alert that is `over`, which is given its subject and how long it has been open.
-    pub fn clear_if(&mut self, now: u64, why: &str, over: impl Fn(&Subject, u64) -> bool) {
-        let ended: Vec<Subject> = self
-            .open
-            .iter()
-            .filter(|(subject, (raised, _))| over(subject, now.saturating_sub(*raised)))
-            .map(|(subject, _)| subject.clone())
-            .collect();
-        ended.iter().for_each(|subject| self.clear(subject, now, why));
-    }
-
-    pub fn take_events(&mut self) -> Vec<Event> {
-        std::mem::take(&mut self.events)
-    }
-
-    /// The events so far, as (type, facts).
-    #[cfg(test)]
-    pub fn take_summary(&mut self) -> Vec<(&'static str, Facts)> {
-        let summarise = |event: Event| match (event.body.payload.name(), event.body.payload) {
-            (name, Payload::Alert { alert } | Payload::AlertCleared { alert }) => {
-                (name, alert.facts)
-            }
-            _ => panic!("not an alert"),
-        };
-        self.take_events().into_iter().map(summarise).collect()
-    }
-
-    #[cfg(test)]
-    pub fn take_types(&mut self) -> Vec<&'static str> {
-        self.take_summary().into_iter().map(|(name, _)| name).collect()
+    /// Clears each alert for which `is_over` is true. It is given the alert's subject, and for how long
+    /// the alert has been open.
+    pub fn clear_if(
+        &mut self,
+        now: u64,
+        board: &mut Board,
+        why: &str,
+        is_over: impl Fn(&Subject, u64) -> bool,
+    ) {
+        let open_for = |id: &u64| board.open.get(id).map_or(0, |it| now.saturating_sub(it.raised));
+        let ended = self.ids.extract_if(|subject, id| is_over(subject, open_for(id)));
+        for id in ended.map(|(_, id)| id).collect::<Vec<u64>>() {
+            clear(id, now, board, why);
+        }
     }
 }
 
-fn aged(mut event: Event, by: u64) -> Event {
-    if let Payload::Alert { alert } = &mut event.body.payload {
-        alert.facts.age_ns = alert.facts.age_ns.map(|age| age + by);
+fn clear(id: u64, now: u64, board: &mut Board, why: &str) {
+    let Some(Event { body, .. }) = board.open.remove(&id).map(|open| open.as_of(now)) else {
+        return;
+    };
+    if let Payload::Alert { alert } = body.payload {
+        let message = format!("{} is over: {why}", alert.kind);
+        let cleared = Event::now(Payload::AlertCleared { alert }).by(body.process);
+        board.events.push(cleared.at_level(Level::Info, message));
     }
-    event
 }

@@ -1,76 +1,79 @@
-//! `fuse_unresponsive`: requests wait, and the server does not answer a probe of ours either.
+//! `fuse_unresponsive`: requests wait for a FUSE server, and it does not answer our own probe either.
 //!
-//! A count of waiting requests alone cannot tell a busy server from a hung one.
+//! The number of waiting requests cannot tell a busy server from a hung one. So a connection that is
+//! busy at two checks in a row gets a health probe, and the alert is raised if that goes unanswered.
 
 use foldhash::HashMap;
 
-use super::{Board, Finding, Subject};
+use super::{
+    board::{Alerts, Board, Finding},
+    detector::{Context, Detector, MOST_NAMED, Observation},
+};
 use crate::{
-    event::{Facts, Text},
-    table::Dev,
+    event::{AlertKind, Facts, Level, Text},
+    table::{Dev, Mount, Table},
     units,
 };
 
-/// One look at a connection.
-pub struct Sample {
-    pub dev: Dev,
-    /// Our own probe's request included.
-    pub waiting: u32,
-    /// When the probe that is still unanswered was sent.
-    pub probing_since: Option<u64>,
+pub struct HungConnections {
+    alerts: Alerts<Dev>,
+    /// The connections that had requests waiting at the last check. Each is probed if it still has
+    /// some after the time that is kept here.
+    probe_after: HashMap<Dev, u64>,
 }
 
-#[derive(Default)]
-pub struct Connections {
-    /// Since when each has had requests waiting at every look, or was last probed.
-    busy_since: HashMap<Dev, u64>,
+impl HungConnections {
+    pub fn new() -> Self {
+        let alerts = Alerts::new(AlertKind::FuseUnresponsive, Level::Error);
+        Self { alerts, probe_after: HashMap::default() }
+    }
 }
 
-impl Connections {
-    /// Gives the connections to probe now.
-    pub fn check(
-        &mut self,
-        samples: &[Sample],
-        targets_of: impl Fn(Dev) -> Vec<Text>,
-        stuck_after: u64,
-        now: u64,
-        board: &mut Board,
-    ) -> Vec<Dev> {
-        let find = |dev: &Dev| samples.iter().find(|sample| sample.dev == *dev);
-        board.clear_if(
-            now,
-            "it is no longer mounted",
-            |subject, _| matches!(subject, Subject::Fuse(dev) if find(dev).is_none()),
-        );
-        board.clear_if(now, "its server has answered or exited", |subject, _| matches!(subject, Subject::Fuse(dev) if find(dev).is_some_and(|sample| sample.probing_since.is_none())));
-        self.busy_since.retain(|dev, _| find(dev).is_some_and(|sample| sample.waiting > 0));
+impl Detector for HungConnections {
+    fn observe(&mut self, seen: &Observation<'_>, context: &Context<'_>, board: &mut Board) {
+        let Observation::FuseConnections(connections) = seen else { return };
+        let (now, stuck_after) = (context.now.monotonic, context.settings.stuck_after);
+        let find = |dev: &Dev| connections.iter().find(|connection| connection.dev == *dev);
+        self.alerts.clear_if(now, board, "it is no longer mounted", |dev, _| find(dev).is_none());
+        self.alerts.clear_if(now, board, "its server has answered or exited", |dev, _| {
+            find(dev).is_some_and(|connection| connection.probing_since.is_none())
+        });
+        self.probe_after.retain(|dev, _| find(dev).is_some_and(|it| it.waiting > 0));
 
-        let mut to_probe = Vec::new();
-        for sample in samples.iter().filter(|sample| sample.waiting > 0) {
-            let busy_since = self.busy_since.entry(sample.dev).or_insert(now);
-            match sample.probing_since {
+        for connection in connections.iter().filter(|connection| connection.waiting > 0) {
+            let probe_after = self.probe_after.entry(connection.dev).or_insert(now);
+            match connection.probing_since {
                 Some(sent) if now.saturating_sub(sent) >= stuck_after => {
-                    board.raise(Subject::Fuse(sample.dev), now, || {
-                        describe(targets_of(sample.dev), sample.waiting - 1, now - sent)
+                    // One of the waiting requests is our probe.
+                    let waiting = connection.waiting - 1;
+                    self.alerts.raise(connection.dev, now, board, || {
+                        describe(connection.dev, context.table, waiting, now - sent)
                     })
                 }
-                None if now > *busy_since => {
-                    // A server that is merely busy is asked again only after this long.
-                    *busy_since = now + stuck_after;
-                    to_probe.push(sample.dev);
+                None if now > *probe_after => {
+                    // A server that is only busy will answer, and is then left alone for a while.
+                    *probe_after = now + stuck_after;
+                    board.wishes.health_probes.push(connection.dev);
                 }
                 _ => {}
             }
         }
-        to_probe
+    }
+
+    fn finds_unresponsive(&self, mount: &Mount) -> bool {
+        self.alerts.is_open(&mount.dev)
     }
 }
 
-fn describe(targets: Vec<Text>, waiting: u32, age: u64) -> Finding {
+fn describe(dev: Dev, table: &Table, waiting: u32, age: u64) -> Finding {
+    let mounts = table.entries_of(table.of_dev(dev));
+    let targets: Vec<Text> =
+        mounts.iter().take(MOST_NAMED).map(|entry| entry.mount.target.clone()).collect();
     let place = targets.first().cloned().unwrap_or_default();
     Finding {
         message: format!(
-            "the FUSE server of {place} has not answered for {}, so whatever touches it will hang: restart that server, or get rid of the mount with `mountscope umount --lazy`",
+            "the FUSE server of {place} has not answered for {}, so whatever touches it will hang: \
+             restart that server, or get rid of the mount with `mountscope umount --lazy`",
             units::duration(age)
         ),
         facts: Facts {
@@ -86,46 +89,35 @@ fn describe(targets: Vec<Text>, waiting: u32, age: u64) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use super::{Board, Connections, Dev, Sample};
+    use super::{Dev, HungConnections, Observation};
+    use crate::detect::{FuseConnection, Settings, trial::Trial};
 
-    /// Looks once a tick, and gives the ticks at which a probe was asked for.
-    fn watch(ticks: &[(u32, Option<u64>)], board: &mut Board) -> Vec<u64> {
-        let mut connections = Connections::default();
-        let mut wants_probe = |now: u64, (waiting, probing_since)| {
-            !connections
-                .check(
-                    &[Sample { dev: Dev::default(), waiting, probing_since }],
-                    |_| Vec::new(),
-                    3,
-                    now,
-                    board,
-                )
-                .is_empty()
-        };
-        (0..)
-            .zip(ticks)
-            .filter(|(now, tick)| wants_probe(*now, **tick))
-            .map(|(now, _)| now)
-            .collect()
+    /// Shows one state of a connection at each tick, and gives the ticks at which a probe was asked for.
+    fn watch(ticks: &[(u32, Option<u64>)]) -> (Vec<u64>, Trial<HungConnections>) {
+        let settings = Settings { stuck_after: 3, ..Settings::default() };
+        let (mut trial, mut probed) = (Trial::new(HungConnections::new(), settings), Vec::new());
+        for (now, &(waiting, probing_since)) in (0..).zip(ticks) {
+            let connection = FuseConnection { dev: Dev::default(), waiting, probing_since };
+            trial.show(now, Observation::FuseConnections(&[connection]));
+            probed.extend(trial.board.wishes.health_probes.drain(..).map(|_| now));
+        }
+        (probed, trial)
     }
 
     #[test]
     fn a_busy_server_is_probed_now_and_then_and_raises_nothing() {
-        let mut board = Board::default();
-        assert_eq!(watch(&[(9, None); 10], &mut board), [1, 5, 9]);
-        assert!(board.take_events().is_empty());
+        let (probed, mut trial) = watch(&[(9, None); 10]);
+        assert_eq!(probed, [1, 5, 9]);
+        assert!(trial.take_types().is_empty());
     }
 
     #[test]
     fn an_unanswered_probe_raises_one_alert_until_it_is_answered() {
-        let mut board = Board::default();
         let hung = (3, Some(1));
-        assert_eq!(
-            watch(&[(2, None), (2, None), hung, hung, hung, hung, (0, None)], &mut board),
-            [1]
-        );
+        let (probed, mut trial) = watch(&[(2, None), (2, None), hung, hung, hung, hung, (0, None)]);
+        assert_eq!(probed, [1]);
         let waiting: Vec<_> =
-            board.take_summary().into_iter().map(|(name, facts)| (name, facts.waiting)).collect();
+            trial.take_alerts().into_iter().map(|(name, facts)| (name, facts.waiting)).collect();
         assert_eq!(waiting, [("alert", Some(2)), ("alert.cleared", Some(2))]);
     }
 }

@@ -1,21 +1,88 @@
-//! The alerts: observations and a clock go in, alerts come out. No I/O happens here.
+//! Diagnosis: observations and a clock go in, and alerts come out. No I/O happens here.
 //!
-//! Times are nanoseconds on the monotonic clock.
+//! Each kind of trouble has a [`Detector`] in a file of its own, and a line in [`detectors`].
 
 mod board;
-pub mod fuse;
+mod detector;
+mod fuse;
 mod helpers;
-pub mod nfs;
+mod nfs;
 mod pileup;
 mod storm;
 mod stuck;
 mod timeouts;
+#[cfg(test)]
+mod trial;
 
-pub use board::{Board, Finding, Subject};
-pub use helpers::Helpers;
-pub use pileup::Pileups;
-pub use storm::Storms;
-pub use stuck::check_calls;
-pub use timeouts::Timeouts;
+use std::mem;
 
-const SECOND: u64 = 1_000_000_000;
+pub use self::detector::{FuseConnection, Observation, Settings};
+use self::{
+    board::Board,
+    detector::{Context, Detector},
+};
+use crate::{
+    event::Event,
+    sys::clock::Now,
+    table::{Dev, Mount, Table},
+};
+
+/// Every detector. They are shown each observation in this order.
+fn detectors() -> Vec<Box<dyn Detector>> {
+    vec![
+        Box::new(stuck::StuckCalls::new()),
+        Box::new(helpers::Helpers::new()),
+        Box::new(storm::Storms::new()),
+        Box::new(pileup::Pileups::new()),
+        Box::new(timeouts::Timeouts::default()),
+        Box::new(nfs::SilentServers::new()),
+        Box::new(fuse::HungConnections::new()),
+    ]
+}
+
+/// The detectors, and the board on which they keep their alerts.
+pub struct Diagnosis {
+    pub settings: Settings,
+    detectors: Vec<Box<dyn Detector>>,
+    board: Board,
+}
+
+impl Diagnosis {
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, detectors: detectors(), board: Board::default() }
+    }
+
+    /// Shows an observation to every detector, and gives the events that they want published.
+    pub fn observe(&mut self, seen: &Observation<'_>, table: &Table, now: Now) -> Vec<Event> {
+        self.observe_early(seen, table, now);
+        self.board.take_events()
+    }
+
+    /// As [`Self::observe`], for before the stream has begun. The events come with the next observation.
+    pub fn observe_early(&mut self, seen: &Observation<'_>, table: &Table, now: Now) {
+        let context = Context { now, table, settings: self.settings };
+        for detector in &mut self.detectors {
+            detector.observe(seen, &context, &mut self.board);
+        }
+    }
+
+    /// Whether a detector has asked for the fields that only filesystems can print.
+    pub fn take_wish_for_complete_table(&mut self) -> bool {
+        mem::take(&mut self.board.wishes.complete_table)
+    }
+
+    /// The filesystems that detectors want asked for a sign of life.
+    pub fn take_wishes_for_probes(&mut self) -> Vec<Dev> {
+        mem::take(&mut self.board.wishes.health_probes)
+    }
+
+    /// The events that raised the open alerts, oldest first, with their ages as of `now`.
+    pub fn open_alerts(&self, now: Now) -> Vec<Event> {
+        self.board.open_alerts(now.monotonic)
+    }
+
+    /// Whether an open alert says that the server of `mount` does not answer.
+    pub fn finds_unresponsive(&self, mount: &Mount) -> bool {
+        self.detectors.iter().any(|detector| detector.finds_unresponsive(mount))
+    }
+}

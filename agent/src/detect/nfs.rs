@@ -1,47 +1,110 @@
-//! `nfs_unresponsive`: a server has been asked for some time, and has replied to nothing at all.
+//! `nfs_unresponsive`: a server has been sent requests for some time, and has replied to none of them.
 
 use std::net::{IpAddr, SocketAddr};
 
+use foldhash::HashSet;
 use mountscope_abi::ServerState;
 
-use super::{Board, Finding, SECOND, Subject};
+use super::{
+    board::{Alerts, Board, Finding},
+    detector::{Context, Detector, MOST_NAMED, Observation, SECOND},
+};
 use crate::{
-    event::{Facts, Process, Text},
+    event::{AlertKind, Facts, Level, Process, Text},
     probes::NfsServer,
-    table::{Mount, split_option, split_options},
+    table::{Mount, Table, split_option, split_options},
     units,
 };
 
-/// With nothing mounted and nothing asked for this long, a dead server is no longer our concern.
+/// A dead server is no longer our concern once it has no mount and has been sent nothing for this long.
 const ABANDONED_AFTER: u64 = 5 * SECOND;
+/// An alert's list of mounts is never updated. So the alert waits this long, at most, for the table to
+/// learn which server each NFS mount uses.
+const WAIT_FOR_TARGETS: u64 = SECOND;
 
-/// For how long it has not answered, if that is `stuck_after` or more.
-pub fn silence(state: &ServerState, stuck_after: u64, now: u64) -> Option<u64> {
-    // With nothing pending, only the RPCs that have failed are evidence.
+pub struct SilentServers {
+    alerts: Alerts<NfsServer>,
+    /// The servers whose alert was put off at the previous look, to wait for the table.
+    put_off: HashSet<NfsServer>,
+}
+
+impl Detector for SilentServers {
+    fn observe(&mut self, seen: &Observation<'_>, context: &Context<'_>, board: &mut Board) {
+        let Observation::NfsServers { states, waiters_of } = seen else { return };
+        let Context { table, settings, .. } = context;
+        let now = context.now.monotonic;
+        self.clear_recovered(states, table, now, board);
+        let put_off_before = std::mem::take(&mut self.put_off);
+        for (server, state) in *states {
+            let silence = silence(state, settings.stuck_after, now);
+            let Some(silence) = silence.filter(|_| !self.alerts.is_open(server)) else { continue };
+            // A mount's server is among the options that only the filesystem can print.
+            let lacks_servers = table.served().any(|mount| mount.is_nfs() && !mount.is_complete());
+            let has_waited_enough = put_off_before.contains(server)
+                && silence >= settings.stuck_after + WAIT_FOR_TARGETS;
+            if lacks_servers && !has_waited_enough {
+                board.wishes.complete_table = true;
+                self.put_off.insert(*server);
+                continue;
+            }
+            let mounts = table.select(|mount| is_mount_of(mount, server.address));
+            let targets: Vec<Text> =
+                mounts.iter().take(MOST_NAMED).map(|entry| entry.mount.target.clone()).collect();
+            if !settings.home_only || !targets.is_empty() {
+                self.alerts.raise(*server, now, board, || {
+                    let waiters = waiters_of(*server).into_iter().take(MOST_NAMED).collect();
+                    describe(server.address, silence, targets, waiters)
+                });
+            }
+        }
+    }
+
+    fn finds_unresponsive(&self, mount: &Mount) -> bool {
+        self.alerts.subjects().any(|server| is_mount_of(mount, server.address))
+    }
+}
+
+impl SilentServers {
+    pub fn new() -> Self {
+        let alerts = Alerts::new(AlertKind::NfsUnresponsive, Level::Error);
+        Self { alerts, put_off: HashSet::default() }
+    }
+
+    /// Clears the alerts of the servers that have replied since, or that nothing uses any more.
+    fn clear_recovered(
+        &mut self,
+        states: &[(NfsServer, ServerState)],
+        table: &Table,
+        now: u64,
+        board: &mut Board,
+    ) {
+        let states_of = |server: NfsServer| {
+            states.iter().filter(move |(other, _)| *other == server).map(|(_, state)| state)
+        };
+        self.alerts.clear_if(now, board, "the server has replied", |server, open_for| {
+            states_of(*server).any(|state| state.last_reply > now - open_for)
+        });
+        let is_idle = |state: &ServerState| {
+            state.pending == 0 && now.saturating_sub(state.last_end) >= ABANDONED_AFTER
+        };
+        let why = "the server is no longer mounted here or asked";
+        self.alerts.clear_if(now, board, why, |server, _| {
+            states_of(*server).all(is_idle)
+                && !table.served().any(|mount| is_mount_of(mount, server.address))
+        });
+    }
+}
+
+/// For how long a server has left requests unanswered, if that is `stuck_after` or more.
+fn silence(state: &ServerState, stuck_after: u64, now: u64) -> Option<u64> {
+    // While no RPC is pending, the server is known to have been silent only until the last one failed.
     let evidence_until = if state.pending > 0 { now } else { state.last_end };
     let is_current = now.saturating_sub(evidence_until) < ABANDONED_AFTER;
     (is_current && evidence_until.saturating_sub(state.silent_since) >= stuck_after)
         .then(|| now.saturating_sub(state.silent_since))
 }
 
-/// Clears the alerts of servers that have replied since, or that nothing uses any more.
-pub fn clear_recovered(
-    states: &[(NfsServer, ServerState)],
-    is_mounted: impl Fn(SocketAddr) -> bool,
-    now: u64,
-    board: &mut Board,
-) {
-    let states_of = |server: NfsServer| {
-        states.iter().filter(move |(other, _)| *other == server).map(|(_, state)| state)
-    };
-    board.clear_if(now, "the server has replied", |subject, open_for| matches!(subject, Subject::Nfs(server) if states_of(*server).any(|state| state.last_reply > now - open_for)));
-    let is_idle = |state: &ServerState| {
-        state.pending == 0 && now.saturating_sub(state.last_end) >= ABANDONED_AFTER
-    };
-    board.clear_if(now, "the server is no longer mounted here or asked", |subject, _| matches!(subject, Subject::Nfs(server) if states_of(*server).all(is_idle) && !is_mounted(server.address)));
-}
-
-pub fn is_mount_of(mount: &Mount, server: SocketAddr) -> bool {
+fn is_mount_of(mount: &Mount, server: SocketAddr) -> bool {
     let option = |wanted: &[u8]| {
         let (_, value) = split_options(mount.super_options.as_deref()?)
             .map(split_option)
@@ -49,7 +112,7 @@ pub fn is_mount_of(mount: &Mount, server: SocketAddr) -> bool {
         str::from_utf8(value?).ok()
     };
     let address = || option(b"addr")?.split('%').next()?.parse::<IpAddr>().ok();
-    // With no port named, version 3 asks the server which to use, and version 4 takes 2049.
+    // If the options name no port, NFS version 4 uses 2049, and version 3 asks the server for one.
     let port = || {
         option(b"port")
             .and_then(|port| port.parse().ok())
@@ -61,7 +124,7 @@ pub fn is_mount_of(mount: &Mount, server: SocketAddr) -> bool {
         && port().is_none_or(|port| port == server.port())
 }
 
-pub fn describe(
+fn describe(
     server: SocketAddr,
     silence: u64,
     targets: Vec<Text>,
@@ -74,7 +137,8 @@ pub fn describe(
     };
     Finding {
         message: format!(
-            "the NFS server {server} has answered nothing for {}, so whatever touches {hung} will hang: check the server and the network, or get rid of a mount with `mountscope umount --lazy`",
+            "the NFS server {server} has answered nothing for {}, so whatever touches {hung} will hang: \
+             check the server and the network, or get rid of a mount with `mountscope umount --lazy`",
             units::duration(silence)
         ),
         facts: Facts {
@@ -93,10 +157,13 @@ pub fn describe(
 #[cfg(test)]
 mod tests {
     use super::{
-        Board, NfsServer, SECOND, ServerState, Subject, clear_recovered, describe, is_mount_of,
+        Mount, NfsServer, Observation, SECOND, ServerState, SilentServers, Table, is_mount_of,
         silence,
     };
-    use crate::table::mountinfo;
+    use crate::{
+        detect::{Settings, trial::Trial},
+        table::mountinfo,
+    };
 
     fn state(pending: u64, silent_since: u64, last_reply: u64, last_end: u64) -> ServerState {
         ServerState {
@@ -105,6 +172,24 @@ mod tests {
             last_reply: last_reply * SECOND,
             last_end: last_end * SECOND,
         }
+    }
+
+    fn mount() -> Mount {
+        let line = b"9 1 0:9 / /m rw - nfs4 x:/ rw,port=20001,clientaddr=10.0.0.9,addr=127.0.0.1";
+        mountinfo::parse_line(line).unwrap()
+    }
+
+    fn trial(mounts: Vec<Mount>) -> Trial<SilentServers> {
+        let settings = Settings { stuck_after: 3 * SECOND, ..Settings::default() };
+        Trial { table: Table::from_mounts(mounts), ..Trial::new(SilentServers::new(), settings) }
+    }
+
+    /// Shows the state of the server of [`mount`], and gives the types of the events that follow.
+    fn show(trial: &mut Trial<SilentServers>, now: u64, state: ServerState) -> Vec<&'static str> {
+        let server = NfsServer { address: "127.0.0.1:20001".parse().unwrap(), net_ns: 1 };
+        let states = &[(server, state)];
+        trial.show(now * SECOND, Observation::NfsServers { states, waiters_of: &|_| Vec::new() });
+        trial.take_types()
     }
 
     #[test]
@@ -121,31 +206,32 @@ mod tests {
 
     #[test]
     fn an_alert_outlasts_its_waiters_until_a_reply_or_the_unmount() {
-        let server = NfsServer { address: "10.0.0.1:2049".parse().unwrap(), net_ns: 1 };
-        for (later, is_mounted, is_open) in [
-            (state(0, 10, 5, 14), true, true),
-            (state(1, 10, 5, 14), false, true),
-            (state(0, 10, 5, 14), false, false),
-            (state(0, 20, 20, 20), true, false),
+        for (later, is_mounted, is_cleared) in [
+            (state(0, 10, 5, 14), true, false),
+            (state(1, 10, 5, 14), false, false),
+            (state(0, 10, 5, 14), false, true),
+            (state(0, 20, 20, 20), true, true),
         ] {
-            let mut board = Board::default();
-            board.raise(Subject::Nfs(server), 13 * SECOND, || {
-                describe(server.address, 3, Vec::new(), Vec::new())
-            });
-            clear_recovered(&[(server, later)], |_| is_mounted, 60 * SECOND, &mut board);
-            assert_eq!(board.is_open(&Subject::Nfs(server)), is_open, "{later:?}");
+            let mut trial = trial(is_mounted.then(mount).into_iter().collect());
+            assert_eq!(show(&mut trial, 13, state(1, 10, 5, 5)), ["alert"]);
+            let expected = if is_cleared { &["alert.cleared"][..] } else { &[] };
+            assert_eq!(show(&mut trial, 60, later), expected, "{later:?}");
         }
     }
 
     #[test]
+    fn an_alert_waits_a_moment_for_the_table_to_learn_whose_mounts_are_whose() {
+        let mut trial = trial(vec![Mount { super_options: None, ..mount() }]);
+        let seen = [13, 13, 14].map(|now| show(&mut trial, now, state(1, 10, 5, 5)));
+        assert_eq!(seen, [vec![], vec![], vec!["alert"]]);
+        assert!(trial.board.wishes.complete_table);
+    }
+
+    #[test]
     fn tunnels_on_one_address_are_told_apart_by_port() {
-        let mount = mountinfo::parse_line(
-            b"9 1 0:9 / /m rw - nfs4 x:/ rw,port=20001,clientaddr=10.0.0.9,addr=127.0.0.1",
-        )
-        .unwrap();
         assert_eq!(
             ["127.0.0.1:20001", "127.0.0.1:20002", "10.0.0.9:20001"]
-                .map(|server| is_mount_of(&mount, server.parse().unwrap())),
+                .map(|server| is_mount_of(&mount(), server.parse().unwrap())),
             [true, false, false]
         );
     }

@@ -1,133 +1,180 @@
-//! `mount_pileup`: mounts stack up on one path, or a namespace nears fs.mount-max.
+//! `mount_pileup`: mounts stack up on one path, or a namespace comes near the limit fs.mount-max.
 
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::{Board, Finding, SECOND, Subject};
+use super::{
+    board::{Alerts, Board, Finding},
+    detector::{Context, Detector, Observation, SECOND},
+};
 use crate::{
-    event::{Facts, Process, Text},
-    table::{Dev, Mount, Table},
+    event::{AlertKind, Facts, Level, Process, Text},
+    probes::TracedCall,
+    table::{Dev, Mount},
     units,
 };
 
-/// A stack is a pile from this height, and stays one until it is down to a quarter of it.
+/// A stack of this many mounts is a pile. It stays one until it is down to a quarter of that.
 const PILE: usize = 32;
-/// Percentages of fs.mount-max.
+/// A namespace gets an alert when it reaches this percentage of fs.mount-max.
 const NEARLY_FULL: u64 = 80;
+/// That alert is cleared when the namespace is below this percentage again.
 const ROOMY: u64 = 70;
-/// Another namespace is known only from its calls, and may have gone.
-const UNHEARD_OF: u64 = 600 * SECOND;
+/// We hear of another namespace only through its calls, and not when it goes. So its alert is cleared
+/// after this long, and its next call raises a new one if it is still nearly full.
+const FOREIGN_ALERT_LASTS: u64 = 600 * SECOND;
 
-#[derive(Default)]
 pub struct Pileups {
-    /// Zero while it is not known.
-    pub mount_max: u64,
-    /// Propagation piles the same mount on every peer. That is one fault, so only one is raised.
+    /// The alerts for piles, by their targets.
+    stacks: Alerts<Text>,
+    /// The alerts for namespaces that are nearly full, by their inodes.
+    namespaces: Alerts<u32>,
+    /// The target of each filesystem's pile. Propagation repeats a pile under every peer of its
+    /// parent. That is one fault, so only the first of them gets an alert.
     piles: HashMap<Dev, Text>,
 }
 
+impl Detector for Pileups {
+    fn observe(&mut self, seen: &Observation<'_>, context: &Context<'_>, board: &mut Board) {
+        match seen {
+            Observation::Mounted(mount, origin) => {
+                self.mounted(mount, origin.and_then(|it| it.process.as_ref()), context, board)
+            }
+            Observation::Call(traced) => {
+                self.counted(traced.call.mnt_ns, traced.mounts, Some(traced), context, board)
+            }
+            Observation::Check(_) => self.check(context, board),
+            _ => {}
+        }
+    }
+}
+
 impl Pileups {
-    pub fn mounted(
+    pub fn new() -> Self {
+        Self {
+            stacks: Alerts::new(AlertKind::MountPileup, Level::Warn),
+            namespaces: Alerts::new(AlertKind::MountPileup, Level::Warn),
+            piles: HashMap::default(),
+        }
+    }
+
+    fn mounted(
         &mut self,
         mount: &Mount,
         caller: Option<&Arc<Process>>,
-        table: &Table,
-        now: u64,
+        context: &Context<'_>,
         board: &mut Board,
     ) {
-        let (target, count) = (&mount.target, table.count_at(&mount.target));
-        if count < PILE
-            || self.piles.contains_key(&mount.dev)
-            || board.is_open(&Subject::Stack(target.clone()))
-        {
+        let (target, count) = (&mount.target, context.table.count_at(&mount.target));
+        if count < PILE || self.piles.contains_key(&mount.dev) || self.stacks.is_open(target) {
             return;
         }
         self.piles.insert(mount.dev, target.clone());
         let by = caller.map(|caller| format!(" by {caller}")).unwrap_or_default();
-        board.raise(Subject::Stack(target.clone()), now, || Finding {
-            message: format!("{} mounts are stacked on {target}{by}, which happens when a mount is repeated without a check or a shared tree is bound onto itself: stop that before fs.mount-max is reached", units::count(count as u64)),
-            facts: Facts { target: Some(target.clone()), count: Some(count as u64), ..Facts::default() },
+        self.stacks.raise(target.clone(), context.now.monotonic, board, || Finding {
+            message: format!(
+                "{} mounts are stacked on {target}{by}, which happens when a mount is repeated without \
+                 a check or a shared tree is bound onto itself: stop that before fs.mount-max is reached",
+                units::count(count as u64)
+            ),
+            facts: Facts {
+                target: Some(target.clone()),
+                count: Some(count as u64),
+                ..Facts::default()
+            },
             process: caller.cloned(),
         });
     }
 
-    /// A namespace is seen to have `count` mounts, by the call on `target` if there was one.
-    pub fn counted(
-        &self,
+    /// Judges a namespace that has `count` mounts. `after` is the call that reported that count, if any.
+    fn counted(
+        &mut self,
         mnt_ns: u32,
         count: u64,
-        call: Option<(Option<&Text>, &Arc<Process>)>,
-        now: u64,
+        after: Option<&TracedCall>,
+        context: &Context<'_>,
         board: &mut Board,
     ) {
-        let (limit, subject) = (self.mount_max, Subject::Namespace(mnt_ns));
+        let (limit, now) = (context.settings.mount_max, context.now.monotonic);
         if count * 100 < limit * ROOMY {
-            board.clear(&subject, now, "the namespace has room again");
+            self.namespaces.clear(&mnt_ns, now, board, "the namespace has room again");
         } else if limit > 0 && count * 100 >= limit * NEARLY_FULL {
-            board.raise(subject, now, || Finding {
-                message: format!("mount namespace {mnt_ns} has {} mounts, and at the limit fs.mount-max of {} every further mount fails with ENOSPC: find what leaks with `mountscope list`, or raise that limit", units::count(count), units::count(limit)),
-                facts: Facts { target: call.and_then(|(target, _)| target.cloned()), count: Some(count), limit: Some(limit), mnt_ns: Some(mnt_ns), ..Facts::default() },
-                process: call.map(|(_, process)| process.clone()),
+            self.namespaces.raise(mnt_ns, now, board, || Finding {
+                message: format!(
+                    "mount namespace {mnt_ns} has {} mounts, and at the limit fs.mount-max of {} every \
+                     further mount fails with ENOSPC: find what leaks with `mountscope list`, or raise \
+                     that limit",
+                    units::count(count),
+                    units::count(limit)
+                ),
+                facts: Facts {
+                    target: after.and_then(|traced| traced.call.place().cloned()),
+                    count: Some(count),
+                    limit: Some(limit),
+                    mnt_ns: Some(mnt_ns),
+                    ..Facts::default()
+                },
+                process: after.map(|traced| traced.process.clone()),
             });
         }
     }
 
-    pub fn tick(&mut self, home_ns: u32, table: &Table, now: u64, board: &mut Board) {
+    fn check(&mut self, context: &Context<'_>, board: &mut Board) {
+        let (table, home_ns, now) =
+            (context.table, context.settings.home_ns, context.now.monotonic);
         for (_, target) in self.piles.extract_if(|_, target| table.count_at(target) < PILE / 4) {
-            board.clear(&Subject::Stack(target), now, "the stack has been unmounted");
+            self.stacks.clear(&target, now, board, "the stack has been unmounted");
         }
         for target in self.piles.values() {
-            board.amend(&Subject::Stack(target.clone()), |facts| {
-                facts.count = Some(table.count_at(target) as u64)
-            });
+            let count = table.count_at(target) as u64;
+            self.stacks.amend(target, board, |facts| facts.count = Some(count));
         }
-        self.counted(home_ns, table.len() as u64, None, now, board);
-        board.clear_if(
-            now,
-            "it is raised again if the namespace goes on mounting",
-            |subject, open_for| {
-                matches!(subject, Subject::Namespace(ns) if *ns != home_ns)
-                    && open_for >= UNHEARD_OF
-            },
-        );
+        self.counted(home_ns, table.len() as u64, None, context, board);
+        let why = "it is raised again if the namespace goes on mounting";
+        self.namespaces.clear_if(now, board, why, |mnt_ns, open_for| {
+            *mnt_ns != home_ns && open_for >= FOREIGN_ALERT_LASTS
+        });
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Board, Mount, Pileups, Table};
-    use crate::table::{Cause, Uid};
+    use super::{Mount, Observation, Pileups};
+    use crate::{
+        detect::{Settings, trial::Trial},
+        table::{Cause, Table, Uid},
+    };
+
+    fn mount(id: u32) -> Mount {
+        Mount { uid: Uid(id.into()), id, ..Mount::default() }
+    }
 
     #[test]
     fn piles_on_several_peers_are_one_alert_until_they_are_unmounted() {
-        let (mut pileups, mut board, mut table) =
-            (Pileups::default(), Board::default(), Table::default());
+        let mut trial = Trial::new(Pileups::new(), Settings::default());
         for id in 2..200 {
-            let mount = Mount {
-                uid: Uid(id.into()),
-                id,
-                parent: id - 2,
-                target: ["/a", "/b"][id as usize % 2].into(),
-                ..Mount::default()
-            };
-            table.put(mount.clone(), &Cause::default());
-            pileups.mounted(&mount, None, &table, 0, &mut board);
-            assert_eq!(board.take_types(), if id == 64 { &["alert"][..] } else { &[] }, "{id}");
+            let target = ["/a", "/b"][id as usize % 2].into();
+            let mount = Mount { parent: id - 2, target, ..mount(id) };
+            trial.table.put(mount.clone(), &Cause::default());
+            trial.show(0, Observation::Mounted(&mount, None));
+            assert_eq!(trial.take_types(), if id == 64 { &["alert"][..] } else { &[] }, "{id}");
         }
-        pileups.tick(1, &table, 1, &mut board);
-        assert!(board.take_events().is_empty());
-        pileups.tick(1, &Table::default(), 2, &mut board);
-        assert_eq!(board.take_types(), ["alert.cleared"]);
+        trial.check(1);
+        assert!(trial.take_types().is_empty());
+        trial.table = Table::default();
+        trial.check(2);
+        assert_eq!(trial.take_types(), ["alert.cleared"]);
     }
 
     #[test]
     fn a_namespace_that_hovers_near_the_limit_is_one_alert() {
-        let (pileups, mut board) =
-            (Pileups { mount_max: 100, ..Pileups::default() }, Board::default());
+        let mut trial =
+            Trial::new(Pileups::new(), Settings { mount_max: 100, ..Settings::default() });
         let types = [79, 80, 75, 99, 69].map(|count| {
-            pileups.counted(1, count, None, 0, &mut board);
-            board.take_types()
+            trial.table = Table::from_mounts((1..=count).map(mount).collect());
+            trial.check(0);
+            trial.take_types()
         });
         assert_eq!(types, [vec![], vec!["alert"], vec![], vec![], vec!["alert.cleared"]]);
     }

@@ -1,18 +1,35 @@
-//! `call_stuck`: a mount call that has been in flight for too long, in its teardown or before.
+//! `call_stuck`: a mount call has kept its caller waiting for too long, in its teardown or before.
 
-use super::{Board, Finding, Subject};
+use super::{
+    board::{Alerts, Board, Finding},
+    detector::{Context, Detector, Observation},
+};
 use crate::{
-    event::{CurrentPhase, Facts, Phase},
+    event::{AlertKind, CallId, CurrentPhase, Facts, Level, Phase},
     probes::CallInFlight,
     units,
 };
 
-pub fn check_calls(calls: &[CallInFlight], stuck_after: u64, now: u64, board: &mut Board) {
-    board.clear_if(now, "the call has returned", |subject, _| matches!(subject, Subject::Call(id) if calls.binary_search_by_key(id, |call| call.id).is_err()));
-    for call in calls {
-        let age = now.saturating_sub(call.id.started);
-        if age >= stuck_after {
-            board.raise(Subject::Call(call.id), now, || describe(call, age));
+pub struct StuckCalls(Alerts<CallId>);
+
+impl StuckCalls {
+    pub fn new() -> Self {
+        Self(Alerts::new(AlertKind::CallStuck, Level::Error))
+    }
+}
+
+impl Detector for StuckCalls {
+    fn observe(&mut self, seen: &Observation<'_>, context: &Context<'_>, board: &mut Board) {
+        let Observation::Check(in_flight) = seen else { return };
+        let now = context.now.monotonic;
+        self.0.clear_if(now, board, "the call has returned", |id, _| {
+            in_flight.binary_search_by_key(id, |call| call.id).is_err()
+        });
+        for call in *in_flight {
+            let age = now.saturating_sub(call.id.started);
+            if age >= context.settings.stuck_after {
+                self.0.raise(call.id, now, board, || describe(call, age));
+            }
         }
     }
 }
@@ -20,7 +37,8 @@ pub fn check_calls(calls: &[CallInFlight], stuck_after: u64, now: u64, board: &m
 fn describe(call: &CallInFlight, age: u64) -> Finding {
     let advice = match call.phase {
         CurrentPhase::In(Phase::Teardown) => {
-            "the mount has left the table but its filesystem is still being flushed or waits for its server, so do not detach its disk yet"
+            "the mount has left the table but its filesystem is still being flushed or waits for its \
+             server, so do not detach its disk yet"
         }
         CurrentPhase::In(Phase::LockWait) => {
             "it waits for a lock, so look for an older call in `mountscope status`"
@@ -52,28 +70,31 @@ fn describe(call: &CallInFlight, age: u64) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use super::{Board, CallInFlight, check_calls};
-    use crate::event::{CallId, CurrentPhase, Phase, Syscall};
+    use super::{CallId, CallInFlight, CurrentPhase, Observation, Phase, StuckCalls};
+    use crate::{
+        detect::{Settings, trial::Trial},
+        event::Syscall,
+    };
 
     #[test]
     fn a_call_is_stuck_from_the_threshold_until_it_returns() {
-        let id = CallId { started: 100, thread: 1 };
         let calls = [CallInFlight {
-            id,
+            id: CallId { started: 100, thread: 1 },
             syscall: Syscall::Umount2,
             target: None,
             process: Default::default(),
             mnt_ns: 1,
             phase: CurrentPhase::In(Phase::Teardown),
         }];
-        let mut board = Board::default();
-        check_calls(&calls, 30, 129, &mut board);
-        assert!(board.take_events().is_empty());
+        let settings = Settings { stuck_after: 30, ..Settings::default() };
+        let mut trial = Trial::new(StuckCalls::new(), settings);
+        trial.show(129, Observation::Check(&calls));
+        assert!(trial.take_types().is_empty());
         for (calls, now) in [(&calls[..], 130), (&calls, 140), (&[], 150), (&[], 160)] {
-            check_calls(calls, 30, now, &mut board);
+            trial.show(now, Observation::Check(calls));
         }
         let ages: Vec<_> =
-            board.take_summary().into_iter().map(|(name, facts)| (name, facts.age_ns)).collect();
+            trial.take_alerts().into_iter().map(|(name, facts)| (name, facts.age_ns)).collect();
         assert_eq!(ages, [("alert", Some(30)), ("alert.cleared", Some(50))]);
     }
 }

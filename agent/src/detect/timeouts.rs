@@ -1,51 +1,92 @@
-//! Folds `nfs.timeout` events: a dead server makes thousands of RPCs time out together.
+//! Writes `nfs.timeout` events. A dead server makes thousands of RPCs time out together, so equal
+//! timeouts are folded into one event with a count. This detector raises no alert.
 
 use std::collections::BTreeMap;
 
-use super::SECOND;
-use crate::event::{NfsTimeout, TimeoutStage};
+use super::{
+    board::Board,
+    detector::{Context, Detector, Observation, SECOND},
+};
+use crate::event::{Event, NfsTimeout, Payload, TimeoutStage};
 
+/// After a timeout has been reported, equal ones are gathered for this long.
 const FOLD_FOR: u64 = 5 * SECOND;
 const MOST_KINDS: usize = 4096;
 
+/// Timeouts are equal if they have the same server, port, stage and procedure.
+type Kind = (String, u16, TimeoutStage, String);
+
 #[derive(Default)]
 pub struct Timeouts {
-    /// When each kind was last let through, and those held back since.
-    recent: BTreeMap<(String, u16, TimeoutStage, String), (u64, NfsTimeout)>,
+    /// For each kind of timeout: when it was last reported, and the sum of those that have come since.
+    recent: BTreeMap<Kind, (u64, NfsTimeout)>,
+}
+
+impl Detector for Timeouts {
+    fn observe(&mut self, seen: &Observation<'_>, context: &Context<'_>, board: &mut Board) {
+        match seen {
+            Observation::NfsTimeout(timeout) => self.add(timeout, context.now.monotonic, board),
+            Observation::Check(_) => self.report_gathered(context.now.monotonic, board),
+            Observation::End => self.report_gathered(u64::MAX, board),
+            _ => {}
+        }
+    }
 }
 
 impl Timeouts {
-    /// Gives the timeout back if it is the first of its kind for a while.
-    pub fn observe(&mut self, timeout: NfsTimeout, now: u64) -> Option<NfsTimeout> {
+    /// The first timeout of its kind is reported at once.
+    fn add(&mut self, timeout: &NfsTimeout, now: u64, board: &mut Board) {
         let kind = (timeout.server.clone(), timeout.port, timeout.stage, timeout.procedure.clone());
-        if let Some((_, held)) = self.recent.get_mut(&kind) {
-            held.count += timeout.count;
-            return None;
+        if let Some((_, gathered)) = self.recent.get_mut(&kind) {
+            gathered.count += timeout.count;
+            return;
         }
         if self.recent.len() < MOST_KINDS {
             self.recent.insert(kind, (now, NfsTimeout { count: 0, ..timeout.clone() }));
         }
-        Some(timeout)
+        board.report(event_of(timeout.clone()));
     }
 
-    /// Gives what has been held back for long enough.
-    pub fn tick(&mut self, now: u64) -> Vec<NfsTimeout> {
-        let mut due = Vec::new();
-        self.recent.retain(|_, (since, held)| {
-            let (is_due, repeated) = (now.saturating_sub(*since) >= FOLD_FOR, held.count > 0);
-            if is_due && repeated {
-                due.push(held.clone());
-                (*since, held.count) = (now, 0);
+    /// Reports the kinds that have been gathered for long enough, and forgets those that have stopped.
+    fn report_gathered(&mut self, now: u64, board: &mut Board) {
+        self.recent.retain(|_, (since, gathered)| {
+            let (is_due, has_repeated) =
+                (now.saturating_sub(*since) >= FOLD_FOR, gathered.count > 0);
+            if is_due && has_repeated {
+                board.report(event_of(gathered.clone()));
+                (*since, gathered.count) = (now, 0);
             }
-            !is_due || repeated
+            !is_due || has_repeated
         });
-        due
     }
+}
+
+fn event_of(nfs: NfsTimeout) -> Event {
+    let outcome = match nfs.stage {
+        TimeoutStage::Minor => "timed out",
+        TimeoutStage::Major => "timed out after all retries",
+        TimeoutStage::GaveUp => "was given up, so an application got an I/O error",
+    };
+    let times = if nfs.count > 1 { format!(" ({} times)", nfs.count) } else { String::new() };
+    let message = format!(
+        "{} to the NFS server {} {outcome}{times}: check the server and the network",
+        nfs.procedure, nfs.server
+    );
+    Event::now(Payload::NfsTimeout { nfs }).warning(message)
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{NfsTimeout, SECOND, TimeoutStage, Timeouts};
+    use super::{NfsTimeout, Observation, Payload, SECOND, TimeoutStage, Timeouts};
+    use crate::detect::{Settings, trial::Trial};
+
+    fn take_counts(trial: &mut Trial<Timeouts>) -> Vec<u64> {
+        let count = |payload| match payload {
+            Payload::NfsTimeout { nfs } => nfs.count,
+            other => panic!("{other:?} is not a timeout"),
+        };
+        trial.board.take_events().into_iter().map(|event| count(event.body.payload)).collect()
+    }
 
     #[test]
     fn the_first_goes_at_once_and_none_is_left_uncounted() {
@@ -56,12 +97,15 @@ mod tests {
             procedure: "READ".into(),
             count: 1,
         };
-        let mut timeouts = Timeouts::default();
-        assert_eq!((0..100).filter_map(|_| timeouts.observe(timeout.clone(), 0)).count(), 1);
+        let mut trial = Trial::new(Timeouts::default(), Settings::default());
+        (0..100).for_each(|_| trial.show(0, Observation::NfsTimeout(&timeout)));
+        assert_eq!(take_counts(&mut trial), [1]);
         let counts = [4, 5, 10].map(|seconds| {
-            timeouts.tick(seconds * SECOND).iter().map(|timeout| timeout.count).sum::<u64>()
+            trial.check(seconds * SECOND);
+            take_counts(&mut trial)
         });
-        assert_eq!(counts, [0, 99, 0]);
-        assert!(timeouts.observe(timeout, 11 * SECOND).is_some());
+        assert_eq!(counts, [vec![], vec![99], vec![]]);
+        trial.show(11 * SECOND, Observation::NfsTimeout(&timeout));
+        assert_eq!(take_counts(&mut trial), [1]);
     }
 }

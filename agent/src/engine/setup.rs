@@ -1,85 +1,29 @@
-//! Chooses the probes and the table's source, by trying them.
+//! Builds an engine. It finds the best probes and the best source for the table by trying them, and
+//! records why each of the others is off.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use tokio::sync::Notify;
 
-use super::{Features, diagnosis::NfsProbes, one_line};
+use super::{Checks, Descendants, Engine, Options, Pace, ProbeFamily, Scope};
 use crate::{
+    detect::{Diagnosis, Observation, Settings},
+    errors::one_line,
     event::{CallSource, TableSource},
+    features::Features,
+    keeper::Keeper,
     probes::{Functions, ProbeError, ProbeOptions, Probes},
+    publisher::Publisher,
+    sinks::Hub,
     sources::{Fanotify, Hooks, Mountinfo, Rescan, Source, SourceError},
+    sys::{clock::Now, procfs::Procfs},
     table::Table,
-    workload,
+    tracer::{Coverage, NfsProbes, Tracer},
+    workload::Workloads,
 };
 
-const LOAD_ATTEMPTS: usize = 10;
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq, clap::ValueEnum)]
-pub enum Scope {
-    /// Trace calls in every mount namespace
-    Host,
-    /// Trace only calls in the home namespace
-    Namespace,
-}
-
-/// Probes that can be left out.
-#[derive(Clone, Copy, Debug, Eq, PartialEq, clap::ValueEnum)]
-pub enum ProbeFamily {
-    /// Every probe
-    All,
-    /// The one that describes mounts for fanotify
-    Sightings,
-    /// Those on mount helpers and the waits for them
-    Helpers,
-    /// Those on NFS RPCs
-    Nfs,
-    /// The test of the hooks at start
-    #[value(hide = true)]
-    SelfTest,
-}
-
-/// Whether the probes mark the processes that descend from this one as followed.
-#[derive(Clone, Copy, Eq, PartialEq)]
-pub enum Descendants {
-    Ignore,
-    /// The executor uses the marks to tell its helpers' mounts from others', and can do without.
-    FollowIfPossible,
-    Follow,
-}
-
-#[derive(Clone)]
-pub struct Options {
-    pub scope: Scope,
-    pub slow: Duration,
-    pub stuck_after: Duration,
-    pub pod_logs: PathBuf,
-    pub descendants: Descendants,
-    /// `None` picks the best that works.
-    pub table_source: Option<TableSource>,
-    pub call_source: Option<CallSource>,
-    /// A function to leave unhooked, to test that this is noticed.
-    pub broken_hook: Option<String>,
-    pub ring_bytes: u32,
-    pub without: Vec<ProbeFamily>,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            scope: Scope::Host,
-            slow: Duration::from_millis(10),
-            stuck_after: Duration::from_secs(3),
-            pod_logs: workload::DEFAULT_POD_LOGS.into(),
-            descendants: Descendants::Ignore,
-            table_source: None,
-            call_source: None,
-            broken_hook: None,
-            ring_bytes: 4 << 20,
-            without: Vec::new(),
-        }
-    }
-}
+/// Heavy churn can spoil the first load of the table, so it is tried again this many times.
+const LOAD_RETRIES: usize = 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SetupError {
@@ -91,17 +35,6 @@ pub enum SetupError {
     Metrics(#[from] prometheus::Error),
     #[error("cannot load the mount table")]
     Table(#[from] SourceError),
-}
-
-pub struct Parts {
-    pub probes: Option<Probes>,
-    pub call_source: CallSource,
-    pub source: Box<dyn Source>,
-    pub table: Table,
-    pub features: Features,
-    pub home_ns: u32,
-    pub nfs: NfsProbes,
-    pub follows_descendants: bool,
 }
 
 /// Why something is off, and how to get it.
@@ -148,14 +81,10 @@ impl Options {
     }
 }
 
-pub fn assemble(
-    options: &Options,
-    mountinfo: &Mountinfo,
-    wake: &Arc<Notify>,
-) -> Result<Parts, SetupError> {
-    let procfs = &mountinfo.procfs;
+pub(super) fn assemble(options: &Options, procfs: Procfs, hub: Hub) -> Result<Engine, SetupError> {
+    let (mountinfo, wake) = (Mountinfo::new(procfs.clone()), Arc::new(Notify::new()));
     let home_ns = procfs.namespace("self", "mnt")?;
-    let fanotify = options.may_use(TableSource::Fanotify).then(|| Fanotify::new(procfs));
+    let fanotify = options.may_use(TableSource::Fanotify).then(|| Fanotify::new(&procfs));
     let probe_options = ProbeOptions {
         home_ns,
         home_only: options.scope == Scope::Namespace,
@@ -167,19 +96,20 @@ pub fn assemble(
     let probes = options.allow(ProbeFamily::All).and_then(|()| Ok(Probes::load(probe_options)?));
     let mut assembly = Assembly { options, probes, features: Features::default(), describe: false };
 
-    // A source is made ready before calls are traced, and loads its table after.
+    // A source is prepared first, because it decides which probes go on calls. It loads its table
+    // only once those are attached, so that no change can fall in between.
     let mut source = None;
     if let Some(fanotify) = fanotify {
         let prepared = assembly.prepare_fanotify(fanotify);
         source = assembly.accept(TableSource::Fanotify, prepared)?;
     }
     if probe_options.for_hooks {
-        let prepared = assembly.prepare_hooks(mountinfo);
+        let prepared = assembly.prepare_hooks(&mountinfo);
         source = assembly.accept(TableSource::Hooks, prepared)?;
     }
     let call_source = assembly.attach_calls()?;
     let follows_descendants = assembly.follow_descendants()?;
-    let nfs = assembly.attach_others(call_source);
+    let mut nfs = assembly.attach_others(call_source);
 
     let mut table = Table::default();
     if let Some(prepared) = source.take() {
@@ -190,29 +120,45 @@ pub fn assemble(
         Some(source) => source,
         None => {
             let mut rescan = Rescan::new(mountinfo.clone(), wake.clone())?;
-            rescan.resync(&mut table, None)?;
-            Box::new(rescan)
+            rescan.resync(&mut table)?;
+            Source::Rescan(rescan.into())
         }
     };
+    // The mounts that are there at the start are not reported as changes.
     while table.take_change().is_some() {}
+
     let Assembly { probes, mut features, .. } = assembly;
-    Ok(Parts {
-        probes: features.record("calls", probes).map(|(probes, _)| probes),
-        call_source,
-        source,
-        table,
+    let mut probes = features.record("calls", probes).map(|(probes, _)| probes);
+    if let Some(probes) = &mut probes {
+        nfs.attach_if_possible(probes, &mut features);
+    }
+    let (home_only, stuck_after) = (probe_options.home_only, options.stuck_after.as_nanos() as u64);
+    let coverage = Coverage { call_source, home_ns, home_only, follows_descendants };
+    let workloads = Workloads::start(options.pod_logs.clone());
+    let mut diagnosis = Diagnosis::new(Settings { stuck_after, home_ns, home_only, mount_max: 0 });
+    let now = Now::read();
+    for mount in table.uids().filter_map(|uid| table.get(uid)) {
+        diagnosis.observe_early(&Observation::Mounted(mount, None), &table, now);
+    }
+    Ok(Engine {
+        tracer: Tracer::new(probes, coverage, nfs),
+        keeper: Keeper::new(table, source, mountinfo, wake.clone()),
+        diagnosis,
+        publisher: Publisher::new(hub, workloads, home_ns, options.slow)?,
         features,
-        home_ns,
-        nfs,
-        follows_descendants,
+        procfs,
+        checks: Checks::new(options.stuck_after),
+        pace: Pace::new(wake),
     })
 }
 
+/// The state of the search for probes and a source.
 struct Assembly<'a> {
     options: &'a Options,
     probes: Result<(Probes, Functions), Off>,
     features: Features,
-    /// Calls must describe their mounts, for want of sightings.
+    /// Whether the probes on calls must describe the mounts that the calls make. fanotify needs that
+    /// where the probe for sightings is off.
     describe: bool,
 }
 
@@ -223,10 +169,7 @@ impl Assembly<'_> {
         })
     }
 
-    fn prepare_fanotify(
-        &mut self,
-        source: Result<Fanotify, SourceError>,
-    ) -> Result<Box<dyn Source>, Off> {
+    fn prepare_fanotify(&mut self, source: Result<Fanotify, SourceError>) -> Result<Source, Off> {
         let allowed = self.options.allow(ProbeFamily::Sightings);
         let (probes, _) = self.probes()?;
         let mut source = source?;
@@ -236,10 +179,10 @@ impl Assembly<'_> {
             Some(()) => source.expect_sightings(),
             None => self.describe = true,
         }
-        Ok(Box::new(source))
+        Ok(source.into())
     }
 
-    fn prepare_hooks(&mut self, mountinfo: &Mountinfo) -> Result<Box<dyn Source>, Off> {
+    fn prepare_hooks(&mut self, mountinfo: &Mountinfo) -> Result<Source, Off> {
         let options = self.options;
         let (probes, functions) = self.probes()?;
         let mut source = Hooks::new(
@@ -249,7 +192,7 @@ impl Assembly<'_> {
         if options.allow(ProbeFamily::SelfTest).is_ok() {
             source.self_test(probes)?;
         }
-        Ok(Box::new(source))
+        Ok(source.into())
     }
 
     fn attach_calls(&mut self) -> Result<CallSource, SetupError> {
@@ -286,7 +229,7 @@ impl Assembly<'_> {
         }
     }
 
-    /// Says whether descendants are followed from now on.
+    /// Has the probes mark this process's descendants if that is wanted, and says whether they do.
     fn follow_descendants(&mut self) -> Result<bool, SetupError> {
         let wanted = self.options.descendants;
         if wanted == Descendants::Ignore {
@@ -312,44 +255,37 @@ impl Assembly<'_> {
                 .attach_children(Some(&*functions).filter(|_| call_source == CallSource::Fentry))?)
         });
         self.features.record("helpers", helpers);
-        let (Off(reason, remedy), nfs) =
-            match options.allow(ProbeFamily::Nfs).and_then(|()| self.probes().map(drop)) {
-                Ok(()) => (
-                    Off(
-                        "the kernel has not loaded sunrpc".to_owned(),
-                        "do nothing: it starts by itself with the first NFS mount",
-                    ),
-                    NfsProbes::Waiting(0),
-                ),
-                Err(off) => (off, NfsProbes::Off),
-            };
+        let allowed = options.allow(ProbeFamily::Nfs).and_then(|()| self.probes().map(drop));
+        let (Off(reason, remedy), nfs) = match allowed {
+            Ok(()) => {
+                let reason = "the kernel has not loaded its NFS client, the module sunrpc, yet";
+                let remedy = "mount an NFS filesystem: tracing then starts by itself";
+                (Off(reason.to_owned(), remedy), NfsProbes::WaitingForSunrpc { failures: 0 })
+            }
+            Err(off) => (off, NfsProbes::Off),
+        };
         self.features.off("nfs", reason, remedy);
         nfs
     }
 
-    fn load(
-        &mut self,
-        mut source: Box<dyn Source>,
-        table: &mut Table,
-    ) -> Result<Box<dyn Source>, Off> {
+    fn load(&mut self, mut source: Source, table: &mut Table) -> Result<Source, Off> {
         let (probes, _) = self.probes()?;
-        // Heavy churn can spoil an attempt.
         let mut attempts = std::iter::repeat_with(|| source.resync(table, Some(probes)));
         attempts
             .by_ref()
-            .take(LOAD_ATTEMPTS)
+            .take(LOAD_RETRIES)
             .find(Result::is_ok)
             .or_else(|| attempts.next())
             .transpose()?;
         Ok(source)
     }
 
-    /// A source that was asked for by name must work.
+    /// Records whether a source works. If the operator asked for it by name, its failure is an error.
     fn accept(
         &mut self,
         name: TableSource,
-        outcome: Result<Box<dyn Source>, Off>,
-    ) -> Result<Option<Box<dyn Source>>, SetupError> {
+        outcome: Result<Source, Off>,
+    ) -> Result<Option<Source>, SetupError> {
         match outcome {
             Err(Off(reason, remedy)) if self.options.table_source.is_some() => {
                 Err(SetupError::Unavailable {

@@ -5,7 +5,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    sync::{Arc, Weak},
+    sync::Arc,
 };
 
 use crate::{
@@ -56,8 +56,6 @@ pub struct Memory {
     /// be removed yet, as when another operation was using them.
     leftovers: BTreeSet<Text>,
     released: Vec<Released>,
-    /// A lock for each filesystem, which is held while a worker probes it.
-    probes: HashMap<Dev, Weak<tokio::sync::Mutex<()>>>,
 }
 
 impl Memory {
@@ -124,12 +122,5 @@ impl Memory {
 
     pub fn note_free(&mut self, dev: Dev) {
         self.released.iter_mut().filter(|it| it.disk.dev == dev).for_each(|it| it.is_free = true);
-    }
-
-    pub fn turn_to_probe(&mut self, dev: Dev) -> Arc<tokio::sync::Mutex<()>> {
-        self.probes.retain(|_, turn| turn.strong_count() > 0);
-        let turn = self.probes.get(&dev).and_then(Weak::upgrade).unwrap_or_default();
-        self.probes.insert(dev, Arc::downgrade(&turn));
-        turn
     }
 }

@@ -3,7 +3,6 @@
 mod attempt;
 mod boundary;
 mod failure;
-mod guard;
 mod lane;
 mod matching;
 mod memory;
@@ -15,11 +14,12 @@ mod tree;
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 pub use failure::{Failure, FailureKind};
+use parking_lot::{Mutex, MutexGuard};
 pub use request::{Action, MountBody, Request, Timing, UnmountBody};
 pub use roots::Roots;
 use tokio::{
@@ -37,6 +37,7 @@ use self::{
 use crate::{
     engine::Handle,
     event::{self, OperationState, Process, Text, Time},
+    health::Prober,
     table::{Table, Uid},
     worker::{Pool, Predecessors},
 };
@@ -61,11 +62,12 @@ struct Shared {
     roots: Roots,
     engine: Handle,
     workers: Pool,
+    prober: Prober,
     predecessors: Predecessors,
     state: Mutex<State>,
     /// No other lock is taken while this one is held.
     memory: Mutex<Memory>,
-    /// The scheduler's next alarm has come closer.
+    /// Is notified when the scheduler wants to be woken earlier than it had said.
     alarm_moved: Notify,
 }
 
@@ -73,7 +75,7 @@ struct State {
     scheduler: Scheduler,
     alarm: Option<Instant>,
     reporter: Reporter,
-    /// Those who wait for each unfinished operation.
+    /// For each unfinished operation, the channel on which its callers hear of its progress.
     listeners: HashMap<OperationId, watch::Sender<Option<Box<Operation>>>>,
     stops: HashMap<OperationId, watch::Sender<bool>>,
     /// The mounts that each running unmount is taking away. The one on its target comes last.
@@ -81,15 +83,20 @@ struct State {
 }
 
 impl Executor {
-    pub async fn start(allow_under: Vec<Text>, engine: Handle, workers: Pool) -> Self {
+    pub async fn start(
+        allow_under: Vec<Text>,
+        engine: Handle,
+        workers: Pool,
+        prober: Prober,
+    ) -> Self {
         if allow_under.is_empty() {
-            engine.lock().features.off(
+            engine.report_feature_off(
                 "executor",
                 "no directory is allowed, so the daemon only observes".to_owned(),
                 "pass --allow-under DIR",
             );
         } else {
-            engine.lock().features.on("executor");
+            engine.report_feature_on("executor");
         }
         let state = State {
             // An id from before a restart must name no operation after it.
@@ -106,6 +113,7 @@ impl Executor {
             engine,
             predecessors: workers.predecessors(),
             workers,
+            prober,
             state: Mutex::new(state),
             memory: Mutex::default(),
             alarm_moved: Notify::new(),
@@ -126,8 +134,8 @@ impl Executor {
         requester: Arc<Process>,
     ) -> Result<event::Operation, Denial> {
         // The table may lag here. The attempt looks again, and changes lanes if it must.
-        let lane =
-            Lane::of(&request, &request.target, &request.sources(), self.0.engine.lock().table());
+        let sources = request.sources();
+        let lane = self.0.engine.last_table(|it| Lane::of(&request, &request.target, &sources, it));
         let (id, asked, mut changes) = self.schedule(|state, now| {
             let submitted = state.scheduler.submit(request, lane, timing, requester, now);
             let id = submitted.map_err(|refusal| Denial {
@@ -165,17 +173,16 @@ impl Executor {
     }
 
     pub fn unfinished(&self) -> Vec<event::Operation> {
-        let (state, engine) = (self.lock(), self.0.engine.catch_up());
-        state
-            .scheduler
-            .unfinished()
-            .map(|operation| state.describe(operation, engine.table()))
-            .collect()
+        let state = self.lock();
+        self.0.engine.recent_table(|table| {
+            state.scheduler.unfinished().map(|operation| state.describe(operation, table)).collect()
+        })
     }
 
     pub fn operation(&self, id: OperationId) -> Option<event::Operation> {
         let state = self.lock();
-        Some(state.describe(state.scheduler.get(id)?, self.0.engine.catch_up().table()))
+        let operation = state.scheduler.get(id)?;
+        Some(self.0.engine.recent_table(|table| state.describe(operation, table)))
     }
 
     pub fn requester(&self, id: OperationId) -> Option<Arc<Process>> {
@@ -183,10 +190,10 @@ impl Executor {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.state.lock()
     }
 
-    /// Lets `change` at the scheduler, and carries out the orders that follow.
+    /// Runs `change` on the scheduler, and then carries out the orders that the scheduler gives.
     fn schedule<T>(&self, change: impl FnOnce(&mut State, Instant) -> T) -> T {
         let mut state = self.lock();
         let result = change(&mut state, Instant::now());
@@ -209,7 +216,9 @@ impl Executor {
         drop(state);
         for attempt in attempts {
             let (executor, id) = (self.clone(), attempt.id);
-            guard::spawn(Box::pin(attempt.run()), move |outcome| executor.release(id, outcome));
+            // This task is never cancelled, and a panic ends the daemon. So its target is always released.
+            let outcome = Box::pin(attempt.run());
+            tokio::spawn(async move { executor.release(id, outcome.await) });
         }
         result
     }
@@ -231,7 +240,7 @@ impl Executor {
     fn announce(&self, state: &mut State, operation: Box<Operation>, mut view: event::Operation) {
         let id = operation.id;
         if operation.state == OperationState::Stuck {
-            view = state.describe(&operation, self.0.engine.catch_up().table());
+            view = self.0.engine.recent_table(|table| state.describe(&operation, table));
         }
         self.0.engine.publish(state.reporter.event(&operation, view));
         let listeners = if operation.is_finished() {
@@ -258,7 +267,7 @@ impl Executor {
         }
     }
 
-    /// Gives the mounts that all running unmounts are taking away, these included.
+    /// Notes the mounts that one unmount is taking away, and gives those of all running unmounts.
     fn note_unmounting(&self, id: OperationId, mounts: Vec<Uid>) -> Vec<Uid> {
         let unmounting = &mut self.lock().unmounting;
         unmounting.insert(id, mounts);
@@ -266,12 +275,13 @@ impl Executor {
     }
 
     fn memory(&self) -> MutexGuard<'_, Memory> {
-        self.0.memory.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.memory.lock()
     }
 }
 
 impl State {
-    /// An unmount that is under way may already have detached its mount.
+    /// Describes an operation for a client. For a running unmount, the table says whether its mount has
+    /// been detached yet.
     fn describe(&self, operation: &Operation, table: &Table) -> event::Operation {
         let view = self.scheduler.describe(operation, Instant::now());
         match self.unmounting.get(&operation.id).and_then(|mounts| mounts.last()) {

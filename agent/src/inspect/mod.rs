@@ -1,26 +1,25 @@
 //! `why`: a mount's health, its holders and its copies, looked up on demand by workers.
 
-mod health;
-mod watch;
-
 use std::{
     collections::{HashMap, HashSet},
-    sync::{Arc, Mutex, PoisonError},
+    future::pending,
+    sync::Arc,
     time::Duration,
 };
 
 use futures_util::future::{BoxFuture, FutureExt, Shared};
-pub use health::Health;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::{
     sync::Semaphore,
     time::{Instant, timeout_at},
 };
 
-use self::health::Prober;
 use crate::{
-    engine::{Engine, Handle, Position},
+    answers::Position,
+    engine::{Fields, Handle, View},
     event::{self, CallId, Process, Text, Time},
+    health::{Health, Prober},
     table::{Dev, Entry, Table},
     worker::{
         Pool,
@@ -29,7 +28,7 @@ use crate::{
     },
 };
 
-/// With a moment for the device's lookup, this keeps an answer within two seconds.
+/// How long the searches may take. With the lookup of a device, an answer comes within two seconds.
 const SEARCH_PATIENCE: Duration = Duration::from_millis(1400);
 const DEVICE_PATIENCE: Duration = Duration::from_millis(400);
 const MOST_SEARCHES: usize = 6;
@@ -40,12 +39,12 @@ pub struct Why {
     pub path: Text,
     /// The mount on the path, the one that contains it, or the first one of the device.
     pub mount: Option<event::Mount>,
-    /// Null for a mount that is older than the daemon.
+    /// Who made the mount. This is null for a mount that is older than the daemon.
     pub mounted_by: Option<MountedBy>,
     pub health: Health,
     pub holders: Vec<Holder>,
     pub elsewhere: Vec<MountElsewhere>,
-    /// False if a search ran out of time or room, so that there may be more.
+    /// Whether the lists are whole. This is false if a search ran out of time or hit a limit.
     pub complete: bool,
     #[serde(flatten)]
     pub position: Position,
@@ -63,7 +62,7 @@ pub struct MountedBy {
 
 /// A path, and whether its server may be asked.
 type Question = (Text, bool);
-type Answer = Shared<BoxFuture<'static, Option<Why>>>;
+type Answer = Shared<BoxFuture<'static, Why>>;
 
 #[derive(Clone)]
 pub struct Inspector {
@@ -71,74 +70,55 @@ pub struct Inspector {
     workers: Pool,
     prober: Prober,
     searches: Arc<Semaphore>,
-    /// Those who ask the same at the same time share one answer.
+    /// The questions that are being worked on. Callers who ask the same meanwhile share one answer.
     asked: Arc<Mutex<HashMap<Question, Answer>>>,
 }
 
 /// What the table says about the question.
 struct Subject {
+    /// The mount that the path is on, or all the mounts of the device.
     mounts: Vec<Entry>,
-    /// The id and target of each of those, and of each mount here that its unmount would take along.
+    /// The id and the target of each mount whose holders count: those above, and the ones in this
+    /// namespace that an unmount would take along by propagation.
     held: Vec<(u32, Text)>,
     wanted: Wanted,
     children: Vec<Holder>,
     mounted_by: Option<MountedBy>,
-    has_alert: bool,
 }
 
 impl Inspector {
-    pub fn new(engine: Handle, workers: Pool) -> Self {
-        let prober = Prober::new(engine.clone(), workers.clone());
-        Self {
-            engine,
-            workers,
-            prober,
-            searches: Arc::new(Semaphore::new(MOST_SEARCHES)),
-            asked: Arc::default(),
-        }
+    pub fn new(engine: Handle, workers: Pool, prober: Prober) -> Self {
+        let searches = Arc::new(Semaphore::new(MOST_SEARCHES));
+        Self { engine, workers, prober, searches, asked: Arc::default() }
     }
 
-    /// `None` only after an internal error.
-    pub async fn why(&self, path: Text, may_probe: bool) -> Option<Why> {
+    pub async fn why(&self, path: Text, may_probe: bool) -> Why {
         let (question, inspector) = ((path.clone(), may_probe), self.clone());
         let start = || {
-            // In a task of its own, so that it ends even if all who asked hang up.
+            // The search has a task of its own, so that it ends even if all who asked hang up.
             let task = tokio::spawn(async move {
                 let answer = inspector.investigate(path.clone(), may_probe).await;
-                inspector
-                    .asked
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .remove(&(path, may_probe));
+                inspector.asked.lock().remove(&(path, may_probe));
                 answer
             });
-            task.map(Result::ok).boxed().shared()
+            // A panic ends the process, so the task fails only when the runtime is shutting down.
+            async { if let Ok(answer) = task.await { answer } else { pending().await } }
+                .boxed()
+                .shared()
         };
-        let answer = self
-            .asked
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .entry(question)
-            .or_insert_with(start)
-            .clone();
+        let answer = self.asked.lock().entry(question).or_insert_with(start).clone();
         answer.await
     }
 
     async fn investigate(&self, path: Text, may_probe: bool) -> Why {
         let device = self.device(&path).await;
-        let find = |engine: &mut Engine| (Subject::find(engine, &path, device), engine.position());
-        let (subject, position) = self.engine.query_complete(find).await;
+        let find = |view: &View<'_>| (Subject::find(view, &path, device), view.position);
+        let (subject, position) = self.engine.current_table(Fields::Complete, find).await;
         let deadline = Instant::now() + SEARCH_PATIENCE;
         let health = async {
-            let health = match subject.mounts.first().map(|entry| &entry.mount) {
-                Some(mount) if !mount.is_served() => Health::Ok,
-                Some(mount) if may_probe => self.prober.health(mount).await,
-                _ => Health::Unknown,
-            };
-            if health == Health::Unknown && subject.has_alert {
-                Health::Unresponsive
-            } else {
-                health
+            match subject.mounts.first() {
+                Some(entry) => self.prober.health(&entry.mount, may_probe).await,
+                None => Health::Unknown,
             }
         };
         let elsewhere = async {
@@ -165,14 +145,12 @@ impl Inspector {
             why.complete &= found.is_some();
             why.holders.extend(found.into_iter().flatten());
         }
-        let engine = self.engine.lock();
         let target = why.mount.as_ref().map_or(&why.path, |mount| &mount.target);
         why.workload =
-            engine.workloads.of(Some(target), why.mounted_by.as_ref().map(|by| &by.process));
+            self.engine.workload_of(target, why.mounted_by.as_ref().map(|it| &it.process));
         let is_ours = |file: &Text| {
-            engine.table().containing(file).is_some_and(|found| {
-                subject.mounts.iter().any(|entry| entry.mount.uid == found.mount.uid)
-            })
+            let found = self.engine.last_table(|table| Some(table.containing(file)?.mount.uid));
+            subject.mounts.iter().any(|entry| Some(entry.mount.uid) == found)
         };
         // The search of the copies finds the machine's loop devices and swap files a second time.
         let mut seen = HashSet::new();
@@ -185,7 +163,8 @@ impl Inspector {
         why
     }
 
-    /// `/dev/block/8:1` names a device even where udev has made no such link.
+    /// The block device that a path names, if any. `/dev/block/8:1` names one even where udev has made
+    /// no such link.
     async fn device(&self, path: &Text) -> Option<Dev> {
         if let Some(number) = path
             .strip_prefix(b"/dev/block/")
@@ -193,18 +172,17 @@ impl Inspector {
         {
             return Some(number);
         }
-        let is_in_dev = path.starts_with(b"/dev/")
-            && self
-                .engine
-                .catch_up()
-                .table()
+        let is_local_file = |table: &Table| {
+            table
                 .containing(path)
-                .is_some_and(|entry| entry.mount.target != *path && !entry.mount.is_served());
+                .is_some_and(|it| it.mount.target != *path && !it.mount.is_served())
+        };
+        let is_in_dev = path.starts_with(b"/dev/") && self.engine.recent_table(is_local_file);
         let job = is_in_dev.then(|| FindDevice(path.clone()))?;
         self.workers.run_for(job, DEVICE_PATIENCE).await.ok()?
     }
 
-    /// Gives the result of each search, which is `None` if it did not finish.
+    /// Searches for open files and for mapped files. A search that did not finish gives `None`.
     async fn holders(
         &self,
         mounts: Vec<(u32, Text)>,
@@ -223,15 +201,15 @@ impl Inspector {
     async fn search<J: Job>(&self, job: J, deadline: Instant) -> Option<J::Answer> {
         let search = async {
             let _slot = self.searches.acquire().await.ok()?;
-            self.workers.run(job, std::future::pending()).await.ok()
+            self.workers.run(job, pending()).await.ok()
         };
         timeout_at(deadline, search).await.ok()?
     }
 }
 
 impl Subject {
-    fn find(engine: &Engine, path: &Text, device: Option<Dev>) -> Self {
-        let table: &Table = engine.table();
+    fn find(view: &View<'_>, path: &Text, device: Option<Dev>) -> Self {
+        let table = view.table;
         let (mounts, wanted) = match (device, table.visible_at(path)) {
             (Some(dev), _) => {
                 let wanted = Wanted::Device(dev, path.clone());
@@ -273,14 +251,11 @@ impl Subject {
                     path: child.mount.target.clone(),
                 })
                 .collect(),
-            mounted_by: first.and_then(|mount| engine.origin_of(mount.uid)).map(|cause| {
-                MountedBy {
-                    time: cause.time,
-                    call_id: cause.call,
-                    process: cause.process.as_deref().cloned().unwrap_or_default(),
-                }
+            mounted_by: first.and_then(|mount| view.origin_of(mount.uid)).map(|cause| MountedBy {
+                time: cause.time,
+                call_id: cause.call,
+                process: cause.process.as_deref().cloned().unwrap_or_default(),
             }),
-            has_alert: first.is_some_and(|mount| engine.is_unresponsive(mount)),
             mounts,
             wanted,
         }

@@ -8,8 +8,8 @@ use prometheus::{Counter, GaugeVec, Opts, Registry, proto::MetricFamily};
 use strum::VariantArray;
 
 use crate::{
-    engine::Feature,
     event::{AlertKind, CallSource, OperationState, TableSource},
+    features::Feature,
 };
 
 /// The daemon's state at the moment of a scrape.

@@ -12,6 +12,7 @@ use crate::{
     table::path,
 };
 
+#[derive(Clone)]
 pub struct HelperExit {
     /// Names it in the waits that follow.
     pub child: u64,
@@ -22,6 +23,7 @@ pub struct HelperExit {
 }
 
 /// A wait that took a helper's status, or asked for it and got ECHILD.
+#[derive(Clone)]
 pub struct Wait {
     pub child: u64,
     pub waiter: Arc<Process>,

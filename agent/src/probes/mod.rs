@@ -34,6 +34,7 @@ pub use functions::Functions;
 pub use hooks::AttachedHooks;
 use mountscope_abi::{ABSENT, Counter, Family, Field, InFlight, Offsets, Settings};
 pub use nfs::{NfsServer, Waiter};
+pub use readers::CountingReaders;
 pub use records::{MountState, Record, Returned};
 
 use self::{arch::Architecture, functions::Attachment, tasks::Tasks};

@@ -7,7 +7,7 @@ use super::{
     report::{NfsRow, OTHERS, ReaderRow},
 };
 use crate::{
-    api::bodies::{Counters, NfsLatency, Reader},
+    answers::{Counters, NfsLatency, Reader},
     event::{NfsTimeout, Text, TimeoutStage},
 };
 

@@ -31,7 +31,7 @@ use self::{
     saved::Tally,
 };
 use crate::{
-    api::bodies::{Counters, InFlight},
+    answers::{Counters, InFlight},
     event::{Text, Time},
 };
 

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::{Action, HeatMap, Kind, Summary, saved::Tally};
 use crate::{
-    api::bodies::InFlight,
+    answers::InFlight,
     event::{Syscall, Text, Time},
 };
 

@@ -14,7 +14,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-pub use queue::{Queue, concatenate};
+pub use queue::{Queue, Queued, concatenate};
 
 use self::{
     item::{Item, Published},

@@ -14,12 +14,10 @@ use foldhash::HashMap;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::sync::Notify;
 
-use super::{Budget, Demand, Mountinfo, Progress, Source, SourceError, Touched, Uids, cpu_time};
+use super::{Budget, Demand, Mountinfo, Progress, SourceError, Uids, cpu_time};
 use crate::{
-    event::TableSource,
-    probes::Probes,
     sys::{procfs::Procfs, statmount},
-    table::{Cause, Mount, Table},
+    table::{Mount, Table},
 };
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
@@ -113,16 +111,9 @@ fn watch(procfs: &Procfs, changed: &Weak<AtomicBool>, wake: &Notify) {
     }
 }
 
-impl Source for Rescan {
-    fn kind(&self) -> TableSource {
-        TableSource::Rescan
-    }
-
-    fn is_in_step(&self) -> bool {
-        false
-    }
-
-    fn resync(&mut self, table: &mut Table, _: Option<&mut Probes>) -> Result<(), SourceError> {
+impl Rescan {
+    /// Reads the whole table afresh.
+    pub fn resync(&mut self, table: &mut Table) -> Result<(), SourceError> {
         self.changed.store(false, Ordering::Release);
         let began = Instant::now();
         let (result, cost) = cpu_time(|| self.scan(table));
@@ -132,14 +123,15 @@ impl Source for Rescan {
         result.map(|()| self.read_at = began)
     }
 
-    fn touch(&mut self, _: Touched, _: &Cause, _: &Table) {
+    /// Notes that a call has changed something that the kernel may not signal.
+    pub(super) fn note_change(&self) {
         self.changed.store(true, Ordering::Release);
     }
 
-    fn settle(
+    /// Reads the table afresh if a query, a change or healing calls for that, and its budget allows it.
+    pub(super) fn settle(
         &mut self,
         table: &mut Table,
-        _: Option<&mut Probes>,
         demand: Option<Demand>,
     ) -> Result<Progress, SourceError> {
         // The kernel does not signal every change, so a query always waits for a read.
@@ -152,7 +144,7 @@ impl Source for Rescan {
             }
         };
         if is_unmet(self) && self.for_queries.is_due() || unasked(self).is_due() {
-            self.resync(table, None)?;
+            self.resync(table)?;
         }
         Ok(Progress {
             not_before: is_unmet(self).then(|| self.for_queries.next()),

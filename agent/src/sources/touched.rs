@@ -3,13 +3,17 @@
 //! The table's targets hold no symlinks. So if the text of a path is a target, the kernel's walk
 //! went there too. If it is not, nothing is guessed: every mount is looked at again.
 
-use super::PILE;
 use crate::{
     event::Text,
     probes::{Reconfigured, TracedCall},
     table::{Mount, Table, Uid, path},
 };
 
+/// A stack of this many mounts on one path is a pile. The kernel walks every mount beneath the one that
+/// it describes, so asking about all of a pile would take quadratic time.
+pub const PILE: usize = 64;
+
+/// The mounts that a call may have changed without attaching or detaching any.
 pub enum Touched {
     Mounts(Vec<Uid>),
     /// Any mount.

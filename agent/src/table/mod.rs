@@ -63,6 +63,15 @@ pub enum Change {
     Changed { now: Entry, previous: Entry },
 }
 
+impl Change {
+    /// The mount that has come, gone or changed. For one that has changed, this is its new state.
+    pub fn entry(&self) -> &Entry {
+        match self {
+            Self::Added(entry) | Self::Removed(entry) | Self::Changed { now: entry, .. } => entry,
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Table {
     entries: HashMap<Uid, Entry>,

@@ -19,5 +19,6 @@ mod requests;
 mod rig;
 mod scheduling;
 mod secrets;
+mod stale_table;
 mod teardown;
 mod unmounts;

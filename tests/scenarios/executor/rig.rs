@@ -33,6 +33,10 @@ impl Rig {
         Self { flags: usual_flags(), ..Self::launched(&[], Vec::new()) }
     }
 
+    pub fn with_flags(flags: Vec<&'static str>) -> Self {
+        Self::launched(&[], flags)
+    }
+
     /// One rig after the other for each table source that this kernel has.
     pub fn for_each_source(scenario: impl Fn(Self)) {
         [host::event_source(), "rescan"].into_iter().map(Self::with_source).for_each(scenario);

@@ -7,25 +7,27 @@ use std::{
 };
 
 use anyhow::Result;
-use foldhash::HashSet;
 
 use super::Arguments;
 use crate::{
-    api::bodies::{Counters, InFlight, Status},
+    answers::{Counters, InFlight},
     cli::{
         Client,
         live::{Live, Step, records},
         output,
     },
+    engine::Handle,
     event::{Process, Time},
     profile::Profile,
+    services::StreamRequest,
     units,
 };
 
 pub async fn run(arguments: &Arguments, client: &Client) -> Result<ExitCode> {
     let has_command = !arguments.command.is_empty();
-    let mut live = Live::start(client, has_command, "&readers=true").await?;
-    let before: Counters = live.ask("/v1/counters").await?;
+    let with_readers = StreamRequest { counts_readers: true, ..StreamRequest::default() };
+    let mut live = Live::start(client, has_command, with_readers).await?;
+    let before = live.backend.counters().await?;
     let (mut profile, started) = (Profile::new(arguments.by), Instant::now());
     profile.cover(Time::now(), &live.status.node);
     if !has_command {
@@ -73,16 +75,10 @@ pub async fn run(arguments: &Arguments, client: &Client) -> Result<ExitCode> {
 }
 
 async fn last_look(live: &Live, only_followed: bool) -> Result<(Counters, Vec<InFlight>)> {
-    let mut counters: Counters = live.ask("/v1/counters").await?;
-    let mut in_flight = live.ask::<Status>("/v1/status").await?.in_flight;
-    // The routes answer for the whole node, and only the engine knows who is followed.
-    let followed = live.client.engine().filter(|_| only_followed).map(|engine| {
-        let mut engine = engine.lock();
-        let callers = engine.calls_in_flight().into_iter().map(|call| call.process);
-        let readers = engine.probes().map(|probes| probes.readers()).unwrap_or_default();
-        let processes = callers.chain(readers.into_iter().map(|(process, _)| process));
-        processes.filter(|it| it.followed).map(|it| it.pid).collect::<HashSet<_>>()
-    });
+    let mut counters = live.backend.counters().await?;
+    let mut in_flight = live.backend.status().await?.in_flight;
+    // Those answers are for the whole node. Only the engine knows which processes are followed.
+    let followed = live.backend.engine().filter(|_| only_followed).map(Handle::followed_pids);
     let counts = |process: &Process| followed.as_ref().is_none_or(|it| it.contains(&process.pid));
     in_flight.retain(|call| counts(&call.process));
     counters.readers.retain(|it| counts(&it.process) && it.process.pid != Some(live.status.pid));

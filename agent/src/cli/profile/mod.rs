@@ -23,7 +23,7 @@ use super::{
     values,
 };
 use crate::{
-    api::bodies,
+    answers,
     profile::{By, Report},
 };
 
@@ -88,7 +88,7 @@ fn publish(report: &Report, arguments: &Arguments) -> Result<()> {
             .with_context(|| format!("cannot write {}", page.display()))
     });
     let printed = if arguments.json {
-        output::print(bodies::json(report))
+        output::print(answers::json(report))
     } else {
         output::print(text::render(report, Paint::for_stdout()))
     };

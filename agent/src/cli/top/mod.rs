@@ -23,8 +23,8 @@ use super::{
     values,
 };
 use crate::{
-    api::bodies::Operations,
     profile::{By, Joiner},
+    services::StreamRequest,
 };
 
 #[derive(clap::Args)]
@@ -44,7 +44,8 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
         io::stdout().is_terminal(),
         "top needs a terminal: for a script, use `mountscope profile --for 5s --json`"
     );
-    let mut live = Live::start(client, false, "&type=call").await?;
+    let only_calls = StreamRequest { types: Some(vec!["call"]), ..StreamRequest::default() };
+    let mut live = Live::start(client, false, only_calls).await?;
     let result = match ratatui::try_init() {
         Ok(mut terminal) => watch(&mut live, &mut terminal, arguments.window).await,
         Err(error) => Err(error).context("cannot take over the terminal"),
@@ -85,8 +86,8 @@ async fn watch(live: &mut Live, terminal: &mut DefaultTerminal, length: Duration
                 window.extend(live.abandoned(&mut joiner).await, Instant::now());
                 if !paused {
                     view = Some(View {
-                        status: live.ask("/v1/status").await?,
-                        queue: live.ask::<Operations>("/v1/operations").await?.operations,
+                        status: live.backend.status().await?,
+                        queue: live.backend.operations().await?,
                         sums: window.sum(by, Instant::now()),
                         colour: Paint::for_stdout().is_on(),
                     });

@@ -11,7 +11,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::window::Sums;
 use crate::{
-    api::bodies::Status,
+    answers::Status,
     cli::{
         describe,
         output::{harmless, or_dash, table},

@@ -38,7 +38,7 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     let has_command = !arguments.command.is_empty();
-    let mut live = Live::start(client, has_command, "").await?;
+    let mut live = Live::start(client, has_command, Default::default()).await?;
     let mut tracer = Tracer::new(arguments.filter, arguments.json, Paint::for_stdout());
     if !has_command {
         output::warn(format_args!("tracing {}; Ctrl-C stops", live.describe()));

@@ -43,13 +43,14 @@ impl Attempt {
         flushed: &[Site],
         failures: Option<&[FlushFailure]>,
     ) {
-        let engine = self.executor.0.engine.lock();
+        let is_last = |mount: &&Mount| {
+            let has_no_mount = |table: &Table| table.of_dev(mount.dev).next().is_none();
+            mount.is_on_disk() && self.executor.0.engine.last_table(has_no_mount)
+        };
+        let last_mounts: Vec<&Mount> = removed.iter().filter(is_last).collect();
         let mut memory = self.executor.memory();
         removed.iter().for_each(|mount| memory.forget_free_at(&mount.target));
-        let is_last = |mount: &&Mount| {
-            mount.is_on_disk() && engine.table().of_dev(mount.dev).next().is_none()
-        };
-        for mount in removed.iter().filter(is_last) {
+        for mount in last_mounts {
             let mut of_disk = removed.iter().filter(|other| other.dev == mount.dev);
             let through =
                 of_disk.find(|other| flushed.iter().any(|site| site.path == other.target));

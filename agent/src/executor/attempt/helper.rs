@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Attempt, Detail, Halt};
 use crate::{
-    engine::Engine,
+    engine::View,
     executor::{Failure, FailureKind, boundary::Boundary},
     options::{Flags, Propagation},
     table::{Mount, Table},
@@ -21,13 +21,12 @@ impl Attempt {
         ended: Result<(), Halt>,
         spec: &MountSpec,
     ) -> Result<(), Halt> {
-        let top = |engine: &mut Engine| {
-            let mount = engine.table().visible_at(&self.target)?.mount.clone();
-            let is_alone =
-                engine.table().parent_of(&mount).is_none_or(|it| it.target != self.target);
+        let top = |view: &View<'_>| {
+            let mount = view.table.visible_at(&self.target)?.mount.clone();
+            let is_alone = view.table.parent_of(&mount).is_none_or(|it| it.target != self.target);
             // Where no probe saw who mounted it, a helper's success is taken as its word for one mount.
             let is_ours =
-                engine.is_made_by_descendant(mount.uid).unwrap_or(ended.is_ok() && is_alone);
+                view.is_made_by_descendant(mount.uid).unwrap_or(ended.is_ok() && is_alone);
             Some((mount, is_ours))
         };
         let has_failed =
@@ -80,7 +79,7 @@ impl Attempt {
     /// A helper that walks its target's plain path can be led out of the allowed directories by a
     /// symlink that is swapped in while it runs. What it has mounted there is then taken away.
     async fn undo_if_led_outside(&self, spec: &MountSpec) -> Result<(), Halt> {
-        let newcomers = self.ask(|engine| self.new_mounts_outside(engine)).await?;
+        let newcomers = self.ask(|view| self.new_mounts_outside(view)).await?;
         if newcomers.is_empty() {
             return Ok(());
         }
@@ -116,16 +115,14 @@ impl Attempt {
 
     /// The mounts outside the allowed directories that have come since this attempt began, each with
     /// whether one of our helpers made it.
-    fn new_mounts_outside(&self, engine: &Engine) -> Vec<(Arc<Mount>, Option<bool>)> {
-        let boundary = Boundary::new(&self.executor.0.roots.real, engine.table());
-        let is_new = |mount: &Mount| {
-            engine.origin_of(mount.uid).is_some_and(|it| it.time >= Some(self.began))
-        };
-        let found =
-            engine.table().select(|mount| is_new(mount) && boundary.is_outside(&mount.target));
+    fn new_mounts_outside(&self, view: &View<'_>) -> Vec<(Arc<Mount>, Option<bool>)> {
+        let boundary = Boundary::new(&self.executor.0.roots.real, view.table);
+        let is_new =
+            |mount: &Mount| view.origin_of(mount.uid).is_some_and(|it| it.time >= Some(self.began));
+        let found = view.table.select(|mount| is_new(mount) && boundary.is_outside(&mount.target));
         found
             .into_iter()
-            .map(|it| (it.mount.clone(), engine.is_made_by_descendant(it.mount.uid)))
+            .map(|it| (it.mount.clone(), view.is_made_by_descendant(it.mount.uid)))
             .collect()
     }
 }

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::{Attempt, Halt, RETRY_PAUSE};
 use crate::{
-    engine::Engine,
+    engine::{Fields, View},
     event::Text,
     executor::{
         Failure, FailureKind,
@@ -54,7 +54,7 @@ impl Attempt {
             return Ok(());
         }
         let disagreement = Some((path.clone(), found));
-        let mut engine = self.executor.0.engine.lock();
+        let engine = &self.executor.0.engine;
         if self.healed_for == disagreement {
             engine.resync("a worker found a path in another mount than the table has it in");
         } else {
@@ -65,7 +65,7 @@ impl Attempt {
     }
 
     pub(super) async fn look<T>(&self, at: impl Fn(&Table) -> T) -> Result<T, Halt> {
-        self.ask(|engine| at(engine.table())).await
+        self.ask(|view| at(view.table)).await
     }
 
     /// Has the kernel describe the `doubted` mounts anew, and then looks at the table.
@@ -75,30 +75,31 @@ impl Attempt {
         doubted: impl Fn(&Table) -> Vec<Uid>,
         at: impl Fn(&Table) -> T,
     ) -> Result<T, Halt> {
-        let (mut checked, mut complete) = (HashMap::<Uid, Text>::default(), false);
+        let engine = &self.executor.0.engine;
+        // The mounts that have been described anew, with the target that each had before.
+        let mut checked = HashMap::<Uid, Text>::default();
+        let mut fields = Fields::Known;
         for _ in 0..MOST_LOOKS {
-            {
-                let mut engine = self.executor.0.engine.lock();
-                let table = engine.table();
-                let (mut unchecked, mut was_renamed) = (doubted(table), false);
-                checked.retain(|uid, target| {
-                    let has_moved = table.get(*uid).is_some_and(|mount| mount.target != *target);
-                    was_renamed |= has_moved;
-                    !has_moved
-                });
+            let (unchecked, was_renamed) = engine.last_table(|table| {
+                let has_moved = |uid: &Uid, target: &mut Text| {
+                    table.get(*uid).is_some_and(|mount| mount.target != *target)
+                };
+                let was_renamed = checked.extract_if(has_moved).count() > 0;
+                let mut unchecked = doubted(table);
                 unchecked.retain(|uid| {
                     table
                         .get(*uid)
                         .is_some_and(|it| checked.insert(*uid, it.target.clone()).is_none())
                 });
-                engine.look_again(unchecked);
-                // A rename that has moved one mount unnoticed will have moved its neighbours too.
-                if was_renamed {
-                    engine.heal();
-                }
+                (unchecked, was_renamed)
+            });
+            engine.look_again(unchecked);
+            // A rename that has moved one mount unnoticed will have moved its neighbours too.
+            if was_renamed {
+                engine.heal();
             }
-            let if_settled = |engine: &mut Engine| {
-                let table = engine.table();
+            let if_settled = |view: &View<'_>| {
+                let table = view.table;
                 let mounts =
                     || checked.iter().filter_map(|(uid, target)| Some((table.get(*uid)?, target)));
                 // The table may have lagged, so that other mounts are in doubt by now.
@@ -107,20 +108,22 @@ impl Attempt {
                         .iter()
                         .any(|uid| !checked.contains_key(uid) && table.get(*uid).is_some())
                 {
-                    Err(complete)
-                } else if !complete && !mounts().all(|(mount, _)| detail.is_met_by(mount)) {
-                    Err(true)
+                    Err(fields)
+                } else if fields == Fields::Known
+                    && !mounts().all(|(mount, _)| detail.is_met_by(mount))
+                {
+                    Err(Fields::Complete)
                 } else {
                     Ok(at(table))
                 }
             };
-            match self.ask_until_current(complete, if_settled).await? {
+            match self.ask_until_current(fields, if_settled).await? {
                 Ok(seen) => return Ok(seen),
-                Err(needs_details) => complete = needs_details,
+                Err(needed) => fields = needed,
             }
         }
         // Mounts keep coming. Those are newer than the first look, and were described as they came.
-        self.ask_until_current(complete, |engine| at(engine.table())).await
+        self.ask_until_current(fields, |view| at(view.table)).await
     }
 
     /// As [`Self::look_afresh`], for the look that a round begins with. It also checks the lane.
@@ -140,19 +143,19 @@ impl Attempt {
         Ok(plan)
     }
 
-    pub(super) async fn ask<T>(&self, answer: impl Fn(&mut Engine) -> T) -> Result<T, Halt> {
-        self.ask_until_current(false, answer).await
+    pub(super) async fn ask<T>(&self, answer: impl Fn(&View<'_>) -> T) -> Result<T, Halt> {
+        self.ask_until_current(Fields::Known, answer).await
     }
 
-    /// Nothing is ever decided from a stale table. `complete` is as in [`Handle::ask`](crate::engine::Handle::ask).
+    /// Nothing is ever decided from a stale table, so this waits for a current one until the deadline.
     async fn ask_until_current<T>(
         &self,
-        complete: bool,
-        answer: impl Fn(&mut Engine) -> T,
+        fields: Fields,
+        answer: impl Fn(&View<'_>) -> T,
     ) -> Result<T, Halt> {
-        let if_current = |engine: &mut Engine| (!engine.is_stale()).then(|| answer(engine));
+        let if_current = |view: &View<'_>| (!view.position.stale).then(|| answer(view));
         loop {
-            if let Some(seen) = self.executor.0.engine.ask(complete, if_current).await {
+            if let Some(seen) = self.executor.0.engine.current_table(fields, if_current).await {
                 return Ok(seen);
             }
             if *self.stop.borrow() {

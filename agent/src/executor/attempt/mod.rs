@@ -77,7 +77,7 @@ pub struct Attempt {
 
 impl Attempt {
     pub fn new(executor: Executor, operation: &Operation, stop: watch::Receiver<bool>) -> Self {
-        let sees_every_call = executor.0.engine.lock().call_source != CallSource::None;
+        let sees_every_call = executor.0.engine.coverage.call_source != CallSource::None;
         Self {
             executor,
             sees_every_call,
@@ -104,7 +104,10 @@ impl Attempt {
             self.remove_what_was_made().await;
         }
         let lane_for = |target: &[u8], sources: &[Text]| {
-            Lane::of(&self.request, target, sources, self.executor.0.engine.lock().table())
+            self.executor
+                .0
+                .engine
+                .last_table(|table| Lane::of(&self.request, target, sources, table))
         };
         let gave_up = |because: &str| {
             Failure::new(

@@ -133,14 +133,13 @@ impl Attempt {
         (self.effect.changed, self.effect.mount) = (true, Some(mount.uid));
         self.made.clear();
         let was_read_only = is_read_only(mount);
-        let ignored = {
-            let engine = self.executor.0.engine.lock();
-            let copied = engine.table().subtree(mount.uid).split_off(1);
+        let ignored = self.executor.0.engine.last_table(|table| {
+            let copied = table.subtree(mount.uid).split_off(1);
             let filesystem_options =
                 spec.filesystem().map(|it| it.options.clone()).unwrap_or_default();
             let ignored = spec
                 .filesystem()
-                .and_then(|it| ignored_by_kernel(mount, spec.flags, &it.options, engine.table()));
+                .and_then(|it| ignored_by_kernel(mount, spec.flags, &it.options, table));
             let (spec, options) = (spec.clone(), mount.options.clone());
             let record = Record {
                 spec,
@@ -151,9 +150,9 @@ impl Attempt {
                 layers,
                 copied,
             };
-            self.executor.memory().note_made(mount.uid, record, engine.table());
+            self.executor.memory().note_made(mount.uid, record, table);
             ignored
-        };
+        });
         ignored.into_iter().chain(never_writable(mount, spec.flags)).for_each(|it| self.warn(it));
         if !was_read_only || spec.flags.asks_for_read_only() || mount.is_read_only_by_design() {
             return Ok(());

@@ -11,18 +11,15 @@ use crate::{
         matching::{self, Comparison, Spread},
         tree,
     },
+    health::Reply,
     options::Flags,
     table::{Mount, Table, Uid, path},
     worker::{
         WorkerError,
-        protocol::{Adjust, Examination, Examine, Location, Probe, Site, Superblock},
+        protocol::{Adjust, Examination, Examine, JobError, Location, Reason, Site, Superblock},
         spec::{MountSpec, Mountable},
     },
 };
-
-/// Any other refusal of a probe is an answer, so there is someone to give it.
-const SIGNS_OF_DEATH: [Errno; 6] =
-    [Errno::NOTCONN, Errno::CONNABORTED, Errno::STALE, Errno::IO, Errno::HOSTDOWN, Errno::TIMEDOUT];
 
 const KEEPS_CHANGING: &str = "another program keeps changing what is mounted there";
 
@@ -66,7 +63,7 @@ impl Attempt {
     /// As [`Self::accept`], for a mount that has come while the attempt ran. The deadline may have passed.
     pub(super) async fn accept_late(&mut self, uid: Uid, spec: &MountSpec) -> Result<(), Halt> {
         self.is_finishing = true;
-        let is_ours = self.executor.0.engine.lock().is_made_by_descendant(uid);
+        let is_ours = self.ask(|view| view.is_made_by_descendant(uid)).await?;
         self.accept(uid, spec).await?;
         self.effect.changed |= is_ours != Some(false);
         Ok(())
@@ -151,33 +148,23 @@ impl Attempt {
         self.look_afresh(detail, involved, at).await
     }
 
-    /// A probe changes nothing, so one that cannot be killed need not keep the target locked against
-    /// the unmount that would free it. It keeps out other probes of its filesystem instead.
+    /// Passes unless the mount's server is dead. A probe changes nothing, so the attempt ends at its
+    /// deadline even if the probe cannot be killed. The target is then free for the unmount that mends it.
     pub(super) async fn probe(&self, present: &Mount) -> Result<(), Halt> {
-        let (workers, job) = (self.executor.0.workers.clone(), Probe(self.target.clone()));
-        let (turn, stopped) = (self.executor.memory().turn_to_probe(present.dev), self.stopped());
-        let probing = async {
-            let turn = turn.lock_owned().await;
-            let task = tokio::spawn(async move {
-                let _turn = turn;
-                workers.run(job, stopped).await
-            });
-            task.await.unwrap_or(Err(WorkerError::Died))
-        };
-        let probed = tokio::select! {
-            probed = probing => probed,
-            () = self.stopped() => Err(WorkerError::Stopped),
-        };
-        match probed {
-            Err(error) if error.errno().is_some_and(|errno| SIGNS_OF_DEATH.contains(&errno)) => {
+        match self.executor.0.prober.ask_until(present, || self.stopped()).await {
+            Reply::Alive | Reply::Inconclusive => Ok(()),
+            Reply::Dead(_, cause) => {
                 let message = format!(
-                    "{} holds this mount, but it is dead, so unmount it first: {error}",
+                    "{} holds this mount, but it is dead, so unmount it first: {cause}",
                     self.target
                 );
                 Err(Failure::occupied(message).into())
             }
-            Ok(()) | Err(WorkerError::Job(_)) => Ok(()),
-            Err(error) => Err(self.halt(error)),
+            Reply::TooLate => Err(self.halt(WorkerError::Stopped)),
+            Reply::WorkerDied => Err(self.halt(WorkerError::Died)),
+            Reply::NoWorker(message) => {
+                Err(self.halt(JobError::Refused { reason: Reason::NoWorker, message }.into()))
+            }
         }
     }
 }

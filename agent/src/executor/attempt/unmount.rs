@@ -7,8 +7,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{Attempt, Halt, RETRY_PAUSE, disks};
 use crate::{
-    engine::Engine,
-    event::{Syscall, Text},
+    engine::Fields,
     executor::{
         Failure, FailureKind,
         boundary::Boundary,
@@ -180,7 +179,7 @@ impl Attempt {
             Some(Errno::NAMETOOLONG | Errno::LOOP) => Ok(()),
             // No walk gets through a dead filesystem. Instead, the kernel is asked where every mount is.
             Some(Errno::NOTCONN | Errno::STALE) => {
-                self.executor.0.engine.lock().heal();
+                self.executor.0.engine.heal();
                 let count = self.look(|table| table.count_at(&self.target)).await?;
                 if Some(count) == self.effect.remaining {
                     return Ok(());
@@ -202,7 +201,7 @@ impl Attempt {
                 return pending().await;
             }
             sleep(SERVED_TEARDOWN).await;
-            while engine.query(|engine| engine.table().get(uid).is_some()).await {
+            while engine.current_table(Fields::Known, |it| it.table.get(uid).is_some()).await {
                 sleep(SERVED_TEARDOWN).await;
             }
         };
@@ -225,14 +224,25 @@ impl Attempt {
 
     /// Gives the job, and the mounts that it removes.
     fn prepare_removal(&self, uid: Uid, spec: UnmountSpec) -> Option<(Unmount, Vec<Mount>)> {
-        let handle = &self.executor.0.engine;
-        let mut uids = if spec.how.lazy { handle.lock().table().subtree(uid) } else { vec![uid] };
+        let engine = &self.executor.0.engine;
+        let mut uids =
+            if spec.how.lazy { engine.last_table(|it| it.subtree(uid)) } else { vec![uid] };
         uids.reverse();
         let also_going = self.executor.note_unmounting(self.id, uids.clone());
-        let engine = handle.lock();
-        let table = engine.table();
+        engine.last_table(|table| self.removal(&uids, &also_going, spec, table))
+    }
+
+    /// `uids` are the mounts that one call removes, and the last of them is the one that it names.
+    /// `also_going` are those that all running unmounts are removing.
+    fn removal(
+        &self,
+        uids: &[Uid],
+        also_going: &[Uid],
+        spec: UnmountSpec,
+        table: &Table,
+    ) -> Option<(Unmount, Vec<Mount>)> {
         let (mount, going): (_, Vec<&Mount>) =
-            (table.get(uid)?, uids.iter().filter_map(|uid| table.get(*uid)).collect());
+            (table.get(*uids.last()?)?, uids.iter().filter_map(|uid| table.get(*uid)).collect());
         // The copies that go along are not counted, so a mount that has any is taken for the last.
         let is_losing_filesystem = |mount: &&Mount| {
             table.of_dev(mount.dev).all(|uid| also_going.contains(&uid))
@@ -243,15 +253,19 @@ impl Attempt {
             how: spec.how,
             is_served: mount.is_served(),
             may_tear_down: going.iter().any(is_losing_filesystem),
-            flush: disks::to_flush(&going, &also_going, table),
+            flush: disks::to_flush(&going, also_going, table),
             roots: self.roots(),
         };
         Some((job, going.into_iter().cloned().collect()))
     }
 
     async fn is_in_teardown(&self) -> Result<bool, Halt> {
-        Ok(self.executor.0.predecessors.are_unmounting(&self.target)
-            || self.ask(|engine| is_being_unmounted(engine, &self.target)).await?)
+        if self.executor.0.predecessors.are_unmounting(&self.target) {
+            return Ok(true);
+        }
+        // This takes in every call that has exited by now.
+        self.look(|_| ()).await?;
+        Ok(self.executor.0.engine.is_being_unmounted(&self.target))
     }
 
     /// A mount leaves the table long before its data is flushed, also when others unmount it.
@@ -267,14 +281,4 @@ impl Attempt {
         }
         Ok(())
     }
-}
-
-/// Until a call has exited, only the path that its caller wrote is known.
-fn is_being_unmounted(engine: &mut Engine, target: &Text) -> bool {
-    let home = engine.home_ns;
-    engine.is_tearing_down(target)
-        || engine.calls_in_flight().iter().any(|call| {
-            let is_ours = call.mnt_ns == home && call.target.as_ref() == Some(target);
-            is_ours && call.syscall == Syscall::Umount2
-        })
 }

@@ -9,7 +9,7 @@ use super::{
     State, Timing, Work,
 };
 use crate::{
-    executor::{Action, guard, lane::Resource, request::UnmountSpec},
+    executor::{Action, lane::Resource, request::UnmountSpec},
     options::Switches,
     table::Dev,
     worker::spec::{MountSpec, Mountable, UnmountMode},
@@ -215,7 +215,6 @@ fn random_interleavings_never_overlap_starve_or_leak() {
                     patient.extend(submitted.ok().filter(|_| timeout_ms > 900));
                 }
                 (5 | 6, Some(id)) => world.finish(id, done()),
-                // A panic in an attempt arrives as a refusal, from its guard.
                 (7, Some(id)) => world.finish(id, refused()),
                 (8, Some(id)) => world.finish(
                     id,
@@ -355,17 +354,4 @@ fn many_dead_servers_leave_room_for_their_removal() {
     let lane = lane(Work::LazyUnmount, 0);
     let cure = world.scheduler.submit(cure, lane, timing, Arc::default(), world.now).ok().unwrap();
     assert_eq!(world.state(cure), State::Running);
-}
-
-#[tokio::test]
-async fn a_panic_in_an_attempt_releases_its_target() {
-    let mut world = World::new(0);
-    let (first, second) =
-        (world.submit(mount("/a", None)), world.submit(unmount("/a", None, false)));
-    assert_eq!(world.state(second), State::Waiting);
-
-    let (release, released) = tokio::sync::oneshot::channel();
-    guard::spawn(async { panic!("a bug in an attempt") }, |outcome| drop(release.send(outcome)));
-    world.finish(first, released.await.unwrap());
-    assert_eq!((world.state(first), world.state(second)), (State::Failed, State::Running));
 }

@@ -19,11 +19,10 @@ use nix::errno::Errno;
 
 use self::ledger::Ledger;
 use super::{
-    Demand, PILE, Progress, REFRESH_TIME, Source, SourceError, Touched, budget::finishes_within,
-    cpu_time, printed, sweep::Sweep,
+    Demand, EventSource, PILE, Progress, REFRESH_TIME, SourceError, Touched,
+    budget::finishes_within, cpu_time, printed, sweep::Sweep,
 };
 use crate::{
-    event::TableSource,
     probes::{MountState, Probes, Record},
     sys::{
         clock,
@@ -92,6 +91,10 @@ impl Fanotify {
 
     pub fn expect_sightings(&mut self) {
         self.ledger = Some(Ledger::default());
+    }
+
+    pub(super) fn has_sightings(&self) -> bool {
+        self.ledger.is_some()
     }
 
     fn look_up(&mut self, uid: Uid) -> Lookup {
@@ -264,16 +267,8 @@ impl Fanotify {
     }
 }
 
-impl Source for Fanotify {
-    fn kind(&self) -> TableSource {
-        TableSource::Fanotify
-    }
-
-    fn is_in_step(&self) -> bool {
-        self.ledger.is_some()
-    }
-
-    fn resync(&mut self, table: &mut Table, _: Option<&mut Probes>) -> Result<(), SourceError> {
+impl EventSource for Fanotify {
+    fn resync(&mut self, table: &mut Table, _: &mut Probes) -> Result<(), SourceError> {
         self.watch.read().map_err(SourceError::Fanotify)?;
         self.ledger = self.ledger.take().map(|_| Ledger::default());
         self.doomed.clear();
@@ -345,7 +340,7 @@ impl Source for Fanotify {
     fn settle(
         &mut self,
         table: &mut Table,
-        probes: Option<&mut Probes>,
+        probes: &mut Probes,
         demand: Option<Demand>,
     ) -> Result<Progress, SourceError> {
         let is_refreshed = self.refresh_dirty(table);
@@ -366,7 +361,7 @@ impl Source for Fanotify {
             notices.into_iter().for_each(|notice| ledger.noticed(notice));
             // A record that another CPU is slow to finish holds up the sightings behind it.
             let mut was_missed = false;
-            if let Some(probes) = probes.filter(|probes| probes.has_read(self.ring_end)) {
+            if probes.has_read(self.ring_end) {
                 self.ring_end = probes.written();
                 was_missed = ledger.close_turn();
             }
@@ -381,10 +376,7 @@ impl Source for Fanotify {
         self.described.retain(|_, (since, _)| since.elapsed() < JOIN_TIME);
         self.progress.lost +=
             self.undescribed.extract_if(|_, since| since.elapsed() >= JOIN_TIME).count() as u64;
+        self.progress.undescribed = self.undescribed.len() as u64;
         self.failure.take().map_or_else(|| Ok(mem::take(&mut self.progress)), Err)
-    }
-
-    fn undescribed(&self) -> u64 {
-        self.undescribed.len() as u64
     }
 }

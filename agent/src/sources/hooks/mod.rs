@@ -18,11 +18,10 @@ use mountscope_abi::RecordKind;
 
 use self::known::Known;
 use super::{
-    Budget, Demand, Mountinfo, Progress, REFRESH_TIME, Source, SourceError, Touched, Uids,
+    Budget, Demand, EventSource, Mountinfo, Progress, REFRESH_TIME, SourceError, Touched, Uids,
     budget::finishes_within, cpu_time, printed, sweep::Sweep,
 };
 use crate::{
-    event::TableSource,
     probes::{AttachedHooks, MountState, Probes},
     sys::clock::Now,
     table::{Cause, Dev, Mount, Table, Uid},
@@ -142,27 +141,9 @@ impl Hooks {
     }
 }
 
-impl Source for Hooks {
-    fn kind(&self) -> TableSource {
-        TableSource::Hooks
-    }
-
-    fn is_in_step(&self) -> bool {
-        true
-    }
-
-    fn resync(
-        &mut self,
-        table: &mut Table,
-        probes: Option<&mut Probes>,
-    ) -> Result<(), SourceError> {
-        let snapshot = snapshot::take(
-            &self.mountinfo,
-            probes.ok_or(SourceError::Disturbed)?,
-            &self.known,
-            table,
-            &mut self.uids,
-        )?;
+impl EventSource for Hooks {
+    fn resync(&mut self, table: &mut Table, probes: &mut Probes) -> Result<(), SourceError> {
+        let snapshot = snapshot::take(&self.mountinfo, probes, &self.known, table, &mut self.uids)?;
         if snapshot.needs_sweep {
             self.sweep.request();
         }
@@ -210,10 +191,10 @@ impl Source for Hooks {
     fn settle(
         &mut self,
         table: &mut Table,
-        probes: Option<&mut Probes>,
+        probes: &mut Probes,
         demand: Option<Demand>,
     ) -> Result<Progress, SourceError> {
-        let (probes, now) = (probes.ok_or(SourceError::Disturbed)?, Now::read());
+        let now = Now::read();
         if self.audited_at.elapsed() >= AUDIT_PERIOD {
             self.audit(table, probes)?;
         }

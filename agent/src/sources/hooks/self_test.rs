@@ -18,7 +18,7 @@ use super::Hooks;
 use crate::{
     event::Text,
     probes::{Probes, Record},
-    sources::{Demand, Mountinfo, Source, SourceError},
+    sources::{Demand, EventSource, Mountinfo, SourceError},
     sys::clock::Now,
     table::{Mount, Table, Uid, mountinfo},
 };
@@ -76,7 +76,7 @@ impl Hooks {
         let failed = |step| move |cause| SourceError::SelfTest { step, cause: Box::new(cause) };
         enter_scratch_namespace().map_err(|error| failed("its set-up")(SourceError::Io(error)))?;
         let mut table = Table::default();
-        self.resync(&mut table, Some(probes)).map_err(failed("a snapshot"))?;
+        self.resync(&mut table, probes).map_err(failed("a snapshot"))?;
         STEPS.iter().try_for_each(|(name, step)| {
             step()
                 .map_err(SourceError::Io)
@@ -94,7 +94,7 @@ impl Hooks {
         let demand = Demand { asked: Instant::now(), complete: true };
         // Reads of mountinfo are spaced out, so a step that comes quickly must wait for its own.
         loop {
-            let progress = self.settle(table, Some(probes), Some(demand))?;
+            let progress = self.settle(table, probes, Some(demand))?;
             if let Some(reason) = progress.resync {
                 return Err(SourceError::Disagrees(reason.to_owned()));
             }

@@ -1,6 +1,6 @@
-//! What is on, what is off, why, and how to get it.
-
-use std::error::Error;
+//! The daemon's optional features: which are on, why the others are off, and how to turn them on.
+//!
+//! `status` and the metrics show this list, and the log reports each change to it.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,16 +8,16 @@ use serde::{Deserialize, Serialize};
 pub struct Feature {
     pub name: String,
     pub on: bool,
-    /// Why it is off.
+    /// Why the feature is off.
     pub reason: Option<String>,
-    /// How to turn it on.
+    /// What an operator can do to turn the feature on.
     pub remedy: Option<String>,
 }
 
 #[derive(Clone, Default)]
 pub struct Features {
     pub list: Vec<Feature>,
-    logs: bool,
+    logs_changes: bool,
 }
 
 impl Features {
@@ -25,6 +25,7 @@ impl Features {
         self.set(Feature { name: name.to_owned(), on: true, reason: None, remedy: None });
     }
 
+    /// `remedy` must complete the sentence "To get it, ...".
     pub fn off(&mut self, name: &str, reason: String, remedy: &str) {
         self.set(Feature {
             name: name.to_owned(),
@@ -34,14 +35,15 @@ impl Features {
         });
     }
 
-    /// Logs what is off, and from now on each change. Start-up is left to settle first.
+    /// Logs the features that are off, and each change from now on. Nothing is logged before this
+    /// call, because a feature can be turned off and on again while the daemon starts.
     pub fn start_logging(&mut self) {
-        self.logs = true;
+        self.logs_changes = true;
         self.list.iter().filter(|feature| !feature.on).for_each(log);
     }
 
     fn set(&mut self, feature: Feature) {
-        if self.logs {
+        if self.logs_changes {
             log(&feature);
         }
         self.list.retain(|other| other.name != feature.name);
@@ -54,23 +56,4 @@ fn log(Feature { name, reason, remedy, .. }: &Feature) {
         Some((reason, remedy)) => tracing::info!("{name} is off: {reason}. To get it, {remedy}"),
         None => tracing::info!("{name} is on"),
     }
-}
-
-/// An error and its causes on one line. A verifier's log is cut to its verdict.
-pub fn one_line(error: &(dyn Error + 'static)) -> String {
-    let mut parts: Vec<String> = Vec::new();
-    for cause in std::iter::successors(Some(error), |error| (*error).source()) {
-        let text = cause.to_string();
-        let lines: Vec<&str> = text.lines().collect();
-        if lines.len() > 3 {
-            tracing::debug!("{text}");
-        }
-        let part = lines[lines.len().saturating_sub(5)..].join(" ");
-        if parts.last().is_none_or(|last| !last.contains(&part)) {
-            parts.push(
-                part.trim_end_matches("Verifier output: ").trim_end_matches([' ', '.']).to_owned(),
-            );
-        }
-    }
-    parts.join(": ")
 }

@@ -1,15 +1,27 @@
-//! The bodies of the answers, for the server and the commands alike.
+//! The answers that the daemon gives. The HTTP API sends them as JSON, and the commands read them back.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    engine::{Feature, Position},
     event::{
         Alert, CallId, CallSource, Event, Mount, Operation, Payload, Process, Syscall, TableSource,
         Text, Time, Workload,
     },
-    table::{Entry, Table, mountinfo},
+    features::Feature,
+    table::{Entry, Table},
 };
+
+/// The HTTP header that every answer has. Its value is the inode of the namespace that the table is of.
+pub const NAMESPACE_HEADER: &str = "mountscope-namespace";
+
+/// Where in the stream an answer from the table belongs. Without a daemon it is zero and not stale.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Position {
+    /// The answer includes every change up to the event with this number.
+    pub seq: u64,
+    /// Whether the table may have missed a change, so that the answer may be wrong.
+    pub stale: bool,
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct Status {
@@ -54,13 +66,14 @@ impl OpenAlert {
     }
 }
 
-/// What the kernel sums. Every number only grows, so a period is the difference of two answers.
+/// The sums that the probes keep in the kernel. Every number only grows, so the figures for a period
+/// are the differences between two answers.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Counters {
     /// Every event up to this one has been queued for the subscribers.
     pub seq: u64,
     pub nfs: Vec<NfsLatency>,
-    /// Counted only while a subscriber asks for it with `?readers=true`.
+    /// The processes that have read mountinfo. They are counted only while a subscriber asks for that.
     pub readers: Vec<Reader>,
 }
 
@@ -132,48 +145,7 @@ pub struct FailureDetail {
     pub operation_id: Option<String>,
 }
 
-/// Which mounts to list.
-pub enum Selection {
-    All,
-    Under(Text),
-    Refs(Text),
-}
-
-impl Selection {
-    pub fn apply(&self, table: &Table) -> Vec<Entry> {
-        match self {
-            Self::All => table.select(|_| true),
-            Self::Under(path) => table.under(path),
-            Self::Refs(path) => table.refs(path),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Eq, PartialEq)]
-pub enum Encoding {
-    Json,
-    Mountinfo,
-}
-
-impl Encoding {
-    pub fn encode(self, entries: &[Entry], position: Position) -> Vec<u8> {
-        match self {
-            Self::Json => {
-                json(&Mounts { mounts: entries.iter().map(Entry::to_event).collect(), position })
-            }
-            // A mount that could not be completed had gone by then.
-            Self::Mountinfo => entries.iter().filter(|entry| entry.mount.is_complete()).fold(
-                Vec::new(),
-                |mut lines, entry| {
-                    mountinfo::print_line(&entry.mount, &mut lines);
-                    lines
-                },
-            ),
-        }
-    }
-}
-
-/// A body, ending in a newline.
+/// An answer as one line of JSON, with its newline.
 pub fn json(body: &impl Serialize) -> Vec<u8> {
     let mut bytes = serde_json::to_vec(body).unwrap_or_default();
     bytes.push(b'\n');

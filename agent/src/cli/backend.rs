@@ -1,0 +1,112 @@
+//! Who answers a command's questions: the daemon, or an engine that the command runs by itself.
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use futures_util::{FutureExt, stream::BoxStream};
+use serde::de::DeserializeOwned;
+use tokio::sync::oneshot;
+
+use super::{client::Client, output};
+use crate::{
+    answers::{Counters, Operations, Status},
+    daemon,
+    engine::{Descendants, Handle, Options, ProbeFamily},
+    event::{CallFilter, CallSource, Operation},
+    features::Feature,
+    services::{Services, StreamRequest},
+    sinks::Hub,
+    sys::procfs::Procfs,
+    worker::Pool,
+};
+
+/// What a command needs of an engine that it runs by itself.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Needs {
+    /// Only the table. That takes no probes, and so no privileges.
+    Table,
+    Calls,
+    /// Calls, with the descendants of this process marked as followed.
+    CallsOfDescendants,
+}
+
+pub enum Backend {
+    Daemon(Client),
+    Local(Services),
+}
+
+/// Starts an engine and its services in this process.
+pub async fn start_locally(needs: Needs) -> Result<Services> {
+    let procfs = Procfs::open().context("cannot open /proc")?;
+    let options = Options {
+        without: if needs == Needs::Table { vec![ProbeFamily::All] } else { Vec::new() },
+        descendants: if needs == Needs::CallsOfDescendants {
+            Descendants::Follow
+        } else {
+            Descendants::Ignore
+        },
+        ..Options::default()
+    };
+    let engine = Handle::start(&options, procfs.clone(), Hub::new(daemon::origin(None)))?;
+    if needs != Needs::Table && engine.coverage.call_source == CallSource::None {
+        let why = |Feature { reason, remedy, .. }| reason.zip(remedy);
+        let (reason, remedy) = engine.feature("calls").and_then(why).unwrap_or_default();
+        bail!("cannot trace calls: {reason}. To do so, {remedy}");
+    }
+    let workers = Pool::new(procfs.clone());
+    let services =
+        Services::start(engine.clone(), workers, procfs, Vec::new(), CallFilter::All).await;
+    if needs != Needs::Table {
+        services.watch_servers();
+        tokio::spawn(async move { engine.run().await });
+    }
+    Ok(services)
+}
+
+impl Backend {
+    /// The engine, if it runs in this process.
+    pub fn engine(&self) -> Option<&Handle> {
+        if let Self::Local(services) = self { Some(&services.engine) } else { None }
+    }
+
+    pub async fn status(&self) -> Result<Status> {
+        match self {
+            Self::Daemon(client) => get(client, "/v1/status").await,
+            Self::Local(services) => Ok(services.status().await),
+        }
+    }
+
+    pub async fn counters(&self) -> Result<Counters> {
+        match self {
+            Self::Daemon(client) => get(client, "/v1/counters").await,
+            Self::Local(services) => Ok(services.counters().await),
+        }
+    }
+
+    /// The executor's unfinished operations.
+    pub async fn operations(&self) -> Result<Vec<Operation>> {
+        match self {
+            Self::Daemon(client) => {
+                Ok(get::<Operations>(client, "/v1/operations").await?.operations)
+            }
+            Self::Local(services) => Ok(services.executor.unfinished()),
+        }
+    }
+
+    /// Gives a stream of events, and a sender that holds it open. Once the sender is dropped, the
+    /// stream gives all that has happened by then, and ends.
+    pub async fn subscribe(
+        &self,
+        request: StreamRequest,
+    ) -> Result<(BoxStream<'static, Bytes>, oneshot::Sender<()>)> {
+        let (hold, released) = oneshot::channel();
+        let events = match self {
+            Self::Daemon(client) => client.subscribe(&request, released.map(drop)).await?,
+            Self::Local(services) => services.subscribe(request, released.map(drop)).await?,
+        };
+        Ok((events, hold))
+    }
+}
+
+async fn get<T: DeserializeOwned>(client: &Client, route: &str) -> Result<T> {
+    output::parse(&client.get(route).await?)
+}

@@ -1,0 +1,87 @@
+//! What a detector is, and what it is shown.
+
+use mountscope_abi::ServerState;
+
+use super::board::Board;
+use crate::{
+    event::{NfsTimeout, Process},
+    probes::{CallInFlight, HelperExit, NfsServer, TracedCall, Wait},
+    sys::clock::Now,
+    table::{Cause, Dev, Mount, Table},
+};
+
+/// One second in nanoseconds, which is the unit of every time and duration that a detector handles.
+pub const SECOND: u64 = 1_000_000_000;
+/// The most mounts, and the most processes, that one alert lists.
+pub const MOST_NAMED: usize = 100;
+
+/// Watches for one kind of trouble, and raises and clears its alerts on the [`Board`].
+///
+/// A detector runs on the event loop. It must therefore do no I/O, must be quick, and must bound
+/// whatever it remembers. It takes the time from the [`Context`], so that a test can set the clock.
+pub trait Detector: Send {
+    /// Is called with every observation. A detector matches those that it needs and ignores the rest.
+    fn observe(&mut self, seen: &Observation<'_>, context: &Context<'_>, board: &mut Board);
+
+    /// Whether one of this detector's open alerts says that the server of `mount` does not answer.
+    fn finds_unresponsive(&self, _mount: &Mount) -> bool {
+        false
+    }
+}
+
+/// Something that has happened, or that has been measured.
+pub enum Observation<'a> {
+    /// A mount syscall has exited.
+    Call(&'a TracedCall),
+    /// A mount is in the table, with who made it if that is known. At the start, each existing mount
+    /// is shown in this way too.
+    Mounted(&'a Mount, Option<&'a Cause>),
+    /// A mount helper, such as `umount` or `mount.nfs`, has exited.
+    HelperExited(&'a HelperExit),
+    /// A wait has taken the exit status of a helper.
+    HelperReaped(&'a Wait),
+    /// A wait for a helper has failed with ECHILD.
+    HelperMissed(&'a Wait),
+    NfsTimeout(&'a NfsTimeout),
+    /// The regular check has come, which it does at least twice a second. A detector uses it to notice
+    /// that time has passed. It brings the calls that have not returned, in the order of their ids.
+    Check(&'a [CallInFlight]),
+    /// What the probes know of each NFS server. This follows each check while NFS is traced.
+    NfsServers {
+        states: &'a [(NfsServer, ServerState)],
+        /// Finds the processes that wait for a server. That is slow, so call it only to raise an alert.
+        waiters_of: &'a dyn Fn(NfsServer) -> Vec<Process>,
+    },
+    /// The state of each FUSE connection. This follows each check once there has been a FUSE mount.
+    FuseConnections(&'a [FuseConnection]),
+    /// The daemon is stopping, so a detector must now report whatever it has held back.
+    End,
+}
+
+/// One look at a FUSE connection.
+pub struct FuseConnection {
+    pub dev: Dev,
+    /// How many requests wait for the server. The request of our own health probe is among them.
+    pub waiting: u32,
+    /// When our health probe was sent, if one is still unanswered.
+    pub probing_since: Option<u64>,
+}
+
+/// What a detector may look at while it handles an observation.
+pub struct Context<'a> {
+    pub now: Now,
+    pub table: &'a Table,
+    pub settings: Settings,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Settings {
+    /// The value of `--stuck-after`.
+    pub stuck_after: u64,
+    /// The inode of the mount namespace that the table is of.
+    pub home_ns: u32,
+    /// Whether trouble that does not touch the home namespace is to be ignored.
+    pub home_only: bool,
+    /// The value of fs.mount-max, or zero if it could not be read.
+    pub mount_max: u64,
+}

@@ -1,0 +1,82 @@
+//! What a front end may ask for. The HTTP API and the commands that work without a daemon both come
+//! here, and get the types of [`crate::answers`]. Nothing here knows who is asking.
+
+mod listing;
+mod stream;
+
+pub use listing::{Encoding, Selection};
+pub use stream::{StreamRequest, TooManySubscribers};
+
+use crate::{
+    answers::{Check, Counters, Position, Status},
+    engine::{Fields, Handle, View},
+    event::{CallFilter, Text},
+    executor::Executor,
+    health::{self, Prober},
+    inspect::{Inspector, Why},
+    sys::procfs::Procfs,
+    table::Entry,
+    worker::Pool,
+};
+
+#[derive(Clone)]
+pub struct Services {
+    pub engine: Handle,
+    pub executor: Executor,
+    pub procfs: Procfs,
+    inspector: Inspector,
+    prober: Prober,
+    workers: Pool,
+    /// Which calls a subscriber gets unless it asks for others.
+    calls: CallFilter,
+}
+
+impl Services {
+    pub async fn start(
+        engine: Handle,
+        workers: Pool,
+        procfs: Procfs,
+        allow_under: Vec<Text>,
+        calls: CallFilter,
+    ) -> Self {
+        let prober = Prober::new(engine.clone(), workers.clone());
+        let inspector = Inspector::new(engine.clone(), workers.clone(), prober.clone());
+        let executor =
+            Executor::start(allow_under, engine.clone(), workers.clone(), prober.clone()).await;
+        Self { engine, executor, procfs, inspector, prober, workers, calls }
+    }
+
+    /// Starts looking for dead servers. That needs the engine's loop to be running.
+    pub fn watch_servers(&self) {
+        health::watch_servers(&self.engine, &self.prober, &self.workers);
+    }
+
+    pub async fn status(&self) -> Status {
+        self.engine.status().await
+    }
+
+    pub async fn counters(&self) -> Counters {
+        self.engine.counters().await
+    }
+
+    /// All metrics, in Prometheus' text format.
+    pub fn metrics(&self) -> prometheus::Result<String> {
+        let operations = self.executor.unfinished().into_iter();
+        self.engine.metrics(operations.map(|operation| operation.state).collect())
+    }
+
+    pub async fn mounts(&self, selection: &Selection) -> (Vec<Entry>, Position) {
+        let select = |view: &View<'_>| (selection.apply(view.table), view.position);
+        self.engine.current_table(Fields::Complete, select).await
+    }
+
+    /// Whether `path` is a mount point. The path is matched by its text, and never touched.
+    pub async fn check(&self, path: Text) -> Check {
+        self.engine.current_table(Fields::Known, |it| Check::new(it.table, path, it.position)).await
+    }
+
+    /// Explains a path or a device. `may_probe` allows its server to be asked for a sign of life.
+    pub async fn why(&self, path: Text, may_probe: bool) -> Why {
+        self.inspector.why(path, may_probe).await
+    }
+}

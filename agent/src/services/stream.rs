@@ -1,0 +1,102 @@
+//! A subscriber's stream of events: a snapshot of the table if one is wanted, and then what happens.
+
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use futures_util::{
+    FutureExt, Stream, StreamExt,
+    future::BoxFuture,
+    stream::{self, BoxStream},
+};
+
+use super::Services;
+use crate::{
+    answers::Position,
+    engine::{Handle, Subscription},
+    event::{CallFilter, Event, LineWriter, MountEvent, Origin, Payload, Synced, Time},
+    sinks::{Filter, Queue, concatenate},
+    table::Entry,
+};
+
+const MOST_SUBSCRIBERS: usize = 64;
+const CHUNK_BYTES: usize = 64 * 1024;
+const MOUNTS_PER_CHUNK: usize = 128;
+
+/// What a subscriber wants to get.
+#[derive(Default)]
+pub struct StreamRequest {
+    /// Which calls it gets. `None` stands for those that the daemon's own log has.
+    pub calls: Option<CallFilter>,
+    /// The types of event that it gets. `None` stands for all of them.
+    pub types: Option<Vec<&'static str>>,
+    /// Whether to leave out what was done by processes that do not descend from this one.
+    pub followed_only: bool,
+    /// Whether the stream begins with a `mount.present` event for each mount.
+    pub snapshot: bool,
+    /// Whether the readers of mountinfo are to be counted for as long as the stream lasts.
+    pub counts_readers: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the limit of {MOST_SUBSCRIBERS} subscribers is reached")]
+pub struct TooManySubscribers;
+
+impl Services {
+    /// Gives the stream as chunks of whole lines of JSON. When `end` resolves, the stream gives all that
+    /// has happened by then, and ends.
+    pub async fn subscribe(
+        &self,
+        request: StreamRequest,
+        end: impl Future<Output = ()> + Send + 'static,
+    ) -> Result<BoxStream<'static, Bytes>, TooManySubscribers> {
+        let StreamRequest { calls, types, followed_only, snapshot, counts_readers } = request;
+        let filter = Filter { calls: calls.unwrap_or(self.calls), types, followed_only };
+        let subscribed = self.engine.subscribe(filter, snapshot, MOST_SUBSCRIBERS).await;
+        let Subscription { queue, snapshot, position, origin } =
+            subscribed.ok_or(TooManySubscribers)?;
+        let opening = snapshot.map(|mounts| describe(mounts, position, origin));
+        // The probe that counts stays attached for as long as the stream's closure holds this.
+        let counting = counts_readers.then(|| self.engine.count_readers());
+        let live = follow(queue, self.engine.clone(), end.boxed()).inspect(move |_| {
+            let _held = &counting;
+        });
+        Ok(stream::iter(opening).flatten().chain(live).boxed())
+    }
+}
+
+/// The lines of a snapshot. They are written a chunk at a time, so that a large table does not hold up
+/// the event loop.
+fn describe(mounts: Vec<Entry>, position: Position, origin: Origin) -> impl Stream<Item = Bytes> {
+    let (time, mut writer) = (Time::now(), LineWriter::new(origin));
+    let end = Payload::Synced { synced: Synced { mounts: mounts.len(), stale: position.stale } };
+    let present = mounts.into_iter().map(|entry| {
+        Payload::MountPresent(MountEvent { mount: entry.to_event(), previous: None, call_id: None })
+    });
+    let numbered = stream::iter(present.chain([end]).zip(position.seq..));
+    numbered.chunks(MOUNTS_PER_CHUNK).map(move |payloads| {
+        let mut chunk = BytesMut::new();
+        for (payload, seq) in payloads {
+            chunk.extend_from_slice(writer.write(&Event::new(time, payload), seq));
+        }
+        chunk.freeze()
+    })
+}
+
+fn follow(
+    queue: Arc<Queue>,
+    engine: Handle,
+    end: BoxFuture<'static, ()>,
+) -> impl Stream<Item = Bytes> {
+    stream::unfold(Some((queue, engine, end)), async |state| {
+        let (queue, engine, mut end) = state?;
+        let lines = tokio::select! {
+            biased;
+            () = &mut end => None,
+            lines = queue.next(CHUNK_BYTES) => Some(lines?),
+        };
+        match lines {
+            Some(lines) => Some((concatenate(&lines).into(), Some((queue, engine, end)))),
+            None => Some((concatenate(&engine.take_rest(&queue).await).into(), None)),
+        }
+    })
+}

@@ -1,0 +1,72 @@
+//! What a source must do, and the words in which it talks to the table keeper.
+
+use std::time::{Duration, Instant};
+
+use super::{error::SourceError, touched::Touched};
+use crate::{
+    probes::{MountState, Probes, Record},
+    table::{Cause, Table},
+};
+
+/// The most time that one turn spends on looking again at changed mounts.
+pub const REFRESH_TIME: Duration = Duration::from_millis(50);
+
+/// A source that follows the kernel change by change, with the help of the probes.
+///
+/// In each turn of the loop it is shown the batch of records with `preview`. It then gets the records
+/// about mounts one by one with `apply`, mixed with calls of `touch`. The turn ends with `settle`.
+pub trait EventSource: Send {
+    /// Reads the whole table afresh. Mounts that are still there must keep their uids.
+    fn resync(&mut self, table: &mut Table, probes: &mut Probes) -> Result<(), SourceError>;
+
+    /// Looks ahead at a whole batch of records, before they are handled one by one.
+    fn preview(&mut self, _batch: &[Record], _table: &mut Table) {}
+
+    /// Changes the table according to what a probe saw of one mount.
+    fn apply(&mut self, state: &MountState, table: &mut Table);
+
+    /// Notes that mounts may have changed in a way that no record reports, as by a remount.
+    fn touch(&mut self, touched: Touched, cause: &Cause, table: &Table);
+
+    /// Does the work that the turn has left, such as asking the kernel about the touched mounts.
+    fn settle(
+        &mut self,
+        table: &mut Table,
+        probes: &mut Probes,
+        demand: Option<Demand>,
+    ) -> Result<Progress, SourceError>;
+}
+
+/// What a waiting query needs of the table.
+#[derive(Clone, Copy)]
+pub struct Demand {
+    /// The table must have every call that returned before this time.
+    pub asked: Instant,
+    /// Whether the query also needs the fields that only a filesystem can print.
+    pub complete: bool,
+}
+
+/// How a source stands at the end of a turn.
+#[derive(Default)]
+pub struct Progress {
+    /// How many changes happened but could not be reported.
+    pub lost: u64,
+    /// Whether the kernel has dropped changes without counting them.
+    pub overflowed: bool,
+    /// How many mounts have come and gone, and still wait for a record that describes them.
+    pub undescribed: u64,
+    /// Set if the table may have missed a change, to the reason for that.
+    pub resync: Option<&'static str>,
+    /// Set if the demand is not met yet. The query must ask again at this time.
+    pub not_before: Option<Instant>,
+    /// When the source has more to do, even if no record comes.
+    pub next_turn: Option<Instant>,
+}
+
+impl Progress {
+    /// Says that the turn's time ran out. The next turn comes at once, and queries wait for it.
+    pub(super) fn mark_unfinished(&mut self) {
+        self.next_turn = Some(Instant::now());
+        self.not_before = self.not_before.max(self.next_turn);
+    }
+}

@@ -1,0 +1,217 @@
+//! Adds two things to a traced call that the record of its exit cannot hold.
+//!
+//! The first is where the call took effect, which the table's changes show. The second is the time of
+//! its teardown: the kernel shuts a filesystem down after `umount` has exited, but before the caller
+//! runs again, so the event of such a call waits here for a second record.
+
+use std::{mem, sync::Arc};
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use crate::{
+    event::{Call, CallId, DurationBound, Event, Flag, Payload, Process, Syscall, Text},
+    probes::{Returned, TracedCall, named_phases},
+    sources::resolve_target,
+    sys::clock::Now,
+    table::{Mount, Table, path},
+};
+
+/// A call that propagates takes effect in many places. Only this many are remembered.
+const MOST_PLACES: usize = 8;
+
+/// What a call has done to the table so far.
+#[derive(Default)]
+struct Effects {
+    /// The topmost of the mounts that the call has attached or detached.
+    tops: SmallVec<[Arc<Mount>; 1]>,
+    /// Whether the previous check found that the kernel no longer has the call in flight.
+    was_gone: bool,
+}
+
+/// A call that has exited, and whose teardown still keeps its caller waiting.
+struct InTeardown {
+    call: Call,
+    process: Arc<Process>,
+    /// Whether the previous check found that the kernel no longer has the call in flight.
+    was_gone: bool,
+}
+
+#[derive(Default)]
+pub struct Calls {
+    /// The effects of the calls whose exit is still to be reported.
+    effects: HashMap<CallId, Effects>,
+    in_teardown: HashMap<CallId, InTeardown>,
+}
+
+impl Calls {
+    /// Notes that a call which has not exited yet has attached, detached or moved this mount.
+    pub fn note_effect(&mut self, call: CallId, mount: &Arc<Mount>) {
+        let tops = &mut self.effects.entry(call).or_default().tops;
+        if tops.len() < MOST_PLACES
+            && !tops.iter().any(|top| path::is_at_or_under(&mount.target, &top.target))
+        {
+            tops.retain(|top| !path::is_at_or_under(&top.target, &mount.target));
+            tops.push(mount.clone());
+        }
+    }
+
+    /// Whether a call that has just exited moved a mount, and the table did not change for it.
+    pub fn is_unreported_move(&self, call: &Call) -> bool {
+        let is_move = call.syscall == Syscall::MoveMount || call.has_flag(Flag::MS_MOVE);
+        is_move && call.error.is_none() && !self.effects.contains_key(&call.id)
+    }
+
+    /// Forgets all effects. After records were lost, those that are left may be only a part.
+    pub fn forget_effects(&mut self) {
+        self.effects.clear();
+    }
+
+    /// Forgets the effects of calls whose exit will never be handled, such as calls outside the traced
+    /// scope. A call must be found gone twice, since the first time its record may still be in the ring.
+    pub fn forget_effects_of_ended(&mut self, is_in_flight: impl Fn(CallId) -> bool) {
+        self.effects.retain(|id, it| !mem::replace(&mut it.was_gone, !is_in_flight(*id)));
+    }
+
+    /// Gives the event of a call that has exited, unless its teardown is still to come. `home_table` is
+    /// given for a call in the home namespace, and `is_in_step` says that it is as it was at the exit.
+    pub fn exited(
+        &mut self,
+        mut traced: TracedCall,
+        home_table: Option<&Table>,
+        is_in_step: bool,
+        now: Now,
+    ) -> Option<Event> {
+        let tops = self.effects.remove(&traced.call.id).unwrap_or_default().tops;
+        if let Some((target, fstype)) =
+            home_table.and_then(|table| place(&traced, &tops, table, is_in_step))
+        {
+            let call = &mut traced.call;
+            call.resolved_target = Some(target);
+            // The kernel ignores the type of a bind, a move or a remount, so callers pass anything.
+            if call.fstype.as_deref().is_none_or(|given| matches!(given, b"" | b"none" | b"bind"))
+                && call.error.is_none()
+                || call.syscall == Syscall::Umount2
+            {
+                call.fstype = fstype.or(call.fstype.take());
+            }
+        }
+        let TracedCall { call, process, deferred, .. } = traced;
+        if deferred {
+            self.in_teardown.insert(call.id, InTeardown { call, process, was_gone: false });
+            return None;
+        }
+        Some(event_of(call, process, now))
+    }
+
+    /// Gives the event of a call whose teardown has ended.
+    pub(super) fn returned(
+        &mut self,
+        returned: &Returned,
+        bound: DurationBound,
+        now: Now,
+    ) -> Option<Event> {
+        let InTeardown { mut call, process, .. } = self.in_teardown.remove(&returned.call)?;
+        call.duration_ns = returned.at.saturating_sub(call.id.started);
+        call.duration_bound = bound;
+        call.phases = named_phases(returned.phases);
+        Some(event_of(call, process, now))
+    }
+
+    /// Where a call that is in its teardown took effect.
+    pub(super) fn place_of(&self, call: CallId) -> Option<Text> {
+        self.in_teardown.get(&call)?.call.place().cloned()
+    }
+
+    pub(super) fn in_teardown(&self) -> impl Iterator<Item = CallId> {
+        self.in_teardown.keys().copied()
+    }
+
+    /// Whether an unmount of `target`, other than a lazy one, is in its teardown.
+    pub(super) fn is_tearing_down(&self, target: &Text) -> bool {
+        self.in_teardown.values().any(|InTeardown { call, .. }| {
+            call.resolved_target.as_ref() == Some(target) && !call.has_flag(Flag::MNT_DETACH)
+        })
+    }
+
+    /// Gives the events of calls whose teardown has ended although no record says so. A call must be
+    /// found gone twice, since the first time its record may still be in the ring.
+    pub(super) fn take_vanished(
+        &mut self,
+        is_in_flight: impl Fn(CallId) -> bool,
+        now: Now,
+    ) -> Vec<Event> {
+        let vanished = self
+            .in_teardown
+            .extract_if(|id, it| mem::replace(&mut it.was_gone, !is_in_flight(*id)));
+        vanished.map(|(_, call)| call.give_up(now)).collect()
+    }
+
+    /// Stops waiting for any teardown, and gives the events of all the calls that were in one.
+    pub fn take_all(&mut self, now: Now) -> Vec<Event> {
+        self.in_teardown.drain().map(|(_, call)| call.give_up(now)).collect()
+    }
+}
+
+impl InTeardown {
+    /// The event for a teardown whose end was not seen. Its duration is only a lower bound.
+    fn give_up(self, now: Now) -> Event {
+        event_of(Call { duration_bound: DurationBound::Lower, ..self.call }, self.process, now)
+    }
+}
+
+fn event_of(call: Call, process: Arc<Process>, now: Now) -> Event {
+    let failure = call.error.as_ref().map(|error| {
+        let place = call.place().map(|place| format!(" on {place}")).unwrap_or_default();
+        let hint = call.hint().map(|hint| format!(": {hint}")).unwrap_or_default();
+        format!("{}{place} by {process} failed with {error}{hint}", call.syscall)
+    });
+    let ended = now.wall_time_of(call.id.started + call.duration_ns).into();
+    let event = Event::new(ended, Payload::Call { call }).by(Some(process));
+    match failure {
+        Some(message) => event.warning(message),
+        None => event,
+    }
+}
+
+/// The target and the type of the mount that a call worked on. Each is given only if it is certain.
+fn place(
+    traced: &TracedCall,
+    tops: &[Arc<Mount>],
+    table: &Table,
+    is_in_step: bool,
+) -> Option<(Text, Option<Text>)> {
+    let written = resolve_target(traced, table);
+    let mount = match tops {
+        _ if traced.call.syscall == Syscall::PivotRoot => return None,
+        [] => {
+            // A table that lags has the right path, but may have another mount on it.
+            let mount = &table.visible_at(&written?)?.mount;
+            let is_certain =
+                is_in_step && (traced.reconfigured.is_some() || traced.call.error.is_some());
+            return Some((mount.target.clone(), is_certain.then(|| mount.fstype.clone())));
+        }
+        [only] => only,
+        several => several.iter().find(|top| Some(&top.target) == written.as_ref())?,
+    };
+    Some((mount.target.clone(), Some(mount.fstype.clone())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Arc, CallId, Calls};
+
+    #[test]
+    fn effects_are_kept_while_their_call_runs_and_for_one_check_more() {
+        let (mut calls, running) = (Calls::default(), CallId { started: 1, thread: 1 });
+        for call in [running, CallId { started: 2, thread: 2 }] {
+            calls.note_effect(call, &Arc::default());
+        }
+        let kept = [(); 3].map(|()| {
+            calls.forget_effects_of_ended(|call| call == running);
+            calls.effects.len()
+        });
+        assert_eq!(kept, [2, 1, 1]);
+        assert!(calls.effects.contains_key(&running));
+    }
+}
