@@ -25,7 +25,10 @@ impl Roots {
         for root in &written {
             real.push(workers.follow(root.clone(), RESOLVE_PATIENCE).await.unwrap_or_else(
                 |error| {
-                    tracing::warn!("cannot resolve the symlinks in --allow-under {root}, so it is used as written: {error}");
+                    tracing::warn!(
+                        "cannot resolve the symlinks in --allow-under {root}, \
+                         so it is used as written: {error}"
+                    );
                     root.clone()
                 },
             ));
