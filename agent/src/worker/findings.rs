@@ -30,7 +30,7 @@ pub struct Holder {
     pub pid: Option<u32>,
     /// The process's name, or the loop device's.
     pub name: Option<Text>,
-    /// What it holds, or where the child is mounted.
+    /// The file or directory that is held, or the target of the child mount.
     pub path: Text,
 }
 
@@ -41,17 +41,20 @@ pub struct MountElsewhere {
     pub pid: u32,
     pub name: Option<Text>,
     pub target: Text,
-    /// As in that namespace's mountinfo.
+    /// The mount's id in that namespace's mountinfo.
     pub id: u32,
-    /// An unmount here would propagate to it, so whatever holds it makes that unmount fail.
+    /// Whether an unmount in our namespace would propagate to this mount. If so, whatever holds
+    /// this mount makes that unmount fail.
     pub propagated: bool,
 }
 
-/// Where a mount hangs on a shared parent. An unmount takes along all that hang in the same place.
+/// A mount point in a shared parent mount. An unmount propagates to every mount that has the same
+/// mount point in a peer or a slave of that parent.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Anchor {
+    /// The parent's peer group.
     group: u32,
-    /// Within the parent's filesystem.
+    /// The mount point's path within the parent's filesystem.
     place: Text,
 }
 
@@ -60,6 +63,7 @@ impl Anchor {
         Some(Self { group: parent.peer_group()?, place: place_of(mount, parent)? })
     }
 
+    /// Whether an unmount at this anchor propagates to `mount`, whose parent is `parent`.
     pub fn reaches(&self, mount: &Mount, parent: &Mount) -> bool {
         parent.followed_groups().chain(parent.peer_group()).any(|group| group == self.group)
             && place_of(mount, parent).as_ref() == Some(&self.place)
@@ -71,11 +75,13 @@ fn place_of(mount: &Mount, parent: &Mount) -> Option<Text> {
     Some(path::join(parent.root.as_ref()?, path::components(below)))
 }
 
+/// Which mounts to look for in other namespaces.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Wanted {
-    /// Any mount of a device. btrfs shows a number of its own, so the name counts too.
+    /// Any mount of the device with this number or this path. The path is needed for btrfs, which
+    /// shows an anonymous device number.
     Device(Dev, Text),
-    /// Any mount of this directory, or of a part of it.
+    /// Any mount that shows this directory of the device, or something below it.
     Data(Dev, Text, Option<Anchor>),
     Target(Text),
 }

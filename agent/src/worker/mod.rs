@@ -1,4 +1,5 @@
-//! Disposable processes: the only code that may touch a path, since any path can hang for ever.
+//! Workers are disposable child processes that do all work on paths for the daemon. Any path can
+//! hang for ever, and a worker that hangs can be killed or abandoned.
 //!
 //! `pool` and `process` are the daemon's side. `jobs` runs in the worker.
 

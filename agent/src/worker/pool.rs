@@ -25,20 +25,22 @@ use crate::{
     sys::{process, procfs::Procfs},
 };
 
-/// Starting a worker costs as much as a dozen requests, so a burst keeps its workers for a while.
+/// The most idle workers that are kept after a burst. Starting a worker costs as much as a dozen
+/// requests, so they are kept for [`SPARE_LIFETIME`], and then cut down to [`IDLE_AT_REST`].
 const MOST_IDLE: usize = 32;
 const SPARE_LIFETIME: Duration = Duration::from_secs(5);
 const IDLE_AT_REST: usize = 4;
-/// A worker left to a lazy unmount's teardown is killed after this. NFS gives up in six minutes.
+/// How long a worker may go on with the teardown after a lazy unmount before it is killed. NFS
+/// gives up on a dead server after six minutes.
 const LONGEST_TEARDOWN: Duration = Duration::from_secs(600);
 
 #[derive(Debug, thiserror::Error)]
 pub enum WorkerError {
-    #[error("cannot start a worker: {0}")]
+    #[error("cannot start a worker process: {0}")]
     Spawn(#[from] io::Error),
-    #[error("the worker died")]
+    #[error("the worker process died")]
     Died,
-    #[error("there was no answer in time: a filesystem on the way may be hung")]
+    #[error("there was no answer in time: a filesystem on that path may be hung")]
     Stopped,
     #[error("the worker was left to finish by itself")]
     Left,
@@ -59,7 +61,7 @@ pub struct Supervision<'a, Stop, Leave> {
     pub stop: Stop,
     /// Once this resolves the job ends at once, and the worker is left to finish by itself.
     pub leave: Leave,
-    /// Gets what the worker reports on its way, however the job ends.
+    /// Receives the notes that the worker sends during the job, however the job ends.
     pub notes: &'a mut Vec<Note>,
 }
 
@@ -68,7 +70,8 @@ struct State {
     idle: Vec<Worker>,
     /// Whether a task is waiting to end the idle workers that a burst has left.
     is_trim_due: bool,
-    /// The children that have an owner, and that the reaper of orphans must leave alone.
+    /// The pids of the workers. Each is reaped by its own [`Worker`], so `reap_orphans` must leave
+    /// them alone.
     owned: HashSet<i32>,
 }
 
@@ -107,7 +110,8 @@ impl Pool {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Takes in and reaps whatever a worker or a helper leaves behind, as PID 1 must anyway.
+    /// Makes this process a subreaper, and reaps the processes that workers and helpers leave
+    /// behind. As PID 1 of a container, the daemon would have to do that anyway.
     pub fn adopt_orphans(&self) -> io::Result<()> {
         nix::sys::prctl::set_child_subreaper(true)?;
         let (pool, mut exits) = (self.clone(), signal(SignalKind::child())?);
@@ -120,7 +124,8 @@ impl Pool {
     }
 
     fn reap_orphans(&self) {
-        // Looks before it reaps: a second waiter is how exit statuses get lost.
+        // Look at which child has exited before reaping it. Reaping a worker here would steal the
+        // exit status from its owner.
         while let Some(pid) = process::exited_child() {
             let mut state = self.lock();
             if let Some(index) = state.idle.iter().position(|worker| worker.pid == pid) {
@@ -134,7 +139,8 @@ impl Pool {
         }
     }
 
-    /// Looks through all processes, so ask once, before any job is run.
+    /// Finds the workers of an earlier daemon that are still unmounting. This scans all processes,
+    /// so call it once, before any job is run.
     pub fn predecessors(&self) -> Predecessors {
         Predecessors::find(&self.procfs)
     }
@@ -188,7 +194,8 @@ impl Pool {
                 return Err(WorkerError::Left);
             }
         };
-        // Whatever killed this one may have hit the idle ones, and would use up the retries.
+        // Whatever killed this worker may have killed the idle ones too. Drop them, or each would
+        // use up one of the caller's retries.
         if matches!(error, WorkerError::Died) {
             self.keep_idle(0);
         }
@@ -198,7 +205,7 @@ impl Pool {
         Err(error)
     }
 
-    /// Where an absolute path leads.
+    /// Resolves the symlinks and `..` in an absolute path.
     pub async fn follow(&self, path: Text, patience: Duration) -> Result<Text, WorkerError> {
         self.run_for(Follow(path), patience).await
     }
@@ -234,7 +241,8 @@ impl Pool {
         Ok(Loan { worker: Some(worker), pool: self.clone() })
     }
 
-    /// Gives the notes that the worker had sent and that were still unread.
+    /// Kills a worker and its helper, and waits until they have gone. Returns the notes that the
+    /// worker had sent and that were still unread.
     async fn dispose_of(&self, mut worker: Worker) -> Vec<Note> {
         worker.kill();
         worker.reap().await;
@@ -243,7 +251,7 @@ impl Pool {
         while let Ok(Ok(message)) =
             timeout(Duration::from_millis(100), worker.receive::<()>()).await
         {
-            // It may have named its helper just before it died.
+            // The worker may have reported a helper just before it died, which must be killed too.
             worker.kill();
             if let Message::Note(note) = message {
                 notes.push(note);

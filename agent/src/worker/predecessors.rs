@@ -17,10 +17,11 @@ use super::protocol::WORKER_NAME;
 use crate::sys::procfs::Procfs;
 
 const PREFIX: &[u8] = b"unmounting ";
-/// A memfd's name is short. Two targets with the same end only wait for each other.
+/// How much of the end of a target goes into the memfd's name, which is limited to 249 bytes. If
+/// two targets end alike, the only harm is that the unmount of one waits for the other.
 const MOST_TARGET_BYTES: usize = 200;
 
-/// For a worker to hold while it unmounts `target`.
+/// Creates the *sign*: the descriptor that names `target`. A worker holds it while it unmounts.
 pub fn sign(target: &[u8]) -> Option<OwnedFd> {
     memfd_create(name(target), MemfdFlags::CLOEXEC).ok()
 }
@@ -37,7 +38,8 @@ pub struct Predecessors {
 
 impl Predecessors {
     pub(super) fn find(procfs: &Procfs) -> Self {
-        // Anyone can take the name, but only our own user may hold up an unmount.
+        // Any process can give itself a worker's name, so only those of our own user are trusted to
+        // hold up an unmount.
         let is_worker = |pid: &String| {
             procfs
                 .line(&format!("{pid}/comm"))

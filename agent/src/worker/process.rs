@@ -1,4 +1,5 @@
-//! One worker process. This is its only owner, and holds it by a pidfd.
+//! The daemon's handle on one worker process. It holds the process by a pidfd, and nothing else
+//! waits for that process, so its exit status cannot be stolen.
 
 use std::{
     io,
@@ -28,10 +29,12 @@ const MOST_MESSAGE_BYTES: u64 = 16 << 20;
 pub struct Worker {
     pub pid: Pid,
     pidfd: AsyncFd<OwnedFd>,
-    /// These are pipes because reading from a socket wakes its other end, which doubles the wake-ups.
+    /// The worker's stdin. This and `messages` are pipes, not a socket pair, because reading from a
+    /// socket wakes its other end, which doubles the wake-ups.
     jobs: pipe::Sender,
     messages: BufReader<Reader>,
-    /// Kept between calls, so that waiting for a message can be cancelled.
+    /// The part of a message that has been read so far. It is kept here so that `receive` is cancel
+    /// safe.
     partial: Vec<u8>,
     /// The process group of the helper that it is running.
     helper: Option<Pid>,

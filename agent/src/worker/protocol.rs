@@ -64,7 +64,7 @@ jobs! {
     FindRpcWaiters => bool,
 }
 
-/// Says where a path leads, wherever that is.
+/// Resolves the symlinks and `..` in a path. It is not confined to the allowed directories.
 #[derive(Serialize, Deserialize)]
 pub struct Follow(pub Text);
 
@@ -97,8 +97,9 @@ pub struct Mount {
     pub source_is_read_only: Option<bool>,
     /// For a bind, whether the table has its source in a mount that is private.
     pub source_is_private: bool,
-    /// Each btrfs that has a mount outside the allowed directories, with one such path. A writable
-    /// mount of a btrfs that is read-only makes its superblock writable for all its mounts.
+    /// The device of each btrfs that is mounted outside the allowed directories, with one of its
+    /// paths there. A writable mount of a btrfs that is read-only makes its superblock writable for
+    /// all its mounts.
     pub btrfs_outside: Vec<(Dev, Text)>,
     pub roots: Vec<Text>,
 }
@@ -148,20 +149,25 @@ pub struct Remove(pub Text);
 #[derive(Serialize, Deserialize)]
 pub struct Probe(pub Text);
 
-/// Takes the ids and the targets of the mounts in question.
+/// Finds the open files, working and root directories, programs, loop devices and swap files that
+/// hold any of these mounts. Each mount is given by its id and its target.
 #[derive(Serialize, Deserialize)]
 pub struct FindOpenFiles(pub Vec<(u32, Text)>);
 
-/// Takes the ids and the targets of the mounts in question.
+/// Finds the memory mappings that hold any of these mounts. Each mount is given by its id and its
+/// target.
 #[derive(Serialize, Deserialize)]
 pub struct FindMappedFiles(pub Vec<(u32, Text)>);
 
+/// Finds the wanted mounts in other mount namespaces.
 #[derive(Serialize, Deserialize)]
 pub struct FindCopies(pub Wanted);
 
+/// Gives the number of the block device at this path, if it is one.
 #[derive(Serialize, Deserialize)]
 pub struct FindDevice(pub Text);
 
+/// Says whether any thread may be waiting for an NFS server.
 #[derive(Serialize, Deserialize)]
 pub struct FindRpcWaiters;
 
@@ -176,18 +182,21 @@ pub struct Location {
 }
 
 impl Location {
-    /// There is none in a chroot whose own mount the kernel does not show.
+    /// Where the table has `path`. This is `None` if no mount in the table contains it, as in a
+    /// chroot whose own mount the kernel does not show.
     pub fn in_table(table: &Table, path: &[u8]) -> Option<Self> {
         let mount = &table.containing(path)?.mount;
         Some(Self { mount: mount.id, is_root: *mount.target == *path })
     }
 
+    /// Whether this location, which the kernel gave, agrees with the table's. If the table has
+    /// none, any location will do that is not a mount point.
     pub fn is_as_expected(self, expected: Option<Self>) -> bool {
         expected.map_or(!self.is_root, |expected| expected == self)
     }
 }
 
-/// A path, and where the table has it.
+/// A path, with the mount that the table has it in. A worker checks that against the kernel.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Site {
     pub path: Text,
@@ -227,25 +236,28 @@ impl Superblock {
     }
 }
 
-/// Tells one file or directory from all others, for as long as something keeps it alive.
+/// Identifies a file or a directory. The inode number can be reused once nothing keeps the file
+/// alive.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize, Deserialize)]
 pub struct FileId {
     pub dev: Dev,
     pub inode: u64,
 }
 
+/// What a worker found at a path.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize, Deserialize)]
 pub enum Found {
     Missing,
     /// It exists, but its filesystem would not describe it.
     Undescribed,
-    /// The owner is as the mount's id mapping shows it.
+    /// It exists. `owner` is its uid and gid, as the mount's id mapping shows them.
     File {
         id: FileId,
         owner: (u32, u32),
     },
 }
 
+/// The answer to [`Examine`].
 #[derive(Serialize, Deserialize)]
 pub struct Examination {
     /// The root of the mount on the target.
@@ -254,7 +266,7 @@ pub struct Examination {
     pub sources: Vec<Found>,
     /// The request's options for its filesystem, as the kernel would get them.
     pub options: Vec<Text>,
-    /// Given if the request's source leads to a block device.
+    /// How the mount compares with the request's block device, if the source names one.
     pub device: Option<DeviceComparison>,
 }
 
@@ -282,9 +294,11 @@ pub struct FlushFailure {
     pub cause: String,
 }
 
+/// What a worker sends to the daemon during a job, and at its end.
 #[derive(Serialize, Deserialize)]
 pub enum Message<Answer> {
-    /// A program runs, as the leader of a process group with this id.
+    /// The worker has started a program, such as a helper, as the leader of a process group with
+    /// this id. The daemon kills that group if it kills the worker.
     ProgramStarted(i32),
     Note(Note),
     Finished(Result<Answer, JobError>),
@@ -322,7 +336,7 @@ pub enum JobError {
     Occupied(String),
     #[error("{message}")]
     Refused { reason: Reason, message: String },
-    #[error("the path did not lead where the mount table said")]
+    #[error("a symlink or a mount on the path changed while the request was being carried out")]
     Detour(Detour),
 }
 

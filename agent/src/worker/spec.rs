@@ -15,7 +15,7 @@ pub struct MountSpec {
     pub what: Mountable,
     pub flags: Switches,
     pub propagation: Option<Propagation>,
-    /// For the directories that are made for the target.
+    /// The mode of the directories that are created for the target.
     pub directory_mode: Option<u32>,
 }
 
@@ -103,7 +103,8 @@ pub struct UnmountMode {
     pub force: bool,
 }
 
-/// The names by which a device can be given instead of its path, as in `UUID=...`.
+/// Splits a source such as `UUID=...` or `LABEL=...` into its tag and its value. Returns `None` for
+/// any other source.
 pub fn tag_in(source: &[u8]) -> Option<(&'static str, &[u8])> {
     let (key, value) = crate::table::split_option(source);
     let tag = ["UUID", "LABEL", "PARTUUID", "PARTLABEL", "ID"]

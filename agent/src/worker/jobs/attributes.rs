@@ -14,7 +14,7 @@ use crate::{
     worker::protocol::JobError,
 };
 
-/// Makes a detached copy of what a handle is on.
+/// Makes a detached bind mount of the file or directory that `handle` refers to.
 pub fn clone(handle: impl AsFd, reach: Reach) -> Result<std::os::fd::OwnedFd, Errno> {
     let mut flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC

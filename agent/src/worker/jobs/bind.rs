@@ -12,7 +12,8 @@ use crate::{
     worker::protocol::{JobError, Mount, Site},
 };
 
-/// Gives the mount, and a warning if it is read-only although that was not asked for.
+/// Makes the bind, without attaching it. Returns it with a warning if it is read-only although that
+/// was not asked for.
 pub fn build(
     job: &Mount,
     source: &Text,
@@ -34,8 +35,8 @@ pub fn build(
     let reach = if recursive { Reach::Tree } else { Reach::Mount };
     let tree = attributes::clone(&handle, reach).map_err(cannot(format_args!("bind {source}")))?;
     let failed = || cannot(format!("set the flags of the bind of {source}"));
-    // A peer of its source would pass its own unmount on to the source's children. A mount can be
-    // made unbindable only once it is attached.
+    // A bind is private by default: as a peer of its source, its recursive unmount would propagate
+    // to the source's children. A mount can be made unbindable only once it is attached.
     let propagation = spec
         .propagation
         .filter(|it| *it != Propagation::Unbindable)
@@ -55,8 +56,8 @@ pub fn build(
     if !is_forced_read_only {
         return Ok((tree, None));
     }
-    // The flag says in mountinfo what the caller gets, and tells a repeated request that this
-    // bind was never writable.
+    // Set `ro` on the bind itself. mountinfo then shows what the caller gets, and a repeated
+    // request can tell that this bind was never writable.
     attributes::change(&tree, Switches::turning_on(Flags::READ_ONLY), None, Reach::Mount)
         .map_err(failed())?;
     Ok((tree, Some(format!("{source} is read-only, so the bind is too"))))

@@ -28,7 +28,8 @@ impl Signature {
     }
 }
 
-/// Gives blkid's exit code, which is 0 or one of the two above, and its output.
+/// Runs blkid, and returns its exit code and its output. Any code other than 0, [`FOUND_NOTHING`]
+/// and [`FOUND_SEVERAL`] is an error.
 fn run(arguments: &[&[u8]], channel: &Channel) -> Result<(i32, Vec<u8>), JobError> {
     let failed = |message| JobError::Refused { reason: Reason::HelperFailed, message };
     let blkid = program::find("blkid").ok_or_else(|| {
@@ -50,14 +51,15 @@ fn run(arguments: &[&[u8]], channel: &Channel) -> Result<(i32, Vec<u8>), JobErro
     }
 }
 
-/// Reads the device itself, and no cache. Refuses a device that has two filesystems' signatures.
+/// Reads the signature from the device itself, not from blkid's cache. A device with the signatures
+/// of several filesystems is an error.
 pub fn signature(device: &Text, channel: &Channel) -> Result<Signature, JobError> {
     match run(&[b"-p", b"-o", b"export", device], channel)? {
         (FOUND_SEVERAL, _) => Err(JobError::Refused {
             reason: Reason::Ambiguous,
             message: format!(
                 "{device} has the signatures of several filesystems, so it was not mounted: \
-                 `wipefs {device}` lists them, and fstype chooses one"
+                 `wipefs {device}` lists them; give fstype to choose one"
             ),
         }),
         (_, output) => Ok(Signature(output)),

@@ -1,4 +1,4 @@
-//! A worker's way back to the daemon.
+//! The pipe on which a worker sends its notes and answers to the daemon.
 
 use std::{
     fs::File,
@@ -35,7 +35,8 @@ impl Channel {
         self.send(&Message::<()>::ProgramStarted(leader.as_raw_pid()));
     }
 
-    /// A failure is ignored: it means that the daemon has gone, and this process is about to be killed.
+    /// Sends one message. A failure is ignored: it means that the daemon has gone, and this process
+    /// is about to be killed.
     fn send(&self, message: &impl Serialize) {
         let _ = wire::encode(message).and_then(|bytes| (&self.0).write_all(&bytes));
     }

@@ -24,7 +24,8 @@ const MOST_VALUE_BYTES: usize = 255;
 
 pub struct Context<'a> {
     handle: OwnedFd,
-    /// These are masked in whatever the kernel says.
+    /// The request's secret options. They are set in the context, and masked in the kernel's
+    /// messages.
     secrets: &'a [Text],
 }
 
@@ -57,7 +58,7 @@ impl<'a> Context<'a> {
         Ok(Self { handle, secrets })
     }
 
-    /// Sets those of the flags that belong to a superblock, then the options, then the secrets.
+    /// Sets the flags that belong to a superblock, then the options, then the secrets.
     pub fn configure(&self, flags: Switches, options: &[Text]) -> Result<(), JobError> {
         let (on, off) = (flags.on & Flags::OF_SUPERBLOCK, flags.off & Flags::OF_SUPERBLOCK);
         for name in on.names().chain(off.opposite_names()) {
@@ -66,7 +67,8 @@ impl<'a> Context<'a> {
         for (key, value) in options.iter().map(|option| split_option(option)) {
             self.set_value(key, value.map(unquoted))?;
         }
-        // A secret stands alone, so quotes around it are part of it.
+        // A secret is never part of a comma-separated list, so any quotes around it belong to its
+        // value.
         let mut secrets = self.secrets.iter().map(|secret| split_option(secret));
         secrets.try_for_each(|(key, value)| self.set_value(key, value))
     }
@@ -77,7 +79,8 @@ impl<'a> Context<'a> {
             None => fsconfig_set_flag(&self.handle, key),
         };
         result.map_err(|errno| {
-            // The kernel refuses these before the filesystem can say why.
+            // The kernel refuses a long value before the filesystem sees it, so the log gives no
+            // reason.
             let is_long = value.is_some_and(|value| value.len() > MOST_VALUE_BYTES);
             let hint = is_long.then_some("a value can be 255 bytes long at most here");
             let doing = format!("set the option {}", secrets::scrub(key, self.secrets));
@@ -85,7 +88,8 @@ impl<'a> Context<'a> {
         })
     }
 
-    /// Says whether the filesystem takes a directory by handle for this key.
+    /// Tries to set the option `key` to an open directory, and says whether the filesystem accepted
+    /// that.
     pub fn try_set_directory(&self, key: &str, directory: &OwnedFd) -> bool {
         fsconfig_set_fd(&self.handle, key, directory.as_fd())
             .inspect_err(|_| drop(self.log()))
@@ -112,11 +116,11 @@ impl<'a> Context<'a> {
         fsconfig_reconfigure(&self.handle).map_err(|errno| self.refusal(errno, doing, hint(errno)))
     }
 
-    /// Takes what the kernel has said about this context.
+    /// Reads and removes the messages that the kernel has logged in this context.
     fn log(&self) -> String {
         let (mut lines, mut buffer) = (Vec::new(), [0; 4096]);
         while let Ok(length @ 1..) = rustix::io::read(&self.handle, &mut buffer) {
-            // Each begins with a letter for its level.
+            // Each message begins with a letter for its level and a space.
             lines.push(buffer[length.min(2)..length].to_vec());
         }
         secrets::scrub(&lines.join(&b'\n'), self.secrets)

@@ -23,7 +23,8 @@ pub struct Device {
     /// The name that mount(8) would give it.
     pub path: Text,
     pub number: Dev,
-    /// A loop device of ours detaches itself when this is closed, unless it has been mounted.
+    /// Keeps a loop device attached. One that we set up detaches itself when this is closed, unless
+    /// it has been mounted by then.
     _loop_handle: Option<OwnedFd>,
 }
 
@@ -80,8 +81,8 @@ impl Device {
         fs::read_dir(in_sysfs(self.number, "holders")).is_ok_and(|mut list| list.next().is_some())
     }
 
-    /// Whether a mounted filesystem is on this device. btrfs can be on several, and shows a number
-    /// of its own in place of any of theirs.
+    /// Whether a mounted filesystem is on this device. btrfs can be on several devices, and shows
+    /// an anonymous device number in place of theirs.
     pub fn carries(&self, mounted: &Superblock) -> bool {
         if mounted.dev.major != 0 {
             return mounted.dev == self.number;
@@ -90,7 +91,8 @@ impl Device {
         named == self.number || btrfs_on(named).is_some_and(|it| Some(it) == btrfs_on(self.number))
     }
 
-    /// If a mount that failed so is worth trying read-only, as mount(8) would, this says why.
+    /// Decides whether a mount that failed with `error` should be tried again read-only, as
+    /// mount(8) would. If so, it returns the reason, in words that can follow the device's name.
     pub fn why_read_only(&self, error: &JobError) -> Option<&'static str> {
         match error.errno()? {
             Errno::ROFS | Errno::ACCESS => Some("is write-protected"),
@@ -121,7 +123,8 @@ fn btrfs_on(device: Dev) -> Option<PathBuf> {
     filesystems.find(|filesystem| filesystem.join("devices").join(&name).exists())
 }
 
-/// Finds out what the source of `what` is. If a tag fits `mounted`, no other device is read.
+/// Finds out what the source of `what` is. If the source is a tag such as `UUID=...`, and the
+/// device of `mounted` has that tag, no other device is read.
 pub fn identify(
     what: &Filesystem,
     mounted: Option<&Superblock>,
@@ -156,7 +159,9 @@ pub fn identify(
     }
 }
 
-/// Makes `what` name its device and its type as the kernel needs them. Gives the device, if it has one.
+/// Rewrites `what` for the kernel: the source becomes the path of a device, with a loop device set
+/// up if need be, and the type `auto` becomes the type on that device. Returns the device, if the
+/// source is one.
 pub fn prepare(
     what: &mut Filesystem,
     flags: Switches,
@@ -213,7 +218,8 @@ fn tagged(
     })
 }
 
-/// The devices of one btrfs share its UUID, but each also has one of its own, which a copy would share.
+/// Whether these devices are the members of one btrfs, and not copies of each other. Members share
+/// the `UUID` but differ in `UUID_SUB`, while copies share both.
 fn are_one_btrfs(devices: &[Device], channel: &Channel) -> Result<bool, JobError> {
     let (mut filesystems, mut members) = (BTreeSet::new(), BTreeSet::new());
     for device in devices {

@@ -19,7 +19,7 @@ pub fn refusal(errno: Errno, doing: impl Display, detail: Option<&str>) -> JobEr
     }
 }
 
-/// For `map_err`: says what could not be done.
+/// Returns a function for `map_err` that turns an errno into the error "cannot `doing`: ...".
 pub fn cannot(doing: impl Display) -> impl FnOnce(Errno) -> JobError {
     move |errno| refusal(errno, doing, None)
 }

@@ -24,7 +24,8 @@ use crate::{
 };
 
 pub fn examine(job: &Examine, channel: &Channel) -> Result<Examination, JobError> {
-    // The target is not held during the slow steps, since that would fail others' unmounts.
+    // The handle on the target is closed before the slow steps, since it would make another
+    // program's unmount fail with EBUSY.
     let target = identity::describe(target::open_mount(&job.target, &job.roots)?);
     let written = job.spec.sources();
     let describe = |(path, opened): (&Text, Result<OwnedFd, Errno>)| match opened {
@@ -70,7 +71,7 @@ fn compare_device(
             Some((node, handle)) => Device::at(&node, Some(handle))?,
             None => return Ok(not_mounted),
         },
-        // A source that leads to no one device cannot be what is mounted.
+        // A source that names no device, or several, cannot be what is mounted.
         Err(JobError::Refused { reason, .. }) if reason != Reason::HelperFailed => {
             return Ok(not_mounted);
         }
@@ -90,8 +91,11 @@ fn compare_device(
     }))
 }
 
-/// A subvolume can be renamed or replaced, and the default one can be changed. So the kernel is asked
-/// for a detached mount of the request, which shares the superblock and changes nothing in it.
+/// Whether the target shows the btrfs subvolume that the request would mount now.
+///
+/// Names cannot tell: a subvolume can be renamed or replaced, and the default one can be changed.
+/// So this makes a detached mount for the request, and compares the two roots. That mount shares
+/// the superblock, and changes nothing in it.
 fn shows_subvolume(
     what: &Filesystem,
     device: &Device,

@@ -29,7 +29,7 @@ use crate::{
 
 pub enum Built {
     Detached(OwnedFd),
-    /// mount(2) has put it on the target already.
+    /// The mount was made by mount(2), which has attached it to the target already.
     Attached,
 }
 
@@ -41,7 +41,8 @@ pub fn build(
 ) -> Result<Built, JobError> {
     let source = Text::from([b"source=", &*what.source].concat());
     let mut given = what.options.iter().chain(&what.secrets).chain([&source]);
-    // With `sloppy`, NFS answers an unknown option with a result that only mount(2) expects.
+    // `sloppy` needs mount(2) too. With it, NFS answers an unknown option with a result that the
+    // new API does not expect.
     let fits = given.all(|option| context::fits(option) && **option != *b"sloppy");
     if fits {
         let context = Context::for_new(&what.fstype, &what.secrets)?;
@@ -67,7 +68,8 @@ pub fn detached(
     })
 }
 
-/// Symlinks in `subdirectory` stay inside the filesystem.
+/// Opens a directory of the detached mount `whole`. Symlinks on the way cannot lead out of that
+/// mount.
 fn open_subdirectory(whole: &OwnedFd, subdirectory: &Text) -> Result<OwnedFd, JobError> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
     fs::openat2(whole, &**subdirectory, flags, Mode::empty(), ResolveFlags::IN_ROOT)
@@ -130,7 +132,8 @@ fn hint(errno: Errno, what: &Filesystem) -> Option<&'static str> {
         ),
         Errno::ROFS | Errno::ACCESS => Some("the device may be write-protected"),
         Errno::BUSY => Some(
-            "the device is in use, or is mounted writable elsewhere: a bind of that mount can be read-only",
+            "the device is in use, or is mounted writable elsewhere; \
+             for a read-only view of such a mount, bind it with ro",
         ),
         _ => None,
     }

@@ -28,11 +28,11 @@ use crate::{
     },
 };
 
-/// These helpers look for their mount by the path that they were given, so a pinned one fails them
-/// only after they have mounted.
+/// The types whose helpers cannot take a pinned path. They look for their new mount by the path
+/// that they were given, so with a pinned path they would mount and then report a failure.
 const NEED_PLAIN_PATH: [&str; 1] = ["efs"];
-/// These take a pinned path, and a password in a descriptor. They are never run twice, because a
-/// second wrong login could lock the account.
+/// The types whose helpers accept a pinned path, and can read a password from a descriptor. They
+/// are never run twice, because a second wrong login could lock the account.
 const SMB_TYPES: [&str; 2] = ["cifs", "smb3"];
 
 pub struct Helper<'a> {
@@ -50,7 +50,7 @@ impl<'a> Helper<'a> {
         };
         if *secrets::mask_source(&what.source) != *what.source {
             return refuse(
-                "the credentials in the source would be in its arguments, for anyone to read",
+                "any user could read the credentials in the source from that helper's arguments",
             );
         }
         if what.subdirectory.is_some() {
@@ -62,8 +62,8 @@ impl<'a> Helper<'a> {
             [(b"password" | b"pass", password)] if SMB_TYPES.contains(&&*what.fstype) => password,
             _ => {
                 return refuse(
-                    "it has no known way to take these secrets but its arguments: \
-                     use its own credentials file",
+                    "these secrets could only be passed in its arguments, which any user can read: \
+                     use the helper's own credentials file",
                 );
             }
         };
@@ -76,7 +76,8 @@ impl<'a> Helper<'a> {
         channel.note(Note::HelperBegins);
         if !only_root_can_swap(path) && !NEED_PLAIN_PATH.contains(&fstype) {
             let result = self.call(flags, pinned_for_others(&place).as_os_str(), channel);
-            // Some, such as fusermount3, refuse a symlink, which a pinned path is.
+            // Some helpers, such as fusermount3, refuse a symlink, and a pinned path is one. They
+            // are run again with the plain path, if that still leads to the same place.
             let is_untouched = || paths::open(path).is_ok_and(|now| is_same_place(&now, &place));
             if result.is_ok() || SMB_TYPES.contains(&fstype) || !is_untouched() {
                 return result;
@@ -127,14 +128,16 @@ impl<'a> Helper<'a> {
     }
 }
 
-/// For `fuse.sshfs`: `mount.fuse.sshfs`, or else `mount.fuse`.
+/// Finds the helper for a filesystem's type. For `fuse.sshfs` that is `mount.fuse.sshfs`, or else
+/// `mount.fuse`.
 pub fn locate(what: &Filesystem) -> Option<PathBuf> {
     let family = what.fstype.split_once('.').map(|(family, _)| family);
     let names = [Some(&*what.fstype), family].into_iter().flatten().filter(|_| !what.is_direct());
     names.into_iter().find_map(|name| program::find(&format!("mount.{name}")))
 }
 
-/// The procfs at `/proc` may be of another pid namespace, so it is asked for our number there.
+/// A pinned path for `place` that another process can use. The procfs at `/proc` may belong to
+/// another pid namespace, so our pid is read from `/proc/self`.
 fn pinned_for_others(place: &OwnedFd) -> PathBuf {
     let own = fs::read_link("/proc/self").unwrap_or_else(|_| std::process::id().to_string().into());
     Path::new("/proc").join(own).join(format!("fd/{}", place.as_raw_fd()))
@@ -146,6 +149,7 @@ fn is_same_place(first: &OwnedFd, second: &OwnedFd) -> bool {
     first == second
 }
 
+/// Whether only root can replace a component of `target`, as with a symlink.
 fn only_root_can_swap(target: &Text) -> bool {
     path::ancestors(target).skip(1).all(|directory| {
         let owner_of = |path: &[u8]| fs::symlink_metadata(OsStr::from_bytes(path));

@@ -23,13 +23,15 @@ fn numbered(directory: &str) -> impl Iterator<Item = u32> + use<> {
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
 }
 
-/// Every other process, with its threads. procfs has a directory for each, though it lists none.
+/// Lists every other process, with the ids of its threads. procfs has a top-level directory for
+/// each thread, although it does not list them.
 fn processes() -> impl Iterator<Item = (u32, Vec<u32>)> {
     let others = numbered(".").filter(|pid| *pid != std::process::id());
     others.map(|pid| (pid, numbered(&format!("{pid}/task")).collect()))
 }
 
-/// A thread that shows the process's files and memory. The first does not, once it has exited.
+/// Picks a thread through which procfs shows the process's files and memory. The main thread no
+/// longer does once it has exited.
 fn live_thread(threads: &[u32]) -> Option<u32> {
     threads.iter().copied().find(|tid| fs::read_link(format!("{tid}/exe")).is_ok())
 }
@@ -54,7 +56,9 @@ fn leads_into(link: &str, mounts: &[(u32, Text)]) -> Option<Text> {
         .then(|| text.into())
 }
 
-/// `links_of` gives a process's links, from a live thread and all its threads. Equal ones count once.
+/// Finds the processes that have a link in procfs that leads into one of the mounts. `links_of` is
+/// given a live thread of a process and all its threads, and lists the links to check. Links of one
+/// kind to one path are reported once.
 fn by_links(
     mounts: &[(u32, Text)],
     links_of: impl Fn(u32, &[u32]) -> Vec<(HolderKind, String)>,
@@ -87,7 +91,8 @@ pub fn open_files(mounts: &[(u32, Text)]) -> Vec<Holder> {
             numbered(&format!("{pid}/fd")).map(|fd| (HolderKind::Fd, format!("{pid}/fd/{fd}")));
         directories.chain([(HolderKind::Exe, format!("{pid}/exe"))]).chain(files).collect()
     });
-    // These two are known by text alone. The daemon checks them against its table.
+    // Loop devices and swap files can be matched only by the text of their paths. The daemon checks
+    // them against its table.
     let is_inside =
         |file: &Text| mounts.iter().any(|(_, target)| path::is_at_or_under(file, target));
     for device in fs::read_dir("/sys/block").into_iter().flatten().flatten() {
@@ -118,7 +123,8 @@ pub fn open_files(mounts: &[(u32, Text)]) -> Vec<Holder> {
     holders
 }
 
-/// Apart from the rest, since a process that is stuck in a page fault can block this.
+/// Finds the processes that have a file of these mounts mapped. This is a job of its own, apart
+/// from [`open_files`], because a process that is stuck in a page fault can block it.
 pub fn mapped_files(mounts: &[(u32, Text)]) -> Vec<Holder> {
     by_links(mounts, |pid, _| {
         let (maps, mut seen) =
@@ -145,7 +151,7 @@ pub fn mapped_files(mounts: &[(u32, Text)]) -> Vec<Holder> {
     })
 }
 
-/// The mounts in other namespaces that are wanted.
+/// Finds the `wanted` mounts in all other mount namespaces that have a process.
 pub fn copies(wanted: &Wanted) -> Vec<MountElsewhere> {
     let namespace = |directory: &str| {
         fs::read_link(format!("{directory}/ns/mnt"))
@@ -164,7 +170,8 @@ pub fn copies(wanted: &Wanted) -> Vec<MountElsewhere> {
         let Some(mnt_ns) = namespace(&thread.to_string()).filter(|ns| Some(*ns) != home) else {
             continue;
         };
-        // A chroot cuts mountinfo short, so each root of a namespace is a view of its own.
+        // mountinfo shows only the mounts below a process's root, so it is read once for each root
+        // in a namespace.
         let Ok(root) = fs::read_link(format!("{thread}/root")) else { continue };
         let root = root.into_os_string().into_vec();
         if !views.insert((mnt_ns, root.clone())) {

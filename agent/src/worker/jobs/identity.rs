@@ -16,7 +16,8 @@ fn cached_status(handle: impl AsFd, wanted: StatxFlags) -> Result<Statx, Errno> 
     fs::statx(handle, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, wanted)
 }
 
-/// Fails if the filesystem does, as XFS does once it has shut down.
+/// The mount that a handle is in, and whether the handle is on its root. This fails if the
+/// filesystem refuses statx, as XFS does once it has shut down.
 pub fn location(handle: impl AsFd) -> Result<Location, Errno> {
     // Another user's FUSE mount answers only if no field is asked for.
     let status = cached_status(handle, StatxFlags::empty())?;
@@ -28,7 +29,8 @@ pub fn mount_id(handle: impl AsFd) -> Result<u32, Errno> {
     location(&handle).map(|location| location.mount).or_else(|_| mount_id_from_procfs(handle))
 }
 
-/// This is slower than statx, but runs no code of the filesystem, and so cannot be failed by it.
+/// Reads a handle's mount id from its fdinfo. This is slower than statx, but runs no code of the
+/// filesystem, so a broken filesystem cannot make it fail.
 pub fn mount_id_from_procfs(handle: impl AsFd) -> Result<u32, Errno> {
     let info = std::fs::read_to_string(format!("self/fdinfo/{}", handle.as_fd().as_raw_fd()))
         .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
@@ -50,7 +52,8 @@ pub fn file_type(handle: impl AsFd) -> Option<FileType> {
     Some(FileType::from_raw_mode(status.stx_mode.into()))
 }
 
-/// What its filesystem will not describe is taken for a directory, as nearly every mount is one.
+/// Whether a handle is on a directory. If the filesystem will not say, the answer is yes, since
+/// nearly every mount is of a directory.
 pub fn is_directory(handle: impl AsFd) -> bool {
     file_type(handle).is_none_or(FileType::is_dir)
 }

@@ -16,15 +16,17 @@ use crate::{
     worker::protocol::{Found, JobError},
 };
 
-/// How often another program may take the free loop device before we can.
+/// How often to try to set up a loop device. Another program can take the free device before we do.
 const ATTACH_ATTEMPTS: usize = 16;
 
+/// A range of bytes in a file or a device that holds a filesystem.
 pub struct Image {
-    /// Free of symlinks.
+    /// The path of the file or the device, with its symlinks resolved.
     path: Text,
     handle: OwnedFd,
     offset: u64,
-    /// Zero stands for the rest of the file.
+    /// The length of the range in bytes, from the option `sizelimit`. Zero means the rest of the
+    /// file.
     size_limit: u64,
 }
 
@@ -34,7 +36,8 @@ impl Image {
         matches!(split_option(option).0, b"offset" | b"sizelimit")
     }
 
-    /// A mount shows and changes the file's data, so the file is confined as a bind's source is.
+    /// Opens an image file. It must be under an allowed directory, as a bind's source must, because
+    /// the mount shows and changes its data.
     pub fn of_file(written: &Text, options: &[Text], roots: &[Text]) -> Result<Self, JobError> {
         Self::of_device(&paths::resolve(written, roots)?.path, options)
     }
@@ -55,8 +58,8 @@ impl Image {
         })
     }
 
-    /// The loop device that shows exactly this image already. Two devices on the same bytes would
-    /// each cache them, and ruin the filesystem, so one that merely overlaps is an error.
+    /// Finds a loop device that shows exactly this image already. Two devices on the same bytes
+    /// would each cache them, and corrupt the filesystem, so one that merely overlaps is an error.
     pub fn find_loop(&self) -> Result<Option<(Text, OwnedFd)>, JobError> {
         let Found::File { id, .. } = identity::describe(&self.handle) else { return Ok(None) };
         let names = fs::read_dir("/sys/block").into_iter().flatten().flatten().map(|it| it.path());
@@ -85,8 +88,9 @@ impl Image {
         Ok(None)
     }
 
-    /// Asking a loop device about its file asks that file's server, which may be dead. So only those
-    /// are asked whose file has the same name.
+    /// Whether this image may be the backing file of a loop device, judged by the file's name
+    /// alone. Asking the device itself would reach the server of its file, which may be dead, so
+    /// only the devices that pass this test are asked.
     fn may_be_behind(&self, loop_in_sysfs: &Path) -> bool {
         fs::read(loop_in_sysfs.join("loop/backing_file")).is_ok_and(|file| {
             path::components(file.trim_ascii_end()).next_back()

@@ -37,7 +37,8 @@ use super::{
 
 pub fn serve() -> io::Result<()> {
     crate::sys::process::keep_child_statuses()?;
-    // It was started as `exe`, which tells a reader of events nothing.
+    // The process was started through procfs, so its name is `exe`, which would tell a reader of
+    // events nothing.
     nix::sys::prctl::set_name(WORKER_NAME)?;
     rustix::process::umask(Mode::from_raw_mode(0o022));
     let channel = &Channel::open()?;

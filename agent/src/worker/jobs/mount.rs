@@ -61,7 +61,7 @@ fn mount_filesystem(
     what.options = translate::options(&what.options)?;
     let device = device::prepare(&mut what, switches, &job.roots, target.channel)?;
     if let Some(device) = device.as_ref().filter(|_| !switches.asks_for_read_only()) {
-        spare_btrfs_outside(device, job)?;
+        check_btrfs_outside(device, job)?;
     }
     if let Some(helper) = Helper::find(&what)? {
         return helper.run(switches, target).map(|()| Mounted::ByHelper);
@@ -83,7 +83,8 @@ fn mount_filesystem(
     };
     let tree = match built {
         Built::Detached(tree) => {
-            // Sharing outlasts the attaching, so it need not be left to a second step.
+            // A shared mount stays shared when it is attached, so that can be set while it is
+            // detached.
             attributes::propagate(
                 &tree,
                 job.spec.propagation.filter(|it| *it == Propagation::Shared),
@@ -99,7 +100,9 @@ fn mount_filesystem(
     Ok(Mounted::Attached { id: finish(&tree, job)?, sources: layers.describe(), warning })
 }
 
-fn spare_btrfs_outside(device: &Device, job: &Mount) -> Result<(), JobError> {
+/// Refuses a writable mount of a btrfs that is mounted read-only outside the allowed directories.
+/// It would make the superblock writable there too.
+fn check_btrfs_outside(device: &Device, job: &Mount) -> Result<(), JobError> {
     let read_only = job.btrfs_outside.first().and_then(|_| device.read_only_filesystem());
     job.btrfs_outside.iter().find(|(dev, _)| Some(*dev) == read_only).map_or(Ok(()), |(_, outside)| {
         Err(JobError::ChangesOutside(format!(
@@ -123,8 +126,8 @@ fn attach(tree: &OwnedFd, place: &OwnedFd, target: &Target<'_>) -> Result<(), Jo
     })
 }
 
-/// A shared parent makes whatever is attached to it shared, so the propagation that was asked for
-/// is set now. Gives the new mount's id.
+/// Sets the propagation that was asked for, and returns the new mount's id. This comes after the
+/// attaching, because a shared parent makes whatever is attached to it shared.
 fn finish(tree: &OwnedFd, job: &Mount) -> Result<u32, JobError> {
     attributes::propagate(tree, job.spec.propagation.filter(|it| *it != Propagation::Slave))?;
     identity::mount_id(tree).map_err(cannot("identify the new mount"))

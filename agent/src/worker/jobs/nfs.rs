@@ -20,7 +20,8 @@ use crate::{
 
 const NFS_PORT: u16 = 2049;
 const NEWEST_MINOR: u8 = 2;
-/// Options that speak to mount.nfs itself. It passes `sloppy` on too, but in the first place.
+/// The options that are meant for mount.nfs itself. `sloppy` does reach the kernel, but
+/// `with_options` moves it to the front.
 const NOT_FOR_KERNEL: [&str; 6] = ["sloppy", "bg", "fg", "retry", "nfsprog", "mountprog"];
 /// Options of the mount protocol, which version 4 does not have.
 const ONLY_BEFORE_4: [&str; 5] = ["mounthost", "mountaddr", "mountvers", "mountport", "mountproto"];
@@ -63,6 +64,7 @@ pub fn negotiate<T>(
     }
 }
 
+/// Whether another address of the same server might succeed where this error occurred.
 fn is_fault_of_address(error: &JobError, version: Version) -> bool {
     match error.errno() {
         Some(Errno::CONNREFUSED | Errno::HOSTUNREACH | Errno::NETUNREACH) => true,
@@ -142,7 +144,7 @@ pub fn is_for_kernel(option: &[u8]) -> bool {
     !NOT_FOR_KERNEL.iter().any(|key| key.as_bytes() == split_option(option).0)
 }
 
-/// The request with the options for one try.
+/// A copy of the request, with the options for trying one version at one address.
 fn with_options(
     asked: &Filesystem,
     version: Version,
@@ -208,7 +210,7 @@ fn own_address_towards(server: &str) -> Option<IpAddr> {
     Some(socket.local_addr().ok()?.ip())
 }
 
-/// Whether a transport such as `tcp6` asks for IPv6 or for IPv4.
+/// Whether a transport asks for IPv6, as `tcp6` does, or for IPv4. `None` if no transport is named.
 fn family_of(transport: Option<&[u8]>) -> Option<bool> {
     transport.map(|transport| transport.ends_with(b"6"))
 }
@@ -218,7 +220,8 @@ fn host_of(source: &[u8]) -> Result<&[u8], JobError> {
     host.ok_or_else(|| JobError::Malformed("an NFS source is written HOST:/PATH".to_owned()))
 }
 
-/// Gives at least one address.
+/// The addresses to try: the one in the option `addr`, or else those of the source's host. The
+/// list is never empty.
 fn server_addresses(what: &Filesystem) -> Result<Vec<String>, JobError> {
     match value_of(&what.options, "addr") {
         Some(given) => Ok(vec![String::from_utf8_lossy(given).into_owned()]),
@@ -226,7 +229,7 @@ fn server_addresses(what: &Filesystem) -> Result<Vec<String>, JobError> {
     }
 }
 
-/// Gives at least one address, in the form that the kernel reads.
+/// Resolves a host name to addresses in the form that the kernel reads. The list is never empty.
 fn look_up(host: &[u8], wants_six: Option<bool>) -> Result<Vec<String>, JobError> {
     let unknown = |why: &dyn std::fmt::Display| JobError::Refused {
         reason: Reason::UnknownHost,

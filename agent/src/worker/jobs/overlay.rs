@@ -1,5 +1,7 @@
-//! An overlay's layers expose directories as a bind does, so they are confined in the same way:
-//! the kernel gets handles that have been checked, and no path that it would walk again.
+//! Opens the layers of an overlay, and passes them to the kernel.
+//!
+//! Layers expose directories as a bind does, so they are confined in the same way: the kernel gets
+//! handles that have been checked, and no path that it would walk again.
 
 use std::os::fd::OwnedFd;
 
@@ -15,7 +17,8 @@ use crate::{
     worker::protocol::{Found, JobError},
 };
 
-/// These must stay open until the filesystem has been created. Other types than overlay have none.
+/// Handles on an overlay's layers, which must stay open until the filesystem has been created. For
+/// any other type the list is empty.
 pub struct OpenLayers(Vec<(LayerKind, OwnedFd)>);
 
 impl OpenLayers {
@@ -32,12 +35,14 @@ impl OpenLayers {
         self.0.iter().map(|(_, handle)| identity::describe(handle)).collect()
     }
 
-    /// False if there are too many for the new mount API of this kernel.
+    /// Sets the layers in a filesystem context. Returns false if there are too many for this
+    /// kernel's new mount API, so that the caller must use mount(2).
     pub fn try_set(&self, context: &Context<'_>) -> Result<bool, JobError> {
         if self.0.iter().all(|(kind, handle)| context.try_set_directory(kind.key(), handle)) {
             return Ok(true);
         }
-        // Before Linux 6.13 a handle goes by its path in procfs, which mountinfo then shows.
+        // Before Linux 6.13 a handle must be passed by its path in procfs, which mountinfo then
+        // shows.
         let options = self.as_options();
         if !options.iter().all(|option| context::fits(option)) {
             return Ok(false);

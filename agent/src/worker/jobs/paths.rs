@@ -1,5 +1,7 @@
-//! Confinement. Symlinks are resolved by hand, and the result is then opened with none allowed.
-//! A link that is swapped in between makes that open fail, so there is no race to win.
+//! Resolves and opens paths so that they cannot lead out of the allowed directories (`roots`).
+//!
+//! Symlinks are resolved here, one component at a time, and the result is then opened with no
+//! symlink allowed. If someone swaps a link in between the two steps, that open fails.
 
 use std::{
     collections::VecDeque,
@@ -18,7 +20,7 @@ use crate::{
     worker::protocol::{Detour, JobError},
 };
 
-/// The kernel's own limit.
+/// The most symlinks that one path may lead through. The kernel has the same limit.
 const MOST_LINKS: usize = 40;
 
 pub struct Resolved {
@@ -26,7 +28,8 @@ pub struct Resolved {
     pub ends_in_symlink: bool,
 }
 
-/// A handle on `path`, which may hold no symlink. It does not ask the filesystem at its end.
+/// Opens `path` with `O_PATH`, which does not open the file in its filesystem. Fails with ELOOP if
+/// any component is a symlink.
 pub fn open(path: &[u8]) -> Result<OwnedFd, Errno> {
     open_in(CWD, path)
 }
@@ -55,18 +58,20 @@ pub fn mount_id_at(directory: impl AsFd, name: &[u8]) -> Result<u32, Errno> {
     status.map(|status| status.stx_mnt_id as u32).or_else(from_procfs)
 }
 
-/// A path that leads to an open handle, whatever happens to its name.
+/// A path that leads to an open handle, whatever happens to its name. It is relative to procfs,
+/// which is the worker's working directory.
 pub fn pinned(handle: &OwnedFd) -> String {
     format!("self/fd/{}", handle.as_raw_fd())
 }
 
-/// Where `written` leads. What does not exist is taken as it is written.
+/// Resolves the symlinks in `written`, and fails if they lead out of `roots`. Components that do
+/// not exist are kept as they are.
 pub fn resolve(written: &Text, roots: &[Text]) -> Result<Resolved, JobError> {
     walk(written, roots, false)
 }
 
-/// As [`resolve`], but leaves the rest as it is once a symlink has led into another mount. That
-/// one may be hung, so the daemon must first count this worker among those that it ties up.
+/// As [`resolve`], but stops resolving once a symlink has led into another mount. That mount may be
+/// hung, so the daemon must first move the operation into that mount's lane.
 fn locate(written: &Text, roots: &[Text]) -> Result<Resolved, JobError> {
     walk(written, roots, true)
 }
@@ -88,7 +93,7 @@ fn walk(written: &Text, roots: &[Text], stops_at_mounts: bool) -> Result<Resolve
             continue;
         }
         let next = path::join(&at.path, [&*name]);
-        // The roots hold no symlinks, so the way down to one needs no look.
+        // The roots hold no symlinks, so the components on the way down to one need no check.
         if roots.iter().any(|root| path::is_at_or_under(root, &next)) {
             at.path = next;
             continue;
@@ -128,7 +133,8 @@ fn walk(written: &Text, roots: &[Text], stops_at_mounts: bool) -> Result<Resolve
     if is_inside(&at.path) { Ok(at) } else { Err(outside()) }
 }
 
-/// For a target in which `open` has met a symlink: says where the daemon must lock instead.
+/// Returns the error for a target in which [`open`] has met a symlink. Normally that is a detour,
+/// which tells the daemon which path to lock instead.
 pub fn redirect_target(written: &Text, roots: &[Text]) -> JobError {
     match locate(written, roots) {
         Ok(Resolved { path, ends_in_symlink }) if path != *written => {
@@ -159,7 +165,8 @@ pub fn open_sources(
     })
 }
 
-/// For `map_err`, on a resolved path: a symlink in it was put there just now.
+/// As [`cannot`], for a path that has been resolved already. ELOOP then means that someone has just
+/// swapped a symlink in, which is refused as leading outside.
 pub fn unless_swapped(
     path: &Text,
     doing: impl std::fmt::Display,
@@ -174,7 +181,8 @@ pub fn of_handle(handle: &OwnedFd) -> Result<Text, Errno> {
     Ok(fs::readlink(pinned(handle), Vec::new())?.into_bytes().into())
 }
 
-/// Where a path leads, wherever that is.
+/// Has the kernel resolve a path. Unlike [`resolve`], this is not confined to the allowed
+/// directories.
 pub fn follow(written: &Text) -> Result<Text, JobError> {
     let handle = fs::open(&**written, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
         .map_err(cannot("follow it"))?;

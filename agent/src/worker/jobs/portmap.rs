@@ -17,7 +17,7 @@ const PING_MOUNTD: [u32; 3] = [100_005, 3, 0];
 /// On TCP, each message follows a word that has its length and this bit.
 const LAST_FRAGMENT: u32 = 1 << 31;
 
-/// The values are the protocols' numbers.
+/// A transport for RPC calls. Each value is its IP protocol number, as the portmapper expects it.
 #[derive(Clone, Copy, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum Transport {
@@ -33,7 +33,7 @@ pub fn find_mountd(server: Ipv4Addr, transport: Transport, given: Option<u16>) -
         u16::try_from(*results.first()?).ok()
     };
     let port = given.or_else(ask_portmapper).filter(|port| *port != 0)?;
-    // A firewall may let only the portmapper through.
+    // Check that mountd answers there, since a firewall may let only the portmapper through.
     call((server, port).into(), transport, PING_MOUNTD, &[]).map(|_| port)
 }
 

@@ -9,7 +9,9 @@ use rustix::{
 use super::{errors::cannot, paths};
 use crate::{event::Text, worker::protocol::JobError};
 
-/// Asks through a private clone: a handle on the mount itself would fail others' unmounts.
+/// Calls `statfs` on the mount at `target`, which a server must answer. It goes through a detached
+/// clone, because a handle on the mount itself would make another program's unmount fail with
+/// EBUSY.
 pub fn probe(target: &Text) -> Result<(), JobError> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
@@ -19,5 +21,7 @@ pub fn probe(target: &Text) -> Result<(), JobError> {
     let clone = open_tree(CWD, &**target, flags)
         .or_else(|errno| if errno == Errno::INVAL { paths::open(target) } else { Err(errno) })
         .map_err(cannot(format_args!("clone {target}")))?;
-    fs::fstatfs(&clone).map(drop).map_err(cannot(format_args!("ask {target}")))
+    fs::fstatfs(&clone)
+        .map(drop)
+        .map_err(cannot(format_args!("get an answer from the filesystem on {target}")))
 }

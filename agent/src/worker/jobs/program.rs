@@ -25,7 +25,8 @@ use crate::sys::process;
 
 /// Where mount(8) looks for helpers. PATH comes after them.
 const DIRECTORIES: [&str; 4] = ["/sbin", "/usr/sbin", "/sbin/fs.d", "/sbin/fs"];
-/// The end of the output is kept, as the reason for a failure comes last.
+/// How much of a program's output is kept. It is the end, since the reason for a failure comes
+/// last.
 const KEPT_BYTES: usize = 4096;
 
 pub struct Ended {
@@ -39,7 +40,7 @@ impl Ended {
         self.status.exit_status()
     }
 
-    /// Such as "exited with code 32".
+    /// Says how the program ended, such as "exited with code 32".
     pub fn outcome(&self) -> String {
         match (self.code(), self.status.terminating_signal()) {
             (Some(code), _) => format!("exited with code {code}"),
@@ -58,27 +59,31 @@ pub fn find(name: &str) -> Option<PathBuf> {
 }
 
 pub fn run(command: &mut Command, channel: &Channel) -> io::Result<Ended> {
-    // The program's end is open for reading too, so a daemon that it leaves gets no SIGPIPE.
+    // The program's end of the pipe is open for reading too. So a background process that it leaves
+    // behind, such as a FUSE server, gets no SIGPIPE after we close our end.
     let reader = OwnedFd::from(io::pipe()?.0);
     let theirs = File::options().read(true).write(true).open(paths::pinned(&reader))?;
     command.current_dir("/").stdout(theirs.try_clone()?).stderr(theirs.try_clone()?);
     let pid = Pid::from_child(&process::tie_to_this_thread(command).spawn()?);
     channel.report_program(pid);
     let pidfd = pidfd_open(pid, PidfdFlags::empty())?;
-    // Dying with the daemon would leave the program's children free to mount later.
+    // While the program runs, this worker must outlive the daemon, so that it can kill the
+    // program's process group. Otherwise the program's children could still mount later.
     set_parent_process_death_signal(None)?;
     let output = read_until_exit(reader.into(), pid, &pidfd);
     set_parent_process_death_signal(Some(Signal::KILL))?;
-    // A daemon that it leaves must not block once nobody reads its output.
+    // A background process that the program leaves behind must not block once nobody reads its
+    // output.
     fcntl_setfl(&theirs, OFlags::NONBLOCK)?;
     let status = waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED)?;
     Ok(Ended { status: status.ok_or(io::ErrorKind::NotFound)?, output: output? })
 }
 
-/// Ends when the program does: a child of its may hold the pipe open for ever.
-/// If the daemon goes first, the program's whole process group is killed.
+/// Collects the program's output until it exits. This does not wait for the end of the pipe, which
+/// a child of the program may hold open for ever. If the daemon exits first, the program's whole
+/// process group is killed.
 fn read_until_exit(mut pipe: File, pid: Pid, pidfd: &OwnedFd) -> io::Result<Vec<u8>> {
-    // No job comes while one is being done, so stdin stirs only when the daemon has gone.
+    // No job arrives while one is being done, so stdin becomes ready only when the daemon has gone.
     let jobs = io::stdin();
     fcntl_setfl(&pipe, OFlags::NONBLOCK)?;
     let (mut kept, mut buffer, mut was_cut) = (Vec::new(), vec![0; 64 * 1024], false);
@@ -101,7 +106,8 @@ fn read_until_exit(mut pipe: File, pid: Pid, pidfd: &OwnedFd) -> io::Result<Vec<
             break;
         }
     }
-    // The cut may have gone through a secret, whose rest would no longer be recognised.
+    // Drop the first, partial line. The cut may have gone through a secret, whose rest would no
+    // longer be recognised and masked.
     let start =
         if was_cut { kept.iter().position(|byte| *byte == b'\n').unwrap_or(kept.len()) } else { 0 };
     Ok(kept.split_off(start))

@@ -15,7 +15,7 @@ use crate::{
 };
 
 const OPEN_FOR_WRITING: &str =
-    "a file on it may be open for writing, and `mountscope why` names who has one";
+    "a file on it may be open for writing, and `mountscope why` lists the open files";
 
 pub fn adjust(job: &Adjust) -> Result<(), JobError> {
     let mount = target::open_mount(&job.target, &job.roots)?;
@@ -29,7 +29,7 @@ pub fn remount(job: &Remount) -> Result<(), JobError> {
     let hint = |errno| match errno {
         Errno::BUSY => Some(OPEN_FOR_WRITING),
         Errno::ACCESS | Errno::ROFS => {
-            Some("its device may be write-protected, as is that of an image that was mounted ro")
+            Some("its device may be write-protected; an image file that was mounted ro always is")
         }
         _ => None,
     };

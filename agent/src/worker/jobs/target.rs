@@ -16,7 +16,8 @@ use crate::{
 
 const DIRECTORY_MODE: u32 = 0o755;
 const FILE_MODE: u32 = 0o644;
-/// How often a parent is made again that another operation has just cleaned away.
+/// How often to try to create a target. Another operation can remove a parent directory that has
+/// just been made.
 const MAKE_ATTEMPTS: usize = 3;
 
 /// Checks that the kernel has the path where the table has it. Gives a handle if the path exists.

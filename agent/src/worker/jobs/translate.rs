@@ -16,7 +16,8 @@ const SECURITY_OPTIONS: [(&[&str], &str); 2] = [
     ),
 ];
 
-/// Puts numbers in place of the names in `uid=` and `gid=`, and drops labels that nothing would read.
+/// Replaces the names in `uid=` and `gid=` by numbers, and drops the options of security modules
+/// that are not in use.
 pub fn options(written: &[Text]) -> Result<Vec<Text>, JobError> {
     let is_unused_label = |option: &Text| {
         SECURITY_OPTIONS.iter().any(|(keys, sign)| {

@@ -1,4 +1,7 @@
-//! Unmounts without a word to any server, and flushes the disks that another namespace may keep alive.
+//! Unmounts a mount without first asking its server anything, since the server may be dead.
+//!
+//! It also flushes disks. The unmount alone does not do that if another namespace keeps the
+//! filesystem alive.
 
 use std::os::fd::OwnedFd;
 
@@ -25,7 +28,8 @@ use crate::{
 pub fn unmount(job: &Unmount) -> Result<Vec<FlushFailure>, JobError> {
     let (path, how) = (&job.target.path, job.how);
     let failed = |errno: Errno| {
-        // Most failures come from a path that has changed, which the daemon must hear of instead.
+        // Most failures come from a path that has changed. If so, report that instead, so that the
+        // daemon plans again.
         if errno != Errno::BUSY
             && let Err(changed) = target::confirm(&job.target, &job.roots)
         {
@@ -44,7 +48,8 @@ pub fn unmount(job: &Unmount) -> Result<Vec<FlushFailure>, JobError> {
             return Err(failed(Errno::AGAIN));
         }
     }
-    // Holding the root keeps the teardown out of a lazy unmount's syscall, which then returns at once.
+    // While we hold the root open, a lazy unmount's syscall returns at once. The teardown then
+    // happens when the handle is dropped.
     let root = how.lazy.then(|| paths::open_in(&parent, name));
     let _sign =
         (job.may_tear_down && !how.lazy || !job.flush.is_empty()).then(|| predecessors::sign(path));
