@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::PATIENCE;
 
-/// One connection, kept alive.
+/// One connection to the daemon's socket, which is kept alive between requests.
 pub struct Api(BufReader<UnixStream>);
 
 #[derive(Debug)]
@@ -27,20 +27,20 @@ impl Reply {
             .unwrap_or_else(|error| panic!("{error}: {}", String::from_utf8_lossy(&self.body)))
     }
 
-    /// The body, which must have come with this status.
+    /// Asserts that the reply has this status, and returns its body as JSON.
     #[track_caller]
     pub fn expect(&self, status: u16) -> Value {
         assert_eq!(self.status, status, "{}", String::from_utf8_lossy(&self.body));
         self.json()
     }
 
-    /// `name` is in lower case.
+    /// The value of a header. `name` must be in lower case.
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.iter().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
     }
 }
 
-/// A value for a query string.
+/// Percent-encodes a value for a query string.
 pub fn encoded(value: impl AsRef<[u8]>) -> String {
     value
         .as_ref()
@@ -72,7 +72,8 @@ impl Api {
         self.receive().expect("the daemon hung up")
     }
 
-    /// The daemon may refuse a request, and hang up, before all of it is written.
+    /// Sends a request. A failure to write is ignored, because the daemon may refuse a request and
+    /// hang up before all of it is written.
     pub fn send(&mut self, method: &str, route: &str, body: &[u8]) {
         let head = format!(
             "{method} {route} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n",
@@ -81,7 +82,7 @@ impl Api {
         let _ = self.0.get_mut().write_all(&[head.as_bytes(), body].concat());
     }
 
-    /// `None` if the daemon hung up. The body of a stream is left unread.
+    /// Reads a reply, or returns `None` if the daemon hung up. The body of a stream is left unread.
     pub fn receive(&mut self) -> Option<Reply> {
         let status = self.line()?.split(' ').nth(1)?.parse().ok()?;
         let headers = std::iter::from_fn(|| self.line().filter(|line| !line.is_empty())).collect();
@@ -93,7 +94,8 @@ impl Api {
         Some(reply)
     }
 
-    /// The events of a `/v1/events` route. The subscription stands by the time this returns.
+    /// Subscribes to a `/v1/events` route, and returns its events. The subscription is active by
+    /// the time this returns.
     pub fn subscribe(mut self, route: &str) -> impl Iterator<Item = Value> + use<> {
         assert_eq!(self.get(route).status, 200);
         let chunk = move || {

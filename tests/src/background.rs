@@ -13,7 +13,7 @@ use nix::{
 
 use crate::{Sandbox, eventually, wait_until};
 
-/// Killed when dropped.
+/// A running command whose output goes to files. It is killed when this is dropped.
 pub struct Background {
     pub child: Child,
     stdout: PathBuf,
@@ -54,7 +54,7 @@ impl Background {
         eventually("it to exit", || self.child.try_wait().unwrap()).code()
     }
 
-    /// Its output, after Ctrl-C.
+    /// Sends SIGINT, asserts that the command exits with 0, and returns its stdout.
     #[track_caller]
     pub fn interrupt(mut self) -> String {
         self.signal(Signal::SIGINT);

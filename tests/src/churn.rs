@@ -19,9 +19,11 @@ use rustix::{
 use crate::{mounts, sys};
 
 const NAMES: [&[u8]; 4] = [b"a", b"b", b"c d", b"\xe9\n\\"];
-/// Recursive binds of shared trees grow exponentially, so beyond this only unmounts happen.
+/// With more mounts than this, only unmounts are made. Recursive binds of shared trees would
+/// otherwise grow exponentially.
 const MOST_MOUNTS: usize = 80;
-/// The kinds that make and break trees of peers and slaves.
+/// The operations that make and break trees of peers and slaves, by their numbers in `attempt`. One
+/// that is listed twice is chosen twice as often.
 const TANGLING_KINDS: [u8; 14] = [0, 0, 1, 3, 3, 5, 6, 6, 7, 7, 8, 11, 12, 16];
 const NONE: Option<&str> = None;
 const MOVE_MOUNT_SET_GROUP: u32 = 0x100;
@@ -32,9 +34,11 @@ pub struct Churn {
     random: fastrand::Rng,
     /// Mounts of other filesystems, to make binds of.
     pub sources: Vec<PathBuf>,
-    /// Whether to rename and delete directories too, which some sources only heal.
+    /// Whether to rename and delete directories too. No event shows that, so some table sources
+    /// notice it only when they next check the whole table.
     pub renames: bool,
-    /// Whether to keep to the tangling kinds and to two names, so that mounts meet far more often.
+    /// Whether to use only [`TANGLING_KINDS`] and two directory names, so that mounts land on each
+    /// other far more often.
     pub tangles: bool,
 }
 
@@ -174,7 +178,8 @@ impl Churn {
         worked.then_some(name)
     }
 
-    /// Two are made and the younger is attached first, as mountinfo's order may follow either.
+    /// Makes two tmpfs mounts with the new mount API, and attaches the younger first. That tests
+    /// the table's order, since mountinfo may list mounts by creation or by attachment.
     fn new_api_tmpfs(&mut self, target: &Path) -> rustix::io::Result<()> {
         let make = || {
             let context = api::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
@@ -224,7 +229,7 @@ impl Churn {
         ][self.random.usize(0..5)]
     }
 
-    /// Sometimes a way to the same place that its text does not give away.
+    /// Returns `path`, or now and then another path to the same place that goes through a symlink.
     fn respell(&mut self, path: &Path) -> PathBuf {
         let link = self.root.join("link");
         let _ = symlink(".", &link);

@@ -16,7 +16,8 @@ use serde_json::Value;
 
 use crate::{Api, Reply, Sandbox, encoded, eventually, mounts, schema};
 
-/// `MOUNTSCOPE_BINARY`, or the one that cargo built beside this program.
+/// The path of the binary under test: `MOUNTSCOPE_BINARY`, or the one that cargo built beside this
+/// program.
 pub fn binary() -> PathBuf {
     let beside = || {
         env::current_exe()
@@ -32,7 +33,8 @@ pub fn binary() -> PathBuf {
         .expect("mountscope is not built: run `cargo xtask test`")
 }
 
-/// Killed when dropped.
+/// A running daemon. When this is dropped, the daemon is killed, and its events are checked against
+/// the schema.
 pub struct Daemon {
     child: Child,
     socket: PathBuf,
@@ -44,13 +46,14 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    /// Traces only the sandbox, unless `arguments` give a `--scope`.
+    /// Starts `mountscope run`, and waits until it is ready. It traces only the sandbox, unless
+    /// `arguments` give a `--scope`.
     #[track_caller]
     pub fn start(sandbox: &Sandbox, arguments: &[&str]) -> Self {
         Self::start_with(sandbox, sandbox.command(&["run"]).args(arguments))
     }
 
-    /// With the executor allowed under the sandbox's root.
+    /// Starts a daemon whose executor may work under the sandbox's root.
     #[track_caller]
     pub fn with_executor(sandbox: &Sandbox) -> Self {
         Self::start(sandbox, &["--allow-under", &sandbox.path("")])
@@ -59,7 +62,8 @@ impl Daemon {
     /// Starts a command that runs the daemon, and waits for `ready`.
     #[track_caller]
     pub fn start_with(sandbox: &Sandbox, command: &mut Command) -> Self {
-        // Now, while the binary can still be reached: a test may go on to change its root.
+        // Load the schema now, while the binary can still be reached: a test may go on to change
+        // its root.
         schema::validator();
         let name = fastrand::u64(..);
         let (stream_path, log) =
@@ -87,7 +91,7 @@ impl Daemon {
         self.child.id()
     }
 
-    /// A new connection.
+    /// Opens a new connection to the daemon's socket.
     pub fn api(&self) -> Api {
         Api::connect(&self.socket)
     }
@@ -114,7 +118,7 @@ impl Daemon {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
     }
 
-    /// All that it has written so far.
+    /// All the events that the daemon has written so far.
     pub fn events(&mut self) -> &[Value] {
         self.stream.read_to_end(&mut self.unparsed).unwrap();
         let whole =
@@ -132,7 +136,7 @@ impl Daemon {
         self.events().iter().filter(|event| event["type"] == kind).cloned().collect()
     }
 
-    /// The first event of this type that is `wanted`.
+    /// Waits for the first event of this type that is `wanted`. It may have been written already.
     #[track_caller]
     pub fn wait_for(&mut self, kind: &str, wanted: impl Fn(&Value) -> bool) -> Value {
         let mut seen = 0;
@@ -158,7 +162,8 @@ impl Daemon {
         eventually("the daemon to exit", || self.child.try_wait().unwrap())
     }
 
-    /// The lines in which the table and the kernel's mountinfo differ, or their order.
+    /// Compares the daemon's table with the kernel's mountinfo. If their lines or their order
+    /// differ, this describes how.
     pub fn table_difference(&self) -> Option<String> {
         // A table that says it is stale promises nothing.
         let ours = eventually("a table that is not stale", || {

@@ -11,15 +11,17 @@ use tempfile::NamedTempFile;
 
 use crate::run;
 
-/// Detached when dropped. If it is still mounted then, the kernel detaches it at the unmount.
+/// A loop device on a temporary image. It is detached when this is dropped, or if it is still
+/// mounted then, at its unmount.
 pub struct Disk {
-    /// Such as `/dev/loop0`.
+    /// The device's path, such as `/dev/loop0`.
     pub device: String,
     image: NamedTempFile,
 }
 
 impl Disk {
-    /// All zeros. The image is sparse, and outside the sandbox, whose tmpfs would hold it in memory.
+    /// Makes a disk that holds only zeros. The image is sparse, and outside the sandbox, whose
+    /// tmpfs would hold it in memory.
     #[track_caller]
     pub fn blank(megabytes: u64) -> Self {
         let image = tempfile::Builder::new().prefix("scenario-disk").tempfile().unwrap();
@@ -33,7 +35,7 @@ impl Disk {
         Self::made_by(&["mkfs.ext4", "-q", "-F"], megabytes)
     }
 
-    /// `program` gets the device as its last argument.
+    /// Makes a disk, and formats it with `program`, which gets the device as its last argument.
     #[track_caller]
     pub fn made_by(program: &[&str], megabytes: u64) -> Self {
         let disk = Self::blank(megabytes);
@@ -41,7 +43,7 @@ impl Disk {
         disk
     }
 
-    /// The same image behind a device that refuses writes.
+    /// Moves the image to a new loop device that refuses writes.
     #[track_caller]
     pub fn write_protected(mut self) -> Self {
         let protected = run(&["losetup", "--find", "--show", "--read-only", self.image()]);

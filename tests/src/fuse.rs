@@ -50,7 +50,8 @@ struct State {
     requests: usize,
 }
 
-/// When dropped, the server dies, which frees all that wait for it, and the mount is detached.
+/// A mounted FUSE filesystem and its server. When this is dropped, the server dies, which frees all
+/// that wait for it, and the mount is detached.
 pub struct Fuse {
     target: PathBuf,
     state: Arc<Mutex<State>>,
@@ -60,19 +61,21 @@ pub struct Fuse {
 }
 
 impl Fuse {
-    /// Makes the directory if need be. The server answers until it is told otherwise.
+    /// Mounts the filesystem on `target`, which is created if need be. The server answers until it
+    /// is told otherwise.
     #[track_caller]
     pub fn mount(target: impl AsRef<Path>) -> Self {
         Self::mount_with(SOURCE, target, FSTYPE, "user_id=0,group_id=0,allow_other")
     }
 
-    /// One on a block device. Unlike any other, its teardown waits for an answer from the server.
+    /// Mounts it as `fuseblk` on a block device. Unlike plain FUSE, its teardown waits for an
+    /// answer from the server.
     #[track_caller]
     pub fn mount_on_device(device: &str, target: impl AsRef<Path>) -> Self {
         Self::mount_with(device, target, "fuseblk", "user_id=0,group_id=0,allow_other")
     }
 
-    /// One that belongs to another user, so that even root may not look at it.
+    /// Mounts it for another user, so that even root may not look at it.
     #[track_caller]
     pub fn mount_forbidden(target: impl AsRef<Path>) -> Self {
         Self::mount_with(SOURCE, target, FSTYPE, "user_id=65534,group_id=65534")
@@ -99,17 +102,18 @@ impl Fuse {
         fuse
     }
 
-    /// Callers hang from now on, and can be killed.
+    /// Makes the server stop reading requests. Callers hang from now on, and can be killed.
     pub fn stop_reading(&self) {
         self.set(Mode::NotReading);
     }
 
-    /// Requests are read and never answered. Callers hang, and not even SIGKILL frees them.
+    /// Makes the server read requests and not answer them. Callers hang, and not even SIGKILL frees
+    /// them.
     pub fn withhold_answers(&self) {
         self.set(Mode::Withholding);
     }
 
-    /// Answers all that waits, and all that follows.
+    /// Makes the server answer the requests that are waiting, and all later ones.
     pub fn resume(&self) {
         self.set(Mode::Answering);
     }
@@ -190,7 +194,8 @@ fn serve(mut device: &File, state: &Mutex<State>, mut woken: PipeReader) {
     }
 }
 
-/// The layouts are those of `linux/fuse.h`, version 7.31. Some requests take no reply.
+/// Builds the reply to a request, or returns `None` if it takes no reply. The layouts are those of
+/// `linux/fuse.h`, version 7.31.
 fn reply_to(request: &[u8]) -> Option<Vec<u8>> {
     const LOOKUP: u32 = 1;
     const FORGET: u32 = 2;
@@ -208,7 +213,8 @@ fn reply_to(request: &[u8]) -> Option<Vec<u8>> {
     const INTERRUPT: u32 = 36;
     const BATCH_FORGET: u32 = 42;
     const PARALLEL_DIROPS: u32 = 1 << 18;
-    // Else every child that inherits an open file would ask the server as it closes it.
+    // Without this flag, every child that inherits an open file would ask the server as it closes
+    // it.
     const NOFLUSH: u32 = 1 << 5;
 
     let long = |at: usize| u64::from_ne_bytes(request[at..at + 8].try_into().unwrap());

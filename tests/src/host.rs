@@ -2,7 +2,7 @@
 
 use std::{env, fs};
 
-/// Set by `cargo xtask vm`.
+/// Whether the tests run in a virtual machine that `cargo xtask vm` started.
 pub fn is_guest() -> bool {
     env::var_os("SCENARIOS_IN_GUEST").is_some()
 }
@@ -33,7 +33,8 @@ pub fn seed() -> u64 {
     env::var("SCENARIO_SEED").map_or(1, |seed| seed.parse().unwrap())
 }
 
-/// For `if !can_run(...) { return; }`. In CI, a test that cannot run is a failure.
+/// Returns `possible`, and if it is false, says that the test is skipped and what it `needs`. Use
+/// it as `if !can_run(...) { return; }`. In CI, a test that cannot run fails instead.
 #[track_caller]
 pub fn can_run(possible: bool, needs: &str) -> bool {
     if !possible {

@@ -26,7 +26,8 @@ pub use background::Background;
 pub use daemon::{Daemon, binary};
 pub use sandbox::Sandbox;
 
-/// Only a failing test waits this long. It is generous, for emulated guests.
+/// How long a test waits for something before it fails. It is generous, because emulated guests are
+/// slow.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
 /// Waits until `look` finds something, and gives that.

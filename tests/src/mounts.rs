@@ -8,7 +8,7 @@ use rustix::mount::{
     mount_change, mount_remount,
 };
 
-/// Makes the directory if need be.
+/// Mounts a tmpfs on `target`, which is created if need be.
 #[track_caller]
 pub fn tmpfs(target: impl AsRef<Path>) {
     tmpfs_with(target, "");
@@ -37,8 +37,8 @@ pub fn unmount(target: impl AsRef<Path>) {
     rustix::mount::unmount(target.as_ref(), UnmountFlags::empty()).unwrap();
 }
 
-/// Mounts a shared tmpfs, and binds a directory in it onto itself. Each time doubles the stack.
-/// Gives that directory.
+/// Makes a tall stack of mounts, and returns the directory that they are on. It mounts a shared
+/// tmpfs, and binds a directory in it onto itself again and again. Each bind doubles the stack.
 #[track_caller]
 pub fn pile(shared: &str, doublings: u32) -> String {
     tmpfs(shared);
@@ -73,7 +73,7 @@ pub fn mountinfo() -> Vec<u8> {
     fs::read("/proc/thread-self/mountinfo").unwrap()
 }
 
-/// Its lines for one target, which must need no escaping.
+/// The lines of mountinfo for one target, whose path must need no escaping.
 pub fn lines_at(target: &str) -> Vec<String> {
     String::from_utf8_lossy(&mountinfo())
         .lines()

@@ -31,19 +31,21 @@ use crate::host;
 
 const PORT: u16 = 2049;
 const EXPORT_ROOT: &str = "/run/nfs-server/export";
-/// The kernel's server listens on those below.
+/// The first address that a relay may take. The kernel's server listens on the addresses below it.
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 10);
 
-/// Serves until the process ends, so that its mounts can be torn down after it is dropped.
+/// One test's NFS server. It serves until the process ends, so that its mounts can be torn down
+/// after it is dropped.
 pub struct NfsServer {
     address: Ipv4Addr,
     relay: Relay,
-    /// Running nft takes long under emulation.
+    /// Whether a firewall rule is in place. `heal` runs nft only then, because that is slow under
+    /// emulation.
     is_filtered: AtomicBool,
 }
 
 impl NfsServer {
-    /// Each call gives another server, whose outages affect no other.
+    /// Starts a new server, whose outages affect no other.
     #[track_caller]
     pub fn start() -> Self {
         assert!(host::is_guest(), "NFS needs a guest: run `cargo xtask vm`");
@@ -64,7 +66,7 @@ impl NfsServer {
         directory_of(self.address)
     }
 
-    /// What to mount with these options: the path depends on the version.
+    /// The source to mount with these options. The export's path depends on the NFS version.
     pub fn source(&self, options: &str) -> String {
         let root = if is_version_3(options) { EXPORT_ROOT } else { "" };
         format!("{0}:{root}/{0}", self.address)
@@ -82,7 +84,7 @@ impl NfsServer {
         format!("addr={},{needed},{options}", self.address).trim_end_matches(',').to_owned()
     }
 
-    /// Makes the directory if need be.
+    /// Mounts the export on `target`, which is created if need be.
     #[track_caller]
     pub fn mount(&self, target: impl AsRef<Path>, options: &str) {
         self.try_mount(target, options).unwrap();
@@ -107,12 +109,12 @@ impl NfsServer {
         thread::scope(|scope| scope.spawn(renamed).join()).unwrap_or_else(|it| resume_unwind(it))
     }
 
-    /// As if the network were cut: nothing is answered, not even by TCP.
+    /// Simulates a cut network: nothing is answered, not even by TCP.
     pub fn drop_traffic(&self) -> Outage<'_> {
         self.filter("drop")
     }
 
-    /// As if the server were stopped: connections are reset, and new ones are refused.
+    /// Simulates a stopped server: connections are reset, and new ones are refused.
     pub fn refuse_connections(&self) -> Outage<'_> {
         self.filter("refuse")
     }
@@ -123,13 +125,14 @@ impl NfsServer {
         Outage(self)
     }
 
-    /// As if the server hung: TCP works, but requests are not answered until it is healed.
+    /// Simulates a hung server: TCP works, but requests are not answered until it is healed.
     pub fn never_reply(&self) -> Outage<'_> {
         self.relay.set_pace(Pace::Stopped);
         Outage(self)
     }
 
-    /// Every reply is late, and while any is due, one comes at least this often.
+    /// Simulates a slow server. Every reply is late, but while any is due, one comes at least once
+    /// in each `delay`.
     pub fn delay_replies(&self, delay: Duration) -> Outage<'_> {
         self.relay.set_pace(Pace::Delayed(delay));
         Outage(self)
@@ -144,7 +147,7 @@ impl NfsServer {
     }
 }
 
-/// Heals the server when dropped.
+/// An outage of a server, which ends when this is dropped.
 #[must_use = "the outage ends when this is dropped"]
 pub struct Outage<'a>(&'a NfsServer);
 
@@ -168,7 +171,8 @@ fn control(arguments: &[&str]) {
     );
 }
 
-/// Making its directory claims an address, also against other processes.
+/// Finds an unused address, and claims it by creating its directory. That also keeps other test
+/// processes from taking it.
 fn claim_address() -> Ipv4Addr {
     let claim = |address: &Ipv4Addr| match fs::create_dir(directory_of(*address)) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => false,

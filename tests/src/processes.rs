@@ -2,7 +2,7 @@
 
 use std::fs;
 
-/// The first word of a line of its status.
+/// The first word of the line `name` in `/proc/PID/status`.
 fn field(pid: u32, name: &str) -> Option<String> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
@@ -13,7 +13,7 @@ pub fn name(pid: u32) -> Option<String> {
     field(pid, "Name")
 }
 
-/// Also as a zombie.
+/// Whether the process exists, even as a zombie.
 pub fn exists(pid: u32) -> bool {
     field(pid, "State").is_some()
 }
@@ -22,7 +22,7 @@ pub fn is_alive(pid: u32) -> bool {
     field(pid, "State").is_some_and(|state| state != "Z")
 }
 
-/// Zombies included.
+/// The pids of a process's children, zombies included.
 pub fn children(parent: u32) -> Vec<u32> {
     let pids = fs::read_dir("/proc").unwrap().flatten();
     pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok())

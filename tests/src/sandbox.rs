@@ -11,7 +11,8 @@ use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 
 use crate::{binary, mounts};
 
-/// The calling thread moves into the namespace. So do the threads and processes that it starts.
+/// A private mount namespace with a scratch directory. The thread that enters it moves into the
+/// namespace, and so do the threads and processes that it then starts.
 pub struct Sandbox {
     base: PathBuf,
 }
@@ -34,7 +35,7 @@ impl Sandbox {
         sandbox
     }
 
-    /// A tmpfs for the test's mounts.
+    /// The directory for the test's mounts. It is a tmpfs.
     pub fn root(&self) -> PathBuf {
         self.base.join("work")
     }

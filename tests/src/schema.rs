@@ -1,4 +1,4 @@
-//! Holds every event of every scenario to the schema that the binary prints.
+//! Checks every event of every scenario against the schema that the binary prints.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,7 +12,8 @@ use serde_json::Value;
 /// Each JSON path of an event, with its type.
 type Shape = BTreeSet<(String, &'static str)>;
 
-/// Validating is slow, so each combination of fields and types is validated once.
+/// The shapes that have been validated, by event type. Validating is slow, so each is validated
+/// once.
 static SHAPES: Mutex<BTreeSet<(String, Shape)>> = Mutex::new(BTreeSet::new());
 static TYPES: Mutex<BTreeMap<String, &str>> = Mutex::new(BTreeMap::new());
 
@@ -34,7 +35,7 @@ pub fn assert_valid(event: &Value) {
     }
 }
 
-/// Also checks that no path has had another type in any earlier event.
+/// Validates an event, and checks that none of its JSON paths had another type in an earlier event.
 pub fn check(event: &Value) {
     let mut shape = Shape::new();
     describe(String::new(), event, &mut shape);

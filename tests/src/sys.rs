@@ -21,10 +21,11 @@ use nix::{
     },
 };
 
-/// The same on every architecture that we run on.
+/// The number of open_tree_attr(2), which is the same on every architecture that we run on.
 const SYS_OPEN_TREE_ATTR: libc::c_long = 467;
 
-/// `attributes` are set, clear, propagation and the user namespace's descriptor.
+/// Calls mount_setattr(2). `attributes` are the fields of `struct mount_attr`: the flags to set,
+/// the flags to clear, the propagation and the user namespace's descriptor.
 pub fn mount_setattr(
     directory: BorrowedFd<'_>,
     path: &Path,
@@ -46,7 +47,8 @@ pub fn mount_setattr(
     .map(drop)
 }
 
-/// Needs Linux 6.15. `path` is absolute, and `attributes` are those of [`mount_setattr`].
+/// Calls open_tree_attr(2), which needs Linux 6.15. `path` is absolute, and `attributes` are those
+/// of [`mount_setattr`].
 pub fn open_tree_attr(path: &str, flags: u32, attributes: [u64; 4]) -> Result<OwnedFd, Errno> {
     let path = CString::new(path).map_err(|_| Errno::EINVAL)?;
     // SAFETY: the path is a C string, and the size is that of the array.

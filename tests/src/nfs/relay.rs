@@ -29,7 +29,7 @@ struct Gate {
 }
 
 impl Relay {
-    /// Runs until the process ends.
+    /// Starts relaying connections from `address` to `server`, until the process ends.
     pub fn start(address: SocketAddrV4, server: SocketAddrV4) -> Self {
         let (relay, listener) = (Self::default(), TcpListener::bind(address).unwrap());
         let (accepting, (ready, is_ready)) = (relay.clone(), mpsc::channel());
@@ -80,7 +80,8 @@ fn forward(mut from: &TcpStream, mut to: &TcpStream, before_each: impl Fn()) -> 
     to.shutdown(Shutdown::Both)
 }
 
-/// Or the relay's threads would keep the test's mount namespace alive.
+/// Moves this thread out of the test's mount namespace, which the relay's threads would otherwise
+/// keep alive.
 fn leave_sandbox() {
     unshare(CloneFlags::CLONE_FS).unwrap();
     setns(File::open("/proc/1/ns/mnt").unwrap(), CloneFlags::CLONE_NEWNS).unwrap();
