@@ -1,4 +1,4 @@
-//! The flags of a traced call. `probes/flags.rs` knows which bit of which argument each one is.
+//! The flags of a traced call. `probes/decode/flags.rs` has the bits of each one.
 
 use std::{convert::Infallible, str::FromStr};
 

@@ -2,19 +2,25 @@
 
 use mountscope_abi::{Settings, Syscall, WatchedSyscalls};
 
+use super::error::ProbeError;
+
+/// Stands for the number of a syscall that an architecture does not have.
 const NONE: u32 = u32::MAX;
 
+/// Each pair here has the value for native callers first, and then the one for 32-bit callers.
 pub struct Architecture {
-    /// Of the functions that implement syscalls: native, then 32-bit if those are apart.
+    /// How the names of the kernel's syscall functions begin. There is a second prefix only if
+    /// 32-bit callers have functions of their own.
     pub prefixes: &'static [&'static str],
-    /// Numbers from before 5.2, when they were unified: native, then 32-bit.
+    /// The number and our code of each syscall that is older than Linux 5.2. Later syscalls have
+    /// the same number on every architecture, and are in [`NEW_NUMBERS`].
     old_numbers: [&'static [(usize, u8)]; 2],
-    /// Offsets in `pt_regs`.
+    /// This and the next two are offsets in the kernel's `struct pt_regs`.
     number_register: u32,
     argument_registers: [[u32; 5]; 2],
     first_argument_at_exit: [u32; 2],
     watched: [WatchedSyscalls; 2],
-    /// `TS_COMPAT` or `TIF_32BIT`.
+    /// The flag that marks a thread's syscall as 32-bit: `TS_COMPAT` or `TIF_32BIT`.
     compat_bit: u32,
 }
 
@@ -45,7 +51,7 @@ const X86_64: Architecture = Architecture {
         ],
     ],
     number_register: 120,
-    // di, si, dx, r10, r8; and bx, cx, dx, si, di.
+    // Native callers use di, si, dx, r10 and r8. 32-bit callers use bx, cx, dx, si and di.
     argument_registers: [[112, 104, 96, 56, 72], [40, 88, 96, 104, 112]],
     first_argument_at_exit: [112, 40],
     watched: [
@@ -67,7 +73,7 @@ const ARM64: Architecture = Architecture {
     ],
     number_register: 280,
     argument_registers: [[0, 8, 16, 24, 32]; 2],
-    // orig_x0
+    // The result overwrites x0, and the kernel keeps the argument in orig_x0.
     first_argument_at_exit: [272; 2],
     watched: [
         WatchedSyscalls { wait4: 260, waitpid: NONE, waitid: 95, read: 63, pread: 67 },
@@ -77,11 +83,11 @@ const ARM64: Architecture = Architecture {
 };
 
 impl Architecture {
-    pub fn current() -> Option<&'static Self> {
+    pub fn current() -> Result<&'static Self, ProbeError> {
         match std::env::consts::ARCH {
-            "x86_64" => Some(&X86_64),
-            "aarch64" => Some(&ARM64),
-            _ => None,
+            "x86_64" => Ok(&X86_64),
+            "aarch64" => Ok(&ARM64),
+            _ => Err(ProbeError::Architecture),
         }
     }
 

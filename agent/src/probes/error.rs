@@ -10,8 +10,8 @@ use crate::sys::btf::BtfError;
 pub enum ProbeError {
     #[error("there are no probes for the architecture {}", std::env::consts::ARCH)]
     Architecture,
-    #[error("cannot read the kernel's BTF at {}", super::KERNEL_BTF)]
-    NoBtf(#[source] io::Error),
+    #[error("cannot read the kernel's BTF at {path}")]
+    NoBtf { path: &'static str, source: io::Error },
     #[error("cannot use the kernel's BTF")]
     BadBtf(#[from] BtfError),
     #[error("this kernel has no {0}")]
@@ -26,7 +26,7 @@ pub enum ProbeError {
     Shared(#[source] nix::Error),
     #[error("the probe object has no usable {0}")]
     NotInObject(&'static str),
-    /// Its source carries the verifier's log.
+    /// If the verifier refused the program, `source` holds its log.
     #[error("cannot run a probe on {hook}")]
     Program { hook: String, source: Box<ProgramError> },
 }
@@ -45,7 +45,7 @@ impl ProbeError {
                 "run as root, or in a privileged container, on a host whose policy allows this kind of BPF program"
             }
             Self::Architecture => "run on x86-64 or arm64",
-            Self::NoBtf(_) => {
+            Self::NoBtf { .. } => {
                 "mount sysfs on /sys, and use a kernel built with CONFIG_DEBUG_INFO_BTF"
             }
             _ => "use a kernel listed in docs/kernels.md, or report this one",

@@ -1,285 +1,288 @@
-//! Loads the eBPF programs, attaches them, and reads what they report.
+//! Loads the eBPF programs of `ebpf/probes`, attaches them, and reads what they report.
+//!
+//! The rest of the agent uses [`Probes`], which only puts these parts together. Each part imports
+//! only from those that are listed after it.
+//!
+//! - `attach` knows which program goes on which tracepoint or kernel function.
+//! - `ring` reads the ring buffer through which the probes send their records.
+//! - `inbox` receives those records. It has `decode` turn them into our types, and `losses` count
+//!   the ones that are missing.
+//! - `object` owns the loaded programs and maps.
+//! - `arch`, `offsets` and `functions` know what differs between kernels.
+//! - `error` says why a probe is not running, and what would help.
 
 mod arch;
-mod calls;
-mod children;
+mod attach;
+mod decode;
 mod error;
-mod flags;
 mod functions;
-mod hooks;
-mod nfs;
-mod programs;
-mod readers;
-mod records;
-mod tasks;
+mod inbox;
+mod losses;
+mod object;
+mod offsets;
+mod ring;
 
 use std::{
     fs,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
-    sync::Weak,
-    time::{Duration, Instant},
+    net::SocketAddr,
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
 };
 
-use aya::{
-    Ebpf, EbpfLoader,
-    maps::{HashMap, Map, MapData, MapError, RingBuf},
-    programs::raw_trace_point::RawTracePointLink,
+pub use attach::{hooks::AttachedHooks, readers::CountingReaders};
+use aya::maps::{MapData, RingBuf};
+pub use decode::{
+    MountState, Record, Returned,
+    calls::{CallInFlight, Reconfigured, TracedCall, named_phases},
+    children::{HelperExit, Wait},
+    nfs::{NfsServer, Waiter},
 };
-use aya_log::EbpfLogger;
-use bytemuck::Zeroable;
-pub use calls::{CallInFlight, Reconfigured, TracedCall, named_phases};
-pub use children::{HelperExit, Wait};
 pub use error::ProbeError;
 pub use functions::Functions;
-pub use hooks::AttachedHooks;
-use mountscope_abi::{ABSENT, Counter, Family, Field, InFlight, Offsets, Settings};
-pub use nfs::{NfsServer, Waiter};
-pub use readers::CountingReaders;
-pub use records::{MountState, Record, Returned};
+pub use losses::Losses;
+use mountscope_abi::{Family, InFlight, Latency, LatencyKey, Reader, Rpc, Server, ServerState};
+pub use object::ProbeOptions;
 
-use self::{arch::Architecture, functions::Attachment, tasks::Tasks};
-use crate::sys::{
-    bpf::Plain,
-    btf::Btf,
-    clock::Now,
-    shared::{Position, Words},
+use self::{
+    attach::{nfs::NfsTracepoints, readers::ReaderProbe},
+    decode::tasks::{Processes, Tasks},
+    inbox::Inbox,
+    object::{Attachment, Object},
+    offsets::KERNEL_BTF,
+    ring::Ring,
+};
+use crate::{
+    event::{CallId, Process},
+    sys::{btf::Btf, clock::Now},
 };
 
-const BTF_DIRECTORY: &str = "/sys/kernel/btf";
-/// Four times the largest map that is walked.
-const MOST_ENTRIES: usize = 32_768;
-const FOLLOWED_PROCESSES: u32 = 65_536;
-const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
-/// Beyond these, the rename of a directory above a mount is found only by healing.
-const WATCHED_DENTRIES: u32 = 65_536;
-const SKIP_CHECK_PERIOD: Duration = Duration::from_secs(2);
-static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/probes.o");
-
-#[derive(Clone, Copy)]
-pub struct ProbeOptions {
-    pub home_ns: u32,
-    pub home_only: bool,
-    pub pid_ns: u32,
-    pub ring_bytes: u32,
-    /// Whether the `hooks` source may be used.
-    pub for_hooks: bool,
-    pub follow_descendants: bool,
-}
-
-#[derive(Clone, Copy, Default, Eq, PartialEq)]
-pub struct Losses {
-    pub calls: u64,
-    pub changes: u64,
-    pub others: u64,
-}
-
 pub struct Probes {
-    ebpf: Ebpf,
-    settings: Settings,
-    ring: RingBuf<MapData>,
-    written: Position,
-    read: Position,
-    logger: EbpfLogger<&'static dyn log::Log>,
-    counters: Words,
-    tasks: Tasks,
-    reported: Losses,
-    ring_bytes: usize,
+    object: Object,
+    ring: Ring,
+    /// A second, small ring, in which the programs that the agent runs itself leave their answers.
     replies: RingBuf<MapData>,
-    /// Records that were taken from the ring but not dealt with.
-    held_back: Vec<Record>,
+    inbox: Inbox,
+    /// The fentry programs on calls. Each time that the kernel skips one, a call is lost.
     on_calls: Vec<Attachment>,
-    others: Vec<Attachment>,
-    counting_readers: Weak<RawTracePointLink>,
-    /// Held open, so that looking for a module walks no path.
-    btf_directory: OwnedFd,
-    nfs_attached: usize,
-    /// How often the kernel skipped a call's probe, and when that was asked.
-    skipped: (u64, Instant),
+    nfs: NfsTracepoints,
+    readers: ReaderProbe,
 }
 
+/// Loading and attaching. The functions in `attach` say more about each feature.
 impl Probes {
-    /// Creates the maps and proves that programs can run. Attaches nothing.
+    /// Creates the maps, and runs one program to prove that this is allowed. Attaches nothing.
     pub fn load(options: ProbeOptions) -> Result<(Self, Functions), ProbeError> {
-        let data = fs::read(KERNEL_BTF).map_err(ProbeError::NoBtf)?;
+        let data = fs::read(KERNEL_BTF)
+            .map_err(|source| ProbeError::NoBtf { path: KERNEL_BTF, source })?;
         let btf = Btf::parse(&data, None)?;
-        let settings = settings(options, &btf)?;
-        require(&settings.offsets, Family::Calls)?;
-        let mut ebpf = EbpfLoader::new()
-            .btf(None)
-            .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
-            .map_max_entries("EVENTS", options.ring_bytes)
-            .map_max_entries("WATCHED", if options.for_hooks { WATCHED_DENTRIES } else { 1 })
-            .map_max_entries(
-                "FOLLOWED",
-                if options.follow_descendants { FOLLOWED_PROCESSES } else { 1 },
-            )
-            .load(OBJECT)
-            .map_err(|error| ProbeError::Object(error.into()))?;
-        let ring: RingBuf<MapData> = take_map(&mut ebpf, "EVENTS")?;
-        let Some(Map::Array(counters)) = ebpf.map("COUNTERS") else {
-            return Err(ProbeError::NotInObject("COUNTERS"));
-        };
-        let counters = Words::of(counters.fd().as_fd()).map_err(ProbeError::Shared)?;
+        let mut object = Object::load(options, &btf)?;
         let mut probes = Self {
-            written: Position::of_producer(ring.as_fd()).map_err(ProbeError::Shared)?,
-            read: Position::of_consumer(ring.as_fd()).map_err(ProbeError::Shared)?,
-            logger: EbpfLogger::init(&mut ebpf).map_err(|_| ProbeError::NotInObject("log"))?,
-            counters,
-            tasks: Tasks::new(take_map(&mut ebpf, "CGROUP_PATHS")?),
-            reported: Losses::default(),
-            ring_bytes: options.ring_bytes as usize,
-            replies: take_map(&mut ebpf, "REPLIES")?,
-            held_back: Vec::new(),
+            ring: Ring::open(&mut object, options.ring_bytes as usize)?,
+            replies: object.take_map("REPLIES")?,
+            inbox: Inbox::new(Tasks::new(object.take_map("CGROUP_PATHS")?), object.counters()?),
             on_calls: Vec::new(),
-            others: Vec::new(),
-            counting_readers: Weak::new(),
-            btf_directory: fs::File::open(BTF_DIRECTORY).map_err(ProbeError::NoBtf)?.into(),
-            nfs_attached: 0,
-            skipped: (0, Instant::now()),
-            ring,
-            settings,
-            ebpf,
+            nfs: NfsTracepoints::new()?,
+            readers: ReaderProbe::default(),
+            object,
         };
-        probes.run("greet", &[])?;
-        probes.logger.flush();
+        probes.object.run("greet", &[])?;
+        probes.object.flush_log();
         Ok((probes, Functions::new(&data, &btf)?))
     }
 
-    /// Has the ring signal once, with the first record that finds `bytes` or more waiting.
-    pub fn wake_at(&mut self, bytes: usize) {
-        self.counters.set(Counter::WakeAt as usize, bytes as u64);
+    pub fn attach_tracepoint_calls(&mut self, describe: bool) -> Result<(), ProbeError> {
+        attach::calls::by_tracepoints(&mut self.object, describe)
     }
 
-    /// Signals as [`Self::wake_at`] says.
+    pub fn attach_fentry_calls(
+        &mut self,
+        functions: &Functions,
+        describe: bool,
+    ) -> Result<(), ProbeError> {
+        self.on_calls = attach::calls::by_fentry(&mut self.object, functions, describe)?;
+        Ok(())
+    }
+
+    pub fn attach_phases(&mut self, functions: &Functions) -> Result<(), ProbeError> {
+        attach::calls::phases(&mut self.object, functions)
+    }
+
+    /// Fails unless the probes can find and describe a mount by the id in a fanotify event.
+    pub fn can_describe_by_id(&self) -> Result<(), ProbeError> {
+        self.object.require(Family::Mounts)?;
+        self.object.require(Family::Sightings)
+    }
+
+    /// Attaches the probe that reports each mount at the moment when fanotify is told of it. Such a
+    /// report is called a sighting. Without it, a short-lived mount is gone before we can ask.
+    pub fn attach_sightings(&mut self) -> Result<(), ProbeError> {
+        self.object.attach_raw("fsnotify", "fsnotify")
+    }
+
+    pub fn attach_hooks(
+        &mut self,
+        functions: &Functions,
+        left_out: Option<&str>,
+    ) -> Result<AttachedHooks, ProbeError> {
+        attach::hooks::all(&mut self.object, functions, left_out)
+    }
+
+    pub fn attach_children(&mut self, functions: Option<&Functions>) -> Result<(), ProbeError> {
+        attach::children::helpers(&mut self.object, functions)
+    }
+
+    pub fn follow_descendants(&mut self) -> Result<(), ProbeError> {
+        attach::children::descendants(&mut self.object)
+    }
+
+    /// Attaches the NFS probes, or gives `false` if the module sunrpc is not loaded yet.
+    pub fn attach_nfs(&mut self) -> Result<bool, ProbeError> {
+        self.nfs.attach(&mut self.object)
+    }
+
+    /// Counts reads of /proc/mounts and mountinfo, until the returned guard is dropped.
+    pub fn count_readers(&mut self) -> Result<CountingReaders, ProbeError> {
+        self.readers.attach(&mut self.object)
+    }
+}
+
+/// Reading the records that the probes send.
+impl Probes {
+    /// The descriptor to poll for records. It wakes its poller only as [`Self::wake_at`] has asked.
     pub fn ring(&self) -> BorrowedFd<'_> {
         self.ring.as_fd()
     }
 
-    /// The position after every record begun so far.
-    pub fn written(&self) -> usize {
-        self.written.get()
-    }
-
-    pub fn read(&self) -> usize {
-        self.read.get()
-    }
-
-    pub fn has_read(&self, position: usize) -> bool {
-        self.read().wrapping_sub(position) as isize >= 0
-    }
-
-    /// The records begun so far, up to any that another CPU is still writing.
-    pub fn take_records(&mut self, now: Now) -> Vec<Record> {
-        self.logger.flush();
-        let end = self.written();
-        let mut records = std::mem::take(&mut self.held_back);
-        while !self.has_read(end)
-            && let Some(bytes) = self.ring.next()
-        {
-            match records::decode(&bytes, &mut self.tasks, now) {
-                Some(record) => records.push(record),
-                None => tracing::error!("a probe sent a malformed record of {} bytes", bytes.len()),
-            }
-        }
-        records
-    }
-
-    /// These come first in the next batch.
-    pub fn put_back(&mut self, records: Vec<Record>) {
-        self.held_back = records;
-    }
-
+    /// The size of the ring.
     pub fn ring_bytes(&self) -> usize {
-        self.ring_bytes
+        self.ring.capacity()
     }
 
-    /// Since the start.
+    /// Asks for one wake-up, from the first probe that sends a record while `bytes` or more are
+    /// already waiting in the ring. With zero, that is the very next record.
+    pub fn wake_at(&mut self, bytes: usize) {
+        self.ring.wake_at(bytes);
+    }
+
+    /// The position in the ring after every record that a probe has begun to write.
+    pub fn written(&self) -> usize {
+        self.ring.written()
+    }
+
+    /// The position in the ring after every record that the agent has taken.
+    pub fn read(&self) -> usize {
+        self.ring.read()
+    }
+
+    /// Whether every record before `position`, which came from [`Self::written`], has been taken.
+    pub fn has_read(&self, position: usize) -> bool {
+        self.ring.has_read(position)
+    }
+
+    /// Takes the records that were begun before this call, in order. It stops early at one that a
+    /// probe on another CPU is still writing, and [`Self::has_read`] tells whether it did.
+    pub fn take_records(&mut self, now: Now) -> Vec<Record> {
+        self.object.flush_log();
+        self.ring.drain(|bytes| self.inbox.receive(bytes, now));
+        self.inbox.take_records()
+    }
+
+    /// Returns records that were taken and not dealt with. They come first in the next batch.
+    pub fn put_back(&mut self, records: Vec<Record>) {
+        self.inbox.put_back(records);
+    }
+
+    /// All that was lost since the probes were loaded.
     pub fn losses(&self) -> Losses {
-        let read = |counter: Counter| self.counters.get(counter as usize);
-        Losses {
-            calls: read(Counter::LostCalls) + self.skipped.0,
-            changes: read(Counter::LostChanges),
-            others: read(Counter::LostOthers),
-        }
+        self.inbox.losses.total()
     }
 
-    /// What the probes could not report since the last call.
+    /// What was lost since this method was last called.
     pub fn take_losses(&mut self) -> Losses {
-        if self.skipped.1.elapsed() >= SKIP_CHECK_PERIOD {
-            self.skipped = (functions::misses(&self.on_calls), Instant::now());
-        }
-        let total = self.losses();
-        let before = std::mem::replace(&mut self.reported, total);
-        Losses {
-            calls: total.calls.saturating_sub(before.calls),
-            changes: total.changes - before.changes,
-            others: total.others - before.others,
-        }
+        self.inbox.losses.check_skipped_calls(|| object::misses(&self.on_calls));
+        self.inbox.losses.take_new()
     }
+}
 
+/// Reading the maps in which the probes keep their state.
+impl Probes {
     pub fn calls_in_flight(&mut self) -> Vec<CallInFlight> {
-        let entries = self.entries::<u32, InFlight>("IN_FLIGHT").into_iter();
+        let entries = self.object.entries::<u32, InFlight>("IN_FLIGHT").into_iter();
+        let tasks = &mut self.inbox.tasks;
         entries
-            .filter_map(|(thread, call)| calls::decode_in_flight(thread, &call, &mut self.tasks))
+            .filter_map(|(thread, call)| decode::calls::decode_in_flight(thread, &call, tasks))
             .collect()
     }
 
-    /// What a hash map holds, while the probes go on changing it.
-    fn entries<K: bytemuck::Pod, V: bytemuck::Pod>(&self, name: &str) -> Vec<(K, V)> {
-        let Some(map) = self.hash_map::<K, V>(name) else { return Vec::new() };
-        // The walk starts over whenever the key that it stands on is removed.
-        let mut seen = foldhash::HashSet::default();
-        let entries = map
-            .iter()
-            .take(MOST_ENTRIES)
-            .filter_map(Result::ok)
-            .map(|(Plain(key), Plain(value))| (key, value));
-        entries.filter(|(key, _)| seen.insert(bytemuck::bytes_of(key).to_vec())).collect()
+    pub fn is_in_flight(&self, call: CallId) -> bool {
+        let found = self.object.get::<u32, InFlight>("IN_FLIGHT", call.thread);
+        found.is_some_and(|found| found.started == call.started)
     }
 
-    fn hash_map<K: bytemuck::Pod, V: bytemuck::Pod>(
-        &self,
-        name: &str,
-    ) -> Option<HashMap<&MapData, Plain<K>, Plain<V>>> {
-        self.ebpf.map(name)?.try_into().ok()
+    pub fn nfs_servers(&self) -> Vec<(NfsServer, ServerState)> {
+        let entries = self.object.entries::<Server, ServerState>("SERVERS").into_iter();
+        entries.map(|(server, state)| (server.into(), state)).collect()
     }
 
-    pub fn is_in_flight(&self, call: crate::event::CallId) -> bool {
-        let found = self
-            .hash_map::<u32, InFlight>("IN_FLIGHT")
-            .and_then(|calls| calls.get(&Plain(call.thread), 0).ok());
-        found.is_some_and(|Plain(found)| found.started == call.started)
+    /// Who waits for each RPC to `server` that is in flight.
+    pub fn nfs_waiters(&mut self, server: NfsServer) -> Vec<Waiter> {
+        let rpcs = self.object.entries::<u64, Rpc>("RPCS").into_iter();
+        rpcs.filter(|(_, rpc)| NfsServer::from(rpc.server) == server)
+            .map(|(_, rpc)| decode::nfs::decode_waiter(&rpc, &mut self.inbox.tasks))
+            .collect()
+    }
+
+    /// The latency of RPCs for each server and procedure, since the NFS probes were attached.
+    pub fn nfs_latencies(&self) -> Vec<(SocketAddr, String, Latency)> {
+        let entries = self.object.entries::<LatencyKey, Latency>("LATENCIES").into_iter();
+        entries
+            .map(|(key, latency)| {
+                (NfsServer::from(key.server).address, decode::nfs::procedure(&key), latency)
+            })
+            .collect()
+    }
+
+    /// Each process that has read /proc/mounts or mountinfo, with its number of reads. The numbers
+    /// add up every period in which [`Self::count_readers`] was in force.
+    pub fn readers(&mut self) -> Vec<(Arc<Process>, u64)> {
+        let entries = self.object.entries::<u32, Reader>("READERS").into_iter();
+        entries.map(|(_, reader)| (self.inbox.tasks.process(&reader.task), reader.reads)).collect()
     }
 }
 
-fn settings(options: ProbeOptions, btf: &Btf<'_>) -> Result<Settings, ProbeError> {
-    let mut settings = Settings {
-        home_ns: options.home_ns,
-        home_only: options.home_only.into(),
-        watch_dentries: options.for_hooks.into(),
-        follow: options.follow_descendants.into(),
-        offsets: resolve(btf),
-        pid_ns: options.pid_ns,
-        ..Settings::zeroed()
-    };
-    Architecture::current().ok_or(ProbeError::Architecture)?.configure(&mut settings);
-    Ok(settings)
-}
+/// Running a program once, to tell the probes something or to ask them.
+impl Probes {
+    /// Ends the call of a thread that was waiting for a teardown, if the thread has since run in
+    /// user space or been stopped. The tracepoints would notice only at its next syscall.
+    pub fn finish_if_computing(&mut self, thread: u32) -> Result<(), ProbeError> {
+        self.object.run("finish_if_computing", &[thread.into()])
+    }
 
-fn resolve(btf: &Btf<'_>) -> Offsets {
-    std::array::from_fn(|index| btf.query(Field::ALL[index].2).unwrap_or(ABSENT))
-}
+    /// Makes the hooks follow the calling thread's mount namespace. While `on`, they also send a
+    /// record for each mount that this thread reads from mountinfo.
+    pub fn set_snapshot(&mut self, on: bool) -> Result<(), ProbeError> {
+        self.object.run("set_snapshot", &[on.into()])
+    }
 
-fn require(offsets: &Offsets, family: Family) -> Result<(), ProbeError> {
-    let missing = Field::ALL
-        .iter()
-        .find(|(field, of, _)| *of == family && offsets[*field as usize] == ABSENT);
-    missing.map_or(Ok(()), |(_, _, query)| Err(ProbeError::Missing(query)))
-}
+    /// Makes the hooks forget the namespace that they follow. Call it before that namespace is
+    /// destroyed, since they know it only by its address.
+    pub fn stop_following(&mut self) -> Result<(), ProbeError> {
+        self.object.run("stop_following", &[])
+    }
 
-fn take_map<T: TryFrom<Map, Error = MapError>>(
-    ebpf: &mut Ebpf,
-    name: &'static str,
-) -> Result<T, ProbeError> {
-    Ok(ebpf.take_map(name).ok_or(ProbeError::NotInObject(name))?.try_into()?)
+    /// Whether the kernel's count of the namespace's mounts differs from what the hooks reported.
+    pub fn is_miscounted(&mut self) -> Result<bool, ProbeError> {
+        self.object.run("is_miscounted", &[])?;
+        Ok(self.replies.next().is_some())
+    }
+
+    /// The present state of the mount at `address`, if that is a mount in the home namespace.
+    pub fn poll_mount(
+        &mut self,
+        address: u64,
+        now: Now,
+    ) -> Result<Option<Box<MountState>>, ProbeError> {
+        self.object.run("poll_mount", &[address])?;
+        Ok(self.replies.next().and_then(|bytes| self.inbox.receive_mount_reply(&bytes, now)))
+    }
 }

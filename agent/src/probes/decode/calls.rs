@@ -1,12 +1,15 @@
-//! Decodes traced calls. Secrets stop here.
+//! Decodes traced calls.
+//!
+//! A call's source and options can hold passwords. They are masked or dropped here, so that no
+//! other part of the agent ever sees them.
 
 use std::sync::Arc;
 
 use mountscope_abi::{CallRecord, InFlight, PHASES, Phase, call_bits};
 
 use super::{
+    bytes::{Reader, until_nul},
     flags,
-    records::{Reader, until_nul},
     tasks::Processes,
 };
 use crate::{
@@ -18,13 +21,16 @@ use crate::{
     table::Dev,
 };
 
+/// A call whose syscall has exited, with what the engine needs to know beyond its event.
 pub struct TracedCall {
-    /// Its duration ends at the syscall's exit.
+    /// The call's duration here ends at the syscall's exit, and so leaves out any later teardown.
     pub call: Call,
     pub process: Arc<Process>,
-    /// Teardown is still to run, and a `Returned` follows.
+    /// Whether the caller must still wait for a mount to be torn down. If so, a `Returned` record
+    /// follows when that is over.
     pub deferred: bool,
-    /// The id of the mount at whose root the walk to the target began.
+    /// The id of the mount whose root the target path is relative to. It is `None` if the call has
+    /// no target, or if the lookup began at a directory that is not the root of a mount.
     pub anchor: Option<u32>,
     pub reconfigured: Option<Reconfigured>,
     /// How many mounts the caller's namespace has now.
@@ -34,17 +40,17 @@ pub struct TracedCall {
 /// What a successful call changed without attaching or detaching anything.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Reconfigured {
-    /// The flags or the propagation of the target.
-    Mount {
-        recursive: bool,
-    },
-    /// The target's superblock, and its flags.
+    /// The flags or the propagation of the target changed, and if `recursive`, of all below it.
+    Mount { recursive: bool },
+    /// The target's superblock changed, and so may the flags of the target itself.
     Remount,
+    /// The superblock with this device number changed.
     Superblock(Dev),
-    /// Any mount: the call does not say which, or changed the paths of all.
+    /// Any mount may have changed: the call does not say which, or it changed the paths of all.
     Anything,
 }
 
+/// A call that has begun, and whose caller is still waiting.
 #[derive(Clone)]
 pub struct CallInFlight {
     pub id: CallId,
@@ -128,7 +134,7 @@ pub fn decode(
     })
 }
 
-/// Leaves out the phases that took no time.
+/// Pairs each time in a record with its phase, and leaves out the phases that took no time.
 pub fn named_phases(times: [u64; PHASES]) -> PhaseTimes {
     let named = times
         .into_iter()
@@ -137,7 +143,8 @@ pub fn named_phases(times: [u64; PHASES]) -> PhaseTimes {
     named.filter(|(_, time)| *time > 0).collect()
 }
 
-/// Follows the order in which mount(2) looks at its flags.
+/// What the call reconfigured, if anything. When mount(2) is given flags for several operations it
+/// does only one, so the cases here are in the order in which the kernel tests the flags.
 fn reconfigured(call: &Call, record: &CallRecord) -> Option<Reconfigured> {
     let has = |flag| call.has_flag(flag);
     match call.syscall {
@@ -150,7 +157,7 @@ fn reconfigured(call: &Call, record: &CallRecord) -> Option<Reconfigured> {
             Some(Reconfigured::Mount { recursive: has(Flag::MS_REC) })
         }
         Syscall::MountSetattr => Some(Reconfigured::Mount { recursive: has(Flag::AT_RECURSIVE) }),
-        // Without a clone, this sets attributes on the live mount.
+        // Unless it is asked to make a copy, this syscall changes the mount that is in the table.
         Syscall::OpenTreeAttr if !has(Flag::OPEN_TREE_CLONE) => Some(Reconfigured::Anything),
         Syscall::MoveMount if has(Flag::MOVE_MOUNT_SET_GROUP) => {
             Some(Reconfigured::Mount { recursive: false })
@@ -163,6 +170,7 @@ fn reconfigured(call: &Call, record: &CallRecord) -> Option<Reconfigured> {
     }
 }
 
+/// Decodes an entry of the map of calls in flight. Gives `None` for one that is not yet complete.
 pub fn decode_in_flight(
     thread: u32,
     call: &InFlight,

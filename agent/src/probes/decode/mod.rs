@@ -1,34 +1,53 @@
-//! Decodes what the ring buffer holds.
+//! Turns the bytes that the probes write into the agent's types.
+//!
+//! `mountscope_abi` defines the layout of each record. This file tells the kinds of record apart,
+//! and decodes those about mounts. Each other kind has a file of its own.
 
-use bytemuck::Pod;
+mod bytes;
+pub mod calls;
+pub mod children;
+mod flags;
+pub mod nfs;
+pub mod tasks;
+
 use mountscope_abi::{MountRecord, PHASES, RecordKind, ReturnRecord, mount_bits};
 use smallvec::SmallVec;
 
-use super::{HelperExit, TracedCall, Wait, calls, children, nfs, tasks::Processes};
+use self::{
+    bytes::Reader,
+    calls::TracedCall,
+    children::{HelperExit, Wait},
+    tasks::Processes,
+};
 use crate::{
     event::{CallId, NfsTimeout},
     sys::clock::Now,
     table::Cause,
 };
 
+/// One report from a probe.
 pub enum Record {
+    /// A traced syscall has exited.
     Call(Box<TracedCall>),
     Return(Returned),
     Mount(Box<MountState>),
     HelperExited(Box<HelperExit>),
+    /// A wait has taken the exit status of a mount helper.
     HelperReaped(Wait),
+    /// A wait asked for a helper whose status was already gone, and failed with ECHILD.
     HelperMissed(Wait),
     NfsTimeout(NfsTimeout),
 }
 
-/// The end of a call whose teardown ran after its exit.
+/// The end of a call whose syscall had exited earlier. In between, the kernel tore down a mount
+/// while the caller waited.
 pub struct Returned {
     pub call: CallId,
     pub at: u64,
     pub phases: [u64; PHASES],
 }
 
-/// What a probe saw of a mount.
+/// What a probe saw of a mount. `kind` says what happened, and which of the `fields` are filled in.
 #[derive(Clone)]
 pub struct MountState {
     pub kind: RecordKind,
@@ -37,10 +56,10 @@ pub struct MountState {
     strings: Vec<u8>,
 }
 
-/// Dentries with their names, from the top down.
+/// The components of a path from the top down, each as the address of its dentry and its name.
 type Chain<'a> = SmallVec<[(u64, &'a [u8]); 4]>;
 
-/// A mount's strings.
+/// The strings and paths that follow the fixed fields in the record of a mount.
 pub struct MountNames<'a> {
     pub fstype: &'a [u8],
     pub subtype: &'a [u8],
@@ -50,10 +69,12 @@ pub struct MountNames<'a> {
 }
 
 impl MountState {
+    /// Whether one of the [`mount_bits`] is set.
     pub fn has(&self, bit: u32) -> bool {
         self.fields.bits & bit != 0
     }
 
+    /// A copy that keeps its time, and names no call and no process.
     pub fn without_cause(&self) -> Self {
         Self { cause: Cause { time: self.cause.time, ..Cause::default() }, ..self.clone() }
     }
@@ -65,39 +86,23 @@ impl MountState {
             fstype: rest.string()?,
             subtype: rest.string()?,
             source: rest.string()?,
-            root: rest.chain()?,
-            mountpoint: rest.chain()?,
+            root: read_chain(&mut rest)?,
+            mountpoint: read_chain(&mut rest)?,
         })
     }
 }
 
-pub struct Reader<'a>(&'a [u8]);
-
-impl<'a> Reader<'a> {
-    pub fn take<T: Pod>(&mut self) -> Option<T> {
-        self.0.split_off(..size_of::<T>()).map(bytemuck::pod_read_unaligned)
+/// Reads the dentries of a path, which a probe lists from the bottom up and ends with a zero.
+fn read_chain<'a>(reader: &mut Reader<'a>) -> Option<Chain<'a>> {
+    let mut links = Chain::new();
+    while let dentry @ 1.. = reader.take::<u64>()? {
+        links.push((dentry, reader.string()?));
     }
-
-    pub fn string(&mut self) -> Option<&'a [u8]> {
-        let string = until_nul(self.0);
-        self.0 = self.0.get(string.len() + 1..)?;
-        Some(string)
-    }
-
-    fn chain(&mut self) -> Option<Chain<'a>> {
-        let mut links = Chain::new();
-        while let dentry @ 1.. = self.take::<u64>()? {
-            links.push((dentry, self.string()?));
-        }
-        links.reverse();
-        Some(links)
-    }
+    links.reverse();
+    Some(links)
 }
 
-pub fn until_nul(bytes: &[u8]) -> &[u8] {
-    std::ffi::CStr::from_bytes_until_nul(bytes).map_or(bytes, std::ffi::CStr::to_bytes)
-}
-
+/// Decodes one record. Gives `None` if it is too short, or has a code that the probes never use.
 pub fn decode(bytes: &[u8], tasks: &mut impl Processes, now: Now) -> Option<Record> {
     let mut reader = Reader(bytes);
     let kind = RecordKind::from_repr(Reader(bytes).take()?)?;
@@ -138,29 +143,22 @@ pub fn decode(bytes: &[u8], tasks: &mut impl Processes, now: Now) -> Option<Reco
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use proptest::{
         collection::vec,
         prelude::{any, prop_assert, proptest},
     };
 
-    use super::{Now, Processes, Record, decode};
-    use crate::event::Process;
-
-    struct Anonymous;
-
-    impl Processes for Anonymous {
-        fn process(&mut self, _: &mountscope_abi::Task) -> Arc<Process> {
-            Arc::default()
-        }
-    }
+    use super::{Now, Record, decode, tasks::Anonymous};
 
     proptest! {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn any_bytes_decode_without_panic_and_short_ones_are_refused(kind in 1..16u32, second in 0..64u32, rest in vec(any::<u8>(), 0..600)) {
+        fn any_bytes_decode_without_panic_and_short_ones_are_refused(
+            kind in 1..16u32,
+            second in 0..64u32,
+            rest in vec(any::<u8>(), 0..600),
+        ) {
             let bytes = [bytemuck::bytes_of(&[kind, second]), &rest].concat();
             if let Some(Record::Mount(state)) = decode(&bytes, &mut Anonymous, Now::read()) {
                 prop_assert!(state.names().is_none_or(|names| names.root.len() < rest.len()));

@@ -91,12 +91,13 @@ const FSCONFIG_COMMANDS: &[Flag] = &[
 ];
 
 pub fn of_call(syscall: Syscall, record: &CallRecord) -> Vec<CallFlag> {
-    // All but mount's flags are C ints, whose registers may hold anything above 32 bits.
+    // Every flag is in the low 32 bits. Most of these arguments are C ints, so the upper half of
+    // their registers may hold anything.
     let [_, second, third, fourth, fifth] = record.arguments.map(|argument| argument & 0xffff_ffff);
     let mut flags = Vec::new();
     let mut add = |bits, table| decode(bits, table, |flag| flags.push(CallFlag::Set(flag)));
     match syscall {
-        // Old programs still put a magic number in the top half.
+        // Old programs still put the magic number MS_MGC_VAL in the upper 16 bits.
         Syscall::Mount if fourth >> 16 == 0xc0ed => add(fourth & 0xffff, MOUNT),
         Syscall::Mount => add(fourth, MOUNT),
         Syscall::Umount2 if record.syscall != u32::from(Syscall::OLD_UMOUNT) => add(second, UMOUNT),

@@ -1,4 +1,4 @@
-//! Turns the probes' tasks into processes.
+//! Turns a [`Task`], which is how a probe describes a thread, into the [`Process`] of an event.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use aya::maps::{HashMap as KernelMap, MapData};
 use foldhash::HashMap;
 use mountscope_abi::{CGROUP_PATH_BYTES, Task};
 
-use super::records::until_nul;
+use super::bytes::until_nul;
 use crate::{
     event::{Process, Text},
     table::path,
@@ -14,15 +14,17 @@ use crate::{
 
 const MOST_CGROUPS: usize = 4096;
 
-/// What the decoder needs to know about tasks.
+/// Looks up the process of a task. This is a trait so that tests can decode without a kernel map.
 pub trait Processes {
     fn process(&mut self, task: &Task) -> Arc<Process>;
 }
 
 pub struct Tasks {
+    /// The map in which the probes store the path of each cgroup that they meet.
     paths: KernelMap<MapData, u64, [u8; CGROUP_PATH_BYTES]>,
+    /// The paths that were read from that map, so that each costs only one syscall.
     cgroups: HashMap<u64, Text>,
-    /// Records come in runs from one thread.
+    /// The latest task and its process, since one thread often causes many records in a row.
     last: Option<(Task, Arc<Process>)>,
 }
 
@@ -61,5 +63,16 @@ impl Processes for Tasks {
         });
         self.last = Some((*task, process.clone()));
         process
+    }
+}
+
+/// Stands in for [`Tasks`] in tests, and knows nothing about any process.
+#[cfg(test)]
+pub struct Anonymous;
+
+#[cfg(test)]
+impl Processes for Anonymous {
+    fn process(&mut self, _: &Task) -> Arc<Process> {
+        Arc::default()
     }
 }
