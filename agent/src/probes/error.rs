@@ -32,18 +32,21 @@ pub enum ProbeError {
 }
 
 impl ProbeError {
+    /// What would help. It completes the sentence "To get it, ...".
     pub fn remedy(&self) -> &'static str {
         let is_denied = |error: &(dyn Error + 'static)| {
             error
                 .downcast_ref::<io::Error>()
                 .is_some_and(|error| error.raw_os_error() == Some(libc::EPERM))
         };
+        let mut causes = std::iter::successors(Some(self as &dyn Error), |error| (*error).source());
+        let was_denied = causes.any(is_denied);
         match self {
-            _ if std::iter::successors(Some(self as &dyn Error), |error| (*error).source())
-                .any(is_denied) =>
-            {
-                "run as root, or in a privileged container, on a host whose policy allows this kind of BPF program"
+            _ if was_denied && rustix::process::geteuid().is_root() => {
+                "give the daemon all of root's capabilities, as a privileged container does, on a host \
+                 whose policy allows this kind of BPF program"
             }
+            _ if was_denied => "run as root",
             Self::Architecture => "run on x86-64 or arm64",
             Self::NoBtf { .. } => {
                 "mount sysfs on /sys, and use a kernel built with CONFIG_DEBUG_INFO_BTF"

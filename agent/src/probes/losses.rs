@@ -1,7 +1,8 @@
 //! Counts the reports that never reached the agent, so that no loss is silent.
 //!
 //! The probes count what they could not send, as when the ring is full. The kernel counts how
-//! often it skipped a probe. This file adds those up.
+//! often it skipped a probe. The agent counts the records that it could not decode. This file
+//! adds those up.
 
 use std::time::{Duration, Instant};
 
@@ -38,6 +39,7 @@ pub struct LossCounters<C = Words> {
     /// How often the kernel had skipped a probe on a call, as of `skips_checked`.
     skipped_calls: u64,
     skips_checked: Instant,
+    malformed: u64,
     /// The total at the previous [`Self::take_new`].
     reported: Losses,
 }
@@ -48,6 +50,7 @@ impl<C: ProbeCounters> LossCounters<C> {
             by_probes,
             skipped_calls: 0,
             skips_checked: Instant::now(),
+            malformed: 0,
             reported: Losses::default(),
         }
     }
@@ -59,11 +62,16 @@ impl<C: ProbeCounters> LossCounters<C> {
         }
     }
 
+    /// Counts a record that could not be decoded. It may have told of a change, so it counts as one.
+    pub fn count_malformed(&mut self) {
+        self.malformed += 1;
+    }
+
     /// All that was lost since the probes were loaded.
     pub fn total(&self) -> Losses {
         Losses {
             calls: self.by_probes.count(Counter::LostCalls) + self.skipped_calls,
-            changes: self.by_probes.count(Counter::LostChanges),
+            changes: self.by_probes.count(Counter::LostChanges) + self.malformed,
             others: self.by_probes.count(Counter::LostOthers),
         }
     }

@@ -1,13 +1,8 @@
 //! Lends out workers, reuses those that finish, and disposes of those that do not.
 
-use std::{
-    collections::HashSet,
-    future::pending,
-    io,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{collections::HashSet, future::pending, io, sync::Arc, time::Duration};
 
+use parking_lot::{Mutex, MutexGuard};
 use rustix::process::{WaitId, WaitIdOptions, waitid};
 use serde::de::DeserializeOwned;
 use tokio::{
@@ -107,7 +102,7 @@ impl Pool {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 
     /// Makes this process a subreaper, and reaps the processes that workers and helpers leave

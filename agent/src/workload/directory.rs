@@ -7,7 +7,7 @@ use std::{
     fs, io,
     os::fd::AsFd,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, PoisonError, Weak},
+    sync::{Arc, Weak},
     thread,
     time::Duration,
 };
@@ -16,6 +16,7 @@ use nix::{
     poll::{PollFd, PollFlags, poll},
     sys::inotify::{AddWatchFlags, InitFlags, Inotify},
 };
+use parking_lot::Mutex;
 
 use super::clues::{is_container_id, is_pod_uid};
 
@@ -66,7 +67,7 @@ pub fn watch(pod_logs: PathBuf, shared: Weak<SharedNames>) -> io::Result<()> {
             };
             let watched = [&pod_logs, &container_logs].into_iter().filter(add_watch).count();
             names = Arc::new(scan(&pod_logs, &container_logs, &names));
-            *shared.lock().unwrap_or_else(PoisonError::into_inner) = names.clone();
+            *shared.lock() = names.clone();
             drop(shared);
             let mut waits: Vec<PollFd<'_>> = inotify
                 .iter()

@@ -4,11 +4,7 @@
 mod clues;
 mod directory;
 
-use std::{
-    collections::BTreeSet,
-    path::PathBuf,
-    sync::{Arc, PoisonError},
-};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
 
 use self::directory::SharedNames;
 use crate::event::{Event, Payload, Process, Text, Workload};
@@ -78,7 +74,7 @@ impl Workloads {
         if found.pod.is_none() && found.container.is_none() {
             return found;
         }
-        let names = self.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let names = self.0.lock().clone();
         if let Some(container) = &mut found.container
             && let Some((name, uid)) = container.id.as_ref().and_then(|id| names.containers.get(id))
         {
