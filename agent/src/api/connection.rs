@@ -22,7 +22,8 @@ use crate::sys::{self, reader::Reader};
 
 pub struct Connection {
     socket: Reader,
-    /// A second descriptor of the socket, for as long as a write waits.
+    /// A duplicate of the socket's descriptor, which tokio watches for room to write. It exists
+    /// only while a write is waiting.
     waiting_for_room: Option<AsyncFd<OwnedFd>>,
 }
 

@@ -1,4 +1,5 @@
-//! The routes that explain: `why`, and the sums that the probes keep in the kernel.
+//! The routes for diagnosis. `/v1/why` explains the state of a path, such as what keeps its mount
+//! busy. `/v1/counters` gives the totals that the probes keep in the kernel.
 
 use axum::{
     extract::{RawQuery, State},

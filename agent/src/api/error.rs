@@ -1,4 +1,4 @@
-//! An answer of 4xx or 5xx.
+//! The error that a route returns, and how it becomes a 4xx or 5xx response with a JSON body.
 
 use std::time::Duration;
 

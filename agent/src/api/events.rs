@@ -1,6 +1,8 @@
-//! `GET /v1/events`: the stream from now on, after a snapshot if one is wanted.
+//! Streams events to a client, as one JSON object per line.
 //!
-//! `POST` gives the same stream, and ends it when the request's body ends, with nothing missing.
+//! `GET /v1/events` sends every event from the time of the request, after a snapshot of the table
+//! if the client asks for one. `POST` gives the same stream, but ends it when the request's body
+//! ends. That lets a client stop the stream and still receive every event up to that moment.
 
 use std::convert::Infallible;
 
@@ -67,7 +69,9 @@ async fn respond(
         .into_response())
 }
 
-/// Each `type` is a list of names, where `mount` stands for `mount.added` and the like.
+/// Returns the event types that the client asked for, or `None` if it named none. Each `type`
+/// parameter is a comma-separated list, in which a family such as `mount` stands for `mount.added`
+/// and all the other types with that prefix.
 fn types(query: &Query) -> Result<Option<Vec<&'static str>>, ApiError> {
     let mut types = Vec::new();
     for name in query

@@ -1,4 +1,5 @@
-//! The HTTP front end on the Unix socket. It parses and prints, and decides nothing.
+//! The daemon's HTTP API, which is served on its Unix socket. This layer only parses requests and
+//! prints answers. Every decision is left to [`Services`].
 
 mod connection;
 mod diagnosis;

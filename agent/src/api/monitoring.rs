@@ -1,4 +1,5 @@
-//! `/metrics` and `/healthz`: the only routes that are served over TCP too.
+//! The routes for monitoring, `/metrics` and `/healthz`. They are the only ones that are served
+//! over TCP as well as on the Unix socket.
 
 use std::{sync::Arc, time::Duration};
 

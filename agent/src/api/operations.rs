@@ -1,4 +1,4 @@
-//! The executor's routes.
+//! The routes that ask the executor to mount or unmount, and those that report on its operations.
 
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ use crate::{
 
 const MOST_BODY_BYTES: usize = 64 * 1024;
 
-/// An operation, and who asked for it first.
+/// An operation, with the process that requested it first.
 #[derive(Serialize)]
 struct Attributed {
     #[serde(flatten)]
@@ -127,7 +127,8 @@ async fn parse<T: DeserializeOwned>(body: Body) -> Result<T, ApiError> {
         return Err(ApiError::malformed("the body is not a JSON object"));
     }
     serde_json::from_slice(text).map_err(|error| {
-        // serde quotes a value of the wrong type, and that may be a secret.
+        // serde's message quotes a value of the wrong type. That value may be a secret, so only the
+        // part that says what was expected is kept.
         let message = error.to_string();
         let unquoted = message
             .rsplit_once(", expected ")

@@ -1,4 +1,5 @@
-//! Who is at the other end of a connection.
+//! Identifies the process at the other end of a connection, so that an operation can name who
+//! requested it.
 
 use std::sync::{Arc, OnceLock};
 
@@ -26,7 +27,8 @@ impl Peer {
         }
     }
 
-    /// With the name that it had when this was first asked.
+    /// Returns the client's process. Its name is read from procfs on the first call, and is then
+    /// kept for the rest of the connection.
     pub fn process(&self, procfs: &Procfs) -> Arc<Process> {
         let name = || {
             let comm = self.pid.and_then(|pid| procfs.line(&format!("{pid}/comm")).ok());

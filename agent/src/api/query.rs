@@ -1,4 +1,6 @@
-//! A request's query string. Values are bytes, in the same reversible form as in events.
+//! Parses a request's query string. Values are bytes, because a path need not be UTF-8. After
+//! percent-decoding, the escapes that events use for such bytes are undone, so a client can send
+//! back a path just as an event printed it.
 
 use percent_encoding::percent_decode_str;
 
@@ -11,7 +13,8 @@ use crate::{
 pub struct Query(Vec<(String, Text)>);
 
 impl Query {
-    /// A misspelled name is refused: ignoring it would answer another question.
+    /// Parses `query`, and refuses any parameter that is not in `known`. If a misspelled name were
+    /// ignored, the client would get the answer to a question that it did not mean to ask.
     pub fn parse(query: Option<&str>, known: &[&str]) -> Result<Self, ApiError> {
         let decode = |text: &str| {
             Text::copy(&unescape(&percent_decode_str(&text.replace('+', " ")).collect::<Vec<u8>>()))

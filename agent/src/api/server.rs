@@ -1,4 +1,5 @@
-//! Accepts connections, within limits.
+//! Accepts connections on the Unix socket and serves HTTP on each. It limits the number of
+//! connections and the size of a request's headers.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -95,7 +96,8 @@ async fn refuse(mut stream: UnixStream) -> std::io::Result<()> {
          content-length: {}\r\nconnection: close\r\n\r\n",
         body.len()
     );
-    // Closing with a request unread would reset the connection, and lose the answer.
+    // The request is read first. Closing the socket with data unread would reset the connection,
+    // and the client would lose the answer.
     let _ = stream.read(&mut [0; 4096]).await?;
     stream.write_all(&[head.as_bytes(), &body].concat()).await
 }

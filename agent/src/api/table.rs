@@ -1,4 +1,5 @@
-//! The routes that answer from the table.
+//! The routes that answer from the daemon's mount table: `/v1/status`, `/v1/mounts` and
+//! `/v1/check`.
 
 use axum::{
     extract::{RawQuery, State},

@@ -2,14 +2,18 @@
 
 use std::time::{Duration, Instant};
 
+/// A cost up to this one always counts in full. See `Budget::most_believed` for higher ones.
 const ALWAYS_BELIEVED: Duration = Duration::from_millis(10);
 
+/// Says when a recurring piece of work may run next, from the CPU time that it last took.
 #[derive(Clone, Copy)]
 pub struct Budget {
-    /// The pause after a piece of work, as a multiple of what that cost.
+    /// The pause after a piece of work, as a multiple of the CPU time that the work took.
     ratio: u32,
     shortest_pause: Duration,
-    /// With a high ratio, one freak cost would put the work off for minutes. So it must repeat.
+    /// If set, the highest cost from which the next pause is computed. With a high ratio, one
+    /// unusually slow run would put the work off for minutes. This limit follows the previous cost,
+    /// so a high cost counts in full only when it comes twice in a row.
     most_believed: Option<Duration>,
     next: Instant,
 }
@@ -19,7 +23,8 @@ impl Budget {
         Self { ratio, shortest_pause, most_believed: None, next: Instant::now() }
     }
 
-    /// For finding the changes that no event shows: 0.05% of a core.
+    /// The budget for *healing*, which checks every mount to find the changes that no event shows.
+    /// It allows 0.05% of a core.
     pub fn for_healing() -> Self {
         let budget = Self::new(2000, Duration::from_secs(5));
         let mut budget = Self { most_believed: Some(ALWAYS_BELIEVED), ..budget };
@@ -53,7 +58,8 @@ pub fn cpu_time<T>(work: impl FnOnce() -> T) -> (T, Duration) {
     (result, read().saturating_sub(before))
 }
 
-/// Takes steps until one says that there was nothing to do. False if `limit` passed first.
+/// Calls `step` until it returns false, which means that no work is left. Returns false if the time
+/// `limit` ran out first.
 pub fn finishes_within(limit: Duration, mut step: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + limit;
     while step() {

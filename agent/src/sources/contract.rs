@@ -1,4 +1,4 @@
-//! What a source must do, and the words in which it talks to the table keeper.
+//! What a source must do, and the types that it exchanges with its caller, the table's keeper.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use crate::{
     table::{Cause, Table},
 };
 
-/// The most time that one turn spends on looking again at changed mounts.
+/// The most time that one turn of the event loop spends asking the kernel about changed mounts.
 pub const REFRESH_TIME: Duration = Duration::from_millis(50);
 
 /// A source that follows the kernel change by change, with the help of the probes.
@@ -40,13 +40,14 @@ pub trait EventSource: Send {
 /// What a waiting query needs of the table.
 #[derive(Clone, Copy)]
 pub struct Demand {
-    /// The table must have every call that returned before this time.
+    /// The table must show the effect of every call that returned before this time.
     pub asked: Instant,
-    /// Whether the query also needs the fields that only a filesystem can print.
+    /// Whether the query also needs the fields that only a filesystem's own code can print, such as
+    /// the options of its superblock.
     pub complete: bool,
 }
 
-/// How a source stands at the end of a turn.
+/// What a source tells the keeper at the end of a turn.
 #[derive(Default)]
 pub struct Progress {
     /// How many changes happened but could not be reported.
@@ -55,11 +56,12 @@ pub struct Progress {
     pub overflowed: bool,
     /// How many mounts have come and gone, and still wait for a record that describes them.
     pub undescribed: u64,
-    /// Set if the table may have missed a change, to the reason for that.
+    /// If the table may have missed a change and must be read afresh, this is the reason.
     pub resync: Option<&'static str>,
-    /// Set if the demand is not met yet. The query must ask again at this time.
+    /// If the table does not meet the query's [`Demand`] yet, this is when the query must ask
+    /// again.
     pub not_before: Option<Instant>,
-    /// When the source has more to do, even if no record comes.
+    /// When the source needs its next turn, even if no record arrives before then.
     pub next_turn: Option<Instant>,
 }
 

@@ -1,4 +1,14 @@
-//! The ways of keeping the table equal to the kernel's. Only a source changes the table.
+//! Keeps the daemon's mount table equal to the kernel's. Only a *source* changes the table.
+//!
+//! There are three sources, of which one is in use at a time. `fanotify` serves Linux 6.15 and
+//! later, `hooks` serves older kernels, and `rescan` works without the probes. They share these
+//! parts:
+//!
+//! - `contract` says what a source must do.
+//! - `touched` works out which mounts a call may have changed.
+//! - `sweep` asks the kernel about every mount, and `budget` limits the CPU time of such work.
+//! - `snapshot` reads mountinfo, and `printed` builds the same text from the kernel's raw values.
+//! - `uids` names the mounts for which the kernel gives no unique id.
 
 mod budget;
 mod contract;
@@ -37,7 +47,7 @@ pub enum Source {
         kind: TableSource,
         is_in_step: bool,
     },
-    /// The last resort. It needs no probes and takes no records.
+    /// The last resort, which re-reads mountinfo. It needs no probes and takes no records.
     Rescan(Box<Rescan>),
 }
 
@@ -59,8 +69,9 @@ impl Source {
         if let Self::Events { kind, .. } = self { *kind } else { TableSource::Rescan }
     }
 
-    /// Whether changes come through the same ring as calls. When the record of a call is handled, the
-    /// table is then exactly as it was when that call exited.
+    /// Whether the source is *in step* with the calls, which means that changes to mounts come
+    /// through the same ring buffer as calls. When the record of a call is handled, the table is
+    /// then exactly as it was when that call exited.
     pub fn is_in_step(&self) -> bool {
         matches!(self, Self::Events { is_in_step: true, .. })
     }

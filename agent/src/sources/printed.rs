@@ -11,7 +11,7 @@ use crate::{
     table::{Dev, Mount, Table, Uid, mountinfo, path},
 };
 
-/// Each option after `ro` or `rw`, with its bit in `mnt_flags`.
+/// The per-mount options that mountinfo prints after `ro` or `rw`, with their bits in `mnt_flags`.
 const OPTIONS: &[(u32, &str)] = &[
     (0x1, ",nosuid"),
     (0x2, ",nodev"),
@@ -22,7 +22,7 @@ const OPTIONS: &[(u32, &str)] = &[
     (0x80, ",nosymfollow"),
 ];
 const MNT_READONLY: u32 = 0x40;
-/// statmount's attributes, with their bits in `mnt_flags`.
+/// Pairs each `MOUNT_ATTR_*` bit that statmount reports with the matching bit in `mnt_flags`.
 const ATTRIBUTES: &[(u64, u32)] = &[
     (0x1, MNT_READONLY),
     (0x2, 0x1),
@@ -54,7 +54,8 @@ pub fn options(flags: u32, idmapped: bool) -> Text {
     Text::copy(&text)
 }
 
-/// Zero stands for no group.
+/// Prints mountinfo's propagation fields, such as `shared:1 master:2`. Each number is the id of a
+/// peer group, or zero if there is no such group.
 fn propagation(peers: u32, master: u32, from: u32, unbindable: bool) -> Text {
     let groups = [
         ("shared", peers),
@@ -68,7 +69,8 @@ fn propagation(peers: u32, master: u32, from: u32, unbindable: bool) -> Text {
     groups.chain(unbindable.then(|| "unbindable".to_owned())).collect::<Vec<_>>().join(" ").into()
 }
 
-/// `propagate_from` names the nearest master that has a peer in the namespace.
+/// Prints the propagation fields of a mount from its chain of `masters`, the nearest first. As in
+/// the kernel, `propagate_from` names the nearest of those groups with a member in the namespace.
 pub fn propagation_of(
     peers: u32,
     masters: &[u32],
@@ -121,8 +123,8 @@ pub fn from_statmount(uid: Uid, status: &Status<'_>) -> Mount {
     })
 }
 
-/// The mount as a probe saw it, below a parent on `parent_target`. What only the filesystem can
-/// print is left unknown.
+/// Builds a mount from a probe's record. `parent_target` is the path on which its parent is
+/// mounted. The fields that only the filesystem can print are left as `None`.
 pub fn from_probe(
     uid: Uid,
     state: &MountState,
@@ -159,16 +161,18 @@ pub fn from_probe(
     })
 }
 
-/// Fills in what only the filesystem can print, from another look at the same mount.
+/// Fills in the fields that `mount` lacks, which are those that only the filesystem can print.
+/// `from` is another description of the same mount.
 pub fn complete(mount: &mut Mount, from: &Mount) {
     mount.root = mount.root.take().or_else(|| from.root.clone());
     mount.source = mount.source.take().or_else(|| from.source.clone());
     mount.super_options = mount.super_options.take().or_else(|| from.super_options.clone());
 }
 
-/// The superblock's options, if another mount of it has them.
+/// Returns the superblock's options from a *twin*: another mount of the same filesystem that is in
+/// the table already. This saves asking the kernel for them.
 pub fn options_of_twin(mount: &Mount, table: &Table) -> Option<Text> {
     let twin = table.get(table.of_dev(mount.dev).next()?)?;
-    // btrfs names the subvolume of each mount there.
+    // btrfs prints each mount's subvolume among these options, so its twin must have the same root.
     twin.super_options.clone().filter(|_| *mount.fstype != *b"btrfs" || twin.root == mount.root)
 }

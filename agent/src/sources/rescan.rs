@@ -30,7 +30,8 @@ pub struct Rescan {
     for_changes: Budget,
     for_queries: Budget,
     for_healing: Budget,
-    /// By mountinfo's ids, which are reused at once, the kernel's unique ones where it has them.
+    /// The kernel's unique id for each id in mountinfo, on kernels that have unique ids. The ids in
+    /// mountinfo are reused at once, so they cannot tell a new mount from an old one.
     unique_ids: HashMap<u32, u64>,
     uids: Uids,
 }
@@ -71,7 +72,9 @@ impl Rescan {
     }
 }
 
-/// Without unique ids, a mount that moved looks like a new one with a reused id, and counts as one.
+/// Whether `known`, from the table, and `read`, which has the same id in mountinfo, are one mount.
+/// Without unique ids, a mount that has moved cannot be told from a new mount that reuses its id,
+/// so it is treated as new.
 fn is_same(known: &Mount, read: &Mount, same_unique_id: Option<bool>) -> bool {
     let same_place = || {
         known.target == read.target
@@ -85,7 +88,8 @@ fn is_same(known: &Mount, read: &Mount, same_unique_id: Option<bool>) -> bool {
         && same_unique_id.unwrap_or_else(same_place)
 }
 
-/// Empty before Linux 6.8.
+/// Maps each mount's id in mountinfo to its unique id. The kernel is not asked again about the
+/// mounts in `known`. The map is empty before Linux 6.8, which added unique ids.
 fn unique_ids(known: &HashMap<u32, u64>) -> HashMap<u32, u64> {
     let known: HashMap<u64, u32> = known.iter().map(|(id, unique)| (*unique, *id)).collect();
     let with_id = |unique| {
@@ -94,10 +98,12 @@ fn unique_ids(known: &HashMap<u32, u64>) -> HashMap<u32, u64> {
     statmount::list().unwrap_or_default().into_iter().filter_map(with_id).collect()
 }
 
-/// Waits in a thread, since epoll would consume the signal while checking for it.
+/// Sets `changed` and notifies `wake` whenever mountinfo signals a change. This needs a thread of
+/// its own and plain `poll`, because epoll would consume the signal while checking for it.
 fn watch(procfs: &Procfs, changed: &Weak<AtomicBool>, wake: &Notify) {
     while let Some(changed) = changed.upgrade() {
-        // Opened before the flag is raised: the read covers what came before, the poll the rest.
+        // The file is opened before the flag is set, so that no change is missed. The scan that the
+        // flag causes sees the changes made before the open, and `poll` reports the later ones.
         let file = procfs.file(Mountinfo::PATH);
         changed.store(true, Ordering::Release);
         drop(changed);
@@ -128,7 +134,8 @@ impl Rescan {
         self.changed.store(true, Ordering::Release);
     }
 
-    /// Reads the table afresh if a query, a change or healing calls for that, and its budget allows it.
+    /// Reads the table afresh if a query is waiting, a change was signalled, or a routine check is
+    /// due. Each of these reasons has its own budget, which can put the read off.
     pub(super) fn settle(
         &mut self,
         table: &mut Table,

@@ -1,4 +1,5 @@
-//! Reading mountinfo: the one place that does, so that every read is counted.
+//! Reads and parses mountinfo. The daemon reads its own mountinfo only through [`Mountinfo`], so
+//! that every read is counted.
 
 use std::sync::{
     Arc,
@@ -34,7 +35,8 @@ impl Mountinfo {
         self.reads.load(Ordering::Relaxed)
     }
 
-    /// Opens the file anew, as an open one keeps the root that it was opened with.
+    /// Opens mountinfo for one read. The file is not kept open, because an open one goes on showing
+    /// paths from the root directory that the thread had when it was opened.
     pub fn open(&self) -> io::Result<File> {
         self.reads.fetch_add(1, Ordering::Relaxed);
         self.procfs.file(Self::PATH)
@@ -47,7 +49,7 @@ impl Mountinfo {
     }
 }
 
-/// The table of a process's namespace, with the kernel's ids as uids.
+/// Reads the table of a process's mount namespace. Each mount's id in mountinfo serves as its uid.
 pub fn read_table(procfs: &Procfs, process: impl std::fmt::Display) -> Result<Table, SourceError> {
     Ok(Table::from_mounts(parse(&procfs.read(&format!("{process}/mountinfo"))?)?))
 }
@@ -55,7 +57,8 @@ pub fn read_table(procfs: &Procfs, process: impl std::fmt::Display) -> Result<Ta
 pub fn parse(text: &[u8]) -> Result<Vec<Mount>, SourceError> {
     let mut seen = foldhash::HashSet::default();
     let mut mounts = Vec::new();
-    // An id that was reused during the read is there twice, and the later line is the live one.
+    // If the kernel reuses an id during the read, two lines have that id. The later one is the
+    // mount that still exists, so the lines are taken from last to first.
     for line in text.rsplit(|byte| *byte == b'\n').filter(|line| !line.is_empty()) {
         let mount = secrets::mask_mount(mountinfo::parse_line(line)?);
         if seen.insert(mount.id) {

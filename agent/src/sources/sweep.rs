@@ -1,11 +1,17 @@
-//! Goes over every mount, a slice at a time, to find the changes that no event shows.
+//! Schedules *sweeps*. A sweep asks the kernel about every mount in the table, to find the changes
+//! that no event shows, such as the rename of a directory above a mount.
+//!
+//! A *routine* sweep runs whenever the budget for healing allows. A sweep can also be requested, as
+//! when a call has changed mounts that cannot be identified, and queries then wait for it. The work
+//! is cut into slices, so that a large table does not hold up the event loop.
 
 use std::time::{Duration, Instant};
 
 use super::{Budget, Demand, Progress, budget::finishes_within, cpu_time};
 use crate::table::{Table, Uid};
 
-/// By time and not by count, as one mount of a pile takes the kernel as long as 100 others.
+/// How long one slice may run. The limit is a time and not a number of mounts, because one mount of
+/// a pile can take the kernel as long to describe as 100 others.
 const SLICE: Duration = Duration::from_millis(4);
 
 pub struct Sweep {
@@ -13,12 +19,13 @@ pub struct Sweep {
     began: Instant,
     cost: Duration,
     routine: Budget,
-    /// A call changed a mount, and it is not known which.
+    /// Whether a sweep has been requested and has not begun yet.
     wanted: bool,
+    /// Spaces out the requested sweeps for which no query is waiting.
     when_wanted: Budget,
-    /// Queries must wait for the sweep that is under way.
+    /// Whether the sweep that is under way was requested, so that queries must wait for it.
     urgent: bool,
-    /// When the latest finished sweep began. It saw all that happened before.
+    /// When the latest finished sweep began. That sweep saw every change made before this time.
     covers: Instant,
 }
 
@@ -36,7 +43,8 @@ impl Sweep {
         }
     }
 
-    /// The whole table has been read at this cost, which puts off the next routine sweep.
+    /// Puts off the next routine sweep, because the caller has just read the whole table. `cost` is
+    /// the CPU time which that took.
     pub fn postpone(&mut self, cost: Duration) {
         self.routine.spend(cost);
     }
@@ -49,7 +57,8 @@ impl Sweep {
         (self.wanted || self.urgent) && self.covers < demand.asked
     }
 
-    /// The work to do now, if any. It goes back through [`Self::resume`].
+    /// Returns the slice to run in this turn, if there is one. The caller runs it, and then hands
+    /// it back to [`Self::resume`].
     pub fn next_slice(&mut self, table: &Table, demand: Option<Demand>) -> Option<Slice> {
         let query_waits = demand.is_some_and(|demand| self.holds_up(demand));
         if demand.is_some() && !query_waits {
@@ -76,7 +85,7 @@ impl Sweep {
         }
     }
 
-    /// Says when there is more to do, and whether the query must wait for that.
+    /// Notes in `progress` when the next slice is due, and whether the query must wait for it.
     pub fn report(&self, demand: Option<Demand>, progress: &mut Progress) {
         progress.next_turn = Some(match (self.pending.is_empty(), self.wanted) {
             (false, _) => Instant::now(),
@@ -95,7 +104,7 @@ pub struct Slice {
 }
 
 impl Slice {
-    /// Refreshes mounts until its time is up.
+    /// Calls `refresh` on one pending mount after another, until none is left or the time is up.
     pub fn run(mut self, mut refresh: impl FnMut(Uid)) -> Self {
         let step = || self.pending.pop().map(&mut refresh).is_some();
         (_, self.cost) = cpu_time(|| finishes_within(SLICE, step));

@@ -1,7 +1,8 @@
-//! Works out which mounts a call reconfigured, from the table alone.
+//! Works out which mounts a call reconfigured, so that the source can ask the kernel about them.
 //!
-//! The table's targets hold no symlinks. So if the text of a path is a target, the kernel's walk
-//! went there too. If it is not, nothing is guessed: every mount is looked at again.
+//! Only the table is used, because walking the call's path could hang. The table's targets hold no
+//! symlinks. So if the path that the caller wrote equals a target, the kernel's walk ended there
+//! too. If it equals none, nothing is guessed: every mount is looked at again.
 
 use crate::{
     event::Text,
@@ -9,22 +10,24 @@ use crate::{
     table::{Mount, Table, Uid, path},
 };
 
-/// A stack of this many mounts on one path is a pile. The kernel walks every mount beneath the one that
-/// it describes, so asking about all of a pile would take quadratic time.
+/// A stack of at least this many mounts on one path is a *pile*. To describe a mount, the kernel
+/// walks every mount beneath it, so asking about each mount of a pile would take quadratic time.
 pub const PILE: usize = 64;
 
 /// The mounts that a call may have changed without attaching or detaching any.
 pub enum Touched {
     Mounts(Vec<Uid>),
-    /// Any mount.
+    /// Any mount may have changed.
     Unknown,
-    /// A superblock, through a mount in another namespace.
+    /// A remount in another namespace changed a superblock, which mounts in our table may share.
     SomeSuperblock,
-    /// A call moved a mount, and no change came of it. Unlike a new mount, that upsets no count.
+    /// A call moved a mount, but no record reported the move. Comparing the number of mounts would
+    /// reveal a missed mount or unmount, but cannot reveal a missed move.
     UnreportedMove,
 }
 
-/// The call's target as an absolute path, if it began at the root of a mount and has no `..`.
+/// Returns the call's target as an absolute path. That is possible only if the kernel's lookup
+/// began at the root of a mount in the table, and the path has no `..`.
 pub fn resolve_target(traced: &TracedCall, table: &Table) -> Option<Text> {
     let start = table.by_id(traced.anchor?)?;
     let written = traced.call.target.as_deref()?;
@@ -34,10 +37,13 @@ pub fn resolve_target(traced: &TracedCall, table: &Table) -> Option<Text> {
 }
 
 impl Touched {
-    /// `in_step` says that the table is as it was at the call's exit.
+    /// Returns the mounts that the call may have reconfigured, or `None` if it cannot have affected
+    /// the table. `at_home` says that the call was made in the namespace that the table follows.
+    /// `in_step` says that the table is as it was when the call exited.
     pub fn by(traced: &TracedCall, at_home: bool, table: &Table, in_step: bool) -> Option<Self> {
         let at_target = || {
-            // The descriptor may be of a detached mount, which is none of the table's.
+            // A call with no path names its mount by a descriptor. That may be a detached mount,
+            // which is not in the table, and then the list is empty.
             if traced.call.target.as_deref().is_none_or(<[u8]>::is_empty) {
                 return traced
                     .anchor
@@ -57,7 +63,8 @@ impl Touched {
                 devs.into_iter().flat_map(|dev| table.of_dev(dev)).collect()
             }),
             (Reconfigured::Mount { recursive: false }, true) => at_target().map(|mut mounts| {
-                // A walk ends on the top of a stack, unless it takes no step.
+                // In a pile, the call can have meant only the top mount, where a path walk ends, or
+                // the mount at which the walk began, if the path was one such as `.`.
                 let is_top =
                     |mount: &Mount| table.children_at(mount.id, &mount.target).next().is_none();
                 let may_be_meant = |mount| is_top(mount) || Some(mount.id) == traced.anchor;
@@ -68,7 +75,8 @@ impl Touched {
             }),
             (Reconfigured::Mount { recursive: true }, true) => {
                 at_target().map(|mounts: Vec<Uid>| {
-                    // The bottom of a stack has the rest in its subtree.
+                    // The lowest mount of a stack has the others in its subtree, so listing their
+                    // subtrees too would only repeat them.
                     let is_bottom = |uid: &Uid| {
                         table.get(*uid).is_some_and(|mount| {
                             table

@@ -1,6 +1,7 @@
-//! Uids for mounts whose unique id the kernel does not tell.
+//! Makes up a uid for a mount when the source does not have the kernel's unique id for it.
 //!
-//! The kernel's unique ids name the same mounts after the daemon has restarted. Ours do not.
+//! A *uid* names one mount and is never reused, unlike the id in mountinfo. The kernel's unique ids
+//! still name the same mounts after the daemon has restarted. The uids made here do not.
 
 use std::{ops::Range, sync::LazyLock};
 
@@ -9,18 +10,20 @@ use crate::{event::Time, table::Uid};
 /// The kernel counts its unique ids up from the start of this range. Ours lie above it.
 const OF_KERNEL: Range<u64> = 1 << 31..1 << 48;
 
-/// No uid that this process gives is lower.
+/// The lower bound of the uids that this process makes up.
 static FIRST: LazyLock<u64> = LazyLock::new(|| Time::now().as_serial_number());
 
 pub struct Uids(u64);
 
 impl Uids {
-    /// Starts from the time, so that a uid from before a restart names no other mount after it.
+    /// Counts up from the current time, so that a uid from before a restart cannot name a different
+    /// mount after it.
     pub(super) fn new() -> Self {
         Self(LazyLock::force(&FIRST).to_owned().max(Time::now().as_serial_number()))
     }
 
-    /// Zero stands for no unique id.
+    /// Returns the kernel's `unique_id` as a uid. If it is zero, the kernel gave none, and a new
+    /// uid is made up.
     pub(super) fn unless_given(&mut self, unique_id: u64) -> Uid {
         if unique_id == 0 { self.next() } else { Uid(unique_id) }
     }

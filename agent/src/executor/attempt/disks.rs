@@ -1,5 +1,7 @@
-//! Whoever unmounts a disk will detach it next. So the unmount of a disk's last mount flushes it,
-//! and says whether something else still keeps its filesystem alive.
+//! Tells the caller of an unmount whether a disk is safe to detach from the machine.
+//!
+//! A caller that unmounts a disk is likely to detach it next. So the unmount of a disk's last mount
+//! flushes it, and reports whether something else still keeps its filesystem alive.
 
 use foldhash::HashSet;
 
@@ -11,7 +13,9 @@ use crate::{
     worker::protocol::{FlushFailure, IsInUse, Site, Superblock},
 };
 
-/// A reachable mount of each disk that will have no mount left once `going` and `also_going` have gone.
+/// Chooses the mounts through which the worker flushes disks: one reachable mount of each disk that
+/// is about to lose its last mount. `going` are the mounts that this call removes, and `also_going`
+/// are those that all running unmounts are removing.
 pub(super) fn to_flush(going: &[&Mount], also_going: &[Uid], table: &Table) -> Vec<Site> {
     let mut disks = going.iter().filter(|mount| mount.is_on_disk()).peekable();
     if disks.peek().is_none() {
@@ -20,7 +24,7 @@ pub(super) fn to_flush(going: &[&Mount], also_going: &[Uid], table: &Table) -> V
     let copies = going.iter().flat_map(|mount| table.copies_of(mount)).map(|copy| copy.uid);
     let leaving: HashSet<Uid> = copies.chain(also_going.iter().copied()).collect();
     let is_reachable = |mount: &Mount| {
-        // The way to it must not lead through a server, which may be dead.
+        // The path to the mount must not lead through a filesystem whose server may be dead.
         let mut above = std::iter::successors(table.parent_of(mount), |it| table.parent_of(it))
             .take(going.len() - 1);
         table.visible_at(&mount.target).is_some_and(|top| top.mount.uid == mount.uid)
@@ -66,7 +70,8 @@ impl Attempt {
         }
     }
 
-    /// Sets `in_use`. It also covers the disks of earlier unmounts of this target, so that a caller can
+    /// Checks whether the unmounted disks are still in use, and puts the answer in the result's
+    /// `in_use`. It also covers the disks of earlier unmounts of this target, so that a caller can
     /// repeat the request until it is safe to detach them.
     pub(super) async fn report_on_disks(&mut self, spec: UnmountSpec) {
         let is_covered = |target: &Text| {
@@ -80,7 +85,8 @@ impl Attempt {
             let in_use = !is_free && self.is_in_use(&disk).await;
             self.effect.in_use = Some(in_use || self.effect.in_use == Some(true));
             if !in_use {
-                // Its teardown has written out all that could be.
+                // The kernel has shut the filesystem down, and wrote out all that it could in doing
+                // so. A failed flush therefore needs no warning.
                 self.executor.memory().note_free(disk.dev);
             } else if let Some(doubt) = doubt {
                 self.warn(format!("{} may not be flushed: {doubt}", disk.source));

@@ -1,4 +1,5 @@
-//! Works out what a mount helper has done, which its exit status does not prove.
+//! Works out what a mount helper, such as `mount.nfs`, has done. Its exit status is no proof: a
+//! helper can report success and mount nothing, or fail after it has mounted.
 
 use std::sync::Arc;
 
@@ -15,7 +16,8 @@ use crate::{
 };
 
 impl Attempt {
-    /// `ended` says how the helper's worker ended.
+    /// Decides the result of a mount from what is on the target after a helper has run. `ended`
+    /// says how the helper's worker ended.
     pub(super) async fn judge_helper(
         &mut self,
         ended: Result<(), Halt>,
@@ -24,7 +26,8 @@ impl Attempt {
         let top = |view: &View<'_>| {
             let mount = view.table.visible_at(&self.target)?.mount.clone();
             let is_alone = view.table.parent_of(&mount).is_none_or(|it| it.target != self.target);
-            // Where no probe saw who mounted it, a helper's success is taken as its word for one mount.
+            // If no probe saw who made the mount, it counts as ours when the helper succeeded and
+            // the mount is the only one on the target.
             let is_ours =
                 view.is_made_by_descendant(mount.uid).unwrap_or(ended.is_ok() && is_alone);
             Some((mount, is_ours))
@@ -60,7 +63,8 @@ impl Attempt {
         }
     }
 
-    /// Not every helper applies flags such as `ro` and `nosuid`, and none applies a propagation.
+    /// Applies the requested restrictions and propagation to a helper's mount. Not every helper
+    /// applies flags such as `ro` and `nosuid`, and none sets the propagation.
     async fn restrict(&self, mount: Arc<Mount>, spec: &MountSpec) -> Result<Arc<Mount>, Halt> {
         let current = |table: &Table| Some(table.entries_of([mount.uid].into_iter()).pop()?.mount);
         let look = || self.look_afresh(Detail::Data, |_| vec![mount.uid], current);
@@ -85,7 +89,8 @@ impl Attempt {
         }
         let leads_to = self.send_anyway(Follow(self.target.clone())).await.ok();
         let is_stray = |(mount, is_ours): &(Arc<Mount>, Option<bool>)| {
-            // If the link has been swapped back, only its maker and its source give the mount away.
+            // If the symlink has been swapped back, the target no longer leads to the stray mount.
+            // It can then be recognised only by who made it and by its source.
             let source = Superblock::of(mount).source;
             let has_our_source = spec.filesystem().is_some_and(|it| it.source == source);
             let is_led_to = leads_to.as_ref() == Some(&mount.target);

@@ -18,16 +18,17 @@ use crate::{
     worker::protocol::Location,
 };
 
-/// How often one look is repeated because what it found has put other mounts in doubt.
+/// The most passes that [`Attempt::look_afresh`] makes. Another pass is needed when the kernel's
+/// answers show that more mounts must be checked.
 const MOST_LOOKS: usize = 4;
 
 /// What the table must know of a mount before a decision rests on it. Under `hooks`, what only a
 /// filesystem can print costs a read of mountinfo, so no more is asked for than is needed.
 #[derive(Clone, Copy)]
 pub(super) enum Detail {
-    /// Its source, and which directory of its filesystem it shows.
+    /// The table must know the mount's source, and which directory of its filesystem it shows.
     Data,
-    /// Also the options of its superblock.
+    /// The table must also know the options of the mount's superblock.
     Complete,
 }
 
@@ -41,13 +42,17 @@ impl Detail {
 }
 
 impl Attempt {
-    /// Whether a mount must be described anew although a worker will confirm that it is on the way.
-    /// Where work on it propagates to depends on its paths, which a rename can have changed.
+    /// Whether the kernel must be asked again about a mount on a request's path, although a worker
+    /// will confirm that the path leads through it. That is so if calls are not traced, because its
+    /// flags or its propagation can then change unseen. It is also so if the mount is shared,
+    /// because the places to which work propagates depend on its paths, which a rename can have
+    /// changed.
     pub(super) fn is_in_doubt(&self, mount: &Mount) -> bool {
         !self.sees_every_call || mount.peer_group().is_some()
     }
 
-    /// Brings the table into line after a worker has found `path` at `found`.
+    /// Corrects the table after a worker has found `path` at `found`, where the table did not have
+    /// it. Healing is tried first. If the same disagreement comes back, the table is read afresh.
     pub(super) async fn heal(&mut self, path: &Text, found: Location) -> Result<(), Halt> {
         // Most often another program has just changed something, and the table knows that by now.
         if self.look(|table| found.is_as_expected(Location::in_table(table, path))).await? {
@@ -56,7 +61,7 @@ impl Attempt {
         let disagreement = Some((path.clone(), found));
         let engine = &self.executor.0.engine;
         if self.healed_for == disagreement {
-            engine.resync("a worker found a path in another mount than the table has it in");
+            engine.resync("a worker and the table disagree about which mount holds a path");
         } else {
             engine.heal();
         }
@@ -122,11 +127,13 @@ impl Attempt {
                 Err(needed) => fields = needed,
             }
         }
-        // Mounts keep coming. Those are newer than the first look, and were described as they came.
+        // New mounts keep appearing, so the checking stops here. They are newer than the first
+        // pass, and the kernel described each of them when it was attached.
         self.ask_until_current(fields, |view| at(view.table)).await
     }
 
-    /// As [`Self::look_afresh`], for the look that a round begins with. It also checks the lane.
+    /// As [`Self::look_afresh`], for the plan that a round begins with. It also ends the round if
+    /// the table shows that the operation was scheduled in the wrong lane.
     pub(super) async fn plan<T>(
         &self,
         doubted: impl Fn(&Table) -> Vec<Uid>,
@@ -136,7 +143,8 @@ impl Attempt {
             (at(table), Lane::of(&self.request, &self.target, &self.sources, table))
         };
         let (plan, lane) = self.look_afresh(Detail::Data, doubted, with_lane).await?;
-        // Local work in another lane delays nothing, and work that has had an effect must be finished.
+        // Two kinds of work stay in the wrong lane: local work, which is quick and so delays nobody
+        // there, and work that has already changed something, which must be finished.
         if lane != self.lane && lane.work != Work::Local && !self.effect.changed {
             return Err(Halt::WrongLane(lane));
         }
@@ -159,7 +167,7 @@ impl Attempt {
                 return Ok(seen);
             }
             if *self.stop.borrow() {
-                let message = "the table was stale until the deadline";
+                let message = "the daemon's mount table was still out of date at the deadline";
                 return Err(Failure::new(FailureKind::Deadline, message).into());
             }
             sleep(RETRY_PAUSE).await;

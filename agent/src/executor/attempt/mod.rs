@@ -1,8 +1,9 @@
-//! One attempt at an operation.
+//! Carries out one attempt at a mount, a remount or an unmount.
 //!
-//! An attempt plans from the table, and sends a worker with the plan. The worker first checks that
-//! the kernel has each path where the table has it. If not, the table is healed and the attempt
-//! starts over. So the table schedules the work, but no answer rests on it alone.
+//! An attempt makes a plan from the table, and sends it to a worker process. The worker first
+//! checks that the kernel has each path in the mount where the table has it. If not, the table is
+//! *healed*, which means that the kernel is asked about every mount in it, and the attempt begins
+//! another *round* with a new plan. So the table guides the work, but no answer rests on it alone.
 
 mod disks;
 mod helper;
@@ -33,9 +34,11 @@ use crate::{
     },
 };
 
-/// How often an attempt starts over when a worker dies or another program gets in between.
+/// The most rounds in one attempt. A round is repeated when a worker dies or another program
+/// interferes.
 const ROUNDS: usize = 5;
-/// How long a job may take that is sent whether or not the deadline has passed.
+/// The time that a job is given to finish or undo earlier work, even if the operation's deadline
+/// has passed.
 const AFTERCARE: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
@@ -43,8 +46,10 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 enum Halt {
     Failed(Failure),
     Detour(Detour),
-    /// The work would hang on something else than was thought when it was scheduled.
+    /// The operation was scheduled in the wrong lane: it could hang on a different filesystem or
+    /// server than was expected. It must wait its turn in this lane instead.
     WrongLane(Lane),
+    /// Another round may succeed. The text is the reason that the caller gets if no round is left.
     StartOver(&'static str),
 }
 
@@ -61,9 +66,10 @@ pub struct Attempt {
     target: Text,
     sources: Vec<Text>,
     lane: Lane,
-    /// Turns true at the deadline.
+    /// Becomes true when the operation's deadline passes.
     stop: watch::Receiver<bool>,
-    /// Whether a mount has landed, so that the jobs that judge it are sent even after the deadline.
+    /// Whether a mount has appeared on the target in this round. The jobs that check and adjust it
+    /// are then given time to run even after the deadline.
     is_finishing: bool,
     effect: Effect,
     /// The directories and files that its workers have made for the target.
@@ -71,7 +77,8 @@ pub struct Attempt {
     began: Time,
     /// Whether the probes report every call that changes a mount's flags or its propagation.
     sees_every_call: bool,
-    /// The latest disagreement for which the table was healed.
+    /// The latest path that a worker found in a different mount than the table had it in, and where
+    /// it was found. If the same happens again, healing did not help, and the table is read afresh.
     healed_for: Option<(Text, Location)>,
 }
 
@@ -155,8 +162,9 @@ impl Attempt {
         result
     }
 
-    /// A failed mount leaves no directory that we made. One that is not empty is left for now, and
-    /// is removed if the mount that is using it fails too.
+    /// Removes the directories and files that were created for a mount that has failed. A directory
+    /// that is not empty stays and is remembered, so that it can be removed if the other mount that
+    /// is using it fails too.
     async fn remove_what_was_made(&mut self) {
         let leftovers = self.executor.memory().leftovers_for(&self.target, self.made.drain(..));
         for path in leftovers {
@@ -167,7 +175,9 @@ impl Attempt {
         }
     }
 
-    /// Gives a refusal that was worked out from the table, once the kernel has confirmed its premise.
+    /// Fails with `failure`, which was worked out from the table. The table could be wrong, so a
+    /// worker first confirms `premise`: that the kernel has the path in the same mount as the
+    /// table.
     async fn refuse<T>(&self, premise: Site, failure: Failure) -> Result<T, Halt> {
         self.send(Confirm { target: premise, roots: self.roots() }).await?;
         Err(failure.into())
@@ -178,7 +188,8 @@ impl Attempt {
         sent.map_err(|error| self.halt(error))
     }
 
-    /// Sends a job that may make the target, and gives the worker's other notes with its answer.
+    /// Sends a job that may create the target, and records what it created in `made`. Returns the
+    /// worker's answer, with all the notes that it sent during the job.
     async fn send_noting<J: Job>(&mut self, job: J) -> (Result<J::Answer, Halt>, Vec<Note>) {
         let mut notes = Vec::new();
         let supervision = Supervision { stop: self.stopped(), leave: pending(), notes: &mut notes };

@@ -1,4 +1,7 @@
-//! An attempt at a mount.
+//! Carries out a mount: plans it from the table, has a worker make it, and checks the result.
+//!
+//! If the target already holds a mount, `repeat` compares it with the request instead. If a mount
+//! helper was run, `helper` works out what it did.
 
 use std::sync::Arc;
 
@@ -18,14 +21,15 @@ use crate::{
 };
 
 enum Plan {
-    /// The target holds this mount already.
+    /// The target already holds this mount, which must be compared with the request.
     Compare(Arc<Mount>),
     Refuse(Site, Failure),
     Make(Box<protocol::Mount>),
 }
 
 impl Attempt {
-    /// The rarer paths are boxed, because every request would otherwise pay for copying their state.
+    /// Runs one round of a mount. The futures of the rarer branches are boxed. Otherwise they would
+    /// enlarge this future, and every request would pay for copying it.
     pub(super) async fn mount(&mut self, spec: &MountSpec) -> Result<(), Halt> {
         let doubted = |table: &Table| self.mounts_involved(spec, table);
         let job = match self.plan(doubted, |table| self.plan_mount(spec, table)).await? {
@@ -56,7 +60,8 @@ impl Attempt {
         let parent = table.containing(&self.target).map(|entry| &*entry.mount);
         let echoes = parent.into_iter().flat_map(|parent| table.echoes_of(parent, &self.target));
         let origin = spec.bind_source().and_then(|source| table.containing(source));
-        // A disk can make itself read-only, and tells nobody.
+        // A filesystem on a disk can make itself read-only, and no event shows that. So the source
+        // of a bind is always checked if it is on a disk.
         let origin =
             origin.map(|it| &*it.mount).filter(|it| it.is_on_disk() || self.is_in_doubt(it));
         let parent = parent.filter(|parent| self.is_in_doubt(parent));
@@ -98,7 +103,8 @@ impl Attempt {
         }))
     }
 
-    /// The worker has attached the mount with this id. It counts only if it is on the target now.
+    /// Checks that the mount with this id, which the worker has attached, is the top one on the
+    /// target. If it is not, another program has interfered, and the attempt starts over.
     async fn confirm_attached(
         &mut self,
         id: u32,
@@ -115,14 +121,17 @@ impl Attempt {
         self.adopt(&mount, spec, false, layers)
     }
 
-    /// A worker that was killed has left all of a mount or none. If the target holds one now, it is
-    /// compared with the request like any other, since it could be someone else's.
+    /// Works out what happened when the worker died or was stopped. It has made either the whole
+    /// mount or none of it. If the target holds a mount, that could be someone else's, so it is
+    /// compared with the request like any other.
     async fn judge_interrupted(&mut self, halt: Halt, spec: &MountSpec) -> Result<(), Halt> {
         let top = self.look(|table| Some(table.visible_at(&self.target)?.mount.uid)).await?;
         self.accept_late(top.ok_or(halt)?, spec).await
     }
 
-    /// Takes a mount that the executor has made as the result, and remembers how it was.
+    /// Makes `mount`, which the executor has created, the result of the operation. It records how
+    /// the mount was made, so that a repeated request can be compared with it, and reports options
+    /// that did not take effect.
     pub(super) fn adopt(
         &mut self,
         mount: &Mount,

@@ -1,4 +1,4 @@
-//! An attempt at a remount. What the request does not name stays as it is.
+//! Carries out a remount. Flags and options that the request does not name stay as they are.
 
 use std::sync::Arc;
 
@@ -121,7 +121,7 @@ fn superblock_changes(asked: &Filesystem, mount: &Mount) -> Result<Filesystem, F
 }
 
 fn superblock_switches(mut asked: Switches, mount: &Mount) -> Switches {
-    // The kernel refuses a remount that names this flag.
+    // The kernel refuses a remount that names `dirsync`, so that flag is left out.
     asked.on -= Flags::DIRSYNC;
     // XFS and others take a remount that does not say `ro` as one that says `rw`.
     if !(asked.on | asked.off).contains(Flags::READ_ONLY) {

@@ -1,4 +1,7 @@
-//! A mount request whose target holds a mount already. It is done only if the kernel says so.
+//! Handles a mount request whose target already holds a mount, as when a caller repeats a request.
+//!
+//! The request succeeds only if that mount is the one that was asked for and is alive. The table
+//! alone is not trusted for this, so a worker examines the mount.
 
 use std::sync::Arc;
 
@@ -30,7 +33,8 @@ impl Attempt {
         let seen = match self.executor.0.workers.run(job, self.stopped()).await {
             Ok(seen) => seen,
             Err(error) => {
-                // The root of a stale NFS mount cannot even be opened. The probe then says so.
+                // The root of a stale NFS mount cannot even be opened. A health probe turns that
+                // error into a message that says that the mount is dead.
                 let present = self.look(|table| table.get(uid).cloned()).await?;
                 if let Some(present) =
                     present.filter(|it| it.is_served() && error.errno() == Some(Errno::STALE))
@@ -60,7 +64,8 @@ impl Attempt {
         Ok(())
     }
 
-    /// As [`Self::accept`], for a mount that has come while the attempt ran. The deadline may have passed.
+    /// As [`Self::accept`], for a mount that appeared while the attempt was running. Its jobs are
+    /// given time to run even if the deadline has passed.
     pub(super) async fn accept_late(&mut self, uid: Uid, spec: &MountSpec) -> Result<(), Halt> {
         self.is_finishing = true;
         let is_ours = self.ask(|view| view.is_made_by_descendant(uid)).await?;
@@ -86,8 +91,9 @@ impl Attempt {
         job.filter(|job| job.target.path == self.target).ok_or(Halt::StartOver(KEEPS_CHANGING))
     }
 
-    /// A mount's id passes to another mount once it has gone. So the worker's word counts only if
-    /// the mount is still on the target afterwards.
+    /// Compares the mount with the request, using what the worker has `seen`. The worker knows the
+    /// mount by its id, which the kernel reuses after an unmount. So its findings count only if the
+    /// mount with this uid is still on the target afterwards.
     async fn compare(
         &mut self,
         uid: Uid,
@@ -119,7 +125,8 @@ impl Attempt {
         Ok((present, spread))
     }
 
-    /// Looks at the table once the kernel has described anew all that the comparison reads.
+    /// Asks the kernel again about every mount that the comparison depends on, and then runs `at`
+    /// on the table.
     async fn look_in_full<T>(
         &self,
         uid: Uid,
@@ -142,14 +149,16 @@ impl Attempt {
             }
             mounts
         };
-        // A read-only bind is the same whether or not its filesystem could be written to.
+        // A read-only bind is the same whether or not its filesystem could be written to, so the
+        // options of the superblock are not needed for it.
         let is_read_only_bind = spec.bind_source().is_some() && spec.flags.asks_for_read_only();
         let detail = if is_read_only_bind { Detail::Data } else { Detail::Complete };
         self.look_afresh(detail, involved, at).await
     }
 
-    /// Passes unless the mount's server is dead. A probe changes nothing, so the attempt ends at its
-    /// deadline even if the probe cannot be killed. The target is then free for the unmount that mends it.
+    /// Runs a health probe, and fails if the mount's server is dead. A health probe changes
+    /// nothing, so the attempt ends at its deadline even if the probe's worker cannot be killed.
+    /// That frees the target for the unmount that will remove the dead mount.
     pub(super) async fn probe(&self, present: &Mount) -> Result<(), Halt> {
         match self.executor.0.prober.ask_until(present, || self.stopped()).await {
             Reply::Alive | Reply::Inconclusive => Ok(()),

@@ -1,4 +1,8 @@
-//! An attempt at an unmount. It is done only when the teardown has returned.
+//! Carries out an unmount.
+//!
+//! A mount leaves the table before its *teardown*, in which the kernel flushes and shuts down a
+//! filesystem that has lost its last mount. An unmount counts as done only when that has ended,
+//! except that a lazy unmount waits only briefly for a filesystem that depends on a server.
 
 use std::{future::pending, time::Duration};
 
@@ -25,7 +29,7 @@ use crate::{
 
 /// How long a lazy unmount waits for the teardown of a filesystem whose server may be dead.
 const SERVED_TEARDOWN: Duration = Duration::from_secs(1);
-/// How many of the other mounts on a target are described anew.
+/// The most mounts that are checked with the kernel among the others stacked on the target.
 const MOST_RECOUNTED: usize = 16;
 
 enum Plan {
@@ -76,7 +80,9 @@ impl Attempt {
         match plan {
             Plan::Nothing => {
                 self.confirm_absence(premise).await?;
-                // The wait can last for minutes, which must not be spent in a lane of healthy work.
+                // Waiting for someone else's teardown can take minutes. The operation moves to a
+                // lane of its own for that, so that it does not hold up work on healthy
+                // filesystems.
                 if self.lane.work == Work::Local
                     && !self.effect.changed
                     && self.is_in_teardown().await?
@@ -105,7 +111,8 @@ impl Attempt {
         }
     }
 
-    /// The mounts that the plan rests on, and that the kernel is therefore to describe anew.
+    /// Lists the mounts that the plan depends on. The kernel is asked about them again before the
+    /// plan is made.
     fn mounts_in_doubt(&self, spec: UnmountSpec, table: &Table) -> Vec<Uid> {
         let going = tree::removed_by(spec, &self.target, table);
         let mut doubted: Vec<Uid> = spec.only.into_iter().collect();
@@ -124,12 +131,14 @@ impl Attempt {
             let is_left_to_worker = going.len() == 1 && !mount.is_on_disk() && !mount.is_served();
             doubted.extend((!is_left_to_worker).then_some(mount.uid));
         }
-        // These are counted in `remaining`. Describing every mount of a pile would take seconds.
+        // The other mounts on the target are reported in `remaining`, so they are checked too.
+        // Their number is limited, because asking about every mount of a tall stack would take
+        // seconds.
         let others =
             table.all_at(&self.target).filter(|uid| going.last().is_none_or(|top| top.uid != *uid));
         doubted.extend(others.take(MOST_RECOUNTED));
         if spec.recursive {
-            // A rename can have brought any of its neighbours below the target.
+            // A rename can have moved any other child of the containing mount to below the target.
             let neighbours =
                 tree::beneath(&self.target, table).map(|base| table.children_of(base.id));
             doubted.extend(neighbours.into_iter().flatten());
@@ -177,7 +186,8 @@ impl Attempt {
         };
         match error.errno() {
             Some(Errno::NAMETOOLONG | Errno::LOOP) => Ok(()),
-            // No walk gets through a dead filesystem. Instead, the kernel is asked where every mount is.
+            // The path leads through a dead filesystem, so no worker can walk it to confirm that
+            // nothing is mounted there. Instead, the kernel is asked where every mount is.
             Some(Errno::NOTCONN | Errno::STALE) => {
                 self.executor.0.engine.heal();
                 let count = self.look(|table| table.count_at(&self.target)).await?;
@@ -213,7 +223,8 @@ impl Attempt {
         let was_beaten = matches!(sent, Err(WorkerError::Job(_)));
         let failures = match sent {
             Ok(failures) => Some(failures),
-            // A worker that has gone is past its teardown, whether or not it lived to say so.
+            // The job did not succeed, but the mount has gone. A worker that was killed is past its
+            // teardown even though it could not say so, because no signal interrupts one.
             Err(_) if is_gone => None,
             Err(error) => return Err(self.halt(error)),
         };
@@ -222,7 +233,8 @@ impl Attempt {
         if was_beaten { self.await_teardown_by_others().await } else { Ok(()) }
     }
 
-    /// Gives the job, and the mounts that it removes.
+    /// Returns the job that unmounts `uid`, and the mounts that it removes, or `None` if the mount
+    /// has already left the table. It also tells the executor that these mounts are being removed.
     fn prepare_removal(&self, uid: Uid, spec: UnmountSpec) -> Option<(Unmount, Vec<Mount>)> {
         let engine = &self.executor.0.engine;
         let mut uids =
@@ -243,7 +255,8 @@ impl Attempt {
     ) -> Option<(Unmount, Vec<Mount>)> {
         let (mount, going): (_, Vec<&Mount>) =
             (table.get(*uids.last()?)?, uids.iter().filter_map(|uid| table.get(*uid)).collect());
-        // The copies that go along are not counted, so a mount that has any is taken for the last.
+        // Propagated copies are unmounted along with a mount, but are not in `also_going`. So a
+        // mount that has copies is assumed to be the last of its filesystem.
         let is_losing_filesystem = |mount: &&Mount| {
             table.of_dev(mount.dev).all(|uid| also_going.contains(&uid))
                 || !table.copies_of(mount).is_empty()
@@ -263,12 +276,13 @@ impl Attempt {
         if self.executor.0.predecessors.are_unmounting(&self.target) {
             return Ok(true);
         }
-        // This takes in every call that has exited by now.
+        // Looking at the table makes the engine handle the record of every call that has exited.
         self.look(|_| ()).await?;
         Ok(self.executor.0.engine.is_being_unmounted(&self.target))
     }
 
-    /// A mount leaves the table long before its data is flushed, also when others unmount it.
+    /// Waits until no other process is unmounting the target. A mount can leave the table long
+    /// before its data is flushed, so its absence does not show that the unmount is done.
     async fn await_teardown_by_others(&mut self) -> Result<(), Halt> {
         while self.is_in_teardown().await? {
             if timeout(RETRY_PAUSE, self.stopped()).await.is_ok() {

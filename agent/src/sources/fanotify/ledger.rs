@@ -1,16 +1,22 @@
-//! Checks that a probe sighted each change that fanotify reports.
+//! Checks that the probes miss no change, by comparing their reports with fanotify's.
+//!
+//! Each attach or detach should be reported twice: by a probe, which is a *sighting*, and by
+//! fanotify, which is a *notice*. The ledger pairs them up. A notice that stays without a sighting
+//! means that the table has missed a change.
 
 use foldhash::HashMap;
 
 use crate::sys::fanotify::Notice;
 
-/// A sighting comes first, so one that is still unmatched after this many turns will stay so.
+/// After this many turns, a sighting that has no notice is forgotten. Its notice follows closely if
+/// it comes at all, so there is no point in waiting longer.
 const PATIENCE: u64 = 100;
 
 #[derive(Default)]
 pub struct Ledger {
     turn: u64,
-    /// Sightings less notices, and the turn of the latest of either.
+    /// For each change that is not paired up yet: the number of its sightings minus the number of
+    /// its notices, and the turn in which the latest of them arrived.
     balances: HashMap<Notice, (i32, u64)>,
 }
 
@@ -31,12 +37,13 @@ impl Ledger {
         }
     }
 
-    /// Ends a turn, and says whether an earlier turn's notice was never sighted.
+    /// Ends a turn. Returns true if a notice from two or more turns ago still has no sighting.
     pub fn close_turn(&mut self) -> bool {
         let now = self.turn;
         self.turn += 1;
         self.balances.retain(|_, (balance, turn)| *balance < 0 || now - *turn < PATIENCE);
-        // The ring was read before fanotify, so this turn's sightings may still be in it.
+        // A turn reads the ring buffer before it reads fanotify. So the sighting for a recent
+        // notice may still be in the ring, and does not count as missing yet.
         self.balances.values().any(|(balance, turn)| *balance < 0 && now - *turn > 1)
     }
 

@@ -1,8 +1,13 @@
-//! The source for Linux 6.15 and later.
+//! The source for Linux 6.15 and later, which is built on fanotify's mount events and statmount.
 //!
-//! fanotify says which mount changed, and statmount says how it looks now. A probe's sighting
-//! says how it looked at that moment and who did it, which is all there is to know of a mount
-//! that has already gone. Where the kernel has no tracepoint for that, calls describe their mounts.
+//! A *notice* from fanotify says which mount was attached or detached, and statmount says how that
+//! mount looks at present. A *sighting* is a probe's record of the same change. It says how the
+//! mount looked at that moment and who changed it, which is all that can be known of a mount that
+//! has already gone.
+//!
+//! With sightings, the table follows them, and the notices only check that none is missing. Without
+//! them, as when the kernel lacks their tracepoint, the table follows the notices. A probe then
+//! describes the namespace's newest mount at the end of each call that attaches one.
 
 mod ledger;
 
@@ -33,35 +38,46 @@ use crate::{
     table::{Cause, Mount, Table, Uid},
 };
 
-/// How long a notice and the description from its call wait for each other.
+/// Without sightings, a mount's notice and its description from a call arrive separately. This is
+/// how long the first of them is kept while it waits for the other.
 const JOIN_TIME: Duration = Duration::from_secs(1);
 
+/// The result of asking statmount about one mount.
 enum Lookup {
     Found(Box<Mount>),
-    /// In the namespace but not below our root, so mountinfo leaves it out.
+    /// The mount is in the namespace but not below our root directory, so mountinfo leaves it out.
     Unreachable,
-    /// Its detach is on the way to us.
+    /// The mount has been detached. The report of that is still to be handled.
     Gone,
 }
 
 pub struct Fanotify {
     watch: MountWatch,
-    /// `None` if there are no sightings.
+    /// Checks the sightings against the notices. It is `None` if there are no sightings.
     ledger: Option<Ledger>,
-    /// Where the ring ended when the ledger last closed a turn.
+    /// How far the probes had written into the ring buffer when the ledger last closed a turn.
     ring_end: usize,
     buffer: Vec<u8>,
-    /// The mounts that this batch detaches: asking about them would be wasted.
+    /// The mounts that the current batch of records or notices detaches. They have already left the
+    /// namespace, so calling statmount on them would be wasted.
     doomed: HashSet<Uid>,
-    /// To be read again at the end of the batch. In order of uid, which puts most parents first.
+    /// The mounts to ask the kernel about at the end of the batch. They are ordered by uid, which
+    /// puts most parents before their children.
     dirty: BTreeMap<Uid, Cause>,
-    /// To be read again after their masters: a group that ends in between would go unnoticed.
+    /// The slaves among the `dirty` mounts, which are read a second time after all the others. If a
+    /// master's peer group ended between the read of its slave and its own, the change to the slave
+    /// would otherwise go unnoticed.
     dirty_slaves: BTreeMap<Uid, Cause>,
-    /// Peer groups that may have lost their last member, which changes their slaves.
+    /// Peer groups that may have gained their first member or lost their last. Either changes the
+    /// propagation fields of their slaves.
     dirty_groups: HashMap<u32, Cause>,
+    /// Descriptions from calls that are waiting for their mount's notice, and since when.
     described: HashMap<Uid, (Instant, MountState)>,
+    /// Mounts that had gone before statmount could describe them, and since when each has been
+    /// waiting for a description from a call.
     undescribed: HashMap<Uid, Instant>,
-    /// When the latest resync began to ask about mounts. It knows better than older sightings.
+    /// When the latest resync began to ask about mounts, on the monotonic clock. What it found is
+    /// newer than any sighting from before this time, and takes precedence.
     listed_at: u64,
     sweep: Sweep,
     progress: Progress,
@@ -125,7 +141,8 @@ impl Fanotify {
         notices
     }
 
-    /// The mount as a probe saw it, if its parent is known.
+    /// Builds the mount as a probe saw it. Its path comes from its parent, which must be in the
+    /// table.
     fn as_seen(state: &MountState, table: &Table) -> Option<Mount> {
         let parent = table.get(Uid(state.fields.parent_unique_id))?;
         let mut mount =
@@ -165,7 +182,9 @@ impl Fanotify {
                 }
                 then
             }
-            // The sighting of its detach may be among those that the resync stands in for.
+            // The mount had gone by the time of the resync, and the sighting of its detach may have
+            // been lost. In the table it could stay for ever, so it is only reported as having come
+            // and gone.
             (Some(then), Lookup::Gone) if is_overtaken && !self.doomed.contains(&uid) => {
                 return table.note_transient(then, &cause);
             }
@@ -182,7 +201,8 @@ impl Fanotify {
             }
             (_, Lookup::Unreachable) => return self.mark(table.subtree(uid), &cause),
         };
-        // A mount may have slipped beneath another, which then has a new parent.
+        // The kernel may have put this mount beneath one that was on the same path already. That
+        // one then has a new parent, and must be read again.
         let displaced =
             table.children_at(mount.parent, &mount.target).filter(|other| *other != uid);
         self.mark(displaced, &cause);
@@ -195,7 +215,8 @@ impl Fanotify {
         table.put(mount, &cause);
     }
 
-    /// Goes by the sighting alone: statmount walks every mount beneath the one that it describes.
+    /// Adds a mount to a pile from its sighting alone. statmount is avoided here because it walks
+    /// every mount beneath the one that it describes.
     fn add_to_pile(mount: Mount, cause: &Cause, table: &mut Table) {
         let displaced: Vec<Mount> = table
             .children_at(mount.parent, &mount.target)
@@ -207,7 +228,8 @@ impl Fanotify {
 
     fn detach(&mut self, uid: Uid, cause: &Cause, table: &mut Table) {
         let Some(mount) = table.get(uid) else { return };
-        // A propagated unmount hands the mount on top of this one to its parent.
+        // A propagated unmount can remove a mount from under another on the same path. The upper
+        // one then gets this one's parent, and must be read again.
         self.mark(table.children_at(mount.id, &mount.target), cause);
         self.dirty_groups.extend(mount.peer_group().map(|group| (group, cause.clone())));
         table.remove(uid, cause);
@@ -227,7 +249,8 @@ impl Fanotify {
         }
     }
 
-    /// False if its time ran out first.
+    /// Asks the kernel about the mounts that are marked dirty. Returns false if the turn's time ran
+    /// out before all of them were read.
     fn refresh_dirty(&mut self, table: &mut Table) -> bool {
         for (group, cause) in mem::take(&mut self.dirty_groups) {
             self.mark(table.followers_of(group), &cause);
@@ -247,7 +270,8 @@ impl Fanotify {
         })
     }
 
-    /// Without sightings: applies fanotify's notices, joined with the calls' descriptions.
+    /// Changes the table according to fanotify's notices, each joined with its description from a
+    /// call if there is one. This is used only when there are no sightings.
     fn apply_notices(&mut self, table: &mut Table) {
         let notices = self.read_notices();
         self.doomed.extend(notices.iter().filter_map(|notice| {
@@ -301,7 +325,8 @@ impl EventSource for Fanotify {
                     }
                 }
                 RecordKind::Described if table.get(uid).is_none() => {
-                    // The newest mount need not be the call's own, so the call is not named.
+                    // The probe described the namespace's newest mount, which another call may have
+                    // made. So this call is not recorded as the mount's cause.
                     self.described
                         .entry(uid)
                         .or_insert_with(|| (Instant::now(), state.without_cause()));
@@ -329,7 +354,7 @@ impl EventSource for Fanotify {
         let mounts = match touched {
             Touched::Mounts(mounts) => mounts,
             Touched::Unknown | Touched::SomeSuperblock => return self.sweep.request(),
-            // fanotify has its own notice of it.
+            // fanotify reports the move too, so the ledger will find out if the probes missed it.
             Touched::UnreportedMove => return,
         };
         let groups = mounts.iter().filter_map(|uid| table.get(*uid)?.peer_group());
@@ -354,12 +379,15 @@ impl EventSource for Fanotify {
             self.progress.mark_unfinished();
         }
 
-        // This only checks on the sightings, so a query need not wait for it.
+        // Here the notices serve only to check the sightings, so this is skipped while a query
+        // waits.
         if self.ledger.is_some() && demand.is_none() {
             let notices = self.read_notices();
             let ledger = self.ledger.get_or_insert_default();
             notices.into_iter().for_each(|notice| ledger.noticed(notice));
-            // A record that another CPU is slow to finish holds up the sightings behind it.
+            // A record that another CPU has not finished writing holds up the sightings behind it
+            // in the ring. So the ledger ends a turn only once all that was written by its previous
+            // one has been read.
             let mut was_missed = false;
             if probes.has_read(self.ring_end) {
                 self.ring_end = probes.written();

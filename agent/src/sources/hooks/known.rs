@@ -1,4 +1,8 @@
-//! The mounts as the kernel knows them, and how the probes' records turn into the table.
+//! Turns the hooks' records into changes to the table.
+//!
+//! The records identify mounts and dentries by their addresses in the kernel, which the table does
+//! not hold. [`Known`] keeps those addresses for each mount, along with its chain of masters, from
+//! which its propagation fields are printed.
 
 use foldhash::HashMap;
 use mountscope_abi::{MASTERS, MountRecord, RecordKind, mount_bits};
@@ -10,7 +14,7 @@ use crate::{
     table::{Cause, Dev, Index, Mount, Table, Uid, path},
 };
 
-/// Why a record could not be applied.
+/// Why a record could not be applied. It becomes the reason for reading the table afresh.
 pub type Mismatch = &'static str;
 
 struct Details {
@@ -19,7 +23,8 @@ struct Details {
     group: u32,
     masters: [u32; MASTERS],
     unbindable: bool,
-    /// Those of its root and of its mount point.
+    /// The addresses of the dentries on the paths of the mount's root and of its mount point.
+    /// Renaming any of them changes what mountinfo prints.
     dentries: Vec<u64>,
 }
 
@@ -28,7 +33,7 @@ pub struct Known {
     details: HashMap<Uid, Details>,
     by_address: HashMap<u64, Uid>,
     by_dentry: Index<u64, Uid>,
-    /// By every group in a mount's chain of masters.
+    /// The slaves of each peer group. A mount is listed under every group in its chain of masters.
     by_master: Index<u32, Uid>,
 }
 
@@ -45,7 +50,8 @@ impl Known {
         self.by_dentry.get(&dentry)
     }
 
-    /// Whether a look at a mount's address, taken with no lock, found that mount in its place.
+    /// Whether `fields`, which a probe read at the address of `mount`, show that same mount under
+    /// the same parent. The probe takes no lock, so the memory may have been freed or reused.
     pub fn recognises(&self, mount: &Mount, fields: &MountRecord) -> bool {
         let same_parent = self
             .details
@@ -94,14 +100,15 @@ impl Known {
         uids: &mut Uids,
         table: &mut Table,
     ) -> Result<(), Mismatch> {
-        // Below an unknown parent, it is outside our root, and mountinfo leaves it out too.
+        // A mount whose parent is unknown is outside our root directory. mountinfo leaves it out
+        // too.
         let Some(parent) =
             self.uid_at(state.fields.parent_address).and_then(|parent| table.get(parent))
         else {
             return Ok(());
         };
         if self.uid_at(state.fields.address).is_some() {
-            return Err("a new mount has the address of one that was never seen to go");
+            return Err("a new mount reuses the kernel address of one whose unmount was missed");
         }
         let uid = uids.unless_given(state.fields.unique_id);
         let mut mount = printed::from_probe(uid, state, &parent.target, table)
@@ -132,10 +139,12 @@ impl Known {
         )
         .ok_or("a mount could not be described")?;
         if parent.is_none() && mount.parent != before.parent {
-            return Err("a mount moved out of sight");
+            return Err("a mount moved to a parent that is not in the table");
         }
-        // A mount that is moved beneath this one is still at its old place in the table. Any other
-        // new parent is an ancestor, and before Linux 6.17 the unmounts between can shift the target.
+        // When another mount is moved beneath this one, this record comes first. The new parent is
+        // then still at its old place in the table, so the target computed from it is wrong and the
+        // old target is kept. In every other case the new parent is an ancestor, and the computed
+        // target is used: before Linux 6.17, unmounting the mounts in between can change it.
         let parent_is_moving = state.kind == RecordKind::Reparented
             && mount.target != before.target
             && !table.descends_from(&before, mount.parent);
@@ -143,7 +152,9 @@ impl Known {
             mount.target = before.target.clone();
         }
         printed::complete(&mut mount, &before);
-        // A filesystem turns itself read-only on errors, and tells nobody.
+        // A filesystem can make itself read-only after an error, and no event shows that. If the
+        // stored options disagree with the superblock's flag, they are dropped, to be fetched
+        // again.
         mount
             .super_options
             .take_if(|options| options.starts_with(b"ro") != (state.fields.super_flags & 1 != 0));
@@ -183,7 +194,8 @@ impl Known {
         Ok(())
     }
 
-    /// The slaves of a group that has ended pass to its master.
+    /// Handles the end of a peer group, which has lost its last member. Its slaves become slaves of
+    /// the group's own master.
     pub fn end_group(&mut self, group: u32, cause: &Cause, table: &mut Table) {
         for uid in self.by_master.get(&group).collect::<Vec<_>>() {
             self.by_master.remove(&group, uid);
@@ -194,7 +206,8 @@ impl Known {
         }
     }
 
-    /// A group's first member here, or the loss of its last, changes `propagate_from` for others.
+    /// Puts `mount` in the table. If that gives a peer group its first member in this namespace, or
+    /// takes away its last, `propagate_from` is worked out again for the group's slaves.
     fn put(&self, mount: Mount, cause: &Cause, table: &mut Table) {
         let (left, joined) = (table.get(mount.uid).and_then(Mount::peer_group), mount.peer_group());
         let founded = joined.filter(|group| !table.has_peers_in(*group));
@@ -230,7 +243,8 @@ impl Known {
     }
 }
 
-/// For a record from the address at which `mount` was.
+/// Whether a record from the kernel address of `mount` still describes that mount. The kernel may
+/// have reused the address for another.
 pub fn is_same_mount(mount: &Mount, fields: &MountRecord) -> bool {
     mount.id == fields.id
         && mount.dev == Dev::from_kernel(fields.dev)

@@ -1,7 +1,9 @@
-//! The source for kernels before 6.15: probes in the kernel's own mount code report each change.
+//! The source for kernels before 6.15. *Hooks*, which are probes on the kernel's own mount
+//! functions, report each change.
 //!
-//! Flags change without the namespace lock, so for those a call marks the mount, and a probe is
-//! then run to look at it. What only a filesystem can print is fetched when it is asked for.
+//! A mount's flags change without the namespace lock, and no hook reports that. Instead, the call
+//! that changed them marks the mount as dirty, and the agent then runs a probe that reads it. The
+//! fields that only a filesystem can print are fetched from mountinfo when a query needs them.
 
 mod known;
 mod self_test;
@@ -27,10 +29,12 @@ use crate::{
     table::{Cause, Dev, Mount, Table, Uid},
 };
 
-/// Something that looks wrong may be a change in progress. It counts if it still does after this.
+/// How often to look for signs that the hooks have missed a change. Such a sign can also come from
+/// a change that is in progress, so it counts only if it is still there after this long.
 const AUDIT_PERIOD: Duration = Duration::from_secs(1);
 
-/// A filesystem can change what it prints and tell nobody, as NFS does when its root is renamed.
+/// How long the fields that were fetched from mountinfo are trusted. A filesystem can change what
+/// it prints without any event, as NFS does when its root is renamed.
 const FETCHED_FIELDS_LAST: Duration = Duration::from_secs(60);
 
 pub struct Hooks {
@@ -38,11 +42,13 @@ pub struct Hooks {
     mountinfo: Mountinfo,
     known: Known,
     uids: Uids,
-    /// To be looked at again at the end of the batch.
+    /// The mounts to read again with a probe at the end of the batch.
     dirty: BTreeMap<Uid, Cause>,
-    /// Mounts that were not where the table has them, and since when.
+    /// The mounts that a probe did not find where the table has them, and when it first did not.
     suspects: HashMap<Uid, Instant>,
-    /// Dentries that changed in this batch and in the last: a mount's record can come after.
+    /// The addresses of the dentries that were renamed or deleted in this batch, and in the
+    /// previous one. They are kept for two batches because the record of a mount that uses such a
+    /// dentry can arrive after the record of the rename.
     renamed: [Vec<(u64, Cause)>; 2],
     fetched_at: Instant,
     fetches: Budget,
@@ -88,7 +94,8 @@ impl Hooks {
                 self.progress.resync =
                     self.progress.resync.or(self.known.update(&state, cause, table).err());
             }
-            // Most likely a record about it is on its way.
+            // The mount is not where the table has it. Most likely the record of that change is
+            // still in the ring, so it is given time to arrive.
             Ok(_)
                 if self.suspects.entry(uid).or_insert_with(Instant::now).elapsed()
                     < AUDIT_PERIOD => {}
@@ -104,7 +111,7 @@ impl Hooks {
         let is_miscounted = probes.is_miscounted()?;
         if mem::replace(&mut self.was_miscounted, is_miscounted) && is_miscounted {
             self.progress.resync =
-                Some("the namespace has another number of mounts than the hooks reported");
+                Some("the kernel's count of mounts differs from what the hooks reported");
         }
         let misses = self.attached.misses();
         if mem::replace(&mut self.misses, misses) != misses {
@@ -113,7 +120,7 @@ impl Hooks {
         Ok(())
     }
 
-    /// Fetches what only the filesystems can print.
+    /// Reads mountinfo, and copies into the table the fields that only a filesystem can print.
     fn fetch(&mut self, table: &mut Table) -> Result<(), SourceError> {
         let (lines, cost) = cpu_time(|| self.mountinfo.read());
         self.fetches.spend(cost);
@@ -157,7 +164,8 @@ impl EventSource for Hooks {
     fn apply(&mut self, state: &MountState, table: &mut Table) {
         let (fields, cause) = (&state.fields, &state.cause);
         let mut applied = Ok(());
-        // The last audit may have caught a change half done. These hooks check the count themselves.
+        // The last audit may have counted the mounts in the middle of this change, so its finding
+        // is dropped. The hooks on attach and detach check the count themselves.
         self.was_miscounted &= !matches!(state.kind, RecordKind::Attached | RecordKind::Detached);
         match state.kind {
             RecordKind::Attached => applied = self.known.attach(state, &mut self.uids, table),
@@ -183,7 +191,7 @@ impl EventSource for Hooks {
         match touched {
             Touched::Mounts(mounts) => Self::mark(&mut self.dirty, mounts.into_iter(), cause),
             Touched::Unknown | Touched::UnreportedMove => self.sweep.request(),
-            // A hook reports which one.
+            // A hook reports which superblock changed, in a `Reconfigured` record.
             Touched::SomeSuperblock => {}
         }
     }

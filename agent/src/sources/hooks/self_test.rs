@@ -1,7 +1,8 @@
-//! Proves the hooks on this kernel before they are trusted: a compiler may have inlined a
-//! function at some of its calls, and a vendor may have changed what it does.
+//! Tests the hooks on the running kernel before they are trusted. A compiler may have inlined a
+//! hooked function at some of its call sites, and a vendor may have changed what it does.
 //!
-//! A thread makes every kind of change in a namespace of its own, inside a fresh tmpfs.
+//! A thread makes every kind of change in a mount namespace of its own, inside a fresh tmpfs. After
+//! each change, the table that the hooks have built must equal mountinfo.
 
 use std::{fs, io, time::Instant};
 
@@ -92,7 +93,8 @@ impl Hooks {
             }
         }
         let demand = Demand { asked: Instant::now(), complete: true };
-        // Reads of mountinfo are spaced out, so a step that comes quickly must wait for its own.
+        // The source spaces out its reads of mountinfo. If this step follows closely on the
+        // previous one, it must wait until the next read is allowed.
         loop {
             let progress = self.settle(table, probes, Some(demand))?;
             if let Some(reason) = progress.resync {
@@ -110,21 +112,23 @@ impl Hooks {
 
 fn enter_scratch_namespace() -> io::Result<()> {
     unshare(CloneFlags::CLONE_NEWNS)?;
-    // Before anything is mounted, or it would propagate to the host.
+    // The namespace must be made private first, or the test's mounts would propagate to the host.
     change("/", Propagation::PRIVATE | Propagation::REC)?;
     let context = mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
     mount::fsconfig_create(&context)?;
     let root = mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
     mount::move_mount(&root, "", CWD, "/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     nix::unistd::fchdir(&root)?;
-    // The copies of the host's mounts keep their filesystems alive, so they go at once if they can.
+    // The new namespace holds copies of the host's mounts, which keep their filesystems alive. So
+    // they are detached at once, unless `pivot_root` fails and only `chroot` is left.
     match nix::unistd::pivot_root(".", ".") {
         Ok(()) => Ok(mount::unmount(".", UnmountFlags::DETACH)?),
         Err(_) => Ok(nix::unistd::chroot(".")?),
     }
 }
 
-/// Names the first line that differs.
+/// Compares our mounts with the kernel's, in order and ignoring uids. The error shows the first
+/// pair that differs, as lines of mountinfo.
 pub fn compare(
     ours: impl Iterator<Item = Mount>,
     kernels: impl Iterator<Item = Mount>,

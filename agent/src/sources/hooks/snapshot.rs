@@ -1,7 +1,8 @@
-//! Loads the whole table while it may be changing.
+//! Loads the whole table for the `hooks` source, even while mounts are changing.
 //!
-//! During one read of mountinfo, a hook describes each mount that is printed. Those records share
-//! the ring with the changes, so taking them all in order gives the state at the end of the read.
+//! During one read of mountinfo, a hook describes each mount that the kernel prints. Those records
+//! go through the same ring buffer as the records of changes, so applying them all in order gives
+//! the state at the end of the read.
 
 use std::io::Read;
 
@@ -20,13 +21,15 @@ use crate::{
 pub struct Snapshot {
     pub known: Known,
     pub mounts: Vec<Mount>,
-    /// Events of mounts that came and went during the read.
+    /// How many events were lost: two for each mount that came and went during the read.
     pub lost: u64,
-    /// Paths may have changed during the read.
+    /// Whether a dentry was renamed or deleted during the read, so that paths must be checked
+    /// again.
     pub needs_sweep: bool,
 }
 
-/// Where a mount stands in mountinfo before Linux 6.8: old ones first, then new ones.
+/// A mount's position in mountinfo before Linux 6.8. The mounts that the read printed come first,
+/// and those that were attached during the read follow.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 enum Order {
     Printed(usize),
@@ -76,7 +79,8 @@ impl Collector {
         self.states.insert(fields.address, (order, state));
     }
 
-    /// Takes the records up to now. Those of calls are left for the engine.
+    /// Takes in every record that the probes have written so far. Those that are not about mounts
+    /// are set aside in `others`, to be put back for the engine.
     fn drain(&mut self, probes: &mut Probes, others: &mut Vec<Record>) {
         let end = probes.written();
         loop {
@@ -94,7 +98,8 @@ impl Collector {
     }
 }
 
-/// `before` and `table` are what was known so far: mounts that are still there keep their uids.
+/// Takes a snapshot of all mounts. `before` and `table` hold what was known until then, so that the
+/// mounts that are still there keep their uids.
 pub fn take(
     mountinfo: &Mountinfo,
     probes: &mut Probes,
@@ -103,13 +108,15 @@ pub fn take(
     uids: &mut Uids,
 ) -> Result<Snapshot, SourceError> {
     let (mut collector, mut others, mut text) = (Collector::default(), Vec::new(), Vec::new());
-    // Records from before a loss would describe mounts whose end was not reported.
+    // The records that are already in the ring are discarded. If some were lost, the rest could
+    // describe mounts whose unmount was never reported.
     let lost_before = probes.losses().changes;
     collector.drain(probes, &mut others);
     collector = Collector { lost: collector.lost, ..Collector::default() };
     probes.set_snapshot(true)?;
     let read = mountinfo.open().and_then(|mut file| {
-        // A mount's record is several times the size of its line.
+        // A mount's record is several times the size of its line. So the file is read in chunks
+        // that are small enough for their records to fit in the ring.
         let mut chunk = vec![0; (probes.ring_bytes() / 32).min(64 * 1024)];
         while let length @ 1.. = file.read(&mut chunk)? {
             text.extend_from_slice(&chunk[..length]);
@@ -146,7 +153,9 @@ fn build(
     let (mut known, mut mounts) = (Known::default(), Vec::<Mount>::new());
     for (order, state) in states {
         let Some(mut mount) = placed.remove(&state.fields.address) else { continue };
-        // Addresses and ids are reused, but a new mount never comes before an old one.
+        // The kernel reuses addresses and ids, so a match does not prove that this is the old
+        // mount. But a new mount is never listed before an old one, so the uids must also keep
+        // rising.
         let survivor = before.uid_at(state.fields.address).and_then(|uid| table.get(uid));
         let survivor = survivor.filter(|old| {
             is_same_mount(old, &state.fields) && mounts.last().is_none_or(|last| last.uid < old.uid)
@@ -161,7 +170,8 @@ fn build(
         known.note(mount.uid, state);
         mounts.push(mount);
     }
-    // New mounts are placed by their parents, and the one that holds a chroot is not shown.
+    // A new mount's path is derived from its parent's, so the mount on `/` must be known. In a
+    // chroot whose root is not a mount point, mountinfo does not show that mount.
     if !mounts.iter().any(|mount| *mount.target == *b"/") {
         return Err(SourceError::NoRoot);
     }
@@ -171,14 +181,16 @@ fn build(
             known.propagation(mount.uid, |group| groups.contains(&group)).unwrap_or_default();
     }
     if !collector.changed {
-        // A remount takes no lock that the read does, so flags prove nothing here.
+        // No change was reported during the read, so the result must equal mountinfo. The flags are
+        // left out of the comparison, because a remount can change them in the middle of the read.
         let bare = |mount: &Mount| Mount { options: Text::default(), ..mount.clone() };
         super::self_test::compare(mounts.iter().map(bare), lines.iter().map(bare))?;
     }
     Ok(Snapshot { known, mounts, lost: collector.lost, needs_sweep: collector.renamed })
 }
 
-/// Derives each mount's target from its parent's, starting at those whose parent is not shown.
+/// Builds the mounts, keyed by their kernel addresses. A mount whose parent mountinfo does not show
+/// takes its target from its own line. Every other target is derived from the parent's.
 fn place(
     states: &[(Order, &MountState)],
     line_by_id: &HashMap<u32, &Mount>,
