@@ -1,4 +1,6 @@
-//! What a caller set out to do: one syscall, or a sequence of the new mount API.
+//! Defines an *action*: one thing that a caller set out to do, such as a mount. It is either one
+//! syscall or a sequence of calls of the new mount API. Latency is reported by action, so that the
+//! old and the new API can be compared.
 
 use std::collections::BTreeMap;
 
@@ -27,16 +29,17 @@ pub enum Kind {
     Setattr,
     Unmount,
     PivotRoot,
-    /// Of a detached mount whose making was not seen, as when another process made it.
+    /// Attaching a detached mount whose creation was not seen, as when another process made it.
     Attach,
-    /// Of a handle on a mount, with no copy made.
+    /// Opening a handle on a mount, without making a copy of it.
     OpenTree,
     /// The call is of a syscall that only a later version knows.
     Unknown,
 }
 
 impl Kind {
-    /// For mount(2), this follows the order in which the kernel looks at the flags.
+    /// The kind of action that a call suggests by itself. For mount(2), the flags are checked in
+    /// the same order as in the kernel.
     fn of(call: &Call) -> Self {
         let has = |flag| call.has_flag(flag);
         match call.syscall {
@@ -69,16 +72,17 @@ pub struct Action {
     pub fstype: Option<Text>,
     pub source: Option<Text>,
     pub target: Option<Text>,
-    /// The flags that say what was asked for, and the safe options.
+    /// The flags that say what was asked for, and the options that cannot hold a secret.
     pub options: Vec<Text>,
+    /// How many options are left out, because they may hold a secret or because there are too many.
     pub options_hidden: u64,
-    /// Its last call, which is the one that `error` is of.
+    /// The syscall of the action's last call. If there is an `error`, this is the call that failed.
     pub syscall: Syscall,
     pub error: Option<CallError>,
-    /// A sequence that did not fail, and that its process did not finish.
+    /// Whether this is a sequence that its process left unfinished although no call failed.
     pub abandoned: bool,
     pub calls: u64,
-    /// The sum over its calls.
+    /// The sum of its calls' durations. The time between the calls is not included.
     pub duration_ns: u64,
     pub duration_bound: DurationBound,
     pub phases: PhaseTimes,
@@ -114,7 +118,7 @@ impl Action {
         action
     }
 
-    /// Takes in the next call of a sequence.
+    /// Adds the next call of a sequence to this action.
     pub fn extend(&mut self, record: &Record, call: &Call) {
         let given = |text: Option<&Text>, most| {
             text.filter(|text| !text.is_empty()).map(|text| clip(text, most))
@@ -172,7 +176,8 @@ impl Action {
     }
 }
 
-/// `MS_NOSUID` is `nosuid`. Flags that only steer a syscall, or that the kind tells, are left out.
+/// The word that shows a flag among the options, such as `nosuid` for `MS_NOSUID`. There is none
+/// for a flag that only steers a syscall, or that the action's [`Kind`] already expresses.
 fn flag_word(flag: &CallFlag) -> Option<Text> {
     let (cleared, name) = match flag {
         CallFlag::Set(name) => ("", name),

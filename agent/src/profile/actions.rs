@@ -1,4 +1,5 @@
-//! Sums actions: by operation, by caller, over time, the slowest, and the failures.
+//! Adds up actions for a report: by operation, by caller and over time. It also keeps the slowest
+//! actions, and counts the failures by cause.
 
 use std::cmp::Reverse;
 
@@ -33,7 +34,8 @@ impl Actions {
         Self { by, ..Self::default() }
     }
 
-    /// A pod's first events have only its uid, so its name is filled in afterwards.
+    /// Remembers a pod's name, and fills it in on the pod's group and on the slowest actions. A
+    /// pod's first events have only its uid, so those may have been counted without a name.
     pub fn learn_name(&mut self, pod: &Pod) {
         if pod.name.is_none()
             || self.named_pods.entry(pod.uid.clone()).replace(pod.clone()).is_some()
@@ -87,7 +89,7 @@ impl Actions {
         self.operations.overflowed() || self.groups.overflowed() || self.failures.overflowed()
     }
 
-    /// The costliest first.
+    /// Takes the rows for the operations, with the greatest total time first.
     pub fn take_operations(&mut self) -> Vec<OperationRow> {
         let rows = std::mem::take(&mut self.operations).into_rows().map(|(key, latency)| {
             let (operation, fstype) = key.unzip();

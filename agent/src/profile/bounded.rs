@@ -1,4 +1,4 @@
-//! Maps and sums that stay small whatever a stream holds.
+//! Maps, sums and strings with a limit on their size, so that no stream can exhaust our memory.
 
 use std::{collections::BTreeMap, hash::Hash};
 
@@ -8,7 +8,7 @@ use crate::event::Text;
 
 pub const NAME_BYTES: usize = 256;
 pub const PATH_BYTES: usize = 4096;
-/// Integers in our JSON stay below 2^53.
+/// The largest integer that we write to JSON. Parsers that use floats would round a larger one.
 pub const LARGEST: u64 = (1 << 53) - 1;
 
 pub fn add(sum: &mut u64, more: u64) {
@@ -19,7 +19,8 @@ pub fn clip(text: &Text, most_bytes: usize) -> Text {
     text.get(..most_bytes).map_or_else(|| text.clone(), Text::copy)
 }
 
-/// The first `MOST` keys get a value each, and all later ones share one, whose key is `None`.
+/// A map in which the first `MOST` keys get a value each. All later keys share one more value,
+/// whose key is `None`.
 pub struct Groups<K, V, const MOST: usize>(BTreeMap<Option<K>, V>);
 
 impl<K, V, const MOST: usize> Default for Groups<K, V, MOST> {
@@ -48,7 +49,8 @@ impl<K: Ord, V: Default, const MOST: usize> Groups<K, V, MOST> {
     }
 }
 
-/// Remembers at least the last `MOST` keys, and at most twice as many.
+/// A map that forgets old keys. It holds at least the `MOST` that were last passed to `entry`, and
+/// at most twice as many.
 pub struct Recent<K, V, const MOST: usize> {
     young: HashMap<K, V>,
     old: HashMap<K, V>,

@@ -1,4 +1,7 @@
-//! What the kernel sums, over a period: NFS latency, and reads of the mount table.
+//! Builds the report's rows on NFS servers and on readers of the mount table.
+//!
+//! The probes keep running totals of NFS latency and of reads, and send no event for each one. So a
+//! period's share is the difference between the totals at its start and at its end.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -76,7 +79,8 @@ impl Nfs {
     }
 }
 
-/// Folded by name, so that a loop around `findmnt` shows as one reader.
+/// Lists who read the mount table during the period. Processes of the same name share a row, so
+/// that a script which runs `findmnt` in a loop shows as one reader.
 pub fn readers(before: &Counters, after: &Counters, period_ns: u64) -> Vec<ReaderRow> {
     let key = |reader: &Reader| (reader.process.pid, reader.process.comm.clone());
     let mut earlier = BTreeMap::new();
@@ -85,7 +89,8 @@ pub fn readers(before: &Counters, after: &Counters, period_ns: u64) -> Vec<Reade
     }
     let mut rows = BTreeMap::<Option<Text>, ReaderRow>::new();
     for reader in &after.readers {
-        // Processes outside the daemon's pid namespace can share a key.
+        // Processes outside the daemon's pid namespace have no pid, so several can share a key.
+        // Their earlier reads are pooled, and each of those is subtracted only once.
         let credit: &mut u64 = earlier.entry(key(reader)).or_default();
         let reads = reader.reads.saturating_sub(*credit);
         *credit = credit.saturating_sub(reader.reads);

@@ -1,4 +1,5 @@
-//! What a stream lacks, and how to say so.
+//! Finds out what is missing from a stream, such as lost events, filtered calls and unreadable
+//! lines, and writes the notes that warn a report's reader about it.
 
 use super::{
     Record,
@@ -19,6 +20,7 @@ pub struct Coverage {
     untraced: bool,
     /// For each run of a daemon, whether its `ready` event said which calls it logs.
     origins: Groups<u64, bool, 4096>,
+    /// How many runs of a daemon have not said which calls they log.
     silent_origins: usize,
 }
 
@@ -43,6 +45,7 @@ impl Coverage {
         }
     }
 
+    /// Whether the stream leaves calls out, or `None` if it lacks a `ready` event that would say.
     pub fn filtered(&self) -> Option<bool> {
         let filtered = self.only_notable || self.only_home;
         (filtered || self.silent_origins == 0).then_some(filtered)
@@ -66,9 +69,10 @@ impl Coverage {
                  failed and slow calls.",
             ),
             Some(false) => None,
-            None => {
-                Some("The stream may have been filtered: it lacks the `ready` event that tells.")
-            }
+            None => Some(
+                "The stream may have been filtered: it lacks the `ready` event, which says which \
+                 calls the daemon logs.",
+            ),
         };
         notes.extend(filter.map(str::to_owned));
         if self.untraced {

@@ -1,4 +1,5 @@
-//! The time that helpers such as `mount` ran, beside the time of the calls that they made.
+//! Adds up how long helpers such as `mount` ran, and how much of that they spent in mount calls.
+//! The difference is the helper's own overhead.
 
 use std::cmp::Reverse;
 
@@ -12,13 +13,16 @@ use crate::event::{Helper, Text};
 
 #[derive(Default)]
 pub struct Helpers {
-    /// Time in calls, by origin and pid, of what may turn out to be a helper.
+    /// The time that each process which may be a helper has spent in calls, by [`Record::origin`]
+    /// and pid. Only the event at its exit says for sure that a process was a helper.
     running: Recent<(u64, u32), u64, 8192>,
+    /// For each helper's name, how long its runs took, and their total time in calls.
     ended: Groups<Text, (Latency, u64), 64>,
 }
 
 impl Helpers {
-    /// Counts time in calls for the record's process.
+    /// Adds to the time that the record's process has spent in calls, if its name suggests a
+    /// helper.
     pub fn credit(&mut self, record: &Record, syscall_ns: u64) {
         if let Some(process) = &record.process
             && let Some((pid, comm)) = process.pid.zip(process.comm.as_ref())
@@ -33,7 +37,8 @@ impl Helpers {
         let (latency, sum) = self.ended.entry(clip(&helper.name, NAME_BYTES));
         latency.record(helper.duration_ns, helper.exit_code != Some(0));
         add(sum, syscall_ns.min(helper.duration_ns));
-        // `mount` runs `mount.nfs`, and waits for its calls too.
+        // The record's process is the helper's parent, which may be a helper too: `mount` runs
+        // `mount.nfs` and waits for it. So the parent is credited with the same time in calls.
         self.credit(record, syscall_ns);
     }
 

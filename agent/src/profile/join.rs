@@ -1,31 +1,41 @@
-//! Joins the calls of the new mount API into actions, by process and descriptor.
+//! Joins the calls of the new mount API into actions.
+//!
+//! With that API, one mount takes a *sequence* of calls, such as `fsopen`, `fsconfig`, `fsmount`
+//! and `move_mount`. Each uses a descriptor from an earlier one, so they are matched by process and
+//! descriptor.
 
 use std::collections::BTreeMap;
 
 use super::{Action, Kind, Record};
 use crate::event::{Call, Flag, Syscall};
 
-/// Closing a descriptor is not traced, so sequences that were given up pile up here.
+/// The most unfinished sequences that are kept. Closing a descriptor is not traced, so those that
+/// their process gave up would otherwise pile up.
 const MOST_OPEN: usize = 1024;
 
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 struct Descriptor {
     origin: u64,
-    /// The pid, or for a process outside the daemon's pid namespace, the thread.
+    /// `Ok` holds the pid. A process outside the daemon's pid namespace has none, so `Err` holds
+    /// the id of its thread instead.
     owner: Result<u32, u32>,
     fd: i32,
 }
 
 #[derive(Default)]
 pub struct Joiner {
+    /// The unfinished sequences, by the descriptor that their next call will use. Each has its key
+    /// in `by_age`.
     open: BTreeMap<Descriptor, (u64, Action)>,
-    /// The same sequences, by the number of their latest call.
+    /// The keys of `open`, by the serial number of each sequence's latest call, so oldest first.
     by_age: BTreeMap<u64, Descriptor>,
     calls: u64,
 }
 
 impl Joiner {
-    /// The action that this call ends, or else a sequence that it shows to be abandoned.
+    /// Takes the next call, and returns the action that it completes. If the call leaves its
+    /// sequence unfinished, this may instead return another sequence as abandoned: the one whose
+    /// descriptor was reused, or the oldest if there are too many.
     pub fn push(&mut self, record: &Record, call: &Call) -> Option<Action> {
         let pid = record.process.as_ref().and_then(|process| process.pid);
         let descriptor =
@@ -45,7 +55,8 @@ impl Joiner {
             _ if call.error.is_some() => None,
             Syscall::Unknown => None,
             Syscall::Fsconfig if call.has_flag(Flag::FSCONFIG_CMD_RECONFIGURE) => None,
-            // A filtered stream keeps only this slow step of a mount. The rest will not come.
+            // Creating the superblock is the slow step of a mount. If it comes with no earlier
+            // call, the stream is probably filtered, and the later calls will not come either.
             Syscall::Fsconfig
                 if !is_sequel
                     && (call.has_flag(Flag::FSCONFIG_CMD_CREATE)
@@ -70,7 +81,7 @@ impl Joiner {
         self.open.values().map(|(_, action)| action)
     }
 
-    /// Stops waiting for the rest of some sequences, and gives them oldest first.
+    /// Stops waiting for the sequences that `on` selects, and returns them, oldest first.
     pub fn give_up(&mut self, on: impl Fn(&Action) -> bool) -> Vec<Action> {
         let is_due = |key: &Descriptor| self.open.get(key).is_some_and(|(_, action)| on(action));
         let keys: Vec<Descriptor> = self.by_age.values().copied().filter(is_due).collect();
@@ -84,13 +95,16 @@ impl Joiner {
     }
 }
 
-/// A descriptor's number may by now stand for something of another kind.
+/// Whether `next` can follow `last` on the same descriptor. If one uses it as a filesystem context
+/// and the other as a mount, the descriptor was closed and its number reused.
 fn continues(last: Syscall, next: Syscall) -> bool {
     let is_context = matches!(last, Syscall::Fsopen | Syscall::Fspick | Syscall::Fsconfig);
     next != Syscall::Unknown && is_context == matches!(next, Syscall::Fsconfig | Syscall::Fsmount)
 }
 
-/// Ours are left out: we look at FUSE servers through detached mounts, and never attach those.
+/// Marks an unfinished sequence as abandoned, unless it is a plain `open_tree`, which needs no
+/// sequel. Returns `None` for mountscope's own sequences: it probes FUSE servers through detached
+/// mounts that it never means to attach.
 fn abandoned(action: Action) -> Option<Action> {
     let is_ours =
         action.comm().is_some_and(|it| matches!(&**it, b"mountscope" | b"mountscope-work"));

@@ -1,4 +1,5 @@
-//! A distribution of durations, and one over time.
+//! Sums up durations in two ways: [`Latency`] gives their percentiles and a histogram, and [`Heat`]
+//! gives a histogram for each slice of time, from which the heat map is drawn.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +9,8 @@ use serde::Serialize;
 use super::bounded::{LARGEST, add};
 use crate::event::Time;
 
-/// Where each bucket ends: 10µs, 20µs, 50µs and so on to 100s. One more holds the rest.
+/// Where each bucket of a histogram ends: 10µs, 20µs, 50µs and so on to 100s. One more bucket holds
+/// all longer durations.
 pub const EDGES_NS: [u64; 22] = {
     let (mut edges, mut index) = ([0; 22], 0);
     while index < edges.len() {
@@ -18,7 +20,7 @@ pub const EDGES_NS: [u64; 22] = {
     edges
 };
 const MOST_COLUMNS: i64 = 120;
-/// Doubling it leads to whole seconds.
+/// The width with which the heat map's columns start. Nine doublings make it exactly one second.
 const NARROWEST_COLUMN_NS: i64 = 1_000_000_000 / 512;
 
 pub type Buckets = [u64; EDGES_NS.len() + 1];
@@ -36,7 +38,7 @@ pub struct Summary {
     pub p90_ns: u64,
     pub p99_ns: u64,
     pub max_ns: u64,
-    /// Counts, by the report's `bucket_edges_ns`.
+    /// How many durations fell into each bucket. The report's `bucket_edges_ns` has the bounds.
     pub histogram: Buckets,
 }
 
@@ -60,11 +62,12 @@ impl Latency {
         add(&mut sums.total_ns, duration_ns);
         sums.max_ns = sums.max_ns.max(duration_ns);
         sums.histogram[bucket(duration_ns)] += 1;
-        // It grows to fit any value up to LARGEST.
+        // This cannot fail, because the histogram grows to fit any value up to `LARGEST`.
         let _ = self.fine.record(duration_ns);
     }
 
-    /// Percentiles are by nearest rank, and less than 1% too high.
+    /// The sums with their percentiles, which use the nearest-rank method and are less than 1% too
+    /// high.
     pub fn summary(&self) -> Summary {
         let at = |quantile| self.fine.value_at_quantile(quantile).min(self.sums.max_ns);
         Summary { p50_ns: at(0.5), p90_ns: at(0.9), p99_ns: at(0.99), ..self.sums.clone() }
@@ -78,7 +81,8 @@ pub struct HeatMap {
     pub columns: Vec<Buckets>,
 }
 
-/// Its columns widen as the span grows, so times may come in any order.
+/// Builds a [`HeatMap`] without knowing the period in advance. Whenever there would be too many
+/// columns, their width doubles and neighbours are merged. Times may come in any order.
 #[derive(Default)]
 pub struct Heat {
     doublings: u32,
@@ -94,7 +98,7 @@ impl Heat {
         Some((*self.columns.first_key_value()?.0, *self.columns.last_key_value()?.0))
     }
 
-    /// Makes the map reach to `time`.
+    /// Extends the map to include `time`.
     pub fn cover(&mut self, time: Time) {
         self.columns.entry(self.column(time)).or_default();
         while self.span().is_some_and(|(first, last)| last - first >= MOST_COLUMNS) {

@@ -1,4 +1,8 @@
-//! Events in, a latency report out. No I/O, and no memory that grows with the stream.
+//! Turns a stream of events into a report on the latency of mounts.
+//!
+//! [`Joiner`] joins calls into [`Action`]s, and [`Profile`] adds those up into a [`Report`]. The
+//! commands `trace` and `top` use some of the same parts. Nothing here does I/O, and memory use is
+//! bounded however long the stream is.
 
 mod action;
 mod actions;
@@ -59,7 +63,7 @@ impl Profile {
         self.calls
     }
 
-    /// Makes the period reach to `time`, and take in `node`.
+    /// Extends the report's period to include `time`, and adds `node` to its list of nodes.
     pub fn cover(&mut self, time: Time, node: &str) {
         let (start, end) = self.span.unwrap_or((time, time));
         self.span = Some((start.min(time), end.max(time)));
@@ -97,7 +101,9 @@ impl Profile {
         }
     }
 
-    /// Ends a live period. Calls in flight now stay so in the report, even if their events follow.
+    /// Ends a live profile, given the kernel's counters from the start and the end of the period.
+    /// The calls in `in_flight` are reported as still in flight, even if their events arrive
+    /// afterwards.
     pub fn close(&mut self, before: &Counters, after: &Counters, in_flight: Vec<InFlight>) {
         let (start, end) = self.span.unwrap_or_default();
         self.nfs.add_replies(before, after);
@@ -105,17 +111,20 @@ impl Profile {
         self.in_flight = in_flight;
     }
 
-    /// In a filtered stream, the rest of a sequence may just have been left out.
+    /// Adds an action to the sums. In a filtered stream no action counts as abandoned, because the
+    /// filter may have dropped the calls that finished it.
     fn count(&mut self, mut action: Action) {
         action.abandoned &= self.coverage.filtered() != Some(true);
         self.actions.add(action);
     }
 
-    /// `input` is what reading a saved stream came to.
+    /// Builds the report. `input` has the counts of lines from a saved stream, and is `None` for a
+    /// live profile.
     pub fn finish(mut self, input: Option<Tally>) -> Report {
         for action in self.joiner.give_up(|_| true) {
             let pid = action.process.as_ref().and_then(|process| process.pid);
-            // One that is stuck in its next call is reported as in flight.
+            // A sequence is not abandoned if its process is still in a call. That call is reported
+            // as in flight instead.
             if !self.in_flight.iter().any(|call| call.process.pid == pid) {
                 self.count(action);
             }

@@ -1,6 +1,7 @@
-//! An event, as far as `trace`, `profile` and `top` need it.
+//! Parses the parts of an event that `trace`, `profile` and `top` need.
 //!
-//! Unlike `Event`, it parses in one pass, and takes types and names that it does not know.
+//! Unlike `Event`, a [`Record`] is parsed in one pass, and accepts types of event and names that
+//! this version does not know.
 
 use serde::{
     Deserialize, Deserializer,
@@ -16,7 +17,8 @@ use crate::event::{
     Text, Time, wire_name_from_strum,
 };
 
-/// The types of event that these commands tell apart by name. They know the rest by their fields.
+/// The types of event that these commands recognise by name. They recognise the other types by
+/// which fields are present.
 #[derive(Clone, Copy, Eq, PartialEq, strum::EnumString, strum::IntoStaticStr)]
 pub enum EventType {
     #[strum(serialize = "mount.added")]
@@ -86,7 +88,8 @@ pub struct Alert {
 }
 
 impl Record {
-    /// Names are cut to a sane length, since they become keys that are kept.
+    /// Parses one line, or returns `None` if it is not an event in this version of the format. Long
+    /// names are cut short, because they are kept as keys of maps whose memory must stay bounded.
     pub fn parse(line: &[u8]) -> Option<Self> {
         let mut record: Self = serde_json::from_slice(line).ok()?;
         let mut names = vec![&mut record.node, &mut record.instance];
@@ -110,7 +113,8 @@ impl Record {
         (record.v == crate::event::FORMAT_VERSION).then_some(record)
     }
 
-    /// Pids and descriptors mean something only within one of these.
+    /// Identifies the run of a daemon that wrote this event. A stream may mix several, and pids and
+    /// descriptors can be compared only within one.
     pub fn origin(&self) -> u64 {
         use std::hash::BuildHasher;
         foldhash::quality::FixedState::default().hash_one((&self.node, &self.instance))

@@ -1,4 +1,5 @@
-//! The report. `--json` prints this, and the text and the page show nothing that is not here.
+//! The contents of a profile's report. `--json` prints these types as they are, and the text and
+//! the HTML page show nothing that is not here.
 
 use serde::Serialize;
 
@@ -33,7 +34,7 @@ pub struct Report {
     pub lost: u64,
     /// Whether the stream left calls out. Null if it does not say.
     pub filtered: Option<bool>,
-    /// For a saved stream.
+    /// How many lines of a saved stream were read and skipped. Null for a live profile.
     pub input: Option<Tally>,
     pub calls: u64,
     pub abandoned: u64,
@@ -60,7 +61,7 @@ impl Report {
 
 #[derive(Serialize)]
 pub struct OperationRow {
-    /// Null in the row of the others.
+    /// Null in the row that holds the groups beyond the limit.
     pub operation: Option<Kind>,
     pub fstype: Option<Text>,
     #[serde(flatten)]
@@ -80,7 +81,7 @@ pub struct HelperRow {
     pub name: Text,
     #[serde(flatten)]
     pub latency: Summary,
-    /// The part of `total_ns` that it, and helpers that it ran, spent in mount calls.
+    /// The part of `total_ns` that this helper, and any helpers that it ran, spent in mount calls.
     pub syscall_ns: u64,
 }
 
@@ -106,10 +107,11 @@ pub struct AlertRow {
 pub struct NfsRow {
     pub server: String,
     pub port: u16,
-    /// Replies are timed only while profiling live.
+    /// How many replies were timed. It is zero for a saved stream, which has no such timings.
     pub replies: u64,
     pub total_ns: u64,
-    /// Upper bounds: the kernel counts in powers of two.
+    /// This and the next two are upper bounds, because the probes count latencies in buckets whose
+    /// edges are powers of two.
     pub p50_ns: Option<u64>,
     pub p99_ns: Option<u64>,
     pub max_ns: Option<u64>,

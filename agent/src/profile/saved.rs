@@ -4,9 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Record;
 
-/// Several times the longest event, whose paths are 4,096 escaped bytes each.
+/// Longer lines are skipped. This is several times the size of the longest event, whose paths can
+/// each have 4,096 bytes that all need escaping.
 pub const MOST_LINE_BYTES: usize = 256 * 1024;
 
+/// How many events a saved stream had, and how many of its lines were skipped for which reason.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Tally {
     pub events: u64,
@@ -26,7 +28,8 @@ struct Wrapped {
     message: Option<String>,
 }
 
-/// Keeps one byte beyond the limit, to tell that it was passed.
+/// A line that stops growing at one byte more than `MOST_LINE_BYTES`. That extra byte shows that
+/// the line was too long.
 #[derive(Default)]
 struct Capped(Vec<u8>);
 
@@ -41,12 +44,14 @@ impl Capped {
 pub struct Reader {
     pub tally: Tally,
     line: Capped,
-    /// Container runtimes split long lines, on stdout and on stderr.
+    /// The pieces so far of a long line that a container runtime has split: one for stdout and one
+    /// for stderr, whose pieces can be interleaved.
     pieces: [Capped; 2],
 }
 
 impl Reader {
-    /// Takes the next bytes, which may end anywhere.
+    /// Reads the next bytes of the stream, which may end in the middle of a line, and calls `found`
+    /// with each event.
     pub fn feed(&mut self, bytes: &[u8], found: &mut impl FnMut(Record)) {
         for part in bytes.split_inclusive(|byte| matches!(byte, b'\n' | b'\r')) {
             if let [line @ .., b'\n' | b'\r'] = part {
@@ -58,7 +63,7 @@ impl Reader {
         }
     }
 
-    /// At the end of each file.
+    /// Reads whatever is left of an unfinished line. Call it at the end of each file.
     pub fn finish(&mut self, found: &mut impl FnMut(Record)) {
         self.end_line(found);
         for is_stderr in [false, true] {
@@ -79,7 +84,9 @@ impl Reader {
         } else {
             match serde_json::from_slice(from_brace(line)) {
                 Ok(Wrapped { log: Some(log), stream, .. }) => {
-                    // Log shippers use the same key, and drop the newline.
+                    // Docker marks a line's last piece by its newline. Log shippers use the same
+                    // `log` key but drop the newline, so a piece that is a whole event counts as
+                    // last too.
                     let is_last = log.ends_with('\n') || Record::parse(log.as_bytes()).is_some();
                     let is_stderr = stream.as_deref() == Some("stderr");
                     self.add_piece(is_stderr, log.as_bytes(), is_last, found);
@@ -114,7 +121,9 @@ impl Reader {
             self.tally.events += 1;
             return found(record);
         } else if let Some(opening) = last_opening(line) {
-            // What comes before may be a prefix with a brace, or an event that a crash cut short.
+            // The line may still end in a whole event. What precedes that is either a log prefix
+            // with a brace in it, or an event that a crash cut short, which is counted as
+            // unreadable.
             if let Some(record) = Record::parse(&line[opening..]) {
                 self.tally.events += 1;
                 found(record);
@@ -131,7 +140,8 @@ impl Reader {
     }
 }
 
-/// `TIME stdout F text`, where `P` in place of `F` says that more is to come.
+/// Parses a line of a CRI container log: `TIME stdout F text`, where `P` in place of `F` says that
+/// more is to come. Returns whether it is from stderr, whether it is the last piece, and the text.
 fn cri(line: &[u8]) -> Option<(bool, bool, &[u8])> {
     let mut fields = line.splitn(4, |byte| *byte == b' ');
     let (time, stream, tag) = (fields.next()?, fields.next()?, fields.next()?);
@@ -143,7 +153,8 @@ fn from_brace(line: &[u8]) -> &[u8] {
     &line[line.iter().position(|byte| *byte == b'{').unwrap_or(line.len())..]
 }
 
-/// Its quotes are bare, so this cannot be inside a string, such as a path.
+/// Finds where the last event in a line begins. The pattern cannot match inside a JSON string, such
+/// as a path, because its quotes would be escaped there.
 fn last_opening(line: &[u8]) -> Option<usize> {
     line.windows(5).rposition(|window| window == br#"{"v":"#)
 }

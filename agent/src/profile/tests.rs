@@ -1,4 +1,4 @@
-//! Streams for the tests here and in the commands, and tests of the whole report.
+//! Tests of the whole report, and sample streams that the commands' tests use too.
 
 use proptest::{
     collection::vec,
@@ -34,7 +34,7 @@ fn lines(events: impl IntoIterator<Item = Value>) -> String {
     events.into_iter().map(|event| format!("{event}\n")).collect()
 }
 
-/// A little of everything.
+/// A sample stream with many kinds of event, so that most parts of a report have something to show.
 pub fn incident() -> String {
     let (kubelet, runc, nfs) = (("kubelet", 10), ("runc", 20), ("mount.nfs", 31));
     let helper = |ms, name, pid: u32, us: u64, (comm, parent): (&str, u32)| {
@@ -238,7 +238,8 @@ fn an_event_that_follows_a_cut_one_is_kept_and_the_cut_one_is_counted() {
     assert_eq!((tally.events, tally.unreadable, tally.skipped), (3, 1, 1));
 }
 
-/// The line as one of the log pipelines writes it. Runtimes split it at `cut`.
+/// Wraps a line as the log pipeline that `style` selects would. The container runtimes among them
+/// split the line at a place that `cut` selects.
 fn wrapped(line: &str, style: u8, cut: usize) -> String {
     let (head, tail) = line.split_at(line.floor_char_boundary(1 + cut % (line.len() - 1)));
     let docker = |log: &str| format!("{}\n", json!({"log": log, "stream": "stdout"}));

@@ -1,10 +1,14 @@
 //! The kernel's struct members that the probes read.
 //!
-//! Rust probes have no CO-RE, so the agent looks each one up in BTF and passes the offsets in.
+//! Their offsets differ between kernels, and Rust has no CO-RE, the relocation that adapts C probes
+//! to the running kernel. So the agent looks each member up in the kernel's BTF, and passes the
+//! offsets in.
 
-/// The probes that cannot work without a field.
+/// A group of probes that serve one feature. Each field is listed under the family that cannot work
+/// without it.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Family {
+    /// Tracing mount syscalls.
     Calls,
     /// Reading a `struct mount`.
     Mounts,
@@ -12,17 +16,21 @@ pub enum Family {
     Sightings,
     /// Following the kernel's own changes to the tree of mounts.
     Hooks,
+    /// Following mount helpers, and the waits for them.
     Children,
-    /// In the sunrpc module, which may load after the probes have.
+    /// Following NFS requests. Most of these fields are in the sunrpc module, which may be loaded
+    /// after the probes are.
     Nfs,
+    /// Counting who reads the lists of mounts in procfs.
     Readers,
-    /// None: the probes check for [`ABSENT`].
+    /// Fields that no probe depends on. The probes check for [`ABSENT`], and do without them.
     Optional,
 }
 
 /// The offset of a field that this kernel lacks.
 pub const ABSENT: u32 = u32::MAX;
 
+/// What BTF gave for each field, indexed by [`Field`]: an offset, a size or a constant's value.
 pub type Offsets = [u32; Field::ALL.len()];
 
 macro_rules! fields {
@@ -168,7 +176,7 @@ fields! {
         KernfsId = "kernfs_node.id",
         KernfsName = "kernfs_node.name",
         KernfsParent = "kernfs_node.__parent|kernfs_node.parent",
-        // Propagation flags left `mnt_flags` for a word of their own in 6.17.
+        // Since Linux 6.17, the propagation flags are in this member instead of `mnt_flags`.
         MountTreeFlags = "mount.mnt_t_flags",
         MountIdmap = "mount.mnt.mnt_idmap",
         IdmapExtents = "mnt_idmap.uid_map.nr_extents",

@@ -1,6 +1,8 @@
-//! What the probes and the agent share: settings going in, records coming out.
+//! The types that the eBPF probes and the agent share: the settings that the agent passes in, and
+//! the records that the probes send back.
 //!
-//! Every type is `repr(C)` and derives `Pod`, which refuses implicit padding.
+//! Both sides read these structs as raw bytes. So each is `repr(C)` and derives `Pod`, which
+//! refuses implicit padding.
 
 #![no_std]
 

@@ -1,18 +1,20 @@
 //! Records in the ring buffer, and the values of maps that the agent reads.
 //!
-//! A record starts with its [`RecordKind`] as a `u32`. Strings follow the struct, each ending
-//! in a NUL. Times are `CLOCK_MONOTONIC` nanoseconds.
+//! A record starts with its [`RecordKind`] as a `u32`. Strings follow the struct, each ending in a
+//! NUL. Times are `CLOCK_MONOTONIC` nanoseconds. A *global* pid or thread id is the one in the
+//! initial pid namespace. The *home* namespace is the mount namespace whose table the agent keeps.
 
 use bytemuck::{Pod, Zeroable};
 
-/// The most that a record and its strings can take.
+/// The most bytes that a record and its strings can take.
 pub const RECORD_BYTES: usize = 16 * 1024;
 pub const CGROUP_PATH_BYTES: usize = 1024;
 /// How far up a chain of propagation masters is followed.
 pub const MASTERS: usize = 8;
 pub const PHASES: usize = 4;
 
-/// Where a call spends its time. Phases do not overlap: the outermost one gets the time.
+/// A part of a call that is timed separately. If one phase begins inside another, the outer one
+/// gets all of the time, so no time is counted twice.
 #[derive(
     Clone, Copy, Debug, Eq, PartialEq, strum::EnumString, strum::FromRepr, strum::IntoStaticStr,
 )]
@@ -33,13 +35,16 @@ pub enum RecordKind {
     Return,
     /// A [`MountRecord`]: the mount joined the home namespace, or moved in it.
     Attached,
-    /// A [`MountRecord`] with only the cause and the identity filled in.
+    /// A [`MountRecord`]: the mount left the home namespace. Only its cause and either `address` or
+    /// `unique_id` are filled in.
     Detached,
     /// A [`MountRecord`] that reports no change, only how the mount looked.
     Described,
-    /// A [`MountRecord`]: a mount that is already in the namespace moved, or changed its propagation.
+    /// A [`MountRecord`]: a mount that is already in the namespace moved, or changed its
+    /// propagation.
     Changed,
-    /// A [`MountRecord`]: the mount has a new parent, whose own move may be yet to be reported.
+    /// A [`MountRecord`]: the mount has a new parent. If that parent has moved too, its record may
+    /// come later.
     Reparented,
     /// A [`MountRecord`] with only `group`: that peer group lost its last member.
     GroupEnded,
@@ -65,16 +70,18 @@ pub enum RecordKind {
 pub enum Counter {
     LostCalls,
     LostChanges,
-    /// Of helpers and NFS timeouts.
+    /// Lost reports that have no bearing on the table, such as of helpers and NFS timeouts.
     LostOthers,
-    /// The agent wants a signal once this many bytes wait in the ring. It asks anew each time.
+    /// This is not a count. The agent stores a number of bytes here, and the probes wake it once
+    /// that many are waiting in the ring. They wake it only once, until it stores a number again.
     WakeAt,
 }
 
+/// Identifies a thread, such as the one that made a call.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Task {
-    /// Zero if the agent's pid namespace does not contain the task.
+    /// The process's id in the agent's pid namespace, or zero if it is not visible there.
     pub pid: u32,
     pub tid: u32,
     pub uid: u32,
@@ -83,7 +90,8 @@ pub struct Task {
     /// A key of the `CGROUP_PATHS` map, or zero.
     pub cgroup: u64,
     pub comm: [u8; 16],
-    /// Non-zero if it is in the `FOLLOWED` map.
+    /// Non-zero if the process is in the `FOLLOWED` map, which holds the processes of a command
+    /// that is being traced.
     pub followed: u64,
 }
 
@@ -92,11 +100,11 @@ pub struct Task {
 #[repr(C)]
 pub struct Reader {
     pub task: Task,
-    /// How often it has read one from the start.
+    /// How many times the process has begun to read such a list from its start.
     pub reads: u64,
 }
 
-/// A cgroup's path: its components from the leaf up, then an empty one.
+/// A cgroup's path, as NUL-terminated components from the leaf up. An empty component ends it.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct CgroupPath(pub [u8; CGROUP_PATH_BYTES]);
@@ -110,34 +118,43 @@ pub struct InFlight {
     pub task: Task,
     pub syscall: u32,
     pub mount_ns: u32,
-    /// Non-zero once the syscall has exited and only its teardown is left.
+    /// When the syscall exited, if the caller still has a teardown to wait for. Until then it is
+    /// zero.
     pub exited: u64,
-    /// The `task_struct`, and its user time at `exited`.
+    /// The address of the caller's `task_struct`. It is set together with `exited`.
     pub thread: u64,
+    /// The CPU time that the caller had spent in user space as of `exited`. Once its user time is
+    /// higher than this, the teardown must be over.
     pub user_time: u64,
     pub phases: [u64; PHASES],
     /// The current [`Phase`], if `phase_depth` is not zero.
     pub phase: u32,
     pub phase_depth: u32,
     pub phase_started: u64,
-    /// The task work after the teardown that is running.
+    /// The task work that is queued behind the teardown in progress. It may be another teardown.
     pub next_work: u64,
-    /// The start of the target path. Empty if its page was not in memory.
+    /// The target path, cut short if it does not fit. It is empty if the caller's page was not in
+    /// memory, because a probe cannot fault a page in.
     pub target: [u8; 256],
 }
 
+/// The bits of [`CallRecord::bits`]. Those from `SOURCE` to `VALUE` each say that a string follows
+/// the record, and the strings come in that order. A bit is clear if the call has no such string,
+/// or if it could not be read.
 pub mod call_bits {
-    /// One bit for each string that the call has and that could be read, in their order.
+    /// The path or device that is to be mounted or moved.
     pub const SOURCE: u32 = 1;
     pub const TARGET: u32 = 1 << 1;
     pub const FSTYPE: u32 = 1 << 2;
     pub const OPTIONS: u32 = 1 << 3;
     /// The value of an `fsconfig` call, whose key is in `OPTIONS`.
     pub const VALUE: u32 = 1 << 4;
-    /// Teardown is still to run: a `Return` record follows.
+    /// The caller has yet to tear a mount down, so a [`ReturnRecord`](super::ReturnRecord) will
+    /// follow.
     pub const DEFERRED: u32 = 1 << 8;
 }
 
+/// A traced syscall has exited.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct CallRecord {
@@ -147,13 +164,14 @@ pub struct CallRecord {
     pub exited: u64,
     pub result: i64,
     pub arguments: [u64; 5],
-    /// The caller's `struct mount_attr`: set, clear and propagation.
+    /// The `attr_set`, `attr_clr` and `propagation` members of the caller's `struct mount_attr`.
     pub attributes: [u64; 3],
     pub phases: [u64; PHASES],
     pub task: Task,
     pub mount_ns: u32,
     pub bits: u32,
-    /// The mount at whose root the walk to the target began; zero if it began elsewhere.
+    /// The id of the mount at whose root the lookup of the target path began, or zero if it did not
+    /// begin at the root of a mount. The agent uses it to make the target an absolute path.
     pub anchor: u32,
     /// The device of the superblock that `fsconfig` worked on, or zero.
     pub dev: u32,
@@ -161,7 +179,8 @@ pub struct CallRecord {
     pub mounts: u64,
 }
 
-/// The caller is back from a deferred teardown.
+/// The teardown that followed a syscall's exit is over, so the caller has stopped waiting.
+/// `global_tid` and `started` say which call this was.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct ReturnRecord {
@@ -172,23 +191,26 @@ pub struct ReturnRecord {
     pub phases: [u64; PHASES],
 }
 
+/// The bits of [`MountRecord::bits`].
 pub mod mount_bits {
     pub const UNBINDABLE: u32 = 1;
     pub const IDMAPPED: u32 = 1 << 1;
     pub const ROOT_DELETED: u32 = 1 << 2;
-    /// The filesystem prints the mount's root itself.
+    /// The filesystem has its own `show_path`, so mountinfo may show another root than this record.
     pub const OWN_ROOT: u32 = 1 << 3;
-    /// The filesystem prints the mount's source itself.
+    /// The filesystem has its own `show_devname`, so mountinfo may show another source than this
+    /// record.
     pub const OWN_SOURCE: u32 = 1 << 4;
-    /// The strings are all there.
+    /// All of the strings and both chains fitted into the record.
     pub const COMPLETE: u32 = 1 << 5;
 }
 
-/// The state of a mount.
+/// The state of a mount, or a change to it. Its *cause* is `task` and `call_started`.
 ///
-/// Its strings are the type, the subtype and the source. Two chains follow: from the mount's
-/// root up to its filesystem's, and from its mount point up to its parent's root. A link of a
-/// chain is a dentry's address and its name; a zero address ends the chain.
+/// Its strings are the type, the subtype and the source. Two paths follow, each as a *chain* of
+/// dentries. The first leads from the mount's root up to the root of its filesystem, and the second
+/// from its mount point up to the root of its parent. Each link of a chain is a dentry's address
+/// and its name, and a zero address ends the chain.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct MountRecord {
@@ -198,9 +220,9 @@ pub struct MountRecord {
     /// When the traced call that caused this began, or zero.
     pub call_started: u64,
     pub task: Task,
-    /// The `struct mount`.
+    /// The kernel address of the `struct mount`.
     pub address: u64,
-    /// Zero before Linux 6.8.
+    /// The mount's 64-bit id, which is never reused. It is zero before Linux 6.8, which has none.
     pub unique_id: u64,
     pub parent_address: u64,
     pub parent_unique_id: u64,

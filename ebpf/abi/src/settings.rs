@@ -1,4 +1,5 @@
-//! What the agent tells the probes at load, so that one object serves every architecture.
+//! The settings that the agent gives the probes when it loads them. They hold all that differs
+//! between kernels and architectures, so that one compiled object serves them all.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -16,26 +17,29 @@ pub struct Settings {
     pub home_only: u32,
     /// Non-zero if the dentries of described mounts are to be watched for renames.
     pub watch_dentries: u32,
-    /// Non-zero if a process tree is followed.
+    /// Non-zero if the probes mark the processes of one command, as for `trace -- COMMAND`.
     pub follow: u32,
     /// The inode of the pid namespace in which pids are reported.
     pub pid_ns: u32,
     /// The bit of `Field::TaskCompatWord` that marks a 32-bit call.
     pub compat_bit: u32,
-    /// Where `pt_regs` keeps the syscall's number.
+    /// The offset of the syscall's number in `pt_regs`.
     pub number_register: u32,
-    /// Where `pt_regs` keeps the arguments: of a native call, then of a 32-bit one.
+    /// The offsets of the arguments in `pt_regs`: first for a native call, then for a 32-bit one.
     pub argument_registers: [[u32; 5]; 2],
-    /// By number, the native and the 32-bit [`Syscall`](crate::Syscall); zero for one that is not traced.
+    /// For each syscall number, the code of the [`Syscall`](crate::Syscall) that it means in a
+    /// native call and in a 32-bit one. The code is zero if that syscall is not traced.
     pub syscalls: [[u8; 2]; SYSCALL_NUMBERS],
-    /// Where `pt_regs` still has the first argument at a syscall's exit: native, then 32-bit.
+    /// The offset in `pt_regs` at which the first argument can still be found when a syscall exits:
+    /// first for a native call, then for a 32-bit one.
     pub first_argument_at_exit: [u32; 2],
-    /// Native, then 32-bit.
+    /// The numbers of the wait and read syscalls: first the native ones, then the 32-bit ones.
     pub watched: [WatchedSyscalls; 2],
     pub offsets: Offsets,
 }
 
-/// The numbers of other syscalls that the probes tell apart. One that does not exist is `u32::MAX`.
+/// The numbers of the syscalls that the probes watch for helpers and for readers of mountinfo. A
+/// syscall that the architecture lacks has the number `u32::MAX`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct WatchedSyscalls {

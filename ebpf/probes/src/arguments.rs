@@ -1,4 +1,7 @@
-//! Which argument of which syscall is what, and what its descriptors refer to.
+//! Copies the arguments of a traced call into its record.
+//!
+//! This file knows which argument of each syscall is the source, the target and so on. Where an
+//! argument is a descriptor, it looks up the type of the filesystem behind it.
 
 use mountscope_abi::{CallRecord, Field, InFlight, Syscall, call_bits};
 
@@ -38,8 +41,8 @@ pub fn target(syscall: u32, arguments: &[u64; 5]) -> u64 {
     }
 }
 
-/// Completes the `CallRecord` at the head of `buffer` with its strings.
-/// `doomed` is a mount that the call has left to be torn down, or null.
+/// Completes the `CallRecord` at the head of `buffer`, and appends its strings. `doomed` is a mount
+/// that the call has unmounted and whose teardown is still to run, or null.
 #[inline(always)]
 pub fn append(buffer: &mut Buffer, call: &InFlight, doomed: Address) {
     let [first, second, third, fourth, fifth] = call.arguments;
@@ -57,7 +60,7 @@ pub fn append(buffer: &mut Buffer, call: &InFlight, doomed: Address) {
             push_user(buffer, third, call_bits::FSTYPE);
             push_user(buffer, fifth, call_bits::OPTIONS);
         }
-        // A lazy one may have detached a tree of several types.
+        // A lazy unmount gets no type: it may have detached a tree of mounts of several types.
         UMOUNT2 if !doomed.is_null() && second & MNT_DETACH == 0 => {
             push_type(buffer, doomed.follow(Field::MountSuper).follow(Field::SuperType));
         }
@@ -98,6 +101,7 @@ fn first_byte(string: u64) -> u8 {
     byte
 }
 
+/// Appends a string from the caller's memory, and sets `bit` in the record if that worked.
 #[inline(never)]
 fn push_user(buffer: &mut Buffer, string: u64, bit: u32) {
     if string != 0 && buffer.push::<PATH_BYTES>(|room| UserAddress(string).copy_string(room)) {
@@ -112,10 +116,13 @@ fn push_type(buffer: &mut Buffer, fstype: Address) {
     }
 }
 
+/// Appends the filesystem type of a descriptor from `fsopen` or `fspick`. If the descriptor has a
+/// superblock already, this also records its device.
 #[inline(never)]
 fn push_context_type(buffer: &mut Buffer, descriptor: u64) {
     let file = task::file(descriptor);
-    // Any other file's private data is something else entirely.
+    // Only the private data of an `[fscontext]` file is a `struct fs_context`, and the caller may
+    // have passed any descriptor. The first eight bytes of the name tell them apart.
     let name: u64 = file.follow(Field::FileDentry).follow(Field::DentryName).load();
     if name != u64::from_ne_bytes(*b"[fsconte") {
         return;

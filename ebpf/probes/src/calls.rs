@@ -1,4 +1,10 @@
-//! The life of a traced call: entry, exit, and the teardown that may follow the exit.
+//! Follows a traced call from its entry to its exit, and through the teardown that may come next.
+//!
+//! The kernel cleans up an unmounted mount in a *task work*: a callback that the calling thread
+//! runs after the syscall has exited, but before it returns to user space. This *teardown* can
+//! flush a whole filesystem, so the call counts as in flight until it is over.
+//!
+//! The programs that use this file are in `tracepoints` and `fentry`.
 
 use aya_ebpf::{macros::map, maps::HashMap};
 use mountscope_abi::{
@@ -16,17 +22,18 @@ use crate::{
 #[map]
 static IN_FLIGHT: HashMap<u32, InFlight> = HashMap::with_max_entries(4096, 0);
 
-/// Calls in flight by a hash of the thread, so that other threads skip the map lookup.
+/// How many calls are in flight, for each value of the thread id modulo 1024. A thread whose count
+/// is zero has no call in flight, and skips the slower lookup in `IN_FLIGHT`.
 static mut BUSY: [u64; 1024] = [0; 1024];
 
-/// Their sum. While it is zero, a probe need not even ask which thread it runs in.
+/// The sum of `BUSY`. While it is zero, a probe need not even ask which thread it runs in.
 static mut ALL_BUSY: u64 = 0;
 
 const X32_BIT: u64 = 0x4000_0000;
 const MS_REMOUNT: u64 = 0x20;
 const MS_BIND: u64 = 0x1000;
 const FSCONFIG_CMD_RECONFIGURE: u32 = 7;
-/// How many queued task works are looked at.
+/// How many of a thread's queued task works are searched for a teardown.
 const WORKS: usize = 8;
 
 #[inline(always)]
@@ -54,7 +61,8 @@ pub fn in_flight(tid: u32) -> Option<&'static mut InFlight> {
     entry(IN_FLIGHT.get_ptr_mut(tid))
 }
 
-/// False if another CPU removed the call first.
+/// Stops tracking a thread's call. Returns false if there was none, as when another CPU removed it
+/// first.
 #[inline(always)]
 pub fn forget(tid: u32) -> bool {
     let removed = IN_FLIGHT.remove(tid).is_ok();
@@ -65,7 +73,8 @@ pub fn forget(tid: u32) -> bool {
     removed
 }
 
-/// Starts tracking a call if it is one of ours. False if there was no room for it.
+/// Starts tracking the current syscall if it is one that is traced. Returns false only if it should
+/// have been tracked and there was no room.
 #[inline(always)]
 pub fn enter(registers: Address, number: u64) -> bool {
     let number = (number & !X32_BIT) as usize;
@@ -122,7 +131,8 @@ fn is_in_scope(mount_ns: u32) -> bool {
     setting(|s| &s.home_only) == 0 || mount_ns == setting(|s| &s.home_ns)
 }
 
-/// A superblock is shared between namespaces, so the table needs these calls from all of them.
+/// Whether the call reconfigures a superblock. A superblock is shared between namespaces, so such a
+/// call can change the home namespace's table wherever it is made.
 #[inline(always)]
 fn changes_superblock(syscall: u32, arguments: &[u64; 5]) -> bool {
     syscall == Syscall::Mount as u32 && arguments[3] & (MS_REMOUNT | MS_BIND) == MS_REMOUNT
@@ -149,12 +159,14 @@ pub fn exit(call: &mut InFlight, result: i64) {
         record.mount_ns = call.mount_ns;
         record.mounts = task::mount_ns().read::<u32>(Field::MountNsCount).into();
         record.bits = if deferred { call_bits::DEFERRED } else { 0 };
-        // Only now: the kernel has since faulted in every page that the strings are on.
+        // The strings are read at the exit and not at the entry. A probe cannot fault a page in,
+        // but by the exit the kernel has done so for every string that it read.
         arguments::append(buffer, call, doomed);
         buffer.send()
     });
     if !sent {
-        // One that is out of scope was traced only for the table's sake.
+        // A call that is out of scope was traced only because it may change the table, so its loss
+        // counts as a lost change.
         count(if is_in_scope(call.mount_ns) { Counter::LostCalls } else { Counter::LostChanges });
     }
     if sent && deferred {
@@ -166,9 +178,10 @@ pub fn exit(call: &mut InFlight, result: i64) {
     }
 }
 
-/// The first mount whose clean-up is in a list of task works, or null.
+/// Searches a list of task works for a teardown, and returns the mount that it is for, or null.
 ///
-/// Such a work is embedded in its mount, and a mount that is down to it is its own parent.
+/// A teardown's work is embedded in its `struct mount`, and a mount that awaits teardown is its own
+/// parent. So each work is treated as if it were in a mount, and that mount's parent is checked.
 #[inline(never)]
 pub fn awaiting_teardown(mut work: Address) -> Address {
     for _ in 0..WORKS {
@@ -184,7 +197,8 @@ pub fn awaiting_teardown(mut work: Address) -> Address {
     Address::NULL
 }
 
-/// Ends a call whose teardown is over. If the ring is full, the agent sees the call vanish.
+/// Reports that a call's teardown is over, and stops tracking the call. If the ring is full, the
+/// agent still notices that the call has gone from `IN_FLIGHT`.
 #[inline(never)]
 pub fn finish(call: &InFlight, returned: u64) {
     let record = ReturnRecord {
@@ -194,7 +208,8 @@ pub fn finish(call: &InFlight, returned: u64) {
         returned,
         phases: call.phases,
     };
-    // Sent before the call is forgotten, so that it never seems to have vanished.
+    // The record is sent before the call is forgotten. Otherwise the agent could find the call gone
+    // with no record, and conclude that the record was lost.
     let _ = EVENTS.output::<ReturnRecord>(&record, signal_flags());
     forget(record.global_tid);
 }

@@ -1,4 +1,8 @@
-//! Mount helpers: when they start and exit, who takes their status, and who finds it gone.
+//! Follows mount helpers, such as `mount.nfs`, from their exec to the wait that reaps them.
+//!
+//! If something else takes a helper's exit status, the wait of the thread that started it fails
+//! with `ECHILD`, and the mount seems to have failed. These probes report both waits, so that the
+//! agent can say who took the status.
 
 use aya_ebpf::{
     macros::{map, raw_tracepoint},
@@ -15,17 +19,17 @@ use crate::{
     syscall, task,
 };
 
-/// By global pid.
+/// The helpers that are running, by global pid.
 #[map]
 static RUNNING: HashMap<u32, RunningHelper> = HashMap::with_max_entries(4096, 0);
 
-/// Helpers that have exited, by their records' `child`. They outlive the reaping, as does the wait
-/// that comes too late.
+/// The helpers that have exited, keyed by [`child_key`]. An entry stays after its helper is reaped,
+/// so that a wait which comes too late can still be recognised.
 #[map]
 static EXITED: LruHashMap<u64, u8> = LruHashMap::with_max_entries(4096, 0);
 
-/// For each thread in a wait, its id and the pid that it asked for. An array, since every
-/// syscall's exit may look here.
+/// For each thread that is in a wait, its id and the pid that it asked for. This is an array and
+/// not a hash map, because the exit of every syscall may look here and must be quick.
 static mut WAITS: [[u32; 2]; WAIT_SLOTS] = [[0; 2]; WAIT_SLOTS];
 const WAIT_SLOTS: usize = 1 << 16;
 
@@ -40,10 +44,12 @@ const WNOWAIT: u64 = 0x0100_0000;
 
 #[inline(always)]
 fn wait_slot(tid: u32) -> &'static mut [u32; 2] {
-    // SAFETY: the index is in bounds. Threads that share a slot cost each other a report at worst.
+    // SAFETY: the index is in bounds. If two threads share a slot, the worst result is that the
+    // wait of one goes unreported.
     unsafe { &mut *(&raw mut WAITS).cast::<[u32; 2]>().add(tid as usize % WAIT_SLOTS) }
 }
 
+/// Whether a program is a mount helper. `comm` holds the first eight bytes of its name.
 #[inline(always)]
 fn is_helper(comm: u64) -> bool {
     let starts_with = |prefix: &[u8; 8], length: u32| {
@@ -56,19 +62,22 @@ fn is_helper(comm: u64) -> bool {
         || starts_with(b"fusermou", 8)
 }
 
-/// A `struct pid`'s number as `viewer` sees it, given that it is visible there.
+/// The number of a `struct pid` in the pid namespace of the task `viewer`. The pid must be visible
+/// in that namespace.
 #[inline(always)]
 fn number_for(pid: Address, viewer: Address) -> u32 {
     let level = u64::from(viewer.follow(Field::TaskPid).read::<u32>(Field::PidLevel));
     pid.member(Field::PidNumbers).plus(level * offset(Field::UpidSize)).read(Field::UpidNumber)
 }
 
+/// Identifies a child by its parent's global pid and its own pid as the parent sees it. Both the
+/// child's exit and the parent's wait can work this key out.
 #[inline(always)]
 fn child_key(parent: u32, child: u32) -> u64 {
     u64::from(parent) << 32 | u64::from(child)
 }
 
-/// A helper that goes on to exec something else stays the helper that it was.
+/// Notes the start of a helper. If a helper execs again, it keeps its first name and start time.
 #[raw_tracepoint]
 fn helper_exec(ctx: RawTracePointContext) -> i32 {
     let is_wanted = || setting(|s| &s.home_only) == 0 || task::is_home(task::mount_ns());
@@ -135,7 +144,8 @@ fn report_exit(helper: &RunningHelper) {
     });
 }
 
-/// On `sched_process_wait`, where a pidfd has already become a `struct pid`.
+/// Notes that a thread has begun a wait, and for which pid. It runs on `sched_process_wait`, where
+/// the kernel has already resolved a pidfd to a `struct pid`.
 #[raw_tracepoint]
 fn wait_begin(ctx: RawTracePointContext) -> i32 {
     let pid = Address(ctx.arg(0));
@@ -144,7 +154,8 @@ fn wait_begin(ctx: RawTracePointContext) -> i32 {
     0
 }
 
-/// `outcome` gives the syscall's registers and its result.
+/// Reports the syscall that is exiting, if it was a wait for a helper. `outcome` gives the
+/// syscall's registers and its result, and is called only if the thread was in a wait.
 #[inline(always)]
 pub fn after_syscall(tid: u32, outcome: impl FnOnce() -> (Address, u64)) {
     let slot = wait_slot(tid);

@@ -1,4 +1,5 @@
-//! Call probes on the syscalls' own functions, which cost other syscalls nothing.
+//! Traces mount calls, and times their phases, with fentry and fexit programs. Unlike those in
+//! `tracepoints`, these sit on the mount syscalls' own functions, and cost other syscalls nothing.
 //!
 //! The agent loads `call_enter` and `call_exit` once for each of those functions.
 
@@ -29,7 +30,8 @@ fn call_exit(ctx: FExitContext) -> i32 {
     0
 }
 
-/// Stands in for [`call_exit`] where fanotify needs its help. Kept apart, as it needs `bpf_loop`.
+/// Replaces [`call_exit`] when the `fanotify` source needs new mounts described. It is a separate
+/// program because it needs `bpf_loop`, which older kernels lack.
 #[fexit]
 fn call_exit_describing(ctx: FExitContext) -> i32 {
     if let Some(call) = calls::in_flight(current_tid()) {
@@ -40,14 +42,15 @@ fn call_exit_describing(ctx: FExitContext) -> i32 {
     0
 }
 
-/// On wait4, waitid and waitpid.
+/// Reports a wait for a helper. It runs on the exit of `wait4`, `waitid` and `waitpid`.
 #[fexit]
 fn wait_exit(ctx: FExitContext) -> i32 {
     children::after_syscall(current_tid(), || (argument(&ctx, 0), argument(&ctx, 1).0));
     0
 }
 
-/// On `__cleanup_mnt`. The work is freed with its mount, so its successor is noted now.
+/// Starts timing a teardown, on the entry of `__cleanup_mnt`. The task work is freed together with
+/// its mount, so the link to the next work must be saved here for [`teardown_end`].
 #[fentry]
 fn teardown_begin(ctx: FEntryContext) -> i32 {
     if let Some(call) = begin(Phase::Teardown) {
@@ -56,6 +59,7 @@ fn teardown_begin(ctx: FEntryContext) -> i32 {
     0
 }
 
+/// Ends the call, if its syscall has exited and no other teardown is queued for the thread.
 #[fexit]
 fn teardown_end(_: FExitContext) -> i32 {
     if let Some(call) = end(Phase::Teardown)

@@ -20,25 +20,29 @@ use crate::{
 const MS_SHARED: u32 = 1 << 20;
 const SEQ_SKIP: i32 = 1;
 const MOVING: u64 = 1;
-/// As far as `bpf_loop` goes. A mount takes two steps.
+/// The most steps that `bpf_loop` allows. A walk takes two steps for each mount.
 const WALK_STEPS: u32 = 1 << 23;
 
-/// The answers of the programs that the agent runs.
+/// The programs that the agent runs itself leave their answers in this ring.
 #[map]
 static REPLIES: RingBuf = RingBuf::with_byte_size(1 << 16, 0);
 
 struct State {
     /// The namespace that is followed.
     home: Address,
-    /// How many mounts it has, going by the changes that were reported.
+    /// How many mounts that namespace should have, going by the changes that were reported.
     mounts: u32,
-    /// The thread whose read of mountinfo is a snapshot.
+    /// The agent's thread that is taking a snapshot, or zero. While that thread reads mountinfo,
+    /// each mount that it is shown is also reported as a record.
     reader: u32,
-    /// A mount that was just put on top of a tree which is about to be attached.
+    /// An existing mount under which the kernel is tucking a new tree. It has just been moved on
+    /// top of that tree, so the walk of the tree will meet it, and must not count it as new.
     tucked: Address,
+    /// The mount at which the current walk of a tree began.
     top: Address,
-    /// The link to the next mount of a walk, and the mount in whose list of children it is.
+    /// The list entry of the next mount that the walk will visit.
     link: Address,
+    /// The mount in whose list of children `link` is.
     parent: Address,
 }
 
@@ -54,7 +58,8 @@ static mut STATE: State = State {
 
 #[inline(always)]
 fn state() -> &'static mut State {
-    // SAFETY: see the module's comment. Outside that lock, only single words are read.
+    // SAFETY: the namespace lock guards the state, as the module's comment says. Outside that lock,
+    // only single words are read or written.
     unsafe { &mut *core::hint::black_box(&raw mut STATE) }
 }
 
@@ -74,7 +79,8 @@ fn report_only(kind: RecordKind, fill: impl FnOnce(&mut MountRecord)) {
     mounts::report(kind, |buffer| fill(buffer.head()));
 }
 
-/// A count that the reports do not explain means that a hook has missed something.
+/// Compares the kernel's count of mounts with the count that the reports add up to. If they differ,
+/// a hook has missed a change, which is counted as lost.
 #[inline(always)]
 fn check_count() {
     let actual = state().home.read(Field::MountNsCount);
@@ -84,12 +90,14 @@ fn check_count() {
     }
 }
 
-/// Run by the agent: follow the caller's namespace, and say whether its next read is a snapshot.
+/// The agent runs this to make the hooks follow its thread's mount namespace. A non-zero argument
+/// starts a snapshot by that thread, and zero ends it.
 #[raw_tracepoint]
 fn set_snapshot(ctx: RawTracePointContext) -> i32 {
     let ns = task::mount_ns();
     if state().home != ns {
-        // Not under the lock, but the snapshot's first line puts that right.
+        // The namespace lock is not held here, so this count may be out of date at once.
+        // `show_mountinfo` sets it again, under the lock, at the snapshot's first line.
         state().mounts = ns.read(Field::MountNsCount);
         state().home = ns;
     }
@@ -97,14 +105,15 @@ fn set_snapshot(ctx: RawTracePointContext) -> i32 {
     0
 }
 
-/// Run by the agent.
+/// The agent runs this to make the hooks forget the namespace that they follow.
 #[raw_tracepoint]
 fn stop_following(_: RawTracePointContext) -> i32 {
     state().home = Address::NULL;
     0
 }
 
-/// It is called for mounts outside the reader's root too, and then asks for its line to be dropped.
+/// Describes each mount that a snapshot reads from mountinfo. The kernel also calls this function
+/// for mounts outside the reader's root. It returns `SEQ_SKIP` for those, and they are left out.
 #[fexit]
 fn show_mountinfo(ctx: FExitContext) -> i32 {
     if state().reader == current_tid() && argument(&ctx, 2).0 as i32 != SEQ_SKIP {
@@ -114,7 +123,8 @@ fn show_mountinfo(ctx: FExitContext) -> i32 {
     0
 }
 
-/// Run by the agent: replies if the namespace has another number of mounts than was reported.
+/// The agent runs this to look for missed changes. It replies only if the kernel's count of mounts
+/// differs from the count that the reports add up to.
 #[raw_tracepoint]
 fn is_miscounted(_: RawTracePointContext) -> i32 {
     if state().mounts != state().home.read::<u32>(Field::MountNsCount) {
@@ -123,7 +133,9 @@ fn is_miscounted(_: RawTracePointContext) -> i32 {
     0
 }
 
-/// Run by the agent: describes the mount at an address, which may have been freed meanwhile.
+/// The agent runs this to get the present state of the mount at an address. That mount may have
+/// been freed, so there is a reply only if the memory still looks like a mount in the home
+/// namespace.
 #[raw_tracepoint]
 fn poll_mount(ctx: RawTracePointContext) -> i32 {
     let mount = Address(ctx.arg(0));
@@ -135,7 +147,7 @@ fn poll_mount(ctx: RawTracePointContext) -> i32 {
     0
 }
 
-/// A new tree, or a propagated copy of one, has joined a namespace.
+/// Reports a new tree of mounts, or a propagated copy of one, that has joined the namespace.
 #[fexit]
 fn commit_tree(ctx: FExitContext) -> i32 {
     let top = argument(&ctx, 0);
@@ -146,13 +158,15 @@ fn commit_tree(ctx: FExitContext) -> i32 {
     0
 }
 
+/// Reports a tree of mounts that was moved. New trees are reported by [`commit_tree`].
 #[fexit]
 fn attach_recursive_mnt(ctx: FExitContext) -> i32 {
     let top = argument(&ctx, 0);
     if argument(&ctx, 3).0 & MOVING != 0 && is_home(top) {
         walk::<false>(top);
     }
-    // Not before: the kernel counts all propagated copies when it commits the first.
+    // The count is checked here and not in `commit_tree`, because the kernel adds all of the
+    // propagated copies to its count as soon as it commits the first.
     if !state().home.is_null() {
         check_count();
     }
@@ -170,7 +184,9 @@ fn mnt_change_mountpoint(ctx: FExitContext) -> i32 {
     0
 }
 
-/// On `change_mnt_propagation`, in any namespace: the slaves of a group may be ours.
+/// Reports that a peer group with slaves is about to lose its last member. It runs on the entry of
+/// `change_mnt_propagation`, for every namespace, because the slaves may be in the home namespace
+/// even if the group is not.
 #[fentry]
 fn leave_group(ctx: FEntryContext) -> i32 {
     let mount = argument(&ctx, 0);
@@ -184,7 +200,9 @@ fn leave_group(ctx: FEntryContext) -> i32 {
     0
 }
 
-/// Every unmount comes by here too. Its namespace is forgotten by then, but has just shrunk.
+/// Reports a change of propagation, or an unmount, for which the kernel calls this function too. An
+/// unmounted mount no longer points to its namespace. It is known to be from the home namespace
+/// because that namespace's count of mounts has just changed.
 #[fexit]
 fn change_mnt_propagation(ctx: FExitContext) -> i32 {
     let (mount, home) = (argument(&ctx, 0), state().home);
@@ -201,6 +219,7 @@ fn change_mnt_propagation(ctx: FExitContext) -> i32 {
     0
 }
 
+/// Reports a `pivot_root`, which is the only caller of this kernel function.
 #[fexit]
 fn chroot_fs_refs(_: FExitContext) -> i32 {
     if task::mount_ns() == state().home {
@@ -216,9 +235,11 @@ fn reconfigure_super(ctx: FExitContext) -> i32 {
     0
 }
 
-/// On `__d_move`. What the rename replaces may be the root of a bind.
+/// Reports a rename, on the exit of `__d_move`. Both dentries are checked, because the one that the
+/// rename replaces may be the root of a bind mount.
 ///
-/// This and the next run in ordinary file work, so they take their arguments the quick way.
+/// This program and [`dentry_deleted`] run for ordinary file operations all over the host. So they
+/// read their arguments with `ctx.arg`, which is faster than [`argument`].
 #[fexit]
 fn dentry_moved(ctx: FExitContext) -> i32 {
     report_if_watched(Address(ctx.arg(0)));
@@ -226,7 +247,8 @@ fn dentry_moved(ctx: FExitContext) -> i32 {
     0
 }
 
-/// On `d_delete`, which unhashes only a dentry that something else still holds.
+/// Reports a deletion, on the exit of `d_delete`. That function unhashes a dentry only if something
+/// else, such as a mount, still holds it, so a dentry that is still hashed is of no interest.
 #[fexit]
 fn dentry_deleted(ctx: FExitContext) -> i32 {
     let dentry = Address(ctx.arg(0));
@@ -243,7 +265,8 @@ fn report_if_watched(dentry: Address) {
     }
 }
 
-/// Reports `top` and all below it, each before its children.
+/// Reports `top` and every mount below it, each before its children. `NEW` says whether the tree
+/// has just joined the namespace, or has only moved within it.
 #[inline(always)]
 fn walk<const NEW: bool>(top: Address) {
     state().top = top;
@@ -251,7 +274,8 @@ fn walk<const NEW: bool>(top: Address) {
     Subtree::<NEW>(0).run(WALK_STEPS);
 }
 
-/// Its state is in [`STATE`]. `parent` is null before the walk begins.
+/// A depth-first walk of a tree of mounts. It keeps its position in [`STATE`], where `parent` is
+/// null until the first step.
 struct Subtree<const NEW: bool>(#[expect(dead_code, reason = "bpf_loop wants stack memory")] u64);
 
 impl<const NEW: bool> Walk for Subtree<NEW> {
@@ -266,7 +290,8 @@ impl<const NEW: bool> Walk for Subtree<NEW> {
             state.parent = if is_done { Address::NULL } else { parent.follow(Field::MountParent) };
             return !is_done;
         }
-        // What stands on a tucked mount is unchanged, and may be a stack of thousands.
+        // The walk does not descend into the `tucked` mount. The mounts on top of it have not
+        // changed, and there may be a stack of thousands.
         let is_old = NEW && mount == state.tucked;
         if is_old {
             state.link = mount.follow(Field::MountSibling);

@@ -13,11 +13,13 @@ use mountscope_abi::{ABSENT, Family, Field, Offsets, Settings};
 // SAFETY: `Settings` is plain data, for which zeroes are valid.
 static SETTINGS: Settings = unsafe { core::mem::zeroed() };
 
-/// The settings are frozen at load, and a module may come later.
+/// The offsets of the NFS fields. `SETTINGS` cannot change once the probes are loaded, and the
+/// sunrpc module may be loaded later than that, so these offsets are in a map.
 #[map]
 static LATE_OFFSETS: Array<Offsets> = Array::with_max_entries(1, 0);
 
-/// Reads a setting. The loader overwrites them, so the compiler must not fold the zeroes in.
+/// Reads a setting. The loader overwrites `SETTINGS`, so the read is volatile: otherwise the
+/// compiler would assume that they are all zero.
 #[inline(always)]
 pub fn setting<T: Copy + 'static>(pick: impl FnOnce(&'static Settings) -> &'static T) -> T {
     fresh(pick(&SETTINGS))
@@ -66,7 +68,7 @@ impl Address {
         self.plus(offset(field))
     }
 
-    /// The struct in which this is the member `field`.
+    /// The address of the struct whose member `field` is at this address, like C's `container_of`.
     #[inline(always)]
     pub fn container(self, field: Field) -> Self {
         Self(self.0.wrapping_sub(offset(field)))
@@ -91,6 +93,7 @@ impl Address {
         self.member(field).load()
     }
 
+    /// Reads the pointer in the member `field`.
     #[inline(always)]
     pub fn follow(self, field: Field) -> Self {
         Self(self.read(field))
@@ -110,8 +113,11 @@ impl Address {
     }
 }
 
-/// An argument of a traced function, or after the last, its result. Read this way, it is a
-/// plain number to the verifier, and one program fits functions of any signature.
+/// Reads an argument of the function that an fentry or fexit program is on. In an fexit program,
+/// the index after the last argument gives the function's result.
+///
+/// The verifier sees a value that is read this way as a plain number, and does not check it against
+/// the function's signature. So one program can be attached to functions of any signature.
 #[inline(always)]
 pub fn argument(context: &impl EbpfContext, index: u64) -> Address {
     Address(Address(context.as_ptr() as u64).plus(index * 8).load())
@@ -193,7 +199,8 @@ pub fn entry<T>(found: Option<*mut T>) -> Option<&'static mut T> {
     found.map(|value| unsafe { &mut *value })
 }
 
-/// A loop too long for the verifier to follow turn by turn. Needs Linux 5.17.
+/// A loop that runs through `bpf_loop`, because it is too long for the verifier to check one
+/// iteration at a time. It needs Linux 5.17.
 pub trait Walk: Sized {
     /// Takes one step, and says whether to go on.
     fn step(&mut self) -> bool;

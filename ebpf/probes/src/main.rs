@@ -1,4 +1,7 @@
 //! The eBPF programs. They only observe: none changes what the kernel does.
+//!
+//! `agent/src/probes/attach` says where each one is attached. Some are attached nowhere: the agent
+//! runs those itself, to ask a question or to change the probes' state.
 
 #![no_std]
 #![no_main]

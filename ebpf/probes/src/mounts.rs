@@ -10,16 +10,18 @@ use crate::{
     task,
 };
 
-/// The dentries in the chains that were reported. The agent sets its size.
+/// The addresses of the dentries on the paths of reported mounts. `hooks` reports when one of them
+/// is renamed or deleted, since that changes a mount's path. The agent sets the map's size.
 #[map]
 pub static WATCHED: LruHashMap<u64, u8> = LruHashMap::with_max_entries(1, 0);
 
 const MNT_UNBINDABLE: u32 = 0x2000;
 const T_UNBINDABLE: u32 = 2;
-/// More links than a record has room for.
+/// The limit on the length of a chain of dentries. A record fills up before this is reached.
 const CHAIN_LINKS: u32 = 2048;
 
-/// Sends a record of `kind` with its cause and whatever `fill` adds, or counts its loss.
+/// Sends a `MountRecord` of `kind`, or counts its loss. This fills in the thread and the call that
+/// caused the change, and `fill` adds the rest.
 #[inline(always)]
 pub fn report(kind: RecordKind, fill: impl FnOnce(&mut Buffer)) {
     let mut cause = Task::default();
@@ -83,7 +85,8 @@ pub fn describe(buffer: &mut Buffer, mount: Address) {
         && buffer.push_string::<PATH_BYTES>(mount.follow(Field::MountSource))
         && push_chain(buffer, root, Address::NULL)
         && push_chain(buffer, mount.follow(Field::MountPoint), parent.follow(Field::MountRoot));
-    // Only now is the root watched, so that a later deletion is reported.
+    // This check comes after `push_chain` has begun to watch the root. So a deletion is either seen
+    // here or reported later, and cannot be missed in between.
     mark(
         buffer.head(),
         mount_bits::ROOT_DELETED,
@@ -94,7 +97,8 @@ pub fn describe(buffer: &mut Buffer, mount: Address) {
 
 #[inline(always)]
 fn mark(record: &mut MountRecord, bit: u32, on: bool) {
-    // Read afresh, or the verifier follows each combination of bits apart.
+    // Without `fresh`, the verifier would track the value, and check the rest of the program once
+    // for each combination of bits.
     if on {
         record.bits = fresh(&record.bits) | bit;
     }
@@ -111,7 +115,10 @@ fn read_masters(mut mount: Address, groups: &mut [u32; MASTERS]) {
     }
 }
 
-/// The kernel compares with a static that has no name here, so go by what that one lacks.
+/// Whether the mount is idmapped. The kernel tells by comparing the mount's idmap with the static
+/// `nop_mnt_idmap`, whose address the probes do not know. So this looks for what that one lacks:
+/// extents, or on older kernels an owner other than the initial user namespace. The oldest kernels
+/// have no idmap, and give such a mount another user namespace than its superblock's.
 #[inline(never)]
 fn is_idmapped(mount: Address) -> bool {
     if has(Field::IdmapExtents) {
@@ -138,7 +145,8 @@ fn push_chain(buffer: &mut Buffer, dentry: Address, top: Address) -> bool {
     fresh(&buffer.cursor).is_null() && buffer.push_word(0)
 }
 
-/// Leaves the buffer's cursor null if it reached the top.
+/// Appends one dentry at each step, from the buffer's cursor up to its goal. It leaves the cursor
+/// null if it reached the goal or the filesystem's root.
 struct Chain<'a>(&'a mut Buffer);
 
 impl Walk for Chain<'_> {
@@ -150,7 +158,7 @@ impl Walk for Chain<'_> {
             self.0.cursor = Address::NULL;
             return false;
         }
-        // Before its name is read, so that no rename can fall between the two.
+        // The dentry is watched before its name is read, so that no rename can go unnoticed.
         if setting(|s| &s.watch_dentries) != 0 && WATCHED.get_ptr(dentry.0).is_none() {
             let _ = WATCHED.insert(dentry.0, 0, 0);
         }

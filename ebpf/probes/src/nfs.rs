@@ -1,4 +1,5 @@
-//! Follows each NFS RPC from its start to its end. The kernel's own timeouts take minutes.
+//! Follows each NFS RPC from its start to its end, so that the agent soon notices a server that has
+//! stopped answering. The kernel's own timeouts take minutes to show that.
 
 use aya_ebpf::{
     macros::{map, raw_tracepoint},
@@ -16,7 +17,8 @@ use crate::{
     task,
 };
 
-/// An RPC that finds this full is not counted as pending, and its reply still counts.
+/// The RPCs in flight, by the address of their `rpc_task`. If the map is full, a new RPC is not
+/// counted as pending, but its reply still shows that the server is answering.
 #[map]
 static RPCS: HashMap<u64, Rpc> = HashMap::with_max_entries(8192, 0);
 
@@ -32,7 +34,8 @@ const AF_INET: u16 = 2;
 const PF_KTHREAD: u32 = 0x20_0000;
 const ETIMEDOUT: i32 = 110;
 const BPF_NOEXIST: u64 = 1;
-/// A soft mount's RPCs fail one after another. With no longer a pause, that is still one silence.
+/// If an RPC starts within this time of an unanswered one's end, the server's silence is taken to
+/// continue. On a soft mount, RPCs give up one after another, and each would otherwise restart it.
 const SAME_SILENCE_NS: u64 = 2_000_000_000;
 
 #[inline(always)]
@@ -96,7 +99,8 @@ fn follow(rpc: Address, started: u64) {
     }
 }
 
-/// An RPC that is older than the probes shows itself only when something goes wrong with it.
+/// Starts following an RPC whose start was not seen, as when it began before the probes were
+/// attached. Such an RPC comes to light only when it times out or tries to connect.
 #[inline(always)]
 fn adopt(rpc: Address) {
     if RPCS.get_ptr(rpc.0).is_none() {
@@ -132,7 +136,8 @@ fn end(rpc: Address) {
             (state.last_reply, state.silent_since) = (ended, ended);
         }
     };
-    // The port is not always known at the start, so an RPC can end on another key than it began.
+    // The server's port is not always known when an RPC starts. So the server under which the RPC
+    // was counted as pending can differ from the one in `key`, and both are updated.
     if let Some(followed) = entry(RPCS.get_ptr_mut(rpc.0)) {
         if let Some(state) =
             entry(SERVERS.get_ptr_mut(followed.server)).filter(|state| state.pending > 0)
@@ -180,7 +185,8 @@ fn report_timeout(rpc: Address, stage: Stage) {
     }
 }
 
-/// This one names only the transport and the request's id, by which the transport keeps a tree.
+/// Reports a minor timeout. This tracepoint gives only the transport and the request's id, so the
+/// RPC is looked up in the transport's red-black tree of requests that await a reply.
 #[raw_tracepoint]
 fn xprt_timer(ctx: RawTracePointContext) -> i32 {
     let (mut node, wanted) =
@@ -217,7 +223,8 @@ fn rpc_call_rpcerror(ctx: RawTracePointContext) -> i32 {
     0
 }
 
-/// A refused connection is retried every few seconds, long before any timeout.
+/// Notices an RPC that is trying to connect. A refused connection is retried every few seconds, so
+/// this finds the RPC long before any timeout would.
 #[raw_tracepoint]
 fn rpc_connect_status(ctx: RawTracePointContext) -> i32 {
     let rpc = Address(ctx.arg(0));

@@ -1,4 +1,6 @@
-//! The ring buffer, and the scratch space in which records of varying length are built.
+//! Sends records to the agent through the ring buffer, and counts those that are lost.
+//!
+//! A program's stack is too small for a record with paths, so records are built in a [`Buffer`].
 
 use aya_ebpf::{
     bindings::{BPF_F_MMAPABLE, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
@@ -10,14 +12,15 @@ use mountscope_abi::{Counter, RECORD_BYTES};
 
 use crate::kernel::{Address, add, entry, fresh};
 
-/// One ring for every family, so that records keep their order. The agent sets its size.
+/// All of the probes share this ring, so that records keep their order. The agent sets its size.
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(4096, 0);
 
 #[map]
 static COUNTERS: Array<u64> = Array::with_max_entries(4, BPF_F_MMAPABLE);
 
-/// A second buffer serves a program that preempts or interrupts the user of the first.
+/// Each CPU has two buffers, because a program that is using one can be preempted or interrupted by
+/// another program.
 #[map]
 static BUFFERS: PerCpuArray<Buffer> = PerCpuArray::with_max_entries(2, 0);
 
@@ -31,8 +34,11 @@ pub fn count(counter: Counter) {
     }
 }
 
-/// The flags for the next record in `EVENTS`. A signal is an interrupt, paid for by the caller.
-/// If the agent asks just after this, it finds the record at its next tick.
+/// The flags with which to send the next record to `EVENTS`. They say whether to wake the agent.
+///
+/// A wakeup costs the traced process an interrupt, so there is one only when the agent has asked
+/// for it through [`Counter::WakeAt`]. If the agent asks just after this check, it finds the record
+/// at its next tick.
 #[inline(always)]
 pub fn signal_flags() -> u64 {
     match entry(COUNTERS.get_ptr_mut(Counter::WakeAt as u32)) {
@@ -56,19 +62,23 @@ pub fn send_other<T>(fill: impl FnOnce(&mut T)) {
     }
 }
 
-/// Loop state lives here too: the verifier does not track map values, which keeps it quick.
+/// Scratch space in which one record is built.
+///
+/// Loops keep their state in `cursor` and `goal`. The verifier does not track the values in a map,
+/// so it checks such a loop much faster than one whose state is on the stack.
 #[repr(C)]
 pub struct Buffer {
     users: u64,
     length: u64,
     pub cursor: Address,
     pub goal: Address,
-    /// With slack, so that only the start of a write needs a bounds check.
+    /// The record. There are `PATH_BYTES` to spare at the end, so that only the start of a write
+    /// needs a bounds check.
     bytes: [u8; RECORD_BYTES + PATH_BYTES],
 }
 
 impl Buffer {
-    /// Lends a buffer to `work`. False if there is none free, or if `work` says so.
+    /// Lends a buffer to `work` and returns its result. Returns false if no buffer is free.
     #[inline(always)]
     pub fn with(work: impl FnOnce(&mut Self) -> bool) -> bool {
         let Some(buffer) = Self::claim(0).or_else(|| Self::claim(1)) else {
@@ -96,7 +106,8 @@ impl Buffer {
         self.length = size_of::<T>() as u64;
         let words = self.bytes.as_mut_ptr().cast::<u64>();
         for word in 0..size_of::<T>() / 8 {
-            // SAFETY: records are far smaller than `bytes`. Volatile, or it becomes a bytewise memset.
+            // SAFETY: records are far smaller than `bytes`. The write is volatile because the
+            // compiler would otherwise turn this loop into a memset that writes a byte at a time.
             unsafe { words.add(word).write_volatile(0) };
         }
         self.head()
@@ -118,7 +129,8 @@ impl Buffer {
         fresh(&self.length) as usize
     }
 
-    /// Appends what `write` puts in `N` bytes and counts. False if it fails or space has run out.
+    /// Appends up to `N` bytes. `write` fills them in, and returns how many it used. The result is
+    /// false if `write` returns zero or an error, or if the buffer is full.
     #[inline(always)]
     pub fn push<const N: usize>(&mut self, write: impl FnOnce(&mut [u8; N]) -> i64) -> bool {
         const { assert!(N <= PATH_BYTES) };
@@ -126,7 +138,7 @@ impl Buffer {
         if at >= RECORD_BYTES {
             return false;
         }
-        // SAFETY: `at + N` is within the slack.
+        // SAFETY: `at` is below `RECORD_BYTES`, and `bytes` has at least `N` more than that.
         let written = write(unsafe { &mut *self.bytes.as_mut_ptr().add(at).cast() });
         if written <= 0 {
             return false;
@@ -140,7 +152,7 @@ impl Buffer {
     pub fn push_string<const N: usize>(&mut self, string: Address) -> bool {
         self.push::<N>(|room| {
             room[0] = 0;
-            // A fault is handled, but slowly.
+            // Reading from a null pointer would do no harm, but the fault that it causes is slow.
             if string.is_null() { 1 } else { string.copy_string(room).max(1) }
         })
     }
@@ -153,7 +165,7 @@ impl Buffer {
         })
     }
 
-    /// False if the ring is full.
+    /// Sends the record to the agent. Returns false if the ring is full.
     #[inline(always)]
     pub fn send(&mut self) -> bool {
         self.send_to(&EVENTS, signal_flags())

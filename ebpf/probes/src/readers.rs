@@ -17,7 +17,8 @@ static READERS: LruHashMap<u32, Reader> = LruHashMap::with_max_entries(4096, 0);
 
 const PROC_SUPER_MAGIC: u64 = 0x9fa0;
 
-/// On `sys_enter`. A read at the start counts, so one that seeks back is seen as well as an open.
+/// Counts each read at offset zero of a list of mounts. It runs on `sys_enter`. Counting reads
+/// instead of opens also finds a process that keeps the file open and seeks back to its start.
 #[raw_tracepoint]
 fn count_readers(ctx: RawTracePointContext) -> i32 {
     let (registers, number) = (Address(ctx.arg(0)), ctx.arg::<u32>(1));

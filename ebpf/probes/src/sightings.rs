@@ -1,6 +1,7 @@
 //! Describes mounts for the `fanotify` source, whose events carry only an id.
 //!
-//! By the time that the agent asks the kernel about that id, a short-lived mount is gone.
+//! By the time that the agent asks the kernel about that id, a short-lived mount is gone. So these
+//! probes describe each mount as it is attached. Such a description is called a *sighting*.
 
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use mountscope_abi::{Field, InFlight, MountRecord, RecordKind, Syscall};
@@ -14,10 +15,11 @@ use crate::{
 
 const FS_MNT_ATTACH: u32 = 0x0100_0000;
 const FS_MNT_DETACH: u32 = 0x0200_0000;
-/// A red-black tree of 2^24 mounts is no deeper.
+/// The greatest depth of a red-black tree of 2^24 mounts.
 const TREE_DEPTH: u32 = 48;
 
-/// Runs under the namespace lock, just before fanotify queues the same event.
+/// Reports a mount that was attached or detached. It runs under the namespace lock, just before
+/// fanotify queues its own event for the same change.
 #[raw_tracepoint]
 fn fsnotify(ctx: RawTracePointContext) -> i32 {
     let mask: u32 = ctx.arg(0);
@@ -51,7 +53,9 @@ fn report(notice: Address, attached: bool) {
     });
 }
 
-/// For kernels without the `fsnotify` tracepoint: the newest mount is most likely the call's own.
+/// Describes the newest mount of the home namespace after a call that may have attached one, since
+/// it is most likely the mount that the call made. This serves kernels that lack the `fsnotify`
+/// tracepoint.
 #[inline(always)]
 pub fn describe_newest(call: &InFlight, result: i64) {
     let attaches =

@@ -1,4 +1,5 @@
-//! Who is running: pids as the agent sees them, namespaces, descriptors and the cgroup.
+//! Reads what the probes need to know about a task: its pids as the agent sees them, its mount
+//! namespace, its descriptors and its cgroup.
 
 use aya_ebpf::{macros::map, maps::LruHashMap};
 use mountscope_abi::{CGROUP_PATH_BYTES, CgroupPath, Field, Task};
@@ -9,7 +10,8 @@ use crate::{
     tree,
 };
 
-/// Written once for each cgroup: a short-lived caller is gone before /proc could be asked.
+/// The path of each cgroup in which a task was seen, saved the first time. The agent cannot get it
+/// from /proc, because a short-lived caller is gone by then.
 #[map]
 static CGROUP_PATHS: LruHashMap<u64, CgroupPath> = LruHashMap::with_max_entries(1024, 0);
 

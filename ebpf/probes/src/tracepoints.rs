@@ -1,4 +1,7 @@
-//! Call probes on raw tracepoints. These run for every syscall on the host, so they leave early.
+//! Traces mount calls from the raw tracepoints on the entry and exit of syscalls.
+//!
+//! These programs run for every syscall on the host, so they return as early as they can. They
+//! cannot see a teardown end, and infer it from the thread's next syscall, exit or use of CPU time.
 
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use aya_log_ebpf::{debug, warn};
@@ -10,9 +13,11 @@ use crate::{
     sightings,
 };
 
-/// User time is sampled by the tick, so it can be too high by the longest tick there is.
+/// The longest timer tick that a kernel can have. User time is sampled at each tick, so it can be
+/// too high by this much.
 const TICK_NS: u64 = 10_000_000;
-/// A stop signal takes effect only after the teardown.
+/// The state of a stopped thread. A stop signal takes effect only after the teardown, so a thread
+/// in this state has finished it.
 const TASK_STOPPED: u32 = 4;
 
 #[raw_tracepoint]
@@ -34,7 +39,8 @@ fn sys_exit(ctx: RawTracePointContext) -> i32 {
     0
 }
 
-/// Stands in for [`sys_exit`] where fanotify needs its help. Kept apart, as it needs `bpf_loop`.
+/// Replaces [`sys_exit`] when the `fanotify` source needs new mounts described. It is a separate
+/// program because it needs `bpf_loop`, which older kernels lack.
 #[raw_tracepoint]
 fn sys_exit_describing(ctx: RawTracePointContext) -> i32 {
     let tid = current_tid();
@@ -46,8 +52,9 @@ fn sys_exit_describing(ctx: RawTracePointContext) -> i32 {
     0
 }
 
-/// A thread that is killed in its teardown makes no further syscall. Nor may a call outlive its
-/// thread if the kernel skipped the probe on its end.
+/// Ends the call of a thread that exits. A thread that is killed during its teardown makes no
+/// further syscall, so nothing else would end its call. This also drops a call that is left over
+/// because the kernel skipped the probe on its exit.
 #[raw_tracepoint]
 fn thread_exit(_: RawTracePointContext) -> i32 {
     finish_current();
@@ -57,7 +64,8 @@ fn thread_exit(_: RawTracePointContext) -> i32 {
     0
 }
 
-/// Run by the agent, for a thread that may have gone on to compute, or been stopped, without any syscall.
+/// The agent runs this to check on a thread whose teardown seems to go on. If the thread has since
+/// run in user space or been stopped, the teardown is over, although no syscall has shown it.
 #[raw_tracepoint]
 fn finish_if_computing(ctx: RawTracePointContext) -> i32 {
     if let Some(call) = calls::in_flight(ctx.arg(0))
@@ -70,13 +78,15 @@ fn finish_if_computing(ctx: RawTracePointContext) -> i32 {
     0
 }
 
-/// Run by the agent at start, to prove that it can run programs and hear their log.
+/// The agent runs this at its start, to prove that it can run programs and receive their log.
 #[raw_tracepoint]
 fn greet(ctx: RawTracePointContext) -> i32 {
     debug!(&ctx, "the probes are running");
     0
 }
 
+/// Ends the current thread's call if it was waiting for a teardown. The thread has reached its next
+/// syscall or its exit, so that teardown is over.
 #[inline(always)]
 fn finish_current() {
     if calls::any_in_flight()
@@ -92,7 +102,8 @@ fn user_time_since_exit(call: &InFlight) -> u64 {
     Address(call.thread).read::<u64>(Field::TaskUserTime).saturating_sub(call.user_time)
 }
 
-/// The teardown ended before whatever time the thread has since spent in user space.
+/// Ends a call, with an estimate of when its teardown ended: the present time, less the time that
+/// the thread has spent in user space since the syscall exited.
 #[inline(never)]
 fn finish(call: &InFlight) {
     let computed = user_time_since_exit(call).saturating_sub(TICK_NS);

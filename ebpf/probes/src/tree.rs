@@ -12,7 +12,7 @@ use crate::{
     output::count,
 };
 
-/// By global pid. The agent sets its size.
+/// The processes that are followed, by global pid. The agent sets the map's size.
 #[map]
 static FOLLOWED: HashMap<u32, u8> = HashMap::with_max_entries(1, 0);
 
@@ -21,7 +21,7 @@ pub fn is_followed(task: Address) -> bool {
     setting(|s| &s.follow) != 0 && FOLLOWED.get_ptr(task.read::<u32>(Field::TaskGroupId)).is_some()
 }
 
-/// Run by the agent.
+/// The agent runs this to mark its own process, so that the command which it starts is followed.
 #[raw_tracepoint]
 fn follow_caller(_: RawTracePointContext) -> i32 {
     let _ = FOLLOWED.insert(current_pid(), 0, 0);
@@ -38,7 +38,8 @@ fn follow_fork(ctx: RawTracePointContext) -> i32 {
     0
 }
 
-/// Not at exit: the other probes there still ask whether it is followed.
+/// Unmarks a process when the kernel frees it. Its exit would be too early, because the other
+/// probes on that exit still ask whether it is followed.
 #[raw_tracepoint]
 fn follow_free(ctx: RawTracePointContext) -> i32 {
     let task = Address(ctx.arg(0));

@@ -1,4 +1,5 @@
-//! The page's pictures, as SVG. They hold numbers only, and no text from the stream.
+//! Draws the charts of the HTML page as SVG. They hold no text from the stream, only numbers and
+//! our own labels, so nothing here needs escaping.
 
 use std::{fmt::Write, ops::Range};
 
@@ -22,7 +23,8 @@ fn block([x, y, width, height]: [f64; 4], paint: &str, tip: &str) -> String {
     )
 }
 
-/// By the logarithm, so that one slow action shows beside a million quick ones.
+/// The colour of a cell of the heat map. The scale is logarithmic, so that one slow action still
+/// shows beside a million quick ones.
 fn shade(actions: u64, most: u64) -> String {
     let depth = (actions as f64).ln() / (most.max(2) as f64).ln();
     format!(r#"fill="hsl({:.0} 85% {:.0}%)""#, 42.0 - 46.0 * depth, 64.0 - 34.0 * depth)

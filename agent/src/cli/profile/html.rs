@@ -1,4 +1,4 @@
-//! The report as one page, with no script and nothing to fetch.
+//! Renders the report as one HTML page, which has no script and fetches nothing.
 
 use std::fmt::Write;
 

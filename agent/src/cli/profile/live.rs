@@ -1,4 +1,4 @@
-//! Profiles a period or a command.
+//! Profiles events as they happen, for a period or for as long as a command runs.
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -74,6 +74,8 @@ pub async fn run(arguments: &Arguments, client: &Client) -> Result<ExitCode> {
     live.exit_code()
 }
 
+/// Fetches the counters and the calls in flight at the end of the period. With `only_followed`,
+/// readers and calls are kept only if they belong to the profiled command.
 async fn last_look(live: &Live, only_followed: bool) -> Result<(Counters, Vec<InFlight>)> {
     let mut counters = live.backend.counters().await?;
     let mut in_flight = live.backend.status().await?.in_flight;

@@ -1,4 +1,7 @@
-//! `mountscope profile`
+//! `mountscope profile`, which reports how long mounts took and where the time went.
+//!
+//! The events come from `live` or `saved`, and `crate::profile` adds them up. `text` and `html`
+//! then render the report, from the tables that `sections` builds.
 
 mod charts;
 mod html;
@@ -39,10 +42,11 @@ pub struct Arguments {
     /// Profile for this long; Ctrl-C reports sooner
     #[arg(long = "for", group = "what", value_name = "DURATION", value_parser = values::duration)]
     period: Option<Duration>,
-    /// Read saved events, plain or gzipped, also inside a container's log or the journal; `-` is stdin
+    /// Read saved events, plain or gzipped, also inside a container's log or the journal;
+    /// `-` is stdin
     #[arg(long, group = "what", value_name = "FILE", num_args = 1..)]
     from: Vec<PathBuf>,
-    /// Add a table of latency by this
+    /// Add a table of latency for each process, pod or node
     #[arg(long)]
     by: Option<By>,
     /// Also write the report as one self-contained page
@@ -67,7 +71,8 @@ pub fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Finds a mistake now, and not after the period.
+/// Checks the path given to `--html` before profiling begins, so that a mistake in it does not
+/// waste the whole period.
 fn check_page(page: &Path, inputs: &[PathBuf]) -> Result<()> {
     let problem = || format!("cannot write {}", page.display());
     let Ok(existing) = page.canonicalize() else {
@@ -81,7 +86,8 @@ fn check_page(page: &Path, inputs: &[PathBuf]) -> Result<()> {
     Ok(())
 }
 
-/// Neither form is lost because the other could not be written.
+/// Writes the HTML page, if one was asked for, and prints the report. Each is attempted even if the
+/// other fails.
 fn publish(report: &Report, arguments: &Arguments) -> Result<()> {
     let written = arguments.html.as_ref().map_or(Ok(()), |page| {
         fs::write(page, html::render(report))

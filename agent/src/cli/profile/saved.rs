@@ -1,4 +1,4 @@
-//! Profiles saved streams.
+//! Profiles events that were saved earlier, from files or stdin, plain or gzipped.
 
 use std::{
     io::{self, Cursor, Read},
@@ -17,7 +17,8 @@ use crate::{
     units,
 };
 
-/// How files begin that we do not read, and what turns each into one that we do.
+/// The formats that we recognise but cannot read. Each has its magic bytes, its description, and a
+/// command that converts it into something that we can read.
 const FOREIGN: &[(&[u8], &str, &str)] = &[
     (b"\xff\xfe", "UTF-16", "iconv -f UTF-16 -t UTF-8"),
     (b"\xfe\xff", "UTF-16", "iconv -f UTF-16 -t UTF-8"),
@@ -74,7 +75,8 @@ pub fn read(files: &[PathBuf], by: Option<By>) -> Result<Report> {
     Ok(report)
 }
 
-/// Goes by the first bytes, since stdin has no name. Also says whether it is gzipped.
+/// Opens a stream, decompressing it if need be, and says whether it is gzipped. The format is told
+/// from the first bytes and not from the extension, since stdin has no name.
 fn open(file: &Path, name: &str) -> Result<(Box<dyn Read>, bool)> {
     let (mut rest, mut head) = (input::open(file)?, Vec::new());
     (&mut rest).take(8).read_to_end(&mut head).with_context(|| format!("cannot read {name}"))?;

@@ -1,4 +1,4 @@
-//! The report's sentences and tables, which the text and the page both show.
+//! Builds the report's sentences and tables, which both the text and the HTML page show.
 
 use std::ops::Range;
 
@@ -14,7 +14,8 @@ use crate::{
 const LATENCY: [&str; 7] = [">COUNT", ">ERRORS", ">P50", ">P90", ">P99", ">MAX", ">TOTAL"];
 const MOST_NODES_NAMED: usize = 4;
 
-/// Its cells are harmless on a terminal. A title that begins with `>` is aligned to the right.
+/// One table of the report. Control characters in its cells are already escaped. A column whose
+/// header begins with `>` is aligned to the right.
 pub struct Section {
     pub title: String,
     pub header: Vec<&'static str>,
@@ -22,7 +23,7 @@ pub struct Section {
 }
 
 impl Section {
-    /// Columns with nothing in them are left out.
+    /// Builds a table, and leaves out the columns that are empty in every row.
     fn new(title: &str, header: &[&'static str], rows: impl Iterator<Item = Vec<String>>) -> Self {
         let rows: Vec<Vec<String>> = rows.collect();
         let used: Vec<usize> = (0..header.len())
@@ -50,7 +51,7 @@ pub fn heading(report: &Report) -> String {
     harmless(&format!("Mount latency{nodes}: {period} from {start} UTC"))
 }
 
-/// The answer to "is it the mounts?".
+/// The report's opening sentences, from which a reader can tell whether mounts are what is slow.
 pub fn verdict(report: &Report) -> Vec<String> {
     let total = &report.total;
     let mut lines = vec![match report.slowest.first() {
@@ -75,13 +76,13 @@ pub fn verdict(report: &Report) -> Vec<String> {
     lines
 }
 
-/// Those that have rows. The first is by operation.
+/// The report's tables, without the empty ones. The table by operation comes first.
 pub fn sections(report: &Report) -> Vec<Section> {
     let all = [operations, groups, slowest, in_flight, helpers, failures, alerts, nfs, readers];
     all.iter().map(|section| section(report)).filter(|section| !section.rows.is_empty()).collect()
 }
 
-/// Such as `1ms`: where a bucket begins.
+/// The duration at which a bucket begins, such as `1ms`.
 pub fn bucket_start(index: usize) -> String {
     match index.checked_sub(1).map(|index| EDGES_NS[index]) {
         None => "0".to_owned(),
@@ -99,7 +100,7 @@ pub fn bucket_name(index: usize) -> String {
     }
 }
 
-/// From the first bucket that holds something to the last.
+/// The range from the first bucket that is not empty to the last such bucket.
 pub fn used_buckets(buckets: &Buckets) -> Range<usize> {
     let is_used = |count: &u64| *count > 0;
     let end = buckets.iter().rposition(is_used).map_or(0, |last| last + 1);
@@ -177,7 +178,8 @@ fn helpers(report: &Report) -> Section {
         let (mut cells, total) =
             (with_latency(vec![row.name.to_string()], &row.latency), row.latency.total_ns);
         let share = 100.0 * total.saturating_sub(row.syscall_ns) as f64 / total.max(1) as f64;
-        // A filter may have kept a helper and dropped its calls.
+        // In a filtered stream these cells are left empty, because the filter may have kept a
+        // helper and dropped its calls.
         let shown = |cell| if report.filtered == Some(true) { String::new() } else { cell };
         cells.extend([duration(row.syscall_ns), format!("{share:.0}%")].map(shown));
         cells

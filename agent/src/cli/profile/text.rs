@@ -1,4 +1,4 @@
-//! The report for a terminal.
+//! Renders the report as text for a terminal.
 
 use std::fmt::Write;
 
@@ -14,7 +14,7 @@ use crate::{
 
 const MOST_ROWS: usize = 20;
 const MOST_HISTOGRAMS: usize = 3;
-/// Fewer actions than this have no shape to show.
+/// An operation with fewer actions than this gets no histogram, since it would show nothing.
 const FEWEST_FOR_HISTOGRAM: u64 = 3;
 const BAR_WIDTH: u64 = 40;
 

@@ -1,4 +1,5 @@
-//! `mountscope top`
+//! `mountscope top`, a live view of the node's mount activity that fills the terminal. `window`
+//! adds up the recent actions, and `view` draws them.
 
 mod view;
 mod window;
@@ -100,7 +101,8 @@ async fn watch(live: &mut Live, terminal: &mut DefaultTerminal, length: Duration
     }
 }
 
-/// Ends when the terminal does.
+/// Reads key presses and resizes on a thread of their own, since reading blocks. The channel closes
+/// when the terminal can no longer be read.
 fn terminal_events() -> mpsc::Receiver<Event> {
     let (sender, receiver) = mpsc::channel(16);
     std::thread::spawn(

@@ -22,7 +22,7 @@ use crate::{
 };
 
 const LATENCY: [&str; 6] = [">PER SEC", ">COUNT", ">ERRORS", ">P50", ">P99", ">MAX"];
-/// With these, the numbers fit in 80 columns.
+/// The width of the column of names, chosen so that a row with its numbers fits in 80 columns.
 const NAME_WIDTH: usize = 28;
 
 pub struct View {
@@ -181,7 +181,8 @@ impl View {
     }
 }
 
-/// Deals out rows in turn, so that no panel crowds out the rest.
+/// Divides the screen's rows among the panels. Each gets one row in turn until it has enough, so
+/// that no panel crowds out the rest.
 fn share<const N: usize>(rows: usize, panels: &[Panel; N]) -> [usize; N] {
     let (mut heights, mut left) = ([0; N], rows);
     for round in 0..rows {

@@ -1,4 +1,4 @@
-//! The latest actions, and their sums.
+//! Keeps the actions of a sliding window of time, and adds them up for `top`.
 
 use std::{
     collections::VecDeque,
@@ -10,12 +10,12 @@ use crate::profile::{
     report::{GroupRow, OperationRow},
 };
 
-/// On a node busier than this, the window is shorter than was asked.
+/// The most actions that are kept. On a node with more, the window is shorter than was asked for.
 const MOST_ACTIONS: usize = 20_000;
 
 pub struct Window {
     length: Duration,
-    /// Every action since then is here.
+    /// The time since which no action has been dropped. Rates are measured from here.
     since: Instant,
     actions: VecDeque<(Instant, Action)>,
 }

@@ -1,4 +1,4 @@
-//! Which actions and events `trace` shows.
+//! The filter options of `trace`, which decide which actions and events it shows.
 
 use std::time::Duration;
 
@@ -14,31 +14,32 @@ const COMM_BYTES: usize = 15;
 
 #[derive(Default, clap::Args)]
 pub struct Filter {
-    /// Whose target or source is at or under PATH
+    /// Only actions whose target or source is at or under PATH
     #[arg(long, value_parser = values::absolute_path())]
     path: Option<Text>,
-    /// Of these filesystem types; `nfs` takes in nfs4, and `fuse` takes in fuse.sshfs
+    /// Only these filesystem types; `nfs` includes nfs4, and `fuse` includes fuse.sshfs
     #[arg(long = "type", short = 't', value_name = "TYPE", value_delimiter = ',')]
     types: Vec<String>,
-    /// By a process with this name or pid
+    /// Only actions by a process with this name or pid
     #[arg(long, short = 'p', visible_alias = "pid", value_name = "NAME|PID")]
     process: Option<String>,
-    /// For this pod: its name, NAMESPACE/NAME or uid
+    /// Only actions for this pod, given as its name, NAMESPACE/NAME or uid
     #[arg(long)]
     pod: Option<String>,
-    /// That failed, and alerts
+    /// Only failures and alerts
     #[arg(long)]
     failed: bool,
-    /// That took at least this long
+    /// Only actions that took at least this long
     #[arg(long, visible_alias = "min-duration", value_name = "DURATION", value_parser = values::duration)]
     slower: Option<Duration>,
 }
 
-/// What a filter looks at.
+/// The properties of an action or an event that a filter looks at.
 pub struct Subject<'a> {
     paths: Vec<&'a Text>,
     fstype: Option<&'a Text>,
-    /// The start of the types that it may concern, where it names none.
+    /// For an event that names no filesystem type, the prefix of the types that it may concern. An
+    /// empty prefix matches every type.
     family: Option<&'static str>,
     processes: Vec<(Option<u32>, Option<&'a Text>)>,
     pods: Vec<&'a Pod>,
@@ -63,7 +64,7 @@ impl<'a> Subject<'a> {
         }
     }
 
-    /// For any event but a call.
+    /// The subject for any event but a call. Calls go through [`Self::of_action`].
     pub fn of_record(record: &'a Record) -> Self {
         let place = record.mount.as_ref().or(record.operation.as_ref());
         let mut subject = Self {
@@ -88,7 +89,8 @@ impl<'a> Subject<'a> {
         if let Some(alert) = &record.alert {
             subject.paths.extend(alert.target.iter().chain(alert.targets.iter().flatten()));
             subject.pods.extend(alert.pods.iter().flatten());
-            // Whoever looks for slow calls wants to hear of one that does not return.
+            // An alert passes `--failed` and any `--slower`, because whoever looks for slow calls
+            // wants to hear of one that does not return.
             (subject.failed, subject.duration_ns) = (true, u64::MAX);
         }
         subject

@@ -1,4 +1,5 @@
-//! One line of a trace. Its columns have fixed widths, since the next line is not yet known.
+//! Formats one line of a trace. The columns have fixed widths, because each line is printed before
+//! the next is known.
 
 use unicode_width::UnicodeWidthStr;
 
@@ -12,7 +13,7 @@ use crate::{
     units,
 };
 
-/// From here on, an action is coloured and says where its time went.
+/// An action that takes at least this long is coloured, and its line says where the time went.
 const SLOW_NS: u64 = 10_000_000;
 
 /// How many mounts of the daemon's table a call made and removed.
@@ -22,7 +23,7 @@ pub struct Effects {
     pub removed: u64,
 }
 
-/// The time, process, action, type, duration, result and the rest.
+/// The cells of a line, in the order of [`Line::header`], and its colour.
 pub struct Line([String; 7], Ink);
 
 impl Line {
@@ -77,7 +78,7 @@ impl Line {
         line
     }
 
-    /// Changes of the table that no traced call explains.
+    /// The line for a run of `count` changes to the table that no traced call explains.
     pub fn changes(first: &Record, count: u64) -> Self {
         let mut what = or_dash(first.mount.as_ref().and_then(|mount| mount.target.as_ref()));
         if count > 1 {
@@ -86,7 +87,8 @@ impl Line {
         Self::event(first, first.kind.as_str().trim_start_matches("mount."), what, Ink::Cyan)
     }
 
-    /// `None` for an event with nothing to tell a person.
+    /// The line for an alert or another event with a message. It is `None` for an event that has
+    /// nothing to tell a person.
     pub fn notice(record: &Record) -> Option<Self> {
         Some(match &record.alert {
             Some(alert) if record.kind == EventType::AlertCleared => {

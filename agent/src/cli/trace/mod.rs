@@ -1,4 +1,5 @@
-//! `mountscope trace`
+//! `mountscope trace`, which prints a line for each mount action as it happens, either on the whole
+//! node or by one command.
 
 mod filter;
 mod line;
@@ -47,7 +48,8 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     if let Err(code) = live.spawn(&arguments.command, arguments.json) {
         return Ok(code);
     }
-    // A command is seen to its end even if nobody reads about it.
+    // If stdout is closed while a command is being traced, the trace goes on, so that the command
+    // runs to its end.
     let print =
         async |live: &mut Live, tracer: &mut Tracer| match live.print(tracer.take_output()).await {
             Err(error) if has_command && error.is::<Closed>() => Ok(()),

@@ -20,12 +20,15 @@ pub struct Tracer {
     filter: Filter,
     json: bool,
     paint: Paint,
-    /// A call's changes come before its own event.
+    /// How many mounts each call has made and removed. The events for those changes arrive before
+    /// the call's own, so they are counted here until it comes.
     effects: Recent<CallId, Effects, 4096>,
     named_pods: Recent<String, Option<Pod>, 1024>,
-    /// Lines, by pod uid, that `--pod` may want: a pod's volumes are mounted before it has a name.
+    /// Lines that are held back, each with its pod's uid, until it is known whether `--pod` names
+    /// that pod. A pod's volumes are mounted before its name is known.
     held: VecDeque<(String, Vec<u8>)>,
-    /// A run of like changes with no call: the first, and how many.
+    /// The current run of changes of one type that no traced call explains: the first of them, and
+    /// how many there are. The whole run is shown as one line.
     unexplained: Option<(Record, u64)>,
     has_header: bool,
     output: Vec<u8>,
@@ -55,7 +58,8 @@ impl Tracer {
         }
     }
 
-    /// Fills in a name that is known, or learns one.
+    /// Fills in the pod's name if an earlier event gave it. If this event is the first to give it,
+    /// the lines that were held back for the pod are written or dropped.
     fn name(&mut self, pod: &mut Pod) {
         let known = self.named_pods.entry(pod.uid.clone());
         if pod.name.is_none() {
@@ -117,6 +121,8 @@ impl Tracer {
         self.offer(action, || Line::action(action, effects).render(paint).into_bytes());
     }
 
+    /// Writes the action's line if it passes the filter. If that depends on a pod's name which is
+    /// not yet known, the line is held back.
     fn offer(&mut self, action: &Action, line: impl FnOnce() -> Vec<u8>) {
         let subject = Subject::of_action(action);
         if self.filter.passes(&subject) {
