@@ -23,14 +23,13 @@ mod touched;
 mod uids;
 
 pub use budget::{Budget, cpu_time};
+use contract::EventSource;
 pub use contract::{Demand, Progress};
-use contract::{EventSource, REFRESH_TIME};
 pub use error::SourceError;
 pub use fanotify::Fanotify;
 pub use hooks::Hooks;
 pub use rescan::Rescan;
 pub use snapshot::{Mountinfo, read_table};
-use touched::PILE;
 pub use touched::{Touched, resolve_target};
 pub use uids::Uids;
 

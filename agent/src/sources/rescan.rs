@@ -14,7 +14,13 @@ use foldhash::HashMap;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::sync::Notify;
 
-use super::{Budget, Demand, Mountinfo, Progress, SourceError, Uids, cpu_time};
+use super::{
+    budget::{Budget, cpu_time},
+    contract::{Demand, Progress},
+    error::SourceError,
+    snapshot::Mountinfo,
+    uids::Uids,
+};
 use crate::{
     sys::{procfs::Procfs, statmount},
     table::{Mount, Table},

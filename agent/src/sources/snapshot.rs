@@ -10,7 +10,7 @@ use std::{
     io::{self, Read},
 };
 
-use super::SourceError;
+use super::error::SourceError;
 use crate::{
     secrets,
     sys::procfs::Procfs,

@@ -7,7 +7,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Budget, Demand, Progress, budget::finishes_within, cpu_time};
+use super::{
+    budget::{Budget, cpu_time, finishes_within},
+    contract::{Demand, Progress},
+};
 use crate::table::{Table, Uid};
 
 /// How long one slice may run. The limit is a time and not a number of mounts, because one mount of

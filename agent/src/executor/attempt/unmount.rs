@@ -220,7 +220,9 @@ impl Attempt {
         let (is_gone, remaining) =
             self.look(|table| (table.get(uid).is_none(), table.count_at(&self.target))).await?;
         self.effect.remaining = Some(remaining);
-        let was_beaten = matches!(sent, Err(WorkerError::Job(_)));
+        let was_beaten = matches!(sent, Err(WorkerError::Job(_) | WorkerError::Spawn(_)));
+        // A worker that died may have done so before its call, and then the unmount was another's.
+        let may_be_beaten = was_beaten || matches!(sent, Err(WorkerError::Died));
         let failures = match sent {
             Ok(failures) => Some(failures),
             // The job did not succeed, but the mount has gone. A worker that was killed is past its
@@ -230,7 +232,7 @@ impl Attempt {
         };
         self.effect.changed |= !was_beaten;
         self.note_released(&removed, &flushed, failures.as_deref());
-        if was_beaten { self.await_teardown_by_others().await } else { Ok(()) }
+        if may_be_beaten { self.await_teardown_by_others().await } else { Ok(()) }
     }
 
     /// Returns the job that unmounts `uid`, and the mounts that it removes, or `None` if the mount

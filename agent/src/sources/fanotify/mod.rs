@@ -24,8 +24,12 @@ use nix::errno::Errno;
 
 use self::ledger::Ledger;
 use super::{
-    Demand, EventSource, PILE, Progress, REFRESH_TIME, SourceError, Touched,
-    budget::finishes_within, cpu_time, printed, sweep::Sweep,
+    budget::{cpu_time, finishes_within},
+    contract::{Demand, EventSource, Progress, REFRESH_TIME},
+    error::SourceError,
+    printed,
+    sweep::Sweep,
+    touched::{PILE, Touched},
 };
 use crate::{
     probes::{MountState, Probes, Record},

@@ -10,7 +10,7 @@ use mountscope_abi::{MASTERS, MountRecord, RecordKind, mount_bits};
 use crate::{
     event::Text,
     probes::MountState,
-    sources::{Uids, printed},
+    sources::{printed, uids::Uids},
     table::{Cause, Dev, Index, Mount, Table, Uid, path},
 };
 

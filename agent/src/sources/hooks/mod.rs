@@ -5,6 +5,7 @@
 //! that changed them marks the mount as dirty, and the agent then runs a probe that reads it. The
 //! fields that only a filesystem can print are fetched from mountinfo when a query needs them.
 
+mod compare;
 mod known;
 mod self_test;
 mod snapshot;
@@ -20,8 +21,14 @@ use mountscope_abi::RecordKind;
 
 use self::known::Known;
 use super::{
-    Budget, Demand, EventSource, Mountinfo, Progress, REFRESH_TIME, SourceError, Touched, Uids,
-    budget::finishes_within, cpu_time, printed, sweep::Sweep,
+    budget::{Budget, cpu_time, finishes_within},
+    contract::{Demand, EventSource, Progress, REFRESH_TIME},
+    error::SourceError,
+    printed,
+    snapshot::Mountinfo,
+    sweep::Sweep,
+    touched::Touched,
+    uids::Uids,
 };
 use crate::{
     probes::{AttachedHooks, MountState, Probes},

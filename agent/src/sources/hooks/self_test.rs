@@ -15,13 +15,16 @@ use rustix::{
     },
 };
 
-use super::Hooks;
+use super::{Hooks, compare::compare};
 use crate::{
-    event::Text,
     probes::{Probes, Record},
-    sources::{Demand, EventSource, Mountinfo, SourceError},
+    sources::{
+        contract::{Demand, EventSource},
+        error::SourceError,
+        snapshot::Mountinfo,
+    },
     sys::clock::Now,
-    table::{Mount, Table, Uid, mountinfo},
+    table::{Mount, Table},
 };
 
 type Step = (&'static str, fn() -> io::Result<()>);
@@ -125,27 +128,4 @@ fn enter_scratch_namespace() -> io::Result<()> {
         Ok(()) => Ok(mount::unmount(".", UnmountFlags::DETACH)?),
         Err(_) => Ok(nix::unistd::chroot(".")?),
     }
-}
-
-/// Compares our mounts with the kernel's, in order and ignoring uids. The error shows the first
-/// pair that differs, as lines of mountinfo.
-pub fn compare(
-    ours: impl Iterator<Item = Mount>,
-    kernels: impl Iterator<Item = Mount>,
-) -> Result<(), SourceError> {
-    let bare = |mount| Some(Mount { uid: Uid::default(), ..mount });
-    let mut pairs = ours.map(bare).chain([None]).zip(kernels.map(bare).chain([None]));
-    let Some((ours, kernels)) = pairs.find(|(ours, kernels)| ours != kernels) else {
-        return Ok(());
-    };
-    let show = |mount: Option<Mount>| {
-        let mut line = Vec::new();
-        mount.inspect(|mount| mountinfo::print_line(mount, &mut line));
-        Text::copy(line.trim_ascii_end())
-    };
-    Err(SourceError::Disagrees(format!(
-        "the table has \"{}\" where the kernel has \"{}\"",
-        show(ours),
-        show(kernels)
-    )))
 }

@@ -9,11 +9,19 @@ use std::io::Read;
 use foldhash::{HashMap, HashSet};
 use mountscope_abi::RecordKind;
 
-use super::known::{Known, is_same_mount, remove_master};
+use super::{
+    compare::compare,
+    known::{Known, is_same_mount, remove_master},
+};
 use crate::{
     event::Text,
     probes::{MountState, Probes, Record},
-    sources::{Mountinfo, SourceError, Uids, printed, snapshot},
+    sources::{
+        error::SourceError,
+        printed,
+        snapshot::{self, Mountinfo},
+        uids::Uids,
+    },
     sys::clock::Now,
     table::{Dev, Mount, Table, Uid},
 };
@@ -184,7 +192,7 @@ fn build(
         // No change was reported during the read, so the result must equal mountinfo. The flags are
         // left out of the comparison, because a remount can change them in the middle of the read.
         let bare = |mount: &Mount| Mount { options: Text::default(), ..mount.clone() };
-        super::self_test::compare(mounts.iter().map(bare), lines.iter().map(bare))?;
+        compare(mounts.iter().map(bare), lines.iter().map(bare))?;
     }
     Ok(Snapshot { known, mounts, lost: collector.lost, needs_sweep: collector.renamed })
 }
