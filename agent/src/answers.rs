@@ -38,8 +38,38 @@ pub struct Status {
     pub alerts: Vec<OpenAlert>,
     pub in_flight: Vec<InFlight>,
     pub features: Vec<Feature>,
+    /// The filesystems that the alerts cannot watch at present.
+    #[serde(default)]
+    pub unchecked: Vec<Unchecked>,
     #[serde(flatten)]
     pub position: Position,
+}
+
+/// Something that could not be checked, so that no news of it is not good news.
+#[derive(Clone, Eq, PartialEq, Serialize, Deserialize)]
+pub struct Unchecked {
+    pub reason: String,
+    /// The mounts that it concerns, if it concerns particular ones.
+    pub targets: Vec<Text>,
+}
+
+impl Unchecked {
+    pub fn because(reason: impl ToString) -> Self {
+        Self { reason: reason.to_string(), targets: Vec::new() }
+    }
+
+    /// Gathers the targets that have the same reason.
+    pub fn grouped(reasons: impl IntoIterator<Item = (String, Text)>) -> Vec<Self> {
+        let mut groups =
+            std::collections::BTreeMap::<String, std::collections::BTreeSet<Text>>::new();
+        for (reason, target) in reasons {
+            groups.entry(reason).or_default().insert(target);
+        }
+        groups
+            .into_iter()
+            .map(|(reason, targets)| Self { reason, targets: Vec::from_iter(targets) })
+            .collect()
+    }
 }
 
 #[derive(Serialize, Deserialize)]

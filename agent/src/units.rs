@@ -1,4 +1,15 @@
-//! Formats durations and counts for people.
+//! Durations and counts, as people write them.
+
+use std::time::Duration;
+
+/// Reads the time that `why` or `doctor` may take.
+pub fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
+    let parsed =
+        text.parse::<jiff::SignedDuration>().ok().and_then(|it| Duration::try_from(it).ok());
+    parsed
+        .filter(|time| (Duration::from_millis(1)..=Duration::from_secs(600)).contains(time))
+        .ok_or("write a number and a unit, such as 500ms or 3s, from 1ms to 10m")
+}
 
 /// Formats a duration with three significant digits, such as `812µs` or `1.25s`. From 100 seconds
 /// on it uses two units, such as `2m05s`.

@@ -30,6 +30,8 @@ enum Measure {
     Queries,
     /// The executor, beside spawning mount and umount
     Executor,
+    /// `doctor` on a large node
+    Doctor,
     /// Resident memory, up to 90,000 mounts
     Memory,
     /// CPU while nothing happens
@@ -61,6 +63,7 @@ fn main() {
             Measure::Paced => measures::paced::run,
             Measure::Queries => measures::queries::run,
             Measure::Executor => measures::executor::run,
+            Measure::Doctor => measures::doctor::run,
             Measure::Memory => measures::footprint::memory,
             Measure::Idle => measures::footprint::idle,
             Measure::Pile => measures::abuse::pile,

@@ -68,6 +68,12 @@ impl Fuse {
         Self::mount_with(SOURCE, target, FSTYPE, "user_id=0,group_id=0,allow_other")
     }
 
+    /// Mounts it with this as its source.
+    #[track_caller]
+    pub fn mount_named(source: &str, target: impl AsRef<Path>) -> Self {
+        Self::mount_with(source, target, FSTYPE, "user_id=0,group_id=0,allow_other")
+    }
+
     /// Mounts it as `fuseblk` on a block device. Unlike plain FUSE, its teardown waits for an
     /// answer from the server.
     #[track_caller]

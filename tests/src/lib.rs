@@ -3,8 +3,10 @@
 mod api;
 mod background;
 pub mod churn;
+pub mod container;
 mod daemon;
 pub mod disk;
+pub mod faults;
 pub mod fuse;
 pub mod host;
 pub mod mounts;

@@ -105,3 +105,34 @@ pub fn while_mapped<T>(path: &str, work: impl FnOnce() -> T) -> T {
     unsafe { munmap(page, length.get()) }.unwrap();
     result
 }
+
+/// Shuts down the ext4 or the XFS that a file is on, without flushing its log.
+pub fn shut_down(file: &std::fs::File) -> Result<(), Errno> {
+    const GOING_DOWN: libc::c_ulong = 0x8004_587d;
+    const NO_LOG_FLUSH: u32 = 2;
+    // SAFETY: this request reads one `u32`.
+    Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), GOING_DOWN, &NO_LOG_FLUSH) }).map(drop)
+}
+
+/// Makes an io_uring, and registers a file with it.
+pub fn register_with_io_uring(file: &std::fs::File) -> Result<OwnedFd, Errno> {
+    const REGISTER_FILES: u32 = 2;
+    let mut parameters = [0u64; 15];
+    // SAFETY: `parameters` is as long as `struct io_uring_params`.
+    let ring = Errno::result(unsafe {
+        libc::syscall(libc::SYS_io_uring_setup, 1, parameters.as_mut_ptr())
+    })?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    let ring = unsafe { OwnedFd::from_raw_fd(ring as i32) };
+    // SAFETY: the call reads one descriptor.
+    Errno::result(unsafe {
+        libc::syscall(
+            libc::SYS_io_uring_register,
+            ring.as_raw_fd(),
+            REGISTER_FILES,
+            &file.as_raw_fd(),
+            1,
+        )
+    })?;
+    Ok(ring)
+}

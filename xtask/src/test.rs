@@ -10,6 +10,8 @@ use crate::shell::{self, Profile};
 const TOOLS: &[(&str, &str)] = &[
     ("bindfs", "bindfs"),
     ("blkid", "util-linux"),
+    ("busybox", "busybox-static"),
+    ("dmsetup", "dmsetup"),
     ("findmnt", "util-linux"),
     ("fusermount3", "fuse3"),
     ("gzip", "gzip"),
@@ -22,6 +24,7 @@ const TOOLS: &[(&str, &str)] = &[
     ("mksquashfs", "squashfs-tools"),
     ("sfdisk", "fdisk"),
     ("openssl", "openssl"),
+    ("runc", "runc"),
     ("socat", "socat"),
 ];
 

@@ -1,21 +1,67 @@
-//! The routes for diagnosis. `/v1/why` explains the state of a path, such as what keeps its mount
-//! busy. `/v1/counters` gives the totals that the probes keep in the kernel.
+//! The routes that explain: `why`, `doctor`, the latest events, and the sums that the probes keep.
 
 use axum::{
     extract::{RawQuery, State},
-    response::Response,
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
 };
 
 use super::{ApiError, json, query::Query};
-use crate::services::Services;
+use crate::{
+    doctor,
+    inspect::{self, Question, WhyError},
+    services::Services,
+};
 
 pub async fn why(
     State(services): State<Services>,
     RawQuery(query): RawQuery,
 ) -> Result<Response, ApiError> {
-    let query = Query::parse(query.as_deref(), &["path", "probe"])?;
-    let (path, may_probe) = (query.required_path("path")?, query.flag("probe")?.unwrap_or(true));
-    Ok(json(&services.why(path, may_probe).await))
+    let query = Query::parse(query.as_deref(), &["path", "probe", "pid", "pod", "timeout"])?;
+    let may_probe = query.flag("probe")?.unwrap_or(true);
+    let timeout = query.timeout()?.unwrap_or(inspect::DEFAULT_TIMEOUT);
+    if let Some(pod) = query.one("pod")? {
+        if query.one("path")?.or(query.one("pid")?).is_some() {
+            return Err(ApiError::malformed("`pod` cannot be given with `path` or `pid`"));
+        }
+        return Ok(json(&services.why_pod(pod, may_probe, timeout).await?));
+    }
+    let not_a_pid = |pid| ApiError::malformed(format!("`pid` is \"{pid}\", but must be a number"));
+    let pid = query
+        .one("pid")?
+        .map(|pid| pid.to_string().parse().map_err(|_| not_a_pid(pid)))
+        .transpose()?;
+    let question = Question { path: query.required_path("path")?, pid, may_probe, timeout };
+    Ok(json(&services.why(question).await?))
+}
+
+impl From<WhyError> for ApiError {
+    fn from(error: WhyError) -> Self {
+        match error {
+            WhyError::Unreadable(..) => {
+                Self::new(StatusCode::UNPROCESSABLE_ENTITY, "refused", error.to_string())
+            }
+            WhyError::NoProcess(_) | WhyError::NoPod(_) => {
+                Self::new(StatusCode::NOT_FOUND, "not_found", error.to_string())
+            }
+        }
+    }
+}
+
+pub async fn doctor(
+    State(services): State<Services>,
+    RawQuery(query): RawQuery,
+) -> Result<Response, ApiError> {
+    let timeout = Query::parse(query.as_deref(), &["timeout"])?.timeout()?;
+    Ok(json(&services.doctor(timeout.unwrap_or(doctor::DEFAULT_TIMEOUT)).await))
+}
+
+pub async fn history(
+    State(services): State<Services>,
+    RawQuery(query): RawQuery,
+) -> Result<Response, ApiError> {
+    Query::parse(query.as_deref(), &[])?;
+    Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], services.history()).into_response())
 }
 
 pub async fn counters(State(services): State<Services>) -> Response {

@@ -30,6 +30,8 @@ fn router(services: Services) -> Router {
         .route("/v1/mounts", get(table::mounts))
         .route("/v1/check", get(table::check))
         .route("/v1/why", get(diagnosis::why))
+        .route("/v1/doctor", get(diagnosis::doctor))
+        .route("/v1/history", get(diagnosis::history))
         .route("/v1/counters", get(diagnosis::counters))
         .route("/v1/events", get(events::stream).post(events::stream_while_body_lasts))
         .route("/v1/mount", post(operations::mount))

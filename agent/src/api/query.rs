@@ -74,6 +74,15 @@ impl Query {
         })
     }
 
+    pub fn timeout(&self) -> Result<Option<std::time::Duration>, ApiError> {
+        let parse = |value: &Text| {
+            crate::units::parse_timeout(&value.to_string()).map_err(|advice| {
+                ApiError::malformed(format!("`timeout` is \"{value}\": {advice}"))
+            })
+        };
+        self.one("timeout")?.map(parse).transpose()
+    }
+
     pub fn flag(&self, name: &str) -> Result<Option<bool>, ApiError> {
         self.choice(name, &[("true", true), ("false", false)])
     }

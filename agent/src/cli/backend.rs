@@ -10,7 +10,7 @@ use super::{client::Client, output};
 use crate::{
     answers::{Counters, Operations, Status},
     daemon,
-    engine::{Descendants, Handle, Options, ProbeFamily},
+    engine::{Descendants, Handle, Options},
     event::{CallFilter, CallSource, Operation},
     features::Feature,
     services::{Services, StreamRequest},
@@ -22,8 +22,8 @@ use crate::{
 /// What a command needs of an engine that it runs by itself.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Needs {
-    /// Only the table. That takes no probes, and so no privileges.
-    Table,
+    /// The table, and the kernel's memory if that can be read. It works without privileges too.
+    Health,
     Calls,
     /// Calls, with the descendants of this process marked as followed.
     CallsOfDescendants,
@@ -31,35 +31,38 @@ pub enum Needs {
 
 pub enum Backend {
     Daemon(Client),
-    Local(Services),
+    Local(Box<Services>),
 }
 
 /// Starts an engine and its services in this process.
-pub async fn start_locally(needs: Needs) -> Result<Services> {
+pub async fn start_locally(needs: Needs) -> Result<Box<Services>> {
     let procfs = Procfs::open().context("cannot open /proc")?;
+    let defaults = Options::default();
     let options = Options {
-        without: if needs == Needs::Table { vec![ProbeFamily::All] } else { Vec::new() },
+        traces: needs != Needs::Health,
+        pod_logs: std::env::var_os("MOUNTSCOPE_POD_LOGS")
+            .map_or(defaults.pod_logs.clone(), Into::into),
         descendants: if needs == Needs::CallsOfDescendants {
             Descendants::Follow
         } else {
             Descendants::Ignore
         },
-        ..Options::default()
+        ..defaults
     };
     let engine = Handle::start(&options, procfs.clone(), Hub::new(daemon::origin(None)))?;
-    if needs != Needs::Table && engine.coverage.call_source == CallSource::None {
+    if needs != Needs::Health && engine.coverage.call_source == CallSource::None {
         let why = |Feature { reason, remedy, .. }| reason.zip(remedy);
         let (reason, remedy) = engine.feature("calls").and_then(why).unwrap_or_default();
         bail!("cannot trace calls: {reason}. To do so, {remedy}");
     }
     let workers = Pool::new(procfs.clone());
-    let services =
+    let mut services =
         Services::start(engine.clone(), workers, procfs, Vec::new(), CallFilter::All).await;
-    if needs != Needs::Table {
-        services.watch_servers();
+    if needs != Needs::Health {
+        services.start_watching();
         tokio::spawn(async move { engine.run().await });
     }
-    Ok(services)
+    Ok(services.into())
 }
 
 impl Backend {

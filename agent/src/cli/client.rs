@@ -1,6 +1,11 @@
 //! Talks to the daemon over its socket, in HTTP.
 
-use std::{future::ready, io, path::PathBuf, time::Duration};
+use std::{
+    future::ready,
+    io::{self, IsTerminal},
+    path::PathBuf,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow};
 use axum::body::Body;
@@ -23,6 +28,8 @@ use crate::{
 
 /// How long the daemon gets to answer. This is longer than a query waits there for the table.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// How long it gets for a request that takes no work.
+const PROMPTLY: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Client {
@@ -83,25 +90,66 @@ impl Client {
         Ok(chunks.scan((), |(), chunk| ready(chunk.ok())).boxed())
     }
 
-    /// Asks the daemon. Gives `None` if none answers, or if its table is of another mount namespace.
-    pub async fn ask_if_ours(&self, route: &str) -> Option<Response<Incoming>> {
-        let response = self.send(Request::get(route), Vec::new(), PATIENCE).await;
-        let is_absent = |error: &anyhow::Error| error.downcast_ref::<io::Error>().is_some();
-        let response = response
-            .inspect_err(|error| {
-                if !is_absent(error) {
-                    output::warn(format_args!("{error:#}; working without it"))
-                }
-            })
-            .ok()?;
-        let ours = Procfs::open().and_then(|procfs| procfs.namespace("self", "mnt")).ok()?;
-        (response.headers().get(NAMESPACE_HEADER)? == &ours.to_string()).then_some(response)
+    /// Asks the daemon. If none answers, or if its table is of another mount namespace, this tells the
+    /// user so and gives `None`. `matters` says whether the answer is the worse for having no daemon.
+    async fn ask_if_ours(
+        &self,
+        route: &str,
+        patience: Duration,
+        matters: bool,
+    ) -> Option<Response<Incoming>> {
+        let ours = Procfs::open().and_then(|procfs| procfs.namespace("self", "mnt")).ok();
+        let is_ours = |response: &Response<Incoming>| {
+            response
+                .headers()
+                .get(NAMESPACE_HEADER)
+                .zip(ours)
+                .is_some_and(|(its, ours)| its == &ours.to_string())
+        };
+        let is_absent = |error: &anyhow::Error| {
+            let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+            matches!(kind, Some(io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused))
+        };
+        let socket = self.socket.display();
+        let reason = match self.send(Request::get(route), Vec::new(), patience).await {
+            Ok(response) if is_ours(&response) => return Some(response),
+            Ok(_) => format!("the daemon on {socket} keeps the table of another mount namespace"),
+            // Scripts use `check` and `list` where no daemon runs, and expect them to be quiet.
+            Err(error) if is_absent(&error) && !matters && !io::stderr().is_terminal() => {
+                return None;
+            }
+            Err(error) if is_absent(&error) => format!("no daemon listens on {socket}"),
+            Err(error) => format!("{error:#}"),
+        };
+        output::warn(format_args!("{reason}; working without it"));
+        None
     }
 
+    /// For a question that has the same answer without a daemon.
     pub async fn get_if_ours(&self, route: &str) -> Result<Option<Bytes>> {
-        match self.ask_if_ours(route).await {
+        match self.ask_if_ours(route, PATIENCE, false).await {
             Some(response) => successful_body(response).await.map(Some),
             None => Ok(None),
+        }
+    }
+
+    /// Whether a daemon of this namespace answers promptly. Ask this before a long request, so that little
+    /// of the time that it `takes` is wasted on a daemon that is stuck.
+    pub async fn is_ours(&self, takes: Duration) -> bool {
+        let patience = (takes / 2).clamp(PROMPTLY / 8, PROMPTLY);
+        self.ask_if_ours("/healthz", patience, true).await.is_some()
+    }
+
+    /// Asks a question that the daemon may work on for as long as `takes`.
+    pub async fn investigate(&self, route: &str, takes: Duration) -> Result<Bytes> {
+        successful_body(self.send(Request::get(route), Vec::new(), takes + PATIENCE).await?).await
+    }
+
+    pub async fn investigate_if_ours(&self, route: &str, takes: Duration) -> Result<Option<Bytes>> {
+        if self.is_ours(takes).await {
+            self.investigate(route, takes).await.map(Some)
+        } else {
+            Ok(None)
         }
     }
 

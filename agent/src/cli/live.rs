@@ -234,8 +234,14 @@ pub fn records(lines: &[u8]) -> impl Iterator<Item = (&[u8], Record)> {
 }
 
 async fn traces_calls(daemon: &Client) -> Result<bool> {
-    let Some(body) = daemon.get_if_ours("/v1/status").await? else { return Ok(false) };
-    Ok(output::parse::<Status>(&body)?.call_source != CallSource::None)
+    let Some(body) = daemon.investigate_if_ours("/v1/status", Duration::from_secs(4)).await? else {
+        return Ok(false);
+    };
+    let traces = output::parse::<Status>(&body)?.call_source != CallSource::None;
+    if !traces {
+        output::warn("the daemon traces no calls; working without it");
+    }
+    Ok(traces)
 }
 
 /// Reads until at least one line is complete, and keeps a partial last line in `unfinished`.

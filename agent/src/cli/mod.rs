@@ -4,6 +4,8 @@ mod backend;
 mod check;
 mod client;
 mod describe;
+mod doctor;
+mod findings;
 mod input;
 mod list;
 mod live;
@@ -51,13 +53,15 @@ struct Cli {
 enum Command {
     /// Run the daemon: events go to stdout as JSON lines, its own log to stderr
     Run(run::Arguments),
+    /// Find every sick volume on this node, also inside containers, and say what mends it
+    Doctor(doctor::Arguments),
     /// Show the daemon's features, counters, open alerts and calls in flight
     Status(output::Json),
     /// List the mounts, or those at and under PATH
     List(list::Arguments),
     /// Say whether PATH is a mount point: exit 0 for yes, 32 for no
     Check(check::Arguments),
-    /// Say who mounted PATH, whether it answers, what holds it, and where else it is mounted
+    /// Say who mounted PATH, whether it works, what holds it, and where else it is mounted
     Why(why::Arguments),
     /// Show mounts and unmounts as they happen, a line for each
     Trace(trace::Arguments),
@@ -116,6 +120,7 @@ fn dispatch(Cli { socket, mount_ns, command }: Cli) -> Result<ExitCode> {
     let client = Client::new(socket.clone());
     match command {
         Command::Run(arguments) => run::run(arguments, socket, mount_ns)?,
+        Command::Doctor(arguments) => return block_on(doctor::run(arguments, &client))?,
         Command::Status(json) => block_on(status::run(json, &client))??,
         Command::List(arguments) => return block_on(list::run(arguments, &client))?,
         Command::Check(arguments) => return block_on(check::run(arguments, &client))?,

@@ -129,6 +129,7 @@ pub fn run(arguments: Arguments, socket: PathBuf, mount_ns: Option<PathBuf>) -> 
             table_source,
             call_source,
             broken_hook: arguments.break_hook,
+            traces: true,
             ring_bytes: arguments.ring_size,
             without: arguments.without,
         },

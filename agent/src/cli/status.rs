@@ -73,6 +73,7 @@ fn render(status: Status) -> String {
         text.push_str(&some_of("Mounts", facts.targets.as_deref()));
         text.push_str(&some_of("Waiting", facts.waiters.as_deref()));
     }
+    text.push_str(&super::findings::unchecked(&status.unchecked));
     if !status.in_flight.is_empty() {
         let rows = status.in_flight.iter().map(|call| {
             [

@@ -6,12 +6,18 @@ use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns};
 use sd_notify::NotifyState;
 
-use crate::{engine::Handle, event::Text, sys::procfs::Procfs, table::Table};
+use crate::{
+    engine::Handle,
+    event::Text,
+    sys::{self, procfs::Procfs},
+    table::Table,
+};
 
 /// Moves this process into a mount namespace. The kernel allows that only before any thread exists.
 pub fn enter_namespace(path: &Path) -> Result<()> {
     let namespace = File::open(path)
         .with_context(|| format!("cannot open the mount namespace {}", path.display()))?;
+    sys::process::prepare_to_leave_namespace().context("cannot open /proc")?;
     setns(namespace, CloneFlags::CLONE_NEWNS).with_context(|| {
         format!(
             "cannot enter {}: it must be a mount namespace, and entering one needs CAP_SYS_ADMIN and \

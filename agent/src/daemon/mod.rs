@@ -103,7 +103,7 @@ async fn serve(
     let engine = Handle::start(&config.engine, procfs.clone(), hub)?;
     let workers = Pool::new(procfs.clone());
     workers.adopt_orphans()?;
-    let services =
+    let mut services =
         Services::start(engine.clone(), workers, procfs, config.allow_under, config.calls).await;
     if config.mount_ns.is_none() {
         host::warn_if_apart(&engine, &services.procfs, &services.executor.roots().real);
@@ -111,7 +111,7 @@ async fn serve(
     engine.announce_ready(config.calls);
     tracing::info!("listening on {}", config.socket.display());
 
-    services.watch_servers();
+    services.start_watching();
     tokio::spawn(host::report_to_systemd(engine.clone()));
     if let Some(listener) = metrics {
         tracing::info!("serving metrics on {}", listener.local_addr()?);

@@ -8,6 +8,7 @@ use crate::{
     probes::{CallInFlight, HelperExit, NfsServer, TracedCall, Wait},
     sys::clock::Now,
     table::{Cause, Dev, Mount, Table},
+    vitals::Condition,
 };
 
 /// One second in nanoseconds, which is the unit of every time and duration that a detector handles.
@@ -36,6 +37,8 @@ pub enum Observation<'a> {
     /// A mount is in the table, with who made it if that is known. At the start, each existing mount
     /// is shown in this way too.
     Mounted(&'a Mount, Option<&'a Cause>),
+    /// A mount has left the table.
+    Unmounted(&'a Mount),
     /// A mount helper, such as `umount` or `mount.nfs`, has exited.
     HelperExited(&'a HelperExit),
     /// A wait has taken the exit status of a helper.
@@ -49,22 +52,44 @@ pub enum Observation<'a> {
     /// What the probes know of each NFS server. This follows each check while NFS is traced.
     NfsServers {
         states: &'a [(NfsServer, ServerState)],
-        /// Finds the processes that wait for a server. That is slow, so call it only to raise an alert.
+        /// Finds the processes that wait for a server. That is slow, so call it only for an alert.
         waiters_of: &'a dyn Fn(NfsServer) -> Vec<Process>,
     },
-    /// The state of each FUSE connection. This follows each check once there has been a FUSE mount.
-    FuseConnections(&'a [FuseConnection]),
+    /// The condition of each filesystem that is on a disk, is FUSE or is SMB. This follows each check.
+    Filesystems(&'a [Condition]),
+    /// The state of each connection to a FUSE or an SMB server. This follows each check.
+    Connections(&'a [Connection]),
     /// The daemon is stopping, so a detector must now report whatever it has held back.
     End,
 }
 
-/// One look at a FUSE connection.
-pub struct FuseConnection {
+/// One look at a filesystem's connection to its server.
+pub struct Connection {
     pub dev: Dev,
+    pub protocol: Protocol,
     /// How many requests wait for the server. The request of our own health probe is among them.
     pub waiting: u32,
-    /// When our health probe was sent, if one is still unanswered.
-    pub probing_since: Option<u64>,
+    pub probe: ProbeState,
+}
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Protocol {
+    Fuse,
+    Smb,
+}
+
+/// How our own health probe of a filesystem stands.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum ProbeState {
+    /// None is under way.
+    Idle,
+    /// None is under way, and the latest ended with an error that says that the server does not work.
+    Failed,
+    /// One is under way, and is waiting for something other than the server, such as a CPU.
+    Starting,
+    Waiting {
+        since: u64,
+    },
 }
 
 /// What a detector may look at while it handles an observation.

@@ -4,10 +4,12 @@
 
 mod board;
 mod detector;
-mod fuse;
+mod filesystems;
 mod helpers;
+mod leak;
 mod nfs;
 mod pileup;
+mod servers;
 mod storm;
 mod stuck;
 mod timeouts;
@@ -16,13 +18,17 @@ mod trial;
 
 use std::mem;
 
-pub use self::detector::{FuseConnection, Observation, Settings};
 use self::{
     board::Board,
     detector::{Context, Detector},
+    filesystems::SickFilesystems,
+};
+pub use self::{
+    detector::{Connection, Observation, ProbeState, Protocol, Settings},
+    pileup::{NEARLY_FULL, PILE},
 };
 use crate::{
-    event::Event,
+    event::{AlertKind, Event, Health},
     sys::clock::Now,
     table::{Dev, Mount, Table},
 };
@@ -36,7 +42,15 @@ fn detectors() -> Vec<Box<dyn Detector>> {
         Box::new(pileup::Pileups::new()),
         Box::new(timeouts::Timeouts::default()),
         Box::new(nfs::SilentServers::new()),
-        Box::new(fuse::HungConnections::new()),
+        Box::new(servers::HungServers::new(Protocol::Fuse)),
+        Box::new(servers::HungServers::new(Protocol::Smb)),
+        Box::new(SickFilesystems::new(
+            AlertKind::FilesystemFailed,
+            &[Health::Failed, Health::ReadOnly],
+        )),
+        Box::new(SickFilesystems::new(AlertKind::FilesystemStalled, &[Health::Stalled])),
+        Box::new(SickFilesystems::new(AlertKind::FuseDisconnected, &[Health::Disconnected])),
+        Box::new(leak::Leaks::new()),
     ]
 }
 

@@ -18,14 +18,17 @@ use crate::{
 
 /// A dead server is no longer our concern once it has no mount and has been sent nothing for this long.
 const ABANDONED_AFTER: u64 = 5 * SECOND;
-/// An alert's list of mounts is never updated. So the alert waits this long, at most, for the table to
-/// learn which server each NFS mount uses.
+/// The event that raises an alert should name its mounts. So the alert waits this long, at most, for the
+/// table to learn which server each NFS mount uses.
 const WAIT_FOR_TARGETS: u64 = SECOND;
+/// How often the lists of mounts and of waiters in an open alert are made afresh.
+const REFRESH_PERIOD: u64 = 2 * SECOND;
 
 pub struct SilentServers {
     alerts: Alerts<NfsServer>,
     /// The servers whose alert was put off at the previous look, to wait for the table.
     put_off: HashSet<NfsServer>,
+    next_refresh: u64,
 }
 
 impl Detector for SilentServers {
@@ -34,22 +37,29 @@ impl Detector for SilentServers {
         let Context { table, settings, .. } = context;
         let now = context.now.monotonic;
         self.clear_recovered(states, table, now, board);
+        if now >= self.next_refresh {
+            self.next_refresh = now + REFRESH_PERIOD;
+            for server in self.alerts.subjects() {
+                board.wishes.complete_table |= lacks_servers(table);
+                self.alerts.amend(server, board, |facts| {
+                    facts.targets = Some(targets_of(server.address, table));
+                    facts.waiters =
+                        Some(waiters_of(*server).into_iter().take(MOST_NAMED).collect());
+                });
+            }
+        }
         let put_off_before = std::mem::take(&mut self.put_off);
         for (server, state) in *states {
             let silence = silence(state, settings.stuck_after, now);
             let Some(silence) = silence.filter(|_| !self.alerts.is_open(server)) else { continue };
-            // A mount's server is among the options that only the filesystem can print.
-            let lacks_servers = table.served().any(|mount| mount.is_nfs() && !mount.is_complete());
             let has_waited_enough = put_off_before.contains(server)
                 && silence >= settings.stuck_after + WAIT_FOR_TARGETS;
-            if lacks_servers && !has_waited_enough {
+            if lacks_servers(table) && !has_waited_enough {
                 board.wishes.complete_table = true;
                 self.put_off.insert(*server);
                 continue;
             }
-            let mounts = table.select(|mount| is_mount_of(mount, server.address));
-            let targets: Vec<Text> =
-                mounts.iter().take(MOST_NAMED).map(|entry| entry.mount.target.clone()).collect();
+            let targets = targets_of(server.address, table);
             if !settings.home_only || !targets.is_empty() {
                 self.alerts.raise(*server, now, board, || {
                     let waiters = waiters_of(*server).into_iter().take(MOST_NAMED).collect();
@@ -67,7 +77,7 @@ impl Detector for SilentServers {
 impl SilentServers {
     pub fn new() -> Self {
         let alerts = Alerts::new(AlertKind::NfsUnresponsive, Level::Error);
-        Self { alerts, put_off: HashSet::default() }
+        Self { alerts, put_off: HashSet::default(), next_refresh: 0 }
     }
 
     /// Clears the alerts of the servers that have replied since, or that nothing uses any more.
@@ -102,6 +112,16 @@ fn silence(state: &ServerState, stuck_after: u64, now: u64) -> Option<u64> {
     let is_current = now.saturating_sub(evidence_until) < ABANDONED_AFTER;
     (is_current && evidence_until.saturating_sub(state.silent_since) >= stuck_after)
         .then(|| now.saturating_sub(state.silent_since))
+}
+
+/// A mount's server is among the options that only the filesystem can print.
+fn lacks_servers(table: &Table) -> bool {
+    table.served().any(|mount| mount.is_nfs() && !mount.is_complete())
+}
+
+fn targets_of(server: SocketAddr, table: &Table) -> Vec<Text> {
+    let mounts = table.served().filter(|mount| is_mount_of(mount, server));
+    mounts.take(MOST_NAMED).map(|mount| mount.target.clone()).collect()
 }
 
 fn is_mount_of(mount: &Mount, server: SocketAddr) -> bool {

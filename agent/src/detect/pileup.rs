@@ -16,9 +16,9 @@ use crate::{
 };
 
 /// A stack of this many mounts is a pile. It stays one until it is down to a quarter of that.
-const PILE: usize = 32;
+pub const PILE: usize = 32;
 /// A namespace gets an alert when it reaches this percentage of fs.mount-max.
-const NEARLY_FULL: u64 = 80;
+pub const NEARLY_FULL: u64 = 80;
 /// That alert is cleared when the namespace is below this percentage again.
 const ROOMY: u64 = 70;
 /// We hear of another namespace only through its calls, and not when it goes. So its alert is cleared

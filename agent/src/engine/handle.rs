@@ -21,11 +21,13 @@ use super::{Engine, Options, TICK, View, pace::LINGER, setup};
 use crate::{
     answers::Position,
     event::Event,
+    kernel::Kernel,
     sinks::Hub,
     sources::{Demand, Touched},
     sys::{self, alarm::Alarm, procfs::Procfs},
     table::{Cause, Table, Uid},
     tracer::Coverage,
+    vitals::Vitals,
 };
 
 /// A query does not wait longer than this for the table. It then gets an answer that is marked stale.
@@ -45,6 +47,9 @@ pub enum Fields {
 pub struct Handle {
     engine: Arc<Mutex<Engine>>,
     pub coverage: Coverage,
+    /// This is `None` where the probes cannot be loaded.
+    pub kernel: Option<Kernel>,
+    pub vitals: Vitals,
 }
 
 impl Handle {
@@ -52,7 +57,13 @@ impl Handle {
     pub fn start(options: &Options, procfs: Procfs, hub: Hub) -> Result<Self, setup::SetupError> {
         let engine = setup::assemble(options, procfs, hub)?;
         sys::release_free_memory();
-        Ok(Self { coverage: engine.tracer.coverage, engine: Arc::new(Mutex::new(engine)) })
+        let (kernel, vitals) = (engine.kernel.clone(), engine.vitals.clone());
+        Ok(Self {
+            coverage: engine.tracer.coverage,
+            kernel,
+            vitals,
+            engine: Arc::new(Mutex::new(engine)),
+        })
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Engine> {

@@ -21,17 +21,20 @@ pub use view::View;
 
 use self::{checks::Checks, pace::Pace};
 use crate::{
+    answers::Unchecked,
     detect::{Diagnosis, Observation},
     errors::one_line,
     event::{CallId, Event, Payload, Resync},
     features::Features,
     keeper::{Keeper, Resynced},
+    kernel::Kernel,
     probes::{Losses, Probes, Record, TracedCall},
     publisher::Publisher,
     sources::Demand,
     sys::{clock::Now, procfs::Procfs},
     table::Change,
     tracer::Tracer,
+    vitals::Vitals,
 };
 
 /// The longest that the loop sleeps.
@@ -46,6 +49,10 @@ struct Engine {
     publisher: Publisher,
     features: Features,
     procfs: Procfs,
+    kernel: Option<Kernel>,
+    vitals: Vitals,
+    /// What the regular checks of health have had to leave out, as of the latest.
+    unchecked: Vec<Unchecked>,
     checks: Checks,
     pace: Pace,
 }
@@ -92,6 +99,7 @@ impl Engine {
             turn.come_back_by(next);
         }
         turn.come_back_by(self.check_if_due(now));
+        // A query's turn has taken the records that would have woken the loop, which wakes the sinks.
         if demand.is_some() {
             self.wake_for_news();
         }
@@ -142,6 +150,7 @@ impl Engine {
         }
         // A lost call counts too, because it may have been the only sign of a change of flags.
         if losses.calls + losses.changes > 0 {
+            // What each call in flight is known to have mounted or unmounted may now be incomplete.
             self.tracer.calls.forget_effects();
             self.keeper.mark_stale("the probes' records were lost");
         }
@@ -183,11 +192,15 @@ impl Engine {
         let (change, cause) = self.keeper.take_change(now)?;
         let call = cause.call;
         self.publisher.publish_change(&change, cause, now);
-        if let Change::Added(entry) = &change {
-            let added = Observation::Mounted(&entry.mount, self.keeper.origin_of(entry.mount.uid));
-            let findings = self.diagnosis.observe(&added, self.keeper.table(), now);
-            self.publish_all(findings);
-        }
+        let seen = match &change {
+            Change::Added(it) => {
+                Observation::Mounted(&it.mount, self.keeper.origin_of(it.mount.uid))
+            }
+            Change::Removed(it) => Observation::Unmounted(&it.mount),
+            Change::Changed { .. } => return Some((change, call)),
+        };
+        let findings = self.diagnosis.observe(&seen, self.keeper.table(), now);
+        self.publish_all(findings);
         Some((change, call))
     }
 

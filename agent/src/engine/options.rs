@@ -56,6 +56,8 @@ pub struct Options {
     pub broken_hook: Option<String>,
     pub ring_bytes: u32,
     pub without: Vec<ProbeFamily>,
+    /// Without this, the probes are loaded only to read the kernel's memory, and none is attached.
+    pub traces: bool,
 }
 
 impl Default for Options {
@@ -71,6 +73,7 @@ impl Default for Options {
             broken_hook: None,
             ring_bytes: 4 << 20,
             without: Vec::new(),
+            traces: true,
         }
     }
 }

@@ -7,9 +7,9 @@ use bytes::Bytes;
 use foldhash::HashSet;
 use nix::time::{ClockId, clock_gettime};
 
-use super::{Fields, Handle};
+use super::{Engine, Fields, Handle};
 use crate::{
-    answers::{Counters, InFlight, NfsLatency, OpenAlert, Position, Reader, Status},
+    answers::{Counters, InFlight, NfsLatency, OpenAlert, Position, Reader, Status, Unchecked},
     detect::Observation,
     errors::one_line,
     event::{
@@ -21,7 +21,7 @@ use crate::{
     probes::{CountingReaders, Probes},
     sinks::{Filter, Queue, Queued},
     sys::clock::Now,
-    table::{Dev, Entry, Mount},
+    table::{Cause, Dev, Entry, Mount, Uid},
 };
 
 const SUBSCRIBER: &str = "subscriber";
@@ -39,6 +39,14 @@ pub struct Subscription {
     pub origin: Origin,
 }
 
+fn open_alerts(engine: &Engine) -> Vec<OpenAlert> {
+    let describe = |mut event| {
+        engine.publisher.workloads.annotate(&mut event);
+        OpenAlert::from_event(event)
+    };
+    engine.diagnosis.open_alerts(Now::read()).into_iter().filter_map(describe).collect()
+}
+
 impl Handle {
     pub async fn status(&self) -> Status {
         self.when_current(Fields::Known, |engine, position| {
@@ -52,10 +60,6 @@ impl Handle {
                 mnt_ns: call.mnt_ns,
                 process: Process::clone(&call.process),
             });
-            let alerts = engine.diagnosis.open_alerts(now).into_iter().filter_map(|mut event| {
-                engine.publisher.workloads.annotate(&mut event);
-                OpenAlert::from_event(event)
-            });
             let Origin { node, instance } = engine.publisher.hub.origin.clone();
             Status {
                 version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -68,13 +72,23 @@ impl Handle {
                 mounts: engine.keeper.table().len(),
                 mountinfo_reads: engine.keeper.mountinfo_reads(),
                 lost: engine.publisher.lost(),
-                alerts: alerts.collect(),
+                alerts: open_alerts(engine),
                 in_flight: in_flight.collect(),
                 features: engine.features.list.clone(),
+                unchecked: engine.unchecked.clone(),
                 position,
             }
         })
         .await
+    }
+
+    pub fn open_alerts(&self) -> Vec<OpenAlert> {
+        open_alerts(&self.lock())
+    }
+
+    /// Who made a mount, and when. This is `None` for a mount that is older than the daemon.
+    pub fn origin_of(&self, mount: Uid) -> Option<Cause> {
+        self.lock().keeper.origin_of(mount).cloned()
     }
 
     /// The sums that the probes keep in the kernel.
@@ -135,6 +149,48 @@ impl Handle {
     /// `remedy` must complete the sentence "To get it, ...".
     pub fn report_feature_off(&self, name: &str, reason: String, remedy: &str) {
         self.lock().features.off(name, reason, remedy);
+    }
+
+    /// Sets the list of the filesystems that the alerts cannot watch at present.
+    pub fn report_unchecked(&self, unchecked: Vec<Unchecked>) {
+        self.lock().unchecked = unchecked;
+    }
+
+    /// The latest events as lines of JSON, oldest first.
+    pub fn history(&self) -> Vec<u8> {
+        self.lock_after_turn().publisher.hub.history()
+    }
+
+    /// The latest mount of a filesystem that has left the table altogether, and when it did, on the
+    /// monotonic clock.
+    pub fn departure_of(&self, dev: Dev) -> Option<(Arc<Mount>, u64)> {
+        self.lock().keeper.departure_of(dev)
+    }
+
+    /// Whether the table is known not to have had this filesystem since this time on the monotonic clock.
+    pub fn has_never_had(&self, dev: Dev, since: u64) -> bool {
+        self.lock().keeper.has_never_had(dev, since)
+    }
+
+    /// The uids of the pods that have had this name.
+    pub fn pods_named(&self, namespace: &str, name: &str) -> Vec<String> {
+        self.lock().publisher.workloads.pods_named(namespace, name)
+    }
+
+    /// Waits until the names of pods have been read for the first time, but only for a moment.
+    pub async fn await_pod_names(&self) {
+        for _ in 0..100 {
+            if self.lock().publisher.workloads.are_loaded() {
+                return;
+            }
+            tokio::time::sleep(Duration::from_millis(3)).await;
+        }
+    }
+
+    /// The workload of a process in this cgroup.
+    pub fn workload_in(&self, cgroup: Option<&Text>) -> Workload {
+        let process = Process { cgroup: cgroup.cloned(), ..Process::default() };
+        self.lock().publisher.workloads.of(None, Some(&process))
     }
 
     /// Logs the features that are off, and publishes the `ready` event. `calls` is the log's filter.

@@ -12,13 +12,15 @@ use crate::{
     event::{CallSource, TableSource},
     features::Features,
     keeper::Keeper,
-    probes::{Functions, ProbeError, ProbeOptions, Probes},
+    kernel::Kernel,
+    probes::{self, Functions, ProbeError, ProbeOptions, Probes},
     publisher::Publisher,
     sinks::Hub,
     sources::{Fanotify, Hooks, Mountinfo, Rescan, Source, SourceError},
-    sys::{clock::Now, procfs::Procfs},
+    sys::{btf::Btf, clock::Now, procfs::Procfs},
     table::Table,
     tracer::{Coverage, NfsProbes, Tracer},
+    vitals::Vitals,
     workload::Workloads,
 };
 
@@ -93,8 +95,14 @@ pub(super) fn assemble(options: &Options, procfs: Procfs, hub: Hub) -> Result<En
         follow_descendants: options.descendants != Descendants::Ignore,
         for_hooks: options.may_use(TableSource::Hooks) && !matches!(fanotify, Some(Ok(_))),
     };
-    let probes = options.allow(ProbeFamily::All).and_then(|()| Ok(Probes::load(probe_options)?));
+    let (probes, kernel) =
+        match options.allow(ProbeFamily::All).and_then(|()| Ok(load(probe_options)?)) {
+            Ok((_, _, kernel)) if !options.traces => (Err(Off::by_request()), kernel),
+            Ok((probes, functions, kernel)) => (Ok((probes, functions)), kernel),
+            Err(off) => (Err(off.clone()), Err(off)),
+        };
     let mut assembly = Assembly { options, probes, features: Features::default(), describe: false };
+    let kernel = assembly.features.record("health", kernel);
 
     // A source is prepared first, because it decides which probes go on calls. It loads its table
     // only once those are attached, so that no change can fall in between.
@@ -147,9 +155,20 @@ pub(super) fn assemble(options: &Options, procfs: Procfs, hub: Hub) -> Result<En
         publisher: Publisher::new(hub, workloads, home_ns, options.slow)?,
         features,
         procfs,
+        vitals: Vitals::new(kernel.clone(), stuck_after),
+        kernel,
+        unchecked: Vec::new(),
         checks: Checks::new(options.stuck_after),
         pace: Pace::new(wake),
     })
+}
+
+fn load(options: ProbeOptions) -> Result<(Probes, Functions, Result<Kernel, Off>), ProbeError> {
+    let data = probes::kernel_btf()?;
+    let btf = Btf::parse(&data, None)?;
+    let mut probes = Probes::load(options, &btf)?;
+    let kernel = probes.kernel_memory().and_then(|memory| Kernel::new(memory, &btf));
+    Ok((probes, Functions::new(&data, &btf)?, kernel.map_err(Off::from)))
 }
 
 /// The state of the search for probes and a source.

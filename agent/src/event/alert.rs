@@ -7,7 +7,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CallError, CurrentPhase, Helper, Named, Pod, Process, Syscall, Text, wire_name_from_strum,
+    CallError, CurrentPhase, Health, Helper, Named, Pod, Process, Syscall, Text,
+    wire_name_from_strum,
 };
 
 #[derive(
@@ -36,6 +37,11 @@ pub enum AlertKind {
     ChildStolen,
     RetryStorm,
     MountPileup,
+    FilesystemFailed,
+    FilesystemStalled,
+    FuseDisconnected,
+    SmbUnresponsive,
+    MountLeak,
 }
 
 wire_name_from_strum!(AlertKind);
@@ -76,6 +82,13 @@ pub struct Facts {
     /// The value of fs.mount-max, when a namespace nears it.
     pub limit: Option<u64>,
     pub mnt_ns: Option<u32>,
+    pub health: Option<Health>,
+    /// The path of the filesystem's block device.
+    pub device: Option<String>,
+    /// Why the filesystem has failed, in the words of the kernel's log.
+    pub reason: Option<String>,
+    /// The path that the leaked mounts have in common, with `*` for each part that varies.
+    pub pattern: Option<Text>,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize, Deserialize, JsonSchema)]

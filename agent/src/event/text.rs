@@ -63,6 +63,16 @@ impl Text {
         character.is_control()
             || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
     }
+
+    /// The text as one word of a shell command that an operator may paste.
+    pub fn for_shell(&self) -> String {
+        let shown = self.to_string();
+        if shown.contains('\\') {
+            // bash, zsh and POSIX.1-2024 read our octal escapes inside this kind of quotes.
+            return format!("$'{}'", shown.replace('\'', "\\047"));
+        }
+        shlex::try_quote(&shown).map_or_else(|_| shown.clone(), Cow::into_owned)
+    }
 }
 
 /// Appends `byte` as `\ooo`.

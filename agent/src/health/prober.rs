@@ -1,168 +1,274 @@
-//! Asks a filesystem's server for a sign of life, by having a worker call `statfs` on a mount of it.
-//!
-//! A worker that is stuck on a dead server may be impossible to kill. So a filesystem has one probe at
-//! a time, and everyone who asks meanwhile waits for that one.
+//! Gives the verdict on filesystems. It starts from their vitals, which touch nothing, and sends a
+//! health probe only for what those cannot show: whether a server answers, and whether there is room.
 
-use std::{collections::HashMap, future::pending, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use futures_util::future::{BoxFuture, FutureExt};
-use parking_lot::Mutex;
+use foldhash::HashMap;
+use futures_util::future::join_all;
 use tokio::{
-    sync::watch,
-    time::{sleep, timeout},
+    sync::Semaphore,
+    task::yield_now,
+    time::{Instant, sleep, timeout, timeout_at},
 };
 
-use super::verdict::{Health, Reply};
+use super::{
+    asker::{Asker, why_not_to_ask},
+    reply::Reply,
+    verdict::{SILENT, Verdict},
+};
 use crate::{
     engine::Handle,
-    event::Text,
-    sys::clock,
-    table::{Dev, Mount, Table, Uid, split_options},
-    worker::{Pool, protocol::Probe},
+    event::Health,
+    sys::procfs::Procfs,
+    table::{Dev, Entry, Mount, Table},
+    vitals::{Condition, Doubt},
+    worker::{
+        Pool,
+        findings::Place,
+        protocol::{Measure, Probe},
+    },
 };
 
-/// A server that has left a probe unanswered for this long is called `unresponsive`.
-const PATIENCE: Duration = Duration::from_millis(1400);
-/// While this many probes wait, none is started that has no deadline.
-const MOST_PROBES: usize = 64;
-/// How often a waiting probe checks that its filesystem is still mounted.
-const MOUNT_CHECK_PERIOD: Duration = Duration::from_millis(250);
+/// How often a busy device is looked at, until it finishes something or has been stuck long enough.
+const PROGRESS_CHECK_PERIOD: Duration = Duration::from_millis(10);
+/// How many probes one examination has under way, not counting those that are slow. Healthy filesystems
+/// then share a few workers, and a hung one holds up the others only briefly.
+const PROBES_AT_ONCE: usize = 6;
+const SLOW: Duration = Duration::from_millis(100);
+/// The event loop gets a turn after this many filesystems.
+const BATCH: usize = 256;
 
-/// A future that resolves when a probe's worker is to be killed.
-type Deadline = BoxFuture<'static, ()>;
-
-/// A probe that has been sent and has not ended.
+/// A filesystem to examine, with one of its mounts.
 #[derive(Clone)]
-struct Pending {
-    /// When it was sent, on the monotonic clock.
-    sent: u64,
-    /// The mount through which it asks.
-    through: Uid,
-    reply: watch::Receiver<Option<Reply>>,
+pub struct Patient {
+    pub mount: Arc<Mount>,
+    /// The thread that sees the mount at its target, unless it is in our own namespace.
+    pub thread: Option<u32>,
+    pub is_covered: bool,
+    /// Whether it can be written to, through this mount or through another.
+    pub is_writable: bool,
+    /// The filesystems with servers that the path to the mount leads through.
+    pub behind: Vec<Dev>,
+}
+
+impl Patient {
+    pub fn new(entry: &Entry, table: &Table, thread: Option<u32>) -> Self {
+        Self {
+            mount: entry.mount.clone(),
+            thread,
+            is_covered: entry.covered,
+            is_writable: entry.mount.is_writable(),
+            behind: table.served_above(&entry.mount).map(|above| above.dev).collect(),
+        }
+    }
+
+    /// The patient, followed by the filesystems that it is behind.
+    pub fn with_those_above(entry: &Entry, table: &Table, thread: Option<u32>) -> Vec<Self> {
+        let above = table.entries_of(table.served_above(&entry.mount).map(|mount| mount.uid));
+        [entry].into_iter().chain(&above).map(|entry| Self::new(entry, table, thread)).collect()
+    }
+
+    /// Patients that are easier to reach sort first.
+    pub fn difficulty(&self) -> impl Ord + use<> {
+        (self.is_covered, why_not_to_ask(&self.mount, false).is_some(), self.behind.len())
+    }
+}
+
+fn is_in_memory(mount: &Mount) -> bool {
+    matches!(&*mount.fstype, b"tmpfs" | b"devtmpfs" | b"rootfs")
+}
+
+/// How far an examination may go.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub deadline: Instant,
+    /// Whether a mount may be opened, to ask its filesystem something.
+    pub may_probe: bool,
 }
 
 #[derive(Clone)]
 pub struct Prober {
     engine: Handle,
     workers: Pool,
-    pending: Arc<Mutex<HashMap<Dev, Pending>>>,
+    pub(super) asker: Asker,
 }
 
 impl Prober {
-    pub fn new(engine: Handle, workers: Pool) -> Self {
-        Self { engine, workers, pending: Arc::default() }
+    pub fn new(engine: Handle, workers: Pool, procfs: Procfs) -> Self {
+        Self { asker: Asker::new(engine.clone(), workers.clone(), procfs), engine, workers }
     }
 
-    /// The health of a mount, within two seconds. Without `may_probe`, only open alerts are consulted.
-    pub async fn health(&self, mount: &Mount, may_probe: bool) -> Health {
-        if !mount.is_served() {
-            return Health::Ok;
-        }
-        let mut health = Health::Unknown;
-        if may_probe {
-            // A probe that was sent earlier has used up a part of the patience already.
-            let waited = self.probing_since(mount.dev).map_or(0, |sent| clock::monotonic() - sent);
-            let patience = PATIENCE.saturating_sub(Duration::from_nanos(waited));
-            let reply = timeout(patience, self.ask(mount, || None)).await;
-            health = reply.map_or(Health::Unresponsive, |reply| reply.health());
-        }
-        let has_alert = health == Health::Unknown && self.engine.is_unresponsive(mount);
-        if has_alert { Health::Unresponsive } else { health }
+    /// The verdict on a mount, if its vitals show trouble. This takes microseconds and touches nothing.
+    pub fn known_trouble(&self, mount: &Mount) -> Option<Verdict> {
+        let can_show_trouble =
+            mount.is_on_disk() || mount.is_fuse() || *mount.fstype == *b"overlay";
+        Verdict::of_trouble(
+            &can_show_trouble.then(|| self.engine.vitals.condition(mount))?,
+            &mount.target,
+        )
+    }
+
+    /// The verdict on a filesystem that is alive on this device without a mount, if its vitals show trouble.
+    pub fn known_trouble_on(&self, device: Dev) -> Option<Verdict> {
+        let verdict =
+            Verdict::of_trouble(&self.engine.vitals.condition_of(device), &"DIRECTORY".into())?;
+        let is_frozen = self.engine.kernel.as_ref()?.signs(device)?.is_frozen;
+        let first = if is_frozen { "mount it on a DIRECTORY again, and then, " } else { "" };
+        Some(Verdict { remedy: format!("{first}{}", verdict.remedy), ..verdict })
     }
 
     /// Waits for a reply from a mount's server until the future that `deadline` makes has resolved.
-    ///
-    /// A probe that this starts is killed at the deadline. It can therefore be allowed to hold an
-    /// unbindable mount, which other probes leave alone.
     pub async fn ask_until<F>(&self, mount: &Mount, deadline: impl Fn() -> F) -> Reply
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        tokio::select! {
-            biased;
-            () = deadline() => Reply::TooLate,
-            reply = self.ask(mount, || Some(deadline().boxed())) => reply,
-        }
+        self.asker.ask_until(mount, deadline).await
     }
 
-    async fn ask(&self, mount: &Mount, deadline: impl Fn() -> Option<Deadline>) -> Reply {
+    /// Whether a filesystem is one in memory that can be seen at once to have nothing wrong.
+    pub fn is_obviously_fine(&self, mount: &Mount, is_writable: bool) -> bool {
+        let has_room =
+            || self.engine.kernel.as_ref().is_some_and(|kernel| kernel.tmpfs_has_room(mount.dev));
+        mount.is_virtual() || is_in_memory(mount) && (!is_writable || has_room())
+    }
+
+    /// Gives a verdict on each patient, in their order, by the deadline.
+    ///
+    /// A walk through a hung filesystem hangs too. So a patient waits for the verdicts on those that it
+    /// is behind, and is not opened unless they are among the patients and are healthy.
+    pub async fn examine(&self, patients: &[Patient], terms: Terms) -> Vec<Verdict> {
+        let mut verdicts = Vec::with_capacity(patients.len());
+        for batch in patients.chunks(BATCH) {
+            verdicts.extend(
+                batch
+                    .iter()
+                    .map(|it| self.is_obviously_fine(&it.mount, it.is_writable).then(Verdict::ok)),
+            );
+            yield_now().await;
+        }
+        let (slots, mut can_cross) = (Semaphore::new(PROBES_AT_ONCE), HashMap::default());
         loop {
-            let is_ours = self.start(mount.dev, Some(mount.uid), deadline());
-            let probe = self.pending.lock().get(&mount.dev).cloned();
-            let Some(Pending { through, mut reply, .. }) = probe else {
-                return Reply::Inconclusive;
+            let waiting: Vec<usize> =
+                (0..patients.len()).filter(|it| verdicts[*it].is_none()).collect();
+            let is_ready =
+                |index: &usize| patients[*index].behind.iter().all(|it| can_cross.contains_key(it));
+            let mut round: Vec<usize> = waiting.iter().copied().filter(is_ready).collect();
+            // Those that are left are behind something that is no patient, and will not be opened.
+            if round.is_empty() {
+                round = waiting;
+            }
+            if round.is_empty() {
+                return verdicts.into_iter().flatten().collect();
+            }
+            let is_reachable = |patient: &Patient| {
+                patient.behind.iter().all(|it| can_cross.get(it) == Some(&true))
             };
-            let reply = reply.wait_for(Option::is_some).await.ok().and_then(|reply| reply.clone());
-            let reply = reply.unwrap_or(Reply::Inconclusive);
-            let holds_for_this_mount = match reply {
-                // A server is dead for all its mounts, but a directory that has gone from it makes
-                // only the mounts of that directory stale.
-                Reply::Alive | Reply::Dead(Health::Stale, _) => through == mount.uid,
-                Reply::Dead(..) => true,
-                _ => false,
-            };
-            if is_ours || holds_for_this_mount {
-                return reply;
+            let (in_memory, others): (Vec<usize>, Vec<usize>) =
+                round.into_iter().partition(|index| {
+                    let patient = &patients[*index];
+                    is_in_memory(&patient.mount)
+                        && terms.may_probe
+                        && !patient.is_covered
+                        && is_reachable(patient)
+                });
+            let one_by_one = others.iter().map(|it| &patients[*it]);
+            let (measured, examined) = tokio::join!(
+                self.measure(in_memory.iter().map(|it| &patients[*it]).collect(), terms),
+                join_all(one_by_one.map(|it| self.examine_one(
+                    it,
+                    is_reachable(it),
+                    terms,
+                    &slots
+                ))),
+            );
+            for (index, verdict) in
+                in_memory.into_iter().zip(measured).chain(others.into_iter().zip(examined))
+            {
+                *can_cross.entry(patients[index].mount.dev).or_insert(true) &=
+                    verdict.is_safe_to_enter();
+                verdicts[index] = Some(verdict);
             }
         }
     }
 
-    /// When the probe of this filesystem was sent, if one is still unanswered.
-    pub(super) fn probing_since(&self, dev: Dev) -> Option<u64> {
-        self.pending.lock().get(&dev).map(|pending| pending.sent)
-    }
-
-    /// Sends a probe whose reply nobody waits for. It gives the detectors a request to watch.
-    pub(super) fn nudge(&self, dev: Dev) {
-        self.start(dev, None, None);
-    }
-
-    /// Starts a probe, through the `preferred` mount if that can be probed. Returns false if the
-    /// filesystem has a probe already, or if none of its mounts can be probed.
-    fn start(&self, dev: Dev, preferred: Option<Uid>, deadline: Option<Deadline>) -> bool {
-        let (mut probes, has_deadline) = (self.pending.lock(), deadline.is_some());
-        if probes.contains_key(&dev) || !has_deadline && probes.len() >= MOST_PROBES {
-            return false;
+    /// Has one worker ask many filesystems that cannot hang.
+    async fn measure(&self, patients: Vec<&Patient>, terms: Terms) -> Vec<Verdict> {
+        if patients.is_empty() {
+            return Vec::new();
         }
-        let way_in = self.engine.last_table(|table| way_in(table, dev, preferred, has_deadline));
-        let Some((through, target)) = way_in else { return false };
-        let (tell, reply) = watch::channel(None);
-        probes.insert(dev, Pending { sent: clock::monotonic(), through, reply });
-        let (prober, deadline) = (self.clone(), deadline.unwrap_or_else(|| pending().boxed()));
-        tokio::spawn(async move {
-            // A probe keeps its filesystem alive, so it is killed when the last mount has gone.
-            let unmounted = async {
-                while prober.engine.last_table(|table| table.of_dev(dev).next().is_some()) {
-                    sleep(MOUNT_CHECK_PERIOD).await;
-                }
-            };
-            let reply = tokio::select! {
-                result = prober.workers.run(Probe(target), deadline) => Reply::of(result),
-                () = unmounted => Reply::Inconclusive,
-            };
-            prober.pending.lock().remove(&dev);
-            tell.send_replace(Some(reply));
-        });
-        true
+        let job = Measure(patients.iter().map(|it| Place::of(&it.mount, it.thread)).collect());
+        let replies = match self.workers.run_until(job, terms.deadline).await {
+            Ok(spaces) => {
+                spaces.into_iter().map(|space| Reply::of(space.map_err(Into::into))).collect()
+            }
+            Err(error) => vec![Reply::of(Err(error)); patients.len()],
+        };
+        let judge = |(patient, reply): (&Patient, Reply)| {
+            Verdict::of_reply(reply, &patient.mount, patient.is_writable, &Condition::default())
+        };
+        patients.into_iter().zip(replies).map(judge).collect()
     }
-}
 
-/// Chooses the mount through which a filesystem is probed, and gives its uid and its target.
-fn way_in(table: &Table, dev: Dev, preferred: Option<Uid>, may_hold: bool) -> Option<(Uid, Text)> {
-    let can_be_probed = |mount: &&Mount| {
-        // The kernel itself answers for another user's FUSE mount, whatever state its server is in.
-        let is_private = mount.is_fuse()
-            && mount.super_options.as_ref().is_some_and(|options| {
-                !split_options(options).any(|it| matches!(it, b"allow_other" | b"user_id=0"))
-            });
-        // A probe asks through a clone of the mount. An unbindable mount cannot be cloned, so its probe
-        // holds the mount itself, and other programs cannot unmount it meanwhile.
-        let would_be_held = mount.propagation.ends_with(b"unbindable");
-        let is_visible =
-            table.visible_at(&mount.target).is_some_and(|it| it.mount.uid == mount.uid);
-        !is_private && (may_hold || !would_be_held) && is_visible
-    };
-    let mut mounts =
-        preferred.into_iter().chain(table.of_dev(dev)).filter_map(|uid| table.get(uid));
-    mounts.find(can_be_probed).map(|mount| (mount.uid, mount.target.clone()))
+    async fn examine_one(
+        &self,
+        patient: &Patient,
+        is_reachable: bool,
+        terms: Terms,
+        slots: &Semaphore,
+    ) -> Verdict {
+        let mount = &patient.mount;
+        let condition = self.settled_condition(mount, terms.deadline).await;
+        if let Some(verdict) = Verdict::of_trouble(&condition, &mount.target) {
+            return verdict;
+        }
+        // Of a local filesystem, a probe can only learn whether it is full. That does not matter if it
+        // is read-only, or if no path leads to it.
+        let needs_probe = mount.is_served() || patient.is_writable && !patient.is_covered;
+        if !needs_probe || condition.doubt == Some(Doubt::Waiting) {
+            return Verdict::without_reply(&condition);
+        }
+        let obstacle = match () {
+            () if !terms.may_probe => Some("it was not asked, as requested"),
+            () if patient.is_covered => Some("other mounts cover it, so it cannot be asked"),
+            () if !is_reachable => Some("the path to it leads through a filesystem that may hang"),
+            () => why_not_to_ask(mount, !mount.is_served()),
+        };
+        let verdict = match obstacle {
+            Some(reason) => Verdict::unknown(reason),
+            None => {
+                let reply = self.ask_in_turn(patient, terms.deadline, slots).await;
+                Verdict::of_reply(reply, mount, patient.is_writable, &condition)
+            }
+        };
+        if verdict.health == Health::Unknown && self.engine.is_unresponsive(mount) {
+            return Verdict::unresponsive(SILENT, mount);
+        }
+        verdict
+    }
+
+    /// A device that is busy may be working or stuck, and only time tells which.
+    async fn settled_condition(&self, mount: &Mount, deadline: Instant) -> Condition {
+        loop {
+            let condition = self.engine.vitals.condition(mount);
+            let is_undecided =
+                condition.trouble.is_none() && condition.doubt == Some(Doubt::Waiting);
+            if !is_undecided || Instant::now() + PROGRESS_CHECK_PERIOD >= deadline {
+                return condition;
+            }
+            sleep(PROGRESS_CHECK_PERIOD).await;
+        }
+    }
+
+    async fn ask_in_turn(&self, patient: &Patient, deadline: Instant, slots: &Semaphore) -> Reply {
+        let Ok(slot) = timeout_at(deadline, slots.acquire()).await else { return Reply::TooLate };
+        let (mount, place) = (&patient.mount, Place::of(&patient.mount, patient.thread));
+        // `statfs` on a local filesystem with good vitals returns at once, so it may hold the mount.
+        let probe = Probe { place, dev: mount.dev, may_hold: !mount.is_served() };
+        let mut reply = std::pin::pin!(self.asker.ask(probe, deadline));
+        if let Ok(reply) = timeout(SLOW, &mut reply).await {
+            return reply;
+        }
+        drop(slot);
+        reply.await
+    }
 }

@@ -7,6 +7,7 @@
 mod origins;
 
 use std::{
+    collections::VecDeque,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -22,7 +23,7 @@ use crate::{
         Budget, Demand, Mountinfo, Progress, Rescan, Source, SourceError, Touched, cpu_time,
     },
     sys::clock::Now,
-    table::{Cause, Change, Table, Uid},
+    table::{Cause, Change, Dev, Mount, Table, Uid},
 };
 
 /// A source is given up when this many resyncs in a row have failed.
@@ -31,6 +32,7 @@ const MOST_FAILED_RESYNCS: u32 = 3;
 const MOST_DISTURBED_RESYNCS: u32 = 100;
 /// A failed resync is counted as this much work, so that the next one waits for a while.
 const COST_OF_FAILURE: Duration = Duration::from_millis(125);
+const MOST_DEPARTURES: usize = 1024;
 
 pub struct Keeper {
     table: Table,
@@ -39,10 +41,17 @@ pub struct Keeper {
     /// Wakes the event loop. `rescan` needs it if it has to take over.
     wake: Arc<Notify>,
     origins: Origins,
+    /// The last mounts of the filesystems that have left the table, oldest first, and when each did on the
+    /// monotonic clock. A container may still have such a filesystem, and only this says where it came from.
+    departures: VecDeque<(Arc<Mount>, u64)>,
+    /// No departure since this time is missing from that list.
+    departures_from: u64,
     /// Why the table is due to be read afresh, if it is.
     stale: Option<String>,
     resyncs: Budget,
+    /// How many resyncs since the last good one have failed, and how many were spoilt by lost records.
     failed_resyncs: u32,
+    disturbed_resyncs: u32,
     undescribed: u64,
 }
 
@@ -69,9 +78,13 @@ impl Keeper {
             mountinfo,
             wake,
             origins: Origins::default(),
+            departures: VecDeque::new(),
+            departures_from: Now::read().monotonic,
             stale: None,
+            // After each resync comes a pause of four times its cost, and of at least 50 ms.
             resyncs: Budget::new(4, Duration::from_millis(50)),
             failed_resyncs: 0,
+            disturbed_resyncs: 0,
             undescribed: 0,
         }
     }
@@ -92,6 +105,18 @@ impl Keeper {
     /// Who made a mount, and when. This is `None` for a mount that is older than the daemon.
     pub fn origin_of(&self, mount: Uid) -> Option<&Cause> {
         self.origins.of(mount)
+    }
+
+    /// Whether the table is known not to have had this filesystem at any time from `since` on.
+    pub fn has_never_had(&self, dev: Dev, since: u64) -> bool {
+        self.departures_from < since
+            && self.source.kind() != TableSource::Rescan
+            && self.table.of_dev(dev).next().is_none()
+            && self.departure_of(dev).is_none_or(|(_, when)| when < since)
+    }
+
+    pub fn departure_of(&self, dev: Dev) -> Option<(Arc<Mount>, u64)> {
+        self.departures.iter().rfind(|(mount, _)| mount.dev == dev).cloned()
     }
 
     /// How many mounts have come and gone, and are not reported yet for want of a description.
@@ -164,6 +189,15 @@ impl Keeper {
     pub fn take_change(&mut self, now: Now) -> Option<(Change, Cause)> {
         let (change, cause) = self.table.take_change()?;
         self.origins.note_change(&change, &cause, now);
+        if let Change::Removed(entry) = &change
+            && self.table.of_dev(entry.mount.dev).next().is_none()
+        {
+            if self.departures.len() >= MOST_DEPARTURES {
+                self.departures_from =
+                    self.departures.pop_front().map_or(now.monotonic, |(_, when)| when);
+            }
+            self.departures.push_back((entry.mount.clone(), now.monotonic));
+        }
         Some((change, cause))
     }
 
@@ -178,21 +212,22 @@ impl Keeper {
         let (result, cost) = cpu_time(|| self.source.resync(&mut self.table, probes));
         self.resyncs.spend(cost);
         let Err(error) = result else {
-            self.failed_resyncs = 0;
+            (self.failed_resyncs, self.disturbed_resyncs) = (0, 0);
             return Some(Resynced::Done { reason });
         };
         self.stale = Some(reason);
-        self.failed_resyncs += 1;
-        let most_failures = if matches!(error, SourceError::Disturbed) {
-            MOST_DISTURBED_RESYNCS
+        if matches!(error, SourceError::Disturbed) {
+            self.disturbed_resyncs += 1;
         } else {
             tracing::error!("cannot read the mount table afresh: {}", one_line(&error));
             self.resyncs.spend(COST_OF_FAILURE);
-            MOST_FAILED_RESYNCS
-        };
+            self.failed_resyncs += 1;
+        }
+        let is_hopeless = self.failed_resyncs >= MOST_FAILED_RESYNCS
+            || self.disturbed_resyncs >= MOST_DISTURBED_RESYNCS;
         // A source gives way to `rescan` even if the operator asked for it by name.
         let source = self.source.kind();
-        if self.failed_resyncs >= most_failures
+        if is_hopeless
             && source != TableSource::Rescan
             && let Ok(rescan) = Rescan::new(self.mountinfo.clone(), self.wake.clone())
         {

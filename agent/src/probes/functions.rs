@@ -12,7 +12,7 @@ pub struct Functions {
 }
 
 impl Functions {
-    pub(super) fn new(data: &[u8], btf: &Btf<'_>) -> Result<Self, ProbeError> {
+    pub fn new(data: &[u8], btf: &Btf<'_>) -> Result<Self, ProbeError> {
         let ids = aya::Btf::parse(data, aya::Endianness::default())
             .map_err(|error| ProbeError::Object(Box::new(error.into())))?;
         Ok(Self {

@@ -7,6 +7,7 @@
 //! - `ring` reads the ring buffer through which the probes send their records.
 //! - `inbox` receives those records. It has `decode` turn them into our types, and `losses` count
 //!   the ones that are missing.
+//! - `memory` reads the kernel's memory, by running programs.
 //! - `object` owns the loaded programs and maps.
 //! - `arch`, `offsets` and `functions` know what differs between kernels.
 //! - `error` says why a probe is not running, and what would help.
@@ -18,12 +19,12 @@ mod error;
 mod functions;
 mod inbox;
 mod losses;
+mod memory;
 mod object;
 mod offsets;
 mod ring;
 
 use std::{
-    fs,
     net::SocketAddr,
     os::fd::{AsFd, BorrowedFd},
     sync::Arc,
@@ -40,15 +41,16 @@ pub use decode::{
 pub use error::ProbeError;
 pub use functions::Functions;
 pub use losses::Losses;
+pub use memory::KernelMemory;
 use mountscope_abi::{Family, InFlight, Latency, LatencyKey, Reader, Rpc, Server, ServerState};
 pub use object::ProbeOptions;
+pub use offsets::kernel_btf;
 
 use self::{
     attach::{nfs::NfsTracepoints, readers::ReaderProbe},
     decode::tasks::{Processes, Tasks},
     inbox::Inbox,
     object::{Attachment, Object},
-    offsets::KERNEL_BTF,
     ring::Ring,
 };
 use crate::{
@@ -71,23 +73,26 @@ pub struct Probes {
 /// Loading and attaching. The functions in `attach` say more about each feature.
 impl Probes {
     /// Creates the maps, and runs one program to prove that this is allowed. Attaches nothing.
-    pub fn load(options: ProbeOptions) -> Result<(Self, Functions), ProbeError> {
-        let data = fs::read(KERNEL_BTF)
-            .map_err(|source| ProbeError::NoBtf { path: KERNEL_BTF, source })?;
-        let btf = Btf::parse(&data, None)?;
-        let mut object = Object::load(options, &btf)?;
+    pub fn load(options: ProbeOptions, btf: &Btf<'_>) -> Result<Self, ProbeError> {
+        let mut object = Object::load(options, btf)?;
+        let (cgroups, counters) =
+            (object.take_map("CGROUP_PATHS")?, object.shared_array("COUNTERS")?);
         let mut probes = Self {
             ring: Ring::open(&mut object, options.ring_bytes as usize)?,
             replies: object.take_map("REPLIES")?,
-            inbox: Inbox::new(Tasks::new(object.take_map("CGROUP_PATHS")?), object.counters()?),
+            inbox: Inbox::new(Tasks::new(cgroups), counters),
             on_calls: Vec::new(),
-            nfs: NfsTracepoints::new()?,
+            nfs: NfsTracepoints::default(),
             readers: ReaderProbe::default(),
             object,
         };
         probes.object.run("greet", &[])?;
         probes.object.flush_log();
-        Ok((probes, Functions::new(&data, &btf)?))
+        Ok(probes)
+    }
+
+    pub fn kernel_memory(&mut self) -> Result<KernelMemory, ProbeError> {
+        KernelMemory::load(&mut self.object)
     }
 
     pub fn attach_tracepoint_calls(&mut self, describe: bool) -> Result<(), ProbeError> {

@@ -134,6 +134,13 @@ impl Object {
         self.raw_program(name)?.test_run(options).map(drop).map_err(failed_on(name))
     }
 
+    /// Loads a raw tracepoint program, and gives a descriptor of it that outlives the object.
+    pub fn program(&mut self, name: &'static str) -> Result<OwnedFd, ProbeError> {
+        let program = self.raw_program(name)?;
+        let descriptor = program.fd().and_then(|it| Ok(it.as_fd().try_clone_to_owned()?));
+        descriptor.map_err(failed_on(name))
+    }
+
     /// Finds a raw tracepoint program, and loads it if this is its first use.
     fn raw_program(&mut self, name: &'static str) -> Result<&mut RawTracePoint, ProbeError> {
         let program: Option<&mut RawTracePoint> =
@@ -189,12 +196,12 @@ impl Object {
         Ok(self.ebpf.take_map(name).ok_or(ProbeError::NotInObject(name))?.try_into()?)
     }
 
-    /// Maps the array that `Counter` indexes into memory, so that using it takes no syscall.
-    pub fn counters(&self) -> Result<Words, ProbeError> {
-        let Some(Map::Array(counters)) = self.ebpf.map("COUNTERS") else {
-            return Err(ProbeError::NotInObject("COUNTERS"));
+    /// Maps an array into memory, so that using it takes no syscall.
+    pub fn shared_array(&self, name: &'static str) -> Result<Words, ProbeError> {
+        let Some(Map::Array(array)) = self.ebpf.map(name) else {
+            return Err(ProbeError::NotInObject(name));
         };
-        Words::of(counters.fd().as_fd()).map_err(ProbeError::Shared)
+        Words::of(array.fd().as_fd()).map_err(ProbeError::Shared)
     }
 
     /// Gives the programs the offsets in a module, which may have been loaded after they were.

@@ -6,10 +6,13 @@
 use mountscope_abi::{ABSENT, Family, Field, Offsets};
 
 use super::error::ProbeError;
-use crate::sys::btf::Btf;
+use crate::sys::{btf::Btf, sysfs};
 
-pub const BTF_DIRECTORY: &str = "/sys/kernel/btf";
-pub const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
+/// Reads the BTF of the kernel itself, without its modules.
+pub fn kernel_btf() -> Result<Vec<u8>, ProbeError> {
+    let path = "/sys/kernel/btf/vmlinux";
+    sysfs::read("kernel/btf/vmlinux").map_err(|source| ProbeError::NoBtf { path, source })
+}
 
 /// The offset of every field. One that this kernel lacks gets [`ABSENT`].
 pub fn resolve(btf: &Btf<'_>) -> Offsets {

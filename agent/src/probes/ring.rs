@@ -26,7 +26,7 @@ impl Ring {
         Ok(Self {
             written: Position::of_producer(buffer.as_fd()).map_err(ProbeError::Shared)?,
             read: Position::of_consumer(buffer.as_fd()).map_err(ProbeError::Shared)?,
-            counters: object.counters()?,
+            counters: object.shared_array("COUNTERS")?,
             capacity,
             buffer,
         })

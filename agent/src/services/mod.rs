@@ -2,18 +2,23 @@
 //! here, and get the types of [`crate::answers`]. Nothing here knows who is asking.
 
 mod listing;
+mod pods;
 mod stream;
 
+use std::time::Duration;
+
 pub use listing::{Encoding, Selection};
+pub use pods::PodWhy;
 pub use stream::{StreamRequest, TooManySubscribers};
 
 use crate::{
     answers::{Check, Counters, Position, Status},
+    doctor::{Doctor, Past, Report},
     engine::{Fields, Handle, View},
     event::{CallFilter, Text},
     executor::Executor,
     health::{self, Prober},
-    inspect::{Inspector, Why},
+    inspect::{Inspector, Question, Why, WhyError},
     sys::procfs::Procfs,
     table::Entry,
     worker::Pool,
@@ -25,6 +30,8 @@ pub struct Services {
     pub executor: Executor,
     pub procfs: Procfs,
     inspector: Inspector,
+    doctor: Doctor,
+    past: Past,
     prober: Prober,
     workers: Pool,
     /// Which calls a subscriber gets unless it asks for others.
@@ -39,16 +46,29 @@ impl Services {
         allow_under: Vec<Text>,
         calls: CallFilter,
     ) -> Self {
-        let prober = Prober::new(engine.clone(), workers.clone());
-        let inspector = Inspector::new(engine.clone(), workers.clone(), prober.clone());
+        let prober = Prober::new(engine.clone(), workers.clone(), procfs.clone());
+        let inspector =
+            Inspector::new(engine.clone(), workers.clone(), prober.clone(), procfs.clone());
+        let doctor = Doctor::new(engine.clone(), workers.clone(), prober.clone(), procfs.clone());
         let executor =
             Executor::start(allow_under, engine.clone(), workers.clone(), prober.clone()).await;
-        Self { engine, executor, procfs, inspector, prober, workers, calls }
+        Self {
+            engine,
+            executor,
+            procfs,
+            inspector,
+            doctor,
+            past: Past::Unknown,
+            prober,
+            workers,
+            calls,
+        }
     }
 
-    /// Starts looking for dead servers. That needs the engine's loop to be running.
-    pub fn watch_servers(&self) {
-        health::watch_servers(&self.engine, &self.prober, &self.workers);
+    /// Starts looking for sick filesystems and dead servers. That needs the engine's loop to be running.
+    pub fn start_watching(&mut self) {
+        health::start_watching(&self.engine, &self.prober, &self.workers);
+        self.past = Past::Watched;
     }
 
     pub async fn status(&self) -> Status {
@@ -75,8 +95,18 @@ impl Services {
         self.engine.current_table(Fields::Known, |it| Check::new(it.table, path, it.position)).await
     }
 
-    /// Explains a path or a device. `may_probe` allows its server to be asked for a sign of life.
-    pub async fn why(&self, path: Text, may_probe: bool) -> Why {
-        self.inspector.why(path, may_probe).await
+    /// Explains a path or a device.
+    pub async fn why(&self, question: Question) -> Result<Why, WhyError> {
+        self.inspector.why(question).await
+    }
+
+    /// Examines the whole node.
+    pub async fn doctor(&self, timeout: Duration) -> Report {
+        self.doctor.examine(timeout, self.past).await
+    }
+
+    /// The latest events as lines of JSON, oldest first.
+    pub fn history(&self) -> Vec<u8> {
+        self.engine.history()
     }
 }

@@ -4,6 +4,7 @@
 //! The hub never waits for a sink. A full queue drops events, and when it has room again, its
 //! reader gets a `lost` event that says how many.
 
+mod history;
 mod item;
 pub mod otlp;
 mod queue;
@@ -17,6 +18,7 @@ use std::{
 pub use queue::{Queue, Queued, concatenate};
 
 use self::{
+    history::History,
     item::{Item, Published},
     queue::{Kind, Producer, Span},
 };
@@ -66,6 +68,7 @@ pub struct Hub {
     seq: u64,
     sinks: Vec<Sink>,
     writer: LineWriter,
+    history: History,
     /// How many events were lost, by the name of the sink that lost them.
     lost: BTreeMap<&'static str, u64>,
 }
@@ -73,12 +76,23 @@ pub struct Hub {
 impl Hub {
     pub fn new(origin: Origin) -> Self {
         let writer = LineWriter::new(origin.clone());
-        Self { origin, seq: 0, sinks: Vec::new(), writer, lost: BTreeMap::new() }
+        Self {
+            origin,
+            seq: 0,
+            sinks: Vec::new(),
+            writer,
+            history: History::default(),
+            lost: BTreeMap::new(),
+        }
     }
 
     /// The sequence number of the latest event.
     pub fn seq(&self) -> u64 {
         self.seq
+    }
+
+    pub fn history(&self) -> Vec<u8> {
+        self.history.lines()
     }
 
     /// How many events the sinks have dropped.
@@ -130,6 +144,9 @@ impl Hub {
         self.seq += 1;
         let published =
             Published { event, seq: self.seq, json: self.writer.write(event, self.seq) };
+        if needs == CallFilter::Notable {
+            self.history.remember(published.json, name.starts_with("alert"));
+        }
         let span = Span::of(self.seq);
         let kind = if name.starts_with("alert") { Kind::Alert } else { Kind::Ordinary };
         for sink in self.sinks.iter().filter(|sink| wants(sink)) {

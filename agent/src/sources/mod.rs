@@ -29,7 +29,7 @@ pub use error::SourceError;
 pub use fanotify::Fanotify;
 pub use hooks::Hooks;
 pub use rescan::Rescan;
-pub use snapshot::{Mountinfo, read_table};
+pub use snapshot::{Mountinfo, read_table, table_from};
 pub use touched::{Touched, resolve_target};
 pub use uids::Uids;
 

@@ -51,7 +51,11 @@ impl Mountinfo {
 
 /// Reads the table of a process's mount namespace. Each mount's id in mountinfo serves as its uid.
 pub fn read_table(procfs: &Procfs, process: impl std::fmt::Display) -> Result<Table, SourceError> {
-    Ok(Table::from_mounts(parse(&procfs.read(&format!("{process}/mountinfo"))?)?))
+    table_from(&procfs.read(&format!("{process}/mountinfo"))?)
+}
+
+pub fn table_from(mountinfo: &[u8]) -> Result<Table, SourceError> {
+    Ok(Table::from_mounts(parse(mountinfo)?))
 }
 
 pub fn parse(text: &[u8]) -> Result<Vec<Mount>, SourceError> {

@@ -10,12 +10,14 @@ pub mod btf;
 pub mod clock;
 pub mod fanotify;
 pub mod fusectl;
+pub mod kernel_log;
 pub mod mount_api;
 pub mod process;
 pub mod procfs;
 pub mod reader;
 pub mod shared;
 pub mod statmount;
+pub mod sysfs;
 
 use std::os::fd::{FromRawFd, OwnedFd};
 
@@ -63,6 +65,15 @@ pub fn keep_to_built_in_resolvers() {
             unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
         }
     }
+}
+
+/// How many CPUs were online when this was first asked.
+pub fn cpus_online() -> u64 {
+    static COUNT: std::sync::LazyLock<u64> = std::sync::LazyLock::new(|| {
+        // SAFETY: sysconf only returns a number.
+        unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.unsigned_abs()
+    });
+    *COUNT
 }
 
 /// Gives freed memory back to the kernel. Loading eBPF programs leaves some 30 MiB of it.

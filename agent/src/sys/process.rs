@@ -1,8 +1,11 @@
 //! Starting children whose exit status cannot get lost.
 
-use std::{ffi::OsString, io, os::unix::process::CommandExt, process::Command};
+use std::{
+    ffi::OsString, fs::File, io, os::unix::process::CommandExt, process::Command, sync::OnceLock,
+};
 
 use nix::{
+    sched::{CloneFlags, setns},
     sys::{
         prctl,
         signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction},
@@ -39,6 +42,43 @@ pub fn exited_child() -> Option<rustix::process::Pid> {
     rustix::process::Pid::from_raw(pid)
 }
 
+/// Whether two threads have one table of descriptors, as nearly all do. If the kernel will not say, the
+/// answer is yes.
+pub fn share_descriptors(first: u32, second: u32) -> bool {
+    const KCMP_FILES: libc::c_int = 2;
+    // SAFETY: kcmp takes only numbers.
+    unsafe { libc::syscall(libc::SYS_kcmp, first, second, KCMP_FILES, 0, 0) <= 0 }
+}
+
+/// Set in a worker that must enter its parent's mount namespace by itself.
+const FOLLOW_PARENT: &str = "MOUNTSCOPE_FOLLOW_PARENT";
+/// The mount namespace that has this program's shared libraries, once the process has left it.
+static LIBRARIES: OnceLock<File> = OnceLock::new();
+
+/// Prepares for leaving this mount namespace, for one that may have no /proc, no /sys and no libraries.
+pub fn prepare_to_leave_namespace() -> io::Result<()> {
+    let procfs = Procfs::open()?;
+    let _ = super::sysfs::directory();
+    // Holding the namespace keeps its mounts alive, so a static binary does not.
+    if !cfg!(target_feature = "crt-static") {
+        let _ = LIBRARIES.set(procfs.file("self/ns/mnt")?);
+    }
+    Ok(())
+}
+
+/// Moves a worker that had to be started in another mount namespace into that of its parent.
+pub fn follow_parent(procfs: &Procfs) -> io::Result<()> {
+    if std::env::var_os(FOLLOW_PARENT).is_some() {
+        let _ = super::sysfs::directory();
+        let parent = procfs.own_pid().and_then(|own| procfs.stat_column(own, 4));
+        let namespace =
+            procfs.file(&format!("{}/ns/mnt", parent.ok_or(io::ErrorKind::NotFound)?))?;
+        setns(namespace, CloneFlags::CLONE_NEWNS)?;
+        fchdir(procfs.directory())?;
+    }
+    Ok(())
+}
+
 /// A command that runs this program again, even if its file has been moved or replaced. The child
 /// has procfs as its working directory.
 pub fn own_program(procfs: &Procfs) -> Command {
@@ -54,9 +94,14 @@ pub fn own_program(procfs: &Procfs) -> Command {
         .map(|(name, _)| name)
         .filter(is_private)
         .for_each(|name| _ = command.env_remove(name));
-    let directory = procfs.directory();
-    // SAFETY: fchdir is async-signal-safe, and the closure keeps the descriptor open.
-    unsafe { command.arg0("mountscope").pre_exec(move || Ok(fchdir(&directory)?)) };
+    let (directory, libraries) = (procfs.directory(), LIBRARIES.get());
+    command.envs(libraries.map(|_| (FOLLOW_PARENT, "1")));
+    let prepare = move || {
+        libraries.map(|namespace| setns(namespace, CloneFlags::CLONE_NEWNS)).transpose()?;
+        Ok(fchdir(&directory)?)
+    };
+    // SAFETY: setns and fchdir are async-signal-safe, and the descriptors stay open.
+    unsafe { command.arg0("mountscope").pre_exec(prepare) };
     command
 }
 

@@ -67,6 +67,10 @@ impl<K: Eq + Hash, V: Copy + Ord> Index<K, V> {
         one.into_iter().chain(many.into_iter().flatten()).copied()
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = &K> {
+        self.0.keys()
+    }
+
     pub fn count<Q: Eq + Hash + ?Sized>(&self, key: &Q) -> usize
     where
         K: Borrow<Q>,

@@ -8,6 +8,7 @@ mod index;
 mod mount;
 pub mod mountinfo;
 pub mod path;
+mod pattern;
 mod propagation;
 mod queries;
 pub mod saved;
@@ -22,6 +23,7 @@ use std::{
 use foldhash::{HashMap, HashSet};
 pub use index::Index;
 pub use mount::{Dev, Mount, Uid, split_nfs_source, split_option, split_options};
+pub use pattern::Pattern;
 
 use crate::event::{self, CallId, Process, Text, Time};
 
@@ -86,6 +88,8 @@ pub struct Table {
     by_data: Index<(Dev, Option<Text>), Uid>,
     /// The mounts that depend on a server.
     served: BTreeSet<Uid>,
+    /// The mounts whose health the daemon watches, by their filesystems.
+    watched: Index<Dev, Uid>,
     /// The members of each peer group.
     peers: Index<u32, Uid>,
     /// The slaves of each peer group: the mounts that name it in `master:` or `propagate_from:`.
@@ -198,6 +202,9 @@ impl Table {
         self.by_target.insert(mount.target.clone(), (entry.covered, uid));
         self.by_dev.insert(mount.dev, uid);
         self.served.extend(mount.is_served().then_some(uid));
+        if mount.is_on_disk() || mount.is_fuse() || mount.is_smb() {
+            self.watched.insert(mount.dev, uid);
+        }
         self.by_data.insert((mount.dev, mount.root.clone()), uid);
         if let Some(group) = mount.peer_group() {
             self.peers.insert(group, uid);
@@ -221,6 +228,7 @@ impl Table {
         self.by_target.remove(&mount.target, (entry.covered, uid));
         self.by_dev.remove(&mount.dev, uid);
         self.served.remove(&uid);
+        self.watched.remove(&mount.dev, uid);
         self.by_data.remove(&(mount.dev, mount.root.clone()), uid);
         if let Some(group) = mount.peer_group() {
             self.peers.remove(&group, uid);

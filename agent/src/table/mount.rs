@@ -141,6 +141,26 @@ impl Mount {
         matches!(&*self.fstype, b"nfs" | b"nfs4")
     }
 
+    pub fn is_smb(&self) -> bool {
+        matches!(&*self.fstype, b"cifs" | b"smb3")
+    }
+
+    /// Whether its filesystem is a view of the kernel, or for another reason cannot fail or run out of
+    /// space. A pool of huge pages is used up by design.
+    pub fn is_virtual(&self) -> bool {
+        const TYPES: &str = "autofs binder binfmt_misc bpf cgroup cgroup2 configfs debugfs devpts \
+                             efivarfs fusectl hugetlbfs mqueue nfsd nsfs pidfs proc pstore ramfs resctrl \
+                             rpc_pipefs securityfs selinuxfs sysfs tracefs";
+        TYPES.split(' ').any(|name| name.as_bytes() == &*self.fstype)
+    }
+
+    /// Whether data can be written through this mount, as far as its flags and its type say.
+    pub fn is_writable(&self) -> bool {
+        self.has_option(b"rw")
+            && self.has_super_option(b"ro") != Some(true)
+            && !self.is_read_only_by_design()
+    }
+
     /// Whether its filesystem depends on a server or a process, which can stop answering.
     pub fn is_served(&self) -> bool {
         self.is_fuse()

@@ -77,6 +77,25 @@ impl Table {
         self.served.iter().filter_map(|uid| self.get(*uid))
     }
 
+    /// One mount of each filesystem that is on a disk, is FUSE or is SMB.
+    pub fn watched(&self) -> impl Iterator<Item = &Entry> {
+        self.watched.keys().filter_map(|dev| self.entries.get(&self.watched.get(dev).next()?))
+    }
+
+    /// The targets of a filesystem's first few mounts.
+    pub fn targets_of(&self, dev: Dev, most: usize) -> Vec<Text> {
+        let mounts = self.of_dev(dev).filter_map(|uid| self.get(uid));
+        mounts.take(most).map(|mount| mount.target.clone()).collect()
+    }
+
+    /// The other filesystems with servers that a walk to this mount has to cross.
+    pub fn served_above<'a>(&'a self, mount: &'a Mount) -> impl Iterator<Item = &'a Mount> {
+        let directories =
+            path::ancestors(&mount.target).skip(1).filter(|_| !self.served.is_empty());
+        let above = directories.filter_map(|it| self.visible_at(it)).map(|entry| &*entry.mount);
+        above.filter(|above| above.is_served() && above.dev != mount.dev && !above.is_virtual())
+    }
+
     pub fn has_peers_in(&self, group: u32) -> bool {
         self.peers.count(&group) > 0
     }

@@ -1,11 +1,16 @@
-//! What workers are asked to look for on behalf of `why`, and what they find.
+//! What workers are asked to look for on behalf of `why` and `doctor`, and what they find.
+
+use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    event::Text,
+    event::{Process, Syscall, Text},
     table::{Dev, Mount, path},
 };
+
+/// The most holders, and the most copies, that one search reports.
+pub const MOST_FOUND: usize = 1000;
 
 #[derive(
     Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize, Deserialize, strum::Display,
@@ -21,10 +26,24 @@ pub enum HolderKind {
     ChildMount,
     Loop,
     Swap,
+    /// A Unix socket that is bound to a path.
+    Socket,
+    /// A file that is registered with an io_uring.
+    IoUring,
+    /// An overlay that has a layer there.
+    Overlay,
+    /// A bind mount of a device's node.
+    DeviceBind,
+    /// Another block device that is built on this one.
+    Device,
+    /// A mount that has been unmounted lazily, and is still in use.
+    Detached,
+    /// A mount in a namespace that has no process which we can see.
+    Namespace,
 }
 
-/// Something that makes an unmount fail with EBUSY.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// Something that makes an unmount fail with EBUSY, or that keeps a device in use.
+#[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize)]
 pub struct Holder {
     pub kind: HolderKind,
     pub pid: Option<u32>,
@@ -32,10 +51,19 @@ pub struct Holder {
     pub name: Option<Text>,
     /// The file or directory that is held, or the target of the child mount.
     pub path: Text,
+    #[serde(default)]
+    pub cgroup: Option<Text>,
+}
+
+impl Holder {
+    /// A holder that is no process.
+    pub fn thing(kind: HolderKind, path: &Text) -> Self {
+        Self { kind, pid: None, name: None, path: path.clone(), cgroup: None }
+    }
 }
 
 /// A mount in another namespace, and a process there.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize)]
 pub struct MountElsewhere {
     pub mnt_ns: u32,
     pub pid: u32,
@@ -46,6 +74,8 @@ pub struct MountElsewhere {
     /// Whether an unmount in our namespace would propagate to this mount. If so, whatever holds
     /// this mount makes that unmount fail.
     pub propagated: bool,
+    #[serde(default)]
+    pub cgroup: Option<Text>,
 }
 
 /// A mount point in a shared parent mount. An unmount propagates to every mount that has the same
@@ -70,7 +100,8 @@ impl Anchor {
     }
 }
 
-fn place_of(mount: &Mount, parent: &Mount) -> Option<Text> {
+/// The path of a mount's mount point within the filesystem of its parent.
+pub fn place_of(mount: &Mount, parent: &Mount) -> Option<Text> {
     let below = path::below(&mount.target, &parent.target)?;
     Some(path::join(parent.root.as_ref()?, path::components(below)))
 }
@@ -78,9 +109,13 @@ fn place_of(mount: &Mount, parent: &Mount) -> Option<Text> {
 /// Which mounts to look for in other namespaces.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Wanted {
-    /// Any mount of the device with this number or this path. The path is needed for btrfs, which
-    /// shows an anonymous device number.
-    Device(Dev, Text),
+    /// Any mount of one of these `filesystems` or from this `path`, and any bind of one of these `nodes`.
+    /// Each node is given by its filesystem and its path in that.
+    Device {
+        filesystems: Vec<Dev>,
+        path: Text,
+        nodes: Vec<(Dev, Text)>,
+    },
     /// Any mount that shows this directory of the device, or something below it.
     Data(Dev, Text, Option<Anchor>),
     Target(Text),
@@ -91,9 +126,20 @@ impl Wanted {
         matches!((self, parent), (Self::Data(.., Some(anchor)), Some(parent)) if anchor.reaches(mount, parent))
     }
 
+    pub fn is_bind_of_node(&self, mount: &Mount) -> bool {
+        let is_bound =
+            |(dev, path): &(Dev, Text)| mount.dev == *dev && mount.root.as_ref() == Some(path);
+        matches!(self, Self::Device { nodes, .. } if nodes.iter().any(is_bound))
+    }
+
     pub fn matches(&self, mount: &Mount) -> bool {
         match self {
-            Self::Device(dev, name) => mount.dev == *dev || mount.source.as_ref() == Some(name),
+            Self::Device { filesystems, path, .. } => {
+                // btrfs shows an anonymous device number, which is known only where the probes run.
+                let is_btrfs_on_it =
+                    *mount.fstype == *b"btrfs" && mount.source.as_ref() == Some(path);
+                filesystems.contains(&mount.dev) || is_btrfs_on_it || self.is_bind_of_node(mount)
+            }
             Self::Data(dev, top, _) => {
                 mount.dev == *dev
                     && mount.root.as_ref().is_some_and(|root| path::is_at_or_under(root, top))
@@ -101,4 +147,143 @@ impl Wanted {
             Self::Target(target) => mount.target == *target,
         }
     }
+}
+
+/// The mounts and the devices whose holders are wanted.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Sought {
+    /// The ids of the mounts. An id is unique across all namespaces.
+    pub ids: BTreeSet<u32>,
+    /// Their targets and their filesystems, which only narrow the search.
+    pub targets: BTreeSet<Text>,
+    pub filesystems: Vec<Dev>,
+    /// Block devices. Any file on them counts, and so does their own node.
+    pub devices: Vec<Dev>,
+}
+
+/// A mount, and the way to it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Place {
+    /// The thread that has it at `target`, or `None` if it is in our own namespace.
+    pub thread: Option<u32>,
+    pub target: Text,
+    pub id: u32,
+}
+
+impl Place {
+    pub fn of(mount: &Mount, thread: Option<u32>) -> Self {
+        Self { thread, target: mount.target.clone(), id: mount.id }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Resource {
+    Blocks,
+    Files,
+}
+
+/// What `statfs` has said.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Space {
+    pub out_of: Option<Resource>,
+    /// Whether it was all zeros, as when the kernel answers in the place of a FUSE server.
+    pub is_blank: bool,
+}
+
+/// Where a walk along some names has ended.
+#[derive(Serialize, Deserialize)]
+pub enum Lookup {
+    /// They all exist. If the last is a block device, this has its number.
+    Exists(Option<Dev>),
+    Missing,
+    /// The name with this index is a symlink.
+    Symlink {
+        index: usize,
+        link: Text,
+    },
+}
+
+/// A thread from which a mount namespace can be seen.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Viewpoint {
+    pub mnt_ns: u32,
+    pub pid: u32,
+    pub thread: u32,
+    /// The path of its root directory in that namespace.
+    pub root: Text,
+    pub name: Option<Text>,
+    pub cgroup: Option<Text>,
+    /// When its process started, in nanoseconds since the boot.
+    pub started: Option<u64>,
+    /// Whether it sees what PID 1 sees, so that it is no container.
+    pub is_inits: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Namespaces {
+    pub viewpoints: Vec<Viewpoint>,
+    /// The processes that may not be looked at, and whose namespaces are not among those above.
+    pub denied: Vec<u32>,
+}
+
+impl Namespaces {
+    /// Says what could not be seen, if there is anything.
+    pub fn what_is_hidden(&self) -> Option<String> {
+        // With `hidepid`, procfs does not even list the processes that a user may not look at.
+        if !rustix::process::geteuid().is_root() {
+            return Some(
+                "other users' processes and namespaces are hidden: run this as root".to_owned(),
+            );
+        }
+        (!self.denied.is_empty()).then(|| Self::refusal("mount namespace", &self.denied))
+    }
+
+    /// Says that the kernel has refused to show `what` of these processes.
+    pub fn refusal(what: &str, pids: &[u32]) -> String {
+        let others = pids.len().checked_sub(2).map(|more| format!(" and of {} more", more + 1));
+        format!(
+            "the kernel refuses to show the {what} of process {}{}, for want of CAP_SYS_PTRACE or by a \
+             security policy",
+            pids.first().unwrap_or(&0),
+            others.unwrap_or_default()
+        )
+    }
+}
+
+/// A mount call in which a thread is asleep.
+#[derive(Eq, PartialEq, Serialize, Deserialize)]
+pub struct SleepingCall {
+    pub process: Process,
+    pub syscall: Syscall,
+    pub target: Option<Text>,
+    pub mnt_ns: u32,
+    /// How often the thread has gone to sleep. While this stays the same, it has not woken.
+    pub sleeps: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Kubelet {
+    pub root: Text,
+    pub mnt_ns: Option<u32>,
+    /// The cgroups that have a process, which tell which pods run.
+    pub cgroups: Vec<Text>,
+}
+
+/// kubelet's directory for one pod.
+#[derive(Serialize, Deserialize)]
+pub struct PodDirectory {
+    pub path: Text,
+    /// The paths on which its CSI and network volumes should be mounted.
+    pub volumes: Vec<Text>,
+    /// Whether kubelet has ever started a container of it.
+    pub has_run: bool,
+    /// For how long the directory has not changed.
+    pub age: Duration,
+}
+
+/// A path of the host that a container's runtime was asked to bind into it.
+#[derive(Serialize, Deserialize)]
+pub struct Bind {
+    pub source: Text,
+    pub target: Text,
 }

@@ -9,6 +9,7 @@ mod pool;
 mod predecessors;
 mod process;
 pub mod protocol;
+pub mod signs;
 pub mod spec;
 mod wire;
 

@@ -7,7 +7,7 @@ use rustix::process::{WaitId, WaitIdOptions, waitid};
 use serde::de::DeserializeOwned;
 use tokio::{
     signal::unix::{SignalKind, signal},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout, timeout_at},
 };
 
 use super::{
@@ -44,6 +44,11 @@ pub enum WorkerError {
 }
 
 impl WorkerError {
+    /// The reason in words that suit a job which was given no path.
+    pub fn reason(&self) -> String {
+        if let Self::Stopped = self { "the time ran out".to_owned() } else { self.to_string() }
+    }
+
     /// The kernel's reason, if it was the kernel that refused the job.
     pub fn errno(&self) -> Option<rustix::io::Errno> {
         if let Self::Job(error) = self { error.errno() } else { None }
@@ -51,13 +56,13 @@ impl WorkerError {
 }
 
 /// How a running job is watched.
-pub struct Supervision<'a, Stop, Leave> {
+pub struct Supervision<'a, Stop, Leave, Notes> {
     /// Once this resolves the worker is killed, and the job ends when the worker has gone.
     pub stop: Stop,
     /// Once this resolves the job ends at once, and the worker is left to finish by itself.
     pub leave: Leave,
     /// Receives the notes that the worker sends during the job, however the job ends.
-    pub notes: &'a mut Vec<Note>,
+    pub notes: &'a mut Notes,
 }
 
 #[derive(Default)]
@@ -155,7 +160,27 @@ impl Pool {
         job: J,
         patience: Duration,
     ) -> Result<J::Answer, WorkerError> {
-        timeout(patience, self.run(job, pending())).await.unwrap_or(Err(WorkerError::Stopped))
+        self.run_until(job, Instant::now() + patience).await
+    }
+
+    /// As [`Self::run_for`], with a time instead of a duration.
+    pub async fn run_until<J: Job>(
+        &self,
+        job: J,
+        deadline: Instant,
+    ) -> Result<J::Answer, WorkerError> {
+        self.gather(job, deadline, &mut Vec::new()).await
+    }
+
+    /// As [`Self::run_until`]. The notes that the worker has sent by then are kept, however it ends.
+    pub async fn gather<J: Job>(
+        &self,
+        job: J,
+        deadline: Instant,
+        notes: &mut Vec<Note>,
+    ) -> Result<J::Answer, WorkerError> {
+        let job = self.supervise(job, Supervision { stop: pending(), leave: pending(), notes });
+        timeout_at(deadline, job).await.unwrap_or(Err(WorkerError::Stopped))
     }
 
     pub async fn supervise<J: Job>(
@@ -165,6 +190,7 @@ impl Pool {
             '_,
             impl Future<Output = ()>,
             impl Future<Output = ()>,
+            impl Extend<Note>,
         >,
     ) -> Result<J::Answer, WorkerError> {
         let mut loan = self.borrow()?;
@@ -261,13 +287,13 @@ impl Pool {
 async fn exchange<Answer: DeserializeOwned>(
     worker: &mut Worker,
     job: AnyJob,
-    notes: &mut Vec<Note>,
+    notes: &mut impl Extend<Note>,
 ) -> io::Result<Result<Answer, JobError>> {
     worker.send(&job).await?;
     loop {
         match worker.receive().await? {
             Message::Finished(result) => return Ok(result),
-            Message::Note(note) => notes.push(note),
+            Message::Note(note) => notes.extend([note]),
             Message::ProgramStarted(_) => {}
         }
     }

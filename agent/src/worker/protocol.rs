@@ -7,7 +7,10 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
-    findings::{Holder, MountElsewhere, Wanted},
+    findings::{
+        Bind, Holder, Kubelet, Lookup, MountElsewhere, Namespaces, Place, PodDirectory,
+        SleepingCall, Sought, Space, Wanted,
+    },
     spec::{Filesystem, MountSpec, UnmountMode},
 };
 use crate::{
@@ -56,11 +59,19 @@ jobs! {
     Unmount => Vec<FlushFailure>,
     IsInUse => bool,
     Remove => bool,
-    Probe => (),
-    FindOpenFiles => Vec<Holder>,
-    FindMappedFiles => Vec<Holder>,
-    FindCopies => Vec<MountElsewhere>,
-    FindDevice => Option<Dev>,
+    Probe => Space,
+    Measure => Vec<Result<Space, JobError>>,
+    LookUp => Lookup,
+    FindOpenFiles => Vec<u32>,
+    FindMappedFiles => Vec<u32>,
+    FindLoopsAndSwaps => Vec<Holder>,
+    FindCopies => Namespaces,
+    FindNamespaces => Namespaces,
+    ReadMountinfo => Vec<Option<Text>>,
+    FindSleepingCalls => Vec<SleepingCall>,
+    FindKubelet => Option<Kubelet>,
+    ListPods => Vec<PodDirectory>,
+    ReadBinds => Vec<Vec<Bind>>,
     FindRpcWaiters => bool,
 }
 
@@ -145,27 +156,66 @@ pub struct IsInUse(pub Superblock);
 #[derive(Serialize, Deserialize)]
 pub struct Remove(pub Text);
 
-/// Asks the filesystem mounted on this path something that only its server can answer.
-#[derive(Serialize, Deserialize)]
-pub struct Probe(pub Text);
+/// Asks a filesystem for its free space, which only its server can tell if it has one.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Probe {
+    pub place: Place,
+    pub dev: Dev,
+    /// Whether the mount itself may be opened if it cannot be cloned. It cannot be unmounted meanwhile.
+    pub may_hold: bool,
+}
 
-/// Finds the open files, working and root directories, programs, loop devices and swap files that
-/// hold any of these mounts. Each mount is given by its id and its target.
+/// Asks filesystems that are in memory for their free space.
 #[derive(Serialize, Deserialize)]
-pub struct FindOpenFiles(pub Vec<(u32, Text)>);
+pub struct Measure(pub Vec<Place>);
 
-/// Finds the memory mappings that hold any of these mounts. Each mount is given by its id and its
-/// target.
+/// Looks up these names, one below the other, from the root of a mount.
 #[derive(Serialize, Deserialize)]
-pub struct FindMappedFiles(pub Vec<(u32, Text)>);
+pub struct LookUp {
+    pub place: Place,
+    pub names: Vec<Text>,
+}
 
-/// Finds the wanted mounts in other mount namespaces.
+/// Finds the open files, working and root directories, programs and sockets that hold what is sought. It
+/// sends each as a note, and answers with the processes that could hold it and may not be looked at.
+#[derive(Serialize, Deserialize)]
+pub struct FindOpenFiles(pub Sought);
+
+/// As [`FindOpenFiles`], for memory mappings.
+#[derive(Serialize, Deserialize)]
+pub struct FindMappedFiles(pub Sought);
+
+/// Lists all loop devices and swap areas.
+#[derive(Serialize, Deserialize)]
+pub struct FindLoopsAndSwaps;
+
+/// Finds the wanted mounts in other mount namespaces, and sends each as a note.
 #[derive(Serialize, Deserialize)]
 pub struct FindCopies(pub Wanted);
 
-/// Gives the number of the block device at this path, if it is one.
+/// Finds the other mount namespaces that have a process.
 #[derive(Serialize, Deserialize)]
-pub struct FindDevice(pub Text);
+pub struct FindNamespaces;
+
+/// Reads the mountinfo of the first few of these threads. Closing that file can tear down a namespace
+/// and its filesystems, so the daemon does not read it itself.
+#[derive(Serialize, Deserialize)]
+pub struct ReadMountinfo(pub Vec<u32>);
+
+/// Finds the threads that are asleep in a mount call.
+#[derive(Serialize, Deserialize)]
+pub struct FindSleepingCalls;
+
+#[derive(Serialize, Deserialize)]
+pub struct FindKubelet;
+
+/// Lists the pods under this root directory of kubelet.
+#[derive(Serialize, Deserialize)]
+pub struct ListPods(pub Text);
+
+/// Reads what each of these containers was to have bound into it. Each is given by its first process.
+#[derive(Serialize, Deserialize)]
+pub struct ReadBinds(pub Vec<u32>);
 
 /// Says whether any thread may be waiting for an NFS server.
 #[derive(Serialize, Deserialize)]
@@ -311,6 +361,13 @@ pub enum Note {
     Made(Text),
     /// A helper is about to run.
     HelperBegins,
+    /// The worker with this pid has been waiting for a filesystem's answer since this monotonic time.
+    Asking {
+        worker: u32,
+        since: u64,
+    },
+    Holder(Holder),
+    Copy(MountElsewhere),
 }
 
 /// A reason for which a job was not begun, and must be planned again.

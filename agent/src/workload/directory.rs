@@ -31,6 +31,8 @@ const RESCAN_MS: [u16; 2] = [5000, 30_000];
 
 #[derive(Clone, Default)]
 pub struct Names {
+    /// Whether the directories have been listed yet.
+    pub are_loaded: bool,
     /// Maps a pod's uid to its Kubernetes namespace and its name.
     pub pods: HashMap<String, (String, String)>,
     /// Maps a container's id to its name and its pod's uid. The log file gives only the pod's name,
@@ -120,6 +122,7 @@ fn scan(pod_logs: &Path, container_logs: &Path, before: &Names) -> Names {
     };
     let containers = file_names(container_logs).filter_map(container).collect();
     Names {
+        are_loaded: true,
         pods: with_earlier(pods, &before.pods),
         containers: with_earlier(containers, &before.containers),
     }

@@ -24,6 +24,16 @@ impl Workloads {
         Self(names)
     }
 
+    pub fn are_loaded(&self) -> bool {
+        self.0.lock().are_loaded
+    }
+
+    pub fn pods_named(&self, namespace: &str, name: &str) -> Vec<String> {
+        let names = self.0.lock().clone();
+        let pods = names.pods.iter().filter(|(_, it)| it.0 == namespace && it.1 == name);
+        pods.map(|(uid, _)| uid.clone()).collect()
+    }
+
     pub fn annotate(&self, event: &mut Event) {
         let target = match &mut event.body.payload {
             Payload::Call { call } => call.place(),

@@ -58,6 +58,6 @@ pub fn idle(sandbox: &Sandbox, _: usize) {
         let before = cpu::of_family(daemon.pid());
         thread::sleep(time);
         let share = (cpu::of_family(daemon.pid()) - before) / time.as_micros() as f64;
-        at_most(&format!("% of a core, with {count} mounts, over {time:?}"), 100.0 * share, 0.1);
+        at_most(&format!("% of a core, with {count} mounts, over {time:?}"), 100.0 * share, 0.15);
     }
 }

@@ -22,5 +22,5 @@ pub use records::{
     CGROUP_PATH_BYTES, CallRecord, CgroupPath, Counter, InFlight, MASTERS, MountRecord, PHASES,
     Phase, RECORD_BYTES, Reader, RecordKind, ReturnRecord, Task, call_bits, mount_bits,
 };
-pub use settings::{SYSCALL_NUMBERS, Settings, WatchedSyscalls};
+pub use settings::{SYSCALL_NUMBERS, Settings, WORDS_AT_ONCE, WatchedSyscalls};
 pub use syscall::Syscall;

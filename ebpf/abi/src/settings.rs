@@ -8,6 +8,9 @@ use crate::Offsets;
 /// Every traced syscall has a number below this.
 pub const SYSCALL_NUMBERS: usize = 512;
 
+/// How many words of the kernel's memory the agent can read by running one program.
+pub const WORDS_AT_ONCE: usize = 256;
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Settings {

@@ -14,6 +14,7 @@ mod children;
 mod fentry;
 mod hooks;
 mod kernel;
+mod memory;
 mod mounts;
 mod nfs;
 mod output;

@@ -1,11 +1,14 @@
 //! Reads what the probes need to know about a task: its pids as the agent sees them, its mount
 //! namespace, its descriptors and its cgroup.
 
-use aya_ebpf::{macros::map, maps::LruHashMap};
+use aya_ebpf::{
+    macros::map,
+    maps::{Array, LruHashMap},
+};
 use mountscope_abi::{CGROUP_PATH_BYTES, CgroupPath, Field, Task};
 
 use crate::{
-    kernel::{Address, current, has, offset, setting},
+    kernel::{Address, current, entry, has, offset, setting},
     output::{Buffer, NAME_BYTES},
     tree,
 };
@@ -15,8 +18,11 @@ use crate::{
 #[map]
 static CGROUP_PATHS: LruHashMap<u64, CgroupPath> = LruHashMap::with_max_entries(1024, 0);
 
+/// How deeply the agent's pid namespace is nested. A task's pid in it is at that index of its `struct pid`.
+#[map]
+static AGENT_PID_LEVEL: Array<u32> = Array::with_max_entries(1, 0);
+
 const INITIAL_PID_NS: u32 = 0xEFFF_FFFC;
-const PID_LEVELS: u64 = 6;
 const CGROUP_LEVELS: usize = 16;
 
 #[inline(always)]
@@ -70,17 +76,21 @@ fn number(pid: Address) -> u32 {
     if wanted == INITIAL_PID_NS {
         return numbers.read(Field::UpidNumber);
     }
-    let deepest = u64::from(pid.read::<u32>(Field::PidLevel));
-    for level in 1..PID_LEVELS {
-        if level > deepest {
-            break;
-        }
-        let upid = numbers.plus(level * offset(Field::UpidSize));
-        if upid.follow(Field::UpidNs).read::<u32>(Field::PidNsInode) == wanted {
-            return upid.read(Field::UpidNumber);
-        }
+    // A search through the levels would multiply the paths that the verifier has to follow, in each
+    // program that describes a task.
+    let Some(&level) = AGENT_PID_LEVEL.get(0) else { return 0 };
+    let upid = numbers.plus(u64::from(level) * offset(Field::UpidSize));
+    let is_inside = pid.read::<u32>(Field::PidLevel) >= level
+        && upid.follow(Field::UpidNs).read::<u32>(Field::PidNsInode) == wanted;
+    if is_inside { upid.read(Field::UpidNumber) } else { 0 }
+}
+
+/// Notes how deeply the current task's pid namespace is nested. The agent must be that task.
+#[inline(always)]
+pub fn note_agents_pid_level() {
+    if let Some(level) = entry(AGENT_PID_LEVEL.get_ptr_mut(0)) {
+        *level = current().follow(Field::TaskPid).read(Field::PidLevel);
     }
-    0
 }
 
 /// The task's key in `CGROUP_PATHS`, which is filled in if need be.

@@ -78,9 +78,11 @@ fn finish_if_computing(ctx: RawTracePointContext) -> i32 {
     0
 }
 
-/// The agent runs this at its start, to prove that it can run programs and receive their log.
+/// The agent runs this at its start, to prove that it can run programs and receive their log. It also
+/// tells the probes which pid namespace the agent is in.
 #[raw_tracepoint]
 fn greet(ctx: RawTracePointContext) -> i32 {
+    crate::task::note_agents_pid_level();
     debug!(&ctx, "the probes are running");
     0
 }

@@ -1,11 +1,17 @@
-//! The alerts and `why`, each with the real fault and a near miss.
+//! The alerts, `why` and `doctor`, each with the real fault and a near miss.
 
 mod children;
+mod dead_fuse;
+mod disks;
+mod doctor;
+mod evidence;
 mod fuse;
 mod healthy;
 mod holders;
+mod leaks;
 mod nfs;
 mod pileups;
+mod smb;
 mod storms;
 mod stuck;
 mod support;

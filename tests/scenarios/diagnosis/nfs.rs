@@ -15,8 +15,8 @@ use rustix::fs::statfs;
 use serde_json::{Value, json};
 
 use super::support::{
-    Running, STUCK_AFTER, all_alerts, assert_health, assert_says, cleared, list, nanoseconds,
-    raised, show, why_route, with_slack,
+    Running, STUCK_AFTER, all_alerts, assert_health, assert_says, cleared, doctor, list,
+    nanoseconds, raised, show, why_route, with_slack,
 };
 
 type Fault = fn(&NfsServer) -> Outage<'_>;
@@ -187,6 +187,9 @@ fn outages_older_than_the_daemon_are_found_and_explained() {
         assert!(asked.elapsed() < with_slack(2));
         assert_eq!(why["health"], "unresponsive");
     }
+    let (code, report) = doctor(&sandbox, &[]);
+    let kinds: Vec<&Value> = list(&report["findings"]).iter().map(|it| &it["kind"]).collect();
+    assert_eq!((code, kinds), (32, vec![&json!("unresponsive"); 2]), "{report}");
     // The daemon's probe of this filesystem is still unanswered.
     mounts::unmount(&second_mount);
 
@@ -195,4 +198,22 @@ fn outages_older_than_the_daemon_are_found_and_explained() {
         cleared(&mut daemon, alert);
     }
     assert_eq!(all_alerts(&mut daemon).len(), 2);
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn doctor_finds_the_one_directory_of_an_export_that_is_stale() {
+    let sandbox = Sandbox::enter();
+    let share = Share::mount(&sandbox, "export", "vers=4.2,noac");
+    let [kept, deleted] = ["kept", "deleted"].map(|name| {
+        fs::create_dir(share.server.directory().join(name)).unwrap();
+        mounts::bind(format!("{}/{name}", share.target), sandbox.dir(name));
+        sandbox.path(name)
+    });
+    fs::remove_dir(share.server.directory().join("deleted")).unwrap();
+    let (_, report) = doctor(&sandbox, &[]);
+    let findings: Vec<_> =
+        list(&report["findings"]).iter().map(|it| json!([it["kind"], it["targets"]])).collect();
+    assert_eq!(findings, [json!(["stale", [deleted]])], "{report}");
+    mounts::unmount(kept);
 }

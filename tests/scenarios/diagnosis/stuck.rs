@@ -82,5 +82,7 @@ fn an_unmount_that_cannot_flush_is_stuck_in_its_teardown() {
     drop(thaw);
     caller.join().unwrap();
     cleared(&mut daemon, &alert);
-    assert_eq!(all_alerts(&mut daemon).len(), 1);
+    // The frozen filesystem and the stuck device have alerts of their own.
+    let alerts = all_alerts(&mut daemon);
+    assert_eq!(alerts.iter().filter(|alert| alert["kind"] != "filesystem_stalled").count(), 1);
 }

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use mountscope_tests::{Daemon, encoded, eventually, host};
+use mountscope_tests::{Daemon, Sandbox, encoded, eventually, host};
 use serde_json::Value;
 
 /// The default of `--stuck-after`.
@@ -74,6 +74,37 @@ pub fn assert_health(daemon: &Daemon, path: &str, expected: &str) {
         Some(daemon.get(&why_route(path))["health"].clone()).filter(|it| it != "unresponsive")
     });
     assert_eq!(health, expected, "{path}");
+}
+
+/// The answer of the command, which uses a daemon only if the sandbox has one.
+#[track_caller]
+pub fn why_alone(sandbox: &Sandbox, arguments: &[&str]) -> Value {
+    let mut command = sandbox.command(&["why", "--json"]);
+    let output =
+        command.args(arguments).env("MOUNTSCOPE_POD_LOGS", sandbox.own("pods")).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+/// The exit code and the report of the command.
+#[track_caller]
+pub fn doctor(sandbox: &Sandbox, arguments: &[&str]) -> (i32, Value) {
+    let mut command = sandbox.command(&["doctor", "--json", "--timeout=60s"]);
+    let output =
+        command.args(arguments).env("MOUNTSCOPE_POD_LOGS", sandbox.own("pods")).output().unwrap();
+    let report = serde_json::from_slice(&output.stdout);
+    (
+        output.status.code().unwrap(),
+        report.unwrap_or_else(|_| panic!("{}", String::from_utf8_lossy(&output.stderr))),
+    )
+}
+
+pub const POD: &str = "0f3a1b2c-1111-2222-3333-444455556666";
+
+/// Names [`POD`] `shop/db-0` as kubelet does, and gives the directory of pods' logs.
+pub fn name_the_pod(sandbox: &Sandbox) -> String {
+    std::fs::create_dir_all(sandbox.own(&format!("pods/shop_db-0_{POD}"))).unwrap();
+    sandbox.own("pods").to_str().unwrap().to_owned()
 }
 
 pub fn list(value: &Value) -> &[Value] {

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::{apt, image::Image, kernel::Kernel, nfs_tools};
+use super::{apt, image::Image, kernel::Kernel, servers};
 use crate::shell;
 
 /// The code that decides what an image holds. Its hash is part of the image's name, so a change to
@@ -17,7 +17,7 @@ const RECIPE: [&str; 5] = [
     include_str!("cache.rs"),
     include_str!("image.rs"),
     include_str!("kernel.rs"),
-    include_str!("nfs_tools.rs"),
+    include_str!("servers.rs"),
 ];
 
 /// The image for `kernel`, which is built first if the cache does not have it.
@@ -37,7 +37,7 @@ pub fn fetch(kernel: Kernel) -> Result<Image> {
             let scratch = tempfile::tempdir_in(&guests)?;
             let partial = Image { directory: scratch.path().join("image") };
             kernel.install(&partial, &scratch.path().join("kernel"))?;
-            nfs_tools::install(&partial, &scratch.path().join("tools"))?;
+            servers::install(&partial, &scratch.path().join("tools"))?;
             Ok(fs::rename(partial.directory, &directory)?)
         })?;
     }

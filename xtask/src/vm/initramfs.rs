@@ -19,6 +19,7 @@ pub fn build(image: &Image, job: &str, scratch: &Path) -> Result<PathBuf> {
         ("init", include_str!("guest/init.sh")),
         ("guest/supervise", include_str!("guest/supervise.sh")),
         ("guest/bin/nfs-server", include_str!("guest/nfs-server.sh")),
+        ("guest/bin/smb-server", include_str!("guest/smb-server.sh")),
         ("guest/job", job),
     ] {
         fs::write(tree.join(name), text)?;

@@ -17,15 +17,29 @@ use crate::shell;
 const BOOT_MODULES: &[&str] = &["virtio_pci", "9pnet_virtio", "9p", "overlay"];
 /// The other modules that a guest can load. Those that they depend on are included too.
 const MODULES: &[&str] = &[
+    "btrfs",
+    "ccm",
+    "cifs",
+    "cmac",
     "crc32c_generic",
+    "ctr",
+    "dm_mod",
+    "ecb",
     "ext4",
     "fuse",
+    "gcm",
+    "ghash_generic",
+    "ksmbd",
     "loop",
     "nf_tables",
     "nfsd",
     "nfsv3",
     "nfsv4",
     "nft_reject_ipv4",
+    "nls_utf8",
+    "seqiv",
+    "sha512_generic",
+    "squashfs",
     "xfs",
 ];
 

@@ -6,8 +6,8 @@ mod image;
 mod initramfs;
 mod job;
 mod kernel;
-mod nfs_tools;
 mod qemu;
+mod servers;
 
 use std::{path::Path, process::ExitCode};
 

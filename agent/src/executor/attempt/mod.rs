@@ -6,6 +6,7 @@
 //! another *round* with a new plan. So the table guides the work, but no answer rests on it alone.
 
 mod disks;
+mod health;
 mod helper;
 mod looking;
 mod mount;

@@ -37,6 +37,7 @@ impl Attempt {
             Plan::Refuse(premise, failure) => return Box::pin(self.refuse(premise, failure)).await,
             Plan::Make(job) => *job,
         };
+        self.refuse_if_source_failed(spec)?;
         let (sent, notes) = self.send_noting(job).await;
         match sent {
             Ok(Mounted::Attached { id, sources, warning }) => {
@@ -118,6 +119,7 @@ impl Attempt {
                 "another program keeps moving, covering or removing the new mount",
             ));
         };
+        Box::pin(self.undo_if_failed(&mount, spec)).await?;
         self.adopt(&mount, spec, false, layers)
     }
 
@@ -163,6 +165,7 @@ impl Attempt {
             ignored
         });
         ignored.into_iter().chain(never_writable(mount, spec.flags)).for_each(|it| self.warn(it));
+        self.warn_of_trouble(mount);
         if !was_read_only || spec.flags.asks_for_read_only() || mount.is_read_only_by_design() {
             return Ok(());
         }

@@ -73,7 +73,10 @@ impl Attempt {
     }
 
     fn still_read_only(&self) -> Failure {
-        Failure::occupied(format!("{} is still read-only, because its filesystem is", self.target))
+        Failure::occupied(format!(
+            "{} is still read-only, because its filesystem is: `mountscope why` says if it has failed",
+            self.target
+        ))
     }
 
     fn plan_remount(&self, spec: &RemountSpec, table: &Table) -> Result<(Uid, Remount), Failure> {

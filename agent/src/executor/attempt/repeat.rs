@@ -30,6 +30,8 @@ impl Attempt {
     /// Passes if the mount with this uid is on the target, is what was asked for, and is alive.
     pub(super) async fn accept(&mut self, uid: Uid, spec: &MountSpec) -> Result<(), Halt> {
         let job = self.examination_job(uid, spec).await?;
+        let present = self.executor.0.engine.last_table(|table| table.get(uid).cloned());
+        present.map(|present| self.refuse_if_failed(&present, spec)).transpose()?;
         let seen = match self.executor.0.workers.run(job, self.stopped()).await {
             Ok(seen) => seen,
             Err(error) => {
@@ -45,6 +47,7 @@ impl Attempt {
             }
         };
         let (present, spread) = self.compare(uid, spec, &seen).await?;
+        self.warn_of_trouble(&present);
         if present.is_served() {
             self.probe(&present).await?;
         }
@@ -161,7 +164,7 @@ impl Attempt {
     /// That frees the target for the unmount that will remove the dead mount.
     pub(super) async fn probe(&self, present: &Mount) -> Result<(), Halt> {
         match self.executor.0.prober.ask_until(present, || self.stopped()).await {
-            Reply::Alive | Reply::Inconclusive => Ok(()),
+            Reply::Alive(_) | Reply::Inconclusive(_) => Ok(()),
             Reply::Dead(_, cause) => {
                 let message = format!(
                     "{} holds this mount, but it is dead, so unmount it first: {cause}",
@@ -169,7 +172,7 @@ impl Attempt {
                 );
                 Err(Failure::occupied(message).into())
             }
-            Reply::TooLate => Err(self.halt(WorkerError::Stopped)),
+            Reply::TooLate | Reply::Silent => Err(self.halt(WorkerError::Stopped)),
             Reply::WorkerDied => Err(self.halt(WorkerError::Died)),
             Reply::NoWorker(message) => {
                 Err(self.halt(JobError::Refused { reason: Reason::NoWorker, message }.into()))

@@ -44,6 +44,7 @@ impl Attempt {
     pub(super) async fn unmount(&mut self, spec: UnmountSpec) -> Result<(), Halt> {
         let target = self.target.clone();
         let refuse = |because: &str| Err(Failure::occupied(format!("{target} {because}")).into());
+        // An earlier attempt may have done the unmount, and left only the directory to remove.
         if self.effect.detached != Some(true) {
             match self.detach(spec).await {
                 Err(Halt::Detour(Detour::Target { ends_in_symlink: true, .. })) if spec.remove => {
@@ -74,6 +75,7 @@ impl Attempt {
                 table.count_at(&self.target),
             )
         };
+        // The premise is where the table has the target. A worker confirms it before any answer is given.
         let (plan, premise, count) =
             self.plan(|table| self.mounts_in_doubt(spec, table), look).await?;
         (self.effect.detached, self.effect.remaining) = (Some(false), Some(count));
@@ -118,7 +120,8 @@ impl Attempt {
         let mut doubted: Vec<Uid> = spec.only.into_iter().collect();
         for mount in &going {
             doubted.extend(table.copies_of(mount).iter().map(|copy| copy.uid));
-            // A rename can have changed the path of the mount that this one is stacked on.
+            // Normally the directory above a mount is inside its parent mount. If it is not, this one is
+            // stacked directly on its parent, and a rename can have changed that parent's path unseen.
             let may_be_stacked = |parent: &&Mount| {
                 !path::is_at_or_under(
                     path::parent(&mount.target).unwrap_or_default(),
@@ -128,6 +131,7 @@ impl Attempt {
             let parent =
                 table.parent_of(mount).filter(|it| may_be_stacked(it) || self.is_in_doubt(it));
             doubted.extend(parent.map(|parent| parent.uid));
+            // For one mount with nothing to flush, the check that the worker makes anyway is enough.
             let is_left_to_worker = going.len() == 1 && !mount.is_on_disk() && !mount.is_served();
             doubted.extend((!is_left_to_worker).then_some(mount.uid));
         }
@@ -206,6 +210,7 @@ impl Attempt {
             return self.await_teardown_by_others().await;
         };
         let (engine, flushed) = (self.executor.0.engine.clone(), job.flush.clone());
+        // Once a lazy unmount has detached a served mount, we stop waiting, and leave the teardown to the worker.
         let leave = async {
             if !(spec.how.lazy && removed.iter().any(Mount::is_served)) {
                 return pending().await;
@@ -220,6 +225,7 @@ impl Attempt {
         let (is_gone, remaining) =
             self.look(|table| (table.get(uid).is_none(), table.count_at(&self.target))).await?;
         self.effect.remaining = Some(remaining);
+        // If our job failed and the mount has gone all the same, another process has unmounted it first.
         let was_beaten = matches!(sent, Err(WorkerError::Job(_) | WorkerError::Spawn(_)));
         // A worker that died may have done so before its call, and then the unmount was another's.
         let may_be_beaten = was_beaten || matches!(sent, Err(WorkerError::Died));

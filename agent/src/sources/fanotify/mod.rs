@@ -151,6 +151,7 @@ impl Fanotify {
         let parent = table.get(Uid(state.fields.parent_unique_id))?;
         let mut mount =
             printed::from_probe(Uid(state.fields.unique_id), state, &parent.target, table)?;
+        // Another mount of the same superblock may have its options already.
         mount.super_options = printed::options_of_twin(&mount, table);
         Some(mount)
     }
@@ -158,6 +159,7 @@ impl Fanotify {
     fn attach(&mut self, uid: Uid, seen: Option<&MountState>, table: &mut Table) {
         let cause = seen.map(|state| state.cause.clone()).unwrap_or_default();
         let known = table.get(uid).cloned();
+        // `then` is the mount as the probe saw it. That sighting is overtaken if a resync has come since.
         let then = seen.and_then(|state| Self::as_seen(state, table));
         let is_overtaken = seen.is_some_and(|state| state.fields.time < self.listed_at);
         if let Some(known) = &known {
@@ -179,6 +181,7 @@ impl Fanotify {
         }
         let mount = match (then, self.look_up(uid)) {
             (Some(mut then), Lookup::Found(now)) => {
+                // The options were a guess from another mount, and statmount has the real ones.
                 then.super_options = None;
                 printed::complete(&mut then, &now);
                 if then != *now {
@@ -297,6 +300,7 @@ impl Fanotify {
 
 impl EventSource for Fanotify {
     fn resync(&mut self, table: &mut Table, _: &mut Probes) -> Result<(), SourceError> {
+        // The notices that have queued up so far are thrown away, since the listing will cover them.
         self.watch.read().map_err(SourceError::Fanotify)?;
         self.ledger = self.ledger.take().map(|_| Ledger::default());
         self.doomed.clear();

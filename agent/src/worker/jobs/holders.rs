@@ -1,210 +1,214 @@
-//! Finds what holds a mount, from procfs and sysfs alone. No filesystem is asked anything.
+//! Finds the processes that hold a mount or a device, from procfs. No server and no disk is asked
+//! anything. Each holder is sent as a note at once, so that it counts even if the search is cut off.
 
 use std::{
     collections::{BTreeSet, HashMap},
     fs,
-    os::unix::ffi::OsStringExt,
 };
 
-use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, StatxFlags, statx};
 
+use super::{channel::Channel, identity, places, processes};
 use crate::{
     event::{Text, unescape},
-    table::{Mount, mountinfo, path},
-    worker::findings::{Holder, HolderKind, MountElsewhere, Wanted},
+    sys::{process::share_descriptors, procfs::Procfs},
+    table::{Dev, path},
+    worker::{
+        findings::{Holder, HolderKind, MOST_FOUND, Sought},
+        protocol::Note,
+    },
 };
 
-const MOST_FOUND: usize = 1000;
+type Held = BTreeSet<(HolderKind, Text)>;
 
-fn numbered(directory: &str) -> impl Iterator<Item = u32> + use<> {
-    fs::read_dir(directory)
-        .into_iter()
-        .flatten()
-        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-}
-
-/// Lists every other process, with the ids of its threads. procfs has a top-level directory for
-/// each thread, although it does not list them.
-fn processes() -> impl Iterator<Item = (u32, Vec<u32>)> {
-    let others = numbered(".").filter(|pid| *pid != std::process::id());
-    others.map(|pid| (pid, numbered(&format!("{pid}/task")).collect()))
-}
-
-/// Picks a thread through which procfs shows the process's files and memory. The main thread no
-/// longer does once it has exited.
-fn live_thread(threads: &[u32]) -> Option<u32> {
-    threads.iter().copied().find(|tid| fs::read_link(format!("{tid}/exe")).is_ok())
-}
-
-fn comm(pid: u32) -> Option<Text> {
-    fs::read(format!("{pid}/comm")).ok().map(|comm| Text::copy(comm.trim_ascii_end()))
-}
-
-/// The text of a link in procfs, if it leads into one of the mounts.
-///
-/// Text alone cannot tell a mount from what it covers, so the link is then followed. That holds
-/// the mount for a moment, but only if the process holds it anyway.
-fn leads_into(link: &str, mounts: &[(u32, Text)]) -> Option<Text> {
-    let text = fs::read_link(link).ok()?.into_os_string().into_vec();
-    mounts.iter().find(|(_, target)| {
-        path::is_at_or_under(text.strip_suffix(b" (deleted)").unwrap_or(&text), target)
-    })?;
-    let id =
-        statx(CWD, link, AtFlags::STATX_DONT_SYNC | AtFlags::NO_AUTOMOUNT, StatxFlags::empty())
-            .map(|status| status.stx_mnt_id);
-    id.map_or(true, |id| mounts.iter().any(|(wanted, _)| u64::from(*wanted) == id))
-        .then(|| text.into())
-}
-
-/// Finds the processes that have a link in procfs that leads into one of the mounts. `links_of` is
-/// given a live thread of a process and all its threads, and lists the links to check. Links of one
-/// kind to one path are reported once.
-fn by_links(
-    mounts: &[(u32, Text)],
-    links_of: impl Fn(u32, &[u32]) -> Vec<(HolderKind, String)>,
-) -> Vec<Holder> {
-    let holders_in = |(pid, threads): (u32, Vec<u32>)| {
-        let held: BTreeSet<(HolderKind, Text)> = live_thread(&threads)
-            .into_iter()
-            .flat_map(|live| links_of(live, &threads))
-            .filter_map(|(kind, link)| Some((kind, leads_into(&link, mounts)?)))
-            .collect();
-        held.into_iter().map(move |(kind, path)| Holder {
-            kind,
-            pid: Some(pid),
-            name: comm(pid),
-            path,
-        })
-    };
-    processes().flat_map(holders_in).take(MOST_FOUND).collect()
-}
-
-pub fn open_files(mounts: &[(u32, Text)]) -> Vec<Holder> {
-    let mut holders = by_links(mounts, |pid, threads| {
-        let directories = threads.iter().flat_map(|thread| {
-            [
-                (HolderKind::Cwd, format!("{thread}/cwd")),
-                (HolderKind::Root, format!("{thread}/root")),
-            ]
+/// Runs `search` on each process, with its threads that are alive, and reports what it finds. Gives the
+/// processes that may not be looked at, and that have one of the mounts in their namespace.
+fn search_all(
+    sought: &Sought,
+    procfs: &Procfs,
+    channel: &Channel,
+    mut search: impl FnMut(&[u32]) -> Held,
+) -> Vec<u32> {
+    let (mut denied, mut found) = (Vec::new(), 0);
+    for (pid, mut threads) in processes::all(procfs) {
+        // A kernel thread has no program, and neither has a main thread that has exited.
+        let mut is_denied = false;
+        let first_alive = threads.iter().position(|thread| {
+            let program = fs::read_link(format!("{thread}/exe"));
+            is_denied |= program.as_ref().is_err_and(processes::is_denied);
+            program.is_ok()
         });
-        let files =
-            numbered(&format!("{pid}/fd")).map(|fd| (HolderKind::Fd, format!("{pid}/fd/{fd}")));
-        directories.chain([(HolderKind::Exe, format!("{pid}/exe"))]).chain(files).collect()
-    });
-    // Loop devices and swap files can be matched only by the text of their paths. The daemon checks
-    // them against its table.
-    let is_inside =
-        |file: &Text| mounts.iter().any(|(_, target)| path::is_at_or_under(file, target));
-    for device in fs::read_dir("/sys/block").into_iter().flatten().flatten() {
-        let file = fs::read(device.path().join("loop/backing_file"))
-            .ok()
-            .map(|file| Text::copy(file.trim_ascii_end()))
-            .filter(is_inside);
-        let name = Text::from(format!("/dev/{}", device.file_name().display()));
-        holders.extend(file.map(|file| Holder {
-            kind: HolderKind::Loop,
-            pid: None,
-            name: Some(name),
-            path: file,
-        }));
+        let has_mount = || {
+            processes::mount_ids(pid).is_none_or(|mut ids| ids.any(|id| sought.ids.contains(&id)))
+        };
+        denied.extend(
+            (is_denied && rustix::process::geteuid().is_root() && has_mount()).then_some(pid),
+        );
+        let Some(first_alive) = first_alive else { continue };
+        threads.drain(..first_alive);
+        for (kind, path) in search(&threads) {
+            let (name, cgroup) = (processes::comm(pid), processes::cgroup(pid));
+            channel.note(Note::Holder(Holder { kind, pid: Some(pid), name, path, cgroup }));
+            found += 1;
+            if found >= MOST_FOUND {
+                return denied;
+            }
+        }
     }
-    let swaps = fs::read("swaps").unwrap_or_default();
-    let files = swaps
-        .split(|byte| *byte == b'\n')
-        .skip(1)
-        .filter_map(|line| line.split(u8::is_ascii_whitespace).next())
-        .map(|file| Text::copy(&unescape(file)));
-    holders.extend(files.filter(is_inside).map(|file| Holder {
-        kind: HolderKind::Swap,
-        pid: None,
-        name: None,
-        path: file,
-    }));
-    holders
+    denied
+}
+
+/// What a link in procfs leads to.
+enum Linked {
+    Sought,
+    Socket(u64),
+    /// A file of the kernel's own, such as an io_uring.
+    Anonymous,
+    Other,
+}
+
+/// Following a link holds its mount for a moment, but only while the process holds it anyway.
+fn follow(link: &str, sought: &Sought) -> Linked {
+    // With no field asked for, even another user's FUSE mount answers.
+    let quietly = AtFlags::STATX_DONT_SYNC | AtFlags::NO_AUTOMOUNT;
+    let Ok(status) = statx(CWD, link, quietly, StatxFlags::empty()) else {
+        // An XFS that has shut down refuses statx.
+        let handle = rustix::fs::open(link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+        let id = handle.and_then(identity::mount_id_from_procfs);
+        return if id.is_ok_and(|id| sought.ids.contains(&id)) {
+            Linked::Sought
+        } else {
+            Linked::Other
+        };
+    };
+    let on = Dev { major: status.stx_dev_major, minor: status.stx_dev_minor };
+    let node = Dev { major: status.stx_rdev_major, minor: status.stx_rdev_minor };
+    match FileType::from_raw_mode(status.stx_mode.into()) {
+        _ if sought.ids.contains(&(status.stx_mnt_id as u32)) => Linked::Sought,
+        _ if sought.devices.contains(&on) => Linked::Sought,
+        FileType::BlockDevice if sought.devices.contains(&node) => Linked::Sought,
+        FileType::Socket => Linked::Socket(status.stx_ino),
+        FileType::Unknown => Linked::Anonymous,
+        _ => Linked::Other,
+    }
+}
+
+fn held_by_link(kind: HolderKind, link: &str, sought: &Sought) -> Option<(HolderKind, Text)> {
+    matches!(follow(link, sought), Linked::Sought)
+        .then(|| Some((kind, processes::link(link).ok()?)))?
+}
+
+/// Whether a path that procfs gives only as text is on one of the mounts. The path of something that is
+/// held is in the kernel's cache, so the walk is allowed to use nothing else. If a filesystem on the way
+/// would have to be asked all the same, the text is believed.
+fn is_on_sought_mount(thread: u32, path: &[u8], sought: &Sought) -> bool {
+    sought.targets.iter().any(|target| path::is_at_or_under(path, target))
+        && places::open_as_seen_by(thread, path, ResolveFlags::CACHED)
+            .and_then(identity::mount_id)
+            .map_or_else(|errno| errno == rustix::io::Errno::AGAIN, |id| sought.ids.contains(&id))
+}
+
+/// The paths that Unix sockets are bound to, by their inodes, in a thread's network namespace.
+fn bound_sockets(thread: u32) -> HashMap<u64, Text> {
+    let socket = |line: &[u8]| {
+        let (columns, path) = line.split_at(line.iter().position(|byte| *byte == b'/')?);
+        Some((
+            str::from_utf8(columns).ok()?.split_whitespace().nth(6)?.parse().ok()?,
+            Text::copy(path),
+        ))
+    };
+    let table = fs::read(format!("{thread}/net/unix")).unwrap_or_default();
+    table.split(|byte| *byte == b'\n').filter_map(socket).collect()
+}
+
+/// The files that are registered with an io_uring. Its fdinfo lists them as `INDEX: PATH`.
+fn registered_files(thread: u32, descriptor: u32) -> Vec<Text> {
+    let is_ring = processes::link(&format!("{thread}/fd/{descriptor}"))
+        .is_ok_and(|link| *link == *b"anon_inode:[io_uring]");
+    let info = is_ring.then(|| fs::read(format!("{thread}/fdinfo/{descriptor}")).ok()).flatten();
+    let path =
+        |line: &[u8]| Some(Text::copy(&unescape(&line[line.iter().position(|it| *it == b'/')?..])));
+    info.unwrap_or_default().split(|byte| *byte == b'\n').filter_map(path).collect()
+}
+
+pub fn open_files(sought: &Sought, procfs: &Procfs, channel: &Channel) -> Vec<u32> {
+    let mut sockets: HashMap<Option<u32>, HashMap<u64, Text>> = HashMap::new();
+    search_all(sought, procfs, channel, |threads| {
+        let mut held = Held::new();
+        held.extend(held_by_link(HolderKind::Exe, &format!("{}/exe", threads[0]), sought));
+        for &thread in threads {
+            held.extend(held_by_link(HolderKind::Cwd, &format!("{thread}/cwd"), sought));
+            held.extend(held_by_link(HolderKind::Root, &format!("{thread}/root"), sought));
+            if thread != threads[0] && share_descriptors(threads[0], thread) {
+                continue;
+            }
+            let is_on_mount = |path: &Text| is_on_sought_mount(thread, path, sought);
+            let mut network = None;
+            for descriptor in procfs.numbers_in(&format!("{thread}/fd")) {
+                let link = format!("{thread}/fd/{descriptor}");
+                match follow(&link, sought) {
+                    Linked::Sought => {
+                        held.extend(processes::link(&link).map(|it| (HolderKind::Fd, it)))
+                    }
+                    Linked::Socket(inode) => {
+                        let network =
+                            *network.get_or_insert_with(|| procfs.namespace(thread, "net").ok());
+                        let bound = sockets.entry(network).or_insert_with(|| bound_sockets(thread));
+                        let path = bound.get(&inode).cloned().filter(is_on_mount);
+                        held.extend(path.map(|path| (HolderKind::Socket, path)));
+                    }
+                    Linked::Anonymous => {
+                        let files =
+                            registered_files(thread, descriptor).into_iter().filter(is_on_mount);
+                        held.extend(files.map(|path| (HolderKind::IoUring, path)));
+                    }
+                    Linked::Other => {}
+                }
+            }
+        }
+        held
+    })
 }
 
 /// Finds the processes that have a file of these mounts mapped. This is a job of its own, apart
 /// from [`open_files`], because a process that is stuck in a page fault can block it.
-pub fn mapped_files(mounts: &[(u32, Text)]) -> Vec<Holder> {
-    by_links(mounts, |pid, _| {
-        let (maps, mut seen) =
-            (fs::read(format!("{pid}/maps")).unwrap_or_default(), BTreeSet::new());
-        let link = |line: &[u8]| {
-            let file = &line[line.iter().position(|byte| *byte == b'/')?..];
-            let (start, end) =
-                str::from_utf8(line.split(|byte| *byte == b' ').next()?).ok()?.split_once('-')?;
-            let is_candidate =
-                mounts.iter().any(|(_, target)| path::is_at_or_under(&unescape(file), target))
-                    && seen.insert(file.to_vec());
-            is_candidate.then(|| {
-                (
-                    HolderKind::Mmap,
-                    format!(
-                        "{pid}/map_files/{}-{}",
-                        start.trim_start_matches('0'),
-                        end.trim_start_matches('0')
-                    ),
-                )
-            })
+pub fn mapped_files(sought: &Sought, procfs: &Procfs, channel: &Channel) -> Vec<u32> {
+    search_all(sought, procfs, channel, |threads| {
+        let maps = fs::read(format!("{}/maps", threads[0])).unwrap_or_default();
+        let mut seen = BTreeSet::new();
+        let held_by_line = |line: &[u8]| {
+            let (columns, file) = line.split_at(line.iter().position(|byte| *byte == b'/')?);
+            let columns: Vec<&str> = str::from_utf8(columns).ok()?.split_whitespace().collect();
+            let number = |digits| u64::from_str_radix(digits, 16).ok();
+            let ((start, end), (major, minor)) =
+                (columns.first()?.split_once('-')?, columns.get(3)?.split_once(':')?);
+            let dev = Dev { major: number(major)? as u32, minor: number(minor)? as u32 };
+            let is_candidate = sought.filesystems.contains(&dev)
+                || sought
+                    .targets
+                    .iter()
+                    .any(|target| path::is_at_or_under(&unescape(file), target));
+            let link = format!("{}/map_files/{:x}-{:x}", threads[0], number(start)?, number(end)?);
+            (is_candidate && seen.insert(file.to_vec()))
+                .then(|| held_by_link(HolderKind::Mmap, &link, sought))?
         };
-        maps.split(|byte| *byte == b'\n').filter_map(link).collect()
+        maps.split(|byte| *byte == b'\n').filter_map(held_by_line).collect()
     })
 }
 
-/// Finds the `wanted` mounts in all other mount namespaces that have a process.
-pub fn copies(wanted: &Wanted) -> Vec<MountElsewhere> {
-    let namespace = |directory: &str| {
-        fs::read_link(format!("{directory}/ns/mnt"))
-            .ok()?
-            .to_str()?
-            .split(['[', ']'])
-            .nth(1)?
-            .parse::<u32>()
-            .ok()
-    };
-    let home = namespace("self");
-    let (mut views, mut reported, mut copies) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
-    for (pid, thread) in
-        processes().flat_map(|(pid, threads)| threads.into_iter().map(move |thread| (pid, thread)))
-    {
-        let Some(mnt_ns) = namespace(&thread.to_string()).filter(|ns| Some(*ns) != home) else {
-            continue;
-        };
-        // mountinfo shows only the mounts below a process's root, so it is read once for each root
-        // in a namespace.
-        let Ok(root) = fs::read_link(format!("{thread}/root")) else { continue };
-        let root = root.into_os_string().into_vec();
-        if !views.insert((mnt_ns, root.clone())) {
-            continue;
-        }
-        let lines = fs::read(format!("{thread}/mountinfo")).unwrap_or_default();
-        let mounts: Vec<Mount> = lines
-            .split(|byte| *byte == b'\n')
-            .filter_map(|line| mountinfo::parse_line(line).ok())
-            .collect();
-        let by_id: HashMap<u32, &Mount> = mounts.iter().map(|mount| (mount.id, mount)).collect();
-        let new = mounts.iter().filter(|mount| wanted.matches(mount) && reported.insert(mount.id));
-        copies.extend(new.take(MOST_FOUND).map(|mount| MountElsewhere {
-            mnt_ns,
-            pid,
-            name: comm(pid),
-            target: path::join(&root, path::components(&mount.target)),
-            id: mount.id,
-            propagated: wanted.is_propagated(mount, by_id.get(&mount.parent).copied()),
-        }));
-    }
-    copies.truncate(MOST_FOUND);
-    copies
-}
-
-/// Whether any thread is asleep in an RPC, or on something that may itself wait for one.
-pub fn any_waits_for_rpc() -> bool {
-    let waits = |thread: u32| {
-        fs::read_to_string(format!("{thread}/wchan")).is_ok_and(|function| {
-            ["rpc_wait", "nfs", "folio_wait", "wait_on_page"]
-                .iter()
-                .any(|start| function.starts_with(start))
-        })
-    };
-    processes().flat_map(|(_, threads)| threads).any(waits)
+/// The machine's loop devices and swap areas, each with the path of its file or device. That path is
+/// all that the kernel tells, so the daemon matches it against its table.
+pub fn loops_and_swaps() -> Vec<Holder> {
+    let holder = |kind, name, path| Holder { kind, pid: None, name, path, cgroup: None };
+    let loops = crate::sys::sysfs::names("block").into_iter().filter_map(|name| {
+        let file = crate::sys::sysfs::read(&format!("block/{name}/loop/backing_file")).ok()?;
+        let file = Text::copy(file.trim_ascii_end());
+        Some(holder(HolderKind::Loop, Some(format!("/dev/{name}").into()), file))
+    });
+    let swaps = fs::read("swaps").unwrap_or_default();
+    let swaps = swaps.split(|byte| *byte == b'\n').filter(|line| line.starts_with(b"/"));
+    let swaps = swaps.filter_map(|line| line.split(u8::is_ascii_whitespace).next());
+    loops
+        .chain(swaps.map(|file| holder(HolderKind::Swap, None, Text::copy(&unescape(file)))))
+        .collect()
 }

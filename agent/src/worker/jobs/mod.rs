@@ -5,6 +5,7 @@ mod bind;
 mod blkid;
 mod channel;
 mod context;
+mod copies;
 mod device;
 mod errors;
 mod examine;
@@ -17,8 +18,11 @@ mod mount;
 mod nfs;
 mod overlay;
 mod paths;
+mod places;
+mod pods;
 mod portmap;
 mod probe;
+mod processes;
 mod program;
 mod remount;
 mod target;
@@ -34,6 +38,7 @@ use super::{
     protocol::{AnyJob, WORKER_NAME},
     wire,
 };
+use crate::sys::procfs::Procfs;
 
 pub fn serve() -> io::Result<()> {
     crate::sys::process::keep_child_statuses()?;
@@ -41,6 +46,8 @@ pub fn serve() -> io::Result<()> {
     // events nothing.
     nix::sys::prctl::set_name(WORKER_NAME)?;
     rustix::process::umask(Mode::from_raw_mode(0o022));
+    let procfs = &Procfs::in_working_directory()?;
+    crate::sys::process::follow_parent(procfs)?;
     let channel = &Channel::open()?;
     for bytes in io::stdin().lock().split(wire::END) {
         match wire::decode(&mut bytes?)? {
@@ -55,17 +62,37 @@ pub fn serve() -> io::Result<()> {
             AnyJob::Unmount(job) => channel.answer(job, |job| unmount::unmount(&job)),
             AnyJob::IsInUse(job) => channel.answer(job, |job| device::is_in_use(&job.0)),
             AnyJob::Remove(job) => channel.answer(job, |job| target::remove(&job.0)),
-            AnyJob::Probe(job) => channel.answer(job, |job| probe::probe(&job.0)),
+            AnyJob::Probe(job) => channel.answer(job, |job| probe::probe(&job, procfs, channel)),
+            AnyJob::Measure(job) => channel.answer(job, |job| Ok(probe::measure(&job.0))),
+            AnyJob::LookUp(job) => channel.answer(job, |job| places::look_up(&job)),
             AnyJob::FindOpenFiles(job) => {
-                channel.answer(job, |job| Ok(holders::open_files(&job.0)))
+                channel.answer(job, |job| Ok(holders::open_files(&job.0, procfs, channel)));
             }
             AnyJob::FindMappedFiles(job) => {
-                channel.answer(job, |job| Ok(holders::mapped_files(&job.0)));
+                channel.answer(job, |job| Ok(holders::mapped_files(&job.0, procfs, channel)));
             }
-            AnyJob::FindCopies(job) => channel.answer(job, |job| Ok(holders::copies(&job.0))),
-            AnyJob::FindDevice(job) => channel.answer(job, |job| device::number_of(&job.0)),
+            AnyJob::FindLoopsAndSwaps(job) => {
+                channel.answer(job, |_| Ok(holders::loops_and_swaps()))
+            }
+            AnyJob::FindCopies(job) => {
+                channel.answer(job, |job| Ok(copies::find(&job.0, procfs, channel)))
+            }
+            AnyJob::FindNamespaces(job) => {
+                channel.answer(job, |_| Ok(processes::namespaces(procfs)))
+            }
+            AnyJob::ReadMountinfo(job) => {
+                channel.answer(job, |job| Ok(processes::mountinfo(&job.0)))
+            }
+            AnyJob::FindSleepingCalls(job) => {
+                channel.answer(job, |_| Ok(processes::sleeping_calls(procfs)))
+            }
+            AnyJob::FindKubelet(job) => channel.answer(job, |_| Ok(pods::find_kubelet(procfs))),
+            AnyJob::ListPods(job) => channel.answer(job, |job| Ok(pods::list(&job.0))),
+            AnyJob::ReadBinds(job) => channel.answer(job, |job| {
+                Ok(job.0.iter().map(|pid| pods::binds(*pid, procfs).unwrap_or_default()).collect())
+            }),
             AnyJob::FindRpcWaiters(job) => {
-                channel.answer(job, |_| Ok(holders::any_waits_for_rpc()))
+                channel.answer(job, |_| Ok(processes::any_waits_for_rpc(procfs)))
             }
         }
     }

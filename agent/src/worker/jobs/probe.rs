@@ -1,27 +1,89 @@
-//! Asks a mounted filesystem for a sign of life.
+//! Asks mounted filesystems for a sign of life, and for their free space.
 
-use rustix::{
-    fs::{self, CWD},
-    io::Errno,
-    mount::{OpenTreeFlags, open_tree},
+use std::{
+    io,
+    os::{
+        fd::OwnedFd,
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixDatagram},
+    },
+    thread,
+    time::Duration,
 };
 
-use super::{errors::cannot, paths};
-use crate::{event::Text, worker::protocol::JobError};
+use rustix::{fs, io::Errno};
 
-/// Calls `statfs` on the mount at `target`, which a server must answer. It goes through a detached
-/// clone, because a handle on the mount itself would make another program's unmount fail with
-/// EBUSY.
-pub fn probe(target: &Text) -> Result<(), JobError> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_NO_AUTOMOUNT
-        | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
-    // An unbindable mount cannot be cloned.
-    let clone = open_tree(CWD, &**target, flags)
-        .or_else(|errno| if errno == Errno::INVAL { paths::open(target) } else { Err(errno) })
+use super::{channel::Channel, errors::cannot, places};
+use crate::{
+    sys::{clock, procfs::Procfs},
+    table::Dev,
+    worker::{
+        findings::{Place, Resource, Space},
+        protocol::{JobError, Note, Probe},
+        signs,
+    },
+};
+
+/// How often a probe looks whether an earlier one, of another process, has ended.
+const TURN_CHECK_PERIOD: Duration = Duration::from_millis(50);
+
+/// Calls `statfs`, which a server must answer.
+pub fn probe(job: &Probe, procfs: &Procfs, channel: &Channel) -> Result<Space, JobError> {
+    let target = &job.place.target;
+    let _turn = await_turn(job.dev, procfs, channel);
+    let handle = places::open_clone(&job.place, job.may_hold)
         .map_err(cannot(format_args!("clone {target}")))?;
-    fs::fstatfs(&clone)
-        .map(drop)
-        .map_err(cannot(format_args!("get an answer from the filesystem on {target}")))
+    let since = clock::monotonic();
+    let _sign = signs::hold_up(signs::asking(since).as_bytes());
+    if let Some(worker) = procfs.own_pid() {
+        channel.note(Note::Asking { worker, since });
+    }
+    space(&handle).map_err(cannot(format_args!("get an answer from the filesystem on {target}")))
+}
+
+/// Calls `statfs` on filesystems that cannot hang.
+pub fn measure(places: &[Place]) -> Vec<Result<Space, JobError>> {
+    let measure = |place: &Place| {
+        let space = places::open(place).and_then(|handle| space(&handle));
+        space.map_err(cannot(format_args!("look at {}", place.target)))
+    };
+    places.iter().map(measure).collect()
+}
+
+fn space(handle: &OwnedFd) -> Result<Space, Errno> {
+    let found = fs::fstatfs(handle)?;
+    let blocks = (found.f_blocks != 0 && found.f_bavail == 0).then_some(Resource::Blocks);
+    let files = (found.f_files != 0 && found.f_ffree == 0).then_some(Resource::Files);
+    Ok(Space { out_of: blocks.or(files), is_blank: found.f_namelen == 0 && found.f_blocks == 0 })
+}
+
+/// Waits until no worker of any process is probing this filesystem, and gives what keeps the others
+/// out. A probe that is stuck may be impossible to kill, so a second one would be stuck for good too.
+///
+/// The lock is the name of an abstract socket, which needs no file and ends with its process. Any user
+/// can take such a name, so it is honoured only while a worker of ours shows the sign for it.
+fn await_turn(dev: Dev, procfs: &Procfs, channel: &Channel) -> Option<(UnixDatagram, OwnedFd)> {
+    let text = signs::probing(dev);
+    let name = SocketAddr::from_abstract_name(format!("mountscope {text}")).ok()?;
+    let is_probing = |pid: &u32| signs::of(procfs, *pid).iter().any(|it| it == text.as_bytes());
+    let (mut holder, mut told, mut misses) = (None, None, 0);
+    while misses < 3 {
+        match UnixDatagram::bind_addr(&name) {
+            Ok(lock) => return Some((lock, signs::hold_up(text.as_bytes())?)),
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            Err(_) => return None,
+        }
+        holder = holder
+            .filter(is_probing)
+            .or_else(|| signs::workers(procfs).into_iter().find(is_probing));
+        misses = if holder.is_some() { 0 } else { misses + 1 };
+        // The other's wait is as good as ours, so our asker is told of it.
+        let asking = holder.and_then(|worker| Some((worker, signs::asking_since(procfs, worker)?)));
+        if let Some((worker, since)) = asking.filter(|_| asking != told) {
+            channel.note(Note::Asking { worker, since });
+            told = asking;
+        }
+        thread::sleep(TURN_CHECK_PERIOD);
+    }
+    None
 }

@@ -1,5 +1,5 @@
-//! Adds to an image the programs that the guest's `nfs-server` script runs. They are unpacked and
-//! not installed, because installing them would start services on the host.
+//! Adds to an image the programs that the guest's `nfs-server` and `smb-server` scripts run. They are
+//! unpacked and not installed, because installing them would start services on the host.
 
 use std::{fs, path::Path, process::Command};
 
@@ -8,8 +8,15 @@ use anyhow::Result;
 use super::{apt, image::Image};
 use crate::shell;
 
-const PACKAGES: &[&str] =
-    &["libtirpc-common", "netbase", "nfs-common", "nfs-kernel-server", "nftables", "rpcbind"];
+const PACKAGES: &[&str] = &[
+    "ksmbd-tools",
+    "libtirpc-common",
+    "netbase",
+    "nfs-common",
+    "nfs-kernel-server",
+    "nftables",
+    "rpcbind",
+];
 
 /// The paths that are taken from those packages, each with the directory of the image that it goes
 /// into. `/sbin` and `/lib` must remain the host's symlinks, so their contents go under `/usr`.
@@ -19,6 +26,7 @@ const KEPT: &[(&str, &str)] = &[
     ("etc/rpc", "etc"),
     ("etc/services", "etc"),
     ("sbin", "usr"),
+    ("usr/libexec", "usr"),
     ("usr/sbin", "usr"),
     ("lib/x86_64-linux-gnu", "usr/lib"),
     ("usr/lib/x86_64-linux-gnu", "usr/lib"),

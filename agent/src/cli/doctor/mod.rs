@@ -1,0 +1,126 @@
+//! `mountscope doctor`: finds every sick volume on the node, and says what mends it.
+
+mod bundle;
+
+use std::{
+    io::{self, IsTerminal, Write},
+    path::PathBuf,
+    process::ExitCode,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use bytes::Bytes;
+
+use super::{
+    Client,
+    backend::{Backend, Needs, start_locally},
+    findings,
+    output::{self, Json, Paint},
+};
+use crate::{
+    answers,
+    doctor::{DEFAULT_TIMEOUT, Report},
+    units,
+};
+
+const HAS_FINDINGS: u8 = 32;
+const IS_INCOMPLETE: u8 = 33;
+const PROGRESS_PERIOD: Duration = Duration::from_millis(200);
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "It exits with 0 if it checked everything and found nothing, with 32 if it has \
+                        findings, and with 33 if it has none but could not check everything."
+)]
+pub struct Arguments {
+    /// Print what has been found after this long [default: 10s]
+    #[arg(long, value_name = "DURATION", value_parser = units::parse_timeout)]
+    timeout: Option<Duration>,
+    /// Also write a .tar.gz to attach to a ticket, with the findings, the table and the recent events
+    #[arg(long, value_name = "FILE")]
+    bundle: Option<PathBuf>,
+    #[command(flatten)]
+    json: Json,
+}
+
+pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
+    let timeout = arguments.timeout.unwrap_or(DEFAULT_TIMEOUT);
+    let (backend, body) = examine(client, timeout).await?;
+    let report: Report = output::parse(&body)?;
+    let printed = arguments.json.print(&body, |report| render(&report, Paint::for_stdout()));
+    // The exit code is the answer, even if nobody reads the text.
+    printed.or_else(|error| error.downcast::<output::Closed>().map(drop))?;
+    if let Some(file) = arguments.bundle {
+        bundle::write(&file, &backend, body, render(&report, Paint::default())).await?;
+        output::warn(format_args!("wrote {}", file.display()));
+    }
+    Ok(match report {
+        Report { findings, .. } if !findings.is_empty() => HAS_FINDINGS.into(),
+        Report { complete: false, .. } => IS_INCOMPLETE.into(),
+        _ => ExitCode::SUCCESS,
+    })
+}
+
+async fn examine(client: &Client, timeout: Duration) -> Result<(Backend, Bytes)> {
+    if client.is_ours(timeout).await {
+        let route = format!("/v1/doctor?timeout={}ms", timeout.as_millis());
+        match with_progress(client.investigate(&route, timeout)).await {
+            Ok(body) => return Ok((Backend::Daemon(client.clone()), body)),
+            // That includes a daemon of an earlier release, which has no such route.
+            Err(error) => output::warn(format_args!(
+                "the daemon could not examine the node ({error:#}); working without it"
+            )),
+        }
+    }
+    let services = start_locally(Needs::Health).await?;
+    let report = with_progress(services.doctor(timeout)).await;
+    Ok((Backend::Local(services), answers::json(&report).into()))
+}
+
+/// Shows on a terminal for how long the work has been going on, and wipes that at its end.
+async fn with_progress<T>(work: impl Future<Output = T>) -> T {
+    let (began, mut work, mut is_shown) = (Instant::now(), std::pin::pin!(work), false);
+    loop {
+        match tokio::time::timeout(PROGRESS_PERIOD, &mut work).await {
+            Ok(result) => {
+                let _ = io::stderr().write_all(if is_shown { b"\r\x1b[K" } else { b"" });
+                return result;
+            }
+            Err(_) if io::stderr().is_terminal() => {
+                let seconds = began.elapsed().as_secs_f32();
+                let _ = write!(
+                    io::stderr(),
+                    "\rChecking every mount, and waiting for slow ones: {seconds:.1}s"
+                );
+                is_shown = true;
+            }
+            Err(_) => {}
+        }
+    }
+}
+
+fn render(report: &Report, paint: Paint) -> String {
+    let Report { findings, unchecked, checked, complete } = report;
+    let mut text: String = findings.iter().map(|it| findings::finding(it, paint) + "\n").collect();
+    let [mounts, filesystems, namespaces] = [
+        (checked.mounts, "mount"),
+        (checked.filesystems, "filesystem"),
+        (checked.namespaces, "namespace"),
+    ]
+    .map(|(count, noun)| units::counted(count as u64, noun));
+    let pods = checked.kubelet_root.as_ref().map(|root| format!(", and the pods under {root}"));
+    text.push_str(&match findings.len() {
+        0 if *complete => "Nothing is wrong.".to_owned(),
+        0 => "Nothing was found, but not everything could be checked.".to_owned(),
+        count => format!("{}.", units::counted(count as u64, "finding")),
+    });
+    text.push_str(&format!(
+        " Looked at {mounts} of {filesystems} in {namespaces}{}.\n",
+        pods.unwrap_or_default()
+    ));
+    if !checked.whole_node && checked.namespaces > 0 {
+        text.push_str("This ran inside a pid namespace, so containers outside it were not seen.\n");
+    }
+    text + &findings::unchecked(unchecked)
+}

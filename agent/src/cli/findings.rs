@@ -1,0 +1,81 @@
+//! Prints findings, and what went unchecked, for people. `doctor`, `why` and `status` share this.
+
+use super::output::{Ink, Paint, harmless, or_dash};
+use crate::{
+    answers::Unchecked,
+    doctor::{ContainerMount, Finding},
+    event::{Container, Level, Pod},
+};
+
+/// How many items of a list are printed. `--json` shows more.
+const MOST_SHOWN: usize = 6;
+/// As `docker ps` and `crictl ps` shorten a container's id.
+const SHORT_ID: usize = 12;
+
+pub fn pod_name(pod: &Pod) -> String {
+    let name = pod
+        .namespace
+        .as_ref()
+        .zip(pod.name.as_ref())
+        .map(|(space, name)| format!("{space}/{name}"));
+    harmless(name.as_ref().unwrap_or(&pod.uid))
+}
+
+/// Names a pod and a container, as far as they are known.
+pub fn workload(pod: Option<&Pod>, container: Option<&Container>) -> Option<String> {
+    let short_id = |it: &Container| Some(it.id.as_ref()?.chars().take(SHORT_ID).collect());
+    let container =
+        container.and_then(|it| it.name.as_deref().map(harmless).or_else(|| short_id(it)));
+    match (pod.map(pod_name), container) {
+        (Some(pod), Some(container)) => Some(format!("{pod} ({container})")),
+        (pod, container) => pod.or(container),
+    }
+}
+
+/// One item on each line, with the label before the first.
+fn labelled(label: &str, items: impl ExactSizeIterator<Item = String>) -> String {
+    let rest = items.len().checked_sub(MOST_SHOWN + 1).map(|rest| format!("and {} more", rest + 1));
+    let labels = [label].into_iter().chain(std::iter::repeat(""));
+    items
+        .take(MOST_SHOWN)
+        .chain(rest)
+        .zip(labels)
+        .map(|(item, label)| format!("  {label:<10} {item}\n"))
+        .collect()
+}
+
+pub fn finding(finding: &Finding, paint: Paint) -> String {
+    let container = |it: &ContainerMount| {
+        let whose =
+            workload(it.pod.as_ref(), it.container.as_ref()).map(|name| format!(" of {name}"));
+        format!(
+            "{} in {}[{}]{}",
+            it.target,
+            or_dash(it.name.as_ref()),
+            it.pid,
+            whose.unwrap_or_default()
+        )
+    };
+    let ink = if finding.level == Level::Error { Ink::Red } else { Ink::Yellow };
+    [
+        format!("{}: {}\n", paint.with(ink, finding.kind), harmless(&finding.message)),
+        labelled("Mounts", finding.targets.iter().map(ToString::to_string)),
+        labelled("Pods", finding.pods.iter().map(pod_name)),
+        labelled("Containers", finding.containers.iter().map(container)),
+        labelled("To mend", [harmless(&finding.remedy)].into_iter()),
+    ]
+    .concat()
+}
+
+/// A section that starts with a blank line, or nothing if everything was checked.
+pub fn unchecked(all: &[Unchecked]) -> String {
+    let item = |it: &Unchecked| {
+        format!(
+            "- {}\n{}",
+            harmless(&it.reason),
+            labelled("Mounts", it.targets.iter().map(ToString::to_string))
+        )
+    };
+    let heading = (!all.is_empty()).then(|| "\nNot checked\n".to_owned());
+    heading.into_iter().chain(all.iter().map(item)).collect()
+}

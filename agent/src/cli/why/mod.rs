@@ -1,0 +1,91 @@
+//! `mountscope why`: says who made a mount, whether it works, and what keeps it busy.
+
+mod text;
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use bytes::Bytes;
+
+use super::{
+    Client,
+    backend::{Needs, start_locally},
+    client,
+    output::Json,
+    values,
+};
+use crate::{
+    answers,
+    event::Text,
+    inspect::{DEFAULT_TIMEOUT, Question},
+    table::Dev,
+    units,
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  mountscope why /mnt/data          umount says that the target is busy, or df hangs
+  mountscope why /dev/sdb1          A disk is unmounted, and still in use
+  mountscope why --pid 4711 /data   A container has trouble with a path of its own
+  mountscope why --pod shop/db-0    A pod has trouble with one of its volumes")]
+pub struct Arguments {
+    /// A path, a device, or a device's number such as 8:17
+    #[arg(value_name = "PATH|DEVICE", value_parser = values::text(), required_unless_present = "pod")]
+    path: Option<Text>,
+    /// Look at the path as this process sees it
+    #[arg(long)]
+    pid: Option<u32>,
+    /// Explain each volume of this pod, which can also be given by its uid
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = values::text(), conflicts_with_all = ["path", "pid"])]
+    pod: Option<Text>,
+    /// Do not ask the filesystem whether its server answers or whether it is full
+    #[arg(long)]
+    no_probe: bool,
+    /// Print what has been found after this long [default: 5s]
+    #[arg(long, value_name = "DURATION", value_parser = units::parse_timeout)]
+    timeout: Option<Duration>,
+    #[command(flatten)]
+    json: Json,
+}
+
+pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
+    let Arguments { path, pid, pod, no_probe, timeout, json } = arguments;
+    // A daemon of an earlier release refuses the parameters that it does not know.
+    let mut route = format!("/v1/why?probe={}", !no_probe);
+    route.extend(timeout.map(|timeout| format!("&timeout={}ms", timeout.as_millis())));
+    let (may_probe, timeout) = (!no_probe, timeout.unwrap_or(DEFAULT_TIMEOUT));
+    if let Some(pod) = pod {
+        let route = format!("{route}&pod={}", client::encoded(&pod));
+        let body = match client.investigate_if_ours(&route, timeout).await? {
+            Some(body) => body,
+            None => encode(
+                &start_locally(Needs::Health).await?.why_pod(&pod, may_probe, timeout).await?,
+            ),
+        };
+        return json.print(&body, text::of_pod);
+    }
+    let written = path.unwrap_or_default();
+    let path = match Dev::parse(&written.encode()) {
+        Some(dev) => format!("/dev/block/{dev}").into(),
+        None if pid.is_some() && !written.starts_with(b"/") => {
+            return Err(anyhow!("with --pid, the path must be absolute, and {written} is not"));
+        }
+        None => values::absolute(&written).map_err(|error| anyhow!(error))?,
+    };
+    route.extend(pid.map(|pid| format!("&pid={pid}")));
+    let route = format!("{route}&path={}", client::encoded(&path));
+    let body = match client.investigate_if_ours(&route, timeout).await? {
+        Some(body) => body,
+        None => encode(
+            &start_locally(Needs::Health)
+                .await?
+                .why(Question { path, pid, may_probe, timeout })
+                .await?,
+        ),
+    };
+    json.print(&body, |why| text::of_path(&why))
+}
+
+fn encode(answer: &impl serde::Serialize) -> Bytes {
+    answers::json(answer).into()
+}

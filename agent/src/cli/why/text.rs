@@ -1,0 +1,188 @@
+//! Prints the answer of `why` for people.
+
+use crate::{
+    cli::{
+        findings,
+        output::{Paint, columns, harmless, joined, or_dash},
+    },
+    event::{Health, Mount},
+    inspect::Why,
+    services::PodWhy,
+};
+
+/// How many rows of a list are printed. `--json` has them all.
+const MOST_ROWS: usize = 25;
+/// The same for the holders of a mount that the path is merely inside.
+const MOST_ROWS_AROUND: usize = 5;
+
+pub fn of_pod(answer: PodWhy) -> String {
+    let mut text =
+        format!("Pod {} ({})\n", findings::pod_name(&answer.pod), harmless(&answer.pod.uid));
+    if answer.volumes.is_empty() {
+        text.push_str("\nNo volume of it is mounted in this namespace.\n");
+    }
+    text.extend(answer.volumes.iter().map(|volume| format!("\n{}", of_path(volume))));
+    text.extend(
+        answer
+            .findings
+            .iter()
+            .map(|it| format!("\n{}", findings::finding(it, Paint::for_stdout()))),
+    );
+    text + &findings::unchecked(&answer.unchecked)
+}
+
+pub fn of_path(why: &Why) -> String {
+    let path = why.resolved.as_ref().unwrap_or(&why.path);
+    let is_around =
+        why.device.is_none() && why.mount.as_ref().is_some_and(|mount| mount.target != *path);
+    let mut text =
+        if *path == why.path { String::new() } else { format!("{} leads to {path}.\n", why.path) };
+    match &why.mount {
+        _ if why.exists == Some(false) && !why.covered.is_empty() => {
+            text.push_str(&format!(
+                "{path} cannot be reached, because a mount above it hides it.\n"
+            ));
+        }
+        _ if why.exists == Some(false) => text.push_str(&format!("{path} does not exist.\n")),
+        None => {
+            text.push_str(&format!("{path} is not mounted in this namespace.\n"));
+            text.extend(why.remedy.is_some().then(|| health(why)));
+        }
+        Some(mount) => {
+            if is_around {
+                text.push_str(&format!("{path} is not a mount point. It is in:\n\n"));
+            }
+            text.push_str(&summary(why, mount));
+        }
+    }
+    if !why.covered.is_empty() {
+        text.push_str("\nCovered, so that this path does not lead to them until what is on top is unmounted\n");
+        text.push_str(&some(
+            ["TARGET", "TYPE", "SOURCE"],
+            why.covered.iter().rev(),
+            MOST_ROWS,
+            |mount| {
+                [mount.target.to_string(), mount.fstype.to_string(), or_dash(mount.source.as_ref())]
+            },
+        ));
+    }
+    text.push_str(use_in_a_sentence(why));
+    if !why.holders.is_empty() {
+        let most = if is_around { MOST_ROWS_AROUND } else { MOST_ROWS };
+        text.push_str("\nHeld by\n");
+        text.push_str(&some(
+            ["KIND", ">PID", "NAME", "POD", "PATH"],
+            why.holders.iter(),
+            most,
+            |row| {
+                let (holder, pod) = (
+                    &row.item,
+                    findings::workload(row.workload.pod.as_ref(), row.workload.container.as_ref()),
+                );
+                [
+                    holder.kind.to_string(),
+                    or_dash(holder.pid),
+                    or_dash(holder.name.as_ref()),
+                    or_dash(pod),
+                    holder.path.to_string(),
+                ]
+            },
+        ));
+    }
+    if !why.elsewhere.is_empty() {
+        text.push_str("\nMounted in other namespaces\n");
+        text.push_str(&some(
+            ["NAMESPACE", ">PID", "NAME", "POD", "TARGET"],
+            why.elsewhere.iter(),
+            MOST_ROWS,
+            |row| {
+                let (copy, pod) = (
+                    &row.item,
+                    findings::workload(row.workload.pod.as_ref(), row.workload.container.as_ref()),
+                );
+                [
+                    copy.mnt_ns.to_string(),
+                    copy.pid.to_string(),
+                    or_dash(copy.name.as_ref()),
+                    or_dash(pod),
+                    copy.target.to_string(),
+                ]
+            },
+        ));
+    }
+    if !why.complete && why.unchecked.is_empty() {
+        text.push_str(
+            "\nThe search failed, timed out or found too much to list, so there may be more.\n",
+        );
+    }
+    text + &findings::unchecked(&why.unchecked)
+}
+
+fn summary(why: &Why, first: &Mount) -> String {
+    let mounts = if why.mounts.is_empty() { std::slice::from_ref(first) } else { &why.mounts };
+    let line = |Mount { target, fstype, source, options, .. }: &Mount| {
+        format!(
+            "Mount    {target}: {fstype} from {} ({})\n",
+            or_dash(source.as_ref()),
+            joined(options, ",")
+        )
+    };
+    let mut text: String = mounts.iter().take(MOST_ROWS).map(line).collect();
+    text.push_str(&more(mounts.len(), MOST_ROWS));
+    text.push_str(&match &why.mounted_by {
+        Some(by) => format!("Mounted  by {} at {}\n", by.process, or_dash(by.time)),
+        None => "Mounted  by an unknown process (no daemon saw it happen)\n".to_owned(),
+    });
+    if let Some(pod) = &why.workload.pod {
+        let name =
+            pod.name.as_ref().map(|_| format!("{} ", findings::pod_name(pod))).unwrap_or_default();
+        text.push_str(&format!("Pod      {name}({})\n", harmless(&pod.uid)));
+    }
+    if first.root.as_ref().is_some_and(|root| root.ends_with(b"//deleted")) {
+        text.push_str("Source   deleted or replaced since it was bound, so this shows old data\n");
+    }
+    text + &health(why)
+}
+
+fn health(why: &Why) -> String {
+    let detail = why.health_detail.as_ref().map(|detail| format!(": {}", harmless(detail)));
+    let mut text = format!("Health   {}{}\n", why.health, detail.unwrap_or_default());
+    text.extend(why.remedy.as_ref().map(|remedy| format!("To mend  {}\n", harmless(remedy))));
+    text
+}
+
+/// An all-clear is given only on the kernel's word, and only if nothing was left out.
+fn use_in_a_sentence(why: &Why) -> &'static str {
+    match (why.in_use, why.busy) {
+        _ if why.exists == Some(false) => "",
+        (Some(true), _) if why.mount.is_none() => "\nIt is still in use.\n",
+        (Some(false), _) if why.complete => {
+            "\nIt is not in use: the kernel has it neither claimed nor open.\n"
+        }
+        _ if !why.holders.is_empty() => "",
+        (_, Some(false)) if why.complete => "\nNothing holds it.\n",
+        (_, Some(true)) if why.health == Health::Unresponsive => {
+            "\nSomething unseen holds it, most likely a call that waits for its server.\n"
+        }
+        (_, Some(true)) => "\nSomething unseen holds it.\n",
+        _ => "",
+    }
+}
+
+fn some<T, const N: usize>(
+    header: [&str; N],
+    items: impl ExactSizeIterator<Item = T>,
+    most: usize,
+    row: impl Fn(T) -> [String; N],
+) -> String {
+    let rest = more(items.len(), most);
+    columns(header, items.take(most).map(row)) + &rest
+}
+
+fn more(count: usize, most: usize) -> String {
+    if count > most {
+        format!("and {} more, which --json lists\n", count - most)
+    } else {
+        String::new()
+    }
+}

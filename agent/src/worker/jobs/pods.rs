@@ -1,0 +1,96 @@
+//! Finds kubelet, the volumes that it has set up, and the OCI bundles of containers.
+
+use std::{
+    collections::BTreeSet,
+    ffi::OsStr,
+    fs::{self, File},
+    io::Read,
+    os::unix::{ffi::OsStrExt, fs::OpenOptionsExt},
+    path::Path,
+};
+
+use super::{paths, processes};
+use crate::{
+    event::Text,
+    sys::procfs::Procfs,
+    worker::findings::{Bind, Kubelet, PodDirectory},
+};
+
+const DEFAULT_ROOT: &[u8] = b"/var/lib/kubelet";
+/// The plugins whose volumes are always mounts of something that is not on the node.
+const REMOTE_PLUGINS: [&str; 7] = ["csi", "nfs", "iscsi", "fc", "rbd", "cephfs", "glusterfs"];
+const MOST_CONFIG_BYTES: u64 = 4 << 20;
+/// The programs that start a container, and stay as its parent with its bundle as their directory.
+const RUNTIMES: [&[u8]; 4] = [b"containerd-shim", b"conmon", b"runc", b"crun"];
+
+/// Whether a process runs as root. Any user can give a process the name of one that we trust.
+fn is_roots(pid: u32) -> bool {
+    rustix::fs::stat(pid.to_string()).is_ok_and(|directory| directory.st_uid == 0)
+}
+
+pub fn find_kubelet(procfs: &Procfs) -> Option<Kubelet> {
+    let pids = procfs.numbers_in(".");
+    let is_kubelet = |pid: &&u32| {
+        processes::comm(**pid).is_some_and(|name| {
+            matches!(&*name, b"kubelet" | b"kubelite" | b"k3s-server" | b"k3s-agent")
+                && is_roots(**pid)
+        })
+    };
+    let pid = *pids.iter().find(is_kubelet)?;
+    let line = fs::read(format!("{pid}/cmdline")).unwrap_or_default();
+    let words: Vec<&[u8]> = line.split(|byte| matches!(byte, 0 | b'=')).collect();
+    let root = words.windows(2).rfind(|pair| matches!(pair[0], b"--root-dir" | b"root-dir"));
+    let cgroups: BTreeSet<Text> = pids.iter().filter_map(|pid| processes::cgroup(*pid)).collect();
+    Some(Kubelet {
+        root: Text::copy(root.map_or(DEFAULT_ROOT, |pair| pair[1])),
+        mnt_ns: procfs.namespace(pid, "mnt").ok(),
+        cgroups: cgroups.into_iter().collect(),
+    })
+}
+
+/// Lists the directories of pods. It reads only those of kubelet itself, and never enters a volume.
+pub fn list(root: &Text) -> Vec<PodDirectory> {
+    let entries = |directory: &Path| fs::read_dir(directory).into_iter().flatten().flatten();
+    let text = |path: &Path| Text::copy(path.as_os_str().as_bytes());
+    let describe = |entry: fs::DirEntry| {
+        let directory = entry.path();
+        let volumes = REMOTE_PLUGINS.iter().flat_map(|plugin| {
+            let volumes = entries(&directory.join(format!("volumes/kubernetes.io~{plugin}")));
+            volumes
+                .map(move |it| if *plugin == "csi" { it.path().join("mount") } else { it.path() })
+        });
+        let age =
+            entry.metadata().and_then(|it| it.modified()).ok().and_then(|it| it.elapsed().ok());
+        PodDirectory {
+            volumes: volumes.map(|volume| text(&volume)).collect(),
+            has_run: entries(&directory.join("containers")).next().is_some(),
+            age: age.unwrap_or_default(),
+            path: text(&directory),
+        }
+    };
+    let root = paths::follow(root).unwrap_or_else(|_| root.clone());
+    entries(&Path::new(OsStr::from_bytes(&root)).join("pods")).map(describe).collect()
+}
+
+/// The binds that the runtime was asked to make for the container whose first process is `pid`.
+pub fn binds(pid: u32, procfs: &Procfs) -> Option<Vec<Bind>> {
+    let parent: u32 = procfs.stat_column(pid, 4)?.parse().ok()?;
+    let name = processes::comm(parent).filter(|_| is_roots(parent))?;
+    RUNTIMES.iter().find(|runtime| name.starts_with(runtime))?;
+    // containerd's shim serves a whole pod from its sandbox's bundle. The container's is beside that.
+    let cgroup = processes::cgroup(pid).unwrap_or_default();
+    let mut words = cgroup.split(|byte| !byte.is_ascii_hexdigit());
+    let id = words.rfind(|word| word.len() == 64).and_then(|id| str::from_utf8(id).ok());
+    let open =
+        |path: String| File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok();
+    let beside = id.and_then(|id| open(format!("{parent}/cwd/../{id}/config.json")));
+    let mut config = Vec::new();
+    let file = beside.or_else(|| open(format!("{parent}/cwd/config.json")))?;
+    file.take(MOST_CONFIG_BYTES).read_to_end(&mut config).ok()?;
+    let config: serde_json::Value = serde_json::from_slice(&config).ok()?;
+    let bind = |mount: &serde_json::Value| {
+        let source = mount["source"].as_str().filter(|source| source.starts_with('/'))?;
+        Some(Bind { source: source.into(), target: mount["destination"].as_str()?.into() })
+    };
+    Some(config["mounts"].as_array()?.iter().filter_map(bind).collect())
+}
