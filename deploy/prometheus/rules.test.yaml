@@ -14,7 +14,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: n1, severity: critical, kind: nfs_unresponsive}
             exp_annotations:
-              summary: An NFS or FUSE server does not answer, and whatever touches its mounts hangs.
+              summary: An NFS, SMB or FUSE server does not answer, and whatever touches its mounts hangs.
               description: Run `mountscope status` on n1.
   - interval: 1m
     input_series:
@@ -99,4 +99,74 @@ tests:
           - exp_labels: {instance: n1, severity: warning, feature: calls}
             exp_annotations:
               summary: The probes are off, so calls are not traced and most alerts cannot fire.
+              description: Run `mountscope status` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="filesystem_failed"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeFilesystemFailed
+        eval_time: 2m
+      - alertname: MountscopeFilesystemFailed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: critical, kind: filesystem_failed}
+            exp_annotations:
+              summary: A filesystem has shut down, lost its device, or gone read-only after an error.
+              description: Run `mountscope doctor` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="filesystem_stalled"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeFilesystemStalled
+        eval_time: 2m
+      - alertname: MountscopeFilesystemStalled
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: critical, kind: filesystem_stalled}
+            exp_annotations:
+              summary: A filesystem is frozen or its device finishes nothing, and something waits for it.
+              description: Run `mountscope doctor` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="fuse_disconnected"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeFuseDisconnected
+        eval_time: 2m
+      - alertname: MountscopeFuseDisconnected
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: critical, kind: fuse_disconnected}
+            exp_annotations:
+              summary: A FUSE server has exited, and its mount is still there.
+              description: Run `mountscope doctor` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="mount_leak"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeMountLeak
+        eval_time: 2m
+      - alertname: MountscopeMountLeak
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning, kind: mount_leak}
+            exp_annotations:
+              summary: A program keeps making mounts on new paths, and unmounts none.
+              description: Run `mountscope doctor` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="smb_unresponsive"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeServerUnresponsive
+        eval_time: 2m
+      - alertname: MountscopeServerUnresponsive
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: critical, kind: smb_unresponsive}
+            exp_annotations:
+              summary: An NFS, SMB or FUSE server does not answer, and whatever touches its mounts hangs.
               description: Run `mountscope status` on n1.

@@ -2,13 +2,45 @@ groups:
   - name: mountscope
     rules:
       - alert: MountscopeServerUnresponsive
-        expr: mountscope_alerts_open{kind=~"nfs_unresponsive|fuse_unresponsive"} > 0
+        expr: mountscope_alerts_open{kind=~"nfs_unresponsive|fuse_unresponsive|smb_unresponsive"} > 0
         for: 1m
         labels:
           severity: critical
         annotations:
-          summary: An NFS or FUSE server does not answer, and whatever touches its mounts hangs.
+          summary: An NFS, SMB or FUSE server does not answer, and whatever touches its mounts hangs.
           description: Run `mountscope status` on {{ $labels.instance }}.
+      - alert: MountscopeFilesystemFailed
+        expr: mountscope_alerts_open{kind="filesystem_failed"} > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: A filesystem has shut down, lost its device, or gone read-only after an error.
+          description: Run `mountscope doctor` on {{ $labels.instance }}.
+      - alert: MountscopeFilesystemStalled
+        expr: mountscope_alerts_open{kind="filesystem_stalled"} > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: A filesystem is frozen or its device finishes nothing, and something waits for it.
+          description: Run `mountscope doctor` on {{ $labels.instance }}.
+      - alert: MountscopeFuseDisconnected
+        expr: mountscope_alerts_open{kind="fuse_disconnected"} > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: A FUSE server has exited, and its mount is still there.
+          description: Run `mountscope doctor` on {{ $labels.instance }}.
+      - alert: MountscopeMountLeak
+        expr: mountscope_alerts_open{kind="mount_leak"} > 0
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: A program keeps making mounts on new paths, and unmounts none.
+          description: Run `mountscope doctor` on {{ $labels.instance }}.
       - alert: MountscopeCallStuck
         expr: mountscope_alerts_open{kind="call_stuck"} > 0
         for: 2m
