@@ -8,7 +8,7 @@ use crate::{
         Text, Time, Workload,
     },
     features::Feature,
-    table::{Entry, Table},
+    table::{Entry, Pattern, Table},
 };
 
 /// The HTTP header that every answer has. Its value is the inode of the namespace that the table is of.
@@ -41,8 +41,32 @@ pub struct Status {
     /// The filesystems that the alerts cannot watch at present.
     #[serde(default)]
     pub unchecked: Vec<Unchecked>,
+    /// This is missing from the answer of an older daemon.
+    pub history: Option<Reach>,
     #[serde(flatten)]
     pub position: Position,
+}
+
+/// How far back the daemon's history reaches.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Reach {
+    /// Nothing is known of the time before this.
+    pub since: Time,
+    /// Nothing has been forgotten since this time. Before it, the busiest callers have gaps.
+    pub complete_since: Time,
+    pub events: u64,
+    pub bytes: u64,
+}
+
+impl std::fmt::Display for Reach {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let [since, complete] = [self.since, self.complete_since].map(Time::to_the_second);
+        write!(formatter, "back to {since}")?;
+        if self.complete_since > self.since {
+            write!(formatter, ", with gaps for the busiest callers before {complete}")?;
+        }
+        Ok(())
+    }
 }
 
 /// Something that could not be checked, so that no news of it is not good news.
@@ -103,8 +127,43 @@ pub struct Counters {
     /// Every event up to this one has been queued for the subscribers.
     pub seq: u64,
     pub nfs: Vec<NfsLatency>,
-    /// The processes that have read mountinfo. They are counted only while a subscriber asks for that.
+    /// The processes that have read mountinfo or copied a namespace. They are counted only while a
+    /// subscriber asks for that.
     pub readers: Vec<Reader>,
+    /// What the table is made of at present. An older daemon does not say.
+    pub groups: Option<Vec<MountGroup>>,
+}
+
+/// The mounts of one type whose targets have the same shape.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct MountGroup {
+    /// The targets, with `*` for the names that vary. This and `fstype` are null in the last group,
+    /// which has all the mounts of the smaller ones.
+    pub pattern: Option<Text>,
+    pub fstype: Option<Text>,
+    pub mounts: u64,
+}
+
+impl MountGroup {
+    const MOST: usize = 10;
+
+    pub fn largest_in(table: &Table) -> Vec<Self> {
+        let mut groups = foldhash::HashMap::default();
+        for mount in table.uids().filter_map(|uid| table.get(uid)) {
+            groups.entry(Pattern::of(mount).key()).or_insert((0, mount)).0 += 1;
+        }
+        let mut groups = Vec::from_iter(groups.into_values());
+        groups.sort_by_key(|(mounts, first)| (std::cmp::Reverse(*mounts), &first.target));
+        let rest: u64 = groups.iter().skip(Self::MOST).map(|(mounts, _)| mounts).sum();
+        let named = groups.into_iter().take(Self::MOST).map(|(mounts, first)| Self {
+            pattern: Some(Pattern::of(first).text()),
+            fstype: Some(first.fstype.clone()),
+            mounts,
+        });
+        named
+            .chain((rest > 0).then_some(Self { pattern: None, fstype: None, mounts: rest }))
+            .collect()
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -117,11 +176,16 @@ pub struct NfsLatency {
     pub buckets: Vec<u64>,
 }
 
-/// A process that reads /proc/mounts or a mountinfo file.
-#[derive(Clone, Serialize, Deserialize)]
+/// What a process has spent on reading /proc/mounts and its twins, and on copying or tearing down
+/// mount namespaces.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Reader {
     pub process: Process,
     pub reads: u64,
+    pub read_ns: u64,
+    pub copies: u64,
+    pub copy_ns: u64,
 }
 
 #[derive(Serialize, Deserialize)]

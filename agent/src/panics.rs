@@ -19,6 +19,7 @@ pub fn end_the_process() {
             process::abort()
         });
         if timer.is_ok() {
+            crate::sys::outputs::restore_stderr();
             report(details);
         }
         process::abort()

@@ -2,11 +2,20 @@
 
 use std::time::Duration;
 
+/// Reads a duration such as `500ms`, `2m` or `1d`.
+pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    let span = if text == "0" { Ok(jiff::Span::new()) } else { text.parse::<jiff::Span>() };
+    let exact = span.and_then(|it| it.to_duration(jiff::SpanRelativeTo::days_are_24_hours()));
+    let parsed = exact.ok().and_then(|duration| Duration::try_from(duration).ok());
+    parsed
+        .filter(|duration| duration.as_secs() < 366 * 86_400)
+        .ok_or("write a number and a unit, such as 500ms, 3s or 2m, and less than a year")
+}
+
 /// Reads the time that `why` or `doctor` may take.
 pub fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
-    let parsed =
-        text.parse::<jiff::SignedDuration>().ok().and_then(|it| Duration::try_from(it).ok());
-    parsed
+    parse_duration(text)
+        .ok()
         .filter(|time| (Duration::from_millis(1)..=Duration::from_secs(600)).contains(time))
         .ok_or("write a number and a unit, such as 500ms or 3s, from 1ms to 10m")
 }

@@ -40,6 +40,10 @@ enum Measure {
     Pile,
     /// The slowest answers while mount namespaces come and go
     Containers,
+    /// The log and the executor while a plain user makes failing calls
+    Flood,
+    /// How much of a container's slow start beside 10,000 mounts `profile` explains
+    TableCost,
 }
 
 #[derive(Parser)]
@@ -68,6 +72,8 @@ fn main() {
             Measure::Idle => measures::footprint::idle,
             Measure::Pile => measures::abuse::pile,
             Measure::Containers => measures::abuse::containers,
+            Measure::Flood => measures::flood::run,
+            Measure::TableCost => measures::table_cost::run,
         };
         run(&Sandbox::enter(), rounds.into());
     }

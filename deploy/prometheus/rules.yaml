@@ -73,7 +73,7 @@ groups:
           summary: A worker of the executor cannot be killed, and keeps its target locked.
           description: Run `mountscope status` on {{ $labels.instance }}.
       - alert: MountscopeLosingEvents
-        expr: increase(mountscope_lost_events_total{where!="subscriber"}[10m]) > 0
+        expr: increase(mountscope_lost_events_total{where!~"subscriber|repeats|container"}[10m]) > 0
         for: 3m
         labels:
           severity: warning

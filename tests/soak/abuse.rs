@@ -13,7 +13,8 @@ use std::{
 };
 
 use mountscope_tests::{
-    Api, Sandbox, churn::Churn, fuse::Fuse, mounts, wait_until, while_repeating,
+    Api, Sandbox, churn::Churn, floods::fail_as_nobody, fuse::Fuse, mounts, wait_until,
+    while_repeating,
 };
 use nix::sys::signal::Signal;
 use rustix::mount::{UnmountFlags, unmount};
@@ -50,12 +51,17 @@ pub fn lap(sandbox: &Sandbox, daemon: &Victim, length: Duration, seed: u64) {
     };
     let executor = || executor_work(&mut connect(), &source, &fresh());
     let hung = || hung_mount(&mut connect(), &fresh());
+    let targets: Vec<String> = (0..5000).map(|_| fresh()).collect();
+    let flood = || {
+        fail_as_nobody(&targets, |calls| calls < 20_000);
+        thread::sleep(Duration::from_millis(200));
+    };
     let clients = || rude_clients(sandbox, &source);
 
     let _stalled = connect().subscribe("/v1/events?snapshot=true&calls=all");
     let dropped_before = dropped_for_subscribers(&mut connect());
     while_repeating(
-        &[&random_operation, &containers, &helpers, &executor, &hung, &clients],
+        &[&random_operation, &containers, &helpers, &executor, &hung, &flood, &clients],
         || {
             thread::sleep(length / 2);
             daemon.signal(Signal::SIGSTOP);

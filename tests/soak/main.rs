@@ -1,5 +1,6 @@
-//! Abuses one daemon for as many minutes as the argument says, in laps. After each lap the table
-//! must be exact, and the daemon must hold no more than it did early on.
+//! Abuses one daemon for as many minutes as the argument says, in laps, during which its own log
+//! hangs. After each lap the table must be exact, and
+//! the daemon must hold no more than it did early on.
 
 mod abuse;
 mod holdings;
@@ -7,12 +8,16 @@ mod stream;
 
 use std::{
     env,
-    process::{Child, Stdio},
+    process::{Child, Command, Stdio},
     time::{Duration, Instant},
 };
 
 use holdings::Holdings;
-use mountscope_tests::{Api, Sandbox, eventually, mounts, wait_until};
+use mountscope_tests::{
+    Api, Sandbox, binary, eventually,
+    fuse::{self, Fuse},
+    mounts, wait_until,
+};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
@@ -47,15 +52,24 @@ fn main() {
     let sandbox = Sandbox::enter();
     let root = sandbox.dir("executor");
     // A hung mount must become an alert within a lap.
-    let mut command = sandbox.command(&["run", "--allow-under", &root, "--stuck-after", "500ms"]);
-    let mut daemon =
-        Victim(command.args(["--log", "error"]).stdout(Stdio::piped()).spawn().unwrap());
+    let script = r#"exec "$0" run --allow-under "$1" --stuck-after 500ms 2>>"$2""#;
+    let (disk, mut command) = (Fuse::mount(sandbox.path("logs")), Command::new("sh"));
+    command
+        .args(["-c", script])
+        .arg(binary())
+        .args([root, sandbox.path(&format!("logs/{}", fuse::LOG))]);
+    command.env("MOUNTSCOPE_SOCKET", sandbox.socket());
+    let mut daemon = Victim(command.stdout(Stdio::piped()).spawn().unwrap());
+    // If a check fails, the disk must die first, or the daemon could not be reaped.
+    let disk = disk;
     let stream = Stream::follow(daemon.0.stdout.take().unwrap());
     let mut api = Api::connect(&sandbox.socket());
 
     let (started, mut history) = (Instant::now(), Vec::new());
     for seed in 0..length.as_secs() / lap.as_secs() {
+        disk.withhold_answers();
         abuse::lap(&sandbox, &daemon, lap, seed);
+        disk.resume();
         wait_until("the daemon to come to rest", || {
             let status = api.get("/v1/status").expect(200);
             status["stale"] == false

@@ -10,17 +10,25 @@ use std::{
 use serde_json::Value;
 
 /// A soak that never caused one of these did not do its job.
-const EXPECTED: [&str; 6] = ["call", "helper", "operation", "fuse_unresponsive", "lost", "resync"];
+const EXPECTED: [&str; 8] = [
+    "call",
+    "helper",
+    "operation",
+    "fuse_unresponsive",
+    "retry_storm",
+    "kernel",
+    "flood",
+    "resync",
+];
 
 const OVERFLOWS: [&str; 2] = ["the probes' records were lost", "fanotify's queue overflowed"];
 
 #[derive(Default)]
 struct Seen {
-    /// By type; for an alert, by kind.
+    /// By type. Alerts are counted by their kind, and losses by their `where`.
     counts: BTreeMap<String, u64>,
     /// The target of each uid that was added since the start.
     mirror: BTreeMap<String, Value>,
-    dropped_on_stdout: bool,
 }
 
 pub struct Stream(JoinHandle<Seen>);
@@ -40,7 +48,7 @@ impl Stream {
         for name in EXPECTED {
             assert!(seen.counts.contains_key(name), "there was no `{name}`");
         }
-        assert!(!seen.dropped_on_stdout, "this machine is too busy to read the stream");
+        assert!(!seen.counts.contains_key("stdout"), "this machine is too busy to read the stream");
         let entry = |mount: &Value| (mount["uid"].to_string(), mount["target"].clone());
         assert_eq!(seen.mirror, mounts.as_array().unwrap().iter().map(entry).collect());
     }
@@ -57,7 +65,7 @@ fn read(lines: Lines<BufReader<ChildStdout>>) -> Seen {
             }
             "mount.removed" => drop(seen.mirror.remove(&mount["uid"].to_string())),
             "alert" => name = event["alert"]["kind"].as_str().unwrap(),
-            "lost" => seen.dropped_on_stdout |= event["lost"]["where"] == "stdout",
+            "lost" => name = event["lost"]["where"].as_str().unwrap(),
             // Any other reason would mean that a change was missed, and healed.
             "resync" => assert!(
                 OVERFLOWS.iter().any(|reason| event["resync"]["reason"] == *reason),

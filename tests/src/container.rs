@@ -6,9 +6,7 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
-use serde_json::json;
-
-use crate::{Sandbox, eventually, mounts, processes, run, wait_until};
+use crate::{Sandbox, bundle::Bundle, eventually, mounts, processes, run, wait_until};
 
 /// A process that sleeps in a mount namespace of its own. It is killed when this is dropped.
 pub struct Container {
@@ -37,34 +35,9 @@ impl Container {
     /// Starts a real container with runc. It has the host's programs, and each `(source, destination)`.
     #[track_caller]
     pub fn runc(sandbox: &Sandbox, volumes: &[(&str, &str)]) -> Self {
-        let name = format!("scenario-{:x}", fastrand::u64(..));
-        let bundle = sandbox.own(&name);
-        fs::create_dir_all(bundle.join("rootfs")).unwrap();
-        let programs =
-            ["/usr", "/bin", "/lib", "/lib64"].into_iter().filter(|it| fs::exists(it).unwrap());
-        let binds = programs
-            .map(|it| (it, it, "ro"))
-            .chain(volumes.iter().map(|(from, to)| (*from, *to, "rw")));
-        let binds = binds.map(|(from, to, access)| {
-            json!({"source": from, "destination": to, "type": "bind", "options": ["bind", "rprivate", access]})
-        });
-        let own = [("proc", "/proc"), ("tmpfs", "/dev")];
-        let own =
-            own.map(|(fstype, to)| json!({"source": fstype, "destination": to, "type": fstype}));
-        let config = json!({
-            "ociVersion": "1.0.2",
-            "root": {"path": "rootfs"},
-            "process": {"args": ["/bin/sleep", "600"], "cwd": "/"},
-            "mounts": Vec::from_iter(own.into_iter().chain(binds)),
-            "linux": {"namespaces": [{"type": "mount"}, {"type": "pid"}], "cgroupsPath": format!("/{name}")},
-        });
-        fs::write(bundle.join("config.json"), config.to_string()).unwrap();
+        let bundle = Bundle::new(sandbox, volumes, &["/bin/sleep", "600"]);
+        let (mut command, Bundle { name, directory: bundle, .. }) = (bundle.command(), bundle);
         let state = format!("--root={}", bundle.join("state").display());
-        let mut command = Command::new("runc");
-        command
-            .args([&state, "run", "--pid-file=pid", &name])
-            .current_dir(&bundle)
-            .stdin(Stdio::null());
         let child = command.stdout(Stdio::null()).spawn().unwrap();
         let pid = eventually("the container to start", || {
             assert!(processes::is_alive(child.id()), "runc has failed");

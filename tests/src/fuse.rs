@@ -1,8 +1,8 @@
 //! A FUSE filesystem whose server can hang or die.
 //!
-//! It holds `file`, `dir` and `dir/inner`, is read-only, and lets the kernel cache nothing, so
-//! every lookup and `stat` reaches the server. Touch a hung one from a child process: a thread of
-//! this process would wait for a server that only this process can end.
+//! It holds `file`, `dir`, `dir/inner` and [`LOG`], which alone can be written. It lets the kernel cache
+//! nothing, so every lookup and `stat` reaches the server. Touch a hung one from a child process: a thread
+//! of this process would wait for a server that only this process can end.
 
 use std::{
     ffi::CString,
@@ -26,13 +26,20 @@ pub const FSTYPE: &str = "fuse.scenario";
 pub const SOURCE: &str = "scenario";
 /// What `file` holds.
 pub const CONTENT: &[u8] = b"served\n";
+/// A file to append to. Closing it asks the server, so open it only from a child process.
+pub const LOG: &str = "dir/inner/log";
+const LOG_NODE: u64 = 5;
+const WRITE: u32 = 16;
+/// Where the data of a request to write begins.
+const WRITE_DATA: usize = 80;
 
 /// Each node's parent, name and mode. Its id is its index plus one.
-const NODES: [(u64, &str, u32); 4] = [
+const NODES: [(u64, &str, u32); 5] = [
     (0, "", libc::S_IFDIR | 0o755),
     (1, "file", libc::S_IFREG | 0o644),
     (1, "dir", libc::S_IFDIR | 0o755),
     (3, "inner", libc::S_IFDIR | 0o755),
+    (4, "log", libc::S_IFREG | 0o644),
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -48,6 +55,7 @@ struct State {
     /// The replies to requests that were read and not answered.
     withheld: Vec<Vec<u8>>,
     requests: usize,
+    logged: Vec<u8>,
 }
 
 /// A mounted FUSE filesystem and its server. When this is dropped, the server dies, which frees all
@@ -97,7 +105,8 @@ impl Fuse {
         let options = CString::new(format!("fd={},rootmode=40000,{owner}", device.as_raw_fd()));
         let flags = MountFlags::NOSUID | MountFlags::NODEV;
         mount(source, &target, fstype, flags, &*options.unwrap()).unwrap();
-        let state = State { mode: Mode::Answering, withheld: Vec::new(), requests: 0 };
+        let state =
+            State { mode: Mode::Answering, withheld: Vec::new(), requests: 0, logged: Vec::new() };
         let (state, (woken, wake)) = (Arc::new(Mutex::new(state)), io::pipe().unwrap());
         let server = thread::spawn({
             let (device, state) = (device.clone(), state.clone());
@@ -131,6 +140,11 @@ impl Fuse {
             let _ = server.join();
         }
         self.device = None;
+    }
+
+    /// What has been written to [`LOG`].
+    pub fn logged(&self) -> String {
+        String::from_utf8_lossy(&self.state.lock().unwrap().logged).into_owned()
     }
 
     /// How many requests the server has read.
@@ -180,6 +194,9 @@ fn serve(mut device: &File, state: &Mutex<State>, mut woken: PipeReader) {
             match device.read(&mut buffer) {
                 Ok(length) => {
                     state.requests += 1;
+                    if buffer[4..8] == WRITE.to_ne_bytes() {
+                        state.logged.extend(&buffer[WRITE_DATA..length]);
+                    }
                     state.withheld.extend(reply_to(&buffer[..length]));
                 }
                 Err(error) if error.raw_os_error() == Some(libc::ENODEV) => return,
@@ -212,12 +229,14 @@ fn reply_to(request: &[u8]) -> Option<Vec<u8>> {
     const READ: u32 = 15;
     const STATFS: u32 = 17;
     const RELEASE: u32 = 18;
+    const FLUSH: u32 = 25;
     const INIT: u32 = 26;
     const OPENDIR: u32 = 27;
     const READDIR: u32 = 28;
     const RELEASEDIR: u32 = 29;
     const INTERRUPT: u32 = 36;
     const BATCH_FORGET: u32 = 42;
+    const DIRECT_IO: u32 = 1;
     const PARALLEL_DIROPS: u32 = 1 << 18;
     // Without this flag, every child that inherits an open file would ask the server as it closes
     // it.
@@ -234,6 +253,8 @@ fn reply_to(request: &[u8]) -> Option<Vec<u8>> {
             .map(|(id, _)| [pack(&[id, 0, 0, 0], &[0, 0]), attributes(id)].concat())
             .ok_or(libc::ENOENT),
         GETATTR => Ok([pack(&[0], &[0, 0]), attributes(node)].concat()),
+        OPEN if node == LOG_NODE => Ok(pack(&[0], &[DIRECT_IO, 0])),
+        WRITE => Ok(pack(&[], &[(request.len() - WRITE_DATA) as u32, 0])),
         OPEN | OPENDIR => Ok(pack(&[0], &[NOFLUSH, 0])),
         READ => Ok(CONTENT.get(long(48) as usize..).unwrap_or_default().to_vec()),
         READDIR => Ok(children()
@@ -246,7 +267,7 @@ fn reply_to(request: &[u8]) -> Option<Vec<u8>> {
             })
             .collect()),
         STATFS => Ok(pack(&[0; 5], &[4096, 255, 4096, 0, 0, 0, 0, 0, 0, 0])),
-        RELEASE | RELEASEDIR => Ok(Vec::new()),
+        FLUSH | RELEASE | RELEASEDIR => Ok(Vec::new()),
         MKNOD..=LINK => Err(libc::EROFS),
         _ => Err(libc::ENOSYS),
     };

@@ -2,11 +2,13 @@
 
 mod api;
 mod background;
+pub mod bundle;
 pub mod churn;
 pub mod container;
 mod daemon;
 pub mod disk;
 pub mod faults;
+pub mod floods;
 pub mod fuse;
 pub mod host;
 pub mod mounts;

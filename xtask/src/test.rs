@@ -42,7 +42,7 @@ pub fn soak(minutes: u32, profile: Profile) -> Result<()> {
 }
 
 pub fn bench(arguments: &[OsString]) -> Result<()> {
-    shell::require(&[("findmnt", "util-linux"), ("mountsnoop", "libbpf-tools")])?;
+    shell::require(&[("findmnt", "util-linux"), ("mountsnoop", "libbpf-tools"), ("runc", "runc")])?;
     shell::run(with_daemon("mountscope-bench", Profile::ReleaseLto)?.args(arguments))
 }
 

@@ -31,6 +31,11 @@ impl Connection {
     pub fn new(stream: UnixStream) -> io::Result<Self> {
         Ok(Self { socket: Reader::new(stream.into_std()?.into())?, waiting_for_room: None })
     }
+
+    /// Another handle on the socket, which takes no descriptor of its own.
+    pub fn socket(&self) -> Reader {
+        self.socket.clone()
+    }
 }
 
 impl AsyncRead for Connection {

@@ -1,7 +1,7 @@
 //! Streams events to a client, as one JSON object per line.
 //!
-//! `GET /v1/events` sends every event from the time of the request, after a snapshot of the table
-//! if the client asks for one. `POST` gives the same stream, but ends it when the request's body
+//! `GET /v1/events` sends every event from the time of the request, after remembered ones or a snapshot
+//! if the client asks for those. `POST` gives the same stream, but ends it when the request's body
 //! ends. That lets a client stop the stream and still receive every event up to that moment.
 
 use std::convert::Infallible;
@@ -48,8 +48,10 @@ async fn respond(
     query: Option<String>,
     end: impl Future<Output = ()> + Send + 'static,
 ) -> Result<Response, ApiError> {
-    let query =
-        Query::parse(query.as_deref(), &["type", "snapshot", "calls", "readers", "followed"])?;
+    let query = Query::parse(
+        query.as_deref(),
+        &["type", "snapshot", "calls", "readers", "followed", "since"],
+    )?;
     let calls = query.choice(
         "calls",
         &[("all", CallFilter::All), ("home", CallFilter::Home), ("notable", CallFilter::Notable)],
@@ -60,6 +62,7 @@ async fn respond(
         followed_only: query.flag("followed")? == Some(true),
         snapshot: query.flag("snapshot")? == Some(true),
         counts_readers: query.flag("readers")? == Some(true),
+        since: query.duration("since", crate::units::parse_duration)?,
     };
     let lines = services.subscribe(request, end).await?;
     Ok((

@@ -1,6 +1,7 @@
 //! The daemon's HTTP API, which is served on its Unix socket. This layer only parses requests and
 //! prints answers. Every decision is left to [`Services`].
 
+mod clients;
 mod connection;
 mod diagnosis;
 mod error;
@@ -20,7 +21,7 @@ use axum::{
 };
 use error::ApiError;
 pub use monitoring::serve_tcp;
-pub use server::serve;
+pub use server::Server;
 
 use crate::{answers, services::Services};
 

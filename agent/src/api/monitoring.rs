@@ -39,6 +39,7 @@ pub async fn serve_tcp(listener: TcpListener, services: Services) {
         let connection = http1::Builder::new()
             .max_buf_size(16 * 1024)
             .keep_alive(false)
+            .half_close(true)
             .serve_connection(TokioIo::new(stream), service.clone());
         tokio::spawn(async move {
             let _ = timeout(LONGEST_CONNECTION, connection).await;

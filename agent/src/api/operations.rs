@@ -1,6 +1,6 @@
 //! The routes that ask the executor to mount or unmount, and those that report on its operations.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     Extension,
@@ -9,6 +9,7 @@ use axum::{
     http::StatusCode,
     response::Response,
 };
+use http_body_util::LengthLimitError;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{ApiError, json, peer::Peer};
@@ -19,6 +20,8 @@ use crate::{
 };
 
 const MOST_BODY_BYTES: usize = 64 * 1024;
+/// A client that stalls in its body keeps its connection for this long.
+const BODY_PATIENCE: Duration = Duration::from_secs(10);
 
 /// An operation, with the process that requested it first.
 #[derive(Serialize)]
@@ -121,7 +124,17 @@ async fn parse<T: DeserializeOwned>(body: Body) -> Result<T, ApiError> {
     if body.size_hint().lower() > MOST_BODY_BYTES as u64 {
         return Err(too_large());
     }
-    let bytes = axum::body::to_bytes(body, MOST_BODY_BYTES).await.map_err(|_| too_large())?;
+    let too_slow = |_| {
+        let message = format!("the request's body had not arrived after {BODY_PATIENCE:?}");
+        ApiError::new(StatusCode::REQUEST_TIMEOUT, "body_timeout", message)
+    };
+    let read = tokio::time::timeout(BODY_PATIENCE, axum::body::to_bytes(body, MOST_BODY_BYTES));
+    let bytes = read.await.map_err(too_slow)?.map_err(|error| {
+        if std::error::Error::source(&error).is_some_and(|it| it.is::<LengthLimitError>()) {
+            return too_large();
+        }
+        ApiError::malformed(format!("cannot read the request's body: {error}"))
+    })?;
     let text = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes);
     if !text.trim_ascii_start().starts_with(b"{") {
         return Err(ApiError::malformed("the body is not a JSON object"));

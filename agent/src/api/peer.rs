@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use tokio::net::UnixStream;
 
 use crate::{
-    event::{Process, Text},
+    event::{Parent, Process, Text},
     sys::procfs::Procfs,
 };
 
@@ -31,9 +31,16 @@ impl Peer {
     /// kept for the rest of the connection.
     pub fn process(&self, procfs: &Procfs) -> Arc<Process> {
         let name = || {
-            let comm = self.pid.and_then(|pid| procfs.line(&format!("{pid}/comm")).ok());
-            let comm = comm.map(Text::from);
-            Arc::new(Process { pid: self.pid, uid: self.uid, comm, ..Process::default() })
+            let name_of = |pid: u32| procfs.line(&format!("{pid}/comm")).ok().map(Text::from);
+            let parent = self.pid.and_then(|pid| procfs.stat_column(pid, 4)?.parse().ok());
+            let parent = parent.filter(|pid| *pid != 0);
+            Arc::new(Process {
+                pid: self.pid,
+                uid: self.uid,
+                comm: self.pid.and_then(name_of),
+                parent: parent.map(|pid| Parent { pid: Some(pid), comm: name_of(pid) }),
+                ..Process::default()
+            })
         };
         self.named.get_or_init(name).clone()
     }

@@ -2,6 +2,8 @@
 //! percent-decoding, the escapes that events use for such bytes are undone, so a client can send
 //! back a path just as an event printed it.
 
+use std::time::Duration;
+
 use percent_encoding::percent_decode_str;
 
 use super::ApiError;
@@ -74,13 +76,20 @@ impl Query {
         })
     }
 
-    pub fn timeout(&self) -> Result<Option<std::time::Duration>, ApiError> {
+    pub fn timeout(&self) -> Result<Option<Duration>, ApiError> {
+        self.duration("timeout", crate::units::parse_timeout)
+    }
+
+    pub fn duration(
+        &self,
+        name: &str,
+        parse: fn(&str) -> Result<Duration, &'static str>,
+    ) -> Result<Option<Duration>, ApiError> {
         let parse = |value: &Text| {
-            crate::units::parse_timeout(&value.to_string()).map_err(|advice| {
-                ApiError::malformed(format!("`timeout` is \"{value}\": {advice}"))
-            })
+            parse(&value.to_string())
+                .map_err(|advice| ApiError::malformed(format!("`{name}` is \"{value}\": {advice}")))
         };
-        self.one("timeout")?.map(parse).transpose()
+        self.one(name)?.map(parse).transpose()
     }
 
     pub fn flag(&self, name: &str) -> Result<Option<bool>, ApiError> {

@@ -1,89 +1,175 @@
 //! Accepts connections on the Unix socket and serves HTTP on each. It limits the number of
 //! connections and the size of a request's headers.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    io,
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+    time::Duration,
+};
 
 use axum::{
     Router,
     http::{HeaderValue, Request},
 };
+use futures_util::FutureExt;
+use http_body_util::BodyExt;
 use hyper::{
     body::Incoming,
     server::conn::http1,
     service::{Service, service_fn},
 };
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use nix::sys::resource::{Resource, getrlimit};
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::{AsyncReadExt, AsyncWriteExt, Interest},
     net::{UnixListener, UnixStream},
-    sync::Semaphore,
-    time::timeout,
+    time::{sleep, timeout},
 };
 
-use super::{connection::Connection, peer::Peer};
+use super::{
+    clients::{Client, Clients},
+    connection::Connection,
+    peer::Peer,
+};
 use crate::{
     answers::{self, Failure, FailureDetail, NAMESPACE_HEADER},
     services::Services,
+    sys::{self, reader::Reader},
 };
 
 const MOST_CONNECTIONS: usize = 2048;
 /// The limit for a request's first line and its headers together.
 const MOST_HEAD_BYTES: usize = 64 * 1024;
+/// How long a client that is turned away gets to send its request.
+const REFUSAL_PATIENCE: Duration = Duration::from_millis(200);
+/// Once a request has taken this long, its connection is watched for the client's going away.
+const LONG_REQUEST: Duration = Duration::from_millis(20);
 
-pub async fn serve(listener: UnixListener, services: Services) {
-    let (namespace, router) = (services.engine.coverage.home_ns, super::router(services));
-    let slots = Arc::new(Semaphore::new(MOST_CONNECTIONS));
-    loop {
-        let stream = match listener.accept().await {
-            Ok((stream, _)) => stream,
+#[derive(Clone)]
+pub struct Server {
+    router: Router,
+    namespace: u32,
+    clients: Clients,
+}
+
+impl Server {
+    pub fn new(services: Services) -> Self {
+        let namespace = services.engine.coverage.home_ns;
+        Self { namespace, router: super::router(services), clients: Clients::default() }
+    }
+
+    pub async fn serve(self, listener: UnixListener) {
+        // Closing this makes room for telling a client that the descriptors have run out.
+        let mut spare = None;
+        loop {
+            spare = spare.or_else(|| listener.as_fd().try_clone_to_owned().ok());
+            match listener.accept().await {
+                Ok((stream, _)) => self.admit(stream).await,
+                Err(error) => self.cope(&error, &listener, spare.take()).await,
+            }
+        }
+    }
+
+    async fn admit(&self, stream: UnixStream) {
+        // Half of the descriptors are left for the workers and the probes.
+        let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
+        let most = MOST_CONNECTIONS.min((descriptors / 2) as usize);
+        while self.clients.count() >= most {
+            // A connection that has just been accepted gets a turn, so as not to be taken for idle.
+            tokio::task::yield_now().await;
+            if self.clients.count() >= most && !self.clients.make_room().await {
+                let message = format!("the limit of {most} connections is reached");
+                return drop(tokio::spawn(timeout(REFUSAL_PATIENCE, refuse(stream, message))));
+            }
+        }
+        tokio::spawn(self.clone().converse(stream, self.clients.admit()));
+    }
+
+    /// Deals with a failure to accept, which nearly always means that no descriptor is left. The kernel
+    /// says so even if no client is waiting.
+    async fn cope(&self, error: &io::Error, listener: &UnixListener, spare: Option<OwnedFd>) {
+        // Nothing is awaited while the spare's place is free, or another task could take it.
+        drop(spare);
+        let Some(accepted) = listener.accept().now_or_never() else { return };
+        match accepted {
+            Ok((stream, _)) if self.clients.make_room().await => self.admit(stream).await,
+            Ok((stream, _)) => {
+                let message = format!(
+                    "the daemon cannot take another connection ({error}): raise its limit of open files"
+                );
+                tracing::warn!("{message}");
+                let _ = timeout(REFUSAL_PATIENCE, refuse(stream, message)).await;
+            }
+            Err(_) if self.clients.make_room().await => {}
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
-                tokio::time::sleep(Duration::from_millis(250)).await;
-                continue;
+                sleep(Duration::from_secs(1)).await;
             }
-        };
-        let Ok(slot) = slots.clone().try_acquire_owned() else {
-            tokio::spawn(timeout(Duration::from_millis(200), refuse(stream)));
-            continue;
-        };
-        let connection = converse(stream, router.clone(), namespace);
-        tokio::spawn(async move {
-            connection.await;
-            drop(slot);
-        });
-    }
-}
-
-async fn converse(stream: UnixStream, router: Router, namespace: u32) {
-    let (peer, router, namespace) = (
-        Arc::new(Peer::of(&stream)),
-        TowerToHyperService::new(router),
-        HeaderValue::from(namespace),
-    );
-    let service = service_fn(move |mut request: Request<Incoming>| {
-        request.extensions_mut().insert(peer.clone());
-        let (response, namespace) = (router.call(request), namespace.clone());
-        async move {
-            let mut response = response.await?;
-            response.headers_mut().insert(NAMESPACE_HEADER, namespace);
-            Ok::<_, Infallible>(response)
         }
-    });
-    let stream = match Connection::new(stream) {
-        Ok(stream) => stream,
-        Err(error) => return tracing::warn!("cannot watch a connection: {error}"),
-    };
-    let connection = http1::Builder::new()
-        .max_buf_size(MOST_HEAD_BYTES)
-        .auto_date_header(false)
-        .serve_connection(TokioIo::new(stream), service);
-    if let Err(error) = connection.await {
-        tracing::debug!("a connection failed: {error}");
+    }
+
+    async fn converse(self, stream: UnixStream, client: Arc<Client>) {
+        let (peer, router) = (Arc::new(Peer::of(&stream)), TowerToHyperService::new(self.router));
+        let service = service_fn(|mut request: Request<Incoming>| {
+            request.extensions_mut().insert(peer.clone());
+            let (response, busy) = (router.call(request), client.begin_request());
+            async move {
+                let mut response = response.await?;
+                response.headers_mut().insert(NAMESPACE_HEADER, HeaderValue::from(self.namespace));
+                // The body holds `busy`, so that a stream counts as a request for as long as it lasts.
+                let hold = move |error| {
+                    let _held = &busy;
+                    error
+                };
+                Ok::<_, Infallible>(response.map(|body| body.map_err(hold)))
+            }
+        });
+        let stream = match Connection::new(stream) {
+            Ok(stream) => stream,
+            Err(error) => return tracing::warn!("cannot watch a connection: {error}"),
+        };
+        let socket = stream.socket();
+        // A client may close its sending side once it has sent its request, as `nc` and `socat` do.
+        let connection = http1::Builder::new()
+            .max_buf_size(MOST_HEAD_BYTES)
+            .auto_date_header(false)
+            .half_close(true)
+            .serve_connection(TokioIo::new(stream), service);
+        tokio::select! {
+            biased;
+            ended = connection => drop(ended.inspect_err(|it| tracing::debug!("a connection failed: {it}"))),
+            () = client.eviction.notified() => {}
+            Ok(()) = hanging_up(&socket, &client) => {}
+        }
     }
 }
 
-async fn refuse(mut stream: UnixStream) -> std::io::Result<()> {
-    let message = format!("the limit of {MOST_CONNECTIONS} connections is reached");
+/// Resolves if the client closes its connection altogether while it waits for an answer. hyper does not
+/// read at that time, so it would notice only at its next write.
+async fn hanging_up(socket: &Reader, client: &Client) -> io::Result<()> {
+    let mut idle = client.idle.subscribe();
+    loop {
+        let _ = idle.wait_for(Option::is_none).await;
+        if timeout(LONG_REQUEST, idle.changed()).await.is_ok() {
+            continue;
+        }
+        let watched = sys::watch(socket.as_fd().try_clone_to_owned()?, Interest::WRITABLE)?;
+        loop {
+            let mut ready = tokio::select! {
+                ready = watched.writable() => ready?,
+                _ = idle.changed() => break,
+            };
+            if ready.ready().is_write_closed() {
+                return Ok(());
+            }
+            ready.clear_ready();
+        }
+    }
+}
+
+async fn refuse(mut stream: UnixStream, message: String) -> io::Result<()> {
     let body = answers::json(&Failure {
         error: FailureDetail {
             code: "too_many_connections".to_owned(),

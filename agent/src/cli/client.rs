@@ -72,13 +72,15 @@ impl Client {
         request: &StreamRequest,
         end: impl Future<Output = ()> + Send + 'static,
     ) -> Result<BoxStream<'static, Bytes>> {
-        let StreamRequest { calls, types, followed_only, snapshot, counts_readers } = request;
+        let StreamRequest { calls, types, followed_only, snapshot, counts_readers, since } =
+            request;
         let mut route = format!(
             "/v1/events?followed={followed_only}&snapshot={snapshot}&readers={counts_readers}"
         );
         let calls = calls.and_then(|calls| calls.to_possible_value());
         route.extend(calls.map(|calls| format!("&calls={}", calls.get_name())));
         route.extend(types.as_ref().map(|types| format!("&type={}", types.join(","))));
+        route.extend(since.map(|since| format!("&since={}ms", since.as_millis())));
         // The stream lasts for as long as the body of its request does.
         let body = Body::from_stream(end.map(|()| io::Result::Ok(Bytes::new())).into_stream());
         let response = self.send(Request::post(route), body, PATIENCE).await?;

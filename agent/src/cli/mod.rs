@@ -13,6 +13,7 @@ mod operations;
 mod output;
 mod profile;
 mod run;
+mod saved;
 mod status;
 mod top;
 mod trace;
@@ -125,7 +126,7 @@ fn dispatch(Cli { socket, mount_ns, command }: Cli) -> Result<ExitCode> {
         Command::List(arguments) => return block_on(list::run(arguments, &client))?,
         Command::Check(arguments) => return block_on(check::run(arguments, &client))?,
         Command::Why(arguments) => block_on(why::run(arguments, &client))??,
-        Command::Trace(arguments) => return block_on(trace::run(arguments, &client))?,
+        Command::Trace(arguments) => return trace::run(arguments, &client),
         Command::Profile(arguments) => return profile::run(arguments, &client),
         Command::Top(arguments) => block_on(top::run(arguments, &client))??,
         Command::Mount(arguments) => block_on(operations::mount(arguments, &client))??,

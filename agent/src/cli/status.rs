@@ -46,6 +46,9 @@ fn render(status: Status) -> String {
     let _ = writeln!(text, "Calls    {}", status.call_source);
     let _ = writeln!(text, "Reads    {} of mountinfo", units::count(status.mountinfo_reads));
     let _ = writeln!(text, "Lost     {} events", units::count(status.lost));
+    if let Some(history) = status.history {
+        let _ = writeln!(text, "History  {}, {history}", units::counted(history.events, "event"));
+    }
     let on: Vec<&str> =
         status.features.iter().filter(|feature| feature.on).map(|feature| &*feature.name).collect();
     if !on.is_empty() {

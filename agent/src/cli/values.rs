@@ -1,23 +1,11 @@
 //! Parsers for the values of flags.
 
-use std::{ffi::OsString, os::unix::ffi::OsStringExt, time::Duration};
+use std::{ffi::OsString, os::unix::ffi::OsStringExt};
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 
+pub use crate::units::parse_duration as duration;
 use crate::{event::Text, table::path};
-
-pub fn duration(text: &str) -> Result<Duration, String> {
-    if text == "0" {
-        return Ok(Duration::ZERO);
-    }
-    let parsed = text
-        .parse::<jiff::SignedDuration>()
-        .ok()
-        .and_then(|duration| Duration::try_from(duration).ok());
-    parsed.filter(|duration| duration.as_secs() < 366 * 86_400).ok_or_else(|| {
-        "write a number and a unit, such as 500ms, 3s or 2m, and less than a year".to_owned()
-    })
-}
 
 pub fn ring_size(text: &str) -> Result<u32, String> {
     let (digits, unit) = text

@@ -17,6 +17,8 @@ use tracing::level_filters::LevelFilter;
 use tracing_appender::non_blocking::{ErrorCounter, NonBlocking, NonBlockingBuilder};
 use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
+use crate::sys::outputs;
+
 const QUEUED_LINES: usize = 1024;
 
 pub struct Log {
@@ -27,7 +29,9 @@ pub struct Log {
 impl Log {
     /// Starts the log's thread, and sends it all that `tracing` logs at `level` or above.
     pub fn start(level: LevelFilter) -> io::Result<Self> {
-        let log = Self::writing_to(io::stderr());
+        let (tell, told) = mpsc::channel();
+        let is_file = outputs::is_file(io::stderr());
+        let log = Self::writing_to(Stderr(is_file.then_some(tell)));
         // At debug level, aya logs every relocation, and the HTTP client would log its credentials.
         let targets = Targets::new().with_default(level).with_targets(
             ["aya", "ureq", "rustls"].map(|name| (name, level.min(LevelFilter::INFO))),
@@ -40,6 +44,13 @@ impl Log {
             .with(targets)
             .try_init()
             .map_err(io::Error::other)?;
+        if is_file {
+            log.flush(Duration::from_secs(60));
+            let kept = told.try_recv().map_err(io::Error::other).flatten();
+            if let Err(error) = kept.and_then(|()| outputs::let_go_of_stderr()) {
+                tracing::warn!("if the filesystem of stderr hangs, so may the daemon: {error}");
+            }
+        }
         Ok(log)
     }
 
@@ -64,6 +75,22 @@ impl Log {
     }
 }
 
+/// Writes to stderr. If it has a sender, its thread first takes stderr for itself, and reports on that.
+struct Stderr(Option<Sender<io::Result<()>>>);
+
+impl Write for Stderr {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        io::stderr().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        if let Some(tell) = self.0.take() {
+            let _ = tell.send(outputs::keep_in_this_thread());
+        }
+        Ok(())
+    }
+}
+
 /// [`Log::flush`] queues this in place of a line. No real line is empty.
 const FLUSH_REQUEST: &[u8] = b"";
 
@@ -85,6 +112,7 @@ impl<W: Write> Write for Output<W> {
             writeln!(self.out, "{new} lines of this log were dropped, {why}")?;
         }
         if line == FLUSH_REQUEST {
+            self.out.flush()?;
             let _ = self.on_flush.send(());
         }
         self.out.write_all(line)

@@ -2,27 +2,25 @@
 
 mod host;
 mod log;
+mod signals;
 mod socket;
 
 use std::{net::TcpListener, os::unix::net::UnixListener, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    time::{timeout, timeout_at},
-};
+use tokio::time::{timeout, timeout_at};
 use tracing::level_filters::LevelFilter;
 
 pub use self::host::enter_namespace;
-use self::log::Log;
+use self::{log::Log, signals::Signals, socket::Claim};
 use crate::{
     api,
     engine::{self, Handle},
     event::{CallFilter, Origin, Text},
     services::Services,
     sinks::{Filter, Hub, otlp, stdout},
-    sys::procfs::Procfs,
+    sys::{outputs, procfs::Procfs},
     worker::Pool,
 };
 
@@ -53,17 +51,20 @@ pub fn run(config: Config) -> Result<()> {
     let _ = setrlimit(Resource::RLIMIT_NOFILE, most_files.min(65_536), most_files);
     // A working directory would keep its filesystem busy.
     std::env::set_current_dir("/")?;
+    if outputs::is_file(std::io::stdin()) {
+        let _ = outputs::let_go_of_stdin();
+    }
     let log = Log::start(config.log_level)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async {
-        let result = serve(config, procfs, listener, metrics).await;
+        let result = serve(config, procfs, listener, &claim, metrics).await;
         // The socket is removed on another thread, since its path may by now lead into a hung filesystem.
         let _ = timeout(FLUSH_PATIENCE, tokio::task::spawn_blocking(move || claim.release())).await;
         result
     });
     runtime.shutdown_background();
     log.flush(FLUSH_PATIENCE / 4);
-    result
+    result.inspect_err(|_| outputs::restore_stderr())
 }
 
 pub fn origin(node: Option<String>) -> Origin {
@@ -88,10 +89,10 @@ async fn serve(
     config: Config,
     procfs: Procfs,
     listener: UnixListener,
+    claim: &Claim,
     metrics: Option<TcpListener>,
 ) -> Result<()> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut signals = Signals::catch()?;
     let mut hub = Hub::new(origin(config.node));
     let written =
         stdout::spawn(hub.add_sink("stdout", Filter::new(config.calls), stdout::QUEUE_BYTES))?;
@@ -120,11 +121,10 @@ async fn serve(
             services.clone(),
         ));
     }
-    tokio::spawn(api::serve(tokio::net::UnixListener::from_std(listener)?, services));
+    serve_api(api::Server::new(services), listener, claim)?;
     let result = tokio::select! {
         Err(error) = engine.run() => Err(error).context("cannot wait for the probes"),
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
+        () = signals.end() => Ok(()),
     };
     engine.finish().await;
     let deadline = tokio::time::Instant::now() + FLUSH_PATIENCE;
@@ -134,4 +134,22 @@ async fn serve(
         }
     }
     result
+}
+
+/// Serves the socket, and the latest one that has taken its place. The first is never closed, because
+/// a container may have it bound.
+fn serve_api(server: api::Server, listener: UnixListener, claim: &Claim) -> Result<()> {
+    use tokio::{net::UnixListener, runtime::Handle, task::JoinHandle};
+    tokio::spawn(server.clone().serve(UnixListener::from_std(listener)?));
+    let (runtime, mut latest) = (Handle::current(), None::<JoinHandle<_>>);
+    Ok(claim.guard(move |listener| {
+        let server = server.clone();
+        let task = runtime.spawn(async move {
+            match UnixListener::from_std(listener) {
+                Ok(listener) => server.serve(listener).await,
+                Err(error) => tracing::error!("cannot serve the new socket: {error}"),
+            }
+        });
+        latest.replace(task).inspect(JoinHandle::abort);
+    })?)
 }

@@ -1,27 +1,35 @@
 //! Creates the API's socket. The socket of a running daemon is never taken over, and one that a crashed
-//! daemon has left behind always is.
+//! daemon has left behind always is. If the socket is removed while the daemon runs, it is made again.
 
 use std::{
     fs::{self, DirBuilder, File},
     io,
     os::{
-        fd::AsRawFd,
+        fd::{AsRawFd, OwnedFd},
         unix::{
             fs::{DirBuilderExt, FileTypeExt, MetadataExt},
             net::UnixListener,
         },
     },
     path::{Path, PathBuf},
+    sync::Arc,
+    thread,
     time::Duration,
 };
 
 use nix::{
     errno::Errno,
     sys::{
-        socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket},
-        stat::{Mode, umask},
+        socket::{AddressFamily, Backlog, SockFlag, SockType, UnixAddr, bind, connect, socket},
+        stat::{Mode, fchmod},
     },
 };
+use parking_lot::Mutex;
+
+use crate::errors::one_line;
+
+/// How often the daemon looks whether its socket is still there.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum SocketError {
@@ -34,21 +42,54 @@ pub enum SocketError {
 }
 
 /// The socket's file, to be removed at exit.
+#[derive(Clone)]
 pub struct Claim {
     path: PathBuf,
-    inode: u64,
+    /// The file's device and inode, or `None` once it has been released.
+    file: Arc<Mutex<Option<(u64, u64)>>>,
+}
+
+fn identity(path: &Path) -> io::Result<(u64, u64)> {
+    fs::symlink_metadata(path).map(|file| (file.dev(), file.ino()))
 }
 
 impl Claim {
     pub fn release(&self) {
-        if fs::symlink_metadata(&self.path).is_ok_and(|now| now.ino() == self.inode) {
+        if self.file.lock().take().is_some_and(|ours| identity(&self.path).ok() == Some(ours)) {
             let _ = fs::remove_file(&self.path);
         }
     }
+
+    /// Starts a thread that makes the socket again whenever it has gone, and gives each new one to
+    /// `serve`. It is a thread because the socket's path may come to lead into a hung filesystem.
+    pub fn guard(&self, mut serve: impl FnMut(UnixListener) + Send + 'static) -> io::Result<()> {
+        let (Self { path, file }, mut complaint) = (self.clone(), None);
+        let guard = move || loop {
+            thread::sleep(LOOK_EVERY);
+            let mut file = file.lock();
+            if file.is_none() || *file == identity(&path).ok() {
+                continue;
+            }
+            match listen(&path) {
+                Ok((listener, new)) => {
+                    tracing::warn!("{} had gone, and has been made again", path.display());
+                    (*file, complaint) = (*new.file.lock(), None);
+                    serve(listener);
+                }
+                Err(error) if complaint != Some(one_line(&error)) => {
+                    let reason = complaint.insert(one_line(&error));
+                    tracing::error!(
+                        "the daemon's socket has gone, and cannot be made again: {reason}"
+                    );
+                }
+                Err(_) => {}
+            }
+        };
+        thread::Builder::new().name("socket".to_owned()).spawn(guard).map(drop)
+    }
 }
 
-/// Creates the socket and listens on it. Call this before any thread exists, since it changes the umask
-/// for a moment.
+/// Creates the socket, which only this user may use, and listens on it.
 pub fn listen(path: &Path) -> Result<(UnixListener, Claim), SocketError> {
     let failed = |source| SocketError::Io { path: path.to_owned(), source };
     let path = &std::path::absolute(path).map_err(failed)?;
@@ -66,16 +107,23 @@ pub fn listen(path: &Path) -> Result<(UnixListener, Claim), SocketError> {
             Err(errno) => return Err(failed(errno.into())),
         }
     }
-    let previous = umask(Mode::from_bits_truncate(0o177));
-    let listener = UnixListener::bind(path);
-    umask(previous);
-    let listener = listener
-        .and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
-        .map_err(failed)?;
-    Ok((
-        listener,
-        Claim { inode: fs::symlink_metadata(path).map_err(failed)?.ino(), path: path.clone() },
-    ))
+    let listener = bind_privately(path).map_err(|errno| failed(errno.into()))?;
+    let file = Arc::new(Mutex::new(Some(identity(path).map_err(failed)?)));
+    Ok((listener, Claim { path: path.clone(), file }))
+}
+
+fn new_socket() -> Result<OwnedFd, Errno> {
+    let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
+    socket(AddressFamily::Unix, SockType::Stream, flags, None)
+}
+
+fn bind_privately(path: &Path) -> Result<UnixListener, Errno> {
+    let listener = new_socket()?;
+    // Linux gives the file the mode that the socket has, so nobody else can connect in between.
+    fchmod(&listener, Mode::from_bits_truncate(0o600))?;
+    bind(listener.as_raw_fd(), &UnixAddr::new(path)?)?;
+    nix::sys::socket::listen(&listener, Backlog::MAXALLOWABLE)?;
+    Ok(listener.into())
 }
 
 /// Keeps two daemons that start together from each removing the other's socket. Anyone can lock
@@ -90,11 +138,5 @@ fn lock(directory: &Path) -> Option<File> {
 
 /// Connects without waiting, as a stopped daemon's backlog may be full.
 fn knock(path: &Path) -> Result<(), Errno> {
-    let client = socket(
-        AddressFamily::Unix,
-        SockType::Stream,
-        SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC,
-        None,
-    )?;
-    connect(client.as_raw_fd(), &UnixAddr::new(path)?)
+    connect(new_socket()?.as_raw_fd(), &UnixAddr::new(path)?)
 }

@@ -5,7 +5,7 @@ use mountscope_abi::ServerState;
 use super::board::Board;
 use crate::{
     event::{NfsTimeout, Process},
-    probes::{CallInFlight, HelperExit, NfsServer, TracedCall, Wait},
+    probes::{CallInFlight, HelperExit, NfsServer, ShedCalls, TracedCall, Wait},
     sys::clock::Now,
     table::{Cause, Dev, Mount, Table},
     vitals::Condition,
@@ -34,6 +34,8 @@ pub trait Detector: Send {
 pub enum Observation<'a> {
     /// A mount syscall has exited.
     Call(&'a TracedCall),
+    /// A caller's calls come so fast that the probes have only counted these.
+    Flood(&'a ShedCalls),
     /// A mount is in the table, with who made it if that is known. At the start, each existing mount
     /// is shown in this way too.
     Mounted(&'a Mount, Option<&'a Cause>),

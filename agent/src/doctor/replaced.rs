@@ -10,9 +10,13 @@ use foldhash::HashMap;
 use crate::{
     engine::Handle,
     event::Text,
+    sys::clock,
     table::{Dev, Entry, Mount, Table, path},
     worker::findings::{Bind, Viewpoint, place_of},
 };
+
+/// procfs rounds the start of a process down to a multiple of this many nanoseconds.
+const TICK: u64 = 10_000_000;
 
 /// What the host has now, indexed for the comparison with each container.
 pub struct Host<'a> {
@@ -101,7 +105,7 @@ impl<'a> Host<'a> {
         // The kernel reuses device numbers, so a younger container has this one for something else.
         let is_the_same = gone.fstype == old.fstype
             && gone.source.as_ref().is_none_or(|source| Some(source) == old.source.as_ref())
-            && guest.viewpoint.started.is_some_and(|started| started < when);
+            && guest.viewpoint.started.is_some_and(|started| clock::from_boot_time(started) < when);
         self.engine
             .last_table(|table| Some(table.visible_at(&gone.target)?.mount.clone()))
             .filter(|_| is_the_same)
@@ -111,8 +115,8 @@ impl<'a> Host<'a> {
     fn on_same_mount_point(&self, old: &Mount, guest: &Guest<'_>) -> Option<Arc<Mount>> {
         let new = self.by_mount_point.get(&mount_point(old, guest.table)?)?;
         // A container may have mounted its own there. Only a daemon that is older than it can tell.
-        let is_its_own =
-            guest.viewpoint.started.is_some_and(|since| self.engine.has_never_had(old.dev, since));
+        let latest_start = guest.viewpoint.started.map(|time| clock::from_boot_time(time) + TICK);
+        let is_its_own = latest_start.is_some_and(|time| self.engine.has_never_had(old.dev, time));
         (new.dev != old.dev && !is_its_own && self.is_older(old, new)).then(|| new.clone())
     }
 

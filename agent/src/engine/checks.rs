@@ -12,6 +12,7 @@ use tokio::sync::Notify;
 use super::{Engine, TICK, Turn};
 use crate::{
     detect::Observation,
+    publisher::Reports,
     sources::Demand,
     sys::clock::Now,
     tracer::{NfsProbes, nfs_waiters},
@@ -54,6 +55,8 @@ impl Engine {
             self.checks.next_limit_read = began + LIMIT_LASTS;
         }
         self.tracer.forget_ended_calls();
+        self.take_in_floods(now);
+        self.publisher.report_omissions(Reports::Due);
         let in_flight = self.tracer.calls_in_flight();
         self.observe(&Observation::Check(&in_flight), now);
         self.check_nfs(now);

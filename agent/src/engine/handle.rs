@@ -22,6 +22,7 @@ use crate::{
     answers::Position,
     event::Event,
     kernel::Kernel,
+    publisher::Commissions,
     sinks::Hub,
     sources::{Demand, Touched},
     sys::{self, alarm::Alarm, procfs::Procfs},
@@ -50,6 +51,8 @@ pub struct Handle {
     /// This is `None` where the probes cannot be loaded.
     pub kernel: Option<Kernel>,
     pub vitals: Vitals,
+    /// Where the executor says for whom its workers are working.
+    pub commissions: Commissions,
 }
 
 impl Handle {
@@ -60,6 +63,7 @@ impl Handle {
         let (kernel, vitals) = (engine.kernel.clone(), engine.vitals.clone());
         Ok(Self {
             coverage: engine.tracer.coverage,
+            commissions: engine.publisher.commissions.clone(),
             kernel,
             vitals,
             engine: Arc::new(Mutex::new(engine)),

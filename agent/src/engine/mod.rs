@@ -29,7 +29,7 @@ use crate::{
     keeper::{Keeper, Resynced},
     kernel::Kernel,
     probes::{Losses, Probes, Record, TracedCall},
-    publisher::Publisher,
+    publisher::{Publisher, Reports},
     sources::Demand,
     sys::{clock::Now, procfs::Procfs},
     table::Change,
@@ -99,6 +99,7 @@ impl Engine {
             turn.come_back_by(next);
         }
         turn.come_back_by(self.check_if_due(now));
+        self.publisher.commissions.forget_ended_before(now.wall.into());
         // A query's turn has taken the records that would have woken the loop, which wakes the sinks.
         if demand.is_some() {
             self.wake_for_news();
@@ -117,6 +118,7 @@ impl Engine {
                 self.publish_changes(now);
             }
             Record::Call(traced) => self.take_in_call(*traced, now),
+            Record::Base(base) => self.tracer.calls.note_base(*base),
             Record::Return(returned) => {
                 let event = self.tracer.returned(&returned, now);
                 self.publish_all(event);
@@ -128,17 +130,26 @@ impl Engine {
         }
     }
 
-    fn take_in_call(&mut self, traced: TracedCall, now: Now) {
+    fn take_in_call(&mut self, mut traced: TracedCall, now: Now) {
         let (coverage, calls) = (self.tracer.coverage, &mut self.tracer.calls);
         let at_home = traced.call.mnt_ns == coverage.home_ns;
         self.keeper.note_call(&traced, at_home, calls.is_unreported_move(&traced.call), now);
         if coverage.includes(traced.call.mnt_ns) {
             let (table, in_step) = (self.keeper.table(), self.keeper.source().is_in_step());
+            calls.locate(&mut traced, at_home.then_some(table), in_step);
             let findings = self.diagnosis.observe(&Observation::Call(&traced), table, now);
             // An alert is published after the call that has caused it.
-            let event = calls.exited(traced, at_home.then_some(table), in_step, now);
+            let event = calls.exited(traced, now);
             self.publish_all(event);
             self.publish_all(findings);
+        }
+    }
+
+    /// Takes in the calls that the probes have counted instead of reporting them.
+    fn take_in_floods(&mut self, now: Now) {
+        for shed in self.tracer.probes.as_mut().map(Probes::take_shed).unwrap_or_default() {
+            self.publisher.count_shed(&shed);
+            self.observe(&Observation::Flood(&shed), now);
         }
     }
 
@@ -227,7 +238,9 @@ impl Engine {
         }
         let unfinished = self.tracer.calls.take_all(now);
         self.publish_all(unfinished);
+        self.take_in_floods(now);
         self.observe(&Observation::End, now);
+        self.publisher.report_omissions(Reports::All);
         self.publisher.hub.close();
     }
 }

@@ -9,16 +9,20 @@ use nix::time::{ClockId, clock_gettime};
 
 use super::{Engine, Fields, Handle};
 use crate::{
-    answers::{Counters, InFlight, NfsLatency, OpenAlert, Position, Reader, Status, Unchecked},
+    answers::{
+        Counters, InFlight, MountGroup, NfsLatency, OpenAlert, Position, Reach, Reader, Status,
+        Unchecked,
+    },
     detect::Observation,
     errors::one_line,
     event::{
-        CallFilter, Event, OperationState, Origin, Payload, Process, Ready, Text, WireName,
-        Workload,
+        Call, CallFilter, CallId, Event, OperationState, Origin, Payload, Process, Ready, Text,
+        Time, WireName, Workload,
     },
     features::Feature,
     metrics::Readings,
     probes::{CountingReaders, Probes},
+    publisher::Reports,
     sinks::{Filter, Queue, Queued},
     sys::clock::Now,
     table::{Cause, Dev, Entry, Mount, Uid},
@@ -34,6 +38,8 @@ pub struct Subscription {
     /// The table at the moment of subscribing, if that was asked for. No change can fall between it and
     /// the first event in the queue.
     pub snapshot: Option<Vec<Entry>>,
+    /// The remembered events that come before those in the queue, as lines of JSON.
+    pub remembered: Vec<u8>,
     /// `seq` is the first of the numbers that are set aside for the snapshot's mounts and its end.
     pub position: Position,
     pub origin: Origin,
@@ -76,6 +82,7 @@ impl Handle {
                 in_flight: in_flight.collect(),
                 features: engine.features.list.clone(),
                 unchecked: engine.unchecked.clone(),
+                history: Some(engine.publisher.hub.history.reach()),
                 position,
             }
         })
@@ -106,8 +113,15 @@ impl Handle {
                     buckets: it.buckets.to_vec(),
                 });
             let readers = probes.readers().into_iter();
-            let readers = readers.map(|(it, reads)| Reader { process: Process::clone(&it), reads });
-            Counters { seq, nfs: nfs.collect(), readers: readers.collect() }
+            let readers = readers.map(|(process, sums)| Reader {
+                process: Process::clone(&process),
+                reads: sums.reads,
+                read_ns: sums.read_ns,
+                copies: sums.copies,
+                copy_ns: sums.copy_ns,
+            });
+            let groups = Some(MountGroup::largest_in(engine.keeper.table()));
+            Counters { seq, nfs: nfs.collect(), readers: readers.collect(), groups }
         })
         .await
     }
@@ -115,6 +129,7 @@ impl Handle {
     /// All metrics, in Prometheus' text format. `operations` are the executor's unfinished ones.
     pub fn metrics(&self, operations: Vec<OperationState>) -> prometheus::Result<String> {
         let engine = &mut *self.lock_after_turn();
+        engine.take_in_floods(Now::read());
         let alerts = engine.diagnosis.open_alerts(Now::read()).into_iter();
         let statm = engine.procfs.line("self/statm").ok();
         let pages = statm.and_then(|line| line.split(' ').nth(1)?.parse::<u64>().ok());
@@ -156,9 +171,32 @@ impl Handle {
         self.lock().unchecked = unchecked;
     }
 
-    /// The latest events as lines of JSON, oldest first.
+    /// The remembered events as lines of JSON, oldest first.
     pub fn history(&self) -> Vec<u8> {
-        self.lock_after_turn().publisher.hub.history()
+        self.lock_after_turn().publisher.hub.history.lines(Time(0), |_, _| true)
+    }
+
+    /// The latest `wanted` calls and changes on the first of these paths that has any, oldest first,
+    /// and how far back the history reaches.
+    pub fn history_of<'a>(
+        &self,
+        paths: impl Iterator<Item = &'a [u8]>,
+        most: usize,
+        wanted: impl Fn(&Event) -> bool,
+    ) -> (Vec<Event>, Reach) {
+        let history = &self.lock_after_turn().publisher.hub.history;
+        let mut found = paths.map(|path| history.on(path, most, &wanted));
+        (found.find(|events| !events.is_empty()).unwrap_or_default(), history.reach())
+    }
+
+    pub fn remembered_call(&self, id: CallId) -> Option<Call> {
+        self.lock().publisher.hub.history.call(id)
+    }
+
+    /// When the mount namespace that now has this number was created, if the probes saw that.
+    pub fn birth_of(&self, mnt_ns: u32) -> Option<Time> {
+        let born = self.lock().tracer.probes.as_ref()?.birth_of(mnt_ns)?;
+        Some(Now::read().wall_time_of(born).into())
     }
 
     /// The latest mount of a filesystem that has left the table altogether, and when it did, on the
@@ -227,7 +265,7 @@ impl Handle {
         self.lock().tracer.is_being_unmounted(target)
     }
 
-    /// The pids of the descendants of this process that are in a mount call or have read mountinfo.
+    /// The pids of the descendants of this process that are in a mount call or have sums as readers.
     pub fn followed_pids(&self) -> HashSet<Option<u32>> {
         let tracer = &mut self.lock().tracer;
         let callers = tracer.calls_in_flight().into_iter().map(|call| call.process);
@@ -251,11 +289,13 @@ impl Handle {
         engine.diagnosis.take_wishes_for_probes()
     }
 
-    /// Adds a reader of the stream. This is `None` if there are `most` readers already.
+    /// Adds a reader of the stream, which begins with the remembered events from `since` on if that is
+    /// given. This is `None` if there are `most` readers already.
     pub async fn subscribe(
         &self,
         filter: Filter,
         with_snapshot: bool,
+        since: Option<Time>,
         most: usize,
     ) -> Option<Subscription> {
         let fields = if with_snapshot { Fields::Complete } else { Fields::Known };
@@ -264,9 +304,10 @@ impl Handle {
             (hub.count_sinks(SUBSCRIBER) < most).then(|| {
                 let snapshot = with_snapshot.then(|| engine.keeper.table().select(|_| true));
                 let seq = hub.reserve(snapshot.as_ref().map_or(0, |it| it.len() as u64 + 1));
+                let remembered = since.map(|it| hub.remembered(it, &filter)).unwrap_or_default();
                 let queue = hub.add_sink(SUBSCRIBER, filter, SUBSCRIBER_QUEUE_BYTES);
                 let (position, origin) = (Position { seq, stale }, hub.origin.clone());
-                Subscription { queue, snapshot, position, origin }
+                Subscription { queue, snapshot, remembered, position, origin }
             })
         })
         .await
@@ -275,6 +316,8 @@ impl Handle {
     /// Takes every line that a subscriber has not read yet, up to the calls that have returned by now.
     pub async fn take_rest(&self, queue: &Queue) -> Vec<Queued<Bytes>> {
         self.when_current(Fields::Known, |engine, _| {
+            engine.take_in_floods(Now::read());
+            engine.publisher.report_omissions(Reports::All);
             let mut lines = queue.take(usize::MAX);
             // The queue now has room for the report of any events that it had to drop.
             engine.publisher.hub.flush();
@@ -284,7 +327,7 @@ impl Handle {
         .await
     }
 
-    /// Counts who reads mountinfo, for as long as the result is held. A failure is only logged.
+    /// Times reads of mountinfo and copies of namespaces, while the result is held. A failure is logged.
     pub fn count_readers(&self) -> Option<CountingReaders> {
         let counting = self.lock().tracer.probes.as_mut()?.count_readers();
         counting.inspect_err(|error| tracing::warn!("{}", one_line(error))).ok()

@@ -17,8 +17,12 @@ pub struct Call {
     pub source: Option<Text>,
     /// As the caller wrote it.
     pub target: Option<Text>,
-    /// Where in the home namespace the call took effect.
+    /// Where the call took effect. In another namespace than the home one, this is given only if the
+    /// target is relative or names a descriptor, and it is the path as the caller sees it.
     pub resolved_target: Option<Text>,
+    /// The path of what was bound or moved, if `source` is relative or names a descriptor.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resolved_source: Option<Text>,
     /// As the caller wrote it, or else that of the mount or descriptor that it worked on.
     pub fstype: Option<Text>,
     /// The kernel's names. An attribute that `mount_setattr` clears begins with `~`.
@@ -43,9 +47,38 @@ pub struct Call {
     /// The descriptor that the call returned.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub result_fd: Option<i32>,
+    /// When the caller's namespace was created, on the monotonic clock, if the probes saw that. The
+    /// kernel reuses the numbers of namespaces at once, so only the two together identify one.
+    #[serde(skip)]
+    pub ns_born: Option<u64>,
 }
 
+/// A container's start is taken to be over this many nanoseconds after its namespace was created.
+const START_LASTS: u64 = 5_000_000_000;
+
 impl Call {
+    /// Whether the caller's namespace was new at the time.
+    pub fn is_part_of_a_start(&self) -> bool {
+        self.ns_born.is_some_and(|born| self.id.started.saturating_sub(born) < START_LASTS)
+    }
+
+    /// Whether this is a remount of a whole filesystem by mount(2), which reaches every namespace.
+    pub fn changes_superblock(&self) -> bool {
+        self.has_flag(Flag::MS_REMOUNT) && !self.has_flag(Flag::MS_BIND)
+    }
+
+    /// Whether the kernel ignored the type that the caller gave, which can then be any word.
+    pub fn ignores_type(&self) -> bool {
+        let is_special = [Flag::MS_BIND, Flag::MS_MOVE].into_iter().any(|it| self.has_flag(it));
+        let is_placeholder = self
+            .fstype
+            .as_deref()
+            .is_none_or(|it| matches!(it, b"" | b"none" | b"bind" | b"rbind"));
+        self.syscall == Syscall::Mount
+            && is_placeholder
+            && (is_special || self.has_flag(Flag::MS_REMOUNT) || self.has_propagation_flag())
+    }
+
     /// Whether the caller gave this flag. An attribute that it asked to clear does not count.
     pub fn has_flag(&self, flag: Flag) -> bool {
         self.flags.iter().any(|given| matches!(given, CallFlag::Set(name) if *name == flag))

@@ -93,6 +93,7 @@ impl LineWriter {
             });
             self.line.raw(r#","process":"#).0.extend_from_slice(json);
         }
+        self.line.if_any(r#","requested_by":"#, &event.body.requested_by);
         let Workload { pod, container, volume } = &event.body.workload;
         self.line.if_any(r#","pod":"#, pod).if_any(r#","container":"#, container);
         self.line.if_any(r#","volume":"#, volume).raw("}");
@@ -116,6 +117,7 @@ impl Json {
             source,
             target,
             resolved_target,
+            resolved_source,
             fstype,
             flags,
             options,
@@ -127,12 +129,14 @@ impl Json {
             mnt_ns,
             fd,
             result_fd,
+            ns_born: _,
         } = call;
         self.raw(r#","call":{"id":"#).call_id(*id);
         self.raw(r#","syscall":""#).raw(syscall.into());
         self.raw(r#"","source":"#).text_or_null(source);
         self.raw(r#","target":"#).text_or_null(target);
         self.raw(r#","resolved_target":"#).text_or_null(resolved_target);
+        self.if_any(r#","resolved_source":"#, resolved_source);
         self.raw(r#","fstype":"#).text_or_null(fstype);
         self.raw(r#","flags":"#).any(flags);
         self.raw(r#","options":"#).texts(options);
@@ -291,6 +295,7 @@ mod tests {
                 match &mut event.body.payload {
                     Payload::Call { call } => {
                         (call.id, call.source, call.options) = (id, maybe.clone(), list.clone());
+                        call.resolved_source = maybe.clone();
                         (call.fd, call.result_fd) = (maybe.as_ref().map(|_| 3), name.as_ref().map(|_| 4));
                     }
                     Payload::MountAdded(change) | Payload::MountChanged(change) => {
@@ -300,6 +305,7 @@ mod tests {
                     }
                     _ => {}
                 }
+                event.body.requested_by = event.body.process.clone().filter(|_| shift % 3 == 0);
                 let workload = &mut event.body.workload;
                 workload.pod = name.clone().map(|uid| Pod { uid, name: None, namespace: None });
                 workload.container = maybe.as_ref().map(|_| Container { id: None, name: name.clone() });

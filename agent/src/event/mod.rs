@@ -37,7 +37,7 @@ pub use named::{Named, WireName};
 pub use nfs::{NfsTimeout, TimeoutStage};
 pub use operation::{Operation, OperationError, OperationKind, OperationState};
 pub use phase::{CurrentPhase, PhaseTimes};
-pub use process::Process;
+pub use process::{Caller, Parent, Process};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use text::{Text, push_octal, unescape};
@@ -84,17 +84,18 @@ pub struct Body {
     pub payload: Payload,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub process: Option<Arc<Process>>,
+    /// For the executor's work: the process that asked for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub requested_by: Option<Arc<Process>>,
     #[serde(flatten)]
     pub workload: Workload,
 }
 
 impl Event {
     pub fn new(time: Time, payload: Payload) -> Self {
-        Self {
-            time,
-            level: Level::Info,
-            body: Body { message: None, payload, process: None, workload: Workload::default() },
-        }
+        let workload = Workload::default();
+        let body = Body { message: None, payload, process: None, requested_by: None, workload };
+        Self { time, level: Level::Info, body }
     }
 
     pub fn now(payload: Payload) -> Self {
@@ -186,6 +187,26 @@ impl Payload {
         "resync",
     ];
 
+    /// The path that a call, a change or an operation worked on.
+    pub fn target(&self) -> Option<&Text> {
+        match self {
+            Self::Call { call } => call.place(),
+            Self::Operation { operation } => Some(&operation.target),
+            _ => self.change().map(|change| &change.mount.target),
+        }
+    }
+
+    /// What any of the `mount.*` events says.
+    pub fn change(&self) -> Option<&MountEvent> {
+        match self {
+            Self::MountAdded(change)
+            | Self::MountRemoved(change)
+            | Self::MountChanged(change)
+            | Self::MountPresent(change) => Some(change),
+            _ => None,
+        }
+    }
+
     /// The value of `type`.
     pub fn name(&self) -> &'static str {
         match self {
@@ -257,7 +278,7 @@ pub enum CallSource {
 pub enum CallFilter {
     /// Calls that failed or were slow
     Notable,
-    /// Those, and all calls in the home namespace
+    /// Those, and all calls in the home namespace and in containers that have finished starting
     Home,
     /// Every call
     All,
@@ -277,7 +298,8 @@ pub struct Synced {
 pub struct Lost {
     /// How many events were dropped. Null if the kernel says only that it dropped some.
     pub count: Option<u64>,
-    /// Where they were dropped: `kernel`, or the name of a sink, such as `stdout`.
+    /// Where they were dropped: `kernel`, or the name of a sink, such as `stdout`. With `flood`,
+    /// `repeats` and `container`, they were left out on purpose, and `process` names who caused them.
     pub r#where: String,
     /// For a loss in the kernel: how many of `count` were calls. The rest were changes to the table.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -288,6 +310,29 @@ pub struct Lost {
     /// For a loss in a sink: the `seq` of the last event that may be missing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_seq: Option<u64>,
+}
+
+/// Why events were left out on purpose. Its name is the `where` of the `lost` event that counts them.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq, strum::EnumString, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum Omission {
+    /// Their caller has failed more often than it is allowed to.
+    Flood,
+    /// The same call has failed in the same way many times over.
+    Repeats,
+    /// A running container makes more calls than the default log takes from it.
+    Container,
+}
+
+impl Omission {
+    /// Whether a stream with this filter would otherwise have had the events.
+    pub fn affects(self, calls: CallFilter) -> bool {
+        match self {
+            Self::Flood => true,
+            Self::Repeats => calls != CallFilter::All,
+            Self::Container => calls == CallFilter::Home,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -1,6 +1,10 @@
 //! Wall-clock time, as RFC 3339 with nanoseconds.
 
-use std::{borrow::Cow, fmt, time::SystemTime};
+use std::{
+    borrow::Cow,
+    fmt,
+    time::{Duration, SystemTime},
+};
 
 use jiff::Timestamp;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
@@ -19,6 +23,15 @@ impl Time {
 
     pub fn now() -> Self {
         SystemTime::now().into()
+    }
+
+    pub fn before(self, duration: Duration) -> Self {
+        Self(self.0.saturating_sub(duration.as_nanos().try_into().unwrap_or(i64::MAX)))
+    }
+
+    /// The date and the time for people, such as `2026-01-31 23:59:07 UTC`.
+    pub fn to_the_second(self) -> String {
+        self.to_string().get(..19).unwrap_or_default().replace('T', " ") + " UTC"
     }
 }
 

@@ -23,6 +23,7 @@ const MOST_ENTRIES: usize = 4096;
 /// A mount that the executor made, as it was then.
 #[derive(Clone)]
 pub struct Record {
+    /// The request, sealed so that no secret is kept.
     pub spec: MountSpec,
     pub is_by_helper: bool,
     /// The mount's own options, as mountinfo printed them.

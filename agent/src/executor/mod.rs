@@ -215,10 +215,14 @@ impl Executor {
         }
         drop(state);
         for attempt in attempts {
-            let (executor, id) = (self.clone(), attempt.id);
+            let (executor, id, commission) = (self.clone(), attempt.id, attempt.commission.clone());
             // This task is never cancelled, and a panic ends the daemon. So its target is always released.
             let outcome = Box::pin(attempt.run());
-            tokio::spawn(async move { executor.release(id, outcome.await) });
+            tokio::spawn(async move {
+                let outcome = outcome.await;
+                commission.end();
+                executor.release(id, outcome);
+            });
         }
         result
     }

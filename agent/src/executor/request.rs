@@ -63,6 +63,19 @@ pub struct Request {
     pub action: Action,
 }
 
+impl Request {
+    /// A copy without its secrets, for whatever outlives the operation.
+    pub fn sealed(&self) -> Self {
+        let mut request = self.clone();
+        match &mut request.action {
+            Action::Mount(MountSpec { what: Mountable::Filesystem(what), .. })
+            | Action::Remount(RemountSpec { filesystem: Some(what), .. }) => what.seal(),
+            _ => {}
+        }
+        request
+    }
+}
+
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub enum Action {
     Mount(MountSpec),

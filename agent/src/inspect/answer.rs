@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::past::Step;
 use crate::{
-    answers::{Position, Unchecked},
+    answers::{Position, Reach, Unchecked},
     event::{CallId, Health, Mount, Process, Text, Time, Workload},
     worker::findings::{Holder, MountElsewhere},
 };
@@ -58,6 +59,12 @@ pub struct Why {
     pub covered: Vec<Mount>,
     /// Who made the mount. This is null for a mount that is older than the daemon.
     pub mounted_by: Option<MountedBy>,
+    /// The recent changes to the path, oldest first, also if it is no longer mounted.
+    #[serde(default)]
+    pub history: Vec<Step>,
+    /// How far back those are known. This is null if no daemon has been watching.
+    #[serde(default)]
+    pub history_reach: Option<Reach>,
     pub health: Health,
     /// What is wrong, or why that is not known.
     #[serde(default)]

@@ -10,13 +10,13 @@ use tokio::{
 use super::{
     answer::{InWorkload, MountedBy, Question, Why, WhyError},
     device::Device,
-    mount,
+    mount, past,
     resolve::{Found, Resolver},
     search::{Findings, Search},
     vantage::Vantage,
 };
 use crate::{
-    answers::{Position, Unchecked},
+    answers::{Position, Reach, Unchecked},
     engine::{Fields, Handle},
     event::{Text, Workload},
     health::{Patient, Prober, Terms, Verdict},
@@ -206,6 +206,23 @@ impl Inquiry<'_> {
         Outcome { mounts, verdict, busy: None, in_use, found }
     }
 
+    /// The history of a path, which lies in the mount `around`.
+    fn history(&self, path: &Text, around: Option<&Entry>) -> (Vec<past::Step>, Option<Reach>) {
+        let Tools { engine, procfs, .. } = self.tools;
+        let theirs = self.vantage.thread().map(|pid| procfs.namespace(pid, "mnt"));
+        let Ok(mnt_ns) = theirs.unwrap_or(Ok(engine.coverage.home_ns)) else {
+            return (Vec::new(), None);
+        };
+        let (mut steps, reach) =
+            past::of(engine, mnt_ns, path, around.map_or(path, |entry| &entry.mount.target));
+        if mnt_ns != engine.coverage.home_ns {
+            // An earlier namespace may have had the same number.
+            let born = engine.birth_of(mnt_ns);
+            steps.retain(|step| born.is_none_or(|born| step.time >= born));
+        }
+        (steps, Some(reach).filter(|_| engine.coverage.includes(mnt_ns)))
+    }
+
     fn answer(
         &self,
         question: &Question,
@@ -242,7 +259,10 @@ impl Inquiry<'_> {
         };
         let verdict = verdict.unwrap_or_else(|| Verdict::unknown(""));
         let device = if let Found::Exists(number) = there { *number } else { None };
+        let (history, reach) = self.history(&resolved, first.filter(|_| device.is_none()));
         Why {
+            history,
+            history_reach: reach.filter(|reach| reach.events > 0),
             path: question.path.clone(),
             exists: (!matches!(there, Found::Unknown(_)))
                 .then_some(!matches!(there, Found::Missing)),

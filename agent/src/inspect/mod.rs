@@ -7,6 +7,7 @@ mod answer;
 mod device;
 mod inquiry;
 mod mount;
+mod past;
 mod resolve;
 mod search;
 mod vantage;
@@ -16,6 +17,7 @@ use std::{collections::HashMap, future::pending, sync::Arc};
 pub use answer::{DEFAULT_TIMEOUT, Question, Why, WhyError};
 use futures_util::future::{BoxFuture, FutureExt, Shared};
 use parking_lot::Mutex;
+pub use past::{Change, Step};
 use tokio::sync::Semaphore;
 
 use self::inquiry::Tools;

@@ -10,7 +10,10 @@ use prometheus::{
 };
 pub use readings::Readings;
 
-use crate::event::{AlertKind, Event, Payload, Syscall, Text};
+use crate::{
+    event::{AlertKind, Event, Omission, Payload, Syscall, Text},
+    probes::ShedCalls,
+};
 
 /// The buckets of the histograms of durations, in seconds: from 10 µs to 100 s.
 const BUCKETS: [f64; 15] =
@@ -139,7 +142,7 @@ impl Metrics {
         let zero = |counter: &IntCounterVec, values: &[&str]| {
             values.iter().for_each(|value| counter.with_label_values(&[value]).inc_by(0))
         };
-        zero(&metrics.lost, &["kernel", "stdout", "otlp", "subscriber"]);
+        zero(&metrics.lost, &["kernel", "stdout", "otlp", "subscriber", "flood"]);
         zero(
             &metrics.alerts,
             &<AlertKind as strum::VariantArray>::VARIANTS
@@ -203,6 +206,21 @@ impl Metrics {
             }
             _ => {}
         }
+    }
+
+    /// Counts calls of which the probes have kept only sums. Each is taken to have lasted the mean time.
+    pub fn observe_shed(&mut self, shed: &ShedCalls) {
+        let (syscall, mean) = (shed.syscall.into(), shed.total_ns as f64 / shed.count as f64 / 1e9);
+        // A local histogram is flushed when it is dropped, and needs no atomic operation for each call.
+        let durations = self.calls.with_label_values(&[syscall, fstype_label(None)]).local();
+        (0..shed.count).for_each(|_| durations.observe(mean));
+        if let Some(error) = &shed.error {
+            self.call_errors.with_label_values(&[syscall, error.as_str()]).inc_by(shed.count);
+        }
+    }
+
+    pub fn count_omitted(&mut self, why: Omission, count: u64) {
+        self.lost.with_label_values::<&str>(&[why.into()]).inc_by(count);
     }
 
     /// All metrics, in Prometheus' text format.

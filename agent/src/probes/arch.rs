@@ -42,12 +42,14 @@ const X86_64: Architecture = Architecture {
             (165, Syscall::Mount as u8),
             (166, Syscall::Umount2 as u8),
             (155, Syscall::PivotRoot as u8),
+            (272, Syscall::UNSHARE),
         ],
         &[
             (21, Syscall::Mount as u8),
             (22, Syscall::OLD_UMOUNT),
             (52, Syscall::Umount2 as u8),
             (217, Syscall::PivotRoot as u8),
+            (310, Syscall::UNSHARE),
         ],
     ],
     number_register: 120,
@@ -55,8 +57,24 @@ const X86_64: Architecture = Architecture {
     argument_registers: [[112, 104, 96, 56, 72], [40, 88, 96, 104, 112]],
     first_argument_at_exit: [112, 40],
     watched: [
-        WatchedSyscalls { wait4: 61, waitpid: NONE, waitid: 247, read: 0, pread: 17 },
-        WatchedSyscalls { wait4: 114, waitpid: 7, waitid: 284, read: 3, pread: 180 },
+        WatchedSyscalls {
+            wait4: 61,
+            waitpid: NONE,
+            waitid: 247,
+            read: 0,
+            pread: 17,
+            readv: 19,
+            clone: 56,
+        },
+        WatchedSyscalls {
+            wait4: 114,
+            waitpid: 7,
+            waitid: 284,
+            read: 3,
+            pread: 180,
+            readv: 145,
+            clone: 120,
+        },
     ],
     compat_bit: 0x2,
 };
@@ -64,11 +82,17 @@ const X86_64: Architecture = Architecture {
 const ARM64: Architecture = Architecture {
     prefixes: &["__arm64_sys_"],
     old_numbers: [
-        &[(40, Syscall::Mount as u8), (39, Syscall::Umount2 as u8), (41, Syscall::PivotRoot as u8)],
+        &[
+            (40, Syscall::Mount as u8),
+            (39, Syscall::Umount2 as u8),
+            (41, Syscall::PivotRoot as u8),
+            (97, Syscall::UNSHARE),
+        ],
         &[
             (21, Syscall::Mount as u8),
             (52, Syscall::Umount2 as u8),
             (218, Syscall::PivotRoot as u8),
+            (337, Syscall::UNSHARE),
         ],
     ],
     number_register: 280,
@@ -76,8 +100,24 @@ const ARM64: Architecture = Architecture {
     // The result overwrites x0, and the kernel keeps the argument in orig_x0.
     first_argument_at_exit: [272; 2],
     watched: [
-        WatchedSyscalls { wait4: 260, waitpid: NONE, waitid: 95, read: 63, pread: 67 },
-        WatchedSyscalls { wait4: 114, waitpid: NONE, waitid: 280, read: 3, pread: 180 },
+        WatchedSyscalls {
+            wait4: 260,
+            waitpid: NONE,
+            waitid: 95,
+            read: 63,
+            pread: 67,
+            readv: 65,
+            clone: 220,
+        },
+        WatchedSyscalls {
+            wait4: 114,
+            waitpid: NONE,
+            waitid: 280,
+            read: 3,
+            pread: 180,
+            readv: 145,
+            clone: 120,
+        },
     ],
     compat_bit: 1 << 22,
 };

@@ -7,6 +7,7 @@
 //! - `ring` reads the ring buffer through which the probes send their records.
 //! - `inbox` receives those records. It has `decode` turn them into our types, and `losses` count
 //!   the ones that are missing.
+//! - `shedding` collects the counts of the calls that were left out of a flood.
 //! - `memory` reads the kernel's memory, by running programs.
 //! - `object` owns the loaded programs and maps.
 //! - `arch`, `offsets` and `functions` know what differs between kernels.
@@ -23,6 +24,7 @@ mod memory;
 mod object;
 mod offsets;
 mod ring;
+mod shedding;
 
 use std::{
     net::SocketAddr,
@@ -34,6 +36,7 @@ pub use attach::{hooks::AttachedHooks, readers::CountingReaders};
 use aya::maps::{MapData, RingBuf};
 pub use decode::{
     MountState, Record, Returned,
+    bases::Base,
     calls::{CallInFlight, Reconfigured, TracedCall, named_phases},
     children::{HelperExit, Wait},
     nfs::{NfsServer, Waiter},
@@ -45,6 +48,7 @@ pub use memory::KernelMemory;
 use mountscope_abi::{Family, InFlight, Latency, LatencyKey, Reader, Rpc, Server, ServerState};
 pub use object::ProbeOptions;
 pub use offsets::kernel_btf;
+pub use shedding::ShedCalls;
 
 use self::{
     attach::{nfs::NfsTracepoints, readers::ReaderProbe},
@@ -52,6 +56,7 @@ use self::{
     inbox::Inbox,
     object::{Attachment, Object},
     ring::Ring,
+    shedding::Shedding,
 };
 use crate::{
     event::{CallId, Process},
@@ -64,6 +69,7 @@ pub struct Probes {
     /// A second, small ring, in which the programs that the agent runs itself leave their answers.
     replies: RingBuf<MapData>,
     inbox: Inbox,
+    shedding: Shedding,
     /// The fentry programs on calls. Each time that the kernel skips one, a call is lost.
     on_calls: Vec<Attachment>,
     nfs: NfsTracepoints,
@@ -81,6 +87,7 @@ impl Probes {
             ring: Ring::open(&mut object, options.ring_bytes as usize)?,
             replies: object.take_map("REPLIES")?,
             inbox: Inbox::new(Tasks::new(cgroups), counters),
+            shedding: Shedding::new(object.shared_array("COUNTERS")?),
             on_calls: Vec::new(),
             nfs: NfsTracepoints::default(),
             readers: ReaderProbe::default(),
@@ -145,7 +152,7 @@ impl Probes {
         self.nfs.attach(&mut self.object)
     }
 
-    /// Counts reads of /proc/mounts and mountinfo, until the returned guard is dropped.
+    /// Times reads of mountinfo and copies of namespaces, until the returned guard is dropped.
     pub fn count_readers(&mut self) -> Result<CountingReaders, ProbeError> {
         self.readers.attach(&mut self.object)
     }
@@ -211,6 +218,11 @@ impl Probes {
 
 /// Reading the maps in which the probes keep their state.
 impl Probes {
+    /// The calls that were left out of floods since this method was last called.
+    pub fn take_shed(&mut self) -> Vec<ShedCalls> {
+        self.shedding.take_new(&mut self.object, &mut self.inbox.tasks)
+    }
+
     pub fn calls_in_flight(&mut self) -> Vec<CallInFlight> {
         let entries = self.object.entries::<u32, InFlight>("IN_FLIGHT").into_iter();
         let tasks = &mut self.inbox.tasks;
@@ -222,6 +234,11 @@ impl Probes {
     pub fn is_in_flight(&self, call: CallId) -> bool {
         let found = self.object.get::<u32, InFlight>("IN_FLIGHT", call.thread);
         found.is_some_and(|found| found.started == call.started)
+    }
+
+    /// When a mount namespace was created, on the monotonic clock.
+    pub fn birth_of(&self, mnt_ns: u32) -> Option<u64> {
+        self.object.get("BIRTHS", mnt_ns)
     }
 
     pub fn nfs_servers(&self) -> Vec<(NfsServer, ServerState)> {
@@ -247,11 +264,11 @@ impl Probes {
             .collect()
     }
 
-    /// Each process that has read /proc/mounts or mountinfo, with its number of reads. The numbers
+    /// Each process that has read /proc/mounts or mountinfo or has copied a namespace. Its sums
     /// add up every period in which [`Self::count_readers`] was in force.
-    pub fn readers(&mut self) -> Vec<(Arc<Process>, u64)> {
+    pub fn readers(&mut self) -> Vec<(Arc<Process>, Reader)> {
         let entries = self.object.entries::<u32, Reader>("READERS").into_iter();
-        entries.map(|(_, reader)| (self.inbox.tasks.process(&reader.task), reader.reads)).collect()
+        entries.map(|(_, reader)| (self.inbox.tasks.process(&reader.task), reader)).collect()
     }
 }
 

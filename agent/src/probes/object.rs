@@ -6,7 +6,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use aya::{
-    Ebpf, EbpfLoader,
+    Ebpf, EbpfLoader, VerifierLogLevel,
     maps::{Array, HashMap, Map, MapData, MapError},
     programs::{
         Program, ProgramError, RawTracePoint, RawTracePointRunOptions, TestRun, links::FdLink,
@@ -83,6 +83,8 @@ impl Object {
         offsets::require(&settings.offsets, Family::Calls)?;
         let mut ebpf = EbpfLoader::new()
             .btf(None)
+            // This still gives the reason for a refusal. Logging each instruction can take minutes.
+            .verifier_log_level(VerifierLogLevel::STATS)
             .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
             .map_max_entries("EVENTS", options.ring_bytes)
             .map_max_entries("WATCHED", if options.for_hooks { WATCHED_DENTRIES } else { 1 })
@@ -228,6 +230,15 @@ impl Object {
             .filter_map(Result::ok)
             .map(|(Plain(key), Plain(value))| (key, value));
         entries.filter(|(key, _)| seen.insert(bytemuck::bytes_of(key).to_vec())).collect()
+    }
+
+    /// Removes a key from a hash map, if it is there.
+    pub fn remove<K: Pod, V: Pod>(&mut self, name: &str, key: K) {
+        if let Some(Ok(mut map)) =
+            self.ebpf.map_mut(name).map(HashMap::<_, Plain<K>, Plain<V>>::try_from)
+        {
+            let _ = map.remove(&Plain(key));
+        }
     }
 
     fn hash_map<K: Pod, V: Pod>(

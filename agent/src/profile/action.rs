@@ -89,6 +89,8 @@ pub struct Action {
     /// Nanoseconds in each syscall.
     pub syscalls: BTreeMap<Syscall, u64>,
     pub process: Option<Process>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub requested_by: Option<Process>,
     pub pod: Option<Pod>,
 }
 
@@ -112,6 +114,7 @@ impl Action {
             phases: BTreeMap::new(),
             syscalls: BTreeMap::new(),
             process: record.process.clone(),
+            requested_by: record.requested_by.clone(),
             pod: None,
         };
         action.extend(record, call);
@@ -123,8 +126,8 @@ impl Action {
         let given = |text: Option<&Text>, most| {
             text.filter(|text| !text.is_empty()).map(|text| clip(text, most))
         };
-        let (source, place) =
-            (given(call.source.as_ref(), PATH_BYTES), given(call.place(), PATH_BYTES));
+        let source = given(call.resolved_source.as_ref().or(call.source.as_ref()), PATH_BYTES);
+        let place = given(call.place(), PATH_BYTES);
         match (self.operation, Kind::of(call)) {
             (Kind::Bind, Kind::Bind) if call.syscall != Syscall::Mount => {
                 self.source = source.or(place);
@@ -145,7 +148,8 @@ impl Action {
         if call.syscall == Syscall::Fsconfig && Kind::of(call) == Kind::Remount {
             self.operation = Kind::Remount;
         }
-        self.fstype = self.fstype.take().or(given(call.fstype.as_ref(), NAME_BYTES));
+        let fstype = call.fstype.as_ref().filter(|_| !call.ignores_type());
+        self.fstype = self.fstype.take().or(given(fstype, NAME_BYTES));
         let flags = call.flags.iter().filter_map(flag_word);
         for option in flags.chain(call.options.iter().cloned()) {
             if self.options.len() >= MOST_OPTIONS {

@@ -1,17 +1,17 @@
-//! Builds the report's rows on NFS servers and on readers of the mount table.
+//! Builds the report's rows on NFS servers.
 //!
-//! The probes keep running totals of NFS latency and of reads, and send no event for each one. So a
+//! The probes keep running totals of NFS latency, and send no event for each reply. So a
 //! period's share is the difference between the totals at its start and at its end.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use super::{
     bounded::{Groups, LARGEST, add},
-    report::{NfsRow, OTHERS, ReaderRow},
+    report::{NfsRow, OTHERS},
 };
 use crate::{
-    answers::{Counters, NfsLatency, Reader},
-    event::{NfsTimeout, Text, TimeoutStage},
+    answers::{Counters, NfsLatency},
+    event::{NfsTimeout, TimeoutStage},
 };
 
 #[derive(Default)]
@@ -77,36 +77,4 @@ impl Nfs {
         rows.sort_by_key(|row| Reverse((row.major_timeouts, row.minor_timeouts, row.total_ns)));
         rows
     }
-}
-
-/// Lists who read the mount table during the period. Processes of the same name share a row, so
-/// that a script which runs `findmnt` in a loop shows as one reader.
-pub fn readers(before: &Counters, after: &Counters, period_ns: u64) -> Vec<ReaderRow> {
-    let key = |reader: &Reader| (reader.process.pid, reader.process.comm.clone());
-    let mut earlier = BTreeMap::new();
-    for reader in &before.readers {
-        add(earlier.entry(key(reader)).or_default(), reader.reads);
-    }
-    let mut rows = BTreeMap::<Option<Text>, ReaderRow>::new();
-    for reader in &after.readers {
-        // Processes outside the daemon's pid namespace have no pid, so several can share a key.
-        // Their earlier reads are pooled, and each of those is subtracted only once.
-        let credit: &mut u64 = earlier.entry(key(reader)).or_default();
-        let reads = reader.reads.saturating_sub(*credit);
-        *credit = credit.saturating_sub(reader.reads);
-        if reads > 0 {
-            let row = rows.entry(reader.process.comm.clone()).or_default();
-            row.pid = reader.process.pid.filter(|_| row.processes == 0);
-            row.processes += 1;
-            add(&mut row.reads, reads);
-        }
-    }
-    let finish = |(name, row): (Option<Text>, ReaderRow)| ReaderRow {
-        name,
-        per_second: row.reads as f64 * 1e9 / period_ns.max(1) as f64,
-        ..row
-    };
-    let mut rows: Vec<ReaderRow> = rows.into_iter().map(finish).collect();
-    rows.sort_by_key(|row| Reverse(row.reads));
-    rows
 }

@@ -65,8 +65,8 @@ impl Coverage {
                  so counts are too low and percentiles too high.",
             ),
             Some(true) => Some(
-                "The stream was filtered (--calls home): from containers' namespaces it has only \
-                 failed and slow calls.",
+                "The stream was filtered (--calls home): from containers' namespaces it may have \
+                 only failed and slow calls.",
             ),
             Some(false) => None,
             None => Some(

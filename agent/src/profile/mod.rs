@@ -15,6 +15,7 @@ mod latency;
 mod record;
 pub mod report;
 pub mod saved;
+mod table_cost;
 #[cfg(test)]
 pub mod tests;
 
@@ -31,7 +32,7 @@ use self::{
     counters::Nfs,
     coverage::Coverage,
     helpers::Helpers,
-    report::{AlertRow, OTHERS, ReaderRow},
+    report::{AlertRow, OTHERS, ReaderRow, TableCost},
     saved::Tally,
 };
 use crate::{
@@ -51,6 +52,7 @@ pub struct Profile {
     nodes: Groups<String, (), 1000>,
     alerts: Groups<String, (u64, Option<Text>), 32>,
     readers: Vec<ReaderRow>,
+    table_cost: Option<TableCost>,
     in_flight: Vec<InFlight>,
 }
 
@@ -107,7 +109,9 @@ impl Profile {
     pub fn close(&mut self, before: &Counters, after: &Counters, in_flight: Vec<InFlight>) {
         let (start, end) = self.span.unwrap_or_default();
         self.nfs.add_replies(before, after);
-        self.readers = counters::readers(before, after, end.0.abs_diff(start.0));
+        let callers = table_cost::callers(before, after);
+        self.readers = table_cost::readers(&callers, end.0.abs_diff(start.0));
+        self.table_cost = table_cost::total(callers, after);
         self.in_flight = in_flight;
     }
 
@@ -164,6 +168,7 @@ impl Profile {
             alerts: alerts.collect(),
             nfs: self.nfs.into_rows(),
             readers: self.readers,
+            table_cost: self.table_cost,
             bucket_edges_ns: &EDGES_NS,
             heat_map: actions.heat.into_map(),
         }

@@ -45,11 +45,13 @@ pub struct Record {
     pub instance: String,
     pub message: Option<String>,
     pub process: Option<Process>,
+    pub requested_by: Option<Process>,
     pub pod: Option<Pod>,
     pub ready: Option<Ready>,
     pub call: Option<Call>,
     pub call_id: Option<CallId>,
     pub mount: Option<Place>,
+    pub previous: Option<Place>,
     pub operation: Option<Place>,
     pub helper: Option<Helper>,
     pub nfs: Option<NfsTimeout>,
@@ -106,7 +108,10 @@ impl Record {
         if let Some(alert) = &mut record.alert {
             alert.kind.clip(NAME_BYTES);
         }
-        if let Some(process) = &mut record.process {
+        for process in record.process.iter_mut().chain(&mut record.requested_by) {
+            if let Some(parent) = &mut process.parent {
+                parent.comm = parent.comm.as_ref().map(|comm| clip(comm, NAME_BYTES));
+            }
             process.comm = process.comm.as_ref().map(|comm| clip(comm, NAME_BYTES));
             process.cgroup = process.cgroup.as_ref().map(|path| clip(path, 4 * NAME_BYTES));
         }

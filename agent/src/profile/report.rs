@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::{Action, HeatMap, Kind, Summary, saved::Tally};
 use crate::{
-    answers::InFlight,
+    answers::{InFlight, MountGroup},
     event::{Syscall, Text, Time},
 };
 
@@ -49,6 +49,8 @@ pub struct Report {
     pub alerts: Vec<AlertRow>,
     pub nfs: Vec<NfsRow>,
     pub readers: Vec<ReaderRow>,
+    /// Null for a saved stream, which has no such timings.
+    pub table_cost: Option<TableCost>,
     pub bucket_edges_ns: &'static [u64],
     pub heat_map: HeatMap,
 }
@@ -130,4 +132,30 @@ pub struct ReaderRow {
     pub processes: u64,
     pub reads: u64,
     pub per_second: f64,
+}
+
+/// The time that was spent outside mount calls on work that grows with the number of mounts.
+#[derive(Serialize)]
+pub struct TableCost {
+    /// The size of the home namespace's table at the end of the period.
+    pub mounts: u64,
+    /// Reading mountinfo, `mounts` and `mountstats`.
+    pub read_ns: u64,
+    /// Copying mount namespaces, and tearing them down.
+    pub copy_ns: u64,
+    pub callers: Vec<CostRow>,
+    pub groups: Vec<MountGroup>,
+}
+
+#[derive(Default, Serialize)]
+pub struct CostRow {
+    pub name: Option<Text>,
+    /// Null if several processes have this name.
+    pub pid: Option<u32>,
+    pub processes: u64,
+    pub reads: u64,
+    pub read_ns: u64,
+    /// How many namespaces it has copied or torn down.
+    pub copies: u64,
+    pub copy_ns: u64,
 }

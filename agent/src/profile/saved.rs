@@ -51,8 +51,8 @@ pub struct Reader {
 
 impl Reader {
     /// Reads the next bytes of the stream, which may end in the middle of a line, and calls `found`
-    /// with each event.
-    pub fn feed(&mut self, bytes: &[u8], found: &mut impl FnMut(Record)) {
+    /// with each event and its JSON.
+    pub fn feed(&mut self, bytes: &[u8], found: &mut impl FnMut(&[u8], Record)) {
         for part in bytes.split_inclusive(|byte| matches!(byte, b'\n' | b'\r')) {
             if let [line @ .., b'\n' | b'\r'] = part {
                 self.line.push(line);
@@ -64,14 +64,14 @@ impl Reader {
     }
 
     /// Reads whatever is left of an unfinished line. Call it at the end of each file.
-    pub fn finish(&mut self, found: &mut impl FnMut(Record)) {
+    pub fn finish(&mut self, found: &mut impl FnMut(&[u8], Record)) {
         self.end_line(found);
         for is_stderr in [false, true] {
             self.add_piece(is_stderr, b"", true, found);
         }
     }
 
-    fn end_line(&mut self, found: &mut impl FnMut(Record)) {
+    fn end_line(&mut self, found: &mut impl FnMut(&[u8], Record)) {
         let Capped(whole) = std::mem::take(&mut self.line);
         let line = whole.as_slice();
         if line.len() > MOST_LINE_BYTES {
@@ -80,7 +80,7 @@ impl Reader {
             self.add_piece(is_stderr, piece, is_last, found);
         } else if let Some(record) = Record::parse(from_brace(line)) {
             self.tally.events += 1;
-            found(record);
+            found(from_brace(line), record);
         } else {
             match serde_json::from_slice(from_brace(line)) {
                 Ok(Wrapped { log: Some(log), stream, .. }) => {
@@ -102,7 +102,7 @@ impl Reader {
         is_stderr: bool,
         piece: &[u8],
         is_last: bool,
-        found: &mut impl FnMut(Record),
+        found: &mut impl FnMut(&[u8], Record),
     ) {
         let pieces = &mut self.pieces[usize::from(is_stderr)];
         pieces.push(piece);
@@ -112,21 +112,21 @@ impl Reader {
         }
     }
 
-    fn take(&mut self, line: &[u8], found: &mut impl FnMut(Record)) {
+    fn take(&mut self, line: &[u8], found: &mut impl FnMut(&[u8], Record)) {
         let reason = if line.len() > MOST_LINE_BYTES {
             &mut self.tally.too_long
         } else if line.trim_ascii().is_empty() {
             return;
         } else if let Some(record) = Record::parse(from_brace(line)) {
             self.tally.events += 1;
-            return found(record);
+            return found(from_brace(line), record);
         } else if let Some(opening) = last_opening(line) {
             // The line may still end in a whole event. What precedes that is either a log prefix
             // with a brace in it, or an event that a crash cut short, which is counted as
             // unreadable.
             if let Some(record) = Record::parse(&line[opening..]) {
                 self.tally.events += 1;
-                found(record);
+                found(&line[opening..], record);
                 if last_opening(&line[..opening]).is_none() {
                     return;
                 }

@@ -111,8 +111,8 @@ pub fn incident() -> String {
 
 pub fn report_of(stream: impl AsRef<[u8]>, by: Option<By>) -> Report {
     let (mut profile, mut reader) = (Profile::new(by), Reader::default());
-    reader.feed(stream.as_ref(), &mut |record| profile.add(&record));
-    reader.finish(&mut |record| profile.add(&record));
+    reader.feed(stream.as_ref(), &mut |_, record| profile.add(&record));
+    reader.finish(&mut |_, record| profile.add(&record));
     profile.finish(Some(reader.tally))
 }
 
@@ -275,9 +275,9 @@ proptest! {
         stream += r#"{"v":1,"time":"20"#;
         let (mut reader, mut found) = (Reader::default(), Vec::new());
         for bytes in stream.as_bytes().chunks(block) {
-            reader.feed(bytes, &mut |record| found.extend(record.message));
+            reader.feed(bytes, &mut |_, record| found.extend(record.message));
         }
-        reader.finish(&mut |record| found.extend(record.message));
+        reader.finish(&mut |_, record| found.extend(record.message));
         prop_assert_eq!(found, parts.into_iter().map(|part| part.0).collect::<Vec<_>>());
         prop_assert_eq!((reader.tally.not_events, reader.tally.unreadable), (noise, 1));
     }

@@ -15,6 +15,8 @@ use crate::{
 };
 
 const MASK: &[u8] = b"***";
+/// A user's name or a value in a URL that is this long is taken for a token.
+const SHORTEST_TOKEN: usize = 16;
 
 pub fn is_secret_key(key: &[u8]) -> bool {
     let has =
@@ -23,56 +25,81 @@ pub fn is_secret_key(key: &[u8]) -> bool {
         key.len() >= word.len()
             && key[key.len() - word.len()..].eq_ignore_ascii_case(word.as_bytes())
     };
-    ["passw", "passph", "secret", "token", "credential"].into_iter().any(has)
-        || ["pass", "pass2", "pwd", "key", "sas"].into_iter().any(ends_with)
-        || key == b"sig"
+    ["passw", "passph", "secret", "token", "credential", "signature", "authoriz"]
+        .into_iter()
+        .any(has)
+        || ["pass", "pass2", "pwd", "key", "keyid", "sas", "jwt", "hmac"].into_iter().any(ends_with)
+        || [&b"sig"[..], b"auth"].iter().any(|word| key.eq_ignore_ascii_case(word))
 }
 
 /// Masks the secrets in a mount's source: the password of `user:password@host`, and everything
-/// after a key such as `password=`.
-pub fn mask_source(source: &[u8]) -> Cow<'_, [u8]> {
+/// after a key such as `password=`. `fstype` is empty if it is not known.
+pub fn mask_source<'a>(source: &'a [u8], fstype: &[u8]) -> Cow<'a, [u8]> {
     let is_local_path = source.starts_with(b"/") && !source.starts_with(b"//");
     if is_local_path {
         return source.into();
     }
-    let masked = mask_user_info(source);
-    match secret_value_start(&masked) {
+    let masked = mask_user_info(source, fstype);
+    match [secret_value_start(&masked), token_in_query(&masked)].into_iter().flatten().min() {
         Some(start) => [&masked[..start], MASK].concat().into(),
         None => masked,
     }
 }
 
-fn mask_user_info(source: &[u8]) -> Cow<'_, [u8]> {
+fn mask_user_info<'a>(source: &'a [u8], fstype: &[u8]) -> Cow<'a, [u8]> {
+    let position = |text: &[u8], wanted: u8| text.iter().position(|byte| *byte == wanted);
     let Some(at) = source.iter().rposition(|byte| *byte == b'@') else { return source.into() };
-    let start =
-        source[..at].windows(3).position(|part| part == b"://").map_or(0, |scheme| scheme + 3);
+    // A scheme ends at the first colon. A later `://` is part of a password.
+    let colon = position(&source[..at], b':').filter(|colon| source[*colon..].starts_with(b"://"));
+    let start = colon.map_or(0, |colon| colon + 3);
     let user = &source[start..at];
     // Samba writes `user%password`.
-    let separator = user
-        .iter()
-        .position(|byte| *byte == b':')
-        .or_else(|| user.iter().position(|byte| *byte == b'%'));
-    match separator.map(|separator| start + separator + 1) {
-        // `host:/dir/a@b` and `[::1]:/a@b` are NFS exports with an `@` in the path, and hold no
-        // password.
-        Some(secret) if start > 0 || source[secret] != b'/' && !source.starts_with(b"[") => {
-            [&source[..secret], MASK, &source[at..]].concat().into()
+    let secret = match position(user, b':').or_else(|| position(user, b'%')) {
+        Some(colon) if start == 0 && is_export(source, colon, at, fstype) => None,
+        Some(separator) => Some(start + separator + 1),
+        None => {
+            (start > 0 && user.len() >= SHORTEST_TOKEN && !user.contains(&b'/')).then_some(start)
         }
-        _ => source.into(),
-    }
+    };
+    secret.map_or(source.into(), |secret| [&source[..secret], MASK, &source[at..]].concat().into())
 }
 
-/// The index just after the first `=` that follows a secret key.
+/// Whether `host:directory@...` is a server's directory with an `@` in its name. It can also be a user
+/// with a password that begins with a slash, so where the type does not tell, its looks must.
+fn is_export(source: &[u8], colon: usize, at: usize, fstype: &[u8]) -> bool {
+    const TYPES: [&[u8]; 6] = [b"nfs", b"nfs4", b"ceph", b"glusterfs", b"lustre", b"sshfs"];
+    let (host, rest) = (&source[..colon], &source[colon + 1..at]);
+    // Ceph puts a port between the host and the directory.
+    let directory = &rest[rest.iter().take_while(|byte| byte.is_ascii_digit()).count()..];
+    let directory = directory.strip_prefix(b":").unwrap_or(rest);
+    let is_surely_a_host = host.iter().any(|byte| b".@".contains(byte));
+    // Keys have capitals, and what follows the `@` after a password is often a host with dots.
+    let is_likely = !source[..at].iter().any(u8::is_ascii_uppercase)
+        && !source[at..].contains(&b'.')
+        && directory.iter().filter(|byte| **byte == b'/').count() > 1;
+    let has_exports = fstype.split(|byte| *byte == b'.').any(|part| TYPES.contains(&part));
+    host.starts_with(b"[")
+        || directory.starts_with(b"/") && (has_exports || is_surely_a_host || is_likely)
+}
+
+/// Where the first long value in a URL's query begins. Whatever its key is called, it may grant access.
+fn token_in_query(source: &[u8]) -> Option<usize> {
+    let mut start = source.iter().position(|byte| *byte == b'?')? + 1;
+    source[start..].split(|byte| *byte == b'&').find_map(|pair| {
+        start += pair.len() + 1;
+        let value = split_option(pair).1.unwrap_or(pair);
+        (value.len() >= SHORTEST_TOKEN).then(|| start - 1 - value.len())
+    })
+}
+
+/// The index just after the first `=`, or the `":` of JSON, that follows a secret key.
 fn secret_value_start(text: &[u8]) -> Option<usize> {
-    let is_after_secret_key = |equals: &usize| {
+    (0..text.len()).find_map(|end| {
+        let separator = [&b"="[..], b"\":"].into_iter().find(|it| text[end..].starts_with(it))?;
         let mut words =
-            text[..*equals].rsplit(|byte| !byte.is_ascii_alphanumeric() && !b"_-".contains(byte));
-        words.next().is_some_and(is_secret_key)
-    };
-    (0..text.len())
-        .filter(|index| text[*index] == b'=')
-        .find(is_after_secret_key)
-        .map(|equals| equals + 1)
+            text[..end].rsplit(|byte| !byte.is_ascii_alphanumeric() && !b"_-".contains(byte));
+        words.next().is_some_and(is_secret_key).then_some(end + separator.len())
+    })
 }
 
 /// Masks the values of secret keys in the options that mountinfo shows. No allow-list is needed
@@ -100,7 +127,9 @@ pub fn mask_printed_options(options: Text) -> Text {
 }
 
 pub fn mask_mount(mut mount: Mount) -> Mount {
-    if let Some(Cow::Owned(masked)) = mount.source.as_deref().map(mask_source) {
+    if let Some(Cow::Owned(masked)) =
+        mount.source.as_deref().map(|source| mask_source(source, &mount.fstype))
+    {
         mount.source = Some(masked.into());
     }
     mount.super_options = mount.super_options.map(mask_printed_options);
@@ -125,8 +154,11 @@ pub fn scrub(output: &[u8], secrets: &[Text]) -> String {
         rest = &rest[secret.map_or(1, |secret| secret.len())..];
     }
     let mask_line = |line: &[u8]| {
-        let words: Vec<_> =
-            line.trim_ascii().split(|byte| *byte == b' ').map(mask_user_info).collect();
+        let words: Vec<_> = line
+            .trim_ascii()
+            .split(|byte| *byte == b' ')
+            .map(|word| mask_user_info(word, b""))
+            .collect();
         let line = words.join(&b' ');
         Text::from(
             secret_value_start(&line)
@@ -162,9 +194,19 @@ mod tests {
             ("https://me:/pw@dav.example", "https://me:***@dav.example"),
             ("//me%pw@server/share", "//me%***@server/share"),
             ("curlftpfs#me:pw@host", "curlftpfs#me:***@host"),
+            ("AKIA:/CANARY@bucket", "AKIA:***@bucket"),
+            ("AKIA:/CAN/ARY@bucket:/dir", "AKIA:***@bucket:/dir"),
+            ("u:/CAN/CANARY@host", "u:***@host"),
+            (r#"{"password":"CANARY"}"#, r#"{"password":***"#),
+            ("me:/pw@host", "me:***@host"),
+            ("u:CANARY://x@host", "u:***@host"),
+            ("davfs#https://me:pw@host", "davfs#https://me:***@host"),
+            ("https://0123456789abcdefghijk@host/x", "https://***@host/x"),
+            ("https://host/x?X-Amz-Signature=CANARY", "https://host/x?X-Amz-Signature=***"),
+            ("https://host/x?v=2&t=0123456789abcdef&u=1", "https://host/x?v=2&t=***"),
             (":s3,secret_access_key=a,b:bucket", ":s3,secret_access_key=***"),
         ] {
-            assert_eq!(mask_source(source.as_bytes()), masked.as_bytes(), "{source}");
+            assert_eq!(mask_source(source.as_bytes(), b"fuse"), masked.as_bytes(), "{source}");
         }
     }
 
@@ -178,9 +220,12 @@ mod tests {
             "me@host:/home",
             "admin@fsid.cephfs=/",
             "pool/fs@snap",
+            "10.0.0.1:6789:/a@b",
+            "https://me@host/x?region=eu",
         ] {
-            assert_eq!(mask_source(source.as_bytes()), source.as_bytes());
+            assert_eq!(mask_source(source.as_bytes(), b"fuse"), source.as_bytes());
         }
+        assert_eq!(mask_source(b"NAS:/a@b", b"nfs4"), &b"NAS:/a@b"[..]);
     }
 
     #[test]

@@ -105,7 +105,7 @@ impl Services {
         self.doctor.examine(timeout, self.past).await
     }
 
-    /// The latest events as lines of JSON, oldest first.
+    /// The remembered events as lines of JSON, oldest first.
     pub fn history(&self) -> Vec<u8> {
         self.engine.history()
     }

@@ -1,6 +1,7 @@
-//! A subscriber's stream of events: a snapshot of the table if one is wanted, and then what happens.
+//! A subscriber's stream of events: remembered events and a snapshot of the table if those are wanted,
+//! and then what happens.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::{Bytes, BytesMut};
 use futures_util::{
@@ -35,6 +36,8 @@ pub struct StreamRequest {
     pub snapshot: bool,
     /// Whether the readers of mountinfo are to be counted for as long as the stream lasts.
     pub counts_readers: bool,
+    /// How far back the remembered events with which the stream begins are to go.
+    pub since: Option<Duration>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -49,10 +52,12 @@ impl Services {
         request: StreamRequest,
         end: impl Future<Output = ()> + Send + 'static,
     ) -> Result<BoxStream<'static, Bytes>, TooManySubscribers> {
-        let StreamRequest { calls, types, followed_only, snapshot, counts_readers } = request;
+        let StreamRequest { calls, types, followed_only, snapshot, counts_readers, since } =
+            request;
+        let since = since.map(|duration| Time::now().before(duration));
         let filter = Filter { calls: calls.unwrap_or(self.calls), types, followed_only };
-        let subscribed = self.engine.subscribe(filter, snapshot, MOST_SUBSCRIBERS).await;
-        let Subscription { queue, snapshot, position, origin } =
+        let subscribed = self.engine.subscribe(filter, snapshot, since, MOST_SUBSCRIBERS).await;
+        let Subscription { queue, snapshot, remembered, position, origin } =
             subscribed.ok_or(TooManySubscribers)?;
         let opening = snapshot.map(|mounts| describe(mounts, position, origin));
         // The probe that counts stays attached for as long as the stream's closure holds this.
@@ -60,7 +65,8 @@ impl Services {
         let live = follow(queue, self.engine.clone(), end.boxed()).inspect(move |_| {
             let _held = &counting;
         });
-        Ok(stream::iter(opening).flatten().chain(live).boxed())
+        let past = stream::iter((!remembered.is_empty()).then(|| remembered.into()));
+        Ok(past.chain(stream::iter(opening).flatten()).chain(live).boxed())
     }
 }
 

@@ -22,7 +22,7 @@ use self::{
     item::{Item, Published},
     queue::{Kind, Producer, Span},
 };
-use crate::event::{CallFilter, Event, LineWriter, Lost, Origin, Payload};
+use crate::event::{CallFilter, Event, LineWriter, Lost, Omission, Origin, Payload, Time};
 
 /// Which events a sink wants.
 #[derive(Clone)]
@@ -49,10 +49,18 @@ impl Filter {
                 .as_ref()
                 .map_or(!name.starts_with("mount."), |process| process.followed)
         };
+        let is_wanted = match &event.body.payload {
+            Payload::Lost { lost } => {
+                lost.r#where.parse::<Omission>().ok().is_none_or(|why| why.affects(self.calls))
+            }
+            _ => self.lets_through(name, needs),
+        };
+        is_wanted && (!self.followed_only || is_followed())
+    }
+
+    fn lets_through(&self, name: &str, needs: CallFilter) -> bool {
         name == "lost"
-            || self.calls >= needs
-                && self.types.as_ref().is_none_or(|types| types.contains(&name))
-                && (!self.followed_only || is_followed())
+            || self.calls >= needs && self.types.as_ref().is_none_or(|types| types.contains(&name))
     }
 }
 
@@ -68,7 +76,7 @@ pub struct Hub {
     seq: u64,
     sinks: Vec<Sink>,
     writer: LineWriter,
-    history: History,
+    pub history: History,
     /// How many events were lost, by the name of the sink that lost them.
     lost: BTreeMap<&'static str, u64>,
 }
@@ -81,7 +89,7 @@ impl Hub {
             seq: 0,
             sinks: Vec::new(),
             writer,
-            history: History::default(),
+            history: History::new(Time::now()),
             lost: BTreeMap::new(),
         }
     }
@@ -91,8 +99,9 @@ impl Hub {
         self.seq
     }
 
-    pub fn history(&self) -> Vec<u8> {
-        self.history.lines()
+    /// The remembered events from `since` on that a sink wants, as lines of JSON.
+    pub fn remembered(&self, since: Time, filter: &Filter) -> Vec<u8> {
+        self.history.lines(since, |name, needs| filter.lets_through(name, needs))
     }
 
     /// How many events the sinks have dropped.
@@ -135,17 +144,16 @@ impl Hub {
     pub fn publish(&mut self, event: &Event, needs: CallFilter) {
         let name = event.body.payload.name();
         let wants = |sink: &Sink| sink.filter.wants(event, needs);
-        if !self.sinks.iter().any(wants) {
-            // Answers about the table carry the latest sequence number, so a change must raise it
-            // even if no sink wants the event.
-            self.seq += u64::from(name != "call");
+        // The history has what the default log has, whatever the sinks want.
+        let is_remembered = needs <= CallFilter::Home;
+        if !is_remembered && !self.sinks.iter().any(wants) {
             return;
         }
         self.seq += 1;
         let published =
             Published { event, seq: self.seq, json: self.writer.write(event, self.seq) };
-        if needs == CallFilter::Notable {
-            self.history.remember(published.json, name.starts_with("alert"));
+        if is_remembered {
+            self.history.remember(&published, needs);
         }
         let span = Span::of(self.seq);
         let kind = if name.starts_with("alert") { Kind::Alert } else { Kind::Ordinary };

@@ -4,7 +4,7 @@
 use std::{
     io,
     os::fd::{AsFd, BorrowedFd},
-    sync::Arc,
+    sync::{Arc, mpsc},
     thread,
     time::Duration,
 };
@@ -16,6 +16,7 @@ use nix::{
 use tokio::{runtime::Handle, sync::oneshot};
 
 use super::{Queue, concatenate};
+use crate::sys::outputs;
 
 pub const QUEUE_BYTES: usize = 16 << 20;
 const BATCH_BYTES: usize = 64 * 1024;
@@ -25,7 +26,9 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(200);
 pub fn spawn(queue: Arc<Queue>) -> io::Result<oneshot::Receiver<()>> {
     let (done, finished) = oneshot::channel();
     let runtime = Handle::current();
+    let (tell, told) = mpsc::channel();
     thread::Builder::new().name("stdout".to_owned()).spawn(move || {
+        let _ = tell.send(outputs::is_file(io::stdout()).then(outputs::keep_in_this_thread));
         let (mut failing, mut mid_line) = (false, false);
         while let Some(lines) = runtime.block_on(queue.next(BATCH_BYTES)) {
             let mut batch = concatenate(&lines);
@@ -51,6 +54,11 @@ pub fn spawn(queue: Arc<Queue>) -> io::Result<oneshot::Receiver<()>> {
         }
         let _ = done.send(());
     })?;
+    if let Ok(Some(kept)) = told.recv()
+        && let Err(error) = kept.and_then(|()| outputs::let_go_of_stdout())
+    {
+        tracing::warn!("if the filesystem of stdout hangs, so may the daemon: {error}");
+    }
     Ok(finished)
 }
 

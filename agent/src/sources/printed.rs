@@ -155,8 +155,12 @@ pub fn from_probe(
             |group| table.has_peers_in(group),
         ),
         fstype: fstype(names.fstype, names.subtype),
-        source: (!state.has(mount_bits::OWN_SOURCE))
-            .then(|| mountinfo::printed_name(&secrets::mask_source(names.source))),
+        source: (!state.has(mount_bits::OWN_SOURCE)).then(|| {
+            mountinfo::printed_name(&secrets::mask_source(
+                names.source,
+                &[names.fstype, names.subtype].join(&b'.'),
+            ))
+        }),
         super_options: None,
     })
 }

@@ -12,6 +12,7 @@ pub mod fanotify;
 pub mod fusectl;
 pub mod kernel_log;
 pub mod mount_api;
+pub mod outputs;
 pub mod process;
 pub mod procfs;
 pub mod reader;

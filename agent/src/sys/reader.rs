@@ -4,6 +4,7 @@ use std::{
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -11,12 +12,13 @@ use tokio::io::{AsyncRead, ReadBuf, unix::AsyncFd};
 
 /// Unlike tokio's streams, this asks epoll only about data to read, so it is not woken each time
 /// that there is room to write.
-pub struct Reader(AsyncFd<OwnedFd>);
+#[derive(Clone)]
+pub struct Reader(Arc<AsyncFd<OwnedFd>>);
 
 impl Reader {
     pub fn new(descriptor: OwnedFd) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&descriptor, true)?;
-        super::watch_readable(descriptor).map(Self)
+        super::watch_readable(descriptor).map(|watched| Self(Arc::new(watched)))
     }
 }
 

@@ -1,17 +1,18 @@
 //! Adds two things to a traced call that the record of its exit cannot hold.
 //!
-//! The first is where the call took effect, which the table's changes show. The second is the time of
-//! its teardown: the kernel shuts a filesystem down after `umount` has exited, but before the caller
-//! runs again, so the event of such a call waits here for a second record.
+//! The first is where the call took effect, which the table's changes and the bases of its paths show.
+//! The second is the time of its teardown: the kernel shuts a filesystem down after `umount` has
+//! exited, but before the caller runs again, so the event of such a call waits here for a second record.
 
 use std::{mem, sync::Arc};
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
+use super::routine::Routine;
 use crate::{
     event::{Call, CallId, DurationBound, Event, Flag, Payload, Process, Syscall, Text},
-    probes::{Returned, TracedCall, named_phases},
+    probes::{Base, Returned, TracedCall, named_phases},
     sources::resolve_target,
     sys::clock::Now,
     table::{Mount, Table, path},
@@ -25,14 +26,18 @@ const MOST_PLACES: usize = 8;
 struct Effects {
     /// The topmost of the mounts that the call has attached or detached.
     tops: SmallVec<[Arc<Mount>; 1]>,
+    /// Where the lookups of its source and its target began, unless that was at the root.
+    bases: Vec<Base>,
     /// Whether the previous check found that the kernel no longer has the call in flight.
     was_gone: bool,
 }
 
-/// A call that has exited, and whose teardown still keeps its caller waiting.
-struct InTeardown {
+/// A call whose syscall has exited. A teardown may still keep its caller waiting.
+struct Exited {
     call: Call,
     process: Arc<Process>,
+    /// Whether it has failed in a way that is part of normal work.
+    is_routine: bool,
     /// Whether the previous check found that the kernel no longer has the call in flight.
     was_gone: bool,
 }
@@ -41,10 +46,15 @@ struct InTeardown {
 pub struct Calls {
     /// The effects of the calls whose exit is still to be reported.
     effects: HashMap<CallId, Effects>,
-    in_teardown: HashMap<CallId, InTeardown>,
+    in_teardown: HashMap<CallId, Exited>,
+    routine: Routine,
 }
 
 impl Calls {
+    pub fn note_base(&mut self, base: Base) {
+        self.effects.entry(base.call).or_default().bases.push(base);
+    }
+
     /// Notes that a call which has not exited yet has attached, detached or moved this mount.
     pub fn note_effect(&mut self, call: CallId, mount: &Arc<Mount>) {
         let tops = &mut self.effects.entry(call).or_default().tops;
@@ -59,7 +69,9 @@ impl Calls {
     /// Whether a call that has just exited moved a mount, and the table did not change for it.
     pub fn is_unreported_move(&self, call: &Call) -> bool {
         let is_move = call.syscall == Syscall::MoveMount || call.has_flag(Flag::MS_MOVE);
-        is_move && call.error.is_none() && !self.effects.contains_key(&call.id)
+        is_move
+            && call.error.is_none()
+            && self.effects.get(&call.id).is_none_or(|it| it.tops.is_empty())
     }
 
     /// Forgets all effects. After records were lost, those that are left may be only a part.
@@ -73,35 +85,52 @@ impl Calls {
         self.effects.retain(|id, it| !mem::replace(&mut it.was_gone, !is_in_flight(*id)));
     }
 
-    /// Gives the event of a call that has exited, unless its teardown is still to come. `home_table` is
-    /// given for a call in the home namespace, and `is_in_step` says that it is as it was at the exit.
-    pub fn exited(
+    /// Fills in the places and the type of a call that has exited, and whether it is routine.
+    /// `home_table` is given for a call in the home namespace, and `is_in_step` says that it is as it was
+    /// at the exit.
+    pub fn locate(
         &mut self,
-        mut traced: TracedCall,
+        traced: &mut TracedCall,
         home_table: Option<&Table>,
         is_in_step: bool,
-        now: Now,
-    ) -> Option<Event> {
-        let tops = self.effects.remove(&traced.call.id).unwrap_or_default().tops;
-        if let Some((target, fstype)) =
-            home_table.and_then(|table| place(&traced, &tops, table, is_in_step))
-        {
-            let call = &mut traced.call;
-            call.resolved_target = Some(target);
-            // The kernel ignores the type of a bind, a move or a remount, so callers pass anything.
-            if call.fstype.as_deref().is_none_or(|given| matches!(given, b"" | b"none" | b"bind"))
-                && call.error.is_none()
-                || call.syscall == Syscall::Umount2
-            {
-                call.fstype = fstype.or(call.fstype.take());
-            }
+    ) {
+        let Effects { tops, bases, .. } = self.effects.remove(&traced.call.id).unwrap_or_default();
+        let resolve = |is_of_target: bool, written: &Option<Text>| {
+            let base = bases.iter().find(|base| base.is_of_target == is_of_target)?;
+            let (path, fstype) = base.resolve(written.as_deref()?)?;
+            let Some(table) = home_table else { return Some((path, fstype)) };
+            // The caller's root need not be ours.
+            let root = &table.by_id(base.anchor?)?.target;
+            Some((path::join(root, path::components(&path)), fstype))
+        };
+        let call = &traced.call;
+        let source = resolve(false, &call.source).map(|(path, _)| path);
+        // The type at the base is that of the mount that was changed, but not that of a new one.
+        let changes_base = traced.reconfigured.is_some() || call.syscall == Syscall::Umount2;
+        let by_base = resolve(true, &call.target)
+            .map(|(path, fstype)| (path, fstype.filter(|_| changes_base)));
+        let written = by_base.as_ref().map(|(path, _)| path.clone());
+        let by_table = home_table.and_then(|it| place(traced, written, &tops, it, is_in_step));
+
+        let call = &mut traced.call;
+        let (target, fstype) = by_table.or(by_base).unzip();
+        (call.resolved_source, call.resolved_target) = (source, target);
+        let has_no_type = call.fstype.is_none() || call.ignores_type();
+        if has_no_type && call.error.is_none() || call.syscall == Syscall::Umount2 {
+            call.fstype = fstype.flatten().or(call.fstype.take());
         }
-        let TracedCall { call, process, deferred, .. } = traced;
+        traced.is_routine = self.routine.judge(call);
+    }
+
+    /// Gives the event of a call that has been located, unless its teardown is still to come.
+    pub fn exited(&mut self, traced: TracedCall, now: Now) -> Option<Event> {
+        let TracedCall { call, process, deferred, is_routine, .. } = traced;
+        let exited = Exited { call, process, is_routine, was_gone: false };
         if deferred {
-            self.in_teardown.insert(call.id, InTeardown { call, process, was_gone: false });
+            self.in_teardown.insert(exited.call.id, exited);
             return None;
         }
-        Some(event_of(call, process, now))
+        Some(exited.into_event(now))
     }
 
     /// Gives the event of a call whose teardown has ended.
@@ -111,11 +140,12 @@ impl Calls {
         bound: DurationBound,
         now: Now,
     ) -> Option<Event> {
-        let InTeardown { mut call, process, .. } = self.in_teardown.remove(&returned.call)?;
+        let mut exited = self.in_teardown.remove(&returned.call)?;
+        let call = &mut exited.call;
         call.duration_ns = returned.at.saturating_sub(call.id.started);
         call.duration_bound = bound;
         call.phases = named_phases(returned.phases);
-        Some(event_of(call, process, now))
+        Some(exited.into_event(now))
     }
 
     /// Where a call that is in its teardown took effect.
@@ -128,9 +158,11 @@ impl Calls {
     }
 
     /// Whether an unmount of `target`, other than a lazy one, is in its teardown.
-    pub(super) fn is_tearing_down(&self, target: &Text) -> bool {
-        self.in_teardown.values().any(|InTeardown { call, .. }| {
-            call.resolved_target.as_ref() == Some(target) && !call.has_flag(Flag::MNT_DETACH)
+    pub(super) fn is_tearing_down(&self, target: &Text, mnt_ns: u32) -> bool {
+        self.in_teardown.values().any(|Exited { call, .. }| {
+            call.mnt_ns == mnt_ns
+                && call.resolved_target.as_ref() == Some(target)
+                && !call.has_flag(Flag::MNT_DETACH)
         })
     }
 
@@ -153,35 +185,39 @@ impl Calls {
     }
 }
 
-impl InTeardown {
+impl Exited {
     /// The event for a teardown whose end was not seen. Its duration is only a lower bound.
-    fn give_up(self, now: Now) -> Event {
-        event_of(Call { duration_bound: DurationBound::Lower, ..self.call }, self.process, now)
+    fn give_up(mut self, now: Now) -> Event {
+        self.call.duration_bound = DurationBound::Lower;
+        self.into_event(now)
     }
-}
 
-fn event_of(call: Call, process: Arc<Process>, now: Now) -> Event {
-    let failure = call.error.as_ref().map(|error| {
-        let place = call.place().map(|place| format!(" on {place}")).unwrap_or_default();
-        let hint = call.hint().map(|hint| format!(": {hint}")).unwrap_or_default();
-        format!("{}{place} by {process} failed with {error}{hint}", call.syscall)
-    });
-    let ended = now.wall_time_of(call.id.started + call.duration_ns).into();
-    let event = Event::new(ended, Payload::Call { call }).by(Some(process));
-    match failure {
-        Some(message) => event.warning(message),
-        None => event,
+    fn into_event(self, now: Now) -> Event {
+        let Self { call, process, is_routine, .. } = self;
+        let failure = call.error.as_ref().filter(|_| !is_routine).map(|error| {
+            let place = call.place().map(|place| format!(" on {place}")).unwrap_or_default();
+            let hint = call.hint().map(|hint| format!(": {hint}")).unwrap_or_default();
+            format!("{}{place} by {process} failed with {error}{hint}", call.syscall)
+        });
+        let ended = now.wall_time_of(call.id.started + call.duration_ns).into();
+        let event = Event::new(ended, Payload::Call { call }).by(Some(process));
+        match failure {
+            Some(message) => event.warning(message),
+            None => event,
+        }
     }
 }
 
 /// The target and the type of the mount that a call worked on. Each is given only if it is certain.
+/// `by_base` is the call's target as its base shows it.
 fn place(
     traced: &TracedCall,
+    by_base: Option<Text>,
     tops: &[Arc<Mount>],
     table: &Table,
     is_in_step: bool,
 ) -> Option<(Text, Option<Text>)> {
-    let written = resolve_target(traced, table);
+    let written = by_base.or_else(|| resolve_target(traced, table));
     let mount = match tops {
         _ if traced.call.syscall == Syscall::PivotRoot => return None,
         [] => {

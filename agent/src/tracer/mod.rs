@@ -4,6 +4,7 @@
 
 mod calls;
 mod nfs;
+mod routine;
 
 use std::time::{Duration, Instant};
 
@@ -75,7 +76,7 @@ impl Tracer {
     pub fn is_being_unmounted(&mut self, target: &Text) -> bool {
         let home_ns = self.coverage.home_ns;
         // Until a call has exited, only the path that its caller wrote is known.
-        self.calls.is_tearing_down(target)
+        self.calls.is_tearing_down(target, home_ns)
             || self.calls_in_flight().iter().any(|call| {
                 call.syscall == Syscall::Umount2
                     && call.mnt_ns == home_ns

@@ -79,7 +79,11 @@ struct State {
 pub struct Pool {
     procfs: Procfs,
     state: Arc<Mutex<State>>,
+    witness: Option<Witness>,
 }
+
+/// Is told a worker's pid with true when it begins a job, and with false when it is free for another.
+type Witness = Arc<dyn Fn(u32, bool) + Send + Sync>;
 
 /// A worker on loan. If the borrower goes away, the worker is still killed and reaped.
 struct Loan {
@@ -103,7 +107,12 @@ impl Pool {
         if let Err(error) = process::keep_child_statuses() {
             tracing::warn!("cannot reset SIGCHLD: {error}");
         }
-        Self { procfs, state: Arc::default() }
+        Self { procfs, state: Arc::default(), witness: None }
+    }
+
+    /// The same pool, with a witness for the jobs that are run through the result.
+    pub fn with_witness(&self, witness: impl Fn(u32, bool) + Send + Sync + 'static) -> Self {
+        Self { witness: Some(Arc::new(witness)), ..self.clone() }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -195,11 +204,15 @@ impl Pool {
     ) -> Result<J::Answer, WorkerError> {
         let mut loan = self.borrow()?;
         let Some(worker) = &mut loan.worker else { return Err(WorkerError::Died) };
+        let pid = worker.pid.as_raw_pid().unsigned_abs();
+        let tell = |is_working| self.witness.iter().for_each(|witness| witness(pid, is_working));
+        tell(true);
         let error = tokio::select! {
             biased;
             () = stop => WorkerError::Stopped,
             finished = exchange(worker, job.into(), notes) => match finished {
                 Ok(result) => {
+                    tell(false);
                     self.take_back(loan);
                     return Ok(result?);
                 }

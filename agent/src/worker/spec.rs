@@ -1,5 +1,10 @@
 //! A mount as it was asked for, after the request has been checked.
 
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::LazyLock,
+};
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -28,6 +33,15 @@ pub enum Mountable {
 impl MountSpec {
     pub fn filesystem(&self) -> Option<&Filesystem> {
         if let Mountable::Filesystem(what) = &self.what { Some(what) } else { None }
+    }
+
+    /// A copy that may be remembered. See [`Filesystem::seal`].
+    pub fn sealed(&self) -> Self {
+        let mut spec = self.clone();
+        if let Mountable::Filesystem(what) = &mut spec.what {
+            what.seal();
+        }
+        spec
     }
 
     pub fn bind_source(&self) -> Option<&Text> {
@@ -69,6 +83,14 @@ pub struct Filesystem {
 }
 
 impl Filesystem {
+    /// Replaces the secrets by a hash, so that this can still be compared with other sealed requests.
+    pub fn seal(&mut self) {
+        static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        if !self.secrets.is_empty() {
+            self.secrets = vec![KEY.hash_one(&self.secrets).to_string().into()];
+        }
+    }
+
     pub fn is_nfs(&self) -> bool {
         matches!(&*self.fstype, "nfs" | "nfs4")
     }

@@ -36,12 +36,6 @@ impl Workloads {
 
     pub fn annotate(&self, event: &mut Event) {
         let target = match &mut event.body.payload {
-            Payload::Call { call } => call.place(),
-            Payload::MountAdded(change)
-            | Payload::MountRemoved(change)
-            | Payload::MountChanged(change)
-            | Payload::MountPresent(change) => Some(&change.mount.target),
-            Payload::Operation { operation } => Some(&operation.target),
             Payload::Alert { alert } | Payload::AlertCleared { alert } => {
                 let pods = |targets: &Vec<Text>| {
                     targets
@@ -53,7 +47,7 @@ impl Workloads {
                     alert.facts.targets.as_ref().map(|targets| pods(targets).into_iter().collect());
                 alert.facts.target.as_ref()
             }
-            _ => None,
+            other => other.target(),
         };
         event.body.workload = self.of(target, event.body.process.as_deref());
     }

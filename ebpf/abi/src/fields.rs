@@ -21,7 +21,7 @@ pub enum Family {
     /// Following NFS requests. Most of these fields are in the sunrpc module, which may be loaded
     /// after the probes are.
     Nfs,
-    /// Counting who reads the lists of mounts in procfs.
+    /// Timing what grows with the size of a mount table.
     Readers,
     /// Fields that no probe depends on. The probes check for [`ABSENT`], and do without them.
     Optional,
@@ -51,6 +51,7 @@ fields! {
         TaskNsproxy = "task_struct.nsproxy",
         TaskPid = "task_struct.thread_pid",
         TaskLeader = "task_struct.group_leader",
+        TaskParent = "task_struct.real_parent",
         TaskId = "task_struct.pid",
         TaskGroupId = "task_struct.tgid",
         TaskState = "task_struct.__state|task_struct.state",
@@ -87,12 +88,14 @@ fields! {
         ContextRoot = "fs_context.root",
         TypeName = "file_system_type.name",
         DentryName = "dentry.d_name.name",
+        DentryParent = "dentry.d_parent",
         DentrySuper = "dentry.d_sb",
         SuperDev = "super_block.s_dev",
         SuperType = "super_block.s_type",
         MountVfs = "mount.mnt",
         MountId = "mount.mnt_id",
         MountParent = "mount.mnt_parent",
+        MountPoint = "mount.mnt_mountpoint",
         MountRoot = "mount.mnt.mnt_root",
         MountSuper = "mount.mnt.mnt_sb",
         MountWork = "mount.mnt_rcu",
@@ -100,12 +103,10 @@ fields! {
     }
     Mounts {
         MountNs = "mount.mnt_ns",
-        MountPoint = "mount.mnt_mountpoint",
         MountFlags = "mount.mnt.mnt_flags",
         MountSource = "mount.mnt_devname",
         MountGroup = "mount.mnt_group_id",
         MountMaster = "mount.mnt_master",
-        DentryParent = "dentry.d_parent",
         DentryHashed = "dentry.d_hash.pprev",
         SuperFlags = "super_block.s_flags",
         SuperSubtype = "super_block.s_subtype",
@@ -130,7 +131,6 @@ fields! {
         MountSlaves = "mount.mnt_slave_list.next",
     }
     Children {
-        TaskParent = "task_struct.real_parent",
         TaskExitCode = "task_struct.exit_code",
         TaskHandlers = "task_struct.sighand",
         SignalsFlags = "signal_struct.flags",
@@ -184,5 +184,9 @@ fields! {
         MountUserNs = "mount.mnt.mnt_userns",
         UserNsParent = "user_namespace.parent",
         SuperUserNs = "super_block.s_user_ns",
+        // Before Linux 6.8, a namespace has its mounts in a list instead of a tree.
+        MountNsLast = "mnt_namespace.list.prev",
+        MountLink = "mount.mnt_list",
+        MountPrevious = "mount.mnt_list.prev",
     }
 }

@@ -19,8 +19,9 @@ pub use nfs::{
     LATENCY_BUCKETS, Latency, LatencyKey, Rpc, Server, ServerState, Stage, TimeoutRecord,
 };
 pub use records::{
-    CGROUP_PATH_BYTES, CallRecord, CgroupPath, Counter, InFlight, MASTERS, MountRecord, PHASES,
-    Phase, RECORD_BYTES, Reader, RecordKind, ReturnRecord, Task, call_bits, mount_bits,
+    BaseRecord, CGROUP_PATH_BYTES, CallRecord, CgroupPath, Counter, InFlight, Lookup, MASTERS,
+    MountRecord, PHASES, Phase, RECORD_BYTES, Reader, RecordKind, ReturnRecord, Shed, ShedKey,
+    Task, Timed, TimedWork, call_bits, mount_bits,
 };
 pub use settings::{SYSCALL_NUMBERS, Settings, WORDS_AT_ONCE, WatchedSyscalls};
 pub use syscall::Syscall;

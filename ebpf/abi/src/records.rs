@@ -62,6 +62,8 @@ pub enum RecordKind {
     HelperMissed,
     /// A [`TimeoutRecord`](crate::TimeoutRecord).
     NfsTimeout,
+    /// A [`BaseRecord`].
+    Base,
 }
 
 /// Indexes of the `COUNTERS` map.
@@ -75,6 +77,8 @@ pub enum Counter {
     /// This is not a count. The agent stores a number of bytes here, and the probes wake it once
     /// that many are waiting in the ring. They wake it only once, until it stores a number again.
     WakeAt,
+    /// Calls that were added to the `SHED` map instead of being sent.
+    Shed,
 }
 
 /// Identifies a thread, such as the one that made a call.
@@ -92,16 +96,66 @@ pub struct Task {
     pub comm: [u8; 16],
     /// Non-zero if the process is in the `FOLLOWED` map, which holds the processes of a command
     /// that is being traced.
-    pub followed: u64,
+    pub followed: u32,
+    /// The parent's pid in the agent's pid namespace, or zero if it is not visible there.
+    pub parent_pid: u32,
+    pub parent_comm: [u8; 16],
 }
 
-/// A process that reads a list of mounts in procfs, keyed by its global pid.
+/// What a process has spent on the size of a mount table, keyed by its global pid.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Reader {
     pub task: Task,
-    /// How many times the process has begun to read such a list from its start.
+    /// How many times the process has begun to read a list of mounts in procfs from its start.
     pub reads: u64,
+    pub read_ns: u64,
+    /// When its latest read of such a list returned.
+    pub last_read: u64,
+    /// How many mount namespaces it has copied or destroyed.
+    pub copies: u64,
+    pub copy_ns: u64,
+}
+
+/// Work that is being timed for a [`Reader`], keyed by its thread's global id.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Timed {
+    pub task: Task,
+    pub started: u64,
+    /// The address and the inode of the thread's mount namespace when the work began.
+    pub mount_ns: u64,
+    pub inode: u32,
+    /// A [`TimedWork`].
+    pub work: u32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub enum TimedWork {
+    Read,
+    Copy,
+    Exit,
+}
+
+/// The key of the `SHED` map, which counts the calls that were left out of a flood.
+#[derive(Clone, Copy, Eq, Hash, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct ShedKey {
+    /// Identifies the thread, or the group of processes, whose allowance had run out.
+    pub caller: u64,
+    pub syscall: u32,
+    /// The calls' errno, or zero if they succeeded.
+    pub errno: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Shed {
+    /// The thread that made the first of these calls.
+    pub task: Task,
+    pub count: u64,
+    pub total_ns: u64,
 }
 
 /// A cgroup's path, as NUL-terminated components from the leaf up. An empty component ends it.
@@ -133,12 +187,33 @@ pub struct InFlight {
     pub phase_started: u64,
     /// The task work that is queued behind the teardown in progress. It may be another teardown.
     pub next_work: u64,
+    /// For a bind outside the home namespace: how many mounts the namespace had when the call began,
+    /// and the address and the unique id of the newest. Otherwise these are zero.
+    pub mounts_before: u64,
+    pub newest_before: [u64; 2],
+    /// Working space for finding the base of one of the call's paths.
+    pub lookup: Lookup,
     /// The target path, cut short if it does not fit. It is empty if the caller's page was not in
     /// memory, because a probe cannot fault a page in.
     pub target: [u8; 256],
 }
 
-/// The bits of [`CallRecord::bits`]. Those from `SOURCE` to `VALUE` each say that a string follows
+/// A path whose base is being looked for. The verifier does not track the values in a map, so keeping
+/// them here spares it from checking each later step once for every way through the earlier ones.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Lookup {
+    /// The path's address in the caller's memory, or zero once it is known to have no base.
+    pub path: u64,
+    /// The descriptor at which the lookup begins, and how many bytes of the path name it.
+    pub descriptor: u64,
+    pub named_by: u64,
+    /// The number that was last read from the path, and its count of digits.
+    pub number: u64,
+    pub digits: u64,
+}
+
+/// The bits of [`CallRecord::bits`]. Those from `SOURCE` to `BOUND_TYPE` each say that a string follows
 /// the record, and the strings come in that order. A bit is clear if the call has no such string,
 /// or if it could not be read.
 pub mod call_bits {
@@ -149,6 +224,8 @@ pub mod call_bits {
     pub const OPTIONS: u32 = 1 << 3;
     /// The value of an `fsconfig` call, whose key is in `OPTIONS`.
     pub const VALUE: u32 = 1 << 4;
+    /// The type of the filesystem that the call has bound or copied.
+    pub const BOUND_TYPE: u32 = 1 << 5;
     /// The caller has yet to tear a mount down, so a [`ReturnRecord`](super::ReturnRecord) will
     /// follow.
     pub const DEFERRED: u32 = 1 << 8;
@@ -177,6 +254,27 @@ pub struct CallRecord {
     pub dev: u32,
     /// How many mounts the caller's namespace has after the call, or zero.
     pub mounts: u64,
+    /// When the caller's namespace was created, or zero if the probes did not see that.
+    pub ns_born: u64,
+}
+
+/// The *base* of a path that a call was given: the descriptor or the working directory at which its
+/// lookup begins. This is sent when the call begins, and `global_tid` and `started` say which it is.
+///
+/// Its strings are the type of the base's filesystem, and then the names from the base up to the
+/// caller's root.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct BaseRecord {
+    pub kind: u32,
+    pub global_tid: u32,
+    pub started: u64,
+    /// Which path this is of: [`call_bits::SOURCE`] or [`call_bits::TARGET`].
+    pub path: u32,
+    /// How many bytes at the start of that path name the base, as `/proc/self/fd/7` does.
+    pub named_by: u32,
+    /// The id of the mount whose root is the caller's root, or zero if there is none.
+    pub anchor: u64,
 }
 
 /// The teardown that followed a syscall's exit is over, so the caller has stopped waiting.

@@ -36,12 +36,12 @@ pub struct Settings {
     /// The offset in `pt_regs` at which the first argument can still be found when a syscall exits:
     /// first for a native call, then for a 32-bit one.
     pub first_argument_at_exit: [u32; 2],
-    /// The numbers of the wait and read syscalls: first the native ones, then the 32-bit ones.
+    /// The numbers of the wait, read and clone syscalls: first the native ones, then the 32-bit ones.
     pub watched: [WatchedSyscalls; 2],
     pub offsets: Offsets,
 }
 
-/// The numbers of the syscalls that the probes watch for helpers and for readers of mountinfo. A
+/// The numbers of the syscalls that the probes watch for helpers and for the cost of a table. A
 /// syscall that the architecture lacks has the number `u32::MAX`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -51,4 +51,6 @@ pub struct WatchedSyscalls {
     pub waitid: u32,
     pub read: u32,
     pub pread: u32,
+    pub readv: u32,
+    pub clone: u32,
 }

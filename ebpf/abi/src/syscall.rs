@@ -44,6 +44,9 @@ impl Syscall {
     /// The code of the `umount` of 32-bit x86. It is reported as `umount2`, but needs a code of its
     /// own because it takes no flags, so the register of its second argument may hold anything.
     pub const OLD_UMOUNT: u8 = 3;
+    /// The code of `unshare`. It is never reported, and is followed only to learn when a mount
+    /// namespace was created.
+    pub const UNSHARE: u8 = 255;
 
     /// The syscall that a record names, or `None` if the probes never use this code.
     pub fn from_code(code: u32) -> Option<Self> {

@@ -6,6 +6,7 @@
 use mountscope_abi::{CallRecord, Field, InFlight, Syscall, call_bits};
 
 use crate::{
+    binds,
     kernel::{Address, UserAddress, current},
     output::{Buffer, NAME_BYTES, PATH_BYTES},
     task,
@@ -25,7 +26,10 @@ const MOUNT_SETATTR: u32 = Syscall::MountSetattr as u32;
 const PIVOT_ROOT: u32 = Syscall::PivotRoot as u32;
 
 const MNT_DETACH: u64 = 2;
-const AT_FDCWD: i32 = -100;
+pub const MS_REMOUNT: u64 = 0x20;
+pub const MS_BIND: u64 = 0x1000;
+const MS_MOVE: u64 = 0x2000;
+pub const AT_FDCWD: i32 = -100;
 const FSCONFIG_SET_STRING: u32 = 1;
 const FSCONFIG_SET_PATH: u32 = 3;
 const FSCONFIG_SET_PATH_EMPTY: u32 = 4;
@@ -41,10 +45,39 @@ pub fn target(syscall: u32, arguments: &[u64; 5]) -> u64 {
     }
 }
 
+/// The descriptor from which the call's target is looked up, if it is a relative path.
+#[inline(always)]
+pub fn target_directory(call: &InFlight) -> u64 {
+    match call.syscall {
+        MOVE_MOUNT => call.arguments[2],
+        FSPICK | MOUNT_SETATTR => call.arguments[0],
+        _ => AT_FDCWD as u64,
+    }
+}
+
+/// The descriptor and the address of the path that the call binds or moves. The address is zero for
+/// any other call.
+#[inline(always)]
+pub fn source_path(call: &InFlight) -> (u64, u64) {
+    let [first, second, _, flags, _] = call.arguments;
+    match call.syscall {
+        MOUNT if flags & (MS_BIND | MS_MOVE) != 0 && flags & MS_REMOUNT == 0 => {
+            (AT_FDCWD as u64, first)
+        }
+        MOVE_MOUNT | OPEN_TREE | OPEN_TREE_ATTR => (first, second),
+        _ => (0, 0),
+    }
+}
+
 /// Completes the `CallRecord` at the head of `buffer`, and appends its strings. `doomed` is a mount
 /// that the call has unmounted and whose teardown is still to run, or null.
 #[inline(always)]
-pub fn append(buffer: &mut Buffer, call: &InFlight, doomed: Address) {
+pub fn append<const WITH_BINDS: bool>(
+    buffer: &mut Buffer,
+    call: &InFlight,
+    result: i64,
+    doomed: Address,
+) {
     let [first, second, third, fourth, fifth] = call.arguments;
     let target = target(call.syscall, &call.arguments);
     let source = match call.syscall {
@@ -54,15 +87,19 @@ pub fn append(buffer: &mut Buffer, call: &InFlight, doomed: Address) {
     };
     push_user(buffer, source, call_bits::SOURCE);
     push_user(buffer, target, call_bits::TARGET);
-    let mut directory = AT_FDCWD as u64;
     match call.syscall {
         MOUNT => {
             push_user(buffer, third, call_bits::FSTYPE);
             push_user(buffer, fifth, call_bits::OPTIONS);
+            let bound =
+                if WITH_BINDS && result == 0 { binds::made_by(call) } else { Address::NULL };
+            if !bound.is_null() {
+                push_type_of(buffer, bound.follow(Field::MountSuper), call_bits::BOUND_TYPE);
+            }
         }
         // A lazy unmount gets no type: it may have detached a tree of mounts of several types.
         UMOUNT2 if !doomed.is_null() && second & MNT_DETACH == 0 => {
-            push_type(buffer, doomed.follow(Field::MountSuper).follow(Field::SuperType));
+            push_type_of(buffer, doomed.follow(Field::MountSuper), call_bits::FSTYPE);
         }
         FSOPEN => push_user(buffer, first, call_bits::FSTYPE),
         FSMOUNT => push_context_type(buffer, first),
@@ -76,13 +113,10 @@ pub fn append(buffer: &mut Buffer, call: &InFlight, doomed: Address) {
                 push_user(buffer, fourth, call_bits::VALUE);
             }
         }
-        MOVE_MOUNT => {
-            directory = third;
-            if first_byte(second) == 0 {
-                push_mount_type(buffer, first);
-            }
+        MOVE_MOUNT if first_byte(second) == 0 => push_mount_type(buffer, first, call_bits::FSTYPE),
+        OPEN_TREE | OPEN_TREE_ATTR if result >= 0 => {
+            push_mount_type(buffer, result as u64, call_bits::BOUND_TYPE);
         }
-        FSPICK | MOUNT_SETATTR => directory = first,
         _ => {}
     }
     let record = buffer.head::<CallRecord>();
@@ -90,7 +124,7 @@ pub fn append(buffer: &mut Buffer, call: &InFlight, doomed: Address) {
         UserAddress(fourth).load_into(&mut record.attributes);
     }
     if target != 0 {
-        record.anchor = anchor(directory, first_byte(target) == b'/');
+        record.anchor = anchor(target_directory(call), first_byte(target) == b'/');
     }
 }
 
@@ -110,9 +144,14 @@ fn push_user(buffer: &mut Buffer, string: u64, bit: u32) {
 }
 
 #[inline(always)]
-fn push_type(buffer: &mut Buffer, fstype: Address) {
+fn push_type_of(buffer: &mut Buffer, superblock: Address, bit: u32) {
+    push_type(buffer, superblock.follow(Field::SuperType), bit);
+}
+
+#[inline(always)]
+fn push_type(buffer: &mut Buffer, fstype: Address, bit: u32) {
     if buffer.push::<NAME_BYTES>(|room| fstype.follow(Field::TypeName).copy_string(room)) {
-        buffer.head::<CallRecord>().bits |= call_bits::FSTYPE;
+        buffer.head::<CallRecord>().bits |= bit;
     }
 }
 
@@ -128,7 +167,7 @@ fn push_context_type(buffer: &mut Buffer, descriptor: u64) {
         return;
     }
     let context = file.follow(Field::FilePrivate);
-    push_type(buffer, context.follow(Field::ContextType));
+    push_type(buffer, context.follow(Field::ContextType), call_bits::FSTYPE);
     let root = context.follow(Field::ContextRoot);
     if !root.is_null() {
         buffer.head::<CallRecord>().dev = root.follow(Field::DentrySuper).read(Field::SuperDev);
@@ -136,13 +175,10 @@ fn push_context_type(buffer: &mut Buffer, descriptor: u64) {
 }
 
 #[inline(never)]
-fn push_mount_type(buffer: &mut Buffer, descriptor: u64) {
+fn push_mount_type(buffer: &mut Buffer, descriptor: u64, bit: u32) {
     let file = task::file(descriptor);
     if !file.is_null() {
-        push_type(
-            buffer,
-            file.follow(Field::FileDentry).follow(Field::DentrySuper).follow(Field::SuperType),
-        );
+        push_type_of(buffer, file.follow(Field::FileDentry).follow(Field::DentrySuper), bit);
     }
 }
 

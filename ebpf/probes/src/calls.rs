@@ -13,8 +13,10 @@ use mountscope_abi::{
 };
 
 use crate::{
-    arguments,
+    arguments::{self, MS_BIND, MS_REMOUNT},
+    bases, binds, floods,
     kernel::{Address, UserAddress, add, current, current_tid, entry, fresh, now, setting},
+    namespaces,
     output::{Buffer, EVENTS, count, signal_flags},
     syscall, task,
 };
@@ -30,8 +32,6 @@ static mut BUSY: [u64; 1024] = [0; 1024];
 static mut ALL_BUSY: u64 = 0;
 
 const X32_BIT: u64 = 0x4000_0000;
-const MS_REMOUNT: u64 = 0x20;
-const MS_BIND: u64 = 0x1000;
 const FSCONFIG_CMD_RECONFIGURE: u32 = 7;
 /// How many of a thread's queued task works are searched for a teardown.
 const WORKS: usize = 8;
@@ -74,9 +74,9 @@ pub fn forget(tid: u32) -> bool {
 }
 
 /// Starts tracking the current syscall if it is one that is traced. Returns false only if it should
-/// have been tracked and there was no room.
+/// have been tracked and there was no room. `WITH_BASES` has the bases of its paths reported too.
 #[inline(always)]
-pub fn enter(registers: Address, number: u64) -> bool {
+pub fn enter<const WITH_BASES: bool>(registers: Address, number: u64) -> bool {
     let number = (number & !X32_BIT) as usize;
     if number >= SYSCALL_NUMBERS {
         return true;
@@ -87,7 +87,17 @@ pub fn enter(registers: Address, number: u64) -> bool {
     }
     let is_compat = syscall::is_compat();
     let syscall = if is_compat { compat } else { native };
-    syscall == 0 || track(registers, syscall.into(), is_compat)
+    if syscall == 0 {
+        return true;
+    }
+    if !track(registers, syscall.into(), is_compat) {
+        return false;
+    }
+    if WITH_BASES && let Some(call) = in_flight(current_tid()) {
+        binds::prepare(call);
+        bases::report(call);
+    }
+    true
 }
 
 #[inline(never)]
@@ -97,7 +107,12 @@ fn track(registers: Address, syscall: u32, is_compat: bool) -> bool {
         *argument = syscall::argument(registers, index, is_compat);
     }
     let mount_ns: u32 = task::mount_ns().read(Field::MountNsInode);
-    if !is_in_scope(mount_ns) && !changes_superblock(syscall, &arguments) {
+    let is_wanted = if syscall == Syscall::UNSHARE.into() {
+        namespaces::are_wanted() && arguments[0] & namespaces::CLONE_NEWNS != 0
+    } else {
+        is_in_scope(mount_ns) || changes_superblock(syscall, &arguments)
+    };
+    if !is_wanted {
         return true;
     }
     let tid = current_tid();
@@ -140,12 +155,26 @@ fn changes_superblock(syscall: u32, arguments: &[u64; 5]) -> bool {
 }
 
 /// Reports the call. If a teardown is queued, the call stays in flight until [`finish`].
+/// `WITH_BINDS` has it look for the mount that a bind has made, which doubles the time to verify it.
 #[inline(never)]
-pub fn exit(call: &mut InFlight, result: i64) {
+pub fn exit<const WITH_BINDS: bool>(call: &mut InFlight, result: i64) {
     let exited = now();
     let thread = current();
+    if call.syscall == Syscall::UNSHARE.into() {
+        if result == 0 {
+            namespaces::note_birth(task::mount_ns());
+        }
+        forget(current_tid());
+        return;
+    }
     let doomed = awaiting_teardown(thread.follow(Field::TaskWorks));
     let deferred = !doomed.is_null();
+    // A call that is out of scope and has failed has changed nothing, so nobody wants it.
+    let is_unwanted = (result as i32) < 0 && !is_in_scope(call.mount_ns);
+    if is_unwanted || !deferred && floods::shed(call, result, exited) {
+        forget(current_tid());
+        return;
+    }
     let sent = Buffer::with(|buffer| {
         let record = buffer.start::<CallRecord>();
         record.kind = RecordKind::Call as u32;
@@ -158,10 +187,12 @@ pub fn exit(call: &mut InFlight, result: i64) {
         record.task = call.task;
         record.mount_ns = call.mount_ns;
         record.mounts = task::mount_ns().read::<u32>(Field::MountNsCount).into();
+        record.ns_born = namespaces::birth(call.mount_ns);
         record.bits = if deferred { call_bits::DEFERRED } else { 0 };
         // The strings are read at the exit and not at the entry. A probe cannot fault a page in,
         // but by the exit the kernel has done so for every string that it read.
-        arguments::append(buffer, call, doomed);
+        arguments::append::<WITH_BINDS>(buffer, call, result, doomed);
+        floods::charge(call, result, buffer.length() - size_of::<CallRecord>());
         buffer.send()
     });
     if !sent {

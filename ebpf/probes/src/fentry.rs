@@ -18,14 +18,31 @@ use crate::{
 #[fentry]
 fn call_enter(ctx: FEntryContext) -> i32 {
     let registers = argument(&ctx, 0);
-    calls::enter(registers, syscall::number(registers).into());
+    calls::enter::<false>(registers, syscall::number(registers).into());
+    0
+}
+
+/// Replaces [`call_enter`] on the syscalls that take paths, where the kernel has `bpf_loop`.
+#[fentry]
+fn call_enter_with_paths(ctx: FEntryContext) -> i32 {
+    let registers = argument(&ctx, 0);
+    calls::enter::<true>(registers, syscall::number(registers).into());
     0
 }
 
 #[fexit]
 fn call_exit(ctx: FExitContext) -> i32 {
     if let Some(call) = calls::in_flight(current_tid()) {
-        calls::exit(call, argument(&ctx, 1).0 as i64);
+        calls::exit::<false>(call, argument(&ctx, 1).0 as i64);
+    }
+    0
+}
+
+/// Replaces [`call_exit`] on mount(2), which can bind.
+#[fexit]
+fn call_exit_of_mount(ctx: FExitContext) -> i32 {
+    if let Some(call) = calls::in_flight(current_tid()) {
+        calls::exit::<true>(call, argument(&ctx, 1).0 as i64);
     }
     0
 }
@@ -37,7 +54,7 @@ fn call_exit_describing(ctx: FExitContext) -> i32 {
     if let Some(call) = calls::in_flight(current_tid()) {
         let result = argument(&ctx, 1).0 as i64;
         sightings::describe_newest(call, result);
-        calls::exit(call, result);
+        calls::exit::<true>(call, result);
     }
     0
 }

@@ -152,6 +152,28 @@ impl UserAddress {
             )
         }
     }
+
+    /// The first bytes of the string at this address, as words that are filled up with zeroes.
+    #[inline(always)]
+    pub fn start_of_string<const N: usize>(self) -> Option<[u64; N]> {
+        let mut words = [0; N];
+        // SAFETY: any bytes make valid words, and the slice covers exactly these.
+        let bytes = unsafe { core::slice::from_raw_parts_mut(words.as_mut_ptr().cast(), N * 8) };
+        (self.copy_string(bytes) > 0).then(|| words.each_ref().map(fresh))
+    }
+}
+
+/// Copies a struct a word at a time. The compiler's own copy of a large one goes byte by byte, which is
+/// slow to run and to verify.
+#[inline(always)]
+pub fn copy<T: Copy>(to: &mut T, from: &T) {
+    const { assert!(align_of::<T>() == 8) };
+    let (to, from) =
+        (core::ptr::from_mut(to).cast::<u64>(), core::ptr::from_ref(from).cast::<u64>());
+    for word in 0..size_of::<T>() / 8 {
+        // SAFETY: both are valid for a whole `T`, which is aligned to words.
+        unsafe { to.add(word).write_volatile(from.add(word).read_volatile()) };
+    }
 }
 
 /// Types for which every bit pattern is a value.

@@ -9,18 +9,22 @@
 #![expect(internal_features, reason = "the BPF target has atomic addition only as an intrinsic")]
 
 mod arguments;
+mod bases;
+mod binds;
 mod calls;
 mod children;
 mod fentry;
+mod floods;
 mod hooks;
 mod kernel;
 mod memory;
 mod mounts;
+mod namespaces;
 mod nfs;
 mod output;
-mod readers;
 mod sightings;
 mod syscall;
+mod table_cost;
 mod task;
 mod tracepoints;
 mod tree;

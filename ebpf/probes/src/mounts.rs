@@ -5,7 +5,7 @@ use mountscope_abi::{Counter, Field, MASTERS, MountRecord, RecordKind, Task, mou
 
 use crate::{
     calls,
-    kernel::{Address, Walk, current_tid, fresh, has, now, setting},
+    kernel::{Address, Walk, copy, current_tid, fresh, has, now, setting},
     output::{Buffer, NAME_BYTES, PATH_BYTES, count},
     task,
 };
@@ -28,7 +28,7 @@ pub fn report(kind: RecordKind, fill: impl FnOnce(&mut Buffer)) {
     let mut call_started = 0;
     match calls::in_flight(current_tid()) {
         Some(call) => {
-            cause = call.task;
+            copy(&mut cause, &call.task);
             call_started = call.started;
         }
         None => task::describe_current(&mut cause),
@@ -37,7 +37,7 @@ pub fn report(kind: RecordKind, fill: impl FnOnce(&mut Buffer)) {
         let record = buffer.start::<MountRecord>();
         record.kind = kind as u32;
         record.time = now();
-        record.task = cause;
+        copy(&mut record.task, &cause);
         record.call_started = call_started;
         fill(buffer);
         buffer.send()

@@ -17,7 +17,7 @@ use crate::kernel::{Address, add, entry, fresh};
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(4096, 0);
 
 #[map]
-static COUNTERS: Array<u64> = Array::with_max_entries(4, BPF_F_MMAPABLE);
+static COUNTERS: Array<u64> = Array::with_max_entries(5, BPF_F_MMAPABLE);
 
 /// Each CPU has two buffers, because a program that is using one can be preempted or interrupted by
 /// another program.

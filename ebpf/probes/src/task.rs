@@ -27,7 +27,12 @@ const CGROUP_LEVELS: usize = 16;
 
 #[inline(always)]
 pub fn mount_ns() -> Address {
-    current().follow(Field::TaskNsproxy).follow(Field::NsproxyMountNs)
+    mount_ns_of(current())
+}
+
+#[inline(always)]
+pub fn mount_ns_of(task: Address) -> Address {
+    task.follow(Field::TaskNsproxy).follow(Field::NsproxyMountNs)
 }
 
 #[inline(always)]
@@ -65,6 +70,9 @@ pub fn describe(task: Address, out: &mut Task) {
     out.tid = number(task.follow(Field::TaskPid));
     out.pid = number(task.follow(Field::TaskLeader).follow(Field::TaskPid));
     task.member(Field::TaskComm).copy_string(&mut out.comm);
+    let parent = task.follow(Field::TaskParent).follow(Field::TaskLeader);
+    out.parent_pid = number(parent.follow(Field::TaskPid));
+    parent.member(Field::TaskComm).copy_string(&mut out.parent_comm);
     out.cgroup = cgroup(task);
 }
 

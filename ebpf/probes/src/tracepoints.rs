@@ -22,9 +22,20 @@ const TASK_STOPPED: u32 = 4;
 
 #[raw_tracepoint]
 fn sys_enter(ctx: RawTracePointContext) -> i32 {
+    enter::<false>(&ctx)
+}
+
+/// Replaces [`sys_enter`] where the kernel has `bpf_loop`, with which it resolves paths.
+#[raw_tracepoint]
+fn sys_enter_with_paths(ctx: RawTracePointContext) -> i32 {
+    enter::<true>(&ctx)
+}
+
+#[inline(always)]
+fn enter<const WITH_BASES: bool>(ctx: &RawTracePointContext) -> i32 {
     finish_current();
-    if !calls::enter(Address(ctx.arg(0)), ctx.arg(1)) {
-        warn!(&ctx, "too many mount calls are in flight: one is not traced");
+    if !calls::enter::<WITH_BASES>(Address(ctx.arg(0)), ctx.arg(1)) {
+        warn!(ctx, "too many mount calls are in flight: one is not traced");
     }
     0
 }
@@ -33,7 +44,7 @@ fn sys_enter(ctx: RawTracePointContext) -> i32 {
 fn sys_exit(ctx: RawTracePointContext) -> i32 {
     let tid = current_tid();
     if let Some(call) = calls::in_flight(tid) {
-        calls::exit(call, ctx.arg(1));
+        calls::exit::<true>(call, ctx.arg(1));
     }
     children::after_syscall(tid, || (Address(ctx.arg(0)), ctx.arg(1)));
     0
@@ -46,7 +57,7 @@ fn sys_exit_describing(ctx: RawTracePointContext) -> i32 {
     let tid = current_tid();
     if let Some(call) = calls::in_flight(tid) {
         sightings::describe_newest(call, ctx.arg(1));
-        calls::exit(call, ctx.arg(1));
+        calls::exit::<true>(call, ctx.arg(1));
     }
     children::after_syscall(tid, || (Address(ctx.arg(0)), ctx.arg(1)));
     0

@@ -227,7 +227,8 @@ fn symlinks_are_followed_but_never_into_a_hung_filesystem() {
     }
     assert_eq!(why(&daemon, &sandbox.path("in/inner"))["exists"], true);
     assert_eq!(daemon.get(&why_route(&sandbox.path("o")))["complete"], false);
-    assert_eq!(sandbox.stdout(&["why", "/no/such/path"]), "/no/such/path does not exist.\n");
+    let text = sandbox.stdout(&["why", "/no/such/path"]);
+    assert!(text.starts_with("/no/such/path does not exist.\n\nNo change to it is remembered."));
 
     server.withhold_answers();
     for _ in 0..3 {

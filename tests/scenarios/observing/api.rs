@@ -102,21 +102,42 @@ fn subscribers_are_limited_and_one_that_leaves_makes_room() {
 }
 
 #[test]
-fn connections_are_limited_and_one_that_closes_makes_room() {
+fn at_the_limit_the_oldest_idle_connection_is_closed_and_never_a_busy_one() {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
     let sandbox = Sandbox::enter();
     let daemon = Daemon::start(&sandbox, &[]);
-    let mut connections: Vec<_> = (0..2048).map(|_| daemon.api()).collect();
+    let mut events = daemon.api().subscribe("/v1/events?type=mount");
+    let mut idle: Vec<_> = (0..2047).map(|_| daemon.api()).collect();
+    for index in [2046, 0] {
+        assert_eq!(idle[index].get("/v1/status").status, 200);
+    }
+    daemon.status();
+    assert!(idle[1].receive().is_none());
+    assert_eq!(idle[0].get("/v1/status").status, 200);
+    mountscope_tests::mounts::tmpfs(sandbox.path("a"));
+    assert_eq!(events.next().unwrap()["type"], "mount.added");
+
+    // A request whose body has not come yet is pending.
+    drop(idle);
+    let pending = |_| {
+        let mut stream = std::os::unix::net::UnixStream::connect(sandbox.socket()).unwrap();
+        let head = b"POST /v1/mount HTTP/1.1\r\ncontent-length: 9\r\n\r\n";
+        let _ = std::io::Write::write_all(&mut stream, head);
+        stream
+    };
+    let mut busy: Vec<_> = (0..2047).map(pending).collect();
     // The daemon hangs up on one that it has no room for, if its request is slow in coming.
     let ask = || {
         let mut api = daemon.api();
         api.send("GET", "/v1/status", b"");
         api.receive()
     };
-    let refusal = mountscope_tests::eventually("an answer", ask);
+    let refusal = mountscope_tests::eventually("a refusal", || {
+        busy.push(pending(0));
+        ask().filter(|reply| reply.status != 200)
+    });
     assert_refused(&refusal, 503, "too_many_connections", "2048");
-    assert_eq!(connections[0].get("/v1/status").status, 200);
-    connections.pop();
+    busy.swap_remove(0);
     wait_until("room for a connection", || ask().is_some_and(|reply| reply.status == 200));
 }

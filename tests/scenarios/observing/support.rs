@@ -10,7 +10,7 @@ use std::{
 
 use mountscope_tests::{Api, Daemon, Sandbox, eventually, host, mounts, wait_until};
 use nix::{
-    sched::{CloneFlags, unshare},
+    sched::{CloneFlags, setns, unshare},
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
@@ -59,6 +59,17 @@ pub fn in_another_namespace<T: Send>(work: impl FnOnce() -> T + Send) -> T {
         });
         thread.join().unwrap()
     })
+}
+
+/// Moves the calling thread into the mount namespace of a process.
+pub fn enter_namespace_of(pid: u32) {
+    unshare(CloneFlags::CLONE_FS).unwrap();
+    setns(fs::File::open(format!("/proc/{pid}/ns/mnt")).unwrap(), CloneFlags::CLONE_NEWNS).unwrap();
+}
+
+/// The events that have this text anywhere, as in a path or a cgroup.
+pub fn events_naming(daemon: &mut Daemon, name: &str) -> Vec<Value> {
+    daemon.events().iter().filter(|event| event.to_string().contains(name)).cloned().collect()
 }
 
 pub fn mount_and_unmount(target: &str, times: usize) {

@@ -2,5 +2,6 @@
 
 mod live;
 mod saved;
+mod table_cost;
 mod top;
 mod trace;

@@ -5,7 +5,7 @@ use std::{
     io::{Read, Write},
 };
 
-use mountscope_tests::{Daemon, Sandbox, eventually, mounts, wait_until};
+use mountscope_tests::{Background, Daemon, Sandbox, eventually, mounts, wait_until};
 use nix::{
     fcntl::{FcntlArg, OFlag, fcntl},
     pty::{Winsize, openpty},
@@ -53,4 +53,16 @@ fn without_a_terminal_it_points_to_profile() {
     let output = Sandbox::enter().run(&["top"]);
     assert_eq!(output.status.code(), Some(1));
     assert!(String::from_utf8_lossy(&output.stderr).contains("mountscope profile"));
+}
+
+#[test]
+fn as_json_it_prints_a_view_each_second_and_one_at_the_end() {
+    let sandbox = Sandbox::enter();
+    let _daemon = Daemon::start(&sandbox, &[]);
+    let top = Background::spawn(&sandbox, &mut sandbox.command(&["top", "--json"]));
+    wait_until("the first view", || top.stdout().ends_with('\n'));
+    mounts::tmpfs(sandbox.path("a"));
+    let last: serde_json::Value =
+        serde_json::from_str(top.interrupt().lines().last().unwrap()).unwrap();
+    assert!(last["total"]["count"] == 1 && last["operations"][0]["fstype"] == "tmpfs", "{last}");
 }

@@ -65,6 +65,13 @@ count() { wc -l </proc/1/mountinfo; }
 expect "the workload's mounts have gone" has_no_mounts_of "$uid"
 only_ours_runs() { (($(grep -c '/rootfs ' /proc/1/mountinfo) == 2)); }
 expect "only the daemon's containers are left" only_ours_runs
+is_silent() {
+  cut -d' ' -f2- /var/log/pods/mountscope_*/mountscope/*.log | sed -n 's/^stdout F //p' >events.jsonl
+  jq -r 'select(.level != "info" or .type == "alert") | .message' events.jsonl >loud.txt
+  cat loud.txt
+  [[ -s events.jsonl && ! -s loud.txt ]]
+}
+patience=0 expect "a pod's whole life has caused no alert and no warning" is_silent
 before=$(count)
 is_flat() { (($(count) == before)); }
 for round in $(seq "${SCENARIO_ROUNDS:-15}"); do

@@ -66,7 +66,7 @@ pub async fn run(arguments: &Arguments, client: &Client) -> Result<ExitCode> {
     if live.daemon_left {
         report.notes.push(
             "The daemon stopped, so the period is cut short, and calls in flight, NFS latency \
-             and readers may be missing."
+             and the table's cost may be missing."
                 .to_owned(),
         );
     }

@@ -1,13 +1,13 @@
 //! `mountscope profile`, which reports how long mounts took and where the time went.
 //!
-//! The events come from `live` or `saved`, and `crate::profile` adds them up. `text` and `html`
+//! The events come from `live` or from saved files, and `crate::profile` adds them up. `text` and `html`
 //! then render the report, from the tables that `sections` builds.
 
 mod charts;
 mod html;
 mod live;
-mod saved;
 mod sections;
+mod table_cost;
 mod text;
 
 use std::{
@@ -23,11 +23,11 @@ use anyhow::{Context, Result, ensure};
 use super::{
     Client, block_on,
     output::{self, Closed, Paint},
-    values,
+    saved, values,
 };
 use crate::{
     answers,
-    profile::{By, Report},
+    profile::{By, Profile, Report},
 };
 
 #[derive(clap::Args)]
@@ -67,7 +67,14 @@ pub fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     if arguments.from.is_empty() {
         return block_on(live::run(&arguments, client))?;
     }
-    publish(&saved::read(&arguments.from, arguments.by)?, &arguments)?;
+    let mut profile = Profile::new(arguments.by);
+    let (tally, notes) = saved::read("profile", &arguments.from, |_, record| {
+        profile.add(&record);
+        Ok(())
+    })?;
+    let mut report = profile.finish(Some(tally));
+    report.notes.extend(notes);
+    publish(&report, &arguments)?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::table_cost;
 use crate::{
     cli::{
         describe,
@@ -24,7 +25,11 @@ pub struct Section {
 
 impl Section {
     /// Builds a table, and leaves out the columns that are empty in every row.
-    fn new(title: &str, header: &[&'static str], rows: impl Iterator<Item = Vec<String>>) -> Self {
+    pub fn new(
+        title: &str,
+        header: &[&'static str],
+        rows: impl Iterator<Item = Vec<String>>,
+    ) -> Self {
         let rows: Vec<Vec<String>> = rows.collect();
         let used: Vec<usize> = (0..header.len())
             .filter(|column| rows.iter().any(|row| !row[*column].is_empty()))
@@ -65,6 +70,7 @@ pub fn verdict(report: &Report) -> Vec<String> {
             duration(slowest.duration_ns),
         ),
     }];
+    lines.extend(table_cost::largest(report));
     if let Some(oldest) = report.in_flight.iter().map(|call| call.age_ns).max() {
         let calls = counted(report.in_flight.len() as u64, "call");
         lines.push(format!("{calls} had not returned, after up to {}.", duration(oldest)));
@@ -78,7 +84,19 @@ pub fn verdict(report: &Report) -> Vec<String> {
 
 /// The report's tables, without the empty ones. The table by operation comes first.
 pub fn sections(report: &Report) -> Vec<Section> {
-    let all = [operations, groups, slowest, in_flight, helpers, failures, alerts, nfs, readers];
+    let all = [
+        operations,
+        groups,
+        slowest,
+        in_flight,
+        helpers,
+        failures,
+        alerts,
+        nfs,
+        readers,
+        table_cost::callers,
+        table_cost::groups,
+    ];
     all.iter().map(|section| section(report)).filter(|section| !section.rows.is_empty()).collect()
 }
 

@@ -19,11 +19,12 @@ use tokio::sync::mpsc;
 use self::{view::View, window::Window};
 use super::{
     Client,
-    live::{Live, Step, records},
+    live::{Live, Step},
     output::Paint,
     values,
 };
 use crate::{
+    answers,
     profile::{By, Joiner},
     services::StreamRequest,
 };
@@ -38,21 +39,64 @@ pub struct Arguments {
     /// How far back rates and latencies look
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = values::duration)]
     window: Duration,
+    /// Print each second's view as a line of JSON; this needs no terminal
+    #[arg(long)]
+    json: bool,
+    /// Stop after this long
+    #[arg(long = "for", value_name = "DURATION", value_parser = values::duration)]
+    period: Option<Duration>,
 }
 
 pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
     ensure!(
-        io::stdout().is_terminal(),
-        "top needs a terminal: for a script, use `mountscope profile --for 5s --json`"
+        arguments.json || io::stdout().is_terminal(),
+        "top needs a terminal: for a script, pass --json, or use `mountscope profile --for 5s --json`"
     );
     let only_calls = StreamRequest { types: Some(vec!["call"]), ..StreamRequest::default() };
     let mut live = Live::start(client, false, only_calls).await?;
+    live.end_after(arguments.period);
+    if arguments.json {
+        return print_views(&mut live, arguments.window).await.and(live.exit_code().map(drop));
+    }
     let result = match ratatui::try_init() {
         Ok(mut terminal) => watch(&mut live, &mut terminal, arguments.window).await,
         Err(error) => Err(error).context("cannot take over the terminal"),
     };
     let _ = ratatui::try_restore();
     result.and(live.exit_code().map(drop))
+}
+
+/// Prints a view every second, and one more at the end.
+async fn print_views(live: &mut Live, length: Duration) -> Result<()> {
+    let (mut window, mut joiner) = (Window::new(length, Instant::now()), Joiner::default());
+    loop {
+        let step = live.next().await?;
+        if let Step::Lines(lines) = &step {
+            window.add(lines, &mut joiner);
+            continue;
+        }
+        while matches!(step, Step::Over)
+            && let Some(lines) = live.rest().await
+        {
+            window.add(&lines, &mut joiner);
+        }
+        live.exit_code()?;
+        window.extend(live.abandoned(&mut joiner).await, Instant::now());
+        let view = look(live, &window, By::Process).await?;
+        live.print(answers::json(&view.to_json())).await?;
+        if matches!(step, Step::Over) {
+            return Ok(());
+        }
+    }
+}
+
+async fn look(live: &Live, window: &Window, by: By) -> Result<View> {
+    Ok(View {
+        status: live.backend.status().await?,
+        queue: live.backend.operations().await?,
+        sums: window.sum(by, Instant::now()),
+        colour: Paint::for_stdout().is_on(),
+    })
 }
 
 async fn watch(live: &mut Live, terminal: &mut DefaultTerminal, length: Duration) -> Result<()> {
@@ -78,20 +122,11 @@ async fn watch(live: &mut Live, terminal: &mut DefaultTerminal, length: Duration
         };
         match step {
             Step::Over => return Ok(()),
-            Step::Lines(lines) => {
-                let actions = records(&lines)
-                    .filter_map(|(_, record)| joiner.push(&record, record.call.as_ref()?));
-                window.extend(actions, Instant::now());
-            }
+            Step::Lines(lines) => window.add(&lines, &mut joiner),
             Step::Tick => {
                 window.extend(live.abandoned(&mut joiner).await, Instant::now());
                 if !paused {
-                    view = Some(View {
-                        status: live.backend.status().await?,
-                        queue: live.backend.operations().await?,
-                        sums: window.sum(by, Instant::now()),
-                        colour: Paint::for_stdout().is_on(),
-                    });
+                    view = Some(look(live, &window, by).await?);
                 }
                 if let Some(view) = &view {
                     terminal.draw(|frame| view.draw(frame, paused))?;

@@ -16,7 +16,7 @@ use crate::{
         describe,
         output::{harmless, or_dash, table},
     },
-    event::Operation,
+    event::{Operation, Time},
     profile::Summary,
     units::{count, counted, duration},
 };
@@ -30,6 +30,26 @@ pub struct View {
     pub queue: Vec<Operation>,
     pub sums: Sums,
     pub colour: bool,
+}
+
+impl View {
+    /// What `--json` prints.
+    pub fn to_json(&self) -> serde_json::Value {
+        let Self { status, queue, sums, .. } = self;
+        serde_json::json!({
+            "time": Time::now(),
+            "node": status.node,
+            "mounts": status.mounts,
+            "lost": status.lost,
+            "alerts": status.alerts,
+            "in_flight": status.in_flight,
+            "queue": queue,
+            "window_ns": sums.period.as_nanos() as u64,
+            "total": sums.total,
+            "operations": sums.operations,
+            "callers": sums.callers,
+        })
+    }
 }
 
 struct Panel {

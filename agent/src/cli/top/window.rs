@@ -5,9 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::profile::{
-    Action, Actions, By, Summary,
-    report::{GroupRow, OperationRow},
+use crate::{
+    cli::live::records,
+    profile::{
+        Action, Actions, By, Joiner, Summary,
+        report::{GroupRow, OperationRow},
+    },
 };
 
 /// The most actions that are kept. On a node with more, the window is shorter than was asked for.
@@ -31,6 +34,12 @@ pub struct Sums {
 impl Window {
     pub fn new(length: Duration, now: Instant) -> Self {
         Self { length: length.max(Duration::from_secs(1)), since: now, actions: VecDeque::new() }
+    }
+
+    /// Adds the actions that these lines of events complete.
+    pub fn add(&mut self, lines: &[u8], joiner: &mut Joiner) {
+        let actions = records(lines).filter_map(|(_, it)| joiner.push(&it, it.call.as_ref()?));
+        self.extend(actions, Instant::now());
     }
 
     pub fn extend(&mut self, actions: impl IntoIterator<Item = Action>, now: Instant) {

@@ -14,7 +14,7 @@ const COMM_BYTES: usize = 15;
 
 #[derive(Default, clap::Args)]
 pub struct Filter {
-    /// Only actions whose target or source is at or under PATH
+    /// Only actions that name or change something at or under PATH
     #[arg(long, value_parser = values::absolute_path())]
     path: Option<Text>,
     /// Only these filesystem types; `nfs` includes nfs4, and `fuse` includes fuse.sshfs
@@ -57,18 +57,24 @@ impl<'a> Subject<'a> {
             paths: action.target.iter().chain(&action.source).collect(),
             fstype: action.fstype.as_ref(),
             family: None,
-            processes: action.process.iter().map(identity).collect(),
+            processes: action.process.iter().chain(&action.requested_by).map(identity).collect(),
             pods: action.pod.iter().collect(),
             failed: action.error.is_some(),
             duration_ns: action.duration_ns,
         }
     }
 
+    /// Adds a path that the action has changed without naming it, such as a mount below its target.
+    pub fn also_on(mut self, path: Option<&'a Text>) -> Self {
+        self.paths.extend(path);
+        self
+    }
+
     /// The subject for any event but a call. Calls go through [`Self::of_action`].
     pub fn of_record(record: &'a Record) -> Self {
         let place = record.mount.as_ref().or(record.operation.as_ref());
         let mut subject = Self {
-            paths: place.iter().flat_map(|place| &place.target).collect(),
+            paths: place.into_iter().chain(&record.previous).flat_map(|it| &it.target).collect(),
             fstype: place.and_then(|place| place.fstype.as_ref()),
             processes: record.process.iter().map(identity).collect(),
             family: match record.alert.as_ref().and_then(|alert| alert.kind.known()) {
@@ -101,6 +107,16 @@ impl Filter {
     pub fn passes(&self, subject: &Subject<'_>) -> bool {
         self.passes_whatever_its_pod(subject)
             && (self.pod.is_none() || subject.pods.iter().any(|pod| self.names(pod)))
+    }
+
+    /// The path by which an event matches `--path`, if that was given and it does.
+    pub fn matching_path(&self, record: &Record) -> Option<Text> {
+        let top = self.path.as_ref()?;
+        Subject::of_record(record)
+            .paths
+            .into_iter()
+            .find(|it| path::is_at_or_under(it, top))
+            .cloned()
     }
 
     /// Whether this is the pod that was asked for.

@@ -8,7 +8,7 @@ use crate::{
         describe,
         output::{Ink, Paint, harmless, joined, or_dash},
     },
-    event::Helper,
+    event::{Helper, Process, Text},
     profile::{Action, EventType, Record, pod_name},
     units,
 };
@@ -17,10 +17,12 @@ use crate::{
 const SLOW_NS: u64 = 10_000_000;
 
 /// How many mounts of the daemon's table a call made and removed.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct Effects {
     pub made: u64,
     pub removed: u64,
+    /// One of the mounts that it changed, if any matches `--path`.
+    pub matching: Option<Text>,
 }
 
 /// The cells of a line, in the order of [`Line::header`], and its colour.
@@ -32,7 +34,7 @@ impl Line {
         Self(titles.map(str::to_owned), Ink::Bold)
     }
 
-    pub fn action(action: &Action, effects: Effects) -> Self {
+    pub fn action(action: &Action, effects: &Effects) -> Self {
         let mut options: Vec<String> = action.options.iter().map(ToString::to_string).collect();
         if action.options_hidden > 0 {
             options.push(format!("+{} hidden", action.options_hidden));
@@ -109,6 +111,13 @@ impl Line {
             what,
         ];
         Self(cells, ink)
+    }
+
+    /// Adds who is behind a process: the one that asked the executor, or else its parent.
+    pub fn with_origin(mut self, process: Option<&Process>, requester: Option<&Process>) -> Self {
+        let parent = || Some(format!("; run by {}", process?.parent.as_ref()?));
+        self.0[6].extend(requester.map(|it| format!("; for {}", it.with_parent())).or_else(parent));
+        self
     }
 
     pub fn render(self, paint: Paint) -> String {

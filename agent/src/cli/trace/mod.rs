@@ -1,25 +1,28 @@
 //! `mountscope trace`, which prints a line for each mount action as it happens, either on the whole
-//! node or by one command.
+//! node or by one command. It also prints those that the daemon remembers, or that a saved stream has.
 
 mod filter;
 mod line;
 mod tracer;
 
-use std::{ffi::OsString, process::ExitCode, time::Duration};
+use std::{ffi::OsString, path::PathBuf, process::ExitCode, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use self::{filter::Filter, tracer::Tracer};
 use super::{
-    Client,
+    Client, block_on,
     live::{Live, Step},
     output::{self, Closed, Paint},
-    values,
+    saved, values,
 };
+use crate::{event::Time, services::StreamRequest, units};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   mountscope trace                            Everything on this node, until Ctrl-C
+  mountscope trace --since 1h --for 0         What the daemon remembers of the last hour
+  mountscope trace --from node.log.gz         A saved stream
   mountscope trace --failed                   Only what fails
   mountscope trace --type nfs --slower 50ms   Slow NFS mounts and unmounts
   mountscope trace -- podman run alpine true  What one command does, in any namespace")]
@@ -27,6 +30,13 @@ pub struct Arguments {
     /// Stop after this long
     #[arg(long = "for", value_name = "DURATION", value_parser = values::duration, conflicts_with = "command")]
     period: Option<Duration>,
+    /// Begin with the events of this long ago that the daemon remembers
+    #[arg(long, value_name = "DURATION", value_parser = values::duration, conflicts_with = "command")]
+    since: Option<Duration>,
+    /// Read saved events, plain or gzipped, also inside a container's log or the journal;
+    /// `-` is stdin
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["command", "period"])]
+    from: Vec<PathBuf>,
     /// Print the events as JSON lines, a line for each call; COMMAND's output goes to stderr
     #[arg(long)]
     json: bool,
@@ -37,11 +47,39 @@ pub struct Arguments {
     filter: Filter,
 }
 
-pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
-    let has_command = !arguments.command.is_empty();
-    let mut live = Live::start(client, has_command, Default::default()).await?;
+pub fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
+    if arguments.from.is_empty() {
+        return block_on(follow(arguments, client))?;
+    }
     let mut tracer = Tracer::new(arguments.filter, arguments.json, Paint::for_stdout());
-    if !has_command {
+    (tracer.may_lack_calls, tracer.names_origins) = (true, true);
+    let since = arguments.since.map(|duration| Time::now().before(duration));
+    let (tally, mut notes) = saved::read("trace", &arguments.from, |line, record| {
+        if since.is_none_or(|since| record.time >= since) {
+            tracer.add_event(&[line.trim_ascii_end(), b"\n"].concat(), record);
+        }
+        output::print(tracer.take_finished_lines())
+    })?;
+    tracer.show_rest();
+    output::print(tracer.take_output())?;
+    let skipped = units::counted(tally.skipped, "line");
+    notes.extend((tally.skipped > 0).then(|| format!("skipped {skipped} with no readable event")));
+    notes.iter().for_each(output::warn);
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn follow(arguments: Arguments, client: &Client) -> Result<ExitCode> {
+    let has_command = !arguments.command.is_empty();
+    let wanted = StreamRequest { since: arguments.since, ..StreamRequest::default() };
+    let mut live = Live::start(client, has_command, wanted).await?;
+    match live.status.history.filter(|_| live.backend.engine().is_none()) {
+        _ if arguments.since.is_none() => {}
+        Some(reach) => output::warn(format_args!("the daemon's history reaches {reach}")),
+        None => bail!("--since needs a running daemon: without one, use --from with its saved log"),
+    }
+    let mut tracer = Tracer::new(arguments.filter, arguments.json, Paint::for_stdout());
+    tracer.names_origins = arguments.since.is_some();
+    if !has_command && arguments.period != Some(Duration::ZERO) {
         output::warn(format_args!("tracing {}; Ctrl-C stops", live.describe()));
     }
     live.end_after(arguments.period);

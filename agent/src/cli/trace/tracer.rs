@@ -7,12 +7,14 @@ use super::{
     line::{Effects, Line},
 };
 use crate::{
-    cli::{live, output::Paint},
-    event::{CallId, Pod},
+    cli::{describe, live, output::Paint},
+    event::{CallId, Pod, Text, Time},
     profile::{Action, EventType, Joiner, Recent, Record},
 };
 
 const MOST_HELD: usize = 1024;
+/// A call that has not come this many nanoseconds after its change is taken to be missing.
+const CALL_FOLLOWS: i64 = 100_000_000;
 
 #[derive(Default)]
 pub struct Tracer {
@@ -30,6 +32,16 @@ pub struct Tracer {
     /// The current run of changes of one type that no traced call explains: the first of them, and
     /// how many there are. The whole run is shown as one line.
     unexplained: Option<(Record, u64)>,
+    /// For each call that has not come yet: its first change, and how many it has made.
+    awaiting_calls: VecDeque<(Record, u64)>,
+    /// Whether the stream may lack the calls that succeeded quickly, as only a saved one can.
+    pub may_lack_calls: bool,
+    /// Whether a line says who is behind its process, which matters once that process has long gone.
+    pub names_origins: bool,
+    latest_call: Option<CallId>,
+    latest_time: Time,
+    /// The day of the previous line, once there has been one.
+    day: Option<String>,
     has_header: bool,
     output: Vec<u8>,
 }
@@ -41,19 +53,43 @@ impl Tracer {
 
     pub fn take_output(&mut self) -> Vec<u8> {
         self.end_run();
+        self.take_finished_lines()
+    }
+
+    /// As [`Self::take_output`], but a run of changes that may go on is left for later.
+    pub fn take_finished_lines(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.output)
     }
 
     pub fn add(&mut self, lines: &[u8]) {
-        for (line, mut record) in live::records(lines) {
-            if let Some(pod) = &mut record.pod {
-                self.name(pod);
-            }
-            match &record.call {
-                _ if !self.json => self.add_record(record),
-                Some(call) => self.offer(&Action::new(&record, call), || line.to_vec()),
-                None if self.wants(&record) => self.write(line),
-                None => {}
+        live::records(lines).for_each(|(line, record)| self.add_event(line, record));
+    }
+
+    pub fn add_event(&mut self, line: &[u8], mut record: Record) {
+        if let Some(pod) = &mut record.pod {
+            self.name(pod);
+        }
+        match &record.call {
+            _ if !self.json => self.add_record(record),
+            Some(call) => self.offer(&Action::new(&record, call), None, || line.to_vec()),
+            None if self.wants(&record) => self.write(line),
+            None => {}
+        }
+    }
+
+    /// Shows all that still waits for a later event, at the end of a saved stream.
+    pub fn show_rest(&mut self) {
+        self.show_changes_without_calls(|_| true);
+        let unfinished = self.joiner.give_up(|_| true);
+        self.show_unfinished(unfinished);
+    }
+
+    /// A filtered stream has changes without the calls that made them. Those are shown by themselves.
+    fn show_changes_without_calls(&mut self, is_overdue: impl Fn(&Record) -> bool) {
+        while let Some((first, count)) = self.awaiting_calls.pop_front_if(|(it, _)| is_overdue(it))
+        {
+            if self.wants(&first) {
+                self.show_changes(&first, count);
             }
         }
     }
@@ -85,16 +121,33 @@ impl Tracer {
     }
 
     fn add_record(&mut self, record: Record) {
+        self.latest_time = record.time;
+        let is_crowded = self.awaiting_calls.len() >= MOST_HELD;
+        self.show_changes_without_calls(|first| {
+            is_crowded || record.time.0 - first.time.0 > CALL_FOLLOWS
+        });
         if let Some(call) = &record.call {
+            self.awaiting_calls.retain(|(first, _)| first.call_id != Some(call.id));
+            self.latest_call = Some(call.id);
             let effects = self.effects.take(&call.id);
             if let Some(action) = self.joiner.push(&record, call) {
                 self.show_action(&action, effects);
             }
         } else if let Some(call) = record.call_id {
+            if let Some(path) = self.filter.matching_path(&record) {
+                self.effects.entry(call).matching = Some(path);
+            }
             match record.kind.known() {
                 Some(EventType::MountAdded) => self.effects.entry(call).made += 1,
                 Some(EventType::MountRemoved) => self.effects.entry(call).removed += 1,
-                _ => {}
+                _ => return,
+            }
+            match self.awaiting_calls.iter_mut().rfind(|(first, _)| first.call_id == Some(call)) {
+                Some((_, count)) => *count += 1,
+                None if self.may_lack_calls && self.latest_call != Some(call) => {
+                    self.awaiting_calls.push_back((record, 1));
+                }
+                None => {}
             }
         } else if self.wants(&record) {
             self.show_event(record);
@@ -117,14 +170,28 @@ impl Tracer {
     }
 
     fn show_action(&mut self, action: &Action, effects: Effects) {
-        let paint = self.paint;
-        self.offer(action, || Line::action(action, effects).render(paint).into_bytes());
+        let (paint, names_origins) = (self.paint, self.names_origins);
+        self.offer(action, effects.matching.as_ref(), || {
+            let mut line = Line::action(action, &effects);
+            if names_origins {
+                line = line.with_origin(action.process.as_ref(), action.requested_by.as_ref());
+            }
+            line.render(paint).into_bytes()
+        });
+    }
+
+    fn show_changes(&mut self, first: &Record, count: u64) {
+        let mut line = Line::changes(first, count);
+        if self.names_origins {
+            line = line.with_origin(first.process.as_ref(), first.requested_by.as_ref());
+        }
+        self.show(line);
     }
 
     /// Writes the action's line if it passes the filter. If that depends on a pod's name which is
     /// not yet known, the line is held back.
-    fn offer(&mut self, action: &Action, line: impl FnOnce() -> Vec<u8>) {
-        let subject = Subject::of_action(action);
+    fn offer(&mut self, action: &Action, changed: Option<&Text>, line: impl FnOnce() -> Vec<u8>) {
+        let subject = Subject::of_action(action).also_on(changed);
         if self.filter.passes(&subject) {
             self.write(&line());
         } else if let Some(pod) = action.pod.as_ref().filter(|pod| pod.name.is_none())
@@ -139,7 +206,7 @@ impl Tracer {
 
     fn end_run(&mut self) {
         if let Some((first, count)) = self.unexplained.take() {
-            self.show(Line::changes(&first, count));
+            self.show_changes(&first, count);
         }
     }
 
@@ -151,6 +218,14 @@ impl Tracer {
         self.end_run();
         if !self.json && !std::mem::replace(&mut self.has_header, true) {
             self.output.extend(Line::header().render(self.paint).bytes());
+        }
+        // A line has only the time of day, which could be taken for today's.
+        if self.names_origins && !self.json {
+            let day_of = |time| describe::date(time).get(..10).unwrap_or_default().to_owned();
+            let day = day_of(self.latest_time);
+            if self.day.replace(day.clone()).unwrap_or_else(|| day_of(Time::now())) != day {
+                self.output.extend(format!("On {day}:\n").bytes());
+            }
         }
         self.output.extend_from_slice(line);
     }
@@ -173,8 +248,7 @@ mod tests {
         let filter = Flags::parse_from(format!("trace {flags}").split_whitespace()).filter;
         let mut tracer = Tracer::new(filter, false, Paint::default());
         tracer.add(incident().as_bytes());
-        let abandoned = tracer.joiner.give_up(|_| true);
-        tracer.show_unfinished(abandoned);
+        tracer.show_rest();
         String::from_utf8(tracer.take_output()).unwrap()
     }
 

@@ -5,8 +5,8 @@ use crate::{
         findings,
         output::{Paint, columns, harmless, joined, or_dash},
     },
-    event::{Health, Mount},
-    inspect::Why,
+    event::{Health, Mount, Text},
+    inspect::{Change, Step, Why},
     services::PodWhy,
 };
 
@@ -50,7 +50,11 @@ pub fn of_path(why: &Why) -> String {
         }
         Some(mount) => {
             if is_around {
-                text.push_str(&format!("{path} is not a mount point. It is in:\n\n"));
+                let history =
+                    if why.history.is_empty() { String::new() } else { history(why, true) };
+                let gap =
+                    if history.is_empty() { " ".to_owned() } else { format!("\n{history}\n") };
+                text.push_str(&format!("{path} is not a mount point.{gap}It is in:\n\n"));
             }
             text.push_str(&summary(why, mount));
         }
@@ -110,12 +114,38 @@ pub fn of_path(why: &Why) -> String {
             },
         ));
     }
+    if !is_around || why.history.is_empty() || why.exists == Some(false) {
+        text.push_str(&history(why, is_around || why.mount.is_none()));
+    }
     if !why.complete && why.unchecked.is_empty() {
         text.push_str(
             "\nThe search failed, timed out or found too much to list, so there may be more.\n",
         );
     }
     text + &findings::unchecked(&why.unchecked)
+}
+
+/// Lists the changes to the path. If there are none, that is worth saying only if it `is_unmounted`.
+fn history(why: &Why, is_unmounted: bool) -> String {
+    let Some(reach) = why.history_reach else { return String::new() };
+    let is_plain = |step: &Step| step.change == Change::Mounted && step.requested_by.is_none();
+    let only_mounted = matches!(&why.history[..], [only] if is_plain(only));
+    if why.history.is_empty() && is_unmounted {
+        return format!("\nNo change to it is remembered. The history reaches {reach}.\n");
+    } else if why.history.is_empty() || only_mounted && why.mounted_by.is_some() {
+        return String::new();
+    }
+    let row = |step: &Step| {
+        let by = match (&step.requested_by, &step.process) {
+            (Some(requester), _) => format!("mountscope, for {}", requester.with_parent()),
+            (None, Some(process)) => process.with_parent(),
+            (None, None) => "an unknown process, or the kernel".to_owned(),
+        };
+        let from = step.from.as_ref().map(|from| format!("{from} to ")).unwrap_or_default();
+        [step.time.to_the_second(), step.change.to_string(), format!("{from}{}", step.target), by]
+    };
+    let rows = columns(["TIME", "CHANGE", "PATH", "BY"], why.history.iter().map(row));
+    format!("\nHistory, which reaches {reach}\n{rows}")
 }
 
 fn summary(why: &Why, first: &Mount) -> String {
@@ -130,13 +160,25 @@ fn summary(why: &Why, first: &Mount) -> String {
     let mut text: String = mounts.iter().take(MOST_ROWS).map(line).collect();
     text.push_str(&more(mounts.len(), MOST_ROWS));
     text.push_str(&match &why.mounted_by {
-        Some(by) => format!("Mounted  by {} at {}\n", by.process, or_dash(by.time)),
+        Some(by) => {
+            let parent = by.process.parent.as_ref().map(|it| format!(", run by {it}"));
+            format!(
+                "Mounted  by {} at {}{}\n",
+                by.process,
+                or_dash(by.time),
+                parent.unwrap_or_default()
+            )
+        }
         None => "Mounted  by an unknown process (no daemon saw it happen)\n".to_owned(),
     });
     if let Some(pod) = &why.workload.pod {
         let name =
             pod.name.as_ref().map(|_| format!("{} ", findings::pod_name(pod))).unwrap_or_default();
         text.push_str(&format!("Pod      {name}({})\n", harmless(&pod.uid)));
+    }
+    let says_ro = |options: &[Text]| options.iter().any(|option| **option == *b"ro");
+    if !says_ro(&first.options) && first.super_options.as_deref().is_some_and(says_ro) {
+        text.push_str("Access   read-only, because its whole filesystem is\n");
     }
     if first.root.as_ref().is_some_and(|root| root.ends_with(b"//deleted")) {
         text.push_str("Source   deleted or replaced since it was bound, so this shows old data\n");

@@ -29,8 +29,9 @@ use super::{
 };
 use crate::{
     event::{CallSource, Text, Time},
+    publisher::Commission,
     worker::{
-        Supervision, WorkerError,
+        Pool, Supervision, WorkerError,
         protocol::{Confirm, Detour, Job, JobError, Location, Note, Reason, Remove, Site},
     },
 };
@@ -62,6 +63,9 @@ impl From<Failure> for Halt {
 
 pub struct Attempt {
     executor: Executor,
+    /// The executor's pool. It tells `commission` which workers this attempt uses.
+    workers: Pool,
+    pub commission: Commission,
     pub id: OperationId,
     request: Arc<Request>,
     target: Text,
@@ -86,7 +90,15 @@ pub struct Attempt {
 impl Attempt {
     pub fn new(executor: Executor, operation: &Operation, stop: watch::Receiver<bool>) -> Self {
         let sees_every_call = executor.0.engine.coverage.call_source != CallSource::None;
+        let (requester, target) = (operation.requester.clone(), operation.target.clone());
+        let commission = executor.0.engine.commissions.begin(requester, target);
+        let witness = commission.clone();
         Self {
+            workers: executor
+                .0
+                .workers
+                .with_witness(move |pid, works| witness.note_worker(pid, works)),
+            commission,
             executor,
             sees_every_call,
             id: operation.id,
@@ -185,7 +197,7 @@ impl Attempt {
     }
 
     async fn send<J: Job>(&self, job: J) -> Result<J::Answer, Halt> {
-        let sent = self.executor.0.workers.run(job, self.stopped()).await;
+        let sent = self.workers.run(job, self.stopped()).await;
         sent.map_err(|error| self.halt(error))
     }
 
@@ -194,7 +206,7 @@ impl Attempt {
     async fn send_noting<J: Job>(&mut self, job: J) -> (Result<J::Answer, Halt>, Vec<Note>) {
         let mut notes = Vec::new();
         let supervision = Supervision { stop: self.stopped(), leave: pending(), notes: &mut notes };
-        let sent = self.executor.0.workers.supervise(job, supervision).await;
+        let sent = self.workers.supervise(job, supervision).await;
         let made = notes
             .iter()
             .filter_map(|note| if let Note::Made(path) = note { Some(path) } else { None });
@@ -204,7 +216,7 @@ impl Attempt {
 
     /// Sends a job that finishes or undoes what has been done, even if the deadline has passed.
     async fn send_anyway<J: Job>(&self, job: J) -> Result<J::Answer, Halt> {
-        let sent = self.executor.0.workers.run(job, self.stopped_after(AFTERCARE)).await;
+        let sent = self.workers.run(job, self.stopped_after(AFTERCARE)).await;
         sent.map_err(|error| self.halt(error))
     }
 

@@ -151,7 +151,7 @@ impl Attempt {
             let ignored = spec
                 .filesystem()
                 .and_then(|it| ignored_by_kernel(mount, spec.flags, &it.options, table));
-            let (spec, options) = (spec.clone(), mount.options.clone());
+            let (spec, options) = (spec.sealed(), mount.options.clone());
             let record = Record {
                 spec,
                 is_by_helper,

@@ -32,7 +32,7 @@ impl Attempt {
         let job = self.examination_job(uid, spec).await?;
         let present = self.executor.0.engine.last_table(|table| table.get(uid).cloned());
         present.map(|present| self.refuse_if_failed(&present, spec)).transpose()?;
-        let seen = match self.executor.0.workers.run(job, self.stopped()).await {
+        let seen = match self.workers.run(job, self.stopped()).await {
             Ok(seen) => seen,
             Err(error) => {
                 // The root of a stale NFS mount cannot even be opened. A health probe turns that

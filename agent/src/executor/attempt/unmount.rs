@@ -185,7 +185,7 @@ impl Attempt {
 
     async fn confirm_absence(&mut self, premise: Site) -> Result<(), Halt> {
         let job = Confirm { target: premise, roots: self.roots() };
-        let Err(error) = self.executor.0.workers.run(job, self.stopped()).await else {
+        let Err(error) = self.workers.run(job, self.stopped()).await else {
             return Ok(());
         };
         match error.errno() {
@@ -221,7 +221,7 @@ impl Attempt {
             }
         };
         let supervision = Supervision { stop: self.stopped(), leave, notes: &mut Vec::new() };
-        let sent = self.executor.0.workers.supervise(job, supervision).await;
+        let sent = self.workers.supervise(job, supervision).await;
         let (is_gone, remaining) =
             self.look(|table| (table.get(uid).is_none(), table.count_at(&self.target))).await?;
         self.effect.remaining = Some(remaining);

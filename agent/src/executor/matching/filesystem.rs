@@ -38,7 +38,10 @@ pub fn compare(
     // An NFS server may resolve an export to another path, which the kernel then prints.
     let has_same_source = made_for.is_some_and(|earlier| earlier.source == what.source);
     require(seen.device.is_some() || has_same_source || has_source(present, what), || {
-        is_instead(&format_args!("from {}", Text::copy(&secrets::mask_source(&what.source))))
+        is_instead(&format_args!(
+            "from {}",
+            Text::copy(&secrets::mask_source(&what.source, what.fstype.as_bytes()))
+        ))
     })?;
     require(!present.has_option(b"idmapped"), || {
         "has an id mapping (idmapped), and none was asked for".to_owned()
@@ -92,7 +95,7 @@ fn has_type(mount: &Mount, what: &Filesystem, is_on_device: bool) -> bool {
 
 fn has_source(mount: &Mount, what: &Filesystem) -> bool {
     let Some(shown) = mount.source.as_deref().map(unescape) else { return false };
-    let asked = secrets::mask_source(&what.source);
+    let asked = secrets::mask_source(&what.source, what.fstype.as_bytes());
     if let Some(((host, export), (shown_host, _))) =
         split_nfs_source(&asked).zip(split_nfs_source(&shown)).filter(|_| mount.is_nfs())
     {

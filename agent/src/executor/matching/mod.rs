@@ -96,7 +96,7 @@ impl Comparison<'_> {
     /// Whether a helper made this mount for this very request. A helper may mount under another type
     /// and source than it was given, and add flags.
     fn is_what_our_helper_made(&self) -> bool {
-        self.record.is_some_and(|record| record.is_by_helper && record.spec == *self.spec)
+        self.record.is_some_and(|record| record.is_by_helper && record.spec == self.spec.sealed())
     }
 
     /// Checks that the mount is read-only or writable as the request asks. A read-only mount can
@@ -117,7 +117,7 @@ impl Comparison<'_> {
             Some(record) if !record.was_read_only || record.spec.flags.asks_for_read_only() => None,
             // The filesystem or the helper made it read-only, and would do so again.
             Some(record)
-                if record.spec == *self.spec
+                if record.spec == self.spec.sealed()
                     && (record.is_by_helper || !present.has_option(b"ro")) =>
             {
                 excuse.or_else(|| Some(from_the_start()))

@@ -3,7 +3,6 @@
 
 use std::{
     collections::HashMap,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -22,7 +21,8 @@ pub struct Entry {
 }
 
 pub struct Backoff {
-    entries: HashMap<Arc<Request>, Entry>,
+    /// The keys are sealed, so that no secret is kept.
+    entries: HashMap<Request, Entry>,
     random: fastrand::Rng,
 }
 
@@ -33,14 +33,15 @@ impl Backoff {
 
     /// The request's entry, if the request must still wait.
     pub fn holding(&self, request: &Request, now: Instant) -> Option<&Entry> {
-        self.entries.get(request).filter(|entry| entry.until > now)
+        self.entries.get(&request.sealed()).filter(|entry| entry.until > now)
     }
 
     /// Records a failure, and returns the time before which the request is not tried again.
-    pub fn failed(&mut self, request: &Arc<Request>, cause: &Failure, now: Instant) -> Instant {
+    pub fn failed(&mut self, request: &Request, cause: &Failure, now: Instant) -> Instant {
+        let request = request.sealed();
         let earlier = self
             .entries
-            .remove(request)
+            .remove(&request)
             .filter(|entry| now < entry.until + FORGOTTEN_AFTER)
             .map_or(0, |entry| entry.failures);
         if self.entries.len() >= MOST_ENTRIES
@@ -56,7 +57,7 @@ impl Backoff {
         let until = now
             + (FIRST * (1 << earlier.min(16))).min(LONGEST).mul_f64(1.0 - self.random.f64() / 5.0);
         self.entries.insert(
-            request.clone(),
+            request,
             Entry { until, failures: earlier.saturating_add(1), cause: cause.clone() },
         );
         until
@@ -64,7 +65,7 @@ impl Backoff {
 
     pub fn succeeded(&mut self, request: &Request) {
         if !self.entries.is_empty() {
-            self.entries.remove(request);
+            self.entries.remove(&request.sealed());
         }
     }
 }

@@ -349,7 +349,8 @@ impl Scheduler {
         if self.finished.len() == FINISHED_KEPT {
             self.finished.pop_front();
         }
-        self.finished.push_back(Operation { state, failure, ..operation });
+        let request = Arc::new(operation.request.sealed());
+        self.finished.push_back(Operation { state, failure, request, ..operation });
         self.announce(id, now);
     }
 

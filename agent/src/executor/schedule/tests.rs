@@ -12,7 +12,7 @@ use crate::{
     executor::{Action, lane::Resource, request::UnmountSpec},
     options::Switches,
     table::Dev,
-    worker::spec::{MountSpec, Mountable, UnmountMode},
+    worker::spec::{Filesystem, MountSpec, Mountable, UnmountMode},
 };
 
 fn mount(target: &str, volume: Option<&'static str>) -> Request {
@@ -354,4 +354,26 @@ fn many_dead_servers_leave_room_for_their_removal() {
     let lane = lane(Work::LazyUnmount, 0);
     let cure = world.scheduler.submit(cure, lane, timing, Arc::default(), world.now).ok().unwrap();
     assert_eq!(world.state(cure), State::Running);
+}
+
+#[test]
+fn a_finished_operation_keeps_no_secret_and_a_corrected_one_is_not_held_back() {
+    let with_password = |password: &str| {
+        let what = Filesystem { secrets: vec![password.into()], ..Filesystem::default() };
+        let mut request = mount("/a", None);
+        if let Action::Mount(spec) = &mut request.action {
+            spec.what = Mountable::Filesystem(what.into());
+        }
+        request
+    };
+    let (mut scheduler, now) = (Scheduler::new(0, 0), Instant::now());
+    let submit = |scheduler: &mut Scheduler, password| {
+        let (timing, lane) = (Timing::new(None, None).unwrap(), lane(Work::Remote, 0));
+        scheduler.submit(with_password(password), lane, timing, Arc::default(), now).ok()
+    };
+    let id = submit(&mut scheduler, "wrong").unwrap();
+    scheduler.finish(id, refused(), now);
+    let Action::Mount(kept) = &scheduler.get(id).unwrap().request.action else { panic!() };
+    assert!(!kept.filesystem().unwrap().secrets.contains(&"wrong".into()));
+    assert!(submit(&mut scheduler, "wrong").is_none() && submit(&mut scheduler, "right").is_some());
 }

@@ -35,6 +35,8 @@ pub struct TracedCall {
     pub reconfigured: Option<Reconfigured>,
     /// How many mounts the caller's namespace has now.
     pub mounts: u64,
+    /// Whether the call has failed as part of normal work. The tracer decides that.
+    pub is_routine: bool,
 }
 
 /// What a successful call changed without attaching or detaching anything.
@@ -73,8 +75,9 @@ pub fn decode(
         call_bits::FSTYPE,
         call_bits::OPTIONS,
         call_bits::VALUE,
+        call_bits::BOUND_TYPE,
     ];
-    let [mut source, target, fstype, options, value] =
+    let [mut source, target, fstype, options, value, bound_type] =
         bits.map(|bit| (record.bits & bit != 0).then(|| strings.string()).flatten());
     let (options, options_hidden) = match (syscall, options) {
         (_, None) => (Vec::new(), 0),
@@ -109,10 +112,12 @@ pub fn decode(
     let call = Call {
         id: CallId { started: record.started, thread: record.task.global_tid },
         syscall,
-        source: source.map(|source| Text::copy(&secrets::mask_source(source))),
+        source: source
+            .map(|source| Text::copy(&secrets::mask_source(source, fstype.unwrap_or_default()))),
         target: target.map(Text::copy),
         resolved_target: None,
-        fstype: fstype.map(Text::copy),
+        resolved_source: None,
+        fstype: bound_type.or(fstype).map(Text::copy),
         flags: flags::of_call(syscall, record),
         options,
         options_hidden,
@@ -123,10 +128,12 @@ pub fn decode(
         mnt_ns: record.mount_ns,
         fd: Some(record.arguments[0] as i32).filter(|fd| takes_fd && *fd >= 0),
         result_fd: Some(result).filter(|fd| gives_fd && *fd >= 0),
+        ns_born: (record.ns_born != 0).then_some(record.ns_born),
     };
     Some(TracedCall {
         reconfigured: reconfigured(&call, record),
         mounts: record.mounts,
+        is_routine: false,
         process: tasks.process(&record.task),
         deferred: record.bits & call_bits::DEFERRED != 0,
         anchor: (record.anchor != 0).then_some(record.anchor),

@@ -3,6 +3,7 @@
 //! `mountscope_abi` defines the layout of each record. This file tells the kinds of record apart,
 //! and decodes those about mounts. Each other kind has a file of its own.
 
+pub mod bases;
 mod bytes;
 pub mod calls;
 pub mod children;
@@ -14,6 +15,7 @@ use mountscope_abi::{MountRecord, PHASES, RecordKind, ReturnRecord, mount_bits};
 use smallvec::SmallVec;
 
 use self::{
+    bases::Base,
     bytes::Reader,
     calls::TracedCall,
     children::{HelperExit, Wait},
@@ -29,6 +31,7 @@ use crate::{
 pub enum Record {
     /// A traced syscall has exited.
     Call(Box<TracedCall>),
+    Base(Box<Base>),
     Return(Returned),
     Mount(Box<MountState>),
     HelperExited(Box<HelperExit>),
@@ -108,6 +111,7 @@ pub fn decode(bytes: &[u8], tasks: &mut impl Processes, now: Now) -> Option<Reco
     let kind = RecordKind::from_repr(Reader(bytes).take()?)?;
     Some(match kind {
         RecordKind::Call => Record::Call(calls::decode(&reader.take()?, reader, tasks)?.into()),
+        RecordKind::Base => Record::Base(Base::decode(&reader.take()?, reader)?.into()),
         RecordKind::Return => {
             let record: ReturnRecord = reader.take()?;
             Record::Return(Returned {
@@ -155,7 +159,7 @@ mod tests {
 
         #[test]
         fn any_bytes_decode_without_panic_and_short_ones_are_refused(
-            kind in 1..16u32,
+            kind in 1..17u32,
             second in 0..64u32,
             rest in vec(any::<u8>(), 0..600),
         ) {

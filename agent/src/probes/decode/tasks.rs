@@ -8,7 +8,7 @@ use mountscope_abi::{CGROUP_PATH_BYTES, Task};
 
 use super::bytes::until_nul;
 use crate::{
-    event::{Process, Text},
+    event::{Parent, Process, Text},
     table::path,
 };
 
@@ -59,6 +59,10 @@ impl Processes for Tasks {
             comm: Some(Text::copy(until_nul(&task.comm))),
             uid: Some(task.uid),
             cgroup: self.cgroup(task.cgroup),
+            parent: (task.parent_comm[0] != 0).then(|| Parent {
+                pid: visible(task.parent_pid),
+                comm: Some(Text::copy(until_nul(&task.parent_comm))),
+            }),
             followed: task.followed != 0,
         });
         self.last = Some((*task, process.clone()));

@@ -48,7 +48,7 @@ impl<'a> Helper<'a> {
             let (fstype, program) = (&what.fstype, program.display());
             Err(JobError::Malformed(format!("{fstype} needs {program}, and {why}")))
         };
-        if *secrets::mask_source(&what.source) != *what.source {
+        if *secrets::mask_source(&what.source, what.fstype.as_bytes()) != *what.source {
             return refuse(
                 "any user could read the credentials in the source from that helper's arguments",
             );

@@ -1,6 +1,7 @@
-//! Profiles events that were saved earlier, from files or stdin, plain or gzipped.
+//! Reads events that were saved earlier, from files or stdin, plain or gzipped.
 
 use std::{
+    cell::Cell,
     io::{self, Cursor, Read},
     path::{Path, PathBuf},
 };
@@ -11,8 +12,8 @@ use flate2::read::MultiGzDecoder;
 use crate::{
     cli::input,
     profile::{
-        By, Profile, Report,
-        saved::{MOST_LINE_BYTES, Reader},
+        Record,
+        saved::{MOST_LINE_BYTES, Reader, Tally},
     },
     units,
 };
@@ -29,13 +30,21 @@ const FOREIGN: &[(&[u8], &str, &str)] = &[
     (b"LPKSHHRH", "a binary journal", "journalctl --file"),
 ];
 
-pub fn read(files: &[PathBuf], by: Option<By>) -> Result<Report> {
-    let (mut profile, mut reader, mut notes) = (Profile::new(by), Reader::default(), Vec::new());
+/// Calls `take` with each event and its line of JSON, until that fails. Gives the counts of lines, and
+/// notes on the files that were damaged or empty. `command` is named in advice.
+pub fn read(
+    command: &str,
+    files: &[PathBuf],
+    mut take: impl FnMut(&[u8], Record) -> Result<()>,
+) -> Result<(Tally, Vec<String>)> {
+    let (mut reader, mut notes, failure) = (Reader::default(), Vec::new(), Cell::new(None));
     let name = |file: &Path| if file == "-" { "stdin".into() } else { file.display().to_string() };
     for file in files {
         let (name, events_before) = (name(file), reader.tally.events);
-        let (mut stream, is_gzip) = open(file, &name)?;
-        let mut found = |record| profile.add(&record);
+        let (mut stream, is_gzip) = open(file, &name, command)?;
+        let mut found = |line: &[u8], record| {
+            failure.set(failure.take().or_else(|| take(line, record).err()));
+        };
         let mut block = vec![0; 64 * 1024];
         loop {
             match stream.read(&mut block) {
@@ -50,8 +59,10 @@ pub fn read(files: &[PathBuf], by: Option<By>) -> Result<Report> {
                 }
                 Err(error) => return Err(error).context(format!("cannot read {name}")),
             }
+            failure.take().map_or(Ok(()), Err)?;
         }
         reader.finish(&mut found);
+        failure.take().map_or(Ok(()), Err)?;
         if reader.tally.events == events_before {
             notes.push(format!("{name} has no events."));
         }
@@ -70,18 +81,16 @@ pub fn read(files: &[PathBuf], by: Option<By>) -> Result<Report> {
         let skipped = units::counted(tally.skipped, "line");
         bail!("no events in {} ({skipped} skipped): {advice}", names.join(", "));
     }
-    let mut report = profile.finish(Some(tally));
-    report.notes.extend(notes);
-    Ok(report)
+    Ok((tally, notes))
 }
 
 /// Opens a stream, decompressing it if need be, and says whether it is gzipped. The format is told
 /// from the first bytes and not from the extension, since stdin has no name.
-fn open(file: &Path, name: &str) -> Result<(Box<dyn Read>, bool)> {
+fn open(file: &Path, name: &str, command: &str) -> Result<(Box<dyn Read>, bool)> {
     let (mut rest, mut head) = (input::open(file)?, Vec::new());
     (&mut rest).take(8).read_to_end(&mut head).with_context(|| format!("cannot read {name}"))?;
     if let Some((_, what, tool)) = FOREIGN.iter().find(|(magic, ..)| head.starts_with(magic)) {
-        bail!("{name} is {what}: use `{tool} FILE | mountscope profile --from -`");
+        bail!("{name} is {what}: use `{tool} FILE | mountscope {command} --from -`");
     }
     let is_gzip = head.starts_with(b"\x1f\x8b");
     let whole = Cursor::new(head).chain(rest);

@@ -1,0 +1,73 @@
+//! What runc needs to start a container, with the masked and read-only paths of `runc spec`.
+
+use std::{
+    fs,
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use serde_json::{Value, json};
+
+use crate::{Sandbox, run};
+
+pub struct Bundle {
+    pub name: String,
+    pub directory: PathBuf,
+    pub config: Value,
+}
+
+impl Bundle {
+    /// The container has the host's programs and each `(source, destination)`, and runs `program`.
+    pub fn new(sandbox: &Sandbox, volumes: &[(&str, &str)], program: &[&str]) -> Self {
+        let name = format!("scenario-{:x}", fastrand::u64(..));
+        let directory = sandbox.own(&name);
+        fs::create_dir_all(directory.join("rootfs")).unwrap();
+        run(&["runc", "spec", "--bundle", directory.to_str().unwrap()]);
+        let usual: Value =
+            serde_json::from_slice(&fs::read(directory.join("config.json")).unwrap()).unwrap();
+        let programs =
+            ["/usr", "/bin", "/lib", "/lib64"].into_iter().filter(|it| fs::exists(it).unwrap());
+        let binds = programs
+            .map(|it| (it, it, "ro"))
+            .chain(volumes.iter().map(|(from, to)| (*from, *to, "rw")));
+        let binds = binds.map(|(from, to, access)| {
+            json!({"source": from, "destination": to, "type": "bind", "options": ["bind", "rprivate", access]})
+        });
+        let own = [("proc", "/proc"), ("tmpfs", "/dev")];
+        let own =
+            own.map(|(fstype, to)| json!({"source": fstype, "destination": to, "type": fstype}));
+        let admin = ["CAP_SYS_ADMIN"];
+        let config = json!({
+            "ociVersion": "1.0.2",
+            "root": {"path": "rootfs"},
+            "process": {
+                "args": program,
+                "cwd": "/",
+                "capabilities": {"bounding": admin, "effective": admin, "permitted": admin},
+            },
+            "mounts": Vec::from_iter(own.into_iter().chain(binds)),
+            "linux": {
+                "namespaces": [{"type": "mount"}, {"type": "pid"}],
+                "cgroupsPath": format!("/{name}"),
+                "maskedPaths": usual["linux"]["maskedPaths"],
+                "readonlyPaths": usual["linux"]["readonlyPaths"],
+            },
+        });
+        Self { name, directory, config }
+    }
+
+    /// `runc run`, which writes the container's pid into the file `pid` of the bundle.
+    pub fn command(&self) -> Command {
+        fs::write(self.directory.join("config.json"), self.config.to_string()).unwrap();
+        let mut command = Command::new("runc");
+        command.arg(format!("--root={}", self.directory.join("state").display()));
+        command.args(["run", "--pid-file=pid", &self.name]).current_dir(&self.directory);
+        command.stdin(Stdio::null());
+        command
+    }
+
+    /// Runs the container to its end, and says whether it succeeded.
+    pub fn run(&self) -> bool {
+        self.command().output().unwrap().status.success()
+    }
+}
