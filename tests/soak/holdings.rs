@@ -8,6 +8,9 @@ use serde_json::Value;
 /// Of `BPF_MAP_TYPE_HASH`. The others are arrays, or evict by themselves.
 const HASH: &str = "1";
 
+/// The map that counts shed calls. Its entries outlast a lap, so it is checked only at the end.
+const FLOOD_COUNTS: &str = "SHED";
+
 const MOST_IDLE_WORKERS: usize = 4;
 
 pub struct Holdings {
@@ -45,22 +48,31 @@ impl Holdings {
             threads: processes::threads(pid),
             descriptors: descriptors.len(),
             workers: processes::children(pid).len(),
-            map_entries: map_entries(&descriptors),
+            map_entries: map_entries(&descriptors, |name| name != FLOOD_COUNTS),
         }
     }
 }
 
-fn map_entries(descriptors: &[String]) -> usize {
+pub fn await_end_of_floods(pid: u32) {
+    wait_until("the counts of floods to be removed", || {
+        map_entries(&processes::descriptors(pid), |name| name == FLOOD_COUNTS) == 0
+    });
+}
+
+/// How many entries the hash maps with the `wanted` names have together.
+fn map_entries(descriptors: &[String], wanted: fn(&str) -> bool) -> usize {
     let field = |info: &str, name: &str| {
         info.lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
     };
     let hashes =
         descriptors.iter().filter(|info| field(info, "map_type:").as_deref() == Some(HASH));
-    let count = |id: String| {
-        let dump = Command::new("bpftool").args(["--json", "map", "dump", "id", &id]).output();
-        serde_json::from_slice::<Vec<Value>>(&dump.unwrap().stdout).unwrap().len()
+    let ask = |verb: &str, id: &str| {
+        let output = Command::new("bpftool").args(["--json", "map", verb, "id", id]).output();
+        serde_json::from_slice::<Value>(&output.unwrap().stdout).unwrap()
     };
-    let counts: Vec<usize> = hashes.filter_map(|info| field(info, "map_id:")).map(count).collect();
+    let ids = hashes.filter_map(|info| field(info, "map_id:"));
+    let ids = ids.filter(|id| wanted(ask("show", id)["name"].as_str().unwrap()));
+    let counts: Vec<usize> = ids.map(|id| ask("dump", &id).as_array().unwrap().len()).collect();
     assert!(!counts.is_empty(), "the daemon has no probes");
     counts.iter().sum()
 }

@@ -81,6 +81,7 @@ fn main() {
         println!("{:>5} s  {}", started.elapsed().as_secs(), history[history.len() - 1]);
     }
     holdings::assert_flat(&history);
+    holdings::await_end_of_floods(daemon.0.id());
 
     let table = api.get(&format!("/v1/mounts?under={}", sandbox.path("churn"))).expect(200);
     daemon.signal(Signal::SIGTERM);
