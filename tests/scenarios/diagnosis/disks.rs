@@ -36,6 +36,10 @@ const EXT4_ERROR: Case = (
 
 fn each_failure_is_an_alert(cases: &[Case]) {
     let sandbox = Sandbox::enter();
+    // The first mount of a type loads its module. Under emulation, that can count as a stuck call.
+    for (fstype, ..) in cases {
+        rustix::mount::fsopen(*fstype, rustix::mount::FsOpenFlags::FSOPEN_CLOEXEC).unwrap();
+    }
     let mut daemon = Daemon::with_executor(&sandbox);
     for (number, (fstype, options, fault, expected, cause)) in cases.iter().enumerate() {
         let [target, bind, later] =
@@ -78,7 +82,8 @@ fn each_failure_is_an_alert(cases: &[Case]) {
         [&target, &later].into_iter().for_each(mounts::unmount);
         cleared(&mut daemon, &alert);
     }
-    assert_eq!(all_alerts(&mut daemon).len(), cases.len());
+    let alerts = all_alerts(&mut daemon);
+    assert_eq!(alerts.len(), cases.len(), "{alerts:?}");
 }
 
 #[test]
