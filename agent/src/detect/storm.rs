@@ -81,6 +81,9 @@ struct Offender {
     /// When it last failed, and when it was last seen in a storm.
     latest: u64,
     latest_storm: u64,
+    /// For each syscall, how many failures its recent successes still explain. The order of the calls
+    /// in a flood is not known, so only this tells busy work from retries that get nowhere.
+    explained: HashMap<Syscall, u64>,
 }
 
 #[derive(Clone, Eq, Hash, PartialEq)]
@@ -93,6 +96,8 @@ pub struct Storms {
     streaks: HashMap<Attempted, Streak>,
     offenders: HashMap<Caller, Offender>,
     alerts: Alerts<Subject>,
+    /// When the offenders' successes last lost weight.
+    faded: u64,
 }
 
 impl Detector for Storms {
@@ -101,7 +106,10 @@ impl Detector for Storms {
         match seen {
             Observation::Call(traced) => self.count(traced, now, board),
             Observation::Flood(shed) => self.count_flood(shed, now, board),
-            Observation::Check(_) => self.clear_ended(now, board),
+            Observation::Check(_) => {
+                self.fade_successes(now);
+                self.clear_ended(now, board);
+            }
             _ => {}
         }
     }
@@ -110,14 +118,14 @@ impl Detector for Storms {
 impl Storms {
     pub fn new() -> Self {
         let alerts = Alerts::new(AlertKind::RetryStorm, Level::Warn);
-        Self { streaks: HashMap::default(), offenders: HashMap::default(), alerts }
+        Self { streaks: HashMap::default(), offenders: HashMap::default(), alerts, faded: 0 }
     }
 
     fn count(&mut self, traced: &TracedCall, now: u64, board: &mut Board) {
         let TracedCall { call, process, .. } = traced;
         // Making sure of an unmount is routine, but doing so over and over is not.
         let is_harmless = traced.is_routine && call.syscall != Syscall::Umount2;
-        if is_harmless || call.error.is_none() && self.streaks.is_empty() {
+        if is_harmless || call.error.is_none() && self.offenders.is_empty() {
             return;
         }
         let mut given = [&call.target, &call.source, &call.fstype].into_iter().flatten();
@@ -133,7 +141,14 @@ impl Storms {
             // filesystem. Those steps succeed, and must not end the streak.
             let is_step =
                 call.syscall == Syscall::Fsconfig && !call.has_flag(Flag::FSCONFIG_CMD_CREATE);
-            if !is_step && let Some(streak) = self.streaks.remove(&attempted) {
+            if is_step {
+                return;
+            }
+            if let Some(offender) = self.offenders.get_mut(&process.caller()) {
+                // This many failures between two successes are one too few for a storm.
+                *offender.explained.entry(call.syscall).or_default() += WINDOW as u64 - 1;
+            }
+            if let Some(streak) = self.streaks.remove(&attempted) {
                 self.end(attempted, &streak, now, board, "the call has succeeded");
             }
             return;
@@ -190,6 +205,7 @@ impl Storms {
     fn count_flood(&mut self, shed: &ShedCalls, now: u64, board: &mut Board) {
         let (Some(error), caller) = (&shed.error, shed.process.caller()) else { return };
         let Some(places) = self.offend(&caller, shed.count, now, board) else { return };
+        let is_explained = self.is_explained(&caller, shed);
         let alerted = self.streaks.iter_mut().filter(|(attempted, streak)| {
             streak.caller == caller
                 && attempted.syscall == shed.syscall
@@ -202,7 +218,28 @@ impl Storms {
                 self.alerts.amend(&subject, board, |facts| facts.count = Some(streak.count));
             }
             Some(_) => {}
+            None if is_explained => {}
             None => self.raise_for_caller(&shed.process, shed.syscall, error, now, board),
+        }
+    }
+
+    /// Sets the failures off against the caller's recent successes, and says whether those sufficed.
+    fn is_explained(&mut self, caller: &Caller, shed: &ShedCalls) -> bool {
+        let offender = self.offenders.get_mut(caller);
+        let Some(explained) = offender.and_then(|it| it.explained.get_mut(&shed.syscall)) else {
+            return false;
+        };
+        let suffices = *explained >= shed.count;
+        *explained = explained.saturating_sub(shed.count);
+        suffices
+    }
+
+    /// Halves the weight of successes every second, so that past work cannot hide a new storm.
+    fn fade_successes(&mut self, now: u64) {
+        if now.saturating_sub(self.faded) >= SECOND {
+            self.faded = now;
+            let all = self.offenders.values_mut().flat_map(|it| it.explained.values_mut());
+            all.for_each(|explained| *explained /= 2);
         }
     }
 
@@ -303,7 +340,7 @@ fn describe(
 
 #[cfg(test)]
 mod tests {
-    use super::{Arc, Call, Observation, SECOND, Storms, TracedCall};
+    use super::{Arc, Call, Observation, SECOND, ShedCalls, Storms, TracedCall};
     use crate::{
         detect::{Settings, trial::Trial},
         testing,
@@ -394,5 +431,26 @@ mod tests {
             call(&mut trial, "umount2", (round % 8 != 0).then_some("EBUSY"), round * SECOND / 10);
         }
         assert!(trial.take_types().is_empty());
+    }
+
+    #[test]
+    fn a_flood_is_a_storm_unless_recent_successes_of_its_syscall_explain_it() {
+        let is_storm = |succeeding: &str, seconds_later: u64, count: u64| {
+            let mut trial = Trial::new(Storms::new(), Settings::default());
+            call(&mut trial, "umount2", Some("EINVAL"), 0);
+            (0..100).for_each(|_| call(&mut trial, succeeding, None, 0));
+            for now in (1..=seconds_later).map(|seconds| seconds * SECOND) {
+                call(&mut trial, "umount2", Some("EINVAL"), now);
+                trial.check(now);
+            }
+            let Call { syscall, error, .. } = testing::call("umount2", "/a", Some("EINVAL"), 0);
+            let shed = ShedCalls { process: Arc::default(), syscall, error, count, total_ns: 0 };
+            trial.show(seconds_later * SECOND, Observation::Flood(&shed));
+            !trial.take_types().is_empty()
+        };
+        assert!(!is_storm("umount2", 0, 1000));
+        assert!(is_storm("umount2", 0, 1001));
+        assert!(is_storm("mount", 0, 100));
+        assert!(is_storm("umount2", 8, 100));
     }
 }

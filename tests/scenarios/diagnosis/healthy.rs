@@ -56,3 +56,17 @@ fn a_busy_node_raises_nothing_and_why_fails_no_unmount() {
     assert_eq!(all_alerts(&mut daemon), [] as [Value; 0]);
     assert!(daemon.events_of("helper").len() >= 2);
 }
+
+#[test]
+fn failures_between_successes_are_no_storm_even_when_they_are_left_out() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, &[]);
+    let target = sandbox.dir("target");
+    for _ in 0..3000 {
+        mounts::tmpfs(&target);
+        mounts::unmount(&target);
+        unmount(&target, UnmountFlags::empty()).unwrap_err();
+    }
+    daemon.wait_for("lost", |event| event["lost"]["where"] == "flood");
+    assert_eq!(all_alerts(&mut daemon), [] as [Value; 0]);
+}
