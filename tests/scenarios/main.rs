@@ -8,3 +8,4 @@ mod node;
 mod observing;
 mod profiling;
 mod random_operations;
+mod spoilers;

@@ -55,8 +55,13 @@ impl Churn {
 
     /// Tries operations until the kernel accepts one, and describes that.
     pub fn step(&mut self) -> String {
+        let (mut mounted, mut attempts) = (Vec::new(), 0);
         loop {
-            let mounted = self.mount_points();
+            // A failure changes nothing, but another thread may.
+            if attempts % 8 == 0 {
+                mounted = self.mount_points();
+            }
+            attempts += 1;
             let kind = if mounted.len() > MOST_MOUNTS {
                 0
             } else if self.tangles {

@@ -109,6 +109,14 @@ impl Daemon {
         self.get("/v1/status")
     }
 
+    /// What `status` says about one feature.
+    #[track_caller]
+    pub fn feature(&self, name: &str) -> Value {
+        let status = self.status();
+        let found = status["features"].as_array().unwrap().iter().find(|it| it["name"] == name);
+        found.unwrap_or_else(|| panic!("no feature {name}: {status}")).clone()
+    }
+
     pub fn check(&self, path: impl AsRef<[u8]>) -> Value {
         self.get(&format!("/v1/check?path={}", encoded(path)))
     }
@@ -118,17 +126,19 @@ impl Daemon {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
     }
 
-    /// All the events that the daemon has written so far.
-    pub fn events(&mut self) -> &[Value] {
+    /// The lines that are new in the stream. They are neither kept nor checked against the schema, which
+    /// would take too long for a great many.
+    pub fn take_lines(&mut self) -> String {
         self.stream.read_to_end(&mut self.unparsed).unwrap();
         let whole =
             self.unparsed.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
-        let lines: Vec<u8> = self.unparsed.drain(..whole).collect();
-        self.events.extend(
-            lines
-                .split_inclusive(|byte| *byte == b'\n')
-                .map(|line| serde_json::from_slice::<Value>(line).unwrap()),
-        );
+        String::from_utf8(self.unparsed.drain(..whole).collect()).unwrap()
+    }
+
+    /// All the events that the daemon has written so far.
+    pub fn events(&mut self) -> &[Value] {
+        let lines = self.take_lines();
+        self.events.extend(lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
         &self.events
     }
 

@@ -22,6 +22,15 @@ pub fn event_source() -> &'static str {
     if kernel_is_at_least(6, 15) { "fanotify" } else { "hooks" }
 }
 
+/// The ways of tracing calls from their own functions that a guest's kernel has, the best first.
+pub fn function_sources() -> &'static [&'static str] {
+    if env::consts::ARCH == "aarch64" && !kernel_is_at_least(6, 4) {
+        &["kprobe"]
+    } else {
+        &["fentry", "kprobe"]
+    }
+}
+
 /// How many rounds a long test makes: fewer under emulation, unless `SCENARIO_ROUNDS` says.
 pub fn rounds(native: usize, emulated: usize) -> usize {
     env::var("SCENARIO_ROUNDS")

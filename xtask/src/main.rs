@@ -1,5 +1,6 @@
 //! The development commands behind `cargo xtask`. Each installs the tools that it needs.
 
+mod architecture;
 mod dist;
 mod e2e;
 mod ebpf;
@@ -14,7 +15,7 @@ use std::{ffi::OsString, os::unix::process::CommandExt, process::ExitCode};
 use anyhow::Result;
 use clap::Parser;
 
-use self::shell::Profile;
+use self::{architecture::Architecture, shell::Profile};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -34,6 +35,8 @@ enum Task {
     },
     /// Run the scenarios, or a command, in a guest with one of Debian's kernels
     Vm(vm::Options),
+    /// Run the scenarios that depend on the kernel on every kernel, and print a table
+    Matrix(vm::matrix::Options),
     /// Measure the daemon, and compare it with mountsnoop and util-linux
     #[command(disable_help_flag = true)]
     Bench {
@@ -48,8 +51,12 @@ enum Task {
         #[arg(long)]
         debug: bool,
     },
-    /// Build a static binary, a Debian package and an OCI image archive
-    Dist,
+    /// Build static binaries, Debian packages and an OCI image archive, for x86-64 and arm64
+    Dist {
+        /// Build only for this machine's architecture
+        #[arg(long)]
+        native: bool,
+    },
     /// Build the packages, and try them with a real kubelet, Prometheus and OTLP collector
     E2e { only: Option<e2e::Part> },
     /// Rebuild the probes
@@ -70,7 +77,7 @@ fn main() -> Result<ExitCode> {
     std::env::set_current_dir(shell::checkout())?;
     match Task::parse() {
         Task::Run { arguments } => {
-            let daemon = shell::build_daemon(Profile::Release)?;
+            let daemon = shell::build_daemon(Architecture::of_this_machine()?, Profile::Release)?;
             return Err(shell::as_root(daemon).arg("run").args(arguments).exec().into());
         }
         Task::Test { arguments } => test::run(&arguments)?,
@@ -79,8 +86,11 @@ fn main() -> Result<ExitCode> {
             test::soak(minutes, if debug { Profile::Dev } else { Profile::Release })?
         }
         Task::Vm(options) => return vm::run(&options, &called_from),
+        Task::Matrix(options) => vm::matrix::run(&options)?,
         Task::Ebpf { check } => ebpf::build(check)?,
-        Task::Dist => drop(dist::build()?),
+        Task::Dist { native } => {
+            drop(dist::build(if native { dist::Reach::ThisMachine } else { dist::Reach::All })?)
+        }
         Task::E2e { only } => e2e::run(only)?,
         Task::Lint => lint::run()?,
     }

@@ -12,6 +12,8 @@ use anyhow::{Context, Result, ensure};
 use nix::unistd::Uid;
 use serde_json::Value;
 
+use crate::architecture::Architecture;
+
 /// The root of the repository.
 pub fn checkout() -> &'static Path {
     // Cargo does not rebuild xtask in a copy of a checkout, so the path that was compiled in can be
@@ -81,10 +83,9 @@ pub fn output(command: &mut Command) -> Result<String> {
 }
 
 /// Runs a cargo command that builds, and returns the target name and path of each executable.
-pub fn executables(arguments: &[&str]) -> Result<Vec<(String, PathBuf)>> {
-    let messages = output(
-        cargo().args(arguments).args(["--locked", "--message-format=json-render-diagnostics"]),
-    )?;
+pub fn executables(cargo: &mut Command, for_rustc: &[&str]) -> Result<Vec<(String, PathBuf)>> {
+    let messages =
+        output(cargo.args(["--message-format=json-render-diagnostics", "--"]).args(for_rustc))?;
     let executable = |line: &str| {
         let message: Value = serde_json::from_str(line).ok()?;
         Some((
@@ -115,9 +116,10 @@ impl Profile {
     }
 }
 
-pub fn build_daemon(profile: Profile) -> Result<PathBuf> {
+pub fn build_daemon(architecture: Architecture, profile: Profile) -> Result<PathBuf> {
+    let mut cargo = architecture.cargo("build")?;
     let mut built =
-        executables(&["build", "--package", "mountscope", "--profile", profile.name()])?;
+        executables(cargo.args(["--package", "mountscope", "--profile", profile.name()]), &[])?;
     Ok(built.pop().context("cargo built no executable")?.1)
 }
 

@@ -1,13 +1,21 @@
 //! `cargo xtask test`, `soak` and `bench`: each builds as the user, and runs the daemon as root.
 
-use std::{ffi::OsString, path::PathBuf, process::Command};
+use std::{
+    ffi::OsString,
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result};
 
-use crate::shell::{self, Profile};
+use crate::{
+    architecture::Architecture,
+    shell::{self, Profile},
+};
 
 /// The programs that the scenarios run, each with its Debian package.
-const TOOLS: &[(&str, &str)] = &[
+pub const TOOLS: &[(&str, &str)] = &[
     ("bindfs", "bindfs"),
     ("blkid", "util-linux"),
     ("busybox", "busybox-static"),
@@ -29,7 +37,7 @@ const TOOLS: &[(&str, &str)] = &[
 ];
 
 pub fn run(arguments: &[OsString]) -> Result<()> {
-    let scenarios = build_scenarios()?;
+    let scenarios = build_scenarios(Architecture::of_this_machine()?, Profile::Dev)?.scenarios;
     shell::run(
         shell::cargo().args(["test", "--locked", "--package", "mountscope", "--"]).args(arguments),
     )?;
@@ -50,23 +58,40 @@ pub fn bench(arguments: &[OsString]) -> Result<()> {
 /// program as root and tells it to use that daemon.
 fn with_daemon(package: &str, profile: Profile) -> Result<Command> {
     let mut daemon = OsString::from("MOUNTSCOPE_BINARY=");
-    daemon.push(shell::build_daemon(profile)?);
-    let (_, program) = shell::executables(&["build", "--package", package])?
-        .pop()
-        .context("cargo built no executable")?;
+    daemon.push(shell::build_daemon(Architecture::of_this_machine()?, profile)?);
+    let (_, program) =
+        shell::executables(shell::cargo().args(["build", "--locked", "--package", package]), &[])?
+            .pop()
+            .context("cargo built no executable")?;
     let mut command = shell::as_root("env");
     command.arg(daemon).arg(program);
     Ok(command)
 }
 
-/// Builds the scenarios and the debug daemon that they run. Returns the scenarios' executable.
-pub fn build_scenarios() -> Result<PathBuf> {
+/// The executables of the scenarios, and of the daemon that they run.
+pub struct Built {
+    pub scenarios: PathBuf,
+    pub daemon: PathBuf,
+}
+
+impl Built {
+    /// Makes copies, which a later build cannot replace.
+    pub fn copy_to(&self, directory: &Path) -> Result<Self> {
+        fs::create_dir_all(directory)?;
+        let copies =
+            Self { scenarios: directory.join("scenarios"), daemon: directory.join("mountscope") };
+        fs::copy(&self.scenarios, &copies.scenarios)?;
+        fs::copy(&self.daemon, &copies.daemon)?;
+        Ok(copies)
+    }
+}
+
+pub fn build_scenarios(architecture: Architecture, profile: Profile) -> Result<Built> {
     shell::require(TOOLS)?;
-    shell::build_daemon(Profile::Dev)?;
-    let built = shell::executables(&["test", "--package", "mountscope-tests", "--no-run"])?;
-    Ok(built
-        .into_iter()
-        .find(|(name, _)| name == "scenarios")
-        .context("cargo built no scenarios")?
-        .1)
+    let daemon = shell::build_daemon(architecture, profile)?;
+    let mut cargo = architecture.cargo("test")?;
+    cargo.args(["--package", "mountscope-tests", "--no-run", "--profile", profile.name()]);
+    let mut built = shell::executables(cargo.args(["--test", "scenarios"]), &[])?.into_iter();
+    let scenarios = built.find(|(name, _)| name == "scenarios");
+    Ok(Built { scenarios: scenarios.context("cargo built no scenarios")?.1, daemon })
 }

@@ -34,9 +34,7 @@ impl Toolchain {
             "the probes are built with Rust {RUST}, and this is {version}: \
              run `cargo +{RUST} xtask ...`"
         );
-        let sysroot =
-            PathBuf::from(shell::output(Command::new("rustc").args(["--print", "sysroot"]))?);
-        Ok(Self { library: standard_library(&sysroot)?, linker: linker()?, sysroot })
+        Ok(Self { library: standard_library()?, linker: linker()?, sysroot: sysroot()? })
     }
 
     /// Cargo, set to run `subcommand` on the package in `directory` for the BPF target.
@@ -136,12 +134,17 @@ fn linker() -> Result<PathBuf> {
     Ok(linker)
 }
 
-/// The source of `core`: rustup's, or conda-forge's where rustup cannot download.
-fn standard_library(sysroot: &Path) -> Result<PathBuf> {
+fn sysroot() -> Result<PathBuf> {
+    Ok(shell::output(Command::new("rustc").args(["--print", "sysroot"]))?.into())
+}
+
+/// The source of the standard library: rustup's, or conda-forge's where rustup cannot download.
+pub fn standard_library() -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
     let prefix = shell::cache()?.join(format!("rust-src-{RUST}"));
+    let sysroot = sysroot()?;
     let installed = || {
-        [sysroot, &prefix]
+        [&sysroot, &prefix]
             .map(|root| root.join(LIBRARY))
             .into_iter()
             .find(|library| library.exists())

@@ -8,7 +8,7 @@ use tracing::level_filters::LevelFilter;
 use super::values;
 use crate::{
     daemon::{self, Config},
-    engine::{Descendants, Options, ProbeFamily, Scope},
+    engine::{Descendants, Options, ProbeFamily, RETURN_INSTANCES, Scope},
     event::{CallFilter, CallSource, TableSource, Text},
     sinks::otlp,
     workload,
@@ -20,7 +20,7 @@ enum TableChoice {
     Auto,
     /// Mount events from the kernel: Linux 6.15 and later
     Fanotify,
-    /// Probes inside the kernel's mount code: older kernels with fentry
+    /// Probes inside the kernel's mount code: older kernels with fentry or kprobes
     Hooks,
     /// Re-reading mountinfo: any kernel, any user
     Rescan,
@@ -28,10 +28,12 @@ enum TableChoice {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum CallChoice {
-    /// fentry if the host allows it, and else tracepoints
+    /// The first of the others that works
     Auto,
     /// Exact times and phases, at no cost to other syscalls
     Fentry,
+    /// The same, at a higher cost to each call that is traced
+    Kprobe,
     /// Works on more hosts, and slows every syscall a little
     Tracepoint,
 }
@@ -69,6 +71,9 @@ pub struct Arguments {
     /// Leave this kernel function unhooked, to test that the daemon notices
     #[arg(long, hide = true, value_name = "FUNCTION")]
     break_hook: Option<String>,
+    /// How many calls a return probe can follow at once; lower it to test that misses are counted
+    #[arg(long, hide = true, value_name = "N", default_value_t = RETURN_INSTANCES)]
+    return_instances: u32,
     /// Accept requests to mount and unmount under DIR (repeatable); without this, the daemon only
     /// observes
     #[arg(long, env = "MOUNTSCOPE_ALLOW_UNDER", value_name = "DIR", value_delimiter = ':')]
@@ -106,6 +111,7 @@ pub fn run(arguments: Arguments, socket: PathBuf, mount_ns: Option<PathBuf>) -> 
     let call_source = match arguments.call_source {
         CallChoice::Auto => None,
         CallChoice::Fentry => Some(CallSource::Fentry),
+        CallChoice::Kprobe => Some(CallSource::Kprobe),
         CallChoice::Tracepoint => Some(CallSource::Tracepoint),
     };
     let has_executor = !arguments.allow_under.is_empty();
@@ -129,6 +135,7 @@ pub fn run(arguments: Arguments, socket: PathBuf, mount_ns: Option<PathBuf>) -> 
             table_source,
             call_source,
             broken_hook: arguments.break_hook,
+            return_instances: arguments.return_instances,
             traces: true,
             ring_bytes: arguments.ring_size,
             without: arguments.without,

@@ -15,7 +15,7 @@ mod view;
 use std::time::{Duration, Instant};
 
 pub use handle::{Fields, Handle};
-pub use options::{Descendants, Options, ProbeFamily, Scope};
+pub use options::{Descendants, Options, ProbeFamily, RETURN_INSTANCES, Scope};
 pub use questions::Subscription;
 pub use view::View;
 

@@ -7,6 +7,9 @@ use crate::{
     workload,
 };
 
+/// The most that the kernel allows, and as many calls as the probes can have in flight.
+pub const RETURN_INSTANCES: u32 = 4096;
+
 #[derive(Clone, Copy, Debug, Eq, PartialEq, clap::ValueEnum)]
 pub enum Scope {
     /// Trace calls in every mount namespace
@@ -20,6 +23,10 @@ pub enum Scope {
 pub enum ProbeFamily {
     /// Every probe
     All,
+    /// fentry and fexit programs, so that kprobes or tracepoints are used instead
+    Fentry,
+    /// kprobes and their return probes
+    Kprobes,
     /// The one that describes mounts for fanotify
     Sightings,
     /// Those on mount helpers and the waits for them
@@ -54,6 +61,8 @@ pub struct Options {
     pub call_source: Option<CallSource>,
     /// A kernel function that `hooks` is to leave without its probe, to test that the daemon notices.
     pub broken_hook: Option<String>,
+    /// How many calls of one function a return probe can follow at once.
+    pub return_instances: u32,
     pub ring_bytes: u32,
     pub without: Vec<ProbeFamily>,
     /// Without this, the probes are loaded only to read the kernel's memory, and none is attached.
@@ -71,6 +80,7 @@ impl Default for Options {
             table_source: None,
             call_source: None,
             broken_hook: None,
+            return_instances: RETURN_INSTANCES,
             ring_bytes: 4 << 20,
             without: Vec::new(),
             traces: true,

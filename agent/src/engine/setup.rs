@@ -13,7 +13,7 @@ use crate::{
     features::Features,
     keeper::Keeper,
     kernel::Kernel,
-    probes::{self, Functions, ProbeError, ProbeOptions, Probes},
+    probes::{self, Functions, Mechanism, ProbeError, ProbeOptions, Probes},
     publisher::Publisher,
     sinks::Hub,
     sources::{Fanotify, Hooks, Mountinfo, Rescan, Source, SourceError},
@@ -92,6 +92,7 @@ pub(super) fn assemble(options: &Options, procfs: Procfs, hub: Hub) -> Result<En
         home_only: options.scope == Scope::Namespace,
         pid_ns: procfs.namespace("self", "pid")?,
         ring_bytes: options.ring_bytes,
+        return_instances: options.return_instances,
         follow_descendants: options.descendants != Descendants::Ignore,
         for_hooks: options.may_use(TableSource::Hooks) && !matches!(fanotify, Some(Ok(_))),
     };
@@ -188,12 +189,42 @@ impl Assembly<'_> {
         })
     }
 
+    /// Has `attach` put probes on kernel functions by one mechanism.
+    fn attach_by<T>(
+        &mut self,
+        mechanism: Mechanism,
+        attach: impl FnOnce(&mut Probes, &Functions) -> Result<T, ProbeError>,
+    ) -> Result<T, Off> {
+        self.options.allow(match mechanism {
+            Mechanism::Fentry => ProbeFamily::Fentry,
+            Mechanism::Kprobe => ProbeFamily::Kprobes,
+        })?;
+        let (probes, functions) = self.probes()?;
+        functions.mechanism = mechanism;
+        Ok(attach(probes, functions)?)
+    }
+
+    /// Tries fentry, and then kprobes. If both fail, the answer gives both reasons.
+    fn attach_somehow<T>(
+        &mut self,
+        attach: impl Fn(&mut Probes, &Functions) -> Result<T, ProbeError>,
+    ) -> Result<T, Off> {
+        self.attach_by(Mechanism::Fentry, &attach).or_else(|Off(first, remedy)| {
+            self.attach_by(Mechanism::Kprobe, &attach).map_err(|Off(second, _)| {
+                let both = format!("with fentry, {first}; with kprobes, {second}");
+                Off(if first == second { first } else { both }, remedy)
+            })
+        })
+    }
+
     fn prepare_fanotify(&mut self, source: Result<Fanotify, SourceError>) -> Result<Source, Off> {
-        let allowed = self.options.allow(ProbeFamily::Sightings);
         let (probes, _) = self.probes()?;
         let mut source = source?;
         probes.can_describe_by_id()?;
-        let sightings = allowed.and_then(|()| Ok(probes.attach_sightings()?));
+        let sightings = self.options.allow(ProbeFamily::Sightings).and_then(|()| {
+            self.attach_somehow(Probes::attach_sightings)
+                .or_else(|off| self.probes()?.0.attach_tracepoint_sightings().map_err(|_| off))
+        });
         match self.features.record("sightings", sightings) {
             Some(()) => source.expect_sightings(),
             None => self.describe = true,
@@ -203,13 +234,12 @@ impl Assembly<'_> {
 
     fn prepare_hooks(&mut self, mountinfo: &Mountinfo) -> Result<Source, Off> {
         let options = self.options;
-        let (probes, functions) = self.probes()?;
-        let mut source = Hooks::new(
-            probes.attach_hooks(functions, options.broken_hook.as_deref())?,
-            mountinfo.clone(),
-        );
+        let left_out = options.broken_hook.as_deref();
+        let hooks =
+            self.attach_somehow(|probes, functions| probes.attach_hooks(functions, left_out))?;
+        let mut source = Hooks::new(hooks, mountinfo.clone());
         if options.allow(ProbeFamily::SelfTest).is_ok() {
-            source.self_test(probes)?;
+            source.self_test(&mut self.probes()?.0)?;
         }
         Ok(source.into())
     }
@@ -221,19 +251,23 @@ impl Assembly<'_> {
             reason,
             remedy,
         };
-        if named != Some(CallSource::Tracepoint) {
-            let attached = self.probes().and_then(|(probes, functions)| {
-                Ok(probes.attach_fentry_calls(functions, describe)?)
+        for (source, feature, mechanism) in [
+            (CallSource::Fentry, "fentry", Mechanism::Fentry),
+            (CallSource::Kprobe, "kprobes", Mechanism::Kprobe),
+        ] {
+            if named.is_some_and(|named| named != source) {
+                continue;
+            }
+            let attached = self.attach_by(mechanism, |probes, functions| {
+                probes.attach_function_calls(functions, describe)
             });
             if let (Some(name), Err(off)) = (named, &attached) {
                 return Err(unavailable(name, off.clone()));
             }
-            if self.features.record("fentry", attached).is_some() {
-                let phases = self
-                    .probes()
-                    .and_then(|(probes, functions)| Ok(probes.attach_phases(functions)?));
+            if self.features.record(feature, attached).is_some() {
+                let phases = self.attach_by(mechanism, Probes::attach_phases);
                 self.features.record("phases", phases);
-                return Ok(CallSource::Fentry);
+                return Ok(source);
             }
         }
         if let Ok((probes, _)) = &mut self.probes
@@ -270,8 +304,9 @@ impl Assembly<'_> {
         let options = self.options;
         let helpers = options.allow(ProbeFamily::Helpers).and_then(|()| {
             let (probes, functions) = self.probes()?;
-            Ok(probes
-                .attach_children(Some(&*functions).filter(|_| call_source == CallSource::Fentry))?)
+            // The mechanism is still the one by which calls were attached.
+            let functions = Some(&*functions).filter(|_| call_source != CallSource::Tracepoint);
+            Ok(probes.attach_children(functions)?)
         });
         self.features.record("helpers", helpers);
         let allowed = options.allow(ProbeFamily::Nfs).and_then(|()| self.probes().map(drop));

@@ -256,6 +256,7 @@ pub enum TableSource {
 #[strum(serialize_all = "lowercase")]
 pub enum CallSource {
     Fentry,
+    Kprobe,
     Tracepoint,
     None,
 }

@@ -89,7 +89,14 @@ impl Executor {
         workers: Pool,
         prober: Prober,
     ) -> Self {
-        if allow_under.is_empty() {
+        let roots = Roots::resolve(allow_under, &workers).await;
+        if roots.is_kernel_too_old {
+            engine.report_feature_off(
+                "executor",
+                roots::OLD_KERNEL.to_owned(),
+                "use a newer kernel",
+            );
+        } else if roots.real.is_empty() {
             engine.report_feature_off(
                 "executor",
                 "no directory is allowed, so the daemon only observes".to_owned(),
@@ -107,7 +114,6 @@ impl Executor {
             stops: HashMap::new(),
             unmounting: HashMap::new(),
         };
-        let roots = Roots::resolve(allow_under, &workers).await;
         let executor = Self(Arc::new(Shared {
             roots,
             engine,

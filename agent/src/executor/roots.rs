@@ -5,11 +5,15 @@ use std::time::Duration;
 use super::{Failure, FailureKind};
 use crate::{
     event::Text,
+    sys::mount_api,
     table::path::{self, PathError},
     worker::Pool,
 };
 
 const RESOLVE_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Why nothing is allowed on a kernel that is too old for the executor.
+pub const OLD_KERNEL: &str = "the executor needs Linux 5.12 or later, which has mount_setattr(2)";
 
 #[derive(Default)]
 pub struct Roots {
@@ -17,10 +21,15 @@ pub struct Roots {
     pub real: Vec<Text>,
     /// The same directories, in the same order, as they were given on the command line.
     written: Vec<Text>,
+    /// Whether directories were given, and the kernel lacks what the executor needs to work in them.
+    pub is_kernel_too_old: bool,
 }
 
 impl Roots {
     pub async fn resolve(written: Vec<Text>, workers: &Pool) -> Self {
+        if !written.is_empty() && !mount_api::can_set_attributes() {
+            return Self { is_kernel_too_old: true, ..Self::default() };
+        }
         let mut real = Vec::new();
         for root in &written {
             real.push(workers.follow(root.clone(), RESOLVE_PATIENCE).await.unwrap_or_else(
@@ -33,14 +42,16 @@ impl Roots {
                 },
             ));
         }
-        Self { real, written }
+        Self { real, written, is_kernel_too_old: false }
     }
 
     /// Checks that `path` is under an allowed directory, by either of that directory's names.
     /// Returns it normalized, and with the directory's real name.
     pub fn confine(&self, path: &[u8]) -> Result<Text, Failure> {
         let outside = || {
-            let why = if self.real.is_empty() {
+            let why = if self.is_kernel_too_old {
+                OLD_KERNEL
+            } else if self.real.is_empty() {
                 "the daemon only observes, as it was started without --allow-under"
             } else {
                 "it is not under a directory given by --allow-under"
@@ -85,7 +96,11 @@ mod tests {
 
     #[test]
     fn only_paths_under_a_root_pass_by_either_of_its_names() {
-        let roots = Roots { real: vec!["/run/v".into()], written: vec!["/var/run/v".into()] };
+        let roots = Roots {
+            real: vec!["/run/v".into()],
+            written: vec!["/var/run/v".into()],
+            ..Roots::default()
+        };
         let confine = |path: &str| roots.confine(path.as_bytes()).map_err(|failure| failure.kind);
         assert_eq!(confine("/var/run/v//a/"), Ok("/run/v/a".into()));
         assert_eq!(confine("/run/v"), Ok("/run/v".into()));

@@ -1,6 +1,6 @@
 //! What differs between architectures: syscall numbers and the registers that carry arguments.
 
-use mountscope_abi::{Settings, Syscall, WatchedSyscalls};
+use mountscope_abi::{FUNCTION_ARGUMENTS, Settings, Syscall, WatchedSyscalls};
 
 use super::error::ProbeError;
 
@@ -15,10 +15,13 @@ pub struct Architecture {
     /// The number and our code of each syscall that is older than Linux 5.2. Later syscalls have
     /// the same number on every architecture, and are in [`NEW_NUMBERS`].
     old_numbers: [&'static [(usize, u8)]; 2],
-    /// This and the next two are offsets in the kernel's `struct pt_regs`.
+    /// This and the next four are offsets in the kernel's `struct pt_regs`.
     number_register: u32,
     argument_registers: [[u32; 5]; 2],
     first_argument_at_exit: [u32; 2],
+    /// The registers of a function inside the kernel, which kprobes read.
+    function_registers: [u32; FUNCTION_ARGUMENTS],
+    result_register: u32,
     watched: [WatchedSyscalls; 2],
     /// The flag that marks a thread's syscall as 32-bit: `TS_COMPAT` or `TIF_32BIT`.
     compat_bit: u32,
@@ -56,6 +59,9 @@ const X86_64: Architecture = Architecture {
     // Native callers use di, si, dx, r10 and r8. 32-bit callers use bx, cx, dx, si and di.
     argument_registers: [[112, 104, 96, 56, 72], [40, 88, 96, 104, 112]],
     first_argument_at_exit: [112, 40],
+    // Functions take di, si, dx and cx, and return ax.
+    function_registers: [112, 104, 96, 88],
+    result_register: 80,
     watched: [
         WatchedSyscalls {
             wait4: 61,
@@ -99,6 +105,8 @@ const ARM64: Architecture = Architecture {
     argument_registers: [[0, 8, 16, 24, 32]; 2],
     // The result overwrites x0, and the kernel keeps the argument in orig_x0.
     first_argument_at_exit: [272; 2],
+    function_registers: [0, 8, 16, 24],
+    result_register: 0,
     watched: [
         WatchedSyscalls {
             wait4: 260,
@@ -135,6 +143,8 @@ impl Architecture {
         settings.number_register = self.number_register;
         settings.argument_registers = self.argument_registers;
         settings.first_argument_at_exit = self.first_argument_at_exit;
+        settings.function_registers = self.function_registers;
+        settings.result_register = self.result_register;
         settings.watched = self.watched;
         settings.compat_bit = self.compat_bit;
         for (abi, old_numbers) in self.old_numbers.iter().enumerate() {

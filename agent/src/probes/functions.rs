@@ -1,10 +1,12 @@
-//! The kernel's functions, as its BTF lists them. fentry and fexit programs are attached to these.
+//! The kernel's functions, as its BTF lists them. Probes are attached to these.
 
-use super::error::ProbeError;
+use super::{attachment::Mechanism, error::ProbeError};
 use crate::sys::btf::Btf;
 
 /// The kernel's functions. This is large, so it is kept only while programs are being attached.
 pub struct Functions {
+    /// How the next probes are to be attached.
+    pub mechanism: Mechanism,
     /// How many parameters each function has, by its name.
     parameters: foldhash::HashMap<Box<[u8]>, u32>,
     /// aya looks up the BTF id of a function here, when it loads a program for that function.
@@ -16,9 +18,20 @@ impl Functions {
         let ids = aya::Btf::parse(data, aya::Endianness::default())
             .map_err(|error| ProbeError::Object(Box::new(error.into())))?;
         Ok(Self {
+            mechanism: Mechanism::Fentry,
             parameters: btf.functions().map(|(name, count)| (name.into(), count)).collect(),
             ids,
         })
+    }
+
+    /// Fails unless the kernel has this function, with this many parameters.
+    pub(super) fn require(
+        &self,
+        function: &'static str,
+        parameters: u32,
+    ) -> Result<(), ProbeError> {
+        let is_there = self.parameters(function) == Some(parameters);
+        if is_there { Ok(()) } else { Err(ProbeError::NoFunction { function, parameters }) }
     }
 
     pub(super) fn ids(&self) -> &aya::Btf {

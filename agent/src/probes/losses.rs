@@ -38,6 +38,8 @@ pub struct LossCounters<C = Words> {
     by_probes: C,
     /// How often the kernel had skipped a probe on a call, as of `skips_checked`.
     skipped_calls: u64,
+    /// The kernel's count when the probes were attached. Daemons share their kprobes, and so that count.
+    skipped_before: u64,
     skips_checked: Instant,
     malformed: u64,
     /// The total at the previous [`Self::take_new`].
@@ -49,6 +51,7 @@ impl<C: ProbeCounters> LossCounters<C> {
         Self {
             by_probes,
             skipped_calls: 0,
+            skipped_before: 0,
             skips_checked: Instant::now(),
             malformed: 0,
             reported: Losses::default(),
@@ -58,8 +61,15 @@ impl<C: ProbeCounters> LossCounters<C> {
     /// Updates the number of skipped probes on calls from `ask_kernel`, unless it is recent.
     pub fn check_skipped_calls(&mut self, ask_kernel: impl FnOnce() -> u64) {
         if self.skips_checked.elapsed() >= SKIP_CHECK_PERIOD {
-            (self.skipped_calls, self.skips_checked) = (ask_kernel(), Instant::now());
+            self.skipped_calls =
+                self.skipped_calls.max(ask_kernel().saturating_sub(self.skipped_before));
+            self.skips_checked = Instant::now();
         }
+    }
+
+    /// Leaves out the first `count` skipped probes, which were not ours.
+    pub fn ignore_skipped_calls(&mut self, count: u64) {
+        self.skipped_before = count;
     }
 
     /// Counts a record that could not be decoded. It may have told of a change, so it counts as one.

@@ -10,11 +10,13 @@
 //! - `shedding` collects the counts of the calls that were left out of a flood.
 //! - `memory` reads the kernel's memory, by running programs.
 //! - `object` owns the loaded programs and maps.
+//! - `attachment` puts a program on a kernel function, through fentry or a kprobe.
 //! - `arch`, `offsets` and `functions` know what differs between kernels.
 //! - `error` says why a probe is not running, and what would help.
 
 mod arch;
 mod attach;
+mod attachment;
 mod decode;
 mod error;
 mod functions;
@@ -33,6 +35,7 @@ use std::{
 };
 
 pub use attach::{hooks::AttachedHooks, readers::CountingReaders};
+pub use attachment::Mechanism;
 use aya::maps::{MapData, RingBuf};
 pub use decode::{
     MountState, Record, Returned,
@@ -52,9 +55,10 @@ pub use shedding::ShedCalls;
 
 use self::{
     attach::{nfs::NfsTracepoints, readers::ReaderProbe},
+    attachment::Attachment,
     decode::tasks::{Processes, Tasks},
     inbox::Inbox,
-    object::{Attachment, Object},
+    object::Object,
     ring::Ring,
     shedding::Shedding,
 };
@@ -70,8 +74,10 @@ pub struct Probes {
     replies: RingBuf<MapData>,
     inbox: Inbox,
     shedding: Shedding,
-    /// The fentry programs on calls. Each time that the kernel skips one, a call is lost.
+    /// The probes on the functions of calls. Each time that the kernel skips one, a call is lost.
     on_calls: Vec<Attachment>,
+    /// The other probes on functions.
+    others: Vec<Attachment>,
     nfs: NfsTracepoints,
     readers: ReaderProbe,
 }
@@ -89,6 +95,7 @@ impl Probes {
             inbox: Inbox::new(Tasks::new(cgroups), counters),
             shedding: Shedding::new(object.shared_array("COUNTERS")?),
             on_calls: Vec::new(),
+            others: Vec::new(),
             nfs: NfsTracepoints::default(),
             readers: ReaderProbe::default(),
             object,
@@ -106,17 +113,19 @@ impl Probes {
         attach::calls::by_tracepoints(&mut self.object, describe)
     }
 
-    pub fn attach_fentry_calls(
+    pub fn attach_function_calls(
         &mut self,
         functions: &Functions,
         describe: bool,
     ) -> Result<(), ProbeError> {
-        self.on_calls = attach::calls::by_fentry(&mut self.object, functions, describe)?;
+        self.on_calls = attach::calls::by_functions(&mut self.object, functions, describe)?;
+        self.inbox.losses.ignore_skipped_calls(attachment::misses(&self.on_calls));
         Ok(())
     }
 
     pub fn attach_phases(&mut self, functions: &Functions) -> Result<(), ProbeError> {
-        attach::calls::phases(&mut self.object, functions)
+        self.others.extend(attach::calls::phases(&mut self.object, functions)?);
+        Ok(())
     }
 
     /// Fails unless the probes can find and describe a mount by the id in a fanotify event.
@@ -127,7 +136,18 @@ impl Probes {
 
     /// Attaches the probe that reports each mount at the moment when fanotify is told of it. Such a
     /// report is called a sighting. Without it, a short-lived mount is gone before we can ask.
-    pub fn attach_sightings(&mut self) -> Result<(), ProbeError> {
+    pub fn attach_sightings(&mut self, functions: &Functions) -> Result<(), ProbeError> {
+        functions.require("fsnotify_mnt", 3)?;
+        self.others.extend(self.object.attach_to_function(
+            "sighting",
+            "fsnotify_mnt",
+            functions,
+        )?);
+        Ok(())
+    }
+
+    /// Gets sightings from a tracepoint instead, which only the newest kernels have.
+    pub fn attach_tracepoint_sightings(&mut self) -> Result<(), ProbeError> {
         self.object.attach_raw("fsnotify", "fsnotify")
     }
 
@@ -140,7 +160,8 @@ impl Probes {
     }
 
     pub fn attach_children(&mut self, functions: Option<&Functions>) -> Result<(), ProbeError> {
-        attach::children::helpers(&mut self.object, functions)
+        self.others.extend(attach::children::helpers(&mut self.object, functions)?);
+        Ok(())
     }
 
     pub fn follow_descendants(&mut self) -> Result<(), ProbeError> {
@@ -211,7 +232,7 @@ impl Probes {
 
     /// What was lost since this method was last called.
     pub fn take_losses(&mut self) -> Losses {
-        self.inbox.losses.check_skipped_calls(|| object::misses(&self.on_calls));
+        self.inbox.losses.check_skipped_calls(|| attachment::misses(&self.on_calls));
         self.inbox.losses.take_new()
     }
 }

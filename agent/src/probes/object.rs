@@ -9,16 +9,21 @@ use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
     maps::{Array, HashMap, Map, MapData, MapError},
     programs::{
-        Program, ProgramError, RawTracePoint, RawTracePointRunOptions, TestRun, links::FdLink,
-        raw_trace_point::RawTracePointLink,
+        RawTracePoint, RawTracePointRunOptions, TestRun, raw_trace_point::RawTracePointLink,
     },
 };
 use aya_log::EbpfLogger;
 use bytemuck::{Pod, Zeroable};
 use mountscope_abi::{Family, Offsets, Settings};
 
-use super::{arch::Architecture, error::ProbeError, functions::Functions, offsets};
-use crate::sys::{self, bpf::Plain, btf::Btf, shared::Words};
+use super::{
+    arch::Architecture,
+    attachment::{Attacher, Attachment},
+    error::ProbeError,
+    functions::Functions,
+    offsets,
+};
+use crate::sys::{bpf::Plain, btf::Btf, shared::Words};
 
 /// Where a walk over a hash map gives up. It is four times the size of the largest that is walked.
 const MOST_ENTRIES: usize = 32_768;
@@ -43,28 +48,15 @@ pub struct ProbeOptions {
     pub for_hooks: bool,
     /// Whether the probes may be asked to mark the agent's descendants.
     pub follow_descendants: bool,
-}
-
-/// A program on the entry or the exit of a kernel function. Dropping this detaches it.
-pub struct Attachment {
-    _link: FdLink,
-    program: OwnedFd,
-}
-
-/// How often the kernel has skipped these programs, because they were already running on that CPU.
-pub fn misses(attachments: &[Attachment]) -> u64 {
-    attachments
-        .iter()
-        .filter_map(|attachment| sys::bpf::recursion_misses(attachment.program.as_fd()).ok())
-        .sum()
+    /// How many calls of one function a return probe can follow at once.
+    pub return_instances: u32,
 }
 
 pub struct Object {
     ebpf: Ebpf,
     offsets: Offsets,
     logger: EbpfLogger<&'static dyn log::Log>,
-    /// The programs on kernel functions that stay attached for as long as the object lives.
-    kept: Vec<Attachment>,
+    attacher: Attacher,
 }
 
 impl Object {
@@ -95,7 +87,12 @@ impl Object {
             .load(OBJECT)
             .map_err(|error| ProbeError::Object(error.into()))?;
         let logger = EbpfLogger::init(&mut ebpf).map_err(|_| ProbeError::NotInObject("log"))?;
-        Ok(Self { ebpf, offsets: settings.offsets, logger, kept: Vec::new() })
+        Ok(Self {
+            ebpf,
+            offsets: settings.offsets,
+            logger,
+            attacher: Attacher::new(options.return_instances),
+        })
     }
 
     /// The offsets that the programs were given at load.
@@ -115,7 +112,7 @@ impl Object {
 
     /// Attaches a program to a raw tracepoint for as long as the object lives.
     pub fn attach_raw(&mut self, name: &'static str, tracepoint: &str) -> Result<(), ProbeError> {
-        self.raw_program(name)?.attach(tracepoint).map(drop).map_err(failed_on(tracepoint))
+        self.raw_program(name)?.attach(tracepoint).map(drop).map_err(ProbeError::on(tracepoint))
     }
 
     /// Attaches a program to a raw tracepoint until the returned link is dropped.
@@ -126,21 +123,21 @@ impl Object {
     ) -> Result<RawTracePointLink, ProbeError> {
         let program = self.raw_program(name)?;
         let link = program.attach(tracepoint).and_then(|link| program.take_link(link));
-        link.map_err(failed_on(tracepoint))
+        link.map_err(ProbeError::on(tracepoint))
     }
 
     /// Runs a program once, on the calling thread, and returns when it has finished.
     pub fn run(&mut self, name: &'static str, arguments: &[u64]) -> Result<(), ProbeError> {
         let mut options = RawTracePointRunOptions::new();
         options.args[..arguments.len()].copy_from_slice(arguments);
-        self.raw_program(name)?.test_run(options).map(drop).map_err(failed_on(name))
+        self.raw_program(name)?.test_run(options).map(drop).map_err(ProbeError::on(name))
     }
 
     /// Loads a raw tracepoint program, and gives a descriptor of it that outlives the object.
     pub fn program(&mut self, name: &'static str) -> Result<OwnedFd, ProbeError> {
         let program = self.raw_program(name)?;
         let descriptor = program.fd().and_then(|it| Ok(it.as_fd().try_clone_to_owned()?));
-        descriptor.map_err(failed_on(name))
+        descriptor.map_err(ProbeError::on(name))
     }
 
     /// Finds a raw tracepoint program, and loads it if this is its first use.
@@ -149,45 +146,19 @@ impl Object {
             self.ebpf.program_mut(name).and_then(|program| program.try_into().ok());
         let program = program.ok_or(ProbeError::NotInObject(name))?;
         if program.fd().is_err() {
-            program.load().map_err(failed_on(name))?;
+            program.load().map_err(ProbeError::on(name))?;
         }
         Ok(program)
     }
 
-    /// Attaches an fentry or fexit program to a kernel function, which not every host allows.
-    ///
-    /// The kernel loads such a program for one function only, so each call loads a new copy.
+    /// Attaches a probe to a kernel function, by the mechanism that `functions` names.
     pub fn attach_to_function(
         &mut self,
         name: &'static str,
         function: &str,
         functions: &Functions,
-    ) -> Result<Attachment, ProbeError> {
-        macro_rules! attach {
-            ($program:ident) => {{
-                let attached = (|| {
-                    $program.load(function, functions.ids())?;
-                    let link = $program.attach()?;
-                    Ok(Attachment {
-                        program: $program.fd()?.as_fd().try_clone_to_owned()?,
-                        _link: $program.take_link(link)?.into(),
-                    })
-                })();
-                let _ = $program.unload();
-                attached
-            }};
-        }
-        let attached: Result<Attachment, ProgramError> = match self.ebpf.program_mut(name) {
-            Some(Program::FEntry(program)) => attach!(program),
-            Some(Program::FExit(program)) => attach!(program),
-            _ => return Err(ProbeError::NotInObject(name)),
-        };
-        attached.map_err(failed_on(function))
-    }
-
-    /// Leaves a program attached for as long as the object lives.
-    pub fn keep(&mut self, attachment: Attachment) {
-        self.kept.push(attachment);
+    ) -> Result<Vec<Attachment>, ProbeError> {
+        self.attacher.attach(&mut self.ebpf, name, function, functions)
     }
 
     /// Hands a map over to the caller. It cannot be found by its name afterwards.
@@ -247,8 +218,4 @@ impl Object {
     ) -> Option<HashMap<&MapData, Plain<K>, Plain<V>>> {
         self.ebpf.map(name)?.try_into().ok()
     }
-}
-
-fn failed_on(hook: &str) -> impl Fn(ProgramError) -> ProbeError {
-    move |source| ProbeError::Program { hook: hook.to_owned(), source: source.into() }
 }

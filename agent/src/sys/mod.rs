@@ -11,6 +11,7 @@ pub mod clock;
 pub mod fanotify;
 pub mod fusectl;
 pub mod kernel_log;
+pub mod kprobe;
 pub mod mount_api;
 pub mod outputs;
 pub mod process;

@@ -1,8 +1,11 @@
-//! The part of the mount API that rustix lacks. Needs Linux 5.12.
+//! The parts of the mount API that rustix lacks.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
-use rustix::io::Errno;
+use rustix::{
+    io::Errno,
+    mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen},
+};
 
 /// `struct mount_attr`
 #[derive(Clone, Copy, Default)]
@@ -21,7 +24,8 @@ pub enum Reach {
     Tree,
 }
 
-/// Changes the mount that `tree` is the root of. The mounts of a tree all change at once.
+/// Changes the mount that `tree` is the root of. The mounts of a tree all change at once. Needs
+/// Linux 5.12.
 pub fn set_attributes(
     tree: BorrowedFd<'_>,
     attributes: Attributes,
@@ -40,4 +44,18 @@ pub fn set_attributes(
         )
     };
     super::checked(result).map(drop)
+}
+
+/// Whether the kernel has mount_setattr(2). It refuses a call without attributes in another way if so.
+pub fn can_set_attributes() -> bool {
+    // SAFETY: with a size of zero, the kernel reads nothing.
+    let result = unsafe { libc::syscall(libc::SYS_mount_setattr, -1, 0, 0, 0, 0) };
+    super::checked(result) != Err(Errno::NOSYS)
+}
+
+/// Mounts a filesystem that needs no source, and attaches it nowhere. It goes with the descriptor.
+pub fn detached(fstype: &str) -> Result<OwnedFd, Errno> {
+    let context = fsopen(fstype, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_create(&context)?;
+    fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
 }

@@ -56,7 +56,7 @@ impl Tracer {
     /// Gives the event of a call whose teardown has ended.
     pub fn returned(&mut self, returned: &Returned, now: Now) -> Option<Event> {
         // A tracepoint sees the end of a teardown only when the thread makes its next syscall.
-        let is_exact = self.coverage.call_source == CallSource::Fentry;
+        let is_exact = self.coverage.call_source != CallSource::Tracepoint;
         let bound = if is_exact { DurationBound::Exact } else { DurationBound::Upper };
         self.calls.returned(returned, bound, now)
     }

@@ -23,5 +23,5 @@ pub use records::{
     MountRecord, PHASES, Phase, RECORD_BYTES, Reader, RecordKind, ReturnRecord, Shed, ShedKey,
     Task, Timed, TimedWork, call_bits, mount_bits,
 };
-pub use settings::{SYSCALL_NUMBERS, Settings, WORDS_AT_ONCE, WatchedSyscalls};
+pub use settings::{FUNCTION_ARGUMENTS, SYSCALL_NUMBERS, Settings, WORDS_AT_ONCE, WatchedSyscalls};
 pub use syscall::Syscall;

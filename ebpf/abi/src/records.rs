@@ -64,6 +64,8 @@ pub enum RecordKind {
     NfsTimeout,
     /// A [`BaseRecord`].
     Base,
+    /// A [`MountRecord`] with only the cause: a hook gave up before it had reported all of a tree.
+    TreeTooLarge,
 }
 
 /// Indexes of the `COUNTERS` map.

@@ -11,6 +11,9 @@ pub const SYSCALL_NUMBERS: usize = 512;
 /// How many words of the kernel's memory the agent can read by running one program.
 pub const WORDS_AT_ONCE: usize = 256;
 
+/// How many arguments of a kernel function a probe can read.
+pub const FUNCTION_ARGUMENTS: usize = 4;
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Settings {
@@ -38,6 +41,9 @@ pub struct Settings {
     pub first_argument_at_exit: [u32; 2],
     /// The numbers of the wait, read and clone syscalls: first the native ones, then the 32-bit ones.
     pub watched: [WatchedSyscalls; 2],
+    /// The offsets in `pt_regs` at which a kprobe finds a kernel function's arguments, and its result.
+    pub function_registers: [u32; FUNCTION_ARGUMENTS],
+    pub result_register: u32,
     pub offsets: Offsets,
 }
 

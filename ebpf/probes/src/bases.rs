@@ -2,20 +2,20 @@
 //! descriptor or the working directory at which its lookup begins.
 //!
 //! This is done when the call begins, because an unmount or a move takes the base out of its place.
-//! It needs Linux 5.17.
 
 use mountscope_abi::{BaseRecord, Field, InFlight, Lookup, RecordKind, call_bits};
 
 use crate::{
     arguments::{self, AT_FDCWD},
     floods,
-    kernel::{Address, UserAddress, Walk, current, current_pid, fresh},
+    kernel::{Address, UserAddress, current, current_pid, fresh},
+    loops::{global, repeat},
     output::{Buffer, NAME_BYTES},
     task,
 };
 
-/// How many directories and mounts may lie between a base and the root.
-const MOST_STEPS: u32 = 256;
+/// The square of this is how many directories and mounts may lie between a base and the root.
+const CLIMB_BATCH: u32 = 16;
 /// No dentry has this address, and no failed read gives it.
 const ARRIVED: Address = Address(1);
 
@@ -55,7 +55,7 @@ fn report_one(call: &mut InFlight, which: u32) {
         record.kind = RecordKind::Base as u32;
         (record.global_tid, record.started) = (call.task.global_tid, call.started);
         (record.path, record.named_by) = (which, fresh(&call.lookup.named_by) as u32);
-        push_path(buffer, fresh(&call.lookup.descriptor)) && buffer.send()
+        push_base(buffer.slot(), fresh(&call.lookup.descriptor)) && buffer.send()
     });
 }
 
@@ -132,9 +132,15 @@ fn read_number(lookup: &mut Lookup, string: u64) {
     }
 }
 
+global! {
+    fn push_base(slot, descriptor) -> bool {
+        Buffer::in_slot(slot).is_some_and(|buffer| push_path(buffer, descriptor))
+    }
+}
+
 /// Appends the type and the path of a descriptor. Fails if it is not under the caller's root, as a
 /// detached mount is not.
-#[inline(never)]
+#[inline(always)]
 fn push_path(buffer: &mut Buffer, descriptor: u64) -> bool {
     let fs = current().follow(Field::TaskFs);
     let (vfsmount, dentry) = if descriptor as i32 == AT_FDCWD {
@@ -155,34 +161,39 @@ fn push_path(buffer: &mut Buffer, descriptor: u64) -> bool {
     buffer.push_string::<NAME_BYTES>(fstype.follow(Field::TypeName));
 
     (buffer.cursor, buffer.goal) = (dentry, vfsmount.container(Field::MountVfs));
-    Climb { buffer, root, root_mount }.run(MOST_STEPS);
+    buffer.root = [root, root_mount];
+    let slot = buffer.slot();
+    repeat(CLIMB_BATCH, || climb_batch(slot));
     fresh(&buffer.cursor) == ARRIVED
 }
 
-/// Moves the buffer's cursor, which is a dentry in the mount `goal`, one directory or one mount up at
-/// each step. The cursor becomes [`ARRIVED`] when it has reached the root.
-struct Climb<'a> {
-    buffer: &'a mut Buffer,
-    root: Address,
-    root_mount: Address,
+global! {
+    fn climb_batch(slot) -> bool {
+        repeat(CLIMB_BATCH, || climb_step(slot))
+    }
 }
 
-impl Walk for Climb<'_> {
-    #[inline(always)]
-    fn step(&mut self) -> bool {
-        let buffer = &mut *self.buffer;
-        let (dentry, mount) = (fresh(&buffer.cursor), fresh(&buffer.goal));
-        if dentry == self.root && mount == self.root_mount {
-            buffer.cursor = ARRIVED;
-            return false;
-        }
-        if dentry == mount.follow(Field::MountRoot) {
-            buffer.cursor = mount.follow(Field::MountPoint);
-            buffer.goal = mount.follow(Field::MountParent);
-            return buffer.goal != mount;
-        }
-        let name = dentry.follow(Field::DentryName);
-        buffer.cursor = dentry.follow(Field::DentryParent);
-        buffer.cursor != dentry && buffer.push::<NAME_BYTES>(|room| name.copy_string(room))
+global! {
+    fn climb_step(slot) -> bool {
+        Buffer::in_slot(slot).is_some_and(climb)
     }
+}
+
+/// Moves the buffer's cursor, which is a dentry in the mount `goal`, one directory or one mount up. The
+/// cursor becomes [`ARRIVED`] when it has reached the root.
+#[inline(always)]
+fn climb(buffer: &mut Buffer) -> bool {
+    let (dentry, mount) = (buffer.cursor, buffer.goal);
+    if dentry == buffer.root[0] && mount == buffer.root[1] {
+        buffer.cursor = ARRIVED;
+        return false;
+    }
+    if dentry == mount.follow(Field::MountRoot) {
+        buffer.cursor = mount.follow(Field::MountPoint);
+        buffer.goal = mount.follow(Field::MountParent);
+        return buffer.goal != mount;
+    }
+    let name = dentry.follow(Field::DentryName);
+    buffer.cursor = dentry.follow(Field::DentryParent);
+    buffer.cursor != dentry && buffer.push::<NAME_BYTES>(|room| name.copy_string(room))
 }

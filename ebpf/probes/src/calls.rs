@@ -4,7 +4,7 @@
 //! runs after the syscall has exited, but before it returns to user space. This *teardown* can
 //! flush a whole filesystem, so the call counts as in flight until it is over.
 //!
-//! The programs that use this file are in `tracepoints` and `fentry`.
+//! The programs that use this file are in `tracepoints` and `call_functions`.
 
 use aya_ebpf::{macros::map, maps::HashMap};
 use mountscope_abi::{

@@ -4,14 +4,16 @@
 //! in order, and guards [`STATE`].
 
 use aya_ebpf::{
-    macros::{fentry, fexit, map, raw_tracepoint},
+    macros::{map, raw_tracepoint},
     maps::RingBuf,
-    programs::{FEntryContext, FExitContext, RawTracePointContext},
+    programs::RawTracePointContext,
 };
 use mountscope_abi::{Counter, Field, MountRecord, RecordKind};
 
 use crate::{
-    kernel::{Address, Walk, argument, current_tid, fresh},
+    functions::{Arguments, Outcome, on_entry, on_exit},
+    kernel::{Address, current_tid, fresh},
+    loops::{global, repeat},
     mounts::{self, WATCHED},
     output::{Buffer, count},
     task,
@@ -20,8 +22,9 @@ use crate::{
 const MS_SHARED: u32 = 1 << 20;
 const SEQ_SKIP: i32 = 1;
 const MOVING: u64 = 1;
-/// The most steps that `bpf_loop` allows. A walk takes two steps for each mount.
-const WALK_STEPS: u32 = 1 << 23;
+/// A walk takes at most this many batches of this many steps, and two steps for each mount. That is enough
+/// for 131,072 mounts, where the kernel's default limit is 100,000.
+const WALK_BATCH: u32 = 512;
 
 /// The programs that the agent runs itself leave their answers in this ring.
 #[map]
@@ -69,7 +72,7 @@ fn is_home(mount: Address) -> bool {
     !home.is_null() && mount.follow(Field::MountNs) == home
 }
 
-#[inline(never)]
+#[inline(always)]
 fn report(kind: RecordKind, mount: Address) {
     mounts::report(kind, |buffer| mounts::describe(buffer, mount));
 }
@@ -114,14 +117,14 @@ fn stop_following(_: RawTracePointContext) -> i32 {
 
 /// Describes each mount that a snapshot reads from mountinfo. The kernel also calls this function
 /// for mounts outside the reader's root. It returns `SEQ_SKIP` for those, and they are left out.
-#[fexit]
-fn show_mountinfo(ctx: FExitContext) -> i32 {
-    if state().reader == current_tid() && argument(&ctx, 2).0 as i32 != SEQ_SKIP {
+#[inline(always)]
+fn show_mountinfo(function: &(impl Arguments + Outcome)) {
+    if state().reader == current_tid() && function.result(2) as i32 != SEQ_SKIP {
         state().mounts = state().home.read(Field::MountNsCount);
-        report(RecordKind::Described, argument(&ctx, 1).container(Field::MountVfs));
+        report(RecordKind::Described, function.argument(1).container(Field::MountVfs));
     }
-    0
 }
+on_exit!(show_mountinfo, arguments or LostChanges);
 
 /// The agent runs this to look for missed changes. It replies only if the kernel's count of mounts
 /// differs from the count that the reports add up to.
@@ -148,64 +151,64 @@ fn poll_mount(ctx: RawTracePointContext) -> i32 {
 }
 
 /// Reports a new tree of mounts, or a propagated copy of one, that has joined the namespace.
-#[fexit]
-fn commit_tree(ctx: FExitContext) -> i32 {
-    let top = argument(&ctx, 0);
+#[inline(always)]
+fn commit_tree(function: &impl Arguments) {
+    let top = function.argument(0);
     if is_home(top) {
-        walk::<true>(top);
+        walk(top, true);
     }
     state().tucked = Address::NULL;
-    0
 }
+on_exit!(commit_tree, arguments or LostChanges);
 
 /// Reports a tree of mounts that was moved. New trees are reported by [`commit_tree`].
-#[fexit]
-fn attach_recursive_mnt(ctx: FExitContext) -> i32 {
-    let top = argument(&ctx, 0);
-    if argument(&ctx, 3).0 & MOVING != 0 && is_home(top) {
-        walk::<false>(top);
+#[inline(always)]
+fn attach_recursive_mnt(function: &impl Arguments) {
+    let top = function.argument(0);
+    if function.argument(3).0 & MOVING != 0 && is_home(top) {
+        walk(top, false);
     }
     // The count is checked here and not in `commit_tree`, because the kernel adds all of the
     // propagated copies to its count as soon as it commits the first.
     if !state().home.is_null() {
         check_count();
     }
-    0
 }
+on_exit!(attach_recursive_mnt, arguments or LostChanges);
 
-#[fexit]
-fn mnt_change_mountpoint(ctx: FExitContext) -> i32 {
-    let (parent, mount) = (argument(&ctx, 0), argument(&ctx, 2));
+#[inline(always)]
+fn mnt_change_mountpoint(function: &impl Arguments) {
+    let (parent, mount) = (function.argument(0), function.argument(2));
     if is_home(parent) {
         report(RecordKind::Reparented, mount);
     } else if is_home(mount) {
         state().tucked = mount;
     }
-    0
 }
+on_exit!(mnt_change_mountpoint, arguments or LostChanges);
 
 /// Reports that a peer group with slaves is about to lose its last member. It runs on the entry of
 /// `change_mnt_propagation`, for every namespace, because the slaves may be in the home namespace
 /// even if the group is not.
-#[fentry]
-fn leave_group(ctx: FEntryContext) -> i32 {
-    let mount = argument(&ctx, 0);
+#[inline(always)]
+fn leave_group(function: &impl Arguments) {
+    let mount = function.argument(0);
     let is_empty = |list| mount.follow(list) == mount.member(list);
-    if argument(&ctx, 1).0 as u32 != MS_SHARED
+    if function.argument(1).0 as u32 != MS_SHARED
         && !is_empty(Field::MountSlaves)
         && is_empty(Field::MountPeers)
     {
         report_only(RecordKind::GroupEnded, |record| record.group = mount.read(Field::MountGroup));
     }
-    0
 }
+on_entry!(leave_group);
 
 /// Reports a change of propagation, or an unmount, for which the kernel calls this function too. An
 /// unmounted mount no longer points to its namespace. It is known to be from the home namespace
 /// because that namespace's count of mounts has just changed.
-#[fexit]
-fn change_mnt_propagation(ctx: FExitContext) -> i32 {
-    let (mount, home) = (argument(&ctx, 0), state().home);
+#[inline(always)]
+fn change_mnt_propagation(function: &impl Arguments) {
+    let (mount, home) = (function.argument(0), state().home);
     if is_home(mount) {
         report(RecordKind::Changed, mount);
     } else if !home.is_null()
@@ -216,47 +219,47 @@ fn change_mnt_propagation(ctx: FExitContext) -> i32 {
         state().mounts = state().mounts.wrapping_sub(1);
         check_count();
     }
-    0
 }
+on_exit!(change_mnt_propagation, arguments or LostChanges);
 
 /// Reports a `pivot_root`, which is the only caller of this kernel function.
-#[fexit]
-fn chroot_fs_refs(_: FExitContext) -> i32 {
+#[inline(always)]
+fn chroot_fs_refs(_: &impl Outcome) {
     if task::mount_ns() == state().home {
         report_only(RecordKind::Pivoted, |_| {});
     }
-    0
 }
+on_exit!(chroot_fs_refs);
 
-#[fexit]
-fn reconfigure_super(ctx: FExitContext) -> i32 {
-    let superblock = argument(&ctx, 0).follow(Field::ContextRoot).follow(Field::DentrySuper);
+#[inline(always)]
+fn reconfigure_super(function: &impl Arguments) {
+    let superblock = function.argument(0).follow(Field::ContextRoot).follow(Field::DentrySuper);
     report_only(RecordKind::Reconfigured, |record| record.dev = superblock.read(Field::SuperDev));
-    0
 }
+on_exit!(reconfigure_super, arguments or LostChanges);
 
 /// Reports a rename, on the exit of `__d_move`. Both dentries are checked, because the one that the
 /// rename replaces may be the root of a bind mount.
 ///
 /// This program and [`dentry_deleted`] run for ordinary file operations all over the host. So they
-/// read their arguments with `ctx.arg`, which is faster than [`argument`].
-#[fexit]
-fn dentry_moved(ctx: FExitContext) -> i32 {
-    report_if_watched(Address(ctx.arg(0)));
-    report_if_watched(Address(ctx.arg(1)));
-    0
+/// read their arguments in the faster way.
+#[inline(always)]
+fn dentry_moved(function: &impl Arguments) {
+    report_if_watched(function.typed_argument(0));
+    report_if_watched(function.typed_argument(1));
 }
+on_exit!(dentry_moved, arguments or LostChanges);
 
 /// Reports a deletion, on the exit of `d_delete`. That function unhashes a dentry only if something
 /// else, such as a mount, still holds it, so a dentry that is still hashed is of no interest.
-#[fexit]
-fn dentry_deleted(ctx: FExitContext) -> i32 {
-    let dentry = Address(ctx.arg(0));
+#[inline(always)]
+fn dentry_deleted(function: &impl Arguments) {
+    let dentry = function.typed_argument(0);
     if dentry.follow(Field::DentryHashed).is_null() {
         report_if_watched(dentry);
     }
-    0
 }
+on_exit!(dentry_deleted, arguments or LostChanges);
 
 #[inline(never)]
 fn report_if_watched(dentry: Address) {
@@ -265,42 +268,52 @@ fn report_if_watched(dentry: Address) {
     }
 }
 
-/// Reports `top` and every mount below it, each before its children. `NEW` says whether the tree
+/// Reports `top` and every mount below it, each before its children. `is_new` says whether the tree
 /// has just joined the namespace, or has only moved within it.
 #[inline(always)]
-fn walk<const NEW: bool>(top: Address) {
+fn walk(top: Address, is_new: bool) {
     state().top = top;
     state().parent = Address::NULL;
-    Subtree::<NEW>(0).run(WALK_STEPS);
+    if repeat(WALK_BATCH, || walk_batch(is_new.into())) {
+        report_only(RecordKind::TreeTooLarge, |_| {});
+    }
 }
 
-/// A depth-first walk of a tree of mounts. It keeps its position in [`STATE`], where `parent` is
-/// null until the first step.
-struct Subtree<const NEW: bool>(#[expect(dead_code, reason = "bpf_loop wants stack memory")] u64);
-
-impl<const NEW: bool> Walk for Subtree<NEW> {
-    #[inline(always)]
-    fn step(&mut self) -> bool {
-        let state = state();
-        let (parent, link) = (fresh(&state.parent), fresh(&state.link));
-        let mount = if parent.is_null() { state.top } else { link.container(Field::MountSibling) };
-        if !parent.is_null() && (link == parent.member(Field::MountChildren) || link.is_null()) {
-            let is_done = parent == state.top || link.is_null();
-            state.link = parent.follow(Field::MountSibling);
-            state.parent = if is_done { Address::NULL } else { parent.follow(Field::MountParent) };
-            return !is_done;
-        }
-        // The walk does not descend into the `tucked` mount. The mounts on top of it have not
-        // changed, and there may be a stack of thousands.
-        let is_old = NEW && mount == state.tucked;
-        if is_old {
-            state.link = mount.follow(Field::MountSibling);
-        } else {
-            state.mounts = state.mounts.wrapping_add(NEW.into());
-            state.link = mount.follow(Field::MountChildren);
-            state.parent = mount;
-        }
-        report(if NEW && !is_old { RecordKind::Attached } else { RecordKind::Changed }, mount);
-        true
+global! {
+    fn walk_batch(is_new) -> bool {
+        repeat(WALK_BATCH, || walk_step(is_new))
     }
+}
+
+global! {
+    fn walk_step(is_new) -> bool {
+        visit_next(is_new != 0)
+    }
+}
+
+/// One step of a depth-first walk of a tree of mounts. The walk keeps its position in [`STATE`], where
+/// `parent` is null until the first step.
+#[inline(always)]
+fn visit_next(is_new: bool) -> bool {
+    let state = state();
+    let (parent, link) = (fresh(&state.parent), fresh(&state.link));
+    let mount = if parent.is_null() { state.top } else { link.container(Field::MountSibling) };
+    if !parent.is_null() && (link == parent.member(Field::MountChildren) || link.is_null()) {
+        let is_done = parent == state.top || link.is_null();
+        state.link = parent.follow(Field::MountSibling);
+        state.parent = if is_done { Address::NULL } else { parent.follow(Field::MountParent) };
+        return !is_done;
+    }
+    // The walk does not descend into the `tucked` mount. The mounts on top of it have not
+    // changed, and there may be a stack of thousands.
+    let is_old = is_new && mount == state.tucked;
+    if is_old {
+        state.link = mount.follow(Field::MountSibling);
+    } else {
+        state.mounts = state.mounts.wrapping_add(is_new.into());
+        state.link = mount.follow(Field::MountChildren);
+        state.parent = mount;
+    }
+    report(if is_new && !is_old { RecordKind::Attached } else { RecordKind::Changed }, mount);
+    true
 }

@@ -6,7 +6,7 @@ use core::{
     mem::MaybeUninit,
 };
 
-use aya_ebpf::{EbpfContext, helpers::generated as helpers, macros::map, maps::Array};
+use aya_ebpf::{helpers::generated as helpers, macros::map, maps::Array};
 use mountscope_abi::{ABSENT, Family, Field, Offsets, Settings};
 
 #[unsafe(no_mangle)]
@@ -113,16 +113,6 @@ impl Address {
     }
 }
 
-/// Reads an argument of the function that an fentry or fexit program is on. In an fexit program,
-/// the index after the last argument gives the function's result.
-///
-/// The verifier sees a value that is read this way as a plain number, and does not check it against
-/// the function's signature. So one program can be attached to functions of any signature.
-#[inline(always)]
-pub fn argument(context: &impl EbpfContext, index: u64) -> Address {
-    Address(Address(context.as_ptr() as u64).plus(index * 8).load())
-}
-
 /// An address in the calling process.
 #[derive(Clone, Copy)]
 pub struct UserAddress(pub u64);
@@ -219,22 +209,4 @@ pub fn add(counter: &mut u64, amount: i64) {
 pub fn entry<T>(found: Option<*mut T>) -> Option<&'static mut T> {
     // SAFETY: the kernel keeps a map's value allocated until the program has returned.
     found.map(|value| unsafe { &mut *value })
-}
-
-/// A loop that runs through `bpf_loop`, because it is too long for the verifier to check one
-/// iteration at a time. It needs Linux 5.17.
-pub trait Walk: Sized {
-    /// Takes one step, and says whether to go on.
-    fn step(&mut self) -> bool;
-
-    #[inline(always)]
-    fn run(&mut self, limit: u32) {
-        extern "C" fn callback<W: Walk>(_: u64, walk: &mut W) -> i64 {
-            if walk.step() { 0 } else { 1 }
-        }
-        // SAFETY: the helper passes `self` to the callback, and keeps neither.
-        unsafe {
-            helpers::bpf_loop(limit, callback::<Self> as *mut c_void, (&raw mut *self).cast(), 0)
-        };
-    }
 }

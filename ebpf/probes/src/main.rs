@@ -5,18 +5,20 @@
 
 #![no_std]
 #![no_main]
-#![feature(core_intrinsics)]
+#![feature(core_intrinsics, macro_metavar_expr_concat)]
 #![expect(internal_features, reason = "the BPF target has atomic addition only as an intrinsic")]
 
 mod arguments;
 mod bases;
 mod binds;
+mod call_functions;
 mod calls;
 mod children;
-mod fentry;
 mod floods;
+mod functions;
 mod hooks;
 mod kernel;
+mod loops;
 mod memory;
 mod mounts;
 mod namespaces;

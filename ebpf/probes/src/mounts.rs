@@ -5,7 +5,8 @@ use mountscope_abi::{Counter, Field, MASTERS, MountRecord, RecordKind, Task, mou
 
 use crate::{
     calls,
-    kernel::{Address, Walk, copy, current_tid, fresh, has, now, setting},
+    kernel::{Address, copy, current_tid, fresh, has, now, setting},
+    loops::{global, repeat},
     output::{Buffer, NAME_BYTES, PATH_BYTES, count},
     task,
 };
@@ -17,8 +18,8 @@ pub static WATCHED: LruHashMap<u64, u8> = LruHashMap::with_max_entries(1, 0);
 
 const MNT_UNBINDABLE: u32 = 0x2000;
 const T_UNBINDABLE: u32 = 2;
-/// The limit on the length of a chain of dentries. A record fills up before this is reached.
-const CHAIN_LINKS: u32 = 2048;
+/// A chain of dentries is followed for this many batches of this many links. A record fills up sooner.
+const CHAIN_BATCH: u32 = 46;
 
 /// Sends a `MountRecord` of `kind`, or counts its loss. This fills in the thread and the call that
 /// caused the change, and `fill` adds the rest.
@@ -48,8 +49,19 @@ pub fn report(kind: RecordKind, fill: impl FnOnce(&mut Buffer)) {
 }
 
 /// Fills in the `MountRecord` at the head of `buffer`, and appends its strings.
-#[inline(never)]
+#[inline(always)]
 pub fn describe(buffer: &mut Buffer, mount: Address) {
+    describe_in_slot(buffer.slot(), mount.0);
+}
+
+global! {
+    fn describe_in_slot(slot, mount) -> bool {
+        Buffer::in_slot(slot).map(|buffer| fill(buffer, Address(mount))).is_some()
+    }
+}
+
+#[inline(always)]
+fn fill(buffer: &mut Buffer, mount: Address) {
     let parent = mount.follow(Field::MountParent);
     let superblock = mount.follow(Field::MountSuper);
     let root = mount.follow(Field::MountRoot);
@@ -83,8 +95,12 @@ pub fn describe(buffer: &mut Buffer, mount: Address) {
         .push_string::<NAME_BYTES>(superblock.follow(Field::SuperType).follow(Field::TypeName))
         && buffer.push_string::<NAME_BYTES>(superblock.follow(Field::SuperSubtype))
         && buffer.push_string::<PATH_BYTES>(mount.follow(Field::MountSource))
-        && push_chain(buffer, root, Address::NULL)
-        && push_chain(buffer, mount.follow(Field::MountPoint), parent.follow(Field::MountRoot));
+        && push_chain(buffer.slot(), root.0, 0)
+        && push_chain(
+            buffer.slot(),
+            mount.follow(Field::MountPoint).0,
+            parent.follow(Field::MountRoot).0,
+        );
     // This check comes after `push_chain` has begun to watch the root. So a deletion is either seen
     // here or reported later, and cannot be missed in between.
     mark(
@@ -136,37 +152,46 @@ fn is_idmapped(mount: Address) -> bool {
     }
 }
 
-/// Appends the dentries from `dentry` up to `top`, or up to the filesystem's root.
-#[inline(never)]
-fn push_chain(buffer: &mut Buffer, dentry: Address, top: Address) -> bool {
-    buffer.cursor = dentry;
-    buffer.goal = top;
-    Chain(buffer).run(CHAIN_LINKS);
-    fresh(&buffer.cursor).is_null() && buffer.push_word(0)
+global! {
+    /// Appends the dentries from `dentry` up to `top`, or up to the filesystem's root.
+    fn push_chain(slot, dentry, top) -> bool {
+        let Some(buffer) = Buffer::in_slot(slot) else { return false };
+        (buffer.cursor, buffer.goal) = (Address(dentry), Address(top));
+        repeat(CHAIN_BATCH, || push_links(slot));
+        fresh(&buffer.cursor).is_null() && buffer.push_word(0)
+    }
 }
 
-/// Appends one dentry at each step, from the buffer's cursor up to its goal. It leaves the cursor
-/// null if it reached the goal or the filesystem's root.
-struct Chain<'a>(&'a mut Buffer);
-
-impl Walk for Chain<'_> {
-    #[inline(always)]
-    fn step(&mut self) -> bool {
-        let dentry = self.0.cursor;
-        let parent = dentry.follow(Field::DentryParent);
-        if dentry == self.0.goal || parent == dentry {
-            self.0.cursor = Address::NULL;
-            return false;
-        }
-        // The dentry is watched before its name is read, so that no rename can go unnoticed.
-        if setting(|s| &s.watch_dentries) != 0 && WATCHED.get_ptr(dentry.0).is_none() {
-            let _ = WATCHED.insert(dentry.0, 0, 0);
-        }
-        let pushed = self.0.push_word(dentry.0)
-            && self.0.push_string::<NAME_BYTES>(dentry.follow(Field::DentryName));
-        if pushed {
-            self.0.cursor = parent;
-        }
-        pushed
+global! {
+    fn push_links(slot) -> bool {
+        repeat(CHAIN_BATCH, || push_link(slot))
     }
+}
+
+global! {
+    fn push_link(slot) -> bool {
+        Buffer::in_slot(slot).is_some_and(step_up)
+    }
+}
+
+/// Appends the dentry at the buffer's cursor, and moves the cursor up towards the goal. It leaves the
+/// cursor null if that has reached the goal or the filesystem's root.
+#[inline(always)]
+fn step_up(buffer: &mut Buffer) -> bool {
+    let dentry = buffer.cursor;
+    let parent = dentry.follow(Field::DentryParent);
+    if dentry == buffer.goal || parent == dentry {
+        buffer.cursor = Address::NULL;
+        return false;
+    }
+    // The dentry is watched before its name is read, so that no rename can go unnoticed.
+    if setting(|s| &s.watch_dentries) != 0 && WATCHED.get_ptr(dentry.0).is_none() {
+        let _ = WATCHED.insert(dentry.0, 0, 0);
+    }
+    let pushed = buffer.push_word(dentry.0)
+        && buffer.push_string::<NAME_BYTES>(dentry.follow(Field::DentryName));
+    if pushed {
+        buffer.cursor = parent;
+    }
+    pushed
 }

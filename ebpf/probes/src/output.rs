@@ -64,14 +64,16 @@ pub fn send_other<T>(fill: impl FnOnce(&mut T)) {
 
 /// Scratch space in which one record is built.
 ///
-/// Loops keep their state in `cursor` and `goal`. The verifier does not track the values in a map,
-/// so it checks such a loop much faster than one whose state is on the stack.
+/// [Loops](crate::loops) keep their state in `cursor`, `goal` and `root`.
 #[repr(C)]
 pub struct Buffer {
     users: u64,
     length: u64,
     pub cursor: Address,
     pub goal: Address,
+    /// The dentry and the mount of the caller's root, for a loop that climbs up to it.
+    pub root: [Address; 2],
+    slot: u64,
     /// The record. There are `PATH_BYTES` to spare at the end, so that only the start of a write
     /// needs a bounds check.
     bytes: [u8; RECORD_BYTES + PATH_BYTES],
@@ -94,10 +96,24 @@ impl Buffer {
         let buffer = entry(BUFFERS.get_ptr_mut(index))?;
         add(&mut buffer.users, 1);
         if fresh(&buffer.users) == 1 {
+            buffer.slot = index.into();
             return Some(buffer);
         }
         add(&mut buffer.users, -1);
         None
+    }
+
+    /// The number by which a global function can find this buffer.
+    #[inline(always)]
+    pub fn slot(&mut self) -> u64 {
+        // This tells the compiler that from here on, a call may read or change the buffer.
+        core::hint::black_box(self).slot
+    }
+
+    /// The buffer that a caller has lent through [`Self::slot`].
+    #[inline(always)]
+    pub fn in_slot(slot: u64) -> Option<&'static mut Self> {
+        entry(BUFFERS.get_ptr_mut(slot as u32))
     }
 
     /// Starts a record with a zeroed `T`.

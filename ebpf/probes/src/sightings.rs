@@ -7,7 +7,9 @@ use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use mountscope_abi::{Field, InFlight, MountRecord, RecordKind, Syscall};
 
 use crate::{
-    kernel::{Address, Walk, fresh},
+    functions::{Arguments, on_entry},
+    kernel::{Address, fresh},
+    loops::{global, repeat},
     mounts,
     output::Buffer,
     task,
@@ -18,8 +20,26 @@ const FS_MNT_DETACH: u32 = 0x0200_0000;
 /// The greatest depth of a red-black tree of 2^24 mounts.
 const TREE_DEPTH: u32 = 48;
 
-/// Reports a mount that was attached or detached. It runs under the namespace lock, just before
-/// fanotify queues its own event for the same change.
+/// Reports a mount that was attached or detached, on the entry of `fsnotify_mnt`. It runs under the
+/// namespace lock, just before fanotify queues its own event for the same change.
+#[inline(always)]
+fn sighting(call: &impl Arguments) {
+    if !task::is_home(call.argument(1)) {
+        return;
+    }
+    let mount = call.argument(2).container(Field::MountVfs);
+    if call.argument(0).0 as u32 & FS_MNT_ATTACH != 0 {
+        mounts::report(RecordKind::Attached, |buffer| mounts::describe(buffer, mount));
+    } else {
+        mounts::report(RecordKind::Detached, |buffer| {
+            buffer.head::<MountRecord>().unique_id = mount.read(Field::MountUniqueId);
+        });
+    }
+}
+on_entry!(sighting);
+
+/// Does the same from a tracepoint, which gives only the mount's id, and which runs for the events of
+/// files too.
 #[raw_tracepoint]
 fn fsnotify(ctx: RawTracePointContext) -> i32 {
     let mask: u32 = ctx.arg(0);
@@ -43,7 +63,8 @@ fn report(notice: Address, attached: bool) {
             buffer.cursor = ns.follow(Field::MountNsNewest);
             if id_at(buffer.cursor) != unique_id {
                 buffer.cursor = ns.follow(Field::MountNsTree);
-                Search(buffer).run(TREE_DEPTH);
+                let slot = buffer.slot();
+                repeat(TREE_DEPTH, || search_step(slot));
             }
             let node = fresh(&buffer.cursor);
             if id_at(node) == unique_id {
@@ -54,8 +75,8 @@ fn report(notice: Address, attached: bool) {
 }
 
 /// Describes the newest mount of the home namespace after a call that may have attached one, since
-/// it is most likely the mount that the call made. This serves kernels that lack the `fsnotify`
-/// tracepoint.
+/// it is most likely the mount that the call made. This serves hosts on which neither of
+/// the probes above can be attached.
 #[inline(always)]
 pub fn describe_newest(call: &InFlight, result: i64) {
     let attaches =
@@ -72,22 +93,21 @@ fn id_at(node: Address) -> u64 {
     node.container(Field::MountNode).read(Field::MountUniqueId)
 }
 
-/// Moves the buffer's cursor down the namespace's tree, towards the record's unique id.
-struct Search<'a>(&'a mut Buffer);
-
-impl Walk for Search<'_> {
-    #[inline(always)]
-    fn step(&mut self) -> bool {
-        let node = self.0.cursor;
-        let (found, wanted) = (id_at(node), self.0.head::<MountRecord>().unique_id);
-        if node.is_null() || found == wanted {
-            return false;
-        }
-        self.0.cursor = if wanted < found {
-            node.follow(Field::NodeLeft)
-        } else {
-            node.follow(Field::NodeRight)
-        };
-        true
+global! {
+    fn search_step(slot) -> bool {
+        Buffer::in_slot(slot).is_some_and(descend)
     }
+}
+
+/// Moves the buffer's cursor down the namespace's tree, towards the record's unique id.
+#[inline(always)]
+fn descend(buffer: &mut Buffer) -> bool {
+    let node = buffer.cursor;
+    let (found, wanted) = (id_at(node), buffer.head::<MountRecord>().unique_id);
+    if node.is_null() || found == wanted {
+        return false;
+    }
+    buffer.cursor =
+        if wanted < found { node.follow(Field::NodeLeft) } else { node.follow(Field::NodeRight) };
+    true
 }

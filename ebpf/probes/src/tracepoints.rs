@@ -22,20 +22,9 @@ const TASK_STOPPED: u32 = 4;
 
 #[raw_tracepoint]
 fn sys_enter(ctx: RawTracePointContext) -> i32 {
-    enter::<false>(&ctx)
-}
-
-/// Replaces [`sys_enter`] where the kernel has `bpf_loop`, with which it resolves paths.
-#[raw_tracepoint]
-fn sys_enter_with_paths(ctx: RawTracePointContext) -> i32 {
-    enter::<true>(&ctx)
-}
-
-#[inline(always)]
-fn enter<const WITH_BASES: bool>(ctx: &RawTracePointContext) -> i32 {
     finish_current();
-    if !calls::enter::<WITH_BASES>(Address(ctx.arg(0)), ctx.arg(1)) {
-        warn!(ctx, "too many mount calls are in flight: one is not traced");
+    if !calls::enter::<true>(Address(ctx.arg(0)), ctx.arg(1)) {
+        warn!(&ctx, "too many mount calls are in flight: one is not traced");
     }
     0
 }
@@ -50,8 +39,7 @@ fn sys_exit(ctx: RawTracePointContext) -> i32 {
     0
 }
 
-/// Replaces [`sys_exit`] when the `fanotify` source needs new mounts described. It is a separate
-/// program because it needs `bpf_loop`, which older kernels lack.
+/// Replaces [`sys_exit`] when the `fanotify` source needs new mounts described.
 #[raw_tracepoint]
 fn sys_exit_describing(ctx: RawTracePointContext) -> i32 {
     let tid = current_tid();

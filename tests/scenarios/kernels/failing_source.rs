@@ -49,9 +49,7 @@ fn a_source_that_keeps_failing_gives_way_to_rescan() {
     mount_far_below(&sandbox.dir("deep"));
     wait_until("the change of source", || daemon.status()["table_source"] == "rescan");
     daemon.assert_table_is_exact();
-    let status = daemon.status();
-    let features = status["features"].as_array().unwrap();
-    let failed = features.iter().find(|feature| feature["name"] == host::event_source()).unwrap();
+    let failed = daemon.feature(host::event_source());
     assert!(failed["on"] == false && failed["reason"].is_string(), "{failed}");
 
     let after = sandbox.path("after");

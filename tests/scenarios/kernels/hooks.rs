@@ -14,32 +14,21 @@ use nix::sys::signal::Signal;
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change};
 use serde_json::{Value, json};
 
-/// With no fentry probes but the hooks: the kernel takes a tenth of a second to detach each.
+/// With no probes on functions but the hooks, so that the daemon starts quickly.
 fn hooks_alone(sandbox: &Sandbox, arguments: &[&str]) -> Daemon {
     let sources = ["--table-source", "hooks", "--call-source", "tracepoint"];
     Daemon::start(sandbox, &[&sources, arguments].concat())
 }
 
-fn reason_off(daemon: &Daemon, name: &str) -> String {
-    let status = daemon.status();
-    let feature = status["features"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .find(|feature| feature["name"] == name)
-        .unwrap();
-    feature["reason"].as_str().unwrap().to_owned()
-}
-
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn hooks_and_fentry_are_chosen_and_churn_causes_no_read_of_mountinfo() {
+fn neither_churn_nor_the_executor_causes_a_read_of_mountinfo() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::with_executor(&sandbox);
     let ready = daemon.wait_for("ready", |_| true);
     assert_eq!(
         (&ready["ready"]["table_source"], &ready["ready"]["call_source"]),
-        (&json!("hooks"), &json!("fentry"))
+        (&json!("hooks"), &json!(host::function_sources()[0]))
     );
 
     let reads = daemon.status()["mountinfo_reads"].as_u64().unwrap();
@@ -48,6 +37,9 @@ fn hooks_and_fentry_are_chosen_and_churn_causes_no_read_of_mountinfo() {
             (sandbox.path(&format!("volume{index}")), sandbox.path(&format!("view{index}")));
         mounts::tmpfs(&volume);
         assert_eq!(daemon.check(&volume)["mounted"], true);
+        if !host::kernel_is_at_least(5, 12) {
+            continue;
+        }
         for _ in 0..2 {
             daemon
                 .post(
@@ -227,7 +219,11 @@ fn a_hook_that_does_not_fire_fails_the_self_test() {
         let daemon =
             Daemon::start(&sandbox, &["--break-hook", function, "--call-source", "tracepoint"]);
         assert_eq!(daemon.status()["table_source"], "rescan");
-        assert!(reason_off(&daemon, "hooks").contains(&format!("the self-test failed at {step}")));
+        assert!(
+            daemon.feature("hooks")["reason"]
+                .to_string()
+                .contains(&format!("the self-test failed at {step}"))
+        );
     }
     assert_eq!(mounts::mountinfo(), before);
 }

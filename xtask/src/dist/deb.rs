@@ -9,8 +9,8 @@ use std::{
 
 use anyhow::Result;
 
-use super::{VERSION, architecture};
-use crate::shell;
+use super::VERSION;
+use crate::{architecture::Architecture, shell};
 
 const COMPLETIONS: [(&str, &str); 3] = [
     ("bash", "usr/share/bash-completion/completions/mountscope"),
@@ -23,7 +23,8 @@ const DEFAULTS: &str = "\
 #MOUNTSCOPE_ALLOW_UNDER=/srv/volumes
 ";
 
-pub fn build(binary: &Path, to: &Path) -> Result<()> {
+/// `runnable` is a build for this machine, which prints the man pages and the completions.
+pub fn build(architecture: Architecture, binary: &Path, runnable: &Path, to: &Path) -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let tree = scratch.path().join("tree");
     let put = |name: &str, contents: &[u8]| {
@@ -36,7 +37,7 @@ pub fn build(binary: &Path, to: &Path) -> Result<()> {
          Maintainer: The mountscope authors\nSection: admin\nPriority: optional\n\
          Description: eBPF-assisted mount observability daemon\n \
          Says what is mounted, who mounts it, how long that takes, and why a mount is stuck.\n",
-        architecture()?
+        architecture.name()
     );
     put("DEBIAN/control", control.as_bytes())?;
     put("DEBIAN/conffiles", b"/etc/default/mountscope\n")?;
@@ -59,12 +60,12 @@ pub fn build(binary: &Path, to: &Path) -> Result<()> {
     for (shell_name, file) in COMPLETIONS {
         put(
             file,
-            shell::output(Command::new(binary).args(["completions", shell_name]))?.as_bytes(),
+            shell::output(Command::new(runnable).args(["completions", shell_name]))?.as_bytes(),
         )?;
     }
     let manuals = tree.join("usr/share/man/man1");
     fs::create_dir_all(&manuals)?;
-    shell::run(Command::new(binary).arg("man").arg(&manuals))?;
+    shell::run(Command::new(runnable).arg("man").arg(&manuals))?;
     shell::run(Command::new("gzip").arg("-9nr").arg(&manuals))?;
     shell::output(
         Command::new("dpkg-deb")

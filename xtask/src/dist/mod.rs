@@ -1,4 +1,5 @@
-//! `cargo xtask dist`: a static binary, a Debian package and an OCI image archive.
+//! `cargo xtask dist`: a static binary and a Debian package for each architecture, and one OCI image
+//! archive that serves them all.
 
 mod deb;
 pub mod image;
@@ -9,61 +10,56 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
-use crate::shell::{self, Profile};
+use crate::{
+    architecture::Architecture,
+    shell::{self, Profile},
+};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+/// The package for this machine, and the image.
 pub struct Packages {
-    pub binary: PathBuf,
     pub deb: PathBuf,
     pub image: PathBuf,
 }
 
-/// The name of this machine's architecture, which is the same for Debian and for OCI.
-fn architecture() -> Result<&'static str> {
-    match std::env::consts::ARCH {
-        "x86_64" => Ok("amd64"),
-        "aarch64" => Ok("arm64"),
-        other => bail!("there are no probes for {other}"),
-    }
+/// Which architectures the packages are built for.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Reach {
+    ThisMachine,
+    All,
 }
 
-pub fn build() -> Result<Packages> {
+pub fn build(reach: Reach) -> Result<Packages> {
     shell::require(&[("dpkg-deb", "dpkg"), ("readelf", "binutils")])?;
     let directory = shell::checkout().join("target/dist");
     fs::create_dir_all(&directory)?;
-    let binary = directory.join("mountscope");
-    link_statically(&binary)?;
-    let packages = Packages {
-        deb: directory.join(format!("mountscope_{VERSION}_{}.deb", architecture()?)),
-        image: directory.join(format!("mountscope-{VERSION}.oci.tar")),
-        binary,
-    };
-    deb::build(&packages.binary, &packages.deb)?;
-    image::build(
-        &packages.binary,
-        &["/mountscope"],
-        &format!("localhost/mountscope:{VERSION}"),
-        &packages.image,
-    )?;
-    for package in [&packages.binary, &packages.deb, &packages.image] {
-        println!("{}", package.display());
+    let native = Architecture::of_this_machine()?;
+    let mut binaries = vec![(native, directory.join("mountscope"))];
+    for other in Architecture::ALL.into_iter().filter(|it| reach == Reach::All && *it != native) {
+        binaries.push((other, directory.join(format!("mountscope-{}", other.name()))));
     }
-    Ok(packages)
+    let deb = |it: Architecture| directory.join(format!("mountscope_{VERSION}_{}.deb", it.name()));
+    for (architecture, binary) in &binaries {
+        link_statically(*architecture, binary)?;
+        deb::build(*architecture, binary, &binaries[0].1, &deb(*architecture))?;
+        println!("{}\n{}", binary.display(), deb(*architecture).display());
+    }
+    let image = directory.join(format!("mountscope-{VERSION}.oci.tar"));
+    image::build(&binaries, &["/mountscope"], &format!("localhost/mountscope:{VERSION}"), &image)?;
+    println!("{}", image.display());
+    Ok(Packages { deb: deb(native), image })
 }
 
 /// Builds a binary that needs no shared library. A daemon that runs with `--mount-ns` starts its
 /// workers in the host's mount namespace, where the libraries of its own image are not to be found.
-fn link_statically(to: &Path) -> Result<()> {
-    let profile = Profile::ReleaseLto.name();
-    shell::run(
-        shell::cargo()
-            .args(["rustc", "--locked", "--package", "mountscope", "--profile", profile])
-            .args(["--target-dir", "target", "--", "-Ctarget-feature=+crt-static"]),
-    )?;
-    fs::copy(format!("target/{profile}/mountscope"), to)?;
+fn link_statically(architecture: Architecture, to: &Path) -> Result<()> {
+    let mut cargo = architecture.cargo("rustc")?;
+    cargo.args(["--package", "mountscope", "--profile", Profile::ReleaseLto.name()]);
+    let mut built = shell::executables(&mut cargo, &["-Ctarget-feature=+crt-static"])?;
+    fs::copy(built.pop().context("cargo built no executable")?.1, to)?;
     ensure!(
         !shell::output(Command::new("readelf").arg("--dynamic").arg(to))?.contains("(NEEDED)"),
         "the binary is not static"

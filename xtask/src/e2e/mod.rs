@@ -9,7 +9,11 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use crate::{dist, shell, vm::apt};
+use crate::{
+    architecture::Architecture,
+    dist, shell,
+    vm::apt::{self, Archive},
+};
 
 const KUBERNETES: &str = "1.34.3";
 
@@ -29,7 +33,7 @@ pub fn run(only: Option<Part>) -> Result<()> {
         ("openssl", "openssl"),
         ("systemd-analyze", "systemd"),
     ])?;
-    let packages = dist::build()?;
+    let packages = dist::build(dist::Reach::ThisMachine)?;
     if only != Some(Part::Node) {
         let path = search_path(&[debian("prometheus")?, collector()?])?;
         shell::run(
@@ -43,7 +47,10 @@ pub fn run(only: Option<Part>) -> Result<()> {
     if only != Some(Part::Consumers) {
         let busybox = packages.image.with_file_name("busybox.oci.tar");
         dist::image::build(
-            &shell::find("busybox").context("busybox is missing")?,
+            &[(
+                Architecture::of_this_machine()?,
+                shell::find("busybox").context("busybox is missing")?,
+            )],
             &["/busybox", "sleep", "86400"],
             "localhost/busybox:1",
             &busybox,
@@ -94,7 +101,9 @@ fn cached(
 /// it would start its service.
 fn debian(package: &str) -> Result<PathBuf> {
     cached(package, "usr", |prefix| {
-        apt::retry_with_fresh_lists(|| apt::unpack(&[package.to_owned()], prefix))
+        apt::retry_with_fresh_lists(|| {
+            Archive::of_this_machine().unpack(&[package.to_owned()], prefix)
+        })
     })
     .map(|usr| usr.join("bin"))
 }

@@ -1,6 +1,10 @@
 //! Downloads Debian packages and unpacks them into a directory, without installing them.
 
-use std::{fs, path::Path, process::Command};
+use std::{
+    fs,
+    path::Path,
+    process::{Command, Stdio},
+};
 
 use anyhow::{Context, Result};
 
@@ -16,44 +20,99 @@ pub fn retry_with_fresh_lists<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {
     })
 }
 
-/// The package that a metapackage stands for today.
-pub fn resolve(metapackage: &str) -> Result<String> {
-    let relations = shell::output(apt("apt-cache").args(["depends", metapackage]))?;
-    let package = relations.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
-    Ok(package.with_context(|| format!("apt does not know {metapackage}"))?.to_owned())
+/// A collection of packages, as apt sees it with these options.
+pub struct Archive {
+    options: Vec<String>,
 }
 
-/// The packages that installing `packages` would add to this machine.
-pub fn missing_for(packages: &[&str]) -> Result<Vec<String>> {
-    let plan = shell::output(
-        apt("apt-get").args(["install", "--simulate", "--no-install-recommends"]).args(packages),
-    )?;
-    let added = |line: &str| {
-        let (package, versions) = line.strip_prefix("Inst ")?.split_once(' ')?;
-        // Upgrades are left out. Their lines give the installed version first, in square brackets.
-        (!versions.starts_with('[')).then(|| package.to_owned())
-    };
-    Ok(plan.lines().filter_map(added).collect())
-}
-
-pub fn unpack(packages: &[String], into: &Path) -> Result<()> {
-    fs::create_dir_all(into)?;
-    let downloads = tempfile::tempdir_in(into)?;
-    shell::run(
-        apt("apt-get")
-            .current_dir(&downloads)
-            // apt downloads as the user `_apt`, who cannot write here, and would warn about it.
-            .args(["download", "-qq", "-oAPT::Sandbox::User=root"])
-            .args(packages),
-    )?;
-    for archive in downloads.path().read_dir()? {
-        shell::run(Command::new("dpkg-deb").arg("--extract").arg(archive?.path()).arg(into))?;
+impl Archive {
+    /// What this machine would install from.
+    pub fn of_this_machine() -> Self {
+        Self { options: Vec::new() }
     }
-    Ok(())
-}
 
-fn apt(program: &str) -> Command {
-    let mut command = Command::new(program);
-    command.env("LC_ALL", "C");
-    command
+    /// A suite of Debian for an architecture, read from this machine's mirror. Its lists are kept in
+    /// `directory`, so that this machine's own apt is left alone, and nothing counts as installed.
+    pub fn suite(suite: &str, architecture: &str, directory: &Path) -> Result<Self> {
+        let mirrors = shell::output(Self::of_this_machine().apt("apt-get").args([
+            "indextargets",
+            "--format=$(REPO_URI)",
+            "Origin: Debian",
+            "Label: Debian",
+        ]))?;
+        let mirror = mirrors.lines().next().context("apt has no mirror of Debian")?;
+        let directory = directory.join(format!("{suite}-{architecture}"));
+        fs::create_dir_all(directory.join("lists/partial"))?;
+        fs::write(directory.join("sources.list"), format!("deb {mirror} {suite} main\n"))?;
+        let directory = directory.display();
+        let archive = Self {
+            options: vec![
+                format!("-oDir::Etc::SourceList={directory}/sources.list"),
+                "-oDir::Etc::SourceParts=-".to_owned(),
+                format!("-oDir::State::Lists={directory}/lists"),
+                "-oDir::State::Status=/dev/null".to_owned(),
+                format!("-oDir::Cache={directory}"),
+                format!("-oAPT::Architecture={architecture}"),
+                format!("-oAPT::Architectures={architecture}"),
+            ],
+        };
+        shell::run(archive.apt("apt-get").args(["update", "-qq"]))?;
+        Ok(archive)
+    }
+
+    pub fn names_beginning(&self, prefix: &str) -> Result<Vec<String>> {
+        let names = shell::output(self.apt("apt-cache").args(["pkgnames", prefix]))?;
+        Ok(names.lines().map(str::to_owned).collect())
+    }
+
+    /// The packages that installing `packages` would add.
+    pub fn missing_for(&self, packages: &[&str]) -> Result<Vec<String>> {
+        let plan = shell::output(
+            self.apt("apt-get")
+                .args(["install", "--simulate", "--no-install-recommends"])
+                .args(packages),
+        )?;
+        let added = |line: &str| {
+            let (package, versions) = line.strip_prefix("Inst ")?.split_once(' ')?;
+            // Upgrades are left out. Their lines give the installed version first, in square brackets.
+            (!versions.starts_with('[')).then(|| package.to_owned())
+        };
+        Ok(plan.lines().filter_map(added).collect())
+    }
+
+    /// Unpacks packages into a tree in which `bin`, `lib` and `sbin` are links into `usr`.
+    pub fn unpack(&self, packages: &[String], into: &Path) -> Result<()> {
+        for name in ["bin", "lib", "sbin"] {
+            fs::create_dir_all(into.join("usr").join(name))?;
+            if !into.join(name).exists() {
+                std::os::unix::fs::symlink(format!("usr/{name}"), into.join(name))?;
+            }
+        }
+        let downloads = tempfile::tempdir_in(into)?;
+        shell::run(
+            self.apt("apt-get").current_dir(&downloads).args(["download", "-qq"]).args(packages),
+        )?;
+        for package in downloads.path().read_dir()? {
+            let mut files = Command::new("dpkg-deb")
+                .arg("--fsys-tarfile")
+                .arg(package?.path())
+                .stdout(Stdio::piped())
+                .spawn()?;
+            shell::run(
+                Command::new("tar")
+                    .args(["--extract", "--keep-directory-symlink", "--directory"])
+                    .arg(into)
+                    .stdin(files.stdout.take().context("dpkg-deb has no pipe")?),
+            )?;
+            files.wait()?;
+        }
+        Ok(())
+    }
+
+    fn apt(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        // apt downloads as the user `_apt`, who cannot write to our directories, and would warn about it.
+        command.env("LC_ALL", "C").arg("-oAPT::Sandbox::User=root").args(&self.options);
+        command
+    }
 }

@@ -2,7 +2,10 @@
 
 use std::path::PathBuf;
 
+use crate::architecture::Architecture;
+
 pub struct Image {
+    pub architecture: Architecture,
     pub directory: PathBuf,
 }
 

@@ -25,7 +25,9 @@ pub fn build(image: &Image, job: &str, scratch: &Path) -> Result<PathBuf> {
         fs::write(tree.join(name), text)?;
         fs::set_permissions(tree.join(name), Permissions::from_mode(0o755))?;
     }
-    let busybox = shell::find("busybox").context("busybox is missing")?;
+    // A guest of another architecture has a busybox of its own.
+    let own = Some(image.layer().join("usr/bin/busybox")).filter(|it| it.exists());
+    let busybox = own.or_else(|| shell::find("busybox")).context("busybox is missing")?;
     fs::copy(busybox, tree.join("guest/busybox"))?;
     shell::run(Command::new("cp").arg("-r").args([image.boot_modules(), tree.join("modules")]))?;
     shell::run(

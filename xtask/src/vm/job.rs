@@ -5,9 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::Result;
-
-use crate::{shell, test};
+use super::kernel::Kernel;
+use crate::{shell, test::Built};
 
 const PATH: &str = "/run/guest/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -22,23 +21,32 @@ impl Job {
         Self { directory: directory.into(), preparation: Vec::new(), command: command.into() }
     }
 
-    pub fn scenarios(filters: &[String]) -> Result<Self> {
-        let scenarios = test::build_scenarios()?;
-        // Cargo puts test programs in `deps`, a subdirectory of the one that holds the daemon.
-        let daemon = scenarios.with_file_name("../mountscope");
+    pub fn scenarios(built: &Built, kernel: Kernel, filters: &[String]) -> Self {
         // The guest runs copies, so that a build on the host cannot replace them while they run.
         let copy = |from: &Path, name| format!("cp {} /run/guest/bin/{name}", quoted_path(from));
         let preparation = vec![
-            copy(&scenarios, "scenarios"),
-            copy(&daemon, "mountscope"),
+            copy(&built.scenarios, "scenarios"),
+            copy(&built.daemon, "mountscope"),
             "export MOUNTSCOPE_BINARY=/run/guest/bin/mountscope".to_owned(),
         ];
-        let command = "scenarios --test-threads=1 --include-ignored --skip recent_kernel";
-        let command = command.split(' ').map(str::to_owned).chain(filters.to_vec()).collect();
-        Ok(Self { directory: shell::checkout().into(), preparation, command })
+        let command = ["scenarios", "--test-threads=1", "--include-ignored"].map(str::to_owned);
+        let command = [&command, filters].concat();
+        let mut job = Self { directory: shell::checkout().into(), preparation, command };
+        job.skip(if kernel.has_fanotify() { "kernels::hooks" } else { "recent_kernel" });
+        job
     }
 
-    pub fn script(&self, start_nfs: bool) -> String {
+    /// Leaves out the scenarios whose names contain this.
+    pub fn skip(&mut self, name: &str) {
+        self.command.extend(["--skip", name].map(str::to_owned));
+    }
+
+    /// Adds a line of shell, which runs before the job's command.
+    pub fn prepare_with(&mut self, line: &str) {
+        self.preparation.push(line.to_owned());
+    }
+
+    pub fn script(&self) -> String {
         let built = quoted_path(&shell::checkout().join("target/debug"));
         let mut lines = vec![
             "#!/bin/sh -e".to_owned(),
@@ -47,7 +55,6 @@ impl Job {
         lines.extend(passed_variables().map(|variable| format!("export {}", quoted(&variable))));
         lines.push(format!("cd {}", quoted_path(&self.directory)));
         lines.extend_from_slice(&self.preparation);
-        lines.extend(start_nfs.then(|| "nfs-server start".to_owned()));
         let words: Vec<String> = self.command.iter().map(|word| quoted(word)).collect();
         lines.push(format!("exec {}\n", words.join(" ")));
         lines.join("\n")

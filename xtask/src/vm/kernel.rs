@@ -3,19 +3,19 @@
 use std::{
     collections::HashSet,
     fs::{self, File},
-    os::unix::fs::symlink,
     path::{Path, PathBuf},
     process::Command,
 };
 
 use anyhow::{Context, Result, bail};
 
-use super::{apt, image::Image};
-use crate::shell;
+use super::{apt::Archive, image::Image};
+use crate::{architecture::Architecture, shell};
 
 /// The modules that mount the guest's root.
 const BOOT_MODULES: &[&str] = &["virtio_pci", "9pnet_virtio", "9p", "overlay"];
-/// The other modules that a guest can load. Those that they depend on are included too.
+/// The other modules that a guest can load, if its kernel has them. Those that they depend on are
+/// included too.
 const MODULES: &[&str] = &[
     "btrfs",
     "ccm",
@@ -43,43 +43,104 @@ const MODULES: &[&str] = &[
     "xfs",
 ];
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Kernel {
-    #[value(name = "6.1")]
-    V6_1,
-    #[value(name = "6.12")]
-    V6_12,
+#[derive(Clone, Copy)]
+pub struct Kernel {
+    /// What the kernel is called on the command line.
+    pub name: &'static str,
+    version: &'static str,
+    pub architecture: Architecture,
+    /// The suite of Debian that has it, unless that is this machine's own.
+    suite: Option<&'static str>,
+}
+
+pub const KERNELS: &[Kernel] = &[
+    Kernel::new("5.10", "5.10", Architecture::Amd64, Some("bullseye")),
+    Kernel::new("6.1", "6.1", Architecture::Amd64, None),
+    Kernel::new("6.12", "6.12", Architecture::Amd64, None),
+    Kernel::new("6.18", "6.18", Architecture::Amd64, Some("trixie-backports")),
+    Kernel::new("7.3", "7.3", Architecture::Amd64, Some("trixie-backports")),
+    Kernel::new("6.1-arm64", "6.1", Architecture::Arm64, Some("bookworm")),
+    Kernel::new("6.12-arm64", "6.12", Architecture::Arm64, Some("trixie")),
+];
+
+impl clap::ValueEnum for Kernel {
+    fn value_variants<'a>() -> &'a [Self] {
+        KERNELS
+    }
+
+    fn to_possible_value(&self) -> Option<clap::builder::PossibleValue> {
+        Some(self.name.into())
+    }
 }
 
 impl Kernel {
-    /// Debian's generic flavour of the kernel. The smaller cloud flavour lacks 9p, over which the
-    /// guest mounts the host's files.
-    pub fn metapackage(self) -> &'static str {
-        match self {
-            Self::V6_1 => "linux-image-amd64",
-            Self::V6_12 => "linux-image-6.12-amd64",
-        }
+    const fn new(
+        name: &'static str,
+        version: &'static str,
+        architecture: Architecture,
+        suite: Option<&'static str>,
+    ) -> Self {
+        Self { name, version, architecture, suite }
+    }
+
+    /// Whether the kernel has fanotify's mount events, which came with Linux 6.15.
+    pub fn has_fanotify(&self) -> bool {
+        numbers(self.version) >= vec![6, 15]
+    }
+
+    /// The newest release of this version, in Debian's generic flavour. The smaller cloud flavour lacks
+    /// 9p, over which the guest mounts the host's files.
+    fn newest_release<'a>(&self, packages: &'a [String]) -> Option<&'a str> {
+        let is_generic = |release: &&str| {
+            let flavourless = release.strip_suffix(self.architecture.name());
+            release.starts_with(&format!("{}.", self.version))
+                && flavourless.is_some_and(|rest| {
+                    rest.trim_end_matches('-').ends_with(|last: char| last.is_ascii_digit())
+                })
+        };
+        let releases = packages.iter().filter_map(|name| name.strip_prefix("linux-image-"));
+        releases.filter(is_generic).max_by_key(|release| numbers(release))
     }
 
     pub fn install(self, image: &Image, scratch: &Path) -> Result<()> {
-        let package = apt::resolve(self.metapackage())?;
-        let release = package.trim_start_matches("linux-image-");
-        apt::unpack(std::slice::from_ref(&package), scratch)?;
-        if !scratch.join("lib").exists() {
-            symlink("usr/lib", scratch.join("lib"))?;
-        }
+        let archive = match self.suite {
+            Some(suite) => Archive::suite(suite, self.architecture.name(), scratch)?,
+            None => Archive::of_this_machine(),
+        };
+        let known = archive.names_beginning("linux-")?;
+        let release =
+            self.newest_release(&known).with_context(|| format!("apt has no {}", self.name))?;
+        // Newer kernels come in several packages.
+        let parts =
+            ["image", "base", "binary", "modules"].map(|it| format!("linux-{it}-{release}"));
+        let packages: Vec<String> = parts.into_iter().filter(|it| known.contains(it)).collect();
+        let scratch = &scratch.join("kernel");
+        archive.unpack(&packages, scratch)?;
 
         let all = Modules { base: scratch, release };
         let kept = Modules { base: &image.layer().join("usr"), release };
         all.index()?;
-        all.copy(&[BOOT_MODULES, MODULES].concat(), &kept)?;
+        let present = MODULES.iter().filter(|name| all.has(name));
+        all.copy(&BOOT_MODULES.iter().chain(present).copied().collect::<Vec<_>>(), &kept)?;
         kept.index()?;
         fs::create_dir(image.boot_modules())?;
         for (position, module) in kept.files(BOOT_MODULES)?.iter().enumerate() {
             fs::copy(module, image.boot_modules().join(format!("{position:02}.ko")))?;
         }
-        extract_elf(&scratch.join(format!("boot/vmlinuz-{release}")), &image.vmlinux())
+        let places =
+            [scratch.join(format!("boot/vmlinuz-{release}")), all.directory().join("vmlinuz")];
+        let kernel =
+            places.iter().find(|it| it.is_file()).context("the packages hold no kernel")?;
+        match self.architecture {
+            Architecture::Amd64 => extract_elf(kernel, &image.vmlinux()),
+            Architecture::Arm64 => Ok(fs::copy(kernel, image.vmlinux()).map(drop)?),
+        }
     }
+}
+
+/// The numbers in a version, by which versions are put in order.
+fn numbers(version: &str) -> Vec<u32> {
+    version.split(|it: char| !it.is_ascii_digit()).flat_map(str::parse).collect()
 }
 
 /// A tree of modules, at `base/lib/modules/release`.
@@ -97,15 +158,25 @@ impl Modules<'_> {
         shell::run(kmod("depmod")?.arg("--basedir").arg(self.base).arg(self.release))
     }
 
+    fn has(&self, name: &str) -> bool {
+        self.plan(&[name])
+            .is_ok_and(|mut modprobe| modprobe.output().is_ok_and(|output| output.status.success()))
+    }
+
+    /// A command that prints how these modules would be loaded.
+    fn plan(&self, names: &[&str]) -> Result<Command> {
+        let mut modprobe = kmod("modprobe")?;
+        modprobe
+            .args(["--config=/dev/null", "--show-depends", "--all"])
+            .args(["--set-version", self.release, "--dirname"])
+            .arg(self.base)
+            .args(names);
+        Ok(modprobe)
+    }
+
     /// The files of these modules, each after those that it needs.
     fn files(&self, names: &[&str]) -> Result<Vec<PathBuf>> {
-        let plan = shell::output(
-            kmod("modprobe")?
-                .args(["--config=/dev/null", "--show-depends", "--all"])
-                .args(["--set-version", self.release, "--dirname"])
-                .arg(self.base)
-                .args(names),
-        )?;
+        let plan = shell::output(&mut self.plan(names)?)?;
         let mut seen = HashSet::new();
         Ok(plan
             .lines()

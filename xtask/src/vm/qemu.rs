@@ -4,15 +4,14 @@ use std::{
     fs,
     io::{self, BufRead, BufReader, Read, Write},
     path::Path,
-    process::{Command, ExitCode, Stdio},
+    process::{Command, Stdio},
     thread,
 };
 
 use anyhow::{Context, Result};
 
 use super::image::Image;
-
-pub const PROGRAM: &str = "qemu-system-x86_64";
+use crate::architecture::Architecture;
 
 /// The last three arguments are there only to make the guest faster.
 const KERNEL_ARGUMENTS: &str =
@@ -22,6 +21,17 @@ const GUEST_FAILED: u8 = 125;
 /// The exit code of timeout(1) when the time has run out.
 const TIMED_OUT: i32 = 124;
 const CONSOLE_LINES: usize = 40;
+
+/// The emulator of an architecture, and its Debian package.
+pub fn program(architecture: Architecture) -> (&'static str, &'static str) {
+    match architecture {
+        Architecture::Amd64 => ("qemu-system-x86_64", "qemu-system-x86"),
+        Architecture::Arm64 => ("qemu-system-aarch64", "qemu-system-arm"),
+    }
+}
+
+/// Where the job's stdout and stderr go.
+pub type Outputs<'a> = [&'a mut (dyn Write + Send); 2];
 
 #[derive(clap::Args)]
 pub struct Machine {
@@ -41,12 +51,25 @@ pub struct Machine {
 
 impl Machine {
     /// Boots the guest, and returns the exit code of its job.
-    pub fn run(&self, image: &Image, initramfs: &Path, scratch: &Path) -> Result<ExitCode> {
+    pub fn run(
+        &self,
+        image: &Image,
+        initramfs: &Path,
+        scratch: &Path,
+        [to_stdout, to_stderr]: Outputs<'_>,
+    ) -> Result<u8> {
         let (console, status) = (scratch.join("console"), scratch.join("status"));
         let mut qemu = self.command(image, initramfs);
         // These become the guest's serial ports ttyS0 to ttyS3, in this order.
-        for port in [&console, Path::new("/dev/stdout"), Path::new("/dev/stderr"), &status] {
-            qemu.arg("-serial").arg(format!("file:{}", port.display()));
+        let ports = [&console, Path::new("/dev/stdout"), Path::new("/dev/stderr"), &status];
+        for (number, port) in ports.iter().enumerate() {
+            qemu.arg("-chardev").arg(format!("file,id=port{number},path={}", port.display()));
+            match image.architecture {
+                Architecture::Amd64 => qemu.args(["-serial", &format!("chardev:port{number}")]),
+                Architecture::Arm64 => {
+                    qemu.args(["-device", &format!("pci-serial,chardev=port{number}")])
+                }
+            };
         }
         qemu.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut qemu = qemu.spawn().context("cannot start QEMU")?;
@@ -56,33 +79,37 @@ impl Machine {
             .zip(qemu.stderr.take())
             .context("QEMU has no pipes for its output")?;
         thread::scope(|scope| {
-            scope.spawn(|| copy_lines(stdout, io::stdout()));
-            scope.spawn(|| copy_lines(stderr, io::stderr()));
+            scope.spawn(|| copy_lines(stdout, to_stdout));
+            scope.spawn(|| copy_lines(stderr, &mut *to_stderr));
         });
         let ended = qemu.wait()?;
 
         let status = fs::read_to_string(status).unwrap_or_default();
         if let Some(Ok(code)) = status.lines().next().map(str::parse::<u8>) {
-            return Ok(code.into());
+            return Ok(code);
         }
         if ended.code() == Some(TIMED_OUT) {
-            eprintln!("\nthe guest was still running after {} s", self.timeout);
+            writeln!(to_stderr, "\nthe guest was still running after {} s", self.timeout)?;
         } else {
-            eprintln!("\nthe guest died (QEMU: {ended})");
+            writeln!(to_stderr, "\nthe guest died (QEMU: {ended})")?;
         }
-        print_tail(&console);
-        Ok(GUEST_FAILED.into())
+        print_tail(&console, to_stderr)?;
+        Ok(GUEST_FAILED)
     }
 
     fn command(&self, image: &Image, initramfs: &Path) -> Command {
-        let (accelerator, cpu) = if self.kvm { ("kvm", "host") } else { ("tcg", "qemu64") };
+        let (board, emulated) = match image.architecture {
+            Architecture::Amd64 => ("pc", "qemu64"),
+            Architecture::Arm64 => ("virt", "cortex-a72"),
+        };
+        let (accelerator, cpu) = if self.kvm { ("kvm", "host") } else { ("tcg", emulated) };
         // setpriv sets a parent-death signal, so that the guest does not outlive us if we are killed.
         let mut command = Command::new("setpriv");
         command
             .args(["--pdeathsig=TERM", "timeout", "--foreground", "--kill-after=10"])
-            .args([&self.timeout.to_string(), PROGRAM])
+            .args([&self.timeout.to_string(), program(image.architecture).0])
             .args(["-nodefaults", "-no-reboot", "-nic", "none", "-display", "none"])
-            .args(["-accel", accelerator, "-cpu", cpu])
+            .args(["-machine", board, "-accel", accelerator, "-cpu", cpu])
             .args(["-smp", &self.cpus.to_string(), "-m", &self.memory.to_string()])
             .args(["-append", KERNEL_ARGUMENTS, "-kernel"])
             .arg(image.vmlinux())
@@ -111,10 +138,11 @@ fn copy_lines(from: impl Read, mut to: impl Write) -> io::Result<()> {
     to.flush()
 }
 
-fn print_tail(console: &Path) {
+fn print_tail(console: &Path, to: &mut dyn Write) -> io::Result<()> {
     let console = fs::read(console).unwrap_or_default();
     let console = String::from_utf8_lossy(&console);
     for line in console.lines().skip(console.lines().count().saturating_sub(CONSOLE_LINES)) {
-        eprintln!("console: {line}");
+        writeln!(to, "console: {line}")?;
     }
+    Ok(())
 }

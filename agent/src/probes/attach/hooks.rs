@@ -6,9 +6,10 @@
 use mountscope_abi::Family;
 
 use crate::probes::{
+    attachment::{self, Attachment},
     error::ProbeError,
     functions::Functions,
-    object::{self, Attachment, Object},
+    object::Object,
 };
 
 /// Each program, the kernel function that it goes on, and how many parameters that must have.
@@ -29,9 +30,9 @@ const HOOKS: [(&str, &str, u32); 10] = [
 pub struct AttachedHooks(Vec<Attachment>);
 
 impl AttachedHooks {
-    /// How often the kernel has skipped a hook. Each time, a change may have gone unreported.
+    /// A count that grows whenever the kernel skips a hook. Each time, a change may have gone unreported.
     pub fn misses(&self) -> u64 {
-        object::misses(&self.0)
+        attachment::misses(&self.0)
     }
 }
 
@@ -44,14 +45,12 @@ pub fn all(
 ) -> Result<AttachedHooks, ProbeError> {
     object.require(Family::Mounts)?;
     object.require(Family::Hooks)?;
-    for (_, function, parameters) in HOOKS {
-        if functions.parameters(function) != Some(parameters) {
-            return Err(ProbeError::NoFunction { function, parameters });
-        }
+    HOOKS
+        .iter()
+        .try_for_each(|(_, function, parameters)| functions.require(function, *parameters))?;
+    let mut attachments = Vec::new();
+    for (probe, function, _) in HOOKS.into_iter().filter(|(_, it, _)| left_out != Some(*it)) {
+        attachments.extend(object.attach_to_function(probe, function, functions)?);
     }
-    let hooks = HOOKS.into_iter().filter(|(_, function, _)| left_out != Some(*function));
-    hooks
-        .map(|(program, function, _)| object.attach_to_function(program, function, functions))
-        .collect::<Result<_, _>>()
-        .map(AttachedHooks)
+    Ok(AttachedHooks(attachments))
 }

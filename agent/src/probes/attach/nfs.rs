@@ -37,6 +37,8 @@ impl NfsTracepoints {
         if let Ok(module) = sysfs::read("kernel/btf/sunrpc") {
             let kernel = offsets::kernel_btf()?;
             offsets = offsets::resolve(&Btf::parse(&module, Some(&Btf::parse(&kernel, None)?))?);
+        } else if offsets::require(&offsets, Family::Nfs).is_err() {
+            return Err(ProbeError::NoModuleBtf("sunrpc"));
         }
         offsets::require(&offsets, Family::Nfs)?;
         object.set_late_offsets(offsets)?;

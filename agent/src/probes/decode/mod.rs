@@ -159,7 +159,7 @@ mod tests {
 
         #[test]
         fn any_bytes_decode_without_panic_and_short_ones_are_refused(
-            kind in 1..17u32,
+            kind in 1..18u32,
             second in 0..64u32,
             rest in vec(any::<u8>(), 0..600),
         ) {

@@ -70,6 +70,7 @@ pub struct Hooks {
 impl Hooks {
     pub fn new(attached: AttachedHooks, mountinfo: Mountinfo) -> Self {
         Self {
+            misses: attached.misses(),
             attached,
             mountinfo,
             known: Known::default(),
@@ -81,7 +82,6 @@ impl Hooks {
             fetched_at: Instant::now(),
             audited_at: Instant::now(),
             was_miscounted: false,
-            misses: 0,
             sweep: Sweep::new(),
             progress: Progress::default(),
             failure: None,
@@ -189,6 +189,9 @@ impl EventSource for Hooks {
                 }
             }
             RecordKind::Pivoted => applied = Err("pivot_root changed every path"),
+            RecordKind::TreeTooLarge => {
+                applied = Err("a tree of mounts was too large for the probes")
+            }
             _ => {}
         }
         self.progress.resync = self.progress.resync.or(applied.err());

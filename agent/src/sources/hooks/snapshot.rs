@@ -49,7 +49,8 @@ struct Collector {
     states: HashMap<u64, (Option<Order>, Box<MountState>)>,
     count: usize,
     changed: bool,
-    pivoted: bool,
+    /// Whether there was a change that no record describes, such as a `pivot_root`.
+    is_spoilt: bool,
     renamed: bool,
     reconfigured: HashSet<Dev>,
     lost: u64,
@@ -82,7 +83,7 @@ impl Collector {
                 return self.reconfigured.extend([Dev::from_kernel(fields.dev)]);
             }
             RecordKind::DentryChanged => return self.renamed = true,
-            _ => return self.pivoted = true,
+            _ => return self.is_spoilt = true,
         };
         self.states.insert(fields.address, (order, state));
     }
@@ -136,7 +137,7 @@ pub fn take(
     collector.drain(probes, &mut others);
     probes.put_back(others);
     read?;
-    if probes.losses().changes != lost_before || collector.pivoted {
+    if probes.losses().changes != lost_before || collector.is_spoilt {
         return Err(SourceError::Disturbed);
     }
     build(collector, &snapshot::parse(&text)?, before, table, uids)

@@ -1,4 +1,4 @@
-//! The fentry call probes, beside the tracepoint ones.
+//! The probes on the functions of calls, through fentry or kprobes, beside those on tracepoints.
 
 use std::{fs, thread};
 
@@ -16,47 +16,51 @@ fn without_times(event: &Value) -> Value {
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn both_ways_of_tracing_report_the_same_calls() {
+fn all_ways_of_tracing_report_the_same_calls() {
     let sandbox = Sandbox::enter();
-    let sources = ["fentry", "tracepoint"];
-    let mut daemons = sources.map(|source| {
+    let sources = [host::function_sources(), &["tracepoint"]].concat();
+    let start = |source: &&str| {
         let socket = sandbox.own(source);
         let mut daemon = Daemon::start(
             &sandbox,
             &["--call-source", source, "--socket", socket.to_str().unwrap()],
         );
-        assert_eq!(daemon.wait_for("ready", |_| true)["ready"]["call_source"], source);
-        daemon
-    });
+        assert_eq!(daemon.wait_for("ready", |_| true)["ready"]["call_source"], *source);
+        (daemon, Api::connect(&socket))
+    };
+    let mut daemons: Vec<_> = sources.iter().map(start).collect();
     let mut churn = Churn::new(sandbox.root(), 5);
-    let mut apis = sources.map(|source| Api::connect(&sandbox.own(source)));
     for _ in 0..100 {
         churn.step();
         // What a daemon can say of a call's mount depends on how far it lags.
-        apis.iter_mut().for_each(|api| drop(api.get("/v1/check?path=/").expect(200)));
+        daemons.iter_mut().for_each(|(_, api)| drop(api.get("/v1/check?path=/").expect(200)));
     }
-    let [fentry, tracepoint] = daemons.each_mut().map(|daemon| {
+    let mut calls = daemons.iter_mut().rev().map(|(daemon, _)| {
         assert!(daemon.stop().success());
-        daemon.events_of("call")
+        let mut calls = daemon.events_of("call");
+        // The daemons that started later made calls of their own.
+        calls.retain(|event| event["process"]["pid"] == std::process::id());
+        calls
     });
-    assert!(
-        fentry.len() > 100 && fentry.iter().all(|event| event["call"]["duration_bound"] == "exact")
-    );
+    let tracepoint = calls.next().unwrap();
     assert!(tracepoint.iter().any(|event| event["call"]["duration_bound"] == "upper"));
-    assert_eq!(fentry.len(), tracepoint.len());
-    fentry.iter().zip(&tracepoint).for_each(|(fentry, tracepoint)| {
-        assert_eq!(without_times(fentry), without_times(tracepoint))
-    });
+    for exact in calls {
+        assert!(exact.iter().all(|event| event["call"]["duration_bound"] == "exact"));
+        assert!(exact.len() > 100 && exact.len() == tracepoint.len());
+        for (exact, tracepoint) in exact.iter().zip(&tracepoint) {
+            assert_eq!(without_times(exact), without_times(tracepoint));
+        }
+    }
 }
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn with_fentry_other_syscalls_run_no_probe() {
+fn only_with_tracepoints_do_other_syscalls_run_a_probe() {
     const SYSCALLS: usize = 20_000;
     assert!(host::is_guest(), "the kernel's statistics are on or off for the whole machine");
     fs::write("/proc/sys/kernel/bpf_stats_enabled", "1").unwrap();
     let sandbox = Sandbox::enter();
-    let [fentry, tracepoint] = ["fentry", "tracepoint"].map(|source| {
+    let runs_under = |source| {
         let daemon = Daemon::start(&sandbox, &["--call-source", source]);
         let runs = || {
             let descriptors = processes::descriptors(daemon.pid()).concat();
@@ -66,17 +70,18 @@ fn with_fentry_other_syscalls_run_no_probe() {
         let before = runs();
         (0..SYSCALLS).for_each(|_| _ = rustix::process::getppid());
         runs() - before
-    });
+    };
+    let [best, tracepoint] = [host::function_sources()[0], "tracepoint"].map(runs_under);
     fs::write("/proc/sys/kernel/bpf_stats_enabled", "0").unwrap();
     // The rest of the machine may run a few.
-    assert!(fentry < SYSCALLS / 20 && tracepoint >= 2 * SYSCALLS, "{fentry}, {tracepoint}");
+    assert!(best < SYSCALLS / 20 && tracepoint >= 2 * SYSCALLS, "{best}, {tracepoint}");
 }
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
 fn phases_say_where_the_time_went() {
     let sandbox = Sandbox::enter();
-    let mut daemon = Daemon::start(&sandbox, &["--call-source", "fentry"]);
+    let mut daemon = Daemon::start(&sandbox, &[]);
     let (disk, target) = (Disk::ext4(64), sandbox.path("disk"));
     disk.mount(&target);
     fs::write(format!("{target}/dirty"), vec![1; 16 << 20]).unwrap();

@@ -1,84 +1,80 @@
-//! Traces mount calls, and times their phases, with fentry and fexit programs. Unlike those in
-//! `tracepoints`, these sit on the mount syscalls' own functions, and cost other syscalls nothing.
+//! Traces mount calls, and times their phases, from the kernel's functions. Unlike those in
+//! `tracepoints`, these probes sit on the mount syscalls' own functions, and cost other syscalls nothing.
 //!
-//! The agent loads `call_enter` and `call_exit` once for each of those functions.
+//! The agent attaches `call_enter` and `call_exit`, or a variant of them, to each of those functions.
 
-use aya_ebpf::{
-    macros::{fentry, fexit},
-    programs::{FEntryContext, FExitContext},
-};
 use mountscope_abi::{Field, InFlight, Phase};
 
 use crate::{
     calls, children,
-    kernel::{Address, argument, current, current_tid, now},
+    functions::{Arguments, Outcome, on_entry, on_exit},
+    kernel::{Address, current, current_tid, now},
     sightings, syscall,
 };
 
-#[fentry]
-fn call_enter(ctx: FEntryContext) -> i32 {
-    let registers = argument(&ctx, 0);
+#[inline(always)]
+fn call_enter(function: &impl Arguments) {
+    let registers = function.argument(0);
     calls::enter::<false>(registers, syscall::number(registers).into());
-    0
 }
+on_entry!(call_enter);
 
-/// Replaces [`call_enter`] on the syscalls that take paths, where the kernel has `bpf_loop`.
-#[fentry]
-fn call_enter_with_paths(ctx: FEntryContext) -> i32 {
-    let registers = argument(&ctx, 0);
+/// Replaces [`call_enter`] on the syscalls that take paths. It takes longer to verify.
+#[inline(always)]
+fn call_enter_with_paths(function: &impl Arguments) {
+    let registers = function.argument(0);
     calls::enter::<true>(registers, syscall::number(registers).into());
-    0
 }
+on_entry!(call_enter_with_paths);
 
-#[fexit]
-fn call_exit(ctx: FExitContext) -> i32 {
+#[inline(always)]
+fn call_exit(function: &impl Outcome) {
     if let Some(call) = calls::in_flight(current_tid()) {
-        calls::exit::<false>(call, argument(&ctx, 1).0 as i64);
+        calls::exit::<false>(call, function.result(1) as i64);
     }
-    0
 }
+on_exit!(call_exit);
 
 /// Replaces [`call_exit`] on mount(2), which can bind.
-#[fexit]
-fn call_exit_of_mount(ctx: FExitContext) -> i32 {
+#[inline(always)]
+fn call_exit_of_mount(function: &impl Outcome) {
     if let Some(call) = calls::in_flight(current_tid()) {
-        calls::exit::<true>(call, argument(&ctx, 1).0 as i64);
+        calls::exit::<true>(call, function.result(1) as i64);
     }
-    0
 }
+on_exit!(call_exit_of_mount);
 
-/// Replaces [`call_exit`] when the `fanotify` source needs new mounts described. It is a separate
-/// program because it needs `bpf_loop`, which older kernels lack.
-#[fexit]
-fn call_exit_describing(ctx: FExitContext) -> i32 {
+/// Replaces [`call_exit`] when the `fanotify` source needs new mounts described.
+#[inline(always)]
+fn call_exit_describing(function: &impl Outcome) {
     if let Some(call) = calls::in_flight(current_tid()) {
-        let result = argument(&ctx, 1).0 as i64;
+        let result = function.result(1) as i64;
         sightings::describe_newest(call, result);
         calls::exit::<true>(call, result);
     }
-    0
 }
+on_exit!(call_exit_describing);
 
 /// Reports a wait for a helper. It runs on the exit of `wait4`, `waitid` and `waitpid`.
-#[fexit]
-fn wait_exit(ctx: FExitContext) -> i32 {
-    children::after_syscall(current_tid(), || (argument(&ctx, 0), argument(&ctx, 1).0));
-    0
+#[inline(always)]
+fn wait_exit(function: &(impl Arguments + Outcome)) {
+    children::after_syscall(current_tid(), || (function.argument(0), function.result(1)));
 }
+on_exit!(wait_exit, arguments or LostOthers);
 
 /// Starts timing a teardown, on the entry of `__cleanup_mnt`. The task work is freed together with
 /// its mount, so the link to the next work must be saved here for [`teardown_end`].
-#[fentry]
-fn teardown_begin(ctx: FEntryContext) -> i32 {
+#[inline(always)]
+fn teardown_begin(function: &impl Arguments) {
     if let Some(call) = begin(Phase::Teardown) {
-        call.next_work = argument(&ctx, 0).read(Field::WorkNext);
+        call.next_work = function.argument(0).read(Field::WorkNext);
     }
-    0
 }
+on_entry!(teardown_begin);
 
 /// Ends the call, if its syscall has exited and no other teardown is queued for the thread.
-#[fexit]
-fn teardown_end(_: FExitContext) -> i32 {
+#[inline(always)]
+fn teardown_end(_: &impl Outcome) {
     if let Some(call) = end(Phase::Teardown)
         && call.exited != 0
         && calls::awaiting_teardown(Address(call.next_work)).is_null()
@@ -86,22 +82,22 @@ fn teardown_end(_: FExitContext) -> i32 {
     {
         calls::finish(call, now());
     }
-    0
 }
+on_exit!(teardown_end);
 
 macro_rules! phase {
     ($phase:ident, $begin:ident, $end:ident) => {
-        #[fentry]
-        fn $begin(_: FEntryContext) -> i32 {
+        #[inline(always)]
+        fn $begin(_: &impl Arguments) {
             begin(Phase::$phase);
-            0
         }
+        on_entry!($begin);
 
-        #[fexit]
-        fn $end(_: FExitContext) -> i32 {
+        #[inline(always)]
+        fn $end(_: &impl Outcome) {
             end(Phase::$phase);
-            0
         }
+        on_exit!($end);
     };
 }
 

@@ -1,0 +1,143 @@
+//! Every kernel gives the same answers, or says in words what it lacks.
+
+use std::{io::Write, process};
+
+use mountscope_tests::{Daemon, Sandbox, churn::Churn, host, mounts, nfs::NfsServer, wait_until};
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, UnmountFlags, mount_bind_recursive, mount_change,
+    mount_move, mount_remount, unmount,
+};
+use serde_json::json;
+
+/// How many random operations are made between two comparisons with the kernel.
+const BURST: usize = 50;
+
+fn every_change_names_its_caller(arguments: &[&str]) {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, arguments);
+    let before = daemon.status();
+    assert_eq!(before["table_source"], host::event_source(), "{before}");
+    let (first, copy, moved) = (sandbox.path("first"), sandbox.dir("copy"), sandbox.dir("moved"));
+    let steps: [(&str, usize, &dyn Fn()); 7] = [
+        ("mount.added", 1, &|| mounts::tmpfs(&first)),
+        ("mount.added", 1, &|| mounts::tmpfs(format!("{first}/inner"))),
+        ("mount.added", 2, &|| mount_bind_recursive(&first, &copy).unwrap()),
+        ("mount.changed", 2, &|| mount_move(&copy, &moved).unwrap()),
+        ("mount.changed", 1, &|| mount_change(&first, MountPropagationFlags::SHARED).unwrap()),
+        ("mount.changed", 1, &|| {
+            mount_remount(&moved, MountFlags::BIND | MountFlags::RDONLY, "").unwrap()
+        }),
+        ("mount.removed", 2, &|| unmount(&moved, UnmountFlags::DETACH).unwrap()),
+    ];
+    for (kind, count, step) in steps {
+        let seen = daemon.events_of(kind).len();
+        step();
+        wait_until(kind, || daemon.events_of(kind).len() >= seen + count);
+        for event in &daemon.events_of(kind)[seen..] {
+            assert!(
+                event["process"]["pid"] == process::id() && event["call_id"].is_string(),
+                "{event}"
+            );
+        }
+    }
+    assert_eq!(daemon.status()["mountinfo_reads"], before["mountinfo_reads"]);
+    daemon.assert_table_is_exact();
+}
+
+#[test]
+fn every_change_names_its_caller_and_causes_no_read() {
+    every_change_names_its_caller(&[]);
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn the_same_holds_with_kprobes_alone() {
+    every_change_names_its_caller(&["--without", "fentry"]);
+}
+
+/// `cargo xtask matrix` makes this run long, and puts the figures that it prints into its table.
+#[test]
+fn a_long_run_of_random_operations_needs_no_resync() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, &["--calls", "notable"]);
+    let status = daemon.status();
+    assert_eq!(status["table_source"], host::event_source(), "{status}");
+    let mut churn = Churn::new(sandbox.root(), host::seed());
+    churn.renames = host::event_source() == "hooks";
+    let (bursts, mut changes) = (host::rounds(5000, 500) / BURST, 0);
+    for burst in 0..bursts {
+        churn.tangles = burst % 8 >= 6;
+        (0..BURST).for_each(|_| drop(churn.step()));
+        if let Some(difference) = daemon.table_difference() {
+            panic!("after {} operations, {difference}", (burst + 1) * BURST);
+        }
+        for line in daemon.take_lines().lines() {
+            assert!(!line.contains(r#""type":"resync""#), "{line}");
+            if line.contains(r#""type":"mount.added""#)
+                || line.contains(r#""type":"mount.removed""#)
+            {
+                assert!(
+                    line.contains(&format!(r#""process":{{"pid":{},"#, process::id())),
+                    "{line}"
+                );
+                changes += 1;
+            }
+        }
+    }
+    assert!(changes > bursts);
+    let figures = json!({
+        "table": status["table_source"],
+        "calls": status["call_source"],
+        "operations": bursts * BURST,
+        "changes": changes,
+    });
+    // The test runner would hide what eprintln prints.
+    writeln!(std::io::stderr(), "figures: {figures}").unwrap();
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn fentry_is_used_or_status_says_why_not() {
+    let sandbox = Sandbox::enter();
+    let daemon = Daemon::start(&sandbox, &[]);
+    assert_eq!(daemon.status()["call_source"], host::function_sources()[0]);
+    let fentry = daemon.feature("fentry");
+    assert_eq!(fentry["on"], host::function_sources().contains(&"fentry"));
+    if fentry["on"] == false {
+        let status = sandbox.stdout(&["status"]);
+        assert!(status.contains("does not support fentry") && status.contains("6.4"), "{status}");
+        assert!(!status.contains("Unknown error"), "{status}");
+    }
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn nfs_is_traced_or_status_says_why_not() {
+    let sandbox = Sandbox::enter();
+    NfsServer::start().mount(sandbox.dir("nfs"), "vers=4.2");
+    let daemon = Daemon::start(&sandbox, &["--call-source", "tracepoint"]);
+    let nfs = daemon.feature("nfs");
+    assert_eq!(nfs["on"], host::kernel_is_at_least(5, 11), "{nfs}");
+    if nfs["on"] == false {
+        assert!(nfs["reason"].as_str().unwrap().contains("BTF) for its module sunrpc"), "{nfs}");
+        assert!(nfs["remedy"].as_str().unwrap().contains("5.11"), "{nfs}");
+    }
+}
+
+#[test]
+fn the_executor_works_or_says_that_the_kernel_is_too_old() {
+    let sandbox = Sandbox::enter();
+    let arguments = ["--allow-under", &sandbox.path(""), "--call-source", "tracepoint"];
+    let daemon = Daemon::start(&sandbox, &arguments);
+    let target = sandbox.dir("target");
+    let output = sandbox.run(&["mount", "-t", "tmpfs", "scratch", &target]);
+    let is_possible = host::kernel_is_at_least(5, 12);
+    assert_eq!(output.status.success(), is_possible, "{output:?}");
+    assert_eq!(mounts::lines_at(&target).len(), usize::from(is_possible));
+    assert_eq!(daemon.feature("executor")["on"], is_possible);
+    if !is_possible {
+        assert!(String::from_utf8_lossy(&output.stderr).contains("needs Linux 5.12"), "{output:?}");
+        let reply = daemon.post("/v1/unmount", &json!({"target": target})).expect(403);
+        assert!(reply.to_string().contains("needs Linux 5.12"), "{reply}");
+    }
+}
