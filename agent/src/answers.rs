@@ -43,6 +43,9 @@ pub struct Status {
     pub unchecked: Vec<Unchecked>,
     /// This is missing from the answer of an older daemon.
     pub history: Option<Reach>,
+    /// Whether the daemon is still loading its table for the first time. Other requests wait for that.
+    #[serde(default)]
+    pub loading: bool,
     #[serde(flatten)]
     pub position: Position,
 }

@@ -20,6 +20,8 @@ use mountscope_tests::Sandbox;
 enum Measure {
     /// One thread binds and unmounts as fast as it can
     Churn,
+    /// 100 and 1,000 calls a second
+    Rates,
     /// Sixteen threads bind and unmount as fast as they can
     Threads,
     /// A syscall that has nothing to do with mounts
@@ -44,6 +46,8 @@ enum Measure {
     Flood,
     /// How much of a container's slow start beside 10,000 mounts `profile` explains
     TableCost,
+    /// How long the daemon takes to exit
+    Exit,
 }
 
 #[derive(Parser)]
@@ -62,6 +66,8 @@ fn main() {
     for measure in if measures.is_empty() { Measure::value_variants() } else { &measures } {
         let run = match measure {
             Measure::Churn => measures::churn::one_thread,
+            Measure::Rates => measures::rates::run,
+            Measure::Exit => measures::exit::run,
             Measure::Threads => measures::churn::many_threads,
             Measure::Syscall => measures::syscall::run,
             Measure::Paced => measures::paced::run,

@@ -6,6 +6,7 @@ mod connection;
 mod diagnosis;
 mod error;
 mod events;
+mod gate;
 mod monitoring;
 mod operations;
 mod peer;

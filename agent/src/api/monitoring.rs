@@ -10,12 +10,15 @@ use axum::{
     response::{IntoResponse, Response},
     routing::get,
 };
-use hyper::server::conn::http1;
-use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
 use tokio::{net::TcpListener, sync::Semaphore, time::timeout};
 
-use super::ApiError;
-use crate::services::Services;
+use super::{
+    ApiError,
+    gate::{Gate, Routes},
+};
+use crate::services::{Services, Startup};
 
 const MOST_CONNECTIONS: usize = 64;
 /// Anyone on the network can connect, so every connection is closed after this long.
@@ -25,23 +28,22 @@ pub fn routes() -> Router<Services> {
     Router::new().route("/metrics", get(metrics)).route("/healthz", get(health))
 }
 
-pub async fn serve_tcp(listener: TcpListener, services: Services) {
-    let (service, slots) = (
-        TowerToHyperService::new(routes().with_state(services)),
-        Arc::new(Semaphore::new(MOST_CONNECTIONS)),
-    );
+pub async fn serve_tcp(listener: TcpListener, startup: Startup) {
+    let gate = Arc::new(Gate::new(startup, Routes::Monitoring));
+    let slots = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(250)).await;
             continue;
         };
         let Ok(slot) = slots.clone().try_acquire_owned() else { continue };
-        let connection = http1::Builder::new()
-            .max_buf_size(16 * 1024)
-            .keep_alive(false)
-            .half_close(true)
-            .serve_connection(TokioIo::new(stream), service.clone());
+        let gate = gate.clone();
         tokio::spawn(async move {
+            let connection = http1::Builder::new()
+                .max_buf_size(16 * 1024)
+                .keep_alive(false)
+                .half_close(true)
+                .serve_connection(TokioIo::new(stream), service_fn(|request| gate.answer(request)));
             let _ = timeout(LONGEST_CONNECTION, connection).await;
             drop(slot);
         });
@@ -56,7 +58,11 @@ async fn metrics(State(services): State<Services>) -> Result<Response, ApiError>
 }
 
 async fn health(State(services): State<Services>) -> Result<&'static str, ApiError> {
-    if services.engine.is_turning().await {
+    health_answer(services.engine.is_turning().await)
+}
+
+pub fn health_answer(is_well: bool) -> Result<&'static str, ApiError> {
+    if is_well {
         return Ok("ok\n");
     }
     Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "stalled", "the event loop is not turning"))

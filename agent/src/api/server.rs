@@ -9,18 +9,11 @@ use std::{
     time::Duration,
 };
 
-use axum::{
-    Router,
-    http::{HeaderValue, Request},
-};
+use axum::http::{HeaderValue, Request};
 use futures_util::FutureExt;
 use http_body_util::BodyExt;
-use hyper::{
-    body::Incoming,
-    server::conn::http1,
-    service::{Service, service_fn},
-};
-use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
 use nix::sys::resource::{Resource, getrlimit};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, Interest},
@@ -31,11 +24,12 @@ use tokio::{
 use super::{
     clients::{Client, Clients},
     connection::Connection,
+    gate::{Gate, Routes},
     peer::Peer,
 };
 use crate::{
     answers::{self, Failure, FailureDetail, NAMESPACE_HEADER},
-    services::Services,
+    services::Startup,
     sys::{self, reader::Reader},
 };
 
@@ -49,15 +43,19 @@ const LONG_REQUEST: Duration = Duration::from_millis(20);
 
 #[derive(Clone)]
 pub struct Server {
-    router: Router,
+    gate: Arc<Gate>,
     namespace: u32,
     clients: Clients,
 }
 
 impl Server {
-    pub fn new(services: Services) -> Self {
-        let namespace = services.engine.coverage.home_ns;
-        Self { namespace, router: super::router(services), clients: Clients::default() }
+    /// `namespace` is the inode of the mount namespace that the table is of.
+    pub fn new(startup: Startup, namespace: u32) -> Self {
+        Self {
+            namespace,
+            gate: Gate::new(startup, Routes::All).into(),
+            clients: Clients::default(),
+        }
     }
 
     pub async fn serve(self, listener: UnixListener) {
@@ -111,10 +109,10 @@ impl Server {
     }
 
     async fn converse(self, stream: UnixStream, client: Arc<Client>) {
-        let (peer, router) = (Arc::new(Peer::of(&stream)), TowerToHyperService::new(self.router));
+        let peer = Arc::new(Peer::of(&stream));
         let service = service_fn(|mut request: Request<Incoming>| {
             request.extensions_mut().insert(peer.clone());
-            let (response, busy) = (router.call(request), client.begin_request());
+            let (response, busy) = (self.gate.answer(request), client.begin_request());
             async move {
                 let mut response = response.await?;
                 response.headers_mut().insert(NAMESPACE_HEADER, HeaderValue::from(self.namespace));

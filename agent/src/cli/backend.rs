@@ -49,7 +49,7 @@ pub async fn start_locally(needs: Needs) -> Result<Box<Services>> {
         },
         ..defaults
     };
-    let engine = Handle::start(&options, procfs.clone(), Hub::new(daemon::origin(None)))?;
+    let engine = Handle::start(&options, procfs.clone(), Hub::new(daemon::origin(None)), drop)?;
     if needs != Needs::Health && engine.coverage.call_source == CallSource::None {
         let why = |Feature { reason, remedy, .. }| reason.zip(remedy);
         let (reason, remedy) = engine.feature("calls").and_then(why).unwrap_or_default();

@@ -32,7 +32,9 @@ fn render(status: Status) -> String {
         harmless(&status.node),
         status.pid
     );
-    let stale = if status.position.stale {
+    let stale = if status.loading {
+        " (still being loaded, and other commands wait for that)"
+    } else if status.position.stale {
         " (stale: it may have missed a change, and will be reloaded)"
     } else {
         ""

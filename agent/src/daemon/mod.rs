@@ -5,11 +5,16 @@ mod log;
 mod signals;
 mod socket;
 
-use std::{net::TcpListener, os::unix::net::UnixListener, path::PathBuf, time::Duration};
+use std::{
+    net::TcpListener, os::unix::net::UnixListener, path::PathBuf, sync::Arc, thread, time::Duration,
+};
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::time::{timeout, timeout_at};
+use tokio::{
+    sync::{oneshot, watch},
+    time::{timeout, timeout_at},
+};
 use tracing::level_filters::LevelFilter;
 
 pub use self::host::enter_namespace;
@@ -18,7 +23,7 @@ use crate::{
     api,
     engine::{self, Handle},
     event::{CallFilter, Origin, Text},
-    services::Services,
+    services::{Services, Stage, Startup},
     sinks::{Filter, Hub, otlp, stdout},
     sys::{outputs, procfs::Procfs},
     worker::Pool,
@@ -63,6 +68,7 @@ pub fn run(config: Config) -> Result<()> {
         result
     });
     runtime.shutdown_background();
+    let result = result.map(|engine| engine.detach_probes());
     log.flush(FLUSH_PATIENCE / 4);
     result.inspect_err(|_| outputs::restore_stderr())
 }
@@ -85,13 +91,14 @@ fn listen_for_scrapes(address: &str) -> Result<TcpListener> {
         .with_context(|| format!("cannot serve metrics on {address}"))
 }
 
+/// Runs the daemon, and gives its engine once that has finished.
 async fn serve(
     config: Config,
     procfs: Procfs,
     listener: UnixListener,
     claim: &Claim,
     metrics: Option<TcpListener>,
-) -> Result<()> {
+) -> Result<Handle> {
     let mut signals = Signals::catch()?;
     let mut hub = Hub::new(origin(config.node));
     let written =
@@ -101,7 +108,13 @@ async fn serve(
         let queue = hub.add_sink("otlp", Filter::new(config.calls), otlp::QUEUE_BYTES);
         sinks.push(("the OTLP collector", otlp::spawn(otlp, &hub.origin, queue)?));
     }
-    let engine = Handle::start(&config.engine, procfs.clone(), hub)?;
+    let (stage, startup) = Startup::begin();
+    if let Some(listener) = metrics {
+        tracing::info!("serving metrics on {}", listener.local_addr()?);
+        tokio::spawn(api::serve_tcp(tokio::net::TcpListener::from_std(listener)?, startup.clone()));
+    }
+    serve_api(api::Server::new(startup, procfs.namespace("self", "mnt")?), listener, claim)?;
+    let engine = start_engine(config.engine, procfs.clone(), hub, stage.clone()).await?;
     let workers = Pool::new(procfs.clone());
     workers.adopt_orphans()?;
     let mut services =
@@ -114,14 +127,7 @@ async fn serve(
 
     services.start_watching();
     tokio::spawn(host::report_to_systemd(engine.clone()));
-    if let Some(listener) = metrics {
-        tracing::info!("serving metrics on {}", listener.local_addr()?);
-        tokio::spawn(api::serve_tcp(
-            tokio::net::TcpListener::from_std(listener)?,
-            services.clone(),
-        ));
-    }
-    serve_api(api::Server::new(services), listener, claim)?;
+    stage.send_replace(Stage::Running(services.into()));
     let result = tokio::select! {
         Err(error) = engine.run() => Err(error).context("cannot wait for the probes"),
         () = signals.end() => Ok(()),
@@ -133,7 +139,24 @@ async fn serve(
             tracing::warn!("{reader} is blocked, so the last events are lost");
         }
     }
-    result
+    result.map(|()| engine)
+}
+
+/// Starts the engine on a thread of its own, so that requests are answered meanwhile.
+async fn start_engine(
+    options: engine::Options,
+    procfs: Procfs,
+    hub: Hub,
+    stage: watch::Sender<Stage>,
+) -> Result<Handle> {
+    let (done, started) = oneshot::channel();
+    let loading = move |status| drop(stage.send_replace(Stage::LoadingTable(Arc::new(status))));
+    let thread = thread::Builder::new()
+        .name("start".to_owned())
+        .spawn(move || drop(done.send(Handle::start(&options, procfs, hub, loading))))?;
+    let engine = started.await?;
+    let _ = thread.join();
+    Ok(engine?)
 }
 
 /// Serves the socket, and the latest one that has taken its place. The first is never closed, because

@@ -17,9 +17,9 @@ use tokio::{
     time::{sleep, sleep_until},
 };
 
-use super::{Engine, Options, TICK, View, pace::LINGER, setup};
+use super::{Engine, Options, TICK, View, assembly::SetupError, pace::LINGER, setup};
 use crate::{
-    answers::Position,
+    answers::{Position, Status},
     event::Event,
     kernel::Kernel,
     publisher::Commissions,
@@ -57,8 +57,14 @@ pub struct Handle {
 
 impl Handle {
     /// Attaches the probes and loads the table. Nothing more happens until [`Self::run`] or a query.
-    pub fn start(options: &Options, procfs: Procfs, hub: Hub) -> Result<Self, setup::SetupError> {
-        let engine = setup::assemble(options, procfs, hub)?;
+    /// `loading` is told how things stand before the table is loaded, which can take seconds.
+    pub fn start(
+        options: &Options,
+        procfs: Procfs,
+        hub: Hub,
+        loading: impl FnOnce(Status),
+    ) -> Result<Self, SetupError> {
+        let engine = setup::assemble(options, procfs, hub, loading)?;
         sys::release_free_memory();
         let (kernel, vitals) = (engine.kernel.clone(), engine.vitals.clone());
         Ok(Self {
@@ -182,6 +188,14 @@ impl Handle {
     /// does, so that a source which pauses between reads still takes in the last changes.
     pub async fn finish(&self) {
         self.when_current(Fields::Known, |engine, _| engine.finish()).await;
+    }
+
+    /// Detaches every probe, after which the engine must not be used. The kernel would do that at the
+    /// exit too, but would keep the definitions of kprobes.
+    pub fn detach_probes(&self) {
+        let mut engine = self.lock();
+        engine.keeper.detach_probes();
+        engine.tracer.probes = None;
     }
 }
 

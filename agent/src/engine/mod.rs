@@ -4,6 +4,7 @@
 //! [`Publisher`] writes events. Those parts know nothing of each other. The rest of the program reaches
 //! them only through a [`Handle`]. A command that finds no daemon runs an engine of its own.
 
+mod assembly;
 mod checks;
 mod handle;
 mod options;

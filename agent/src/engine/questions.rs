@@ -83,6 +83,7 @@ impl Handle {
                 features: engine.features.list.clone(),
                 unchecked: engine.unchecked.clone(),
                 history: Some(engine.publisher.hub.history.reach()),
+                loading: false,
                 position,
             }
         })

@@ -147,6 +147,10 @@ impl Keeper {
         self.source.apply(state, &mut self.table);
     }
 
+    pub fn detach_probes(&mut self) {
+        self.source.detach_probes();
+    }
+
     /// Takes note of a call that has exited. Its arguments never change the table: they only tell the
     /// source which mounts to look at again. `is_unreported_move` says that the call moved a mount and
     /// that no record has reported the move.

@@ -53,7 +53,7 @@ impl ProbeError {
             // Every kernel that has BTF has this helper, and only lockdown takes it away.
             ProgramError::LoadError { verifier_log, .. }
                 if ["unknown func", "cannot use helper"].iter().any(|refusal| {
-                    verifier_log.to_string().contains(&format!("{refusal} bpf_probe_read_kernel"))
+                    verifier_log.to_string().contains(&format!("{refusal} bpf_probe_read"))
                 }) =>
             {
                 Self::LockedDown

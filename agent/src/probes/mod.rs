@@ -319,6 +319,17 @@ impl Probes {
         Ok(self.replies.next().is_some())
     }
 
+    /// The present state of the mount with this unique id, in the calling thread's namespace. The probe
+    /// takes no lock, so it may miss a mount while others come and go.
+    pub fn describe_by_id(
+        &mut self,
+        id: u64,
+        now: Now,
+    ) -> Result<Option<Box<MountState>>, ProbeError> {
+        self.object.run("describe_by_id", &[id])?;
+        Ok(self.replies.next().and_then(|bytes| self.inbox.receive_mount_reply(&bytes, now)))
+    }
+
     /// The present state of the mount at `address`, if that is a mount in the home namespace.
     pub fn poll_mount(
         &mut self,

@@ -3,12 +3,14 @@
 
 mod listing;
 mod pods;
+mod startup;
 mod stream;
 
 use std::time::Duration;
 
 pub use listing::{Encoding, Selection};
 pub use pods::PodWhy;
+pub use startup::{Stage, Startup};
 pub use stream::{StreamRequest, TooManySubscribers};
 
 use crate::{

@@ -28,6 +28,9 @@ pub trait EventSource: Send {
     /// Notes that mounts may have changed in a way that no record reports, as by a remount.
     fn touch(&mut self, touched: Touched, cause: &Cause, table: &Table);
 
+    /// Detaches the probes that the source owns. It is not used afterwards.
+    fn detach_probes(&mut self) {}
+
     /// Does the work that the turn has left, such as asking the kernel about the touched mounts.
     fn settle(
         &mut self,

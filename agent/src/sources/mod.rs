@@ -100,6 +100,12 @@ impl Source {
         }
     }
 
+    pub fn detach_probes(&mut self) {
+        if let Self::Events { source, .. } = self {
+            source.detach_probes();
+        }
+    }
+
     pub fn touch(&mut self, touched: Touched, cause: &Cause, table: &Table) {
         match self {
             Self::Events { source, .. } => source.touch(touched, cause, table),

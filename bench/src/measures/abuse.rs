@@ -1,16 +1,17 @@
 //! Whether the daemon goes on answering under extreme load: a pile of mounts on one path, or a
 //! stream of short-lived containers.
 
-use std::time::Instant;
+use std::{os::unix::net::UnixStream, sync::Mutex, time::Instant};
 
-use mountscope_tests::{Sandbox, mounts};
+use mountscope_tests::{Sandbox, mounts, while_repeating};
 use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
 
 use crate::{
     answers::Answers,
+    client::{Client, request},
     load::{Standing, at_rate},
     observer::{Observer, assert_exact},
-    report::{Samples, heading},
+    report::{Samples, at_most, heading},
 };
 
 const DOUBLINGS: u32 = 14;
@@ -18,7 +19,7 @@ const CONTAINERS: usize = 500;
 
 pub fn pile(sandbox: &Sandbox, rounds: usize) {
     let [mut growing, mut remounting, mut falling] = <[Answers; 3]>::default();
-    let (mut starting, shared) = (Samples::default(), sandbox.path("shared"));
+    let ([mut starting, mut waiting], shared) = (<[Samples; 2]>::default(), sandbox.path("shared"));
     for _ in 0..rounds {
         let (daemon, mut pile) = (Observer::mountscope(sandbox, &[]), String::new());
         growing.during(sandbox, &daemon, || pile = mounts::pile(&shared, DOUBLINGS));
@@ -27,9 +28,19 @@ pub fn pile(sandbox: &Sandbox, rounds: usize) {
         assert_exact(sandbox);
         drop(daemon);
 
-        let started = Instant::now();
-        let daemon = Observer::mountscope(sandbox, &[]);
+        let (started, slowest) = (Instant::now(), Mutex::new(0.0));
+        let ask = |route| {
+            let Ok(stream) = UnixStream::connect(sandbox.socket()) else { return };
+            let asked = Instant::now();
+            Client::new(stream).ask(&request("GET", route, ""));
+            let mut slowest = slowest.lock().unwrap();
+            *slowest = f64::max(*slowest, asked.elapsed().as_secs_f64() * 1000.0);
+        };
+        let daemon = while_repeating(&[&|| ask("/healthz"), &|| ask("/v1/status")], || {
+            Observer::mountscope(sandbox, &[])
+        });
         starting.push(started.elapsed().as_secs_f64() * 1000.0);
+        waiting.push(slowest.into_inner().unwrap());
         falling.during(sandbox, &daemon, || unmount(&shared, UnmountFlags::DETACH).unwrap());
         assert_exact(sandbox);
     }
@@ -37,7 +48,8 @@ pub fn pile(sandbox: &Sandbox, rounds: usize) {
     growing.show("while they pile up");
     remounting.show("after a remount there");
     falling.show("while they are unmounted");
-    starting.show("starting beside them", "ms");
+    at_most("ms", starting.show("starting beside them", "ms"), 5000.0);
+    at_most("ms", waiting.show("slowest /healthz or `status` meanwhile", "ms"), 1000.0);
 }
 
 pub fn containers(sandbox: &Sandbox, rounds: usize) {

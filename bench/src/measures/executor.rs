@@ -14,10 +14,18 @@ use crate::{
 };
 
 const ASKED: usize = 3000;
-const SPAWNED: usize = 200;
+/// The sizes of table to measure with, and how often the programs are spawned beside each.
+const SPAWNED: [(usize, usize); 2] = [(100, 200), (10_000, 40)];
 
 pub fn run(sandbox: &Sandbox, rounds: usize) {
-    let _standing = Standing::new(sandbox, 100);
+    let mut standing = Standing::new(sandbox, 0);
+    for (mounts, spawned) in SPAWNED {
+        standing.grow_to(mounts);
+        compare(sandbox, rounds, mounts, spawned);
+    }
+}
+
+fn compare(sandbox: &Sandbox, rounds: usize, mounts: usize, spawned: usize) {
     let (source, target) = (sandbox.dir("source"), sandbox.dir("target"));
     let mount = json!({"source": source, "target": target, "options": ["bind"]});
     let requests = [("/v1/mount", mount), ("/v1/unmount", json!({"target": target}))]
@@ -40,13 +48,13 @@ pub fn run(sandbox: &Sandbox, rounds: usize) {
         let before = cpu::of_reaped();
         // Only the children's CPU time counts. What this process spends on spawning them is left
         // out, just as its requests to the executor were.
-        for _ in 0..SPAWNED {
+        for _ in 0..spawned {
             spawn("mount", &["--bind", &source, &target]);
             spawn("umount", &[&target]);
         }
-        peers.push((cpu::of_reaped() - before) / SPAWNED as f64);
+        peers.push((cpu::of_reaped() - before) / spawned as f64);
     }
-    heading("A bind and its unmount, with 100 mounts");
+    heading(&format!("A bind and its unmount, with {mounts} mounts"));
     let ours = ours.show("the daemon and its workers, tracing and events included", "µs");
     at_most("ratio", ours / peers.show("spawning mount and umount", "µs"), 1.0 / 15.0);
 }

@@ -32,7 +32,7 @@ pub fn memory(sandbox: &Sandbox, _: usize) {
         figure(&format!("{count} mounts, made while it watches"), resident, "MiB");
         resident
     });
-    at_most("MiB at 10,000", some, 48.0);
+    at_most("MiB at 10,000", some, 40.0);
     // Memory should grow in proportion to the mounts. Hash tables grow in steps, so 1.5 is allowed.
     let per_mount = |resident: f64, count: f64| (resident - few) / count;
     at_most(

@@ -31,5 +31,5 @@ pub fn run(sandbox: &Sandbox, rounds: usize) {
     heading("An unrelated syscall: getppid");
     alone.show("alone", "ns");
     let ours = ours.show(&format!("under mountscope, with {source}"), "ns");
-    at_most("ratio", ours / peers.show("under mountsnoop", "ns"), 1.2);
+    at_most("ratio", ours / peers.show("under mountsnoop", "ns"), 1.1);
 }

@@ -3,11 +3,7 @@
 //! The hooks on the tree of mounts run under the global namespace lock. That puts their records
 //! in order, and guards [`STATE`].
 
-use aya_ebpf::{
-    macros::{map, raw_tracepoint},
-    maps::RingBuf,
-    programs::RawTracePointContext,
-};
+use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use mountscope_abi::{Counter, Field, MountRecord, RecordKind};
 
 use crate::{
@@ -15,7 +11,7 @@ use crate::{
     kernel::{Address, current_tid, fresh},
     loops::{global, repeat},
     mounts::{self, WATCHED},
-    output::{Buffer, count},
+    output::{Buffer, REPLIES, count},
     task,
 };
 
@@ -25,10 +21,6 @@ const MOVING: u64 = 1;
 /// A walk takes at most this many batches of this many steps, and two steps for each mount. That is enough
 /// for 131,072 mounts, where the kernel's default limit is 100,000.
 const WALK_BATCH: u32 = 512;
-
-/// The programs that the agent runs itself leave their answers in this ring.
-#[map]
-static REPLIES: RingBuf = RingBuf::with_byte_size(1 << 16, 0);
 
 struct State {
     /// The namespace that is followed.

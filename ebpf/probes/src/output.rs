@@ -16,6 +16,10 @@ use crate::kernel::{Address, add, entry, fresh};
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(4096, 0);
 
+/// The programs that the agent runs itself leave their answers in this ring.
+#[map]
+pub static REPLIES: RingBuf = RingBuf::with_byte_size(1 << 16, 0);
+
 #[map]
 static COUNTERS: Array<u64> = Array::with_max_entries(5, BPF_F_MMAPABLE);
 

@@ -11,7 +11,7 @@ use crate::{
     kernel::{Address, fresh},
     loops::{global, repeat},
     mounts,
-    output::Buffer,
+    output::{Buffer, REPLIES},
     task,
 };
 
@@ -60,18 +60,40 @@ fn report(notice: Address, attached: bool) {
     mounts::report(kind, |buffer| {
         buffer.head::<MountRecord>().unique_id = unique_id;
         if attached {
-            buffer.cursor = ns.follow(Field::MountNsNewest);
-            if id_at(buffer.cursor) != unique_id {
-                buffer.cursor = ns.follow(Field::MountNsTree);
-                let slot = buffer.slot();
-                repeat(TREE_DEPTH, || search_step(slot));
-            }
-            let node = fresh(&buffer.cursor);
-            if id_at(node) == unique_id {
-                mounts::describe(buffer, node.container(Field::MountNode));
-            }
+            find_and_describe(buffer, ns, unique_id);
         }
     });
+}
+
+/// The agent runs this to get the present state of a mount in its namespace. The argument is the mount's
+/// unique id. There is a reply only if the mount was found.
+#[raw_tracepoint]
+fn describe_by_id(ctx: RawTracePointContext) -> i32 {
+    Buffer::with(|buffer| {
+        let record = buffer.start::<MountRecord>();
+        (record.kind, record.unique_id) = (RecordKind::Described as u32, ctx.arg(0));
+        find_and_describe(buffer, task::mount_ns(), ctx.arg(0))
+            && buffer.head::<MountRecord>().unique_id == ctx.arg::<u64>(0)
+            && buffer.send_to(&REPLIES, 0)
+    });
+    0
+}
+
+/// Describes the mount of `ns` that has this id, which the buffer's record must hold already.
+#[inline(always)]
+fn find_and_describe(buffer: &mut Buffer, ns: Address, unique_id: u64) -> bool {
+    buffer.cursor = ns.follow(Field::MountNsNewest);
+    if id_at(buffer.cursor) != unique_id {
+        buffer.cursor = ns.follow(Field::MountNsTree);
+        let slot = buffer.slot();
+        repeat(TREE_DEPTH, || search_step(slot));
+    }
+    let node = fresh(&buffer.cursor);
+    let is_found = id_at(node) == unique_id;
+    if is_found {
+        mounts::describe(buffer, node.container(Field::MountNode));
+    }
+    is_found
 }
 
 /// Describes the newest mount of the home namespace after a call that may have attached one, since

@@ -35,7 +35,10 @@ fn the_calls_of_a_32_bit_program_are_traced_by_every_source() {
             json!(["mount", "narrow", "tmpfs", ["size=1m"], null]),
             "{source}: {event}"
         );
-        assert!(call["flags"].as_array().unwrap().contains(&json!("nosuid")), "{source}: {event}");
+        assert!(
+            call["flags"].as_array().unwrap().contains(&json!("MS_NOSUID")),
+            "{source}: {event}"
+        );
         assert_eq!(call["resolved_target"], target, "{source}: {event}");
         daemon.wait_for("mount.added", |event| event["call_id"] == call["id"]);
 
@@ -44,7 +47,7 @@ fn the_calls_of_a_32_bit_program_are_traced_by_every_source() {
         let call = &event["call"];
         assert_eq!(
             json!([call["syscall"], call["target"], call["flags"], call["error"]]),
-            json!(["umount2", target, ["detach"], null]),
+            json!(["umount2", target, ["MNT_DETACH"], null]),
             "{source}: {event}"
         );
         daemon.assert_table_is_exact();

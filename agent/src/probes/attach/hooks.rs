@@ -27,6 +27,7 @@ const HOOKS: [(&str, &str, u32); 10] = [
 ];
 
 /// The hooks stay attached until this is dropped.
+#[derive(Default)]
 pub struct AttachedHooks(Vec<Attachment>);
 
 impl AttachedHooks {

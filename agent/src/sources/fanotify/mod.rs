@@ -10,6 +10,7 @@
 //! describes the namespace's newest mount at the end of each call that attaches one.
 
 mod ledger;
+mod listing;
 
 use std::{
     collections::BTreeMap,
@@ -299,18 +300,18 @@ impl Fanotify {
 }
 
 impl EventSource for Fanotify {
-    fn resync(&mut self, table: &mut Table, _: &mut Probes) -> Result<(), SourceError> {
+    fn resync(&mut self, table: &mut Table, probes: &mut Probes) -> Result<(), SourceError> {
         // The notices that have queued up so far are thrown away, since the listing will cover them.
         self.watch.read().map_err(SourceError::Fanotify)?;
         self.ledger = self.ledger.take().map(|_| Ledger::default());
         self.doomed.clear();
         let ids = statmount::list().map_err(SourceError::Statmount)?;
         let listed_at = clock::monotonic();
-        let look_up = |id| match self.look_up(Uid(id)) {
+        let look_up = |uid| match self.look_up(uid) {
             Lookup::Found(mount) => Some(*mount),
             Lookup::Unreachable | Lookup::Gone => None,
         };
-        let (mounts, cost) = cpu_time(|| ids.into_iter().filter_map(look_up).collect());
+        let (mounts, cost) = cpu_time(|| listing::describe_all(ids, probes, look_up));
         self.sweep.postpone(cost);
         self.failure.take().map_or(Ok(()), Err)?;
         table.replace(mounts);

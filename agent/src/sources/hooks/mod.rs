@@ -197,6 +197,10 @@ impl EventSource for Hooks {
         self.progress.resync = self.progress.resync.or(applied.err());
     }
 
+    fn detach_probes(&mut self) {
+        self.attached = AttachedHooks::default();
+    }
+
     fn touch(&mut self, touched: Touched, cause: &Cause, _: &Table) {
         match touched {
             Touched::Mounts(mounts) => Self::mark(&mut self.dirty, mounts.into_iter(), cause),
