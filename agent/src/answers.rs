@@ -118,7 +118,7 @@ impl OpenAlert {
             since: time,
             message: body.message?,
             process: body.process.as_deref().cloned(),
-            workload: body.workload,
+            workload: std::sync::Arc::unwrap_or_clone(body.workload),
         })
     }
 }

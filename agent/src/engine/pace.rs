@@ -3,6 +3,10 @@
 //! One wake-up costs more than handling many events. An idle loop wakes at the first record. But after
 //! a turn that had news, the loop lingers: it lets records gather until [`LINGER`] has passed or a part
 //! of the ring has filled.
+//!
+//! Under a steady load of binds and unmounts it lingers for longer and longer, up to its next regular
+//! check. Their records say all that there is to know, so only their delivery is put off. Any other
+//! change is *urgent*, since the kernel must be asked about it while it lasts, and wakes the loop.
 
 use std::{
     sync::Arc,
@@ -11,12 +15,15 @@ use std::{
 
 use tokio::sync::Notify;
 
-use super::Engine;
+use super::{Engine, TICK};
 
 pub const LINGER: Duration = Duration::from_millis(25);
 /// The loop lingers until the ring is full to one part in this many. The rest of the ring is a reserve
 /// for a daemon that has to wait for a CPU.
 const BATCHES_IN_RING: usize = 16;
+/// A load is steady while it makes an event at least this often. A caller that waits for each of its
+/// events cannot keep that up, so it is never made to wait long.
+const STEADY_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct Pace {
     /// Wakes the loop from outside.
@@ -27,11 +34,24 @@ pub struct Pace {
     seen: (usize, u64),
     /// While the loop lingers: how many bytes of records make it stop lingering.
     batch: Option<usize>,
+    linger: Duration,
+    /// How many urgent records the probes had sent by then.
+    urgent_records: u64,
+    /// Whether something was published from outside the loop since then, such as an alert.
+    has_other_news: bool,
 }
 
 impl Pace {
     pub fn new(wake: Arc<Notify>) -> Self {
-        Self { wake, turned_at: Instant::now(), seen: (0, 0), batch: None }
+        Self {
+            wake,
+            turned_at: Instant::now(),
+            seen: (0, 0),
+            batch: None,
+            linger: LINGER,
+            urgent_records: 0,
+            has_other_news: false,
+        }
     }
 }
 
@@ -44,24 +64,45 @@ impl Engine {
     /// the loop has work even if nothing happens.
     pub(super) fn rest(&mut self, due: Instant) -> Instant {
         self.publisher.hub.flush();
-        let seen = self.read_and_seq();
-        let had_news = std::mem::replace(&mut self.pace.seen, seen) != seen;
-        let ring_bytes = self.tracer.probes.as_ref().map_or(usize::MAX, |it| it.ring_bytes());
-        self.pace.batch = had_news.then_some(ring_bytes / BATCHES_IN_RING);
-        self.pace.turned_at = Instant::now();
-        let next = if had_news { self.pace.turned_at + LINGER } else { due };
-        let Some(probes) = &mut self.tracer.probes else { return next };
-        probes.wake_at(self.pace.batch.unwrap_or(0));
-        // Records that were written before the line above did not signal the ring, so they would not
-        // wake the loop. If there are any, it comes back for them by itself.
-        if probes.has_read(probes.written()) { next } else { next.min(Instant::now() + LINGER) }
+        let (seen, now) = (self.read_and_seq(), Instant::now());
+        let before = std::mem::replace(&mut self.pace.seen, seen);
+        let events = u32::try_from(seen.1 - before.1).unwrap_or(u32::MAX);
+        let is_steady = events > 2 && STEADY_INTERVAL * events >= now - self.pace.turned_at;
+        let may_wait = is_steady && self.keeper.source().is_in_step() && !self.has_subscribers();
+        let pace = &mut self.pace;
+        let has_other_news = std::mem::take(&mut pace.has_other_news);
+        pace.turned_at = now;
+        let Some(probes) = &mut self.tracer.probes else {
+            pace.batch = (seen != before).then_some(usize::MAX);
+            return if seen != before { now + LINGER } else { due };
+        };
+
+        // The probes are told first, so that an urgent record is either counted here or wakes the loop.
+        probes.wake_if_urgent(may_wait);
+        let urgent_records = probes.urgent_records();
+        let was_urgent =
+            std::mem::replace(&mut pace.urgent_records, urgent_records) != urgent_records;
+        let is_patient = may_wait && !was_urgent && !has_other_news;
+        probes.wake_if_urgent(is_patient);
+        pace.linger = if is_patient { TICK.min(pace.linger * 4) } else { LINGER };
+        pace.batch = (seen != before).then_some(probes.ring_bytes() / BATCHES_IN_RING);
+        probes.wake_at(pace.batch.unwrap_or(0));
+        match pace.batch {
+            Some(_) => due.clamp(now + LINGER, now + pace.linger),
+            None if probes.has_read(probes.written()) => due,
+            // Records that were written before `wake_at` did not signal the ring, so they would not wake
+            // the loop. It comes back for them by itself.
+            None => due.min(now + LINGER),
+        }
     }
 
     /// Call this after publishing from outside the loop. Only the loop wakes the sinks, so it must be
     /// woken for the new events, unless it is lingering and will come soon anyway.
-    pub(super) fn wake_for_news(&self) {
+    pub(super) fn wake_for_news(&mut self) {
         let seen = self.read_and_seq();
+        self.pace.has_other_news = true;
         let is_due = match self.pace.batch {
+            Some(_) if self.pace.linger > LINGER => true,
             Some(batch) => seen.0.wrapping_sub(self.pace.seen.0) >= batch,
             None => seen != self.pace.seen,
         };

@@ -45,12 +45,18 @@ pub struct Subscription {
     pub origin: Origin,
 }
 
-fn open_alerts(engine: &Engine) -> Vec<OpenAlert> {
+fn open_alerts(engine: &mut Engine) -> Vec<OpenAlert> {
     let describe = |mut event| {
         engine.publisher.workloads.annotate(&mut event);
         OpenAlert::from_event(event)
     };
     engine.diagnosis.open_alerts(Now::read()).into_iter().filter_map(describe).collect()
+}
+
+impl Engine {
+    pub(super) fn has_subscribers(&self) -> bool {
+        self.publisher.hub.count_sinks(SUBSCRIBER) > 0
+    }
 }
 
 impl Handle {
@@ -91,7 +97,7 @@ impl Handle {
     }
 
     pub fn open_alerts(&self) -> Vec<OpenAlert> {
-        open_alerts(&self.lock())
+        open_alerts(&mut self.lock())
     }
 
     /// Who made a mount, and when. This is `None` for a mount that is older than the daemon.

@@ -32,6 +32,8 @@ pub struct LineWriter {
     second: Option<(i64, String)>,
     /// Events come in runs from one process.
     process: Option<(Arc<Process>, Vec<u8>)>,
+    /// A call and its changes have one workload. This is the end of their lines.
+    workload: Option<(Arc<Workload>, Vec<u8>)>,
 }
 
 impl LineWriter {
@@ -45,6 +47,7 @@ impl LineWriter {
             after_time: after_time.0,
             second: None,
             process: None,
+            workload: None,
         }
     }
 
@@ -94,9 +97,15 @@ impl LineWriter {
             self.line.raw(r#","process":"#).0.extend_from_slice(json);
         }
         self.line.if_any(r#","requested_by":"#, &event.body.requested_by);
-        let Workload { pod, container, volume } = &event.body.workload;
-        self.line.if_any(r#","pod":"#, pod).if_any(r#","container":"#, container);
-        self.line.if_any(r#","volume":"#, volume).raw("}");
+        let workload = &event.body.workload;
+        self.workload.take_if(|(known, _)| !Arc::ptr_eq(known, workload));
+        let (_, json) = self.workload.get_or_insert_with(|| {
+            let (Workload { pod, container, volume }, mut json) = (&**workload, Json::default());
+            json.if_any(r#","pod":"#, pod).if_any(r#","container":"#, container);
+            json.if_any(r#","volume":"#, volume).raw("}");
+            (workload.clone(), json.0)
+        });
+        self.line.0.extend_from_slice(json);
     }
 }
 
@@ -306,7 +315,7 @@ mod tests {
                     _ => {}
                 }
                 event.body.requested_by = event.body.process.clone().filter(|_| shift % 3 == 0);
-                let workload = &mut event.body.workload;
+                let workload = super::Arc::make_mut(&mut event.body.workload);
                 workload.pod = name.clone().map(|uid| Pod { uid, name: None, namespace: None });
                 workload.container = maybe.as_ref().map(|_| Container { id: None, name: name.clone() });
                 workload.volume = name.clone().map(|name| Volume { name, plugin: None });

@@ -21,7 +21,7 @@ mod text;
 mod time;
 mod workload;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 pub use alert::{Alert, AlertKind, Facts, TheftCause};
 pub use call::{Call, CallId, DurationBound};
@@ -88,12 +88,13 @@ pub struct Body {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub requested_by: Option<Arc<Process>>,
     #[serde(flatten)]
-    pub workload: Workload,
+    pub workload: Arc<Workload>,
 }
 
 impl Event {
     pub fn new(time: Time, payload: Payload) -> Self {
-        let workload = Workload::default();
+        static NONE: LazyLock<Arc<Workload>> = LazyLock::new(Arc::default);
+        let workload = NONE.clone();
         let body = Body { message: None, payload, process: None, requested_by: None, workload };
         Self { time, level: Level::Info, body }
     }

@@ -197,6 +197,16 @@ impl Probes {
         self.ring.wake_at(bytes);
     }
 
+    /// Asks for one wake-up at the next urgent record, however few bytes are waiting, or withdraws that.
+    pub fn wake_if_urgent(&mut self, is_wanted: bool) {
+        self.ring.wake_if_urgent(is_wanted);
+    }
+
+    /// How many records have told of a change about which the kernel must be asked while it lasts.
+    pub fn urgent_records(&self) -> u64 {
+        self.ring.urgent_records()
+    }
+
     /// The position in the ring after every record that a probe has begun to write.
     pub fn written(&self) -> usize {
         self.ring.written()
@@ -317,6 +327,21 @@ impl Probes {
     pub fn is_miscounted(&mut self) -> Result<bool, ProbeError> {
         self.object.run("is_miscounted", &[])?;
         Ok(self.replies.next().is_some())
+    }
+
+    /// The unique ids of the mounts in the calling thread's namespace, in order. The probe takes no lock, so
+    /// there is an answer only if it finds as many as the kernel has counted.
+    pub fn mount_ids(&mut self) -> Option<Vec<u64>> {
+        let mut ids: Vec<u64> = Vec::new();
+        loop {
+            self.object.run("next_mount_id", &[ids.last().copied().unwrap_or(0)]).ok()?;
+            let [id, count]: [u64; 2] =
+                bytemuck::try_pod_read_unaligned(&self.replies.next()?).ok()?;
+            if id == 0 || ids.len() as u64 >= count {
+                return (id == 0 && ids.len() as u64 == count).then_some(ids);
+            }
+            ids.push(id);
+        }
     }
 
     /// The present state of the mount with this unique id, in the calling thread's namespace. The probe

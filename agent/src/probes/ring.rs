@@ -40,6 +40,14 @@ impl Ring {
         self.counters.set(Counter::WakeAt as usize, bytes as u64);
     }
 
+    pub fn wake_if_urgent(&mut self, is_wanted: bool) {
+        self.counters.set(Counter::WakeIfUrgent as usize, is_wanted.into());
+    }
+
+    pub fn urgent_records(&self) -> u64 {
+        self.counters.get(Counter::Urgent as usize)
+    }
+
     pub fn written(&self) -> usize {
         self.written.get()
     }

@@ -57,6 +57,9 @@ pub fn options(flags: u32, idmapped: bool) -> Text {
 /// Prints mountinfo's propagation fields, such as `shared:1 master:2`. Each number is the id of a
 /// peer group, or zero if there is no such group.
 fn propagation(peers: u32, master: u32, from: u32, unbindable: bool) -> Text {
+    if (peers, master, unbindable) == (0, 0, false) {
+        return Text::default();
+    }
     let groups = [
         ("shared", peers),
         ("master", master),

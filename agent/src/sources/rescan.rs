@@ -101,7 +101,7 @@ fn unique_ids(known: &HashMap<u32, u64>) -> HashMap<u32, u64> {
     let with_id = |unique| {
         Some((known.get(&unique).copied().or_else(|| statmount::old_id(unique).ok())?, unique))
     };
-    statmount::list().unwrap_or_default().into_iter().filter_map(with_id).collect()
+    statmount::list_all_after(0).unwrap_or_default().into_iter().filter_map(with_id).collect()
 }
 
 /// Sets `changed` and notifies `wake` whenever mountinfo signals a change. This needs a thread of

@@ -11,6 +11,8 @@ const SYS_LISTMOUNT: libc::c_long = 458;
 const LSMT_ROOT: u64 = u64::MAX;
 /// The size of the fixed part of `struct statmount`, which its strings follow.
 const STRINGS_AT: usize = 512;
+/// How many ids [`list_after`] gives, unless they are the last.
+pub const PAGE: usize = 256;
 const MOST_BYTES: usize = 16 << 20;
 
 // The kernel's `STATMOUNT_*` bits, which say what is asked for and what was answered.
@@ -88,13 +90,21 @@ fn call<T: Pod>(
     .map(|count| count as usize)
 }
 
-/// The mounts that can be reached from our root, in mountinfo's order.
-pub fn list() -> Result<Vec<u64>, Errno> {
-    let (mut ids, mut page) = (Vec::new(), vec![0u64; 4096]);
+/// The next few mounts after the id `after` that can be reached from our root, in mountinfo's order. They
+/// are few because the kernel lets nobody mount meanwhile, and in a pile each takes long.
+pub fn list_after(after: u64) -> Result<Vec<u64>, Errno> {
+    let mut ids = vec![0u64; PAGE];
+    let count = call(SYS_LISTMOUNT, LSMT_ROOT, after, &mut ids)?;
+    ids.truncate(count);
+    Ok(ids)
+}
+
+pub fn list_all_after(after: u64) -> Result<Vec<u64>, Errno> {
+    let mut ids: Vec<u64> = Vec::new();
     loop {
-        let count = call(SYS_LISTMOUNT, LSMT_ROOT, ids.last().copied().unwrap_or(0), &mut page)?;
-        ids.extend_from_slice(&page[..count]);
-        if count < page.len() {
+        let page = list_after(ids.last().copied().unwrap_or(after))?;
+        ids.extend_from_slice(&page);
+        if page.len() < PAGE {
             return Ok(ids);
         }
     }

@@ -217,18 +217,20 @@ fn place(
     table: &Table,
     is_in_step: bool,
 ) -> Option<(Text, Option<Text>)> {
-    let written = by_base.or_else(|| resolve_target(traced, table));
+    let written = || by_base.or_else(|| resolve_target(traced, table));
     let mount = match tops {
         _ if traced.call.syscall == Syscall::PivotRoot => return None,
         [] => {
             // A table that lags has the right path, but may have another mount on it.
-            let mount = &table.visible_at(&written?)?.mount;
+            let mount = &table.visible_at(&written()?)?.mount;
             let is_certain =
                 is_in_step && (traced.reconfigured.is_some() || traced.call.error.is_some());
             return Some((mount.target.clone(), is_certain.then(|| mount.fstype.clone())));
         }
         [only] => only,
-        several => several.iter().find(|top| Some(&top.target) == written.as_ref())?,
+        several => {
+            written().and_then(|written| several.iter().find(|top| top.target == written))?
+        }
     };
     Some((mount.target.clone(), Some(mount.fstype.clone())))
 }

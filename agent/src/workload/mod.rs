@@ -6,12 +6,23 @@ mod directory;
 
 use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
 
-use self::directory::SharedNames;
+use self::directory::{Names, SharedNames};
 use crate::event::{Event, Payload, Process, Text, Workload};
 
 pub const DEFAULT_POD_LOGS: &str = "/var/log/pods";
 
-pub struct Workloads(Arc<SharedNames>);
+pub struct Workloads {
+    names: Arc<SharedNames>,
+    latest: Option<Annotation>,
+}
+
+/// An event's workload, with all that it was worked out from. A call and its changes share one.
+struct Annotation {
+    target: Option<Text>,
+    cgroup: Option<Text>,
+    names: Arc<Names>,
+    workload: Arc<Workload>,
+}
 
 impl Workloads {
     pub fn start(pod_logs: PathBuf) -> Self {
@@ -21,20 +32,20 @@ impl Workloads {
                 "events will show pods' uids but not their names: cannot start a thread: {error}"
             );
         }
-        Self(names)
+        Self { names, latest: None }
     }
 
     pub fn are_loaded(&self) -> bool {
-        self.0.lock().are_loaded
+        self.names.lock().are_loaded
     }
 
     pub fn pods_named(&self, namespace: &str, name: &str) -> Vec<String> {
-        let names = self.0.lock().clone();
+        let names = self.names.lock().clone();
         let pods = names.pods.iter().filter(|(_, it)| it.0 == namespace && it.1 == name);
         pods.map(|(uid, _)| uid.clone()).collect()
     }
 
-    pub fn annotate(&self, event: &mut Event) {
+    pub fn annotate(&mut self, event: &mut Event) {
         let target = match &mut event.body.payload {
             Payload::Alert { alert } | Payload::AlertCleared { alert } => {
                 let pods = |targets: &Vec<Text>| {
@@ -49,7 +60,20 @@ impl Workloads {
             }
             other => other.target(),
         };
-        event.body.workload = self.of(target, event.body.process.as_deref());
+        let process = event.body.process.as_deref();
+        let cgroup = process.and_then(|process| process.cgroup.as_ref());
+        let names = self.names.lock().clone();
+        let still_holds = |latest: &Annotation| {
+            (latest.target.as_ref(), latest.cgroup.as_ref()) == (target, cgroup)
+                && Arc::ptr_eq(&latest.names, &names)
+        };
+        let latest = self.latest.take().filter(still_holds).unwrap_or_else(|| Annotation {
+            workload: self.of(target, process).into(),
+            target: target.cloned(),
+            cgroup: cgroup.cloned(),
+            names,
+        });
+        event.body.workload = self.latest.insert(latest).workload.clone();
     }
 
     /// The workload that a mount on `target` by `process` belongs to. If the two name different
@@ -78,7 +102,7 @@ impl Workloads {
         if found.pod.is_none() && found.container.is_none() {
             return found;
         }
-        let names = self.0.lock().clone();
+        let names = self.names.lock().clone();
         if let Some(container) = &mut found.container
             && let Some((name, uid)) = container.id.as_ref().and_then(|id| names.containers.get(id))
         {

@@ -81,6 +81,10 @@ pub enum Counter {
     WakeAt,
     /// Calls that were added to the `SHED` map instead of being sent.
     Shed,
+    /// Records of changes about which the agent must ask the kernel before they are undone.
+    Urgent,
+    /// This is not a count. While the agent has it non-zero, an urgent record wakes the agent.
+    WakeIfUrgent,
 }
 
 /// Identifies a thread, such as the one that made a call.

@@ -154,6 +154,17 @@ fn changes_superblock(syscall: u32, arguments: &[u64; 5]) -> bool {
         || syscall == Syscall::Fsconfig as u32 && arguments[1] as u32 == FSCONFIG_CMD_RECONFIGURE
 }
 
+/// Whether a call that has succeeded may have changed the table in a way that no record describes in full.
+/// A bind has the options of the mount that it copies, and an unmount needs none.
+#[inline(always)]
+fn is_urgent(call: &InFlight) -> bool {
+    let is_bind = call.syscall == Syscall::Mount as u32
+        && call.arguments[3] & (MS_REMOUNT | MS_BIND) == MS_BIND;
+    let is_plain = is_bind || call.syscall == Syscall::Umount2 as u32;
+    !is_plain && call.mount_ns == setting(|s| &s.home_ns)
+        || changes_superblock(call.syscall, &call.arguments)
+}
+
 /// Reports the call. If a teardown is queued, the call stays in flight until [`finish`].
 /// `WITH_BINDS` has it look for the mount that a bind has made, which doubles the time to verify it.
 #[inline(never)]
@@ -193,7 +204,7 @@ pub fn exit<const WITH_BINDS: bool>(call: &mut InFlight, result: i64) {
         // but by the exit the kernel has done so for every string that it read.
         arguments::append::<WITH_BINDS>(buffer, call, result, doomed);
         floods::charge(call, result, buffer.length() - size_of::<CallRecord>());
-        buffer.send()
+        buffer.send_urgently_if(result == 0 && is_urgent(call))
     });
     if !sent {
         // A call that is out of scope was traced only because it may change the table, so its loss
@@ -241,6 +252,6 @@ pub fn finish(call: &InFlight, returned: u64) {
     };
     // The record is sent before the call is forgotten. Otherwise the agent could find the call gone
     // with no record, and conclude that the record was lost.
-    let _ = EVENTS.output::<ReturnRecord>(&record, signal_flags());
+    let _ = EVENTS.output::<ReturnRecord>(&record, signal_flags(false));
     forget(record.global_tid);
 }

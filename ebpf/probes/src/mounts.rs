@@ -16,6 +16,7 @@ use crate::{
 #[map]
 pub static WATCHED: LruHashMap<u64, u8> = LruHashMap::with_max_entries(1, 0);
 
+const OWN_FIELDS: u32 = mount_bits::OWN_ROOT | mount_bits::OWN_SOURCE;
 const MNT_UNBINDABLE: u32 = 0x2000;
 const T_UNBINDABLE: u32 = 2;
 /// A chain of dentries is followed for this many batches of this many links. A record fills up sooner.
@@ -41,7 +42,9 @@ pub fn report(kind: RecordKind, fill: impl FnOnce(&mut Buffer)) {
         copy(&mut record.task, &cause);
         record.call_started = call_started;
         fill(buffer);
-        buffer.send()
+        // Only the filesystem can print the rest of such a mount, and only while it is mounted.
+        let lacks_fields = fresh(&buffer.head::<MountRecord>().bits) & OWN_FIELDS != 0;
+        buffer.send_urgently_if(lacks_fields || kind == RecordKind::DentryChanged)
     });
     if !sent {
         count(Counter::LostChanges);

@@ -21,7 +21,7 @@ pub static EVENTS: RingBuf = RingBuf::with_byte_size(4096, 0);
 pub static REPLIES: RingBuf = RingBuf::with_byte_size(1 << 16, 0);
 
 #[map]
-static COUNTERS: Array<u64> = Array::with_max_entries(5, BPF_F_MMAPABLE);
+static COUNTERS: Array<u64> = Array::with_max_entries(7, BPF_F_MMAPABLE);
 
 /// Each CPU has two buffers, because a program that is using one can be preempted or interrupted by
 /// another program.
@@ -40,11 +40,18 @@ pub fn count(counter: Counter) {
 
 /// The flags with which to send the next record to `EVENTS`. They say whether to wake the agent.
 ///
-/// A wakeup costs the traced process an interrupt, so there is one only when the agent has asked
-/// for it through [`Counter::WakeAt`]. If the agent asks just after this check, it finds the record
-/// at its next tick.
+/// A wakeup costs the traced process an interrupt, so there is one only when the agent has asked for it
+/// through [`Counter::WakeAt`] or [`Counter::WakeIfUrgent`]. If the agent asks just after this check, it
+/// finds the record at its next tick.
 #[inline(always)]
-pub fn signal_flags() -> u64 {
+pub fn signal_flags(is_urgent: bool) -> u64 {
+    if is_urgent {
+        count(Counter::Urgent);
+        if let Some(wanted @ 1..) = entry(COUNTERS.get_ptr_mut(Counter::WakeIfUrgent as u32)) {
+            *wanted = 0;
+            return BPF_RB_FORCE_WAKEUP.into();
+        }
+    }
     match entry(COUNTERS.get_ptr_mut(Counter::WakeAt as u32)) {
         Some(bytes) if *bytes != u64::MAX && EVENTS.query(BPF_RB_AVAIL_DATA.into()) >= *bytes => {
             *bytes = u64::MAX;
@@ -188,7 +195,12 @@ impl Buffer {
     /// Sends the record to the agent. Returns false if the ring is full.
     #[inline(always)]
     pub fn send(&mut self) -> bool {
-        self.send_to(&EVENTS, signal_flags())
+        self.send_urgently_if(false)
+    }
+
+    #[inline(always)]
+    pub fn send_urgently_if(&mut self, is_urgent: bool) -> bool {
+        self.send_to(&EVENTS, signal_flags(is_urgent))
     }
 
     #[inline(always)]

@@ -79,6 +79,24 @@ fn describe_by_id(ctx: RawTracePointContext) -> i32 {
     0
 }
 
+/// The agent runs this to list the mounts of its namespace. It replies with the lowest unique id that is
+/// above its argument, or zero, and with the namespace's count of mounts.
+#[raw_tracepoint]
+fn next_mount_id(ctx: RawTracePointContext) -> i32 {
+    Buffer::with(|buffer| {
+        let ns = task::mount_ns();
+        buffer.start::<MountRecord>().unique_id = ctx.arg::<u64>(0) + 1;
+        (buffer.cursor, buffer.goal) = (ns.follow(Field::MountNsTree), Address::NULL);
+        let slot = buffer.slot();
+        repeat(TREE_DEPTH, || search_step(slot));
+        let next = fresh(&buffer.goal);
+        let id = if next.is_null() { 0 } else { id_at(next) };
+        let count = u64::from(ns.read::<u32>(Field::MountNsCount));
+        REPLIES.output::<[u64; 2]>(&[id, count], 0).is_ok()
+    });
+    0
+}
+
 /// Describes the mount of `ns` that has this id, which the buffer's record must hold already.
 #[inline(always)]
 fn find_and_describe(buffer: &mut Buffer, ns: Address, unique_id: u64) -> bool {
@@ -121,15 +139,22 @@ global! {
     }
 }
 
-/// Moves the buffer's cursor down the namespace's tree, towards the record's unique id.
+/// Moves the buffer's cursor down the namespace's tree, towards the record's unique id. `goal` becomes the
+/// node with the lowest id so far that is not below that one.
 #[inline(always)]
 fn descend(buffer: &mut Buffer) -> bool {
     let node = buffer.cursor;
-    let (found, wanted) = (id_at(node), buffer.head::<MountRecord>().unique_id);
-    if node.is_null() || found == wanted {
+    if node.is_null() {
         return false;
     }
-    buffer.cursor =
-        if wanted < found { node.follow(Field::NodeLeft) } else { node.follow(Field::NodeRight) };
-    true
+    let (found, wanted) = (id_at(node), buffer.head::<MountRecord>().unique_id);
+    if found < wanted {
+        buffer.cursor = node.follow(Field::NodeRight);
+        return true;
+    }
+    buffer.goal = node;
+    if found != wanted {
+        buffer.cursor = node.follow(Field::NodeLeft);
+    }
+    found != wanted
 }

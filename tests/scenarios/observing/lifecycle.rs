@@ -1,9 +1,10 @@
 //! Starting, logging and stopping.
 
-use std::{fs, process::Stdio};
+use std::{fs, os::unix::net::UnixStream, process::Stdio};
 
-use mountscope_tests::{Daemon, Sandbox, host, mounts, wait_until};
+use mountscope_tests::{Api, Background, Daemon, Sandbox, churn::Churn, host, mounts, wait_until};
 use nix::sys::signal::Signal;
+use rustix::mount::{MountPropagationFlags, mount_bind_recursive, mount_change};
 
 use super::support::{
     Redirected, all_calls, events_at, exited_with, mount_and_unmount, with_each_source,
@@ -101,4 +102,36 @@ fn the_probes_messages_reach_the_log_at_their_level() {
     let daemon = Daemon::start(&sandbox, &[]);
     wait_until("the daemon's greeting", || daemon.log().contains("listening on"));
     assert!(!daemon.log().contains(GREETING));
+}
+
+/// A probe describes a pile, so this one has all that a probe could get wrong.
+#[test]
+fn a_start_beside_a_pile_gives_an_exact_table() {
+    let sandbox = Sandbox::enter();
+    let pile = mounts::pile(&sandbox.path("shared"), 8);
+    let (slave, change) =
+        (sandbox.dir("slave"), |path: &str, how| mount_change(path, how).unwrap());
+    mount_bind_recursive(sandbox.path("shared"), &slave).unwrap();
+    change(&slave, MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC);
+    change(&pile, MountPropagationFlags::PRIVATE);
+    mounts::tmpfs_with(format!("{pile}/own"), "size=3m");
+    let mut churn = Churn::new(sandbox.dir("churn"), 11);
+    churn.tangles = true;
+    (0..200).for_each(|_| drop(churn.step()));
+    Daemon::start(&sandbox, &[]).assert_table_is_exact();
+}
+
+#[test]
+fn while_the_table_loads_health_and_status_are_answered_and_the_rest_waits() {
+    let sandbox = Sandbox::enter();
+    // Reading this much mountinfo takes the kernel seconds, even on a fast machine.
+    let pile = mounts::pile(&sandbox.path("shared"), if host::is_guest() { 12 } else { 14 });
+    let _daemon =
+        Background::spawn(&sandbox, &mut sandbox.command(&["run", "--table-source", "rescan"]));
+    wait_until("the socket", || UnixStream::connect(sandbox.socket()).is_ok());
+    let mut api = Api::connect(&sandbox.socket());
+    assert_eq!(api.get("/healthz").body, b"ok\n");
+    let status = api.get("/v1/status").expect(200);
+    assert!(status["loading"] == true && status["stale"] == true, "{status}");
+    assert_eq!(api.get(&format!("/v1/check?path={pile}")).expect(200)["mounted"], true);
 }

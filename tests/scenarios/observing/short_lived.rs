@@ -1,9 +1,14 @@
 //! A mount that is gone before the daemon can ask about it is still reported.
 
-use std::collections::HashSet;
+use std::{
+    collections::HashSet,
+    thread,
+    time::{Duration, Instant},
+};
 
 use mountscope_tests::{Daemon, Sandbox, host, mounts};
 use nix::sys::signal::Signal;
+use rustix::mount::{MountFlags, mount_remount};
 use serde_json::{Value, json};
 
 use super::support::assert_has;
@@ -89,4 +94,34 @@ mod recent_kernel {
         let lost: u64 = lost.iter().map(|event| event["lost"]["count"].as_u64().unwrap()).sum();
         assert_eq!(lost + daemon.events_of("mount.added").len() as u64, 4);
     }
+}
+
+/// Under a steady load of binds the daemon sleeps for up to half a second. A remount must wake it, or the
+/// flags of a mount that goes soon afterwards would never be seen.
+#[test]
+fn amid_a_steady_load_a_brief_change_of_flags_is_still_seen() {
+    const TRIALS: usize = 8;
+    let sandbox = Sandbox::enter();
+    let (source, toggled, target) =
+        (sandbox.dir("source"), sandbox.dir("toggled"), sandbox.dir("target"));
+    let mut daemon = Daemon::start(&sandbox, &[]);
+    let load = |time: Duration| {
+        let began = Instant::now();
+        while began.elapsed() < time {
+            mounts::bind(&source, &toggled);
+            mounts::unmount(&toggled);
+            thread::sleep(Duration::from_millis(15));
+        }
+    };
+    for _ in 0..TRIALS {
+        mounts::bind(&source, &target);
+        load(Duration::from_millis(300));
+        mount_remount(&target, MountFlags::BIND | MountFlags::RDONLY, "").unwrap();
+        load(Duration::from_millis(100));
+        mounts::unmount(&target);
+    }
+    assert!(daemon.stop().success());
+    // A busy machine may keep the daemon from a trial or two.
+    let seen = daemon.events_of("mount.changed").len();
+    assert!(seen >= TRIALS - 2, "{seen} of {TRIALS}");
 }

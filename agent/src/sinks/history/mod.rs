@@ -17,7 +17,7 @@ use self::file::{File, Label, Line};
 use super::item::Published;
 use crate::{
     answers::Reach,
-    event::{Call, CallFilter, CallId, Event, Flag, Level, Payload, Syscall, Time},
+    event::{Call, CallFilter, CallId, Event, Flag, Level, Payload, Syscall, Text, Time},
     table::path,
 };
 
@@ -44,6 +44,8 @@ pub struct History {
     since: Time,
     /// The time of the latest event that was dropped to make room.
     complete_since: Time,
+    /// The latest target, with its key and its shapes. A call and its changes have the same one.
+    latest: (Option<Text>, u32, [u64; 2]),
 }
 
 fn hash(value: impl Hash) -> u64 {
@@ -85,13 +87,21 @@ fn paths_of(payload: &Payload) -> [Option<&[u8]>; 3] {
 
 impl History {
     pub fn new(now: Time) -> Self {
-        Self { by_caller: HashMap::default(), bytes: 0, since: now, complete_since: now }
+        let latest = (None, 0, shapes(b""));
+        Self { by_caller: HashMap::default(), bytes: 0, since: now, complete_since: now, latest }
     }
 
     pub fn remember(&mut self, published: &Published<'_>, needs: CallFilter) {
         let Published { event, seq, json } = *published;
         let (payload, name) = (&event.body.payload, event.body.payload.name());
-        let mut keys = paths_of(payload).map(|path| path.map_or(0, key_of));
+        let target = payload.target();
+        if self.latest.0.as_ref() != target {
+            let path = target.map_or(&[][..], |it| it);
+            self.latest = (target.cloned(), key_of(path), shapes(path));
+        }
+        let [own, earlier, device] = paths_of(payload);
+        let mut keys =
+            [own.map_or(0, |_| self.latest.1), earlier.map_or(0, key_of), device.map_or(0, key_of)];
         if let Payload::Call { call } = payload {
             keys[2] = hash(call.id) as u32;
         }
@@ -109,8 +119,7 @@ impl History {
             Payload::Call { call } => hash((call.error.is_some(), event.level == Level::Info)),
             _ => 0,
         };
-        let [fine, coarse] =
-            shapes(payload.target().map_or(&[], |it| it)).map(|shape| shape ^ kind);
+        let [fine, coarse] = self.latest.2.map(|shape| shape ^ kind);
         let fits = |(shape, most): &(u64, usize)| {
             files.by_shape.len() < *most || files.by_shape.contains_key(shape)
         };

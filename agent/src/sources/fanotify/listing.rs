@@ -1,44 +1,67 @@
 //! Reads the whole table for the `fanotify` source.
 //!
-//! statmount walks every mount beneath the one that it describes, twice. On a pile that takes quadratic
-//! time. So once a pile shows, the remaining mounts are described by a probe, which walks nothing, and
-//! statmount is left for what a probe cannot tell.
+//! listmount and statmount walk every mount beneath each one that they tell of. On a pile that takes
+//! quadratic time. So once a pile shows, the remaining mounts are listed and described by probes, which
+//! walk nothing, and the syscalls are left for what a probe cannot tell.
 
 use foldhash::HashMap;
+use nix::errno::Errno;
 
 use super::Fanotify;
 use crate::{
     event::Text,
     probes::{MountState, Probes},
     sources::touched::PILE,
-    sys::clock::Now,
+    sys::{clock::Now, statmount},
     table::{Cause, Mount, Table, Uid},
 };
 
-/// Describes the mounts with these ids, in order. `ask_kernel` describes one through statmount.
-pub fn describe_all(
+/// Every mount, in mountinfo's order. `ask_kernel` describes one through statmount.
+pub fn read(
+    probes: &mut Probes,
+    mut ask_kernel: impl FnMut(Uid) -> Option<Mount>,
+) -> Result<Vec<Mount>, Errno> {
+    let (mut mounts, mut heights) = (Vec::new(), HashMap::<Text, usize>::default());
+    let mut latest = 0;
+    loop {
+        let ids = statmount::list_after(latest)?;
+        for id in &ids {
+            latest = *id;
+            let Some(mount) = ask_kernel(Uid(latest)) else { continue };
+            let height = heights.entry(mount.target.clone()).or_default();
+            *height += 1;
+            mounts.push(mount);
+            if *height >= PILE {
+                let rest = ids_after(latest, probes)?;
+                return Ok(add_by_probe(Table::from_mounts(mounts), rest, probes, ask_kernel));
+            }
+        }
+        if ids.len() < statmount::PAGE {
+            return Ok(mounts);
+        }
+    }
+}
+
+fn ids_after(latest: u64, probes: &mut Probes) -> Result<Vec<u64>, Errno> {
+    // A probe can overlook a mount while others come and go, so it is believed only if it says the same twice.
+    if let Some(mut ids) = probes.mount_ids().filter(|ids| probes.mount_ids().as_ref() == Some(ids))
+    {
+        ids.retain(|id| *id > latest);
+        return Ok(ids);
+    }
+    statmount::list_all_after(latest)
+}
+
+fn add_by_probe(
+    mut table: Table,
     ids: Vec<u64>,
     probes: &mut Probes,
     mut ask_kernel: impl FnMut(Uid) -> Option<Mount>,
 ) -> Vec<Mount> {
-    let (mut mounts, mut heights) = (Vec::new(), HashMap::<Text, usize>::default());
-    let mut ids = ids.into_iter().map(Uid);
-    for mount in ids.by_ref().filter_map(&mut ask_kernel) {
-        let height = heights.entry(mount.target.clone()).or_default();
-        *height += 1;
-        mounts.push(mount);
-        if *height >= PILE {
-            break;
-        }
-    }
-    if ids.len() == 0 {
-        return mounts;
-    }
-
-    let (mut table, now) = (Table::from_mounts(mounts), Now::read());
+    let now = Now::read();
     // A mount's path comes from its parent's, and a parent can be younger than its child.
     let mut by_parent = HashMap::<Uid, Vec<(Uid, Option<Box<MountState>>)>>::default();
-    for uid in ids {
+    for uid in ids.into_iter().map(Uid) {
         let state = probes.describe_by_id(uid.0, now).ok().flatten();
         let parent = state.as_ref().map_or(uid, |state| Uid(state.fields.parent_unique_id));
         by_parent.entry(parent).or_default().push((uid, state));

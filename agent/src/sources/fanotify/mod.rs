@@ -305,16 +305,15 @@ impl EventSource for Fanotify {
         self.watch.read().map_err(SourceError::Fanotify)?;
         self.ledger = self.ledger.take().map(|_| Ledger::default());
         self.doomed.clear();
-        let ids = statmount::list().map_err(SourceError::Statmount)?;
         let listed_at = clock::monotonic();
         let look_up = |uid| match self.look_up(uid) {
             Lookup::Found(mount) => Some(*mount),
             Lookup::Unreachable | Lookup::Gone => None,
         };
-        let (mounts, cost) = cpu_time(|| listing::describe_all(ids, probes, look_up));
+        let (mounts, cost) = cpu_time(|| listing::read(probes, look_up));
         self.sweep.postpone(cost);
         self.failure.take().map_or(Ok(()), Err)?;
-        table.replace(mounts);
+        table.replace(mounts.map_err(SourceError::Statmount)?);
         self.listed_at = listed_at;
         self.dirty.clear();
         self.dirty_slaves.clear();
