@@ -6,7 +6,12 @@ mod signals;
 mod socket;
 
 use std::{
-    net::TcpListener, os::unix::net::UnixListener, path::PathBuf, sync::Arc, thread, time::Duration,
+    net::TcpListener,
+    os::unix::net::UnixListener,
+    path::PathBuf,
+    sync::{Arc, LazyLock},
+    thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -25,7 +30,7 @@ use crate::{
     event::{CallFilter, Origin, Text},
     services::{Services, Stage, Startup},
     sinks::{Filter, Hub, otlp, stdout},
-    sys::{outputs, procfs::Procfs},
+    sys::{mount_api, outputs, procfs::Procfs},
     worker::Pool,
 };
 
@@ -107,6 +112,10 @@ async fn serve(
     if let Some(otlp) = config.otlp {
         let queue = hub.add_sink("otlp", Filter::new(config.calls), otlp::QUEUE_BYTES);
         sinks.push(("the OTLP collector", otlp::spawn(otlp, &hub.origin, queue)?));
+    }
+    if !config.allow_under.is_empty() {
+        // This makes a mount call, which must come before the probes that would report it.
+        LazyLock::force(&mount_api::CAN_SET_ATTRIBUTES);
     }
     let (stage, startup) = Startup::begin();
     if let Some(listener) = metrics {

@@ -47,6 +47,7 @@ impl From<SourceError> for Off {
     fn from(error: SourceError) -> Self {
         match error {
             SourceError::Probe(error) => error.into(),
+            SourceError::Fanotify(_) => Self(one_line(&error), "use Linux 6.15 or later, as root"),
             other => Self(one_line(&other), "use a kernel that docs/kernels.md lists for it"),
         }
     }
@@ -211,7 +212,8 @@ impl Assembly<'_> {
             Ok(probes.attach_children(functions)?)
         });
         self.features.record("helpers", helpers);
-        let allowed = options.allow(ProbeFamily::Nfs).and_then(|()| self.probes().map(drop));
+        let allowed =
+            options.allow(ProbeFamily::Nfs).and_then(|()| Ok(self.probes()?.0.can_trace_nfs()?));
         let (Off(reason, remedy), nfs) = match allowed {
             Ok(()) => {
                 let reason = "the kernel has not loaded its NFS client, the module sunrpc, yet";

@@ -27,7 +27,7 @@ pub struct Roots {
 
 impl Roots {
     pub async fn resolve(written: Vec<Text>, workers: &Pool) -> Self {
-        if !written.is_empty() && !mount_api::can_set_attributes() {
+        if !written.is_empty() && !*mount_api::CAN_SET_ATTRIBUTES {
             return Self { is_kernel_too_old: true, ..Self::default() };
         }
         let mut real = Vec::new();

@@ -168,6 +168,10 @@ impl Probes {
         attach::children::descendants(&mut self.object)
     }
 
+    pub fn can_trace_nfs(&self) -> Result<(), ProbeError> {
+        attach::nfs::check_possible(&self.object)
+    }
+
     /// Attaches the NFS probes, or gives `false` if the module sunrpc is not loaded yet.
     pub fn attach_nfs(&mut self) -> Result<bool, ProbeError> {
         self.nfs.attach(&mut self.object)

@@ -1,6 +1,9 @@
 //! The parts of the mount API that rustix lacks.
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::{
+    os::fd::{AsRawFd, BorrowedFd, OwnedFd},
+    sync::LazyLock,
+};
 
 use rustix::{
     io::Errno,
@@ -46,12 +49,10 @@ pub fn set_attributes(
     super::checked(result).map(drop)
 }
 
-/// Whether the kernel has mount_setattr(2). It refuses a call without attributes in another way if so.
-pub fn can_set_attributes() -> bool {
-    // SAFETY: with a size of zero, the kernel reads nothing.
-    let result = unsafe { libc::syscall(libc::SYS_mount_setattr, -1, 0, 0, 0, 0) };
-    super::checked(result) != Err(Errno::NOSYS)
-}
+/// Whether the kernel has mount_setattr(2). The first use finds out, by a call that changes nothing.
+pub static CAN_SET_ATTRIBUTES: LazyLock<bool> = LazyLock::new(|| {
+    set_attributes(rustix::fs::CWD, Attributes::default(), Reach::Mount) != Err(Errno::NOSYS)
+});
 
 /// Mounts a filesystem that needs no source, and attaches it nowhere. It goes with the descriptor.
 pub fn detached(fstype: &str) -> Result<OwnedFd, Errno> {

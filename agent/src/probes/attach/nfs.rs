@@ -1,7 +1,7 @@
 //! Attaches the NFS probes. Their tracepoints are in sunrpc, which is often a module that is loaded
 //! only at the first NFS mount. So the agent keeps trying until it is there.
 
-use mountscope_abi::Family;
+use mountscope_abi::{ABSENT, Family, Field};
 
 use crate::{
     probes::{error::ProbeError, object::Object, offsets},
@@ -18,6 +18,13 @@ const TRACEPOINTS: [&str; 6] = [
     "rpc_call_rpcerror",
     "rpc_connect_status",
 ];
+
+/// Fails if the probes could not be attached even once sunrpc is loaded.
+pub fn check_possible(object: &Object) -> Result<(), ProbeError> {
+    let has_module_btf = object.offsets()[Field::ModuleBtf as usize] != ABSENT;
+    let is_built_in = object.require(Family::Nfs).is_ok();
+    if has_module_btf || is_built_in { Ok(()) } else { Err(ProbeError::NoModuleBtf("sunrpc")) }
+}
 
 #[derive(Default)]
 pub struct NfsTracepoints {
@@ -37,8 +44,6 @@ impl NfsTracepoints {
         if let Ok(module) = sysfs::read("kernel/btf/sunrpc") {
             let kernel = offsets::kernel_btf()?;
             offsets = offsets::resolve(&Btf::parse(&module, Some(&Btf::parse(&kernel, None)?))?);
-        } else if offsets::require(&offsets, Family::Nfs).is_err() {
-            return Err(ProbeError::NoModuleBtf("sunrpc"));
         }
         offsets::require(&offsets, Family::Nfs)?;
         object.set_late_offsets(offsets)?;
