@@ -25,6 +25,8 @@ const MOST_MOUNTS: usize = 80;
 /// The operations that make and break trees of peers and slaves, by their numbers in `attempt`. One
 /// that is listed twice is chosen twice as often.
 const TANGLING_KINDS: [u8; 14] = [0, 0, 1, 3, 3, 5, 6, 6, 7, 7, 8, 11, 12, 16];
+/// Reading mountinfo costs more than an operation, so the list of mount points is used for a few steps.
+const MOST_STALENESS: u32 = 12;
 const NONE: Option<&str> = None;
 const MOVE_MOUNT_SET_GROUP: u32 = 0x100;
 const MOVE_MOUNT_BENEATH: u32 = 0x200;
@@ -32,6 +34,9 @@ const MOVE_MOUNT_BENEATH: u32 = 0x200;
 pub struct Churn {
     root: PathBuf,
     random: fastrand::Rng,
+    /// The mount points as they were last read, and a measure of how much has happened since.
+    mounted: Vec<PathBuf>,
+    staleness: u32,
     /// Mounts of other filesystems, to make binds of.
     pub sources: Vec<PathBuf>,
     /// Whether to rename and delete directories too. No event shows that, so some table sources
@@ -47,6 +52,8 @@ impl Churn {
         Self {
             root: root.into(),
             random: fastrand::Rng::with_seed(seed),
+            mounted: Vec::new(),
+            staleness: MOST_STALENESS,
             sources: Vec::new(),
             renames: false,
             tangles: false,
@@ -55,13 +62,11 @@ impl Churn {
 
     /// Tries operations until the kernel accepts one, and describes that.
     pub fn step(&mut self) -> String {
-        let (mut mounted, mut attempts) = (Vec::new(), 0);
         loop {
-            // A failure changes nothing, but another thread may.
-            if attempts % 8 == 0 {
-                mounted = self.mount_points();
+            if self.staleness >= MOST_STALENESS {
+                (self.mounted, self.staleness) = (self.mount_points(), 0);
             }
-            attempts += 1;
+            let mounted = &self.mounted;
             let kind = if mounted.len() > MOST_MOUNTS {
                 0
             } else if self.tangles {
@@ -69,8 +74,11 @@ impl Churn {
             } else {
                 self.random.u8(0..if self.renames { 24 } else { 20 })
             };
-            let (fresh, old, other) = (self.directory(), self.pick(&mounted), self.pick(&mounted));
+            let (fresh, old, other) = (self.directory(), self.pick(), self.pick());
+            self.staleness += 1;
             if let Some(name) = self.attempt(kind, &fresh, &old, &other) {
+                // These can copy a whole tree, and so overstep the limit on mounts.
+                self.staleness += if matches!(kind, 6 | 7 | 16) { MOST_STALENESS / 2 } else { 1 };
                 return format!("{name} with fresh={fresh:?} old={old:?} other={other:?}");
             }
         }
@@ -254,8 +262,8 @@ impl Churn {
         path
     }
 
-    fn pick(&mut self, mounted: &[PathBuf]) -> PathBuf {
-        self.random.choice(mounted).cloned().unwrap_or_else(|| self.directory())
+    fn pick(&mut self) -> PathBuf {
+        self.random.choice(&self.mounted).cloned().unwrap_or_else(|| self.directory())
     }
 
     fn mount_points(&self) -> Vec<PathBuf> {

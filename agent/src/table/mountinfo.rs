@@ -1,5 +1,7 @@
 //! The format of `/proc/PID/mountinfo`, as proc_pid_mountinfo(5) describes it.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use std::io::Write;
 
 use super::{Dev, Mount};
@@ -95,13 +97,18 @@ pub fn print_line(mount: &Mount, out: &mut Vec<u8>) {
     out.push(b'\n');
 }
 
+/// Whether this kernel escapes `#` in a type or a source, as Linux does since 5.19. Only `hooks` prints such
+/// names on older kernels, and its self-test finds this out.
+pub static ESCAPES_HASH: AtomicBool = AtomicBool::new(true);
+
 /// Escapes a filesystem type or a source as mountinfo does.
 pub fn printed_name(name: &[u8]) -> Text {
     if !name.iter().any(|byte| NAME_SPECIALS.contains(byte)) {
         return Text::copy(name);
     }
     let mut printed = Vec::with_capacity(name.len());
-    escape(name, NAME_SPECIALS, &mut printed);
+    let specials = if ESCAPES_HASH.load(Ordering::Relaxed) { NAME_SPECIALS } else { PATH_SPECIALS };
+    escape(name, specials, &mut printed);
     printed.into()
 }
 

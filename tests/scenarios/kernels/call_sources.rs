@@ -40,6 +40,8 @@ fn all_ways_of_tracing_report_the_same_calls() {
         let mut calls = daemon.events_of("call");
         // The daemons that started later made calls of their own.
         calls.retain(|event| event["process"]["pid"] == std::process::id());
+        // A syscall that the kernel lacks has no function to probe.
+        calls.retain(|event| event["call"]["error"] != "ENOSYS");
         calls
     });
     let tracepoint = calls.next().unwrap();

@@ -7,7 +7,7 @@ use rustix::mount::{
     MountFlags, MountPropagationFlags, UnmountFlags, mount_bind_recursive, mount_change,
     mount_move, mount_remount, unmount,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 /// How many random operations are made between two comparisons with the kernel.
 const BURST: usize = 50;
@@ -112,16 +112,14 @@ fn fentry_is_used_or_status_says_why_not() {
 
 #[test]
 #[ignore = "needs a guest: cargo xtask vm"]
-fn nfs_is_traced_or_status_says_why_not() {
+fn nfs_is_traced_even_without_btf_for_modules() {
     let sandbox = Sandbox::enter();
     NfsServer::start().mount(sandbox.dir("nfs"), "vers=4.2");
     let daemon = Daemon::start(&sandbox, &["--call-source", "tracepoint"]);
-    let nfs = daemon.feature("nfs");
-    assert_eq!(nfs["on"], host::kernel_is_at_least(5, 11), "{nfs}");
-    if nfs["on"] == false {
-        assert!(nfs["reason"].as_str().unwrap().contains("BTF) for its module sunrpc"), "{nfs}");
-        assert!(nfs["remedy"].as_str().unwrap().contains("5.11"), "{nfs}");
-    }
+    std::fs::write(sandbox.path("nfs/traced"), "text").unwrap();
+    let counters = daemon.get("/v1/counters");
+    let is_write = |rpcs: &Value| rpcs["procedure"] == "WRITE" && rpcs["port"] == 2049;
+    assert!(counters["nfs"].as_array().unwrap().iter().any(is_write), "{counters}");
 }
 
 #[test]

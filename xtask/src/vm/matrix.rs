@@ -22,8 +22,9 @@ use crate::{
     test,
 };
 
-const SUBJECTS: [&str; 5] = [
+const SUBJECTS: [&str; 6] = [
     "kernels::",
+    "each_dead_server_is_one_alert",
     "observing::short_lived",
     "diagnosis::children",
     "spoilers::",

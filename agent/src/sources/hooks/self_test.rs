@@ -4,7 +4,7 @@
 //! A thread makes every kind of change in a mount namespace of its own, inside a fresh tmpfs. After
 //! each change, the table that the hooks have built must equal mountinfo.
 
-use std::{fs, io, time::Instant};
+use std::{fs, io, sync::atomic::Ordering, time::Instant};
 
 use nix::sched::{CloneFlags, unshare};
 use rustix::{
@@ -24,14 +24,22 @@ use crate::{
         snapshot::Mountinfo,
     },
     sys::clock::Now,
-    table::{Mount, Table},
+    table::{Mount, Table, mountinfo},
 };
+
+const ROOT_SOURCE: &str = "self#test";
 
 type Step = (&'static str, fn() -> io::Result<()>);
 
 fn tmpfs(target: &str) -> io::Result<()> {
     fs::create_dir_all(target)?;
-    Ok(mount::mount("self test", target, "tmpfs", MountFlags::NOSUID | MountFlags::NOATIME, None)?)
+    Ok(mount::mount(
+        "self test #1",
+        target,
+        "tmpfs",
+        MountFlags::NOSUID | MountFlags::NOATIME,
+        None,
+    )?)
 }
 
 fn bind(source: &str, target: &str) -> io::Result<()> {
@@ -79,6 +87,11 @@ impl Hooks {
     fn run_steps(&mut self, probes: &mut Probes) -> Result<(), SourceError> {
         let failed = |step| move |cause| SourceError::SelfTest { step, cause: Box::new(cause) };
         enter_scratch_namespace().map_err(|error| failed("its set-up")(SourceError::Io(error)))?;
+        // The scratch namespace's root has a `#` in its source, which shows how this kernel prints one.
+        let lines = self.mountinfo.read()?;
+        let is_plain =
+            lines.iter().any(|mount| mount.source.as_deref() == Some(ROOT_SOURCE.as_bytes()));
+        mountinfo::ESCAPES_HASH.store(!is_plain, Ordering::Relaxed);
         let mut table = Table::default();
         self.resync(&mut table, probes).map_err(failed("a snapshot"))?;
         STEPS.iter().try_for_each(|(name, step)| {
@@ -118,6 +131,7 @@ fn enter_scratch_namespace() -> io::Result<()> {
     // The namespace must be made private first, or the test's mounts would propagate to the host.
     change("/", Propagation::PRIVATE | Propagation::REC)?;
     let context = mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    mount::fsconfig_set_string(&context, "source", ROOT_SOURCE)?;
     mount::fsconfig_create(&context)?;
     let root = mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
     mount::move_mount(&root, "", CWD, "/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
