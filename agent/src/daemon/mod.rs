@@ -115,7 +115,7 @@ async fn serve(
     }
     if !config.allow_under.is_empty() {
         // This makes a mount call, which must come before the probes that would report it.
-        LazyLock::force(&mount_api::CAN_SET_ATTRIBUTES);
+        LazyLock::force(&mount_api::TRIAL);
     }
     let (stage, startup) = Startup::begin();
     if let Some(listener) = metrics {

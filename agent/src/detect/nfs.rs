@@ -158,7 +158,7 @@ fn describe(
     Finding {
         message: format!(
             "the NFS server {server} has answered nothing for {}, so whatever touches {hung} will hang: \
-             check the server and the network, or get rid of a mount with `mountscope umount --lazy`",
+             check the server and the network, or get rid of a mount with `umount --lazy --no-canonicalize`",
             units::duration(silence)
         ),
         facts: Facts {

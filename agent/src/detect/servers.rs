@@ -110,7 +110,7 @@ fn describe(connection: &Connection, table: &Table, waiting: u32, age: u64) -> F
     Finding {
         message: format!(
             "the {name} server of {place} has not answered for {}, so whatever touches it will hang: \
-             {advice}, or get rid of the mount with `mountscope umount --lazy`",
+             {advice}, or get rid of the mount with `umount --lazy --no-canonicalize`",
             units::duration(age)
         ),
         facts: Facts {

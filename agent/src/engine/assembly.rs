@@ -1,6 +1,8 @@
 //! Finds the best probes and the best source for the table by trying them, and records why each of the
 //! others is off.
 
+use nix::errno::Errno;
+
 use super::{Descendants, Options, ProbeFamily};
 use crate::{
     errors::one_line,
@@ -47,6 +49,10 @@ impl From<SourceError> for Off {
     fn from(error: SourceError) -> Self {
         match error {
             SourceError::Probe(error) => error.into(),
+            SourceError::Fanotify(Errno::EINVAL) if rustix::process::geteuid().is_root() => Self(
+                "this kernel's fanotify has no mount events".to_owned(),
+                "use Linux 6.15 or later",
+            ),
             SourceError::Fanotify(_) => Self(one_line(&error), "use Linux 6.15 or later, as root"),
             other => Self(one_line(&other), "use a kernel that docs/kernels.md lists for it"),
         }
@@ -110,7 +116,10 @@ impl Assembly<'_> {
         attach: impl Fn(&mut Probes, &Functions) -> Result<T, ProbeError>,
     ) -> Result<T, Off> {
         self.attach_by(Mechanism::Fentry, &attach).or_else(|Off(first, remedy)| {
-            self.attach_by(Mechanism::Kprobe, &attach).map_err(|Off(second, _)| {
+            self.attach_by(Mechanism::Kprobe, &attach).map_err(|Off(second, second_remedy)| {
+                // Dropping a flag is the easier remedy.
+                let is_asked = self.options.allow(ProbeFamily::Kprobes).is_err();
+                let remedy = if is_asked { second_remedy } else { remedy };
                 let both = format!("with fentry, {first}; with kprobes, {second}");
                 Off(if first == second { first } else { both }, remedy)
             })
@@ -121,9 +130,11 @@ impl Assembly<'_> {
         &mut self,
         source: Result<Fanotify, SourceError>,
     ) -> Result<Source, Off> {
-        let (probes, _) = self.probes()?;
+        // If the kernel lacks fanotify's mount events, getting the probes would not help.
         let mut source = source?;
-        probes.can_describe_by_id()?;
+        self.probes()?.0.can_describe_by_id()?;
+        // Without this, a remount from another namespace is still found, only with no caller.
+        let _ = self.attach_somehow(Probes::attach_remounts);
         let sightings = self.options.allow(ProbeFamily::Sightings).and_then(|()| {
             self.attach_somehow(Probes::attach_sightings)
                 .or_else(|off| self.probes()?.0.attach_tracepoint_sightings().map_err(|_| off))

@@ -38,6 +38,7 @@ use crate::{
     engine::Handle,
     event::{self, OperationState, Process, Text, Time},
     health::Prober,
+    sys::mount_api,
     table::{Table, Uid},
     worker::{Pool, Predecessors},
 };
@@ -100,8 +101,11 @@ impl Executor {
             engine.report_feature_off(
                 "executor",
                 "no directory is allowed, so the daemon only observes".to_owned(),
-                "pass --allow-under DIR",
+                "pass --allow-under DIR, on Linux 5.12 or later",
             );
+        } else if *mount_api::TRIAL == Err(rustix::io::Errno::PERM) {
+            let reason = "the daemon has no right to mount, so the kernel will refuse its work";
+            engine.report_feature_off("executor", reason.to_owned(), "run as root");
         } else {
             engine.report_feature_on("executor");
         }

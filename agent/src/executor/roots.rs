@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use rustix::io::Errno;
+
 use super::{Failure, FailureKind};
 use crate::{
     event::Text,
@@ -27,7 +29,7 @@ pub struct Roots {
 
 impl Roots {
     pub async fn resolve(written: Vec<Text>, workers: &Pool) -> Self {
-        if !written.is_empty() && !*mount_api::CAN_SET_ATTRIBUTES {
+        if !written.is_empty() && *mount_api::TRIAL == Err(Errno::NOSYS) {
             return Self { is_kernel_too_old: true, ..Self::default() };
         }
         let mut real = Vec::new();

@@ -17,6 +17,10 @@ pub enum ProbeError {
     NoBtf { path: &'static str, source: io::Error },
     #[error("this kernel has no type information (BTF) for its module {0}")]
     NoModuleBtf(&'static str),
+    #[error("this kernel has no NFS client (sunrpc), and cannot load one as a module")]
+    NoNfs,
+    #[error("only root may load probes")]
+    NotRoot,
     #[error("cannot use the kernel's BTF")]
     BadBtf(#[from] BtfError),
     #[error("this kernel has no {0}")]
@@ -47,6 +51,12 @@ pub enum ProbeError {
 }
 
 impl ProbeError {
+    /// Explains why the object could not be loaded.
+    pub(super) fn of_object(error: EbpfError) -> Self {
+        let is_plain_user = has_errno(&error, libc::EPERM) && !rustix::process::geteuid().is_root();
+        if is_plain_user { Self::NotRoot } else { Self::Object(error.into()) }
+    }
+
     /// Explains why a program could not be loaded for `hook`, or attached to it.
     pub(super) fn on(hook: &str) -> impl Fn(ProgramError) -> Self {
         move |source| match &source {
@@ -79,6 +89,8 @@ impl ProbeError {
             Self::NoModuleBtf(_) => {
                 "use Linux 5.11 or later, built with CONFIG_DEBUG_INFO_BTF_MODULES"
             }
+            Self::NoNfs => "use a kernel built with CONFIG_NFS_FS",
+            Self::NotRoot => "run as root",
             Self::NoKprobes => "use a kernel built with CONFIG_KPROBE_EVENTS",
             Self::NoFentry => {
                 "use a kernel built with CONFIG_DYNAMIC_FTRACE_WITH_DIRECT_CALLS, which arm64 has from \

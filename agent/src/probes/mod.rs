@@ -146,6 +146,14 @@ impl Probes {
         Ok(())
     }
 
+    /// Attaches the probe that says which superblock a remount has changed, wherever that was made.
+    pub fn attach_remounts(&mut self, functions: &Functions) -> Result<(), ProbeError> {
+        let name = "reconfigure_super";
+        functions.require(name, 1)?;
+        self.others.extend(self.object.attach_to_function(name, name, functions)?);
+        Ok(())
+    }
+
     /// Gets sightings from a tracepoint instead, which only the newest kernels have.
     pub fn attach_tracepoint_sightings(&mut self) -> Result<(), ProbeError> {
         self.object.attach_raw("fsnotify", "fsnotify")

@@ -85,7 +85,7 @@ impl Object {
                 if options.follow_descendants { FOLLOWED_PROCESSES } else { 1 },
             )
             .load(OBJECT)
-            .map_err(|error| ProbeError::Object(error.into()))?;
+            .map_err(ProbeError::of_object)?;
         let logger = EbpfLogger::init(&mut ebpf).map_err(|_| ProbeError::NotInObject("log"))?;
         Ok(Self {
             ebpf,

@@ -27,6 +27,8 @@ use crate::{
 };
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+/// Up to this height, asking the kernel about each mount of a pile takes a few milliseconds.
+const TALL_PILE: usize = 1024;
 
 pub struct Rescan {
     mountinfo: Mountinfo,
@@ -65,7 +67,10 @@ impl Rescan {
     fn scan(&mut self, table: &mut Table) -> Result<(), SourceError> {
         let mut mounts = self.mountinfo.read()?;
         let before = std::mem::take(&mut self.unique_ids);
-        self.unique_ids = unique_ids(&before);
+        // Beside a pile, asking for the unique ids would take twice as long as the read itself.
+        if !has_pile(&mounts) {
+            self.unique_ids = unique_ids(&before);
+        }
         for mount in &mut mounts {
             let ids = before.get(&mount.id).zip(self.unique_ids.get(&mount.id));
             let known = table
@@ -76,6 +81,15 @@ impl Rescan {
         table.replace(mounts);
         Ok(())
     }
+}
+
+fn has_pile(mounts: &[Mount]) -> bool {
+    let mut heights = HashMap::<&[u8], usize>::default();
+    mounts.iter().any(|mount| {
+        let height = heights.entry(&mount.target).or_default();
+        *height += 1;
+        *height >= TALL_PILE
+    })
 }
 
 /// Whether `known`, from the table, and `read`, which has the same id in mountinfo, are one mount.

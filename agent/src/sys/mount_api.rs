@@ -49,10 +49,10 @@ pub fn set_attributes(
     super::checked(result).map(drop)
 }
 
-/// Whether the kernel has mount_setattr(2). The first use finds out, by a call that changes nothing.
-pub static CAN_SET_ATTRIBUTES: LazyLock<bool> = LazyLock::new(|| {
-    set_attributes(rustix::fs::CWD, Attributes::default(), Reach::Mount) != Err(Errno::NOSYS)
-});
+/// The outcome of a mount_setattr(2) that changes nothing, which is made at the first use. It is ENOSYS if
+/// the kernel is too old, and EPERM if this process may not mount.
+pub static TRIAL: LazyLock<Result<(), Errno>> =
+    LazyLock::new(|| set_attributes(rustix::fs::CWD, Attributes::default(), Reach::Mount));
 
 /// Mounts a filesystem that needs no source, and attaches it nowhere. It goes with the descriptor.
 pub fn detached(fstype: &str) -> Result<OwnedFd, Errno> {

@@ -142,6 +142,17 @@ impl Table {
         self.update_cover(affected, cause);
     }
 
+    /// Forgets the options of a mount's superblock, which have changed. That is journalled even if they
+    /// were not known before.
+    pub fn outdate_super_options(&mut self, uid: Uid, cause: &Cause) {
+        let Some(entry) = self.entries.get(&uid).cloned() else { return };
+        if entry.mount.super_options.is_some() {
+            return self.put(Mount { super_options: None, ..Mount::clone(&entry.mount) }, cause);
+        }
+        self.journal
+            .push_back((Change::Changed { now: entry.clone(), previous: entry }, cause.clone()));
+    }
+
     /// Fills in fields of a mount that were unknown. The mount itself has not changed, so nothing
     /// is journalled.
     pub fn put_quietly(&mut self, mount: Mount) {

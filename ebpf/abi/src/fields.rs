@@ -184,7 +184,8 @@ fields! {
         MountUserNs = "mount.mnt.mnt_userns",
         UserNsParent = "user_namespace.parent",
         SuperUserNs = "super_block.s_user_ns",
-        // No probe reads this. A kernel that lacks it has no BTF for its modules.
+        // No probe reads these. They show whether a kernel can load modules, and has BTF for them.
+        ModuleName = "module.name",
         ModuleBtf = "module.btf_data",
         // Before Linux 6.8, a namespace has its mounts in a list instead of a tree.
         MountNsLast = "mnt_namespace.list.prev",

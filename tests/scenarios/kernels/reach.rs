@@ -1,8 +1,10 @@
 //! Every kernel gives the same answers, or says in words what it lacks.
 
-use std::{io::Write, process};
+use std::{io::Write, os::unix::process::CommandExt, process};
 
-use mountscope_tests::{Daemon, Sandbox, churn::Churn, host, mounts, nfs::NfsServer, wait_until};
+use mountscope_tests::{
+    Daemon, Sandbox, binary, churn::Churn, host, mounts, nfs::NfsServer, run, wait_until,
+};
 use rustix::mount::{
     MountFlags, MountPropagationFlags, UnmountFlags, mount_bind_recursive, mount_change,
     mount_move, mount_remount, unmount,
@@ -53,6 +55,42 @@ fn every_change_names_its_caller_and_causes_no_read() {
 #[ignore = "needs a guest: cargo xtask vm"]
 fn the_same_holds_with_kprobes_alone() {
     every_change_names_its_caller(&["--without", "fentry"]);
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn a_remount_from_another_namespace_names_its_caller_on_every_mount() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, &["--call-source", "tracepoint"]);
+    let targets = [sandbox.path("first"), sandbox.dir("second")];
+    mounts::tmpfs(&targets[0]);
+    mounts::bind(&targets[0], &targets[1]);
+    daemon.wait_for("mount.added", |event| event["mount"]["target"] == targets[1]);
+    run(&["unshare", "-m", "mount", "-o", "remount,ro", &targets[0]]);
+    for target in targets {
+        let event = daemon.wait_for("mount.changed", |event| event["mount"]["target"] == target);
+        assert_eq!(event["process"]["comm"], "mount", "{event}");
+    }
+    daemon.assert_table_is_exact();
+}
+
+#[test]
+fn a_plain_user_is_told_to_be_root_and_nothing_false() {
+    let sandbox = Sandbox::enter();
+    let directory = sandbox.own("");
+    std::os::unix::fs::chown(&directory, Some(1000), None).unwrap();
+    let copy = directory.join("mountscope");
+    std::fs::copy(binary(), &copy).unwrap();
+    let mut command = process::Command::new(copy);
+    command.args(["run", "--allow-under", &sandbox.path("")]).uid(1000).gid(1000);
+    let daemon = Daemon::start_with(&sandbox, &mut command);
+    let calls = daemon.feature("calls");
+    assert!(
+        calls["reason"] == "only root may load probes" && calls["remedy"] == "run as root",
+        "{calls}"
+    );
+    assert_eq!(daemon.feature("executor")["on"], false);
+    assert!(!daemon.status().to_string().contains("host_mounts"));
 }
 
 /// `cargo xtask matrix` makes this run long, and puts the figures that it prints into its table.

@@ -21,9 +21,11 @@ const TRACEPOINTS: [&str; 6] = [
 
 /// Fails if the probes could not be attached even once sunrpc is loaded.
 pub fn check_possible(object: &Object) -> Result<(), ProbeError> {
-    let has_module_btf = object.offsets()[Field::ModuleBtf as usize] != ABSENT;
-    let is_built_in = object.require(Family::Nfs).is_ok();
-    if has_module_btf || is_built_in { Ok(()) } else { Err(ProbeError::NoModuleBtf("sunrpc")) }
+    let has = |field: Field| object.offsets()[field as usize] != ABSENT;
+    if has(Field::ModuleBtf) || object.require(Family::Nfs).is_ok() {
+        return Ok(());
+    }
+    Err(if has(Field::ModuleName) { ProbeError::NoModuleBtf("sunrpc") } else { ProbeError::NoNfs })
 }
 
 #[derive(Default)]

@@ -40,7 +40,7 @@ use crate::{
         procfs::Procfs,
         statmount,
     },
-    table::{Cause, Mount, Table, Uid},
+    table::{Cause, Dev, Mount, Table, Uid},
 };
 
 /// Without sightings, a mount's notice and its description from a call arrive separately. This is
@@ -348,6 +348,9 @@ impl EventSource for Fanotify {
     }
 
     fn apply(&mut self, state: &MountState, table: &mut Table) {
+        if state.kind == RecordKind::Reconfigured {
+            return self.mark(table.of_dev(Dev::from_kernel(state.fields.dev)), &state.cause);
+        }
         let (id, Some(ledger)) = (state.fields.unique_id, &mut self.ledger) else { return };
         if state.kind == RecordKind::Attached {
             ledger.sighted(Notice::Attached(id));

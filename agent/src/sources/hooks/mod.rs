@@ -185,7 +185,7 @@ impl EventSource for Hooks {
             RecordKind::DentryChanged => self.renamed[0].push((fields.address, cause.clone())),
             RecordKind::Reconfigured => {
                 for entry in table.entries_of(table.of_dev(Dev::from_kernel(fields.dev))) {
-                    table.put(Mount { super_options: None, ..Mount::clone(&entry.mount) }, cause);
+                    table.outdate_super_options(entry.mount.uid, cause);
                 }
             }
             RecordKind::Pivoted => applied = Err("pivot_root changed every path"),
