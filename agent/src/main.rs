@@ -38,5 +38,6 @@ mod workload;
 fn main() -> std::process::ExitCode {
     panics::end_the_process();
     sys::keep_to_built_in_resolvers();
+    sys::keep_to_one_heap();
     cli::main()
 }

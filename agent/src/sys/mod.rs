@@ -78,6 +78,16 @@ pub fn cpus_online() -> u64 {
     *COUNT
 }
 
+/// Makes all threads allocate from one heap, since [`release_free_memory`] cannot shrink any other. Call
+/// this before any thread is started.
+pub fn keep_to_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only sets a number in the allocator.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
 /// Gives freed memory back to the kernel. Loading eBPF programs leaves some 30 MiB of it.
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]
