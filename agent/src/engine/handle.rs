@@ -194,8 +194,9 @@ impl Handle {
     /// exit too, but would keep the definitions of kprobes.
     pub fn detach_probes(&self) {
         let mut engine = self.lock();
-        engine.keeper.detach_probes();
+        // The tracepoints go first. They would wait behind the fentry probes that the kernel is detaching.
         engine.tracer.probes = None;
+        engine.keeper.detach_probes();
     }
 }
 

@@ -2,18 +2,18 @@
 
 use std::{
     os::fd::{AsFd, AsRawFd, OwnedFd},
-    sync::Arc,
+    sync::{Arc, Weak},
 };
 
 use aya::{
     Ebpf,
     programs::{Program, ProgramError, links::FdLink},
 };
-use rustix::fs::{AtFlags, unlinkat};
+use rustix::fs::{AtFlags, Mode, OFlags, openat, unlinkat};
 
 use super::{error::ProbeError, functions::Functions};
 use crate::sys::{
-    bpf,
+    background_close, bpf,
     kprobe::{Kprobe, Point, Tracefs},
     mount_api, sysfs,
 };
@@ -38,14 +38,16 @@ pub enum Attachment {
 /// process that closes it waits for that, which makes an exit take seconds. If it is a file in a bpffs, a
 /// thread of the kernel does the waiting. Our bpffs is attached nowhere, so it goes when we do.
 pub enum Link {
-    Pinned { directory: Arc<OwnedFd>, name: String },
+    Pinned { directory: Weak<OwnedFd>, name: String },
     Open { _link: FdLink },
 }
 
 impl Drop for Link {
     fn drop(&mut self) {
-        if let Self::Pinned { directory, name } = self {
-            let _ = unlinkat(&**directory, &**name, AtFlags::empty());
+        if let Self::Pinned { directory, name } = self
+            && let Some(directory) = directory.upgrade()
+        {
+            let _ = unlinkat(&*directory, &**name, AtFlags::empty());
         }
     }
 }
@@ -70,6 +72,17 @@ pub struct Attacher {
     tracefs: Option<Arc<Tracefs>>,
     bpffs: Option<Arc<OwnedFd>>,
     pins: usize,
+}
+
+impl Drop for Attacher {
+    /// Some builds of Linux 6.1 make whoever closes a bpffs wait for its links after all.
+    fn drop(&mut self) {
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        if let Some(Ok(root)) = self.bpffs.take().map(|it| openat(&*it, ".", flags, Mode::empty()))
+        {
+            let _ = background_close::close(root);
+        }
+    }
 }
 
 impl Attacher {
@@ -143,7 +156,7 @@ impl Attacher {
         let name = self.pins.to_string();
         link.pin(path_in(&directory, &name))
             .map_err(|source| ProbeError::Pin { hook: function.to_owned(), source })?;
-        Ok(Link::Pinned { directory, name })
+        Ok(Link::Pinned { directory: Arc::downgrade(&directory), name })
     }
 
     fn by_kprobe(

@@ -4,6 +4,7 @@
 #![expect(unsafe_code, reason = "this is where raw syscalls are made safe")]
 
 pub mod alarm;
+pub mod background_close;
 pub mod block;
 pub mod bpf;
 pub mod btf;

@@ -23,12 +23,12 @@ use crate::{
 };
 
 const SUBJECTS: [&str; 6] = [
-    "kernels::",
+    "kernels::reach",
+    "kernels::narrow_callers",
+    "short_lived::while_the_daemon",
+    "every_lost_status_is_explained",
     "each_dead_server_is_one_alert",
-    "observing::short_lived",
-    "diagnosis::children",
     "spoilers::",
-    "descriptors_and_relative_paths",
 ];
 /// The one scenario that is made long. It prints the figures for the table.
 const LONG_RUN: &str = "kernels::reach::a_long_run_of_random_operations";
