@@ -30,8 +30,9 @@ pub fn enter_namespace(path: &Path) -> Result<()> {
 /// Warns if the executor's mounts would never reach the host. That happens when a container, or the
 /// sandboxing of a systemd unit, has given the daemon a mount namespace of its own.
 pub fn warn_if_apart(engine: &Handle, procfs: &Procfs, roots: &[Text]) {
-    // A plain user may not see which namespace is the host's.
-    if !procfs.namespace(1, "mnt").is_ok_and(|hosts| hosts != engine.coverage.home_ns) {
+    // A plain user can neither see which namespace is the host's, nor mount in it.
+    let is_hosts = procfs.namespace(1, "mnt").is_ok_and(|hosts| hosts == engine.coverage.home_ns);
+    if is_hosts || !rustix::process::geteuid().is_root() {
         return;
     }
     // Only a peer of the host's mount passes new mounts back. A slave only receives them.
