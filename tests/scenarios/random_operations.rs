@@ -13,7 +13,8 @@ const THREADS: u64 = 4;
 /// A table that is only right because it was read afresh would hide a broken source.
 fn assert_never_resynced(mut daemon: Daemon) {
     assert!(daemon.stop().success());
-    assert_eq!(daemon.events_of("resync"), Vec::<serde_json::Value>::new());
+    let (resyncs, lost) = (daemon.events_of("resync"), daemon.events_of("lost"));
+    assert!(resyncs.is_empty(), "{resyncs:?}, after {lost:?}");
 }
 
 fn compare_after_each(source: &str, set_up: impl FnOnce(&mut Churn)) {

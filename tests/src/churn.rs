@@ -25,7 +25,7 @@ const MOST_MOUNTS: usize = 80;
 /// The operations that make and break trees of peers and slaves, by their numbers in `attempt`. One
 /// that is listed twice is chosen twice as often.
 const TANGLING_KINDS: [u8; 14] = [0, 0, 1, 3, 3, 5, 6, 6, 7, 7, 8, 11, 12, 16];
-/// Reading mountinfo costs more than an operation, so the list of mount points is used for a few steps.
+/// How many attempts one list of mount points serves, when in a hurry.
 const MOST_STALENESS: u32 = 12;
 const NONE: Option<&str> = None;
 const MOVE_MOUNT_SET_GROUP: u32 = 0x100;
@@ -45,6 +45,9 @@ pub struct Churn {
     /// Whether to use only [`TANGLING_KINDS`] and two directory names, so that mounts land on each
     /// other far more often.
     pub tangles: bool,
+    /// Whether to use one list of mount points for several steps. That is faster, and lets the number of
+    /// mounts overshoot by thousands.
+    pub hurries: bool,
 }
 
 impl Churn {
@@ -57,13 +60,14 @@ impl Churn {
             sources: Vec::new(),
             renames: false,
             tangles: false,
+            hurries: false,
         }
     }
 
     /// Tries operations until the kernel accepts one, and describes that.
     pub fn step(&mut self) -> String {
         loop {
-            if self.staleness >= MOST_STALENESS {
+            if !self.hurries || self.staleness >= MOST_STALENESS {
                 (self.mounted, self.staleness) = (self.mount_points(), 0);
             }
             let mounted = &self.mounted;
@@ -78,7 +82,7 @@ impl Churn {
             self.staleness += 1;
             if let Some(name) = self.attempt(kind, &fresh, &old, &other) {
                 // These can copy a whole tree, and so overstep the limit on mounts.
-                self.staleness += if matches!(kind, 6 | 7 | 16) { MOST_STALENESS / 2 } else { 1 };
+                self.staleness += if matches!(kind, 6 | 7 | 16) { MOST_STALENESS } else { 1 };
                 return format!("{name} with fresh={fresh:?} old={old:?} other={other:?}");
             }
         }

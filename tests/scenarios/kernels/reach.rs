@@ -97,11 +97,12 @@ fn a_plain_user_is_told_to_be_root_and_nothing_false() {
 #[test]
 fn a_long_run_of_random_operations_needs_no_resync() {
     let sandbox = Sandbox::enter();
-    let mut daemon = Daemon::start(&sandbox, &["--calls", "notable"]);
+    // One recursive bind in a tangle can make more mounts than the usual ring holds.
+    let mut daemon = Daemon::start(&sandbox, &["--calls", "notable", "--ring-size", "64M"]);
     let status = daemon.status();
     assert_eq!(status["table_source"], host::event_source(), "{status}");
     let mut churn = Churn::new(sandbox.root(), host::seed());
-    churn.renames = host::event_source() == "hooks";
+    (churn.hurries, churn.renames) = (true, host::event_source() == "hooks");
     let (bursts, mut changes) = (host::rounds(5000, 500) / BURST, 0);
     for burst in 0..bursts {
         churn.tangles = burst % 8 >= 6;
