@@ -147,7 +147,7 @@ impl Attacher {
 
     fn pin(&mut self, link: FdLink, function: &str) -> Result<Link, ProbeError> {
         if self.pins == 0 {
-            let bpffs = mount_api::detached("bpf").ok().map(Arc::new);
+            let bpffs = mount_api::detached("bpf", None).ok().map(Arc::new);
             // A link is lost if pinning it fails, so the path is tried beforehand.
             self.bpffs = bpffs.filter(|it| std::fs::exists(path_in(it, "")).unwrap_or(false));
         }

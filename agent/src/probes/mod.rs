@@ -363,8 +363,7 @@ impl Probes {
         id: u64,
         now: Now,
     ) -> Result<Option<Box<MountState>>, ProbeError> {
-        self.object.run("describe_by_id", &[id])?;
-        Ok(self.replies.next().and_then(|bytes| self.inbox.receive_mount_reply(&bytes, now)))
+        self.ask_about_mount("describe_by_id", id, now)
     }
 
     /// The present state of the mount at `address`, if that is a mount in the home namespace.
@@ -373,7 +372,17 @@ impl Probes {
         address: u64,
         now: Now,
     ) -> Result<Option<Box<MountState>>, ProbeError> {
-        self.object.run("poll_mount", &[address])?;
+        self.ask_about_mount("poll_mount", address, now)
+    }
+
+    /// Runs a program that replies with the record of one mount, if it finds that mount.
+    fn ask_about_mount(
+        &mut self,
+        program: &'static str,
+        argument: u64,
+        now: Now,
+    ) -> Result<Option<Box<MountState>>, ProbeError> {
+        self.object.run(program, &[argument])?;
         Ok(self.replies.next().and_then(|bytes| self.inbox.receive_mount_reply(&bytes, now)))
     }
 }

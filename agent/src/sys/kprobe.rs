@@ -56,7 +56,7 @@ impl Tracefs {
     pub fn open() -> io::Result<Arc<Self>> {
         let root = match sysfs::file("kernel/tracing/kprobe_events") {
             Ok(_) => sysfs::file("kernel/tracing")?.into(),
-            Err(_) => mount_api::detached("tracefs")?,
+            Err(_) => mount_api::detached("tracefs", None)?,
         };
         Ok(Arc::new(Self(root)))
     }

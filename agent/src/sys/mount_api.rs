@@ -7,7 +7,10 @@ use std::{
 
 use rustix::{
     io::Errno,
-    mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen},
+    mount::{
+        FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_string, fsmount,
+        fsopen,
+    },
 };
 
 /// `struct mount_attr`
@@ -54,9 +57,13 @@ pub fn set_attributes(
 pub static TRIAL: LazyLock<Result<(), Errno>> =
     LazyLock::new(|| set_attributes(rustix::fs::CWD, Attributes::default(), Reach::Mount));
 
-/// Mounts a filesystem that needs no source, and attaches it nowhere. It goes with the descriptor.
-pub fn detached(fstype: &str) -> Result<OwnedFd, Errno> {
+/// Mounts a filesystem that needs no device, and attaches it nowhere. It goes with the descriptor, unless
+/// it is attached first.
+pub fn detached(fstype: &str, source: Option<&str>) -> Result<OwnedFd, Errno> {
     let context = fsopen(fstype, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    if let Some(source) = source {
+        fsconfig_set_string(&context, "source", source)?;
+    }
     fsconfig_create(&context)?;
     fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
 }

@@ -1,8 +1,9 @@
 //! The format of `/proc/PID/mountinfo`, as proc_pid_mountinfo(5) describes it.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-
-use std::io::Write;
+use std::{
+    io::Write,
+    sync::atomic::{AtomicBool, Ordering},
+};
 
 use super::{Dev, Mount};
 use crate::event::{Text, push_octal, unescape};

@@ -1,5 +1,5 @@
 //! `cargo xtask matrix`: runs the scenarios that depend on the kernel in a guest of each kernel, and
-//! prints the table that docs/kernels.md shows.
+//! prints a table for docs/kernels.md.
 
 use std::{
     fs::{self, File},

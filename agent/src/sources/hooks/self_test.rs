@@ -9,10 +9,7 @@ use std::{fs, io, sync::atomic::Ordering, time::Instant};
 use nix::sched::{CloneFlags, unshare};
 use rustix::{
     fs::CWD,
-    mount::{
-        self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags,
-        MountPropagationFlags as Propagation, MoveMountFlags, UnmountFlags,
-    },
+    mount::{self, MountFlags, MountPropagationFlags as Propagation, MoveMountFlags, UnmountFlags},
 };
 
 use super::{Hooks, compare::compare};
@@ -23,7 +20,7 @@ use crate::{
         error::SourceError,
         snapshot::Mountinfo,
     },
-    sys::clock::Now,
+    sys::{clock::Now, mount_api},
     table::{Mount, Table, mountinfo},
 };
 
@@ -130,10 +127,7 @@ fn enter_scratch_namespace() -> io::Result<()> {
     unshare(CloneFlags::CLONE_NEWNS)?;
     // The namespace must be made private first, or the test's mounts would propagate to the host.
     change("/", Propagation::PRIVATE | Propagation::REC)?;
-    let context = mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
-    mount::fsconfig_set_string(&context, "source", ROOT_SOURCE)?;
-    mount::fsconfig_create(&context)?;
-    let root = mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
+    let root = mount_api::detached("tmpfs", Some(ROOT_SOURCE))?;
     mount::move_mount(&root, "", CWD, "/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     nix::unistd::fchdir(&root)?;
     // The new namespace holds copies of the host's mounts, which keep their filesystems alive. So
