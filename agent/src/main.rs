@@ -15,6 +15,7 @@ mod health;
 mod inspect;
 mod keeper;
 mod kernel;
+mod kubernetes;
 mod metrics;
 mod options;
 mod panics;

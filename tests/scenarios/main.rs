@@ -4,6 +4,7 @@ mod diagnosis;
 mod executor;
 mod guest;
 mod kernels;
+mod kubernetes;
 mod node;
 mod observing;
 mod profiling;

@@ -83,6 +83,19 @@ impl Cgroup {
         Self::new(&format!("pod{}.slice", uid.replace('-', "_")))
     }
 
+    /// As [`Self::of_pod`], in the hierarchy that events show. With version 1 of cgroups that is the one for
+    /// memory, and this is made below our own cgroup there.
+    pub fn of_pod_in_events(uid: &str) -> Self {
+        let own = fs::read_to_string("/proc/self/cgroup").unwrap();
+        let Some((_, own)) = own.lines().find_map(|line| line.split_once(":memory:")) else {
+            return Self::of_pod(uid);
+        };
+        let name = format!("scenario-{:x}-pod{}.slice", fastrand::u32(..), uid.replace('-', "_"));
+        let directory = PathBuf::from(format!("/sys/fs/cgroup/memory{own}/{name}"));
+        fs::create_dir(&directory).unwrap();
+        Self(directory)
+    }
+
     pub fn add(&self, pid: u32) {
         fs::write(self.0.join("cgroup.procs"), pid.to_string()).unwrap();
     }

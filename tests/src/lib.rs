@@ -4,6 +4,7 @@ mod api;
 mod background;
 pub mod bundle;
 pub mod churn;
+pub mod cluster;
 pub mod container;
 mod daemon;
 pub mod disk;

@@ -61,6 +61,10 @@ pub fn finding(finding: &Finding, paint: Paint) -> String {
         format!("{}: {}\n", paint.with(ink, finding.kind), harmless(&finding.message)),
         labelled("Mounts", finding.targets.iter().map(ToString::to_string)),
         labelled("Pods", finding.pods.iter().map(pod_name)),
+        labelled(
+            "Claims",
+            finding.claims.iter().map(|it| harmless(&format!("{}/{}", it.namespace, it.name))),
+        ),
         labelled("Containers", finding.containers.iter().map(container)),
         labelled("To mend", [harmless(&finding.remedy)].into_iter()),
     ]

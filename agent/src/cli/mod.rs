@@ -120,6 +120,9 @@ fn dispatch(Cli { socket, mount_ns, command }: Cli) -> Result<ExitCode> {
     }
     let client = Client::new(socket.clone());
     match command {
+        Command::Run(arguments) if arguments.is_for_an_anchor() => {
+            return block_on(crate::daemon::anchor::hold())?;
+        }
         Command::Run(arguments) => run::run(arguments, socket, mount_ns)?,
         Command::Doctor(arguments) => return block_on(doctor::run(arguments, &client))?,
         Command::Status(json) => block_on(status::run(json, &client))??,

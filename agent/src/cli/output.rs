@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use unicode_width::UnicodeWidthStr;
 
-use crate::event::Text;
+pub use crate::event::harmless;
 
 /// The error for a pipe on stdout that its reader has closed, as `head` does. The command stops,
 /// but this does not count as a failure.
@@ -51,19 +51,6 @@ pub fn print(text: impl AsRef<[u8]>) -> Result<()> {
 
 pub fn warn(message: impl Display) {
     let _ = writeln!(io::stderr(), "mountscope: {}", harmless(&message.to_string()));
-}
-
-/// Escapes the control characters in untrusted text, so that it cannot send commands to a terminal.
-pub fn harmless(text: &str) -> String {
-    text.chars()
-        .map(|character| {
-            if Text::is_control(character) {
-                Text::from(character.to_string()).to_string()
-            } else {
-                character.to_string()
-            }
-        })
-        .collect()
 }
 
 /// Lines up rows under a header. A title that begins with `>` is aligned to the right.

@@ -3,6 +3,7 @@
 use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf, time::Duration};
 
 use anyhow::Result;
+use clap::builder::BoolishValueParser;
 use tracing::level_filters::LevelFilter;
 
 use super::values;
@@ -79,7 +80,7 @@ pub struct Arguments {
     #[arg(long, env = "MOUNTSCOPE_ALLOW_UNDER", value_name = "DIR", value_delimiter = ':')]
     #[arg(value_parser = values::absolute_path())]
     allow_under: Vec<Text>,
-    /// Also send events as OTLP/HTTP logs; the OTEL_EXPORTER_OTLP_* variables apply
+    /// Also send events as OTLP logs; the OTEL_EXPORTER_OTLP_* variables apply
     #[arg(long, env = "MOUNTSCOPE_OTLP", value_name = "URL", hide_env_values = true)]
     otlp: Option<String>,
     /// Serve /metrics and /healthz, and nothing else, on this TCP address
@@ -89,6 +90,14 @@ pub struct Arguments {
     #[arg(long, env = "MOUNTSCOPE_POD_LOGS", value_name = "DIR")]
     #[arg(default_value = workload::DEFAULT_POD_LOGS, value_parser = values::absolute_path())]
     pod_logs: Text,
+    /// Watch this node's pods through the API server, and report alerts as Kubernetes Events; it
+    /// uses KUBECONFIG, or else the pod's service account
+    #[arg(long, env = "MOUNTSCOPE_KUBERNETES", value_parser = BoolishValueParser::new())]
+    kubernetes: bool,
+    /// Leave a process in the container's own mount namespace, so that `kubectl exec` still finds
+    /// this program after --mount-ns
+    #[arg(long, env = "MOUNTSCOPE_ANCHOR", value_parser = BoolishValueParser::new())]
+    anchor: bool,
     /// The size of the kernel's buffer of events
     #[arg(long, env = "MOUNTSCOPE_RING_SIZE", value_name = "SIZE", default_value = "4M")]
     #[arg(value_parser = values::ring_size)]
@@ -99,6 +108,13 @@ pub struct Arguments {
     /// How much the daemon's own log says: error, warn, info or debug
     #[arg(long, env = "MOUNTSCOPE_LOG", value_name = "LEVEL", default_value = "info")]
     log: LevelFilter,
+}
+
+impl Arguments {
+    /// Whether this process is only to start the daemon and wait for it.
+    pub fn is_for_an_anchor(&self) -> bool {
+        self.anchor && !daemon::anchor::is_anchored()
+    }
 }
 
 pub fn run(arguments: Arguments, socket: PathBuf, mount_ns: Option<PathBuf>) -> Result<()> {
@@ -121,7 +137,8 @@ pub fn run(arguments: Arguments, socket: PathBuf, mount_ns: Option<PathBuf>) -> 
         socket,
         mount_ns,
         metrics: arguments.metrics,
-        otlp: otlp::Config::load(arguments.otlp.as_deref(), |name| std::env::var(name).ok())?,
+        otlp: otlp::Settings::load(arguments.otlp.as_deref(), |name| std::env::var(name).ok())?,
+        kubernetes: arguments.kubernetes,
         node: arguments.node,
         calls: arguments.calls,
         allow_under: arguments.allow_under,

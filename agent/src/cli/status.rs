@@ -76,6 +76,9 @@ fn render(status: Status) -> String {
         );
         let facts = &open.alert.facts;
         text.push_str(&some_of("Mounts", facts.targets.as_deref()));
+        let pods: Vec<String> =
+            facts.pods.iter().flatten().map(super::findings::pod_name).collect();
+        text.push_str(&some_of("Pods", Some(&pods)));
         text.push_str(&some_of("Waiting", facts.waiters.as_deref()));
     }
     text.push_str(&super::findings::unchecked(&status.unchecked));

@@ -32,10 +32,13 @@ impl Log {
         let (tell, told) = mpsc::channel();
         let is_file = outputs::is_file(io::stderr());
         let log = Self::writing_to(Stderr(is_file.then_some(tell)));
-        // At debug level, aya logs every relocation, and the HTTP client would log its credentials.
-        let targets = Targets::new().with_default(level).with_targets(
-            ["aya", "ureq", "rustls"].map(|name| (name, level.min(LevelFilter::INFO))),
-        );
+        // At debug level, aya logs every relocation, and the HTTP clients would log their credentials.
+        let quiet = ["aya", "ureq", "rustls", "h2", "hyper", "tonic", "tower"];
+        let targets = Targets::new()
+            .with_default(level)
+            .with_targets(quiet.map(|name| (name, level.min(LevelFilter::INFO))))
+            // It logs the whole of an answer that it cannot parse, and a pod's environment holds secrets.
+            .with_target("kube", LevelFilter::OFF);
         tracing_subscriber::fmt()
             .with_max_level(level)
             .with_target(false)

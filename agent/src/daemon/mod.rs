@@ -1,5 +1,6 @@
 //! Builds the daemon's parts, runs them until a signal, and shuts down without waiting on anyone.
 
+pub mod anchor;
 mod host;
 mod log;
 mod signals;
@@ -27,7 +28,9 @@ use self::{log::Log, signals::Signals, socket::Claim};
 use crate::{
     api,
     engine::{self, Handle},
+    errors::one_line,
     event::{CallFilter, Origin, Text},
+    kubernetes::{self, Credentials},
     services::{Services, Stage, Startup},
     sinks::{Filter, Hub, otlp, stdout},
     sys::{mount_api, outputs, procfs::Procfs},
@@ -41,7 +44,8 @@ pub struct Config {
     pub socket: PathBuf,
     pub mount_ns: Option<PathBuf>,
     pub metrics: Option<String>,
-    pub otlp: Option<otlp::Config>,
+    pub otlp: otlp::Settings,
+    pub kubernetes: bool,
     pub node: Option<String>,
     pub calls: CallFilter,
     pub allow_under: Vec<Text>,
@@ -52,7 +56,17 @@ pub struct Config {
 pub fn run(config: Config) -> Result<()> {
     let procfs = Procfs::open().context("cannot open /proc")?;
     let metrics = config.metrics.as_deref().map(listen_for_scrapes).transpose()?;
+    let origin = origin(config.node.clone());
+    let mut kubernetes = config.kubernetes.then(|| kubernetes::Config {
+        credentials: Credentials::from_environment(),
+        // kubelet takes the host name in lower case.
+        node: origin.node.to_lowercase(),
+        first_namespace: None,
+    });
     if let Some(namespace) = &config.mount_ns {
+        if let Some(kubernetes) = &mut kubernetes {
+            kubernetes.first_namespace = Some(procfs.file("self/ns/mnt")?);
+        }
         enter_namespace(namespace)?;
     }
     let (listener, claim) = socket::listen(&config.socket)?;
@@ -67,7 +81,8 @@ pub fn run(config: Config) -> Result<()> {
     let log = Log::start(config.log_level)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async {
-        let result = serve(config, procfs, listener, &claim, metrics).await;
+        let result =
+            serve(config, Hub::new(origin), kubernetes, procfs, listener, &claim, metrics).await;
         // The socket is removed on another thread, since its path may by now lead into a hung filesystem.
         let _ = timeout(FLUSH_PATIENCE, tokio::task::spawn_blocking(move || claim.release())).await;
         result
@@ -99,17 +114,21 @@ fn listen_for_scrapes(address: &str) -> Result<TcpListener> {
 /// Runs the daemon, and gives its engine once that has finished.
 async fn serve(
     config: Config,
+    mut hub: Hub,
+    kubernetes: Option<kubernetes::Config>,
     procfs: Procfs,
     listener: UnixListener,
     claim: &Claim,
     metrics: Option<TcpListener>,
 ) -> Result<Handle> {
     let mut signals = Signals::catch()?;
-    let mut hub = Hub::new(origin(config.node));
     let written =
         stdout::spawn(hub.add_sink("stdout", Filter::new(config.calls), stdout::QUEUE_BYTES))?;
     let mut sinks = vec![("stdout", written)];
-    if let Some(otlp) = config.otlp {
+    config.otlp.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let export = config.otlp.export.transpose();
+    let otlp_failure = export.as_ref().err().map(|error| one_line(error));
+    if let Ok(Some(otlp)) = export {
         let queue = hub.add_sink("otlp", Filter::new(config.calls), otlp::QUEUE_BYTES);
         sinks.push(("the OTLP collector", otlp::spawn(otlp, &hub.origin, queue)?));
     }
@@ -131,6 +150,11 @@ async fn serve(
     if config.mount_ns.is_none() {
         host::warn_if_apart(&engine, &services.procfs, &services.executor.roots().real);
     }
+    if let Some(reason) = otlp_failure {
+        tracing::warn!("no events are sent to an OTLP collector: {reason}");
+        engine.report_feature_off("otlp", reason, "correct that variable, and restart the daemon");
+    }
+    services.start_naming(kubernetes)?;
     engine.announce_ready(config.calls);
     tracing::info!("listening on {}", config.socket.display());
 

@@ -55,6 +55,11 @@ impl Board {
         self.open.values().map(|open| open.as_of(now)).collect()
     }
 
+    pub fn alert(&self, id: u64) -> Option<&Alert> {
+        let Payload::Alert { alert } = &self.open.get(&id)?.event.body.payload else { return None };
+        Some(alert)
+    }
+
     /// Has an event published that is not an alert.
     pub fn report(&mut self, event: Event) {
         self.events.push(event);
@@ -90,6 +95,10 @@ impl<Subject: Eq + Hash> Alerts<Subject> {
 
     pub fn is_open(&self, subject: &Subject) -> bool {
         self.ids.contains_key(subject)
+    }
+
+    pub fn id_of(&self, subject: &Subject) -> Option<u64> {
+        self.ids.get(subject).copied()
     }
 
     pub fn subjects(&self) -> impl Iterator<Item = &Subject> {

@@ -24,9 +24,9 @@ pub trait Detector: Send {
     /// Is called with every observation. A detector matches those that it needs and ignores the rest.
     fn observe(&mut self, seen: &Observation<'_>, context: &Context<'_>, board: &mut Board);
 
-    /// Whether one of this detector's open alerts says that the server of `mount` does not answer.
-    fn finds_unresponsive(&self, _mount: &Mount) -> bool {
-        false
+    /// The id of this detector's open alert about the filesystem of `mount`, if it has one.
+    fn alert_about(&self, _mount: &Mount) -> Option<u64> {
+        None
     }
 }
 

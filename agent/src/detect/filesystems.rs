@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     event::{AlertKind, Facts, Health, Level, Text},
-    table::Dev,
+    table::{Dev, Mount},
     vitals::{Condition, Trouble},
 };
 
@@ -71,6 +71,10 @@ impl Detector for SickFilesystems {
             }
             self.alerts.amend(&condition.dev, board, update);
         }
+    }
+
+    fn alert_about(&self, mount: &Mount) -> Option<u64> {
+        self.alerts.id_of(&mount.dev)
     }
 }
 

@@ -28,7 +28,7 @@ pub use self::{
     pileup::{NEARLY_FULL, PILE},
 };
 use crate::{
-    event::{AlertKind, Event, Health},
+    event::{Alert, AlertKind, Event, Health},
     sys::clock::Now,
     table::{Dev, Mount, Table},
 };
@@ -95,8 +95,8 @@ impl Diagnosis {
         self.board.open_alerts(now.monotonic)
     }
 
-    /// Whether an open alert says that the server of `mount` does not answer.
-    pub fn finds_unresponsive(&self, mount: &Mount) -> bool {
-        self.detectors.iter().any(|detector| detector.finds_unresponsive(mount))
+    /// The open alerts about the filesystem of `mount`, whether or not they list that mount.
+    pub fn alerts_about(&self, mount: &Mount) -> impl Iterator<Item = &Alert> {
+        self.detectors.iter().filter_map(|detector| self.board.alert(detector.alert_about(mount)?))
     }
 }

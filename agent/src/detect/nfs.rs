@@ -69,8 +69,8 @@ impl Detector for SilentServers {
         }
     }
 
-    fn finds_unresponsive(&self, mount: &Mount) -> bool {
-        self.alerts.subjects().any(|server| is_mount_of(mount, server.address))
+    fn alert_about(&self, mount: &Mount) -> Option<u64> {
+        self.alerts.id_of(self.alerts.subjects().find(|server| is_mount_of(mount, server.address))?)
     }
 }
 

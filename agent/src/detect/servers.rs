@@ -92,8 +92,8 @@ impl Detector for HungServers {
         }
     }
 
-    fn finds_unresponsive(&self, mount: &Mount) -> bool {
-        self.alerts.is_open(&mount.dev)
+    fn alert_about(&self, mount: &Mount) -> Option<u64> {
+        self.alerts.id_of(&mount.dev)
     }
 }
 

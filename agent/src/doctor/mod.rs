@@ -27,6 +27,7 @@ use crate::{
     sys::procfs::Procfs,
     table::Entry,
     worker::{Pool, protocol::FindNamespaces},
+    workload::Owner,
 };
 
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -137,10 +138,12 @@ impl Doctor {
     }
 
     fn name_pods(&self, finding: &mut Finding) {
-        let of_targets =
-            finding.targets.iter().filter_map(|target| self.engine.workload_of(target, None).pod);
-        let pods: BTreeSet<_> =
-            of_targets.chain(finding.containers.iter().filter_map(|it| it.pod.clone())).collect();
+        let owners: Vec<Owner> =
+            finding.targets.iter().flat_map(|it| self.engine.owners_of(it)).collect();
+        let claims: BTreeSet<_> = owners.iter().filter_map(|owner| owner.claim.clone()).collect();
+        let of_containers = finding.containers.iter().filter_map(|it| it.pod.clone());
+        let pods: BTreeSet<_> = owners.into_iter().map(|it| it.pod).chain(of_containers).collect();
+        finding.claims = Vec::from_iter(claims);
         finding.pods = Vec::from_iter(pods);
     }
 }

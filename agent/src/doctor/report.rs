@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     answers::Unchecked,
     event::{Container, Health, Level, Pod, Text},
+    workload::Claim,
 };
 
 /// The most targets, and the most mounts in containers, that one finding lists.
@@ -82,14 +83,17 @@ pub struct Finding {
     pub targets: Vec<Text>,
     /// The pods of those paths and of the containers.
     pub pods: Vec<Pod>,
+    /// The claims of those paths. Only a daemon with `--kubernetes` knows them.
+    #[serde(default)]
+    pub claims: Vec<Claim>,
     pub containers: Vec<ContainerMount>,
 }
 
 impl Finding {
     pub fn new(kind: Kind, message: String, remedy: impl ToString) -> Self {
         let level = if kind <= Kind::Replaced { Level::Error } else { Level::Warn };
-        let (targets, pods, containers) = Default::default();
-        Self { kind, level, message, remedy: remedy.to_string(), targets, pods, containers }
+        let (targets, pods, claims, containers) = Default::default();
+        Self { kind, level, message, remedy: remedy.to_string(), targets, pods, claims, containers }
     }
 
     pub fn on(self, targets: Vec<Text>, containers: Vec<ContainerMount>) -> Self {

@@ -12,6 +12,7 @@ mod pace;
 mod questions;
 mod setup;
 mod view;
+mod workloads;
 
 use std::time::{Duration, Instant};
 

@@ -16,8 +16,8 @@ use crate::{
     detect::Observation,
     errors::one_line,
     event::{
-        Call, CallFilter, CallId, Event, OperationState, Origin, Payload, Process, Ready, Text,
-        Time, WireName, Workload,
+        Call, CallFilter, CallId, Event, Health, OperationState, Origin, Payload, Process, Ready,
+        Text, Time, WireName,
     },
     features::Feature,
     metrics::Readings,
@@ -173,6 +173,11 @@ impl Handle {
         self.lock().features.off(name, reason, remedy);
     }
 
+    /// Takes a feature out of `status`, since nothing is known of it any more.
+    pub fn withdraw_feature(&self, name: &str) {
+        self.lock().features.list.retain(|feature| feature.name != name);
+    }
+
     /// Sets the list of the filesystems that the alerts cannot watch at present.
     pub fn report_unchecked(&self, unchecked: Vec<Unchecked>) {
         self.lock().unchecked = unchecked;
@@ -217,27 +222,6 @@ impl Handle {
         self.lock().keeper.has_never_had(dev, since)
     }
 
-    /// The uids of the pods that have had this name.
-    pub fn pods_named(&self, namespace: &str, name: &str) -> Vec<String> {
-        self.lock().publisher.workloads.pods_named(namespace, name)
-    }
-
-    /// Waits until the names of pods have been read for the first time, but only for a moment.
-    pub async fn await_pod_names(&self) {
-        for _ in 0..100 {
-            if self.lock().publisher.workloads.are_loaded() {
-                return;
-            }
-            tokio::time::sleep(Duration::from_millis(3)).await;
-        }
-    }
-
-    /// The workload of a process in this cgroup.
-    pub fn workload_in(&self, cgroup: Option<&Text>) -> Workload {
-        let process = Process { cgroup: cgroup.cloned(), ..Process::default() };
-        self.lock().publisher.workloads.of(None, Some(&process))
-    }
-
     /// Logs the features that are off, and publishes the `ready` event. `calls` is the log's filter.
     pub fn announce_ready(&self, calls: CallFilter) {
         let ready = {
@@ -258,12 +242,10 @@ impl Handle {
 
     /// Whether an open alert says that the server of `mount` does not answer.
     pub fn is_unresponsive(&self, mount: &Mount) -> bool {
-        self.lock().diagnosis.finds_unresponsive(mount)
-    }
-
-    /// The pod, container and volume that a path and the process that mounted it belong to.
-    pub fn workload_of(&self, target: &Text, process: Option<&Process>) -> Workload {
-        self.lock().publisher.workloads.of(Some(target), process)
+        self.lock()
+            .diagnosis
+            .alerts_about(mount)
+            .any(|it| it.health() == Some(Health::Unresponsive))
     }
 
     /// Whether some process is inside an unmount of `target`. Its mount may have left the table long

@@ -55,6 +55,17 @@ pub struct Alert {
     pub facts: Facts,
 }
 
+impl Alert {
+    /// The health of the filesystems that this is about, unless it is about something else.
+    pub fn health(&self) -> Option<Health> {
+        use AlertKind::{FuseUnresponsive, NfsUnresponsive, SmbUnresponsive};
+        match self.kind {
+            NfsUnresponsive | FuseUnresponsive | SmbUnresponsive => Some(Health::Unresponsive),
+            _ => self.facts.health,
+        }
+    }
+}
+
 /// Each kind of alert has some of these.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -69,7 +80,7 @@ pub struct Facts {
     pub port: Option<u16>,
     /// The mounts that are affected, in the home namespace.
     pub targets: Option<Vec<Text>>,
-    /// The pods that those belong to.
+    /// The pods that those, or the target, belong to.
     pub pods: Option<Vec<Pod>>,
     pub waiters: Option<Vec<Process>>,
     /// How many requests wait.

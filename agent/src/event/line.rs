@@ -318,7 +318,7 @@ mod tests {
                 let workload = super::Arc::make_mut(&mut event.body.workload);
                 workload.pod = name.clone().map(|uid| Pod { uid, name: None, namespace: None });
                 workload.container = maybe.as_ref().map(|_| Container { id: None, name: name.clone() });
-                workload.volume = name.clone().map(|name| Volume { name, plugin: None });
+                workload.volume = name.clone().map(|it| Volume { name: Some(it), ..Volume::default() });
                 let expected = serde_json::to_string(&envelope(&origin, &event, number))? + "\n";
                 prop_assert_eq!(str::from_utf8(writer.write(&event, number))?, expected);
             }

@@ -40,7 +40,7 @@ pub use phase::{CurrentPhase, PhaseTimes};
 pub use process::{Caller, Parent, Process};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-pub use text::{Text, push_octal, unescape};
+pub use text::{Text, harmless, push_octal, unescape};
 pub use time::Time;
 pub use workload::{Container, Pod, Volume, Workload};
 

@@ -75,6 +75,19 @@ impl Text {
     }
 }
 
+/// Escapes the control characters in untrusted text, so that it cannot send commands to a terminal.
+pub fn harmless(text: &str) -> String {
+    text.chars()
+        .map(|character| {
+            if Text::is_control(character) {
+                Text::from(character.to_string()).to_string()
+            } else {
+                character.to_string()
+            }
+        })
+        .collect()
+}
+
 /// Appends `byte` as `\ooo`.
 pub fn push_octal(out: &mut Vec<u8>, byte: u8) {
     out.extend([b'\\', b'0' + (byte >> 6), b'0' + (byte >> 3 & 7), b'0' + (byte & 7)]);

@@ -22,15 +22,29 @@ pub struct Pod {
     pub namespace: Option<String>,
 }
 
+impl Pod {
+    pub fn unnamed(uid: String) -> Self {
+        Self { uid, name: None, namespace: None }
+    }
+}
+
 #[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Container {
     pub id: Option<String>,
     pub name: Option<String>,
 }
 
-#[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Eq, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Volume {
-    pub name: String,
+    /// The name of the PersistentVolume, or for an inline volume its name in the pod. Null while it is
+    /// not known, since a staging path does not have it.
+    pub name: Option<String>,
     /// kubelet's volume plugin, such as `configmap` or `csi`. Null for the mount of a subPath.
     pub plugin: Option<String>,
+    /// The CSI driver.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub driver: Option<String>,
+    /// The name of the PersistentVolumeClaim. Only the API server knows it, so it needs `--kubernetes`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claim: Option<String>,
 }

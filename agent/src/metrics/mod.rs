@@ -1,8 +1,10 @@
 //! Prometheus metrics. Every label has a bounded set of values: none holds a path or a pid.
 
+mod cluster;
 mod nfs;
 mod readings;
 
+pub use cluster::{ClusterReadings, EventCounts};
 use foldhash::HashMap;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,

@@ -5,8 +5,9 @@ mod listing;
 mod pods;
 mod startup;
 mod stream;
+mod volume_files;
 
-use std::time::Duration;
+use std::{io, time::Duration};
 
 pub use listing::{Encoding, Selection};
 pub use pods::PodWhy;
@@ -21,6 +22,7 @@ use crate::{
     executor::Executor,
     health::{self, Prober},
     inspect::{Inspector, Question, Why, WhyError},
+    kubernetes::{self, Kubernetes},
     sys::procfs::Procfs,
     table::Entry,
     worker::Pool,
@@ -36,6 +38,7 @@ pub struct Services {
     past: Past,
     prober: Prober,
     workers: Pool,
+    kubernetes: Option<Kubernetes>,
     /// Which calls a subscriber gets unless it asks for others.
     calls: CallFilter,
 }
@@ -63,6 +66,7 @@ impl Services {
             past: Past::Unknown,
             prober,
             workers,
+            kubernetes: None,
             calls,
         }
     }
@@ -71,6 +75,15 @@ impl Services {
     pub fn start_watching(&mut self) {
         health::start_watching(&self.engine, &self.prober, &self.workers);
         self.past = Past::Watched;
+    }
+
+    /// Starts learning the names that paths do not have: from kubelet's files, and from the API server if
+    /// that is configured.
+    pub fn start_naming(&mut self, kubernetes: Option<kubernetes::Config>) -> io::Result<()> {
+        tokio::spawn(volume_files::keep_reading(self.engine.clone(), self.workers.clone()));
+        let start = |config| Kubernetes::start(config, &self.engine, &self.prober);
+        self.kubernetes = kubernetes.map(start).transpose()?;
+        Ok(())
     }
 
     pub async fn status(&self) -> Status {
@@ -84,7 +97,9 @@ impl Services {
     /// All metrics, in Prometheus' text format.
     pub fn metrics(&self) -> prometheus::Result<String> {
         let operations = self.executor.unfinished().into_iter();
-        self.engine.metrics(operations.map(|operation| operation.state).collect())
+        let own = self.engine.metrics(operations.map(|operation| operation.state).collect())?;
+        let cluster = self.kubernetes.as_ref().map(|it| it.readings().render()).transpose()?;
+        Ok(own + &cluster.unwrap_or_default())
     }
 
     pub async fn mounts(&self, selection: &Selection) -> (Vec<Entry>, Position) {

@@ -1,5 +1,6 @@
-//! Where events go. A *sink* is one destination: stdout, the OTLP collector, or a subscriber of the
-//! API. The [`Hub`] numbers each event, writes it as JSON once, and puts it in every sink's queue.
+//! Where events go. A *sink* is one destination: stdout, the OTLP collector, the reporter of
+//! Kubernetes Events, or a subscriber of the API.
+//! The [`Hub`] numbers each event, writes it as JSON once, and puts it in every sink's queue.
 //!
 //! The hub never waits for a sink. A full queue drops events, and when it has room again, its
 //! reader gets a `lost` event that says how many.
@@ -15,6 +16,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
+pub use item::Numbered;
 pub use queue::{Queue, Queued, concatenate};
 
 use self::{
@@ -213,7 +215,7 @@ impl Hub {
 mod tests {
     use serde_json::{Value, json};
 
-    use super::{CallFilter, Event, Filter, Hub, Origin, Payload, Queue, item::Numbered};
+    use super::{CallFilter, Event, Filter, Hub, Numbered, Origin, Payload, Queue};
     use crate::event::Resync;
 
     fn take(queue: &Queue) -> Vec<Value> {

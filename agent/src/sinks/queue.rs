@@ -228,14 +228,18 @@ impl<T: Item> Queue<T> {
 
     /// As [`Self::take`], but waits for an event. Returns `None` once the stream has ended.
     pub async fn next(&self, most_bytes: usize) -> Option<Vec<Queued<T>>> {
+        self.has_more().await.then(|| self.take(most_bytes))
+    }
+
+    /// Waits until there is an event to take, or gives false once the stream has ended.
+    pub async fn has_more(&self) -> bool {
         loop {
-            let was_closed = self.lock().closed;
-            let taken = self.take(most_bytes);
-            if !taken.is_empty() {
-                return Some(taken);
-            }
-            if was_closed {
-                return None;
+            let (is_empty, is_closed) = {
+                let state = self.lock();
+                (state.events.is_empty(), state.closed)
+            };
+            if !is_empty || is_closed {
+                return !is_empty;
             }
             self.filled.notified().await;
         }

@@ -17,6 +17,7 @@ use crate::{
     event::{Text, unescape},
     options::{Flags, Propagation, Switches},
     table::{self, Dev, Table},
+    workload::VolumeFile,
 };
 
 /// The name (`comm`) that a worker gives itself, by which a later daemon recognises it.
@@ -71,6 +72,7 @@ jobs! {
     FindSleepingCalls => Vec<SleepingCall>,
     FindKubelet => Option<Kubelet>,
     ListPods => Vec<PodDirectory>,
+    ReadVolumeFiles => Vec<Option<VolumeFile>>,
     ReadBinds => Vec<Vec<Bind>>,
     FindRpcWaiters => bool,
 }
@@ -212,6 +214,10 @@ pub struct FindKubelet;
 /// Lists the pods under this root directory of kubelet.
 #[derive(Serialize, Deserialize)]
 pub struct ListPods(pub Text);
+
+/// Reads these `vol_data.json` files, in which kubelet describes CSI volumes.
+#[derive(Serialize, Deserialize)]
+pub struct ReadVolumeFiles(pub Vec<Text>);
 
 /// Reads what each of these containers was to have bound into it. Each is given by its first process.
 #[derive(Serialize, Deserialize)]

@@ -18,7 +18,7 @@ use nix::{
 };
 use parking_lot::Mutex;
 
-use super::clues::{is_container_id, is_pod_uid};
+use super::ids::{is_container_id, is_pod_uid};
 
 /// The most names that are read from a directory. Names are also remembered after their log files
 /// have gone, because a pod's unmounts come last. Those old names are dropped when a map reaches

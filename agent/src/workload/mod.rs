@@ -1,19 +1,41 @@
-//! Says which pod, container and volume an event concerns. It reads that from paths, cgroups and
-//! the names of kubelet's log files, and so needs no Kubernetes API server.
+//! Says which pod, container and volume an event concerns.
+//!
+//! Paths and cgroups give the ids. The names come from kubelet's log files and volume files, so no API
+//! server is needed. With `--kubernetes`, what that has said fills the gaps and adds the claims.
 
-mod clues;
+mod cluster;
 mod directory;
+mod ids;
+mod paths;
+mod volume_files;
 
-use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
+use std::{borrow::Cow, collections::BTreeSet, path::PathBuf, sync::Arc};
 
-use self::directory::{Names, SharedNames};
-use crate::event::{Event, Payload, Process, Text, Workload};
+pub use cluster::{Backing, Claim, Cluster, KnownPod, KnownVolume, Life, digest_of};
+use tokio::sync::Notify;
+pub use volume_files::{Key as VolumeKey, VolumeFile};
+
+use self::{
+    directory::{Names, SharedNames},
+    paths::{Clues, Role, VolumeClues},
+    volume_files::VolumeFiles,
+};
+use crate::{
+    event::{Container, Event, Payload, Pod, Process, Text, Volume, Workload},
+    table::Table,
+};
 
 pub const DEFAULT_POD_LOGS: &str = "/var/log/pods";
 
 pub struct Workloads {
     names: Arc<SharedNames>,
+    cluster: Arc<Cluster>,
+    pub files: VolumeFiles,
     latest: Option<Annotation>,
+    /// Is notified when there are volume files to read.
+    pub files_wanted: Arc<Notify>,
+    /// Is notified when a claim may have gained or lost a mount.
+    pub claims_changed: Arc<Notify>,
 }
 
 /// An event's workload, with all that it was worked out from. A call and its changes share one.
@@ -24,6 +46,19 @@ struct Annotation {
     workload: Arc<Workload>,
 }
 
+/// A pod that depends on a mount, with the volume and the claim through which it does.
+#[derive(Clone, Eq, Ord, PartialEq, PartialOrd)]
+pub struct Owner {
+    pub pod: Pod,
+    pub volume: Option<String>,
+    pub claim: Option<Claim>,
+}
+
+/// A target as text, unless it can be seen at once to tell nothing.
+fn readable(target: &Text) -> Option<Cow<'_, str>> {
+    paths::may_hold_clues(target).then(|| String::from_utf8_lossy(target))
+}
+
 impl Workloads {
     pub fn start(pod_logs: PathBuf) -> Self {
         let names = Arc::default();
@@ -32,31 +67,69 @@ impl Workloads {
                 "events will show pods' uids but not their names: cannot start a thread: {error}"
             );
         }
-        Self { names, latest: None }
+        let (cluster, files, files_wanted, claims_changed) = Default::default();
+        Self { names, cluster, files, latest: None, files_wanted, claims_changed }
     }
 
     pub fn are_loaded(&self) -> bool {
         self.names.lock().are_loaded
     }
 
+    pub fn cluster(&self) -> &Arc<Cluster> {
+        &self.cluster
+    }
+
+    pub fn set_cluster(&mut self, cluster: Arc<Cluster>) {
+        (self.cluster, self.latest) = (cluster, None);
+        self.claims_changed.notify_one();
+    }
+
+    /// Has the file of the CSI volume on `target` read, if that is one.
+    pub fn ask_for_file(&mut self, target: &Text) {
+        let Some(text) = readable(target) else { return };
+        let Clues { pod, volume: Some(volume), .. } = paths::read(&text) else { return };
+        // A path that is not UTF-8 has been altered on its way here, and would lead elsewhere.
+        if let (Cow::Borrowed(target), Some(key)) = (&text, VolumeKey::of(pod, &volume))
+            && self.files.ask_for(key, || volume.data_file(target, pod))
+        {
+            self.files_wanted.notify_one();
+        }
+    }
+
+    /// Takes in the files that have been read, and now and then forgets those of unmounted volumes.
+    pub fn learn_files(&mut self, files: Vec<(VolumeKey, VolumeFile)>, table: &Table) {
+        files.into_iter().for_each(|(key, file)| self.files.learn(&key, file));
+        if self.files.is_untidy() {
+            let key_of = |uid| {
+                let text = readable(&table.get(uid)?.target)?;
+                let clues = paths::read(&text);
+                VolumeKey::of(clues.pod, &clues.volume?)
+            };
+            self.files.keep_only(&table.uids().filter_map(key_of).collect());
+        }
+        self.latest = None;
+        self.claims_changed.notify_one();
+    }
+
+    /// The uids of the pods that have had this name.
     pub fn pods_named(&self, namespace: &str, name: &str) -> Vec<String> {
         let names = self.names.lock().clone();
-        let pods = names.pods.iter().filter(|(_, it)| it.0 == namespace && it.1 == name);
-        pods.map(|(uid, _)| uid.clone()).collect()
+        let logged = names.pods.iter().map(|(uid, (namespace, name))| (uid, namespace, name));
+        let listed = self.cluster.pods.iter().map(|(uid, pod)| (uid, &pod.namespace, &pod.name));
+        let pods = logged.chain(listed).filter(|it| it.1 == namespace && it.2 == name);
+        Vec::from_iter(pods.map(|(uid, ..)| uid.clone()).collect::<BTreeSet<_>>())
     }
 
     pub fn annotate(&mut self, event: &mut Event) {
         let target = match &mut event.body.payload {
             Payload::Alert { alert } | Payload::AlertCleared { alert } => {
-                let pods = |targets: &Vec<Text>| {
-                    targets
-                        .iter()
-                        .filter_map(|target| self.of(Some(target), None).pod)
-                        .collect::<BTreeSet<_>>()
-                };
-                alert.facts.pods =
-                    alert.facts.targets.as_ref().map(|targets| pods(targets).into_iter().collect());
-                alert.facts.target.as_ref()
+                let facts = &mut alert.facts;
+                let targets = facts.targets.iter().flatten().chain(&facts.target);
+                let pods: BTreeSet<Pod> =
+                    targets.flat_map(|target| self.owners(target)).map(|it| it.pod).collect();
+                facts.pods =
+                    (facts.targets.is_some() || !pods.is_empty()).then(|| Vec::from_iter(pods));
+                facts.target.as_ref()
             }
             other => other.target(),
         };
@@ -74,46 +147,118 @@ impl Workloads {
             names,
         });
         event.body.workload = self.latest.insert(latest).workload.clone();
+
+        let Some(volume) = &event.body.workload.volume else { return };
+        if volume.claim.is_some() && event.body.payload.change().is_some() {
+            self.claims_changed.notify_one();
+        }
+        if let Payload::MountAdded(added) = &event.body.payload
+            && volume.plugin.as_deref() == Some("csi")
+        {
+            self.ask_for_file(&added.mount.target);
+        }
     }
 
-    /// The workload that a mount on `target` by `process` belongs to. If the two name different
-    /// pods, the target wins, because kubelet and CSI drivers mount on behalf of other pods.
+    /// The workload that a mount on `target` by `process` belongs to. What the target names wins,
+    /// because kubelet and CSI drivers mount on behalf of other pods.
     pub fn of(&self, target: Option<&Text>, process: Option<&Process>) -> Workload {
-        let read = |path: Option<&Text>, clues_in: fn(&[u8]) -> Workload| {
-            path.filter(|path| clues::may_hold_id(path)).map(|path| self.named(clues_in(path)))
+        let in_target = |text: Cow<'_, str>| {
+            let Clues { pod, container_id, container_name, volume } = paths::read(&text);
+            let [id, name] = [container_id, container_name].map(|it| it.map(str::to_owned));
+            self.named(Workload {
+                pod: pod.map(|uid| Pod::unnamed(uid.to_owned())),
+                container: (id.is_some() || name.is_some()).then_some(Container { id, name }),
+                volume: volume.map(|clues| self.volume(pod, &clues).0),
+            })
         };
-        let cgroup = process.and_then(|process| process.cgroup.as_ref());
-        let mut found = read(target, clues::in_target).unwrap_or_default();
-        let Some(caller) = read(cgroup, clues::in_cgroup) else { return found };
+        let mut found = target.and_then(readable).map(in_target).unwrap_or_default();
+        let cgroup = process.and_then(|it| it.cgroup.as_ref()).filter(|it| ids::may_hold_id(it));
+        let Some(caller) = cgroup.map(|it| self.named(ids::in_cgroup(it))) else { return found };
         let id = |workload: &Workload| {
             workload.container.as_ref().and_then(|container| container.id.clone())
         };
-        if found.pod.is_none() && (found.container.is_none() || id(&found) == id(&caller))
-            || found.pod == caller.pod
-        {
+        let is_callers = match found.pod {
+            Some(_) => found.pod == caller.pod,
+            // A staged volume has no one pod, and is certainly not the driver's.
+            None => {
+                found.volume.is_none() && (found.container.is_none() || id(&found) == id(&caller))
+            }
+        };
+        if is_callers {
             found.pod = caller.pod;
             found.container = found.container.or(caller.container);
         }
         found
     }
 
+    /// The pods that depend on the mount on `target`. A staged volume can have several.
+    pub fn owners(&self, target: &Text) -> Vec<Owner> {
+        let Some(text) = readable(target) else { return Vec::new() };
+        let clues = paths::read(&text);
+        let (volume, users) =
+            clues.volume.map(|it| self.volume(clues.pod, &it)).unwrap_or_default();
+        let owner = |pod, claim| Owner { pod, volume: volume.name.clone(), claim };
+        if users.is_empty() {
+            return Vec::from_iter(self.of(Some(target), None).pod.map(|pod| owner(pod, None)));
+        }
+        users
+            .into_iter()
+            .map(|(uid, it)| owner(self.pod(uid.to_owned()), it.claim.clone()))
+            .collect()
+    }
+
+    /// The claim whose filesystem is mounted on `target`. This is quick, so it can be asked of every mount.
+    pub fn claim_on(&self, target: &Text) -> Option<Claim> {
+        let text = readable(target)?;
+        let Clues { pod, volume, .. } = paths::read(&text);
+        self.users(pod, &volume.filter(|it| it.role != Role::Device)?).first()?.1.claim.clone()
+    }
+
+    /// The pods that the API server knows to use a volume.
+    fn users(&self, pod: Option<&str>, clues: &VolumeClues<'_>) -> Vec<(&str, &KnownVolume)> {
+        let users = self.cluster.users(pod, clues);
+        if !users.is_empty() || clues.name.is_some() {
+            return users;
+        }
+        let name = VolumeKey::of(pod, clues).and_then(|key| self.files.describe(&key).1);
+        self.cluster.users(pod, &VolumeClues { name, ..*clues })
+    }
+
+    /// All that is known of a volume, with its [users](Self::users).
+    fn volume(
+        &self,
+        pod: Option<&str>,
+        clues: &VolumeClues<'_>,
+    ) -> (Volume, Vec<(&str, &KnownVolume)>) {
+        let in_file = VolumeKey::of(pod, clues).map(|key| self.files.describe(&key));
+        let ((driver, name), users) = (in_file.unwrap_or_default(), self.users(pod, clues));
+        let known = users.first().map(|(_, volume)| *volume);
+        let volume = Volume {
+            name: clues.name.or(name).or_else(|| known?.name.as_deref()).map(str::to_owned),
+            plugin: clues.plugin_name(),
+            driver: clues.driver.or(driver).or_else(|| known?.driver()).map(str::to_owned),
+            claim: known.and_then(|volume| Some(volume.claim.as_ref()?.name.clone())),
+        };
+        (volume, users)
+    }
+
     /// Adds the names that are known for the ids in `found`.
     fn named(&self, mut found: Workload) -> Workload {
-        if found.pod.is_none() && found.container.is_none() {
-            return found;
-        }
-        let names = self.names.lock().clone();
         if let Some(container) = &mut found.container
-            && let Some((name, uid)) = container.id.as_ref().and_then(|id| names.containers.get(id))
+            && let Some(id) = &container.id
+            && let Some((name, uid)) = self.names.lock().containers.get(id)
         {
             container.name = Some(name.clone());
-            found.pod = found.pod.or_else(|| {
-                uid.clone().map(|uid| crate::event::Pod { uid, name: None, namespace: None })
-            });
+            found.pod = found.pod.or_else(|| uid.clone().map(Pod::unnamed));
         }
-        if let Some(pod) = &mut found.pod {
-            (pod.namespace, pod.name) = names.pods.get(&pod.uid).cloned().unzip();
-        }
+        found.pod = found.pod.map(|pod| self.pod(pod.uid));
         found
+    }
+
+    fn pod(&self, uid: String) -> Pod {
+        let listed = self.cluster.pods.get(&uid).map(|it| (it.namespace.clone(), it.name.clone()));
+        let (namespace, name) =
+            listed.or_else(|| self.names.lock().pods.get(&uid).cloned()).unzip();
+        Pod { uid, name, namespace }
     }
 }

@@ -14,4 +14,4 @@ mod pileups;
 mod smb;
 mod storms;
 mod stuck;
-mod support;
+pub mod support;

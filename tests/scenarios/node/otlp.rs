@@ -135,6 +135,43 @@ fn a_collector_that_never_answers_holds_up_neither_stdout_nor_the_exit() {
     assert!(daemon.stop().success() && daemon.log().contains("the OTLP collector is blocked"));
 }
 
+#[test]
+fn no_variable_stops_the_daemon() {
+    let sandbox = Sandbox::enter();
+    let (collector, _) = collector(&sandbox);
+    let start = |variables: &[(&str, &str)]| {
+        let mut command = sandbox.command(&["run"]);
+        let url = format!("http://{}", collector.local_addr().unwrap());
+        command.env("OTEL_EXPORTER_OTLP_ENDPOINT", url).env("NO_PROXY", "*");
+        Daemon::start_with(&sandbox, command.envs(variables.iter().copied()))
+    };
+    for variable in [("OTEL_SDK_DISABLED", "true"), ("OTEL_LOGS_EXPORTER", "none")] {
+        assert!(start(&[variable]).stop().success() && collector.accept().is_err(), "{variable:?}");
+    }
+    let otlp = start(&[("OTEL_EXPORTER_OTLP_LOGS_ENDPOINT", "collector")]).feature("otlp");
+    assert!(
+        otlp["reason"].as_str().unwrap().contains("OTEL_EXPORTER_OTLP_LOGS_ENDPOINT"),
+        "{otlp}"
+    );
+
+    let daemon = start(&[
+        ("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc"),
+        ("OTEL_EXPORTER_OTLP_TIMEOUT", "0"),
+        ("OTEL_EXPORTER_OTLP_COMPRESSION", "zstd"),
+    ]);
+    wait_until("the warning", || {
+        daemon.log().contains("OTEL_EXPORTER_OTLP_COMPRESSION is ignored")
+    });
+    // The second connection shows that a batch is sent again after the first has broken.
+    for _ in 0..2 {
+        let (mut stream, mut preface) =
+            (eventually("an export", || collector.accept().ok()).0, [0; 14]);
+        stream.read_exact(&mut preface).unwrap();
+        assert_eq!(&preface, b"PRI * HTTP/2.0");
+    }
+    assert_eq!(daemon.status()["lost"], 0);
+}
+
 /// A self-signed certificate for 127.0.0.1 and its key, in one file.
 fn identity(sandbox: &Sandbox, name: &str) -> String {
     let file = sandbox.own(name).display().to_string();

@@ -5,7 +5,7 @@ use crate::{
         findings,
         output::{Paint, columns, harmless, joined, or_dash},
     },
-    event::{Health, Mount, Text},
+    event::{Health, Mount, Text, Volume},
     inspect::{Change, Step, Why},
     services::PodWhy,
 };
@@ -175,6 +175,13 @@ fn summary(why: &Why, first: &Mount) -> String {
         let name =
             pod.name.as_ref().map(|_| format!("{} ", findings::pod_name(pod))).unwrap_or_default();
         text.push_str(&format!("Pod      {name}({})\n", harmless(&pod.uid)));
+    }
+    if let Some(Volume { name, plugin, driver, claim }) = &why.workload.volume {
+        let provider = driver.as_ref().or(plugin.as_ref()).map(|it| format!(", from {it}"));
+        let claim = claim.as_ref().map(|claim| format!(", for the claim {claim}"));
+        let name = name.as_deref().unwrap_or("of unknown name");
+        let words = [name, &provider.unwrap_or_default(), &claim.unwrap_or_default()].concat();
+        text.push_str(&format!("Volume   {}\n", harmless(&words)));
     }
     let says_ro = |options: &[Text]| options.iter().any(|option| **option == *b"ro");
     if !says_ro(&first.options) && first.super_options.as_deref().is_some_and(says_ro) {

@@ -30,6 +30,7 @@ const CONVENTIONS: &[(&str, &str)] = &[
     ("container.id", "container.id"),
     ("container.name", "k8s.container.name"),
     ("volume.name", "k8s.volume.name"),
+    ("volume.claim", "k8s.persistentvolumeclaim.name"),
     ("call.error", "error.type"),
     ("mount.target", "system.filesystem.mountpoint"),
     ("mount.fstype", "system.filesystem.type"),

@@ -88,6 +88,9 @@ pub fn serve() -> io::Result<()> {
             }
             AnyJob::FindKubelet(job) => channel.answer(job, |_| Ok(pods::find_kubelet(procfs))),
             AnyJob::ListPods(job) => channel.answer(job, |job| Ok(pods::list(&job.0))),
+            AnyJob::ReadVolumeFiles(job) => {
+                channel.answer(job, |job| Ok(job.0.iter().map(pods::volume_file).collect()))
+            }
             AnyJob::ReadBinds(job) => channel.answer(job, |job| {
                 Ok(job.0.iter().map(|pid| pods::binds(*pid, procfs).unwrap_or_default()).collect())
             }),

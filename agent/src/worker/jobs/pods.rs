@@ -14,12 +14,16 @@ use crate::{
     event::Text,
     sys::procfs::Procfs,
     worker::findings::{Bind, Kubelet, PodDirectory},
+    workload::VolumeFile,
 };
 
 const DEFAULT_ROOT: &[u8] = b"/var/lib/kubelet";
 /// The plugins whose volumes are always mounts of something that is not on the node.
 const REMOTE_PLUGINS: [&str; 7] = ["csi", "nfs", "iscsi", "fc", "rbd", "cephfs", "glusterfs"];
 const MOST_CONFIG_BYTES: u64 = 4 << 20;
+const MOST_VOLUME_FILE_BYTES: u64 = 8192;
+/// No object of Kubernetes has a longer name.
+const LONGEST_NAME: usize = 253;
 /// The programs that start a container, and stay as its parent with its bundle as their directory.
 const RUNTIMES: [&[u8]; 4] = [b"containerd-shim", b"conmon", b"runc", b"crun"];
 
@@ -70,6 +74,19 @@ pub fn list(root: &Text) -> Vec<PodDirectory> {
     };
     let root = paths::follow(root).unwrap_or_else(|_| root.clone());
     entries(&Path::new(OsStr::from_bytes(&root)).join("pods")).map(describe).collect()
+}
+
+/// Gives `None` for anything but a small file of the form that kubelet writes.
+pub fn volume_file(path: &Text) -> Option<VolumeFile> {
+    // A change of its access time would wait for a frozen filesystem.
+    let flags = libc::O_NONBLOCK | libc::O_NOFOLLOW | libc::O_NOATIME;
+    let file = File::options().read(true).custom_flags(flags).open(OsStr::from_bytes(path)).ok()?;
+    let mut text = Vec::new();
+    file.metadata().ok().filter(fs::Metadata::is_file)?;
+    file.take(MOST_VOLUME_FILE_BYTES).read_to_end(&mut text).ok()?;
+    let mut file: VolumeFile = serde_json::from_slice(&text).ok()?;
+    file.name.take_if(|name| name.is_empty() || name.len() > LONGEST_NAME);
+    (1..=LONGEST_NAME).contains(&file.driver.len()).then_some(file)
 }
 
 /// The binds that the runtime was asked to make for the container whose first process is `pid`.

@@ -1,15 +1,9 @@
-//! Finds the ids of pods and containers, and the names of volumes, in a mount's target or a
-//! cgroup's path. No I/O happens here.
+//! Recognises the ids of pods and containers, and finds them in the path of a cgroup. No I/O happens here.
 
 use crate::{
-    event::{Container, Pod, Volume, Workload},
+    event::{Container, Pod, Workload},
     table::path,
 };
-
-/// The directories in which container runtimes keep a subdirectory for each container, named by its
-/// id.
-const CONTAINER_PARENTS: [&[u8]; 5] =
-    [b"k8s.io", b"moby", b"sandboxes", b"overlay-containers", b"containers"];
 
 pub fn is_container_id(text: &[u8]) -> bool {
     text.len() == 64 && text.iter().all(u8::is_ascii_hexdigit)
@@ -33,42 +27,6 @@ fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }
 
-fn pod(uid: &[u8]) -> Pod {
-    Pod { uid: text(uid), name: None, namespace: None }
-}
-
-/// Finds the pod, volume and container that a mount's target names. It looks for `pods/<uid>`
-/// anywhere in the path, so kubelet's root directory can be anywhere.
-pub fn in_target(target: &[u8]) -> Workload {
-    let mut found = Workload::default();
-    let (mut names, mut previous) = (path::components(target), &b""[..]);
-    while let Some(name) = names.next() {
-        if previous == b"pods" && is_pod_uid(name) {
-            found.pod = Some(pod(name));
-            match (names.next(), names.next(), names.next()) {
-                (Some(b"volumes" | b"volumeDevices"), Some(plugin), Some(volume)) => {
-                    let plugin = text(plugin.strip_prefix(b"kubernetes.io~").unwrap_or(plugin))
-                        .replace('~', "/");
-                    found.volume = Some(Volume { name: text(volume), plugin: Some(plugin) });
-                }
-                (Some(b"volume-subpaths"), Some(volume), container) => {
-                    found.volume = Some(Volume { name: text(volume), plugin: None });
-                    found.container =
-                        container.map(|name| Container { id: None, name: Some(text(name)) });
-                }
-                _ => {}
-            }
-            break;
-        }
-        if is_container_id(name) && CONTAINER_PARENTS.contains(&previous) {
-            found.container = Some(Container { id: Some(text(name)), name: None });
-            break;
-        }
-        previous = name;
-    }
-    found
-}
-
 /// Finds the pod and the container that a cgroup's path names. It understands the names of both
 /// cgroup drivers, cgroupfs and systemd.
 pub fn in_cgroup(cgroup: &[u8]) -> Workload {
@@ -85,7 +43,7 @@ pub fn in_cgroup(cgroup: &[u8]) -> Workload {
         if let Some(uid) =
             uid.map(|uid| text(uid).replace('_', "-")).filter(|uid| is_pod_uid(uid.as_bytes()))
         {
-            found = Workload { pod: Some(pod(uid.as_bytes())), ..Workload::default() };
+            found = Workload { pod: Some(Pod::unnamed(uid)), ..Workload::default() };
         } else if is_container_id(last_word) {
             found.container = Some(Container { id: Some(text(last_word)), name: None });
         }
@@ -97,7 +55,7 @@ pub fn in_cgroup(cgroup: &[u8]) -> Workload {
 mod tests {
     use serde_json::{json, to_value};
 
-    use super::{in_cgroup, in_target, may_hold_id};
+    use super::{in_cgroup, may_hold_id};
 
     const UID: &str = "0f3a1b2c-1111-2222-3333-444455556666";
 
@@ -133,31 +91,5 @@ mod tests {
             assert!((0..40).all(|before| may_hold_id(("/".repeat(before) + &id).as_bytes())));
         }
         assert!(!may_hold_id(b"/user.slice/user-1000.slice/session-12.scope"));
-    }
-
-    #[test]
-    fn a_target_names_its_pod_under_any_kubelet_root() {
-        let found = |target: String| to_value(in_target(target.as_bytes())).unwrap();
-        let csi = found(format!("/data/pods/k0s/pods/{UID}/volumes/kubernetes.io~csi/pvc-1/mount"));
-        assert_eq!(
-            (&csi["pod"]["uid"], &csi["volume"]),
-            (&json!(UID), &json!({"name": "pvc-1", "plugin": "csi"}))
-        );
-        let subpath = found(format!("/var/lib/kubelet/pods/{UID}/volume-subpaths/config/app/0"));
-        assert_eq!(
-            (&subpath["volume"]["name"], &subpath["container"]["name"]),
-            (&json!("config"), &json!("app"))
-        );
-        let id = "ab".repeat(32);
-        assert_eq!(
-            found(format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{id}/rootfs"))["container"]
-                ["id"],
-            id
-        );
-        assert_eq!(
-            found(format!("/var/lib/docker/overlay2/{id}/merged")),
-            json!({}),
-            "a layer is no container"
-        );
     }
 }

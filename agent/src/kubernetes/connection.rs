@@ -1,0 +1,138 @@
+//! Finds the API server and our credentials, and sends requests with a time limit.
+
+use std::{cell::RefCell, env, fs, io, path::PathBuf, time::Duration};
+
+use futures_util::Stream;
+use hyper::{
+    Request,
+    header::{AUTHORIZATION, HeaderValue, USER_AGENT},
+};
+use kube::{
+    Client, Config,
+    config::{KubeConfigOptions, Kubeconfig},
+    core::WatchEvent,
+};
+use serde::de::DeserializeOwned;
+use tokio::time::timeout;
+
+use super::failure::Failure;
+
+/// How long the API server gets to answer a request.
+pub const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Where the address of the API server and our credentials are to be found.
+pub enum Credentials {
+    Kubeconfigs(Vec<PathBuf>),
+    ServiceAccount,
+    Missing,
+}
+
+impl Credentials {
+    /// Call this before the working directory is changed.
+    pub fn from_environment() -> Self {
+        let list = env::var_os("KUBECONFIG").unwrap_or_default();
+        let files: Vec<PathBuf> = env::split_paths(&list).flat_map(std::path::absolute).collect();
+        if !files.is_empty() {
+            Self::Kubeconfigs(files)
+        } else if env::var_os("KUBERNETES_SERVICE_HOST").is_some() {
+            Self::ServiceAccount
+        } else {
+            Self::Missing
+        }
+    }
+
+    async fn load(&self) -> Result<Config, Failure> {
+        match self {
+            Self::Kubeconfigs(files) => {
+                let merged = files.iter().try_fold(Kubeconfig::default(), |merged, file| {
+                    merged.merge(Kubeconfig::read_from(file)?)
+                })?;
+                Ok(Config::from_custom_kubeconfig(merged, &KubeConfigOptions::default()).await?)
+            }
+            Self::ServiceAccount => Ok(Config::incluster()?),
+            Self::Missing => Err(Failure::NoCredentials),
+        }
+    }
+}
+
+#[derive(Clone)]
+struct Session {
+    client: Client,
+    /// It is read for each request, so that a token which has been replaced is never sent.
+    token_file: Option<String>,
+}
+
+pub struct Connection {
+    credentials: Credentials,
+    /// This is dropped at each failure that may be its fault, so that every file is then read afresh.
+    session: RefCell<Option<Session>>,
+}
+
+impl Connection {
+    pub fn new(credentials: Credentials) -> Self {
+        Self { credentials, session: RefCell::new(None) }
+    }
+
+    pub async fn request<T: DeserializeOwned>(
+        &self,
+        request: Request<Vec<u8>>,
+    ) -> Result<T, Failure> {
+        self.send(request, async |client, request| client.request(request).await).await
+    }
+
+    /// Begins a watch. The time limit applies only until the server has accepted it.
+    pub async fn watch<T: Clone + DeserializeOwned>(
+        &self,
+        request: Request<Vec<u8>>,
+    ) -> Result<impl Stream<Item = kube::Result<WatchEvent<T>>>, Failure> {
+        self.send(request, async |client, request| client.request_events(request).await).await
+    }
+
+    async fn send<T>(
+        &self,
+        mut request: Request<Vec<u8>>,
+        exchange: impl AsyncFnOnce(Client, Request<Vec<u8>>) -> kube::Result<T>,
+    ) -> Result<T, Failure> {
+        let attempt = async {
+            let Session { client, token_file } = self.session().await?;
+            if let Some(file) = token_file {
+                let header = bearer(&file).map_err(|error| Failure::Token(file, error))?;
+                request.headers_mut().insert(AUTHORIZATION, header);
+            }
+            Ok(exchange(client, request).await?)
+        };
+        let result = timeout(PATIENCE, attempt).await.unwrap_or(Err(Failure::Silent));
+        result.inspect_err(|failure| {
+            if matches!(failure.code(), None | Some(401 | 403)) {
+                self.session.take();
+            }
+        })
+    }
+
+    async fn session(&self) -> Result<Session, Failure> {
+        if let Some(session) = self.session.borrow().clone() {
+            return Ok(session);
+        }
+        let mut config = self.credentials.load().await?;
+        // The daemon reaps every child that is not a worker, and would take such a program's exit status.
+        if config.auth_info.exec.is_some() || config.auth_info.auth_provider.is_some() {
+            return Err(Failure::CredentialPlugin);
+        }
+        // The client's own retries would be requests that the budget for Events does not count.
+        config.default_retry = false;
+        let agent = concat!("mountscope/", env!("CARGO_PKG_VERSION"));
+        config.headers.push((USER_AGENT, HeaderValue::from_static(agent)));
+        let token_file = config.auth_info.token_file.take();
+        let session = Session { client: Client::try_from(config)?, token_file };
+        self.session.replace(Some(session.clone()));
+        Ok(session)
+    }
+}
+
+fn bearer(token_file: &str) -> io::Result<HeaderValue> {
+    let token = fs::read_to_string(token_file)?;
+    let header = format!("Bearer {}", token.trim_start_matches('\u{feff}').trim());
+    let mut header = HeaderValue::try_from(header).map_err(io::Error::other)?;
+    header.set_sensitive(true);
+    Ok(header)
+}

@@ -1,0 +1,156 @@
+//! Reports each alert as a Warning Event on the pods and the claims that it concerns.
+//!
+//! `notice` words an alert for one object, `outbox` folds repeats and decides what may be written when,
+//! and this file gathers the alerts and talks to the API server.
+
+mod notice;
+mod outbox;
+
+use std::{cell::RefCell, time::Duration};
+
+use kube::core::{
+    Request,
+    params::{Patch, PatchParams, PostParams},
+};
+use parking_lot::Mutex;
+use serde::de::IgnoredAny;
+use serde_json::json;
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, timeout},
+};
+
+use self::outbox::{Outbox, Outcome, Write};
+use super::{
+    connection::Connection,
+    failure::{Failure, Part},
+};
+use crate::{
+    answers::OpenAlert,
+    engine::Handle,
+    event::Time,
+    metrics::EventCounts,
+    sinks::{Numbered, Queue},
+};
+
+/// While alerts are open, they are looked at this often for pods that they have come to concern.
+const REVIEW_PERIOD: Duration = Duration::from_secs(2);
+/// The pause in which alerts gather, so that a burst of them goes through the table once.
+const BETWEEN_REVIEWS: Duration = Duration::from_millis(250);
+/// All nodes notice a dead server at the same moment. Each waits up to this long before it writes.
+const MOST_JITTER: Duration = Duration::from_secs(1);
+
+pub async fn report(
+    api: &Connection,
+    node: &str,
+    engine: &Handle,
+    raised: &Queue<Numbered>,
+    counts: &Mutex<EventCounts>,
+) {
+    let (outbox, news) = (RefCell::new(Outbox::new(Instant::now())), Notify::new());
+    let gather = async {
+        loop {
+            // An alert can be raised and cleared between two reviews, so those that were raised count too.
+            let new = raised.take(usize::MAX).into_iter().map(|queued| *queued.item.event);
+            let mut alerts: Vec<OpenAlert> = new.filter_map(OpenAlert::from_event).collect();
+            let first_open = alerts.len();
+            alerts.extend(engine.open_alerts());
+            let owners = engine.owners_by_alert(&alerts);
+            let is_idle = {
+                let (mut outbox, now) = (outbox.borrow_mut(), Instant::now());
+                outbox.begin_review(now);
+                for (index, (alert, owners)) in alerts.iter().zip(&owners).enumerate() {
+                    let notices = owners.iter().flat_map(|it| notice::for_owner(alert, it, node));
+                    notices.for_each(|notice| outbox.put(notice, index >= first_open, now));
+                }
+                *counts.lock() = outbox.counts();
+                alerts.is_empty() && outbox.counts().waiting == 0
+            };
+            news.notify_one();
+            sleep(BETWEEN_REVIEWS).await;
+            let period = if is_idle { Duration::MAX } else { REVIEW_PERIOD };
+            if timeout(period, raised.has_more()).await == Ok(false) {
+                return;
+            }
+        }
+    };
+    let deliver = async {
+        let mut part = Part::events(engine);
+        loop {
+            let next = outbox.borrow_mut().next(Instant::now());
+            let Some(write) = next else {
+                if outbox.borrow().counts().waiting == 0 {
+                    part.is_idle();
+                }
+                news.notified().await;
+                sleep(MOST_JITTER.mul_f64(fastrand::f64())).await;
+                continue;
+            };
+            match send(api, &write, node).await {
+                Ok(outcome) => {
+                    part.works();
+                    part.reset_backoff();
+                    outbox.borrow_mut().finish(&write, outcome);
+                    *counts.lock() = outbox.borrow().counts();
+                }
+                Err(failure) => sleep(part.has_failed(&failure)).await,
+            }
+        }
+    };
+    tokio::select! {
+        () = gather => {}
+        () = deliver => {}
+    }
+}
+
+/// Creates an Event, or brings its series up to date. After a failure, the same is to be tried again.
+async fn send(api: &Connection, write: &Write, node: &str) -> Result<Outcome, Failure> {
+    let Write { notice, name, count, first, last, exists } = write;
+    let object = &notice.subject.object;
+    let events =
+        Request::new(format!("/apis/events.k8s.io/v1/namespaces/{}/events", object.namespace));
+    let series =
+        (*count > 1).then(|| json!({"count": count, "lastObservedTime": micro_time(*last)}));
+    let request = if *exists {
+        events.patch(name, &PatchParams::default(), &Patch::Merge(json!({"series": series})))
+    } else {
+        let event = json!({
+            "apiVersion": "events.k8s.io/v1",
+            "kind": "Event",
+            "metadata": {"namespace": object.namespace, "name": name},
+            "type": "Warning",
+            "reason": notice::reason(notice.subject.kind),
+            "action": "Diagnose",
+            "note": notice.note,
+            "regarding": object,
+            "eventTime": micro_time(*first),
+            "series": series,
+            "reportingController": "mountscope",
+            "reportingInstance": node[..node.floor_char_boundary(128)],
+        });
+        events.create(&PostParams::default(), event.to_string().into_bytes())
+    };
+    let Ok(request) = request else { return Ok(Outcome::Rejected) };
+    let status = match api.request::<IgnoredAny>(request).await {
+        Ok(_) => return Ok(Outcome::Written),
+        Err(Failure::Refused(status)) => status,
+        Err(other) => return Err(other),
+    };
+    let mut causes = status.details.iter().flat_map(|details| &details.causes);
+    match status.code {
+        // The answer to an earlier attempt was lost.
+        409 if !exists => Ok(Outcome::Written),
+        404 if *exists => Ok(Outcome::Expired),
+        403 if causes.any(|cause| cause.reason == "NamespaceTerminating") => Ok(Outcome::Rejected),
+        400 | 404 | 422 => {
+            tracing::warn!("the API server has rejected an Event: {:?}", status.message);
+            Ok(Outcome::Rejected)
+        }
+        _ => Err(Failure::Refused(status)),
+    }
+}
+
+/// Kubernetes wants exactly six decimals.
+fn micro_time(time: Time) -> String {
+    format!("{:.6}", jiff::Timestamp::from_nanosecond(time.0.into()).unwrap_or_default())
+}

@@ -1,0 +1,153 @@
+//! Alerts as Events, and the health of claims as a metric.
+
+use std::time::Instant;
+
+use mountscope_tests::{
+    Sandbox,
+    cluster::{ApiServer, Mood, pod, pod_uid},
+    eventually, faults,
+    fuse::Fuse,
+    mounts, wait_until,
+};
+use serde_json::{Value, json};
+
+use super::{await_metric, metrics, published, staged, start};
+use crate::diagnosis::support::{cleared, raised, show};
+
+fn health(claim: &str, health: &str) -> String {
+    format!(
+        r#"mountscope_volume_health{{health="{health}",namespace="shop",persistentvolumeclaim="{claim}"}} 1"#
+    )
+}
+
+/// Waits for an Event about the object with this name.
+#[track_caller]
+fn event_on(api: &ApiServer, name: &str) -> Value {
+    eventually(&format!("an Event on {name}"), || {
+        api.events().into_iter().find(|it| it["regarding"]["name"] == name)
+    })
+}
+
+#[test]
+fn a_failed_disk_is_a_warning_on_its_pod_and_its_claim_and_on_no_other() {
+    let sandbox = Sandbox::enter();
+    let api = ApiServer::start(&sandbox);
+    for (number, claim) in [(1, "data"), (2, "other")] {
+        api.bind(claim);
+        api.put_pod(pod(number, &[claim]));
+    }
+    let (staging, target, other) =
+        (staged(&sandbox, "data"), published(&sandbox, 1, "data"), published(&sandbox, 2, "other"));
+    let disk = faults::mounted("ext4", &staging, "errors=remount-ro");
+    mounts::bind(&staging, &target);
+    let mut daemon = start(&sandbox, &api, &[]);
+    mounts::tmpfs(&other);
+    ["data", "other"].into_iter().for_each(|claim| await_metric(&daemon, &health(claim, "ok")));
+    assert_eq!(api.events(), [] as [Value; 0]);
+
+    faults::ext4_error(&disk);
+    raised(&mut daemon, "filesystem_failed", |_| true);
+    let alerted = Instant::now();
+    assert!(metrics(&daemon).contains(&health("data", "read_only")));
+    for (kind, name, uid) in
+        [("Pod", "web-1", pod_uid(1)), ("PersistentVolumeClaim", "data", "uid-data".into())]
+    {
+        let event = event_on(&api, name);
+        let object = json!({"apiVersion": "v1", "kind": kind, "namespace": "shop", "name": name, "uid": uid});
+        assert_eq!(
+            [&event["type"], &event["reason"], &event["regarding"]],
+            [&json!("Warning"), &json!("FilesystemFailed"), &object]
+        );
+        let note = event["note"].as_str().unwrap();
+        assert!(
+            ["Claim data", &disk.device, "read-only", "fsck", "node-1"]
+                .iter()
+                .all(|it| note.contains(it)),
+            "{note}"
+        );
+    }
+    show("both Events, after the alert", alerted.elapsed());
+    await_metric(&daemon, r#"mountscope_kubernetes_events_total{outcome="written"} 2"#);
+    assert_eq!(api.events().len(), 2);
+
+    [&target, &staging].into_iter().for_each(mounts::unmount);
+    wait_until("the series to go", || {
+        !metrics(&daemon).contains(r#"persistentvolumeclaim="data""#)
+    });
+    assert!(metrics(&daemon).contains(&health("other", "ok")));
+}
+
+#[test]
+fn what_raises_no_alert_shows_in_the_metric_too() {
+    let sandbox = Sandbox::enter();
+    let api = ApiServer::start(&sandbox);
+    let claims = ["full", "idle", "private"];
+    claims.into_iter().for_each(|claim| api.bind(claim));
+    api.put_pod(pod(1, &claims));
+    let [full, idle, private] = claims.map(|claim| published(&sandbox, 1, claim));
+    mounts::tmpfs_with(&full, "size=4k");
+    faults::fill(&full);
+    let (hung, _private) = (Fuse::mount(&idle), Fuse::mount_forbidden(&private));
+    hung.stop_reading();
+    let daemon = start(&sandbox, &api, &[]);
+    for (claim, expected) in [("full", "full"), ("idle", "unresponsive"), ("private", "unknown")] {
+        await_metric(&daemon, &health(claim, expected));
+    }
+    hung.resume();
+}
+
+#[test]
+fn an_event_outlasts_a_refusal_and_a_repeat_joins_its_series() {
+    let sandbox = Sandbox::enter();
+    let (api, target) = (ApiServer::start(&sandbox), published(&sandbox, 1, "inline"));
+    api.put_pod(pod(1, &[]));
+    api.turn(Mood::Refusing(429, "events"));
+    let mut daemon = start(&sandbox, &api, &[]);
+    for id in ["1", "2"] {
+        let mut server = Fuse::mount(&target);
+        server.die();
+        let alert = raised(&mut daemon, "fuse_disconnected", |alert| alert["id"] == id);
+        if id == "1" {
+            wait_until("the refusal", || daemon.status().to_string().contains("status 429"));
+            api.turn(Mood::Well);
+            assert_eq!(event_on(&api, "web-1")["series"], json!(null));
+        }
+        drop(server);
+        cleared(&mut daemon, &alert);
+    }
+    wait_until("the series", || event_on(&api, "web-1")["series"]["count"] == 2);
+    assert_eq!((api.events().len(), &daemon.feature("kubernetes_events")["on"]), (1, &json!(true)));
+}
+
+#[test]
+fn a_dead_server_of_500_pods_keeps_to_the_budget_and_hides_no_other_trouble() {
+    let sandbox = Sandbox::enter();
+    let (api, shared) = (ApiServer::start(&sandbox), staged(&sandbox, "shared"));
+    let mut server = Fuse::mount(&shared);
+    api.bind("shared");
+    for number in 1..=500 {
+        api.put_pod(pod(number, &["shared"]));
+        mounts::bind(&shared, published(&sandbox, number, "shared"));
+    }
+    api.put_pod(pod(501, &[]));
+    let mut other = Fuse::mount(published(&sandbox, 501, "inline"));
+    let daemon = start(&sandbox, &api, &[]);
+    await_metric(&daemon, &health("shared", "ok"));
+
+    let began = Instant::now();
+    server.die();
+    wait_until("the burst", || api.events().len() >= 40);
+    event_on(&api, "shared");
+    other.die();
+    event_on(&api, "web-501");
+    let number_of = |metrics: &str, name: &str| -> u64 {
+        metrics.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().parse().unwrap()
+    };
+    let text = metrics(&daemon);
+    let written = number_of(&text, r#"mountscope_kubernetes_events_total{outcome="written"}"#);
+    assert_eq!(written + number_of(&text, "mountscope_kubernetes_events_waiting"), 502);
+    let requests = api.requests();
+    let writes = requests.iter().filter(|request| request.method != "GET").count() as u64;
+    assert!(writes <= 41 + began.elapsed().as_secs() / 5, "{writes} in {:?}", began.elapsed());
+    assert_eq!(requests.iter().filter(|it| it.path.contains("persistentvolume")).count(), 2);
+}

@@ -1,0 +1,240 @@
+//! A stand-in for Kubernetes' API server, on loopback. It serves the objects that a test gives it,
+//! records every request, and can be made to fail. `cargo xtask e2e` has the real one.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    io::{self, BufRead, BufReader, Read, Write},
+    net::{Shutdown, TcpListener, TcpStream},
+    path::PathBuf,
+    process::Command,
+    sync::{Arc, Mutex, MutexGuard},
+    thread,
+};
+
+use serde_json::{Value, json};
+
+use crate::Sandbox;
+
+pub const NODE: &str = "node-1";
+pub const NAMESPACE: &str = "shop";
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub method: String,
+    /// With its query.
+    pub path: String,
+    pub body: Value,
+}
+
+#[derive(Clone, Copy, Default)]
+pub enum Mood {
+    #[default]
+    Well,
+    /// It takes requests, and answers none.
+    Silent,
+    /// It closes each connection.
+    Down,
+    /// It answers with this status each request whose path has these words.
+    Refusing(u16, &'static str),
+}
+
+#[derive(Default)]
+struct State {
+    mood: Mood,
+    token: String,
+    pods: BTreeMap<String, Value>,
+    /// The claims and the volumes, by their paths.
+    objects: BTreeMap<String, Value>,
+    requests: Vec<Request>,
+    /// The Events by their names, as they are after all patches.
+    events: BTreeMap<String, Value>,
+    watches: Vec<TcpStream>,
+    unanswered: Vec<TcpStream>,
+    /// Every change to a pod. A resource version is a position in this list.
+    changes: Vec<Value>,
+}
+
+pub struct ApiServer {
+    state: Arc<Mutex<State>>,
+    pub kubeconfig: PathBuf,
+    token_file: PathBuf,
+}
+
+/// The uid of the pod with this number.
+pub fn pod_uid(number: usize) -> String {
+    format!("0f3a1b2c-1111-2222-3333-{number:012}")
+}
+
+/// The running pod `web-NUMBER`, whose container mounts these claims.
+pub fn pod(number: usize, claims: &[&str]) -> Value {
+    let volume = |claim| json!({"name": format!("for-{claim}"), "persistentVolumeClaim": {"claimName": claim}});
+    let mount = |claim| json!({"name": format!("for-{claim}"), "mountPath": "/data"});
+    json!({
+        "metadata": {"namespace": NAMESPACE, "name": format!("web-{number}"), "uid": pod_uid(number)},
+        "spec": {
+            "nodeName": NODE,
+            "volumes": Vec::from_iter(claims.iter().map(volume)),
+            "containers": [{"name": "app", "volumeMounts": Vec::from_iter(claims.iter().map(mount))}],
+        },
+        "status": {"phase": "Running", "containerStatuses": [{"state": {"running": {}}}]},
+    })
+}
+
+impl ApiServer {
+    pub fn start(sandbox: &Sandbox) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        fs::create_dir_all(sandbox.own("account")).unwrap();
+        let (kubeconfig, token_file) =
+            (sandbox.own("account/kubeconfig"), sandbox.own("account/token"));
+        let config = json!({
+            "current-context": "a",
+            "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
+            "clusters": [{"name": "a", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
+            "users": [{"name": "a", "user": {"tokenFile": token_file}}],
+        });
+        fs::write(&kubeconfig, config.to_string()).unwrap();
+        let server = Self { state: Arc::default(), kubeconfig, token_file };
+        server.accept_only("CANARY-1");
+        fs::write(&server.token_file, "CANARY-1\r\n").unwrap();
+        let state = server.state.clone();
+        thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                let state = state.clone();
+                thread::spawn(move || serve(stream, &state));
+            }
+        });
+        server
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    /// Makes a command that runs the daemon use this server.
+    pub fn configure<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        command
+            .args(["--kubernetes", "--node", NODE])
+            .env("KUBECONFIG", &self.kubeconfig)
+            .env("NO_PROXY", "*")
+    }
+
+    /// Changes how it behaves, and ends every connection that is open.
+    pub fn turn(&self, mood: Mood) {
+        let state = &mut *self.lock();
+        state.mood = mood;
+        let open = state.watches.drain(..).chain(state.unanswered.drain(..));
+        open.for_each(|stream| _ = stream.shutdown(Shutdown::Both));
+    }
+
+    pub fn accept_only(&self, token: &str) {
+        self.lock().token = token.to_owned();
+        self.turn(Mood::Well);
+    }
+
+    pub fn put_pod(&self, pod: Value) {
+        let mut state = self.lock();
+        let is_new = state.pods.insert(pod["metadata"]["uid"].to_string(), pod.clone()).is_none();
+        state.announce(if is_new { "ADDED" } else { "MODIFIED" }, pod);
+    }
+
+    pub fn delete_pod(&self, number: usize) {
+        let mut state = self.lock();
+        let pod = state.pods.remove(&json!(pod_uid(number)).to_string()).unwrap();
+        state.announce("DELETED", pod);
+    }
+
+    /// Adds a claim with the uid `uid-CLAIM`. It is bound to `pv-CLAIM` of the driver `disk.example`,
+    /// whose handle is `handle-CLAIM`.
+    pub fn bind(&self, claim: &str) {
+        let objects = &mut self.lock().objects;
+        objects.insert(
+            format!("/api/v1/namespaces/{NAMESPACE}/persistentvolumeclaims/{claim}"),
+            json!({"metadata": {"uid": format!("uid-{claim}")}, "spec": {"volumeName": format!("pv-{claim}")}}),
+        );
+        objects.insert(
+            format!("/api/v1/persistentvolumes/pv-{claim}"),
+            json!({"spec": {"csi": {"driver": "disk.example", "volumeHandle": format!("handle-{claim}")}}}),
+        );
+    }
+
+    pub fn requests(&self) -> Vec<Request> {
+        self.lock().requests.clone()
+    }
+
+    pub fn events(&self) -> Vec<Value> {
+        self.lock().events.values().cloned().collect()
+    }
+}
+
+impl State {
+    fn announce(&mut self, kind: &str, mut pod: Value) {
+        pod["metadata"]["resourceVersion"] = (self.changes.len() + 1).to_string().into();
+        let change = json!({"type": kind, "object": pod});
+        self.watches.iter_mut().for_each(|watch| _ = writeln!(watch, "{change}"));
+        self.changes.push(change);
+    }
+
+    fn answer(&mut self, Request { method, path, body }: &Request) -> Result<Value, u16> {
+        let path = path.split('?').next().unwrap();
+        match &**method {
+            "GET" if path == "/api/v1/pods" => {
+                let version = self.changes.len().to_string();
+                Ok(
+                    json!({"metadata": {"resourceVersion": version}, "items": Vec::from_iter(self.pods.values())}),
+                )
+            }
+            "GET" => self.objects.get(path).cloned().ok_or(404),
+            "POST" => {
+                let name = body["metadata"]["name"].as_str().unwrap().to_owned();
+                self.events.insert(name, body.clone()).map_or(Ok(body.clone()), |_| Err(409))
+            }
+            _ => {
+                let event = self.events.get_mut(path.rsplit('/').next().unwrap()).ok_or(404_u16)?;
+                event["series"] = body["series"].clone();
+                Ok(event.clone())
+            }
+        }
+    }
+}
+
+/// Answers the one request of a connection.
+fn serve(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
+    let mut reader = BufReader::new(stream.try_clone()?);
+    let head: Vec<String> =
+        (&mut reader).lines().map_while(Result::ok).take_while(|it| !it.is_empty()).collect();
+    let header =
+        |name: &str| head.iter().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "));
+    let mut body = vec![0; header("content-length").map_or(0, |it| it.parse().unwrap())];
+    reader.read_exact(&mut body)?;
+    let mut words = head.first().ok_or(io::ErrorKind::UnexpectedEof)?.split(' ').map(str::to_owned);
+    let (method, path) = (words.next().unwrap(), words.next().unwrap());
+    let request = Request { method, path, body: serde_json::from_slice(&body).unwrap_or_default() };
+
+    let mut state = state.lock().unwrap();
+    state.requests.push(request.clone());
+    let answer = match state.mood {
+        Mood::Down => return Ok(()),
+        Mood::Silent => {
+            state.unanswered.push(stream);
+            return Ok(());
+        }
+        Mood::Refusing(code, words) if request.path.contains(words) => Err(code),
+        _ if header("authorization") != Some(&format!("Bearer {}", state.token)) => Err(401),
+        _ if request.path.contains("watch=true") => {
+            let version =
+                request.path.split(['?', '&']).find_map(|it| it.strip_prefix("resourceVersion="));
+            write!(stream, "HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n")?;
+            let missed = &state.changes[version.unwrap().parse().unwrap()..];
+            missed.iter().try_for_each(|change| writeln!(stream, "{change}"))?;
+            state.watches.push(stream);
+            return Ok(());
+        }
+        _ => state.answer(&request),
+    };
+    let (code, body) = match answer {
+        Ok(body) => (200, body),
+        Err(code) => (code, json!({"kind": "Status", "code": code, "message": "the test says no"})),
+    };
+    write!(stream, "HTTP/1.1 {code} -\r\nconnection: close\r\n\r\n{body}")
+}
