@@ -170,3 +170,35 @@ tests:
             exp_annotations:
               summary: An NFS, SMB or FUSE server does not answer, and whatever touches its mounts hangs.
               description: Run `mountscope status` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_volume_health{instance="n1",namespace="shop",persistentvolumeclaim="db",health="stale"}
+        values: _ _ 1 1 1 1 1
+      - series: mountscope_volume_health{instance="n1",namespace="shop",persistentvolumeclaim="web",health="ok"}
+        values: 1 1 1 1 1 1 1
+      - series: mountscope_volume_health{instance="n1",namespace="shop",persistentvolumeclaim="s3",health="unknown"}
+        values: 1 1 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeVolumeUnhealthy
+        eval_time: 2m
+      - alertname: MountscopeVolumeUnhealthy
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: critical, namespace: shop, persistentvolumeclaim: db, health: stale}
+            exp_annotations:
+              summary: The claim shop/db is stale.
+              description: Run `mountscope doctor` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_feature_on{instance="n1",feature="kubernetes_events"}
+        values: 1 1 0x12
+    alert_rule_test:
+      - alertname: MountscopeNoApiServer
+        eval_time: 6m
+      - alertname: MountscopeNoApiServer
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning, feature: kubernetes_events}
+            exp_annotations:
+              summary: The API server is out of reach or refuses the daemon, so Events or claims are missing.
+              description: Run `mountscope status` on n1.

@@ -9,6 +9,22 @@ groups:
         annotations:
           summary: An NFS, SMB or FUSE server does not answer, and whatever touches its mounts hangs.
           description: Run `mountscope status` on {{ $labels.instance }}.
+      - alert: MountscopeVolumeUnhealthy
+        expr: mountscope_volume_health{health!~"ok|unknown"} > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: The claim {{ $labels.namespace }}/{{ $labels.persistentvolumeclaim }} is {{ $labels.health }}.
+          description: Run `mountscope doctor` on {{ $labels.instance }}.
+      - alert: MountscopeNoApiServer
+        expr: mountscope_feature_on{feature=~"kubernetes.*"} == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The API server is out of reach or refuses the daemon, so Events or claims are missing.
+          description: Run `mountscope status` on {{ $labels.instance }}.
       - alert: MountscopeFilesystemFailed
         expr: mountscope_alerts_open{kind="filesystem_failed"} > 0
         for: 1m

@@ -5,9 +5,11 @@ mod dist;
 mod e2e;
 mod ebpf;
 mod lint;
+mod manifests;
 mod shell;
 mod test;
 mod toolchain;
+mod tools;
 mod vm;
 
 use std::{ffi::OsString, os::unix::process::CommandExt, process::ExitCode};
@@ -65,6 +67,12 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Lint the Helm chart, and rewrite the manifests that are made from it
+    Manifests {
+        /// Fail if a committed manifest differs, and change nothing
+        #[arg(long)]
+        check: bool,
+    },
     /// Check all code, the probes included, with rustfmt, with clippy, and for overlong lines
     Lint,
 }
@@ -92,6 +100,7 @@ fn main() -> Result<ExitCode> {
             drop(dist::build(if native { dist::Reach::ThisMachine } else { dist::Reach::All })?)
         }
         Task::E2e { only } => e2e::run(only)?,
+        Task::Manifests { check } => manifests::run(check)?,
         Task::Lint => lint::run()?,
     }
     Ok(ExitCode::SUCCESS)

@@ -4,6 +4,7 @@ namespace: mountscope
 resources:
   - namespace.yaml
   - daemonset.yaml
+  - quota.yaml
 images:
   # Set newName to where you pushed the image that `cargo xtask dist` builds.
   - name: mountscope

@@ -8,6 +8,8 @@ mount -o loop /run/disk /var/lib
 mount -t tmpfs logs /var/log
 mkdir -p /etc/cni/net.d /var/lib/mountscope/volumes
 echo "127.0.0.1 localhost $HOSTNAME" >/etc/hosts
+# Pods reach the API server at the address of its Service, and there is no kube-proxy to lead them there.
+busybox ip address add 10.96.0.1/32 dev lo
 # No pod uses it. Without one, the node never reports Ready.
 echo '{"cniVersion": "0.4.0", "name": "none", "plugins": [{"type": "loopback"}]}' >/etc/cni/net.d/none.conflist
 
@@ -22,33 +24,34 @@ containerd --config containerd.toml >containerd.log 2>&1 &
 etcd --data-dir etcd --unsafe-no-fsync --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379 \
   --listen-peer-urls http://127.0.0.1:2380 >etcd.log 2>&1 &
 
-openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=e2e -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem 2>/dev/null
+openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=e2e -addext subjectAltName=IP:127.0.0.1,IP:10.96.0.1 -keyout key.pem -out cert.pem 2>/dev/null
 openssl ec -in key.pem -pubout -out public.pem 2>/dev/null
 token=$(openssl rand -hex 16)
 echo "$token,admin,1,system:masters" >tokens.csv
 export KUBECONFIG=$work/kubeconfig
 cat >"$KUBECONFIG" <<CONFIG
 {"apiVersion": "v1", "kind": "Config", "current-context": "e2e",
- "clusters": [{"name": "e2e", "cluster": {"server": "https://127.0.0.1:6443", "certificate-authority": "$work/cert.pem"}}],
+ "clusters": [{"name": "e2e", "cluster": {"server": "https://10.96.0.1", "certificate-authority": "$work/cert.pem"}}],
  "users": [{"name": "e2e", "user": {"token": "$token"}}],
  "contexts": [{"name": "e2e", "context": {"cluster": "e2e", "user": "e2e"}}]}
 CONFIG
-kube-apiserver --etcd-servers http://127.0.0.1:2379 --bind-address 127.0.0.1 --advertise-address 127.0.0.1 --endpoint-reconciler-type none \
+kube-apiserver --etcd-servers http://127.0.0.1:2379 --bind-address 10.96.0.1 --secure-port 443 --advertise-address 10.96.0.1 \
+  --endpoint-reconciler-type none --authorization-mode RBAC --kubelet-preferred-address-types Hostname \
   --tls-cert-file cert.pem --tls-private-key-file key.pem --token-auth-file tokens.csv --allow-privileged --enable-priority-and-fairness=false \
   --service-account-issuer https://127.0.0.1 --service-account-key-file public.pem --service-account-signing-key-file key.pem \
-  --service-cluster-ip-range 10.96.0.0/24 --disable-admission-plugins ServiceAccount >apiserver.log 2>&1 &
+  --service-cluster-ip-range 10.96.0.0/24 >apiserver.log 2>&1 &
 
 for image in "$@"; do
   expect "containerd has $(basename "$image")" ctr -n k8s.io images import "$image"
 done
-api() { curl -sf --cacert "$work/cert.pem" -H "Authorization: Bearer $token" "https://127.0.0.1:6443$1"; }
+api() { curl -sf --cacert "$work/cert.pem" -H "Authorization: Bearer $token" "https://10.96.0.1$1"; }
 expect "the API server is ready" api /readyz
 
 cat >kubelet.yaml <<CONFIG
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 address: 127.0.0.1
-authentication: {anonymous: {enabled: false}, webhook: {enabled: false}}
+authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 makeIPTablesUtilChains: false
 resolvConf: ""
@@ -58,6 +61,7 @@ CONFIG
 kubelet --config kubelet.yaml --kubeconfig "$KUBECONFIG" --root-dir "$kubelet_root" >kubelet.log 2>&1 &
 alone=(--kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port=0)
 kube-scheduler "${alone[@]}" >scheduler.log 2>&1 &
-kube-controller-manager "${alone[@]}" --controllers daemonset >controllers.log 2>&1 &
+kube-controller-manager "${alone[@]}" --root-ca-file cert.pem \
+  --controllers daemonset,garbagecollector,persistentvolume-binder,resourcequota,root-ca-cert-publisher,serviceaccount >controllers.log 2>&1 &
 is_ready() { api "$1" | jq -e 'any(.items[] | select(.metadata.deletionTimestamp | not) | .status.conditions[]?; .type == "Ready" and .status == "True")'; }
 expect "the node is ready" is_ready /api/v1/nodes

@@ -25,6 +25,10 @@ for text in "k8s.pod.uid.*$uid" 'k8s.volume.name.*cache' 'system.filesystem.type
   expect "the collector, started late, has $text" grep -q "$text" collector.log
 done
 
+OTEL_EXPORTER_OTLP_PROTOCOL=grpc OTEL_EXPORTER_OTLP_COMPRESSION=GZIP OTEL_EXPORTER_OTLP_TIMEOUT=0 OTEL_SERVICE_NAME=over-grpc \
+  OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:4317 root/usr/bin/mountscope run --socket grpc.sock --scope namespace >/dev/null 2>grpc.log &
+expect "the collector has events over gRPC" grep -q 'service.name.*over-grpc' collector.log
+
 lints() { curl -sf http://127.0.0.1:9470/metrics | promtool check metrics; }
 patience=0 expect "promtool accepts the metrics" lints
 cat >prometheus.yaml <<CONFIG

@@ -2,7 +2,6 @@
 
 use std::{
     ffi::OsString,
-    fs,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -11,17 +10,15 @@ use anyhow::{Context, Result};
 
 use crate::{
     architecture::Architecture,
-    dist, shell,
-    vm::apt::{self, Archive},
+    dist, manifests, shell,
+    tools::{collector, debian, helm, kubernetes},
 };
-
-const KUBERNETES: &str = "1.34.3";
 
 #[derive(Clone, Copy, Eq, PartialEq, clap::ValueEnum)]
 pub enum Part {
     /// Prometheus, promtool, an OTLP collector and systemd-analyze, on this machine
     Consumers,
-    /// kubelet and containerd, in a guest
+    /// The Helm chart and the kustomize paths, under kubelet and containerd in a guest
     Node,
 }
 
@@ -33,6 +30,7 @@ pub fn run(only: Option<Part>) -> Result<()> {
         ("openssl", "openssl"),
         ("systemd-analyze", "systemd"),
     ])?;
+    manifests::run(true)?;
     let packages = dist::build(dist::Reach::ThisMachine)?;
     if only != Some(Part::Node) {
         let path = search_path(&[debian("prometheus")?, collector()?])?;
@@ -57,12 +55,14 @@ pub fn run(only: Option<Part>) -> Result<()> {
         )?;
         let path = search_path(&[
             kubernetes()?,
+            helm()?,
+            debian("prometheus")?,
             debian("containerd")?,
             debian("runc")?.with_file_name("sbin"),
         ])?;
         // kubelet changes sysctls and cgroups, so it never runs outside a guest.
         let guest =
-            ["vm", "6.12", "--cpus", "2", "--memory", "4096", "--timeout", "1800", "--", "env"];
+            ["vm", "6.12", "--cpus", "2", "--memory", "4096", "--timeout", "3000", "--", "env"];
         shell::run(
             Command::new(std::env::current_exe()?)
                 .args(guest)
@@ -81,52 +81,4 @@ fn search_path(first: &[PathBuf]) -> Result<OsString> {
         first.iter().map(PathBuf::as_path).chain(["/usr/sbin", "/usr/bin"].map(Path::new)),
     )?);
     Ok(setting)
-}
-
-/// Returns the subdirectory `programs` of the tool `name` in the cache. If it does not exist yet,
-/// `install` is first called with the directory to install the tool in.
-fn cached(
-    name: &str,
-    programs: &str,
-    install: impl FnOnce(&Path) -> Result<()>,
-) -> Result<PathBuf> {
-    let prefix = shell::cache()?.join(name);
-    if !prefix.join(programs).exists() {
-        install(&prefix).inspect_err(|_| drop(fs::remove_dir_all(&prefix)))?;
-    }
-    Ok(prefix.join(programs))
-}
-
-/// The directory of a Debian package's programs. The package is only unpacked, because installing
-/// it would start its service.
-fn debian(package: &str) -> Result<PathBuf> {
-    cached(package, "usr", |prefix| {
-        apt::retry_with_fresh_lists(|| {
-            Archive::of_this_machine().unpack(&[package.to_owned()], prefix)
-        })
-    })
-    .map(|usr| usr.join("bin"))
-}
-
-fn collector() -> Result<PathBuf> {
-    cached("rotel", "bin", |prefix| {
-        shell::run(Command::new("python3").args(["-m", "venv"]).arg(prefix))?;
-        shell::run(
-            Command::new(prefix.join("bin/pip")).args(["install", "--quiet", "--pre", "rotel"]),
-        )
-    })
-}
-
-fn kubernetes() -> Result<PathBuf> {
-    cached(&format!("kubernetes-{KUBERNETES}"), "bin", |prefix| {
-        let packages =
-            ["node", "server", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES}"));
-        shell::run(
-            Command::new("micromamba")
-                .args(["create", "-qy", "-c", "conda-forge", "etcd"])
-                .args(packages)
-                .arg("-p")
-                .arg(prefix),
-        )
-    })
 }

@@ -1,4 +1,4 @@
-# node.sh IMAGE...: our own manifest and image, under a real kubelet and containerd.
+# node.sh IMAGE...: our own manifests, chart and image, under a real kubelet and containerd.
 here=$(dirname "$(readlink -f "$0")")
 source "$here/common.sh"
 patience=400 pause=1 kubelet_root=/var/lib/elsewhere/kubelet
@@ -46,10 +46,8 @@ uid=$(api /api/v1/namespaces/default/pods/web | jq -r .metadata.uid)
 kubectl delete pod web --wait=false
 
 # Through the container log, as a pipeline would get them.
-logged() {
-  cut -d' ' -f2- /var/log/pods/mountscope_*/mountscope/*.log | sed -n 's/^stdout F //p' |
-    jq -es --arg uid "$uid" "any(.pod.uid == \$uid and $1)"
-}
+stream() { cut -d' ' -f2- /var/log/pods/mountscope_*/mountscope/*.log | sed -n 's/^stdout F //p'; }
+logged() { stream | jq -es --arg uid "$uid" "any(.pod.uid == \$uid and $1)"; }
 named='.pod.name == "web" and .pod.namespace == "default"'
 expect "the emptyDir's mount has its pod" logged '.type == "mount.added" and .volume == {name: "cache", plugin: "empty-dir"} and .mount.fstype == "tmpfs"'
 expect "the subPath's mount has its pod" logged '.type == "mount.added" and .volume.name == "settings" and .container.name == "app"'
@@ -66,12 +64,20 @@ expect "the workload's mounts have gone" has_no_mounts_of "$uid"
 only_ours_runs() { (($(grep -c '/rootfs ' /proc/1/mountinfo) == 2)); }
 expect "only the daemon's containers are left" only_ours_runs
 is_silent() {
-  cut -d' ' -f2- /var/log/pods/mountscope_*/mountscope/*.log | sed -n 's/^stdout F //p' >events.jsonl
+  stream >events.jsonl
   jq -r 'select(.level != "info" or .type == "alert") | .message' events.jsonl >loud.txt
   cat loud.txt
   [[ -s events.jsonl && ! -s loud.txt ]]
 }
 patience=0 expect "a pod's whole life has caused no alert and no warning" is_silent
+
+kubectl -n mountscope delete daemonset,resourcequota mountscope
+is_empty() { api "$1" | jq -e '.items == []'; }
+expect "the pod of the kustomize path has gone" is_empty $ours
+helm install mountscope "$checkout/deploy/helm/mountscope" --namespace mountscope --create-namespace \
+  --set 'executor.allowUnder={/var/lib/mountscope/volumes}'
+expect "the chart's pod is ready" is_ready $ours
+expect "only the daemon's containers are left" only_ours_runs
 before=$(count)
 is_flat() { (($(count) == before)); }
 for round in $(seq "${SCENARIO_ROUNDS:-15}"); do
@@ -80,3 +86,4 @@ for round in $(seq "${SCENARIO_ROUNDS:-15}"); do
   expect "the host still has $before mounts" is_flat
 done
 expect "the table is the host's again" sees_the_host
+source "$here/faults.sh"

@@ -1,0 +1,70 @@
+image:
+  # Where you pushed the image that `cargo xtask dist` builds.
+  repository: localhost/mountscope
+  # The chart's appVersion, if this is empty.
+  tag: ""
+  # Kubernetes' own default, if this is empty.
+  pullPolicy: ""
+imagePullSecrets: []
+
+kubernetes:
+  # Watch each node's pods, name their claims, and report alerts as Events. Without this, the pod has no
+  # token and the chart grants it nothing.
+  enabled: true
+
+executor:
+  # The directories of the host under which it may mount and unmount. With none, it only observes.
+  allowUnder: []
+
+otlp:
+  # Also send events to this collector. Names resolve as on the node. $(NODE_IP) is the node's address.
+  endpoint: ""
+  # grpc, http/protobuf or http/json.
+  protocol: http/protobuf
+  # A Secret whose key `headers` holds a list such as `authorization=Bearer%20abc`.
+  headersSecret: ""
+
+metrics:
+  # The port on each node for /metrics and /healthz.
+  port: 9470
+
+# These two need the Prometheus Operator. Their labels are for its selectors.
+podMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+
+resources:
+  requests:
+    cpu: 10m
+    memory: 64Mi
+  limits:
+    memory: 512Mi
+
+# It is wanted most on a node that is sick or full.
+tolerations:
+  - operator: Exists
+priorityClassName: system-node-critical
+# GKE admits pods of a system priority class outside kube-system only if a quota names that class.
+resourceQuota:
+  enabled: true
+nodeSelector:
+  kubernetes.io/os: linux
+affinity: {}
+podAnnotations: {}
+
+openShift:
+  # Let the pod use the SecurityContextConstraints `privileged`.
+  enabled: false
+
+# The mount namespace that kubelet mounts in, as a path that the pod can see.
+mountNamespace: /proc/1/ns/mnt
+# kubelet's podLogsDir, if that is not /var/log/pods.
+podLogs: ""
+
+# More arguments for `mountscope run`, and more variables in the form of a container's `env`.
+extraArgs: []
+extraEnv: []

@@ -1,0 +1,85 @@
+# Sourced by node.sh, once the chart is installed: breaks the volumes of running pods, and looks where people look.
+watches() { daemon http://localhost/metrics | grep -Fx 'mountscope_feature_on{feature="kubernetes"} 1'; }
+expect "it watches the pods with its service account" watches
+
+nfs-server start
+truncate -s 64M /run/volume
+mkfs.ext4 -q -e remount-ro /run/volume
+disk=$(losetup --find --show /run/volume)
+
+# claimed_by_a_pod NAME SOURCE: a PersistentVolume, its claim NAME-data, and the pod NAME.
+claimed_by_a_pod() {
+  cat <<OBJECTS
+---
+apiVersion: v1
+kind: PersistentVolume
+metadata: {name: pv-$1}
+spec: {capacity: {storage: 1Mi}, accessModes: [ReadWriteOnce], $2}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: $1-data}
+spec: {volumeName: pv-$1, accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Mi}}}
+---
+apiVersion: v1
+kind: Pod
+metadata: {name: $1}
+spec:
+  hostNetwork: true
+  tolerations: [{operator: Exists}]
+  containers: [{name: app, image: localhost/busybox:1, volumeMounts: [{name: data, mountPath: /data}]}]
+  volumes: [{name: data, persistentVolumeClaim: {claimName: $1-data}}]
+OBJECTS
+}
+here_only="{required: {nodeSelectorTerms: [{matchExpressions: [{key: kubernetes.io/hostname, operator: Exists}]}]}}"
+{
+  claimed_by_a_pod files "nfs: {server: 127.0.0.2, path: /}, mountOptions: [vers=4.2]"
+  claimed_by_a_pod db "local: {path: $disk, fsType: ext4}, nodeAffinity: $here_only"
+} | kubectl apply -f -
+
+cat >prometheus.yaml <<CONFIG
+global: {scrape_interval: 5s, scrape_timeout: 5s}
+scrape_configs: [{job_name: mountscope, honor_labels: true, static_configs: [{targets: ["127.0.0.1:9470"]}]}]
+CONFIG
+prometheus --config.file prometheus.yaml --storage.tsdb.path data --web.listen-address 127.0.0.1:9090 >prometheus.log 2>&1 &
+has_health() {
+  curl -sf http://127.0.0.1:9090/api/v1/query --data-urlencode "query=mountscope_volume_health{namespace=\"default\",persistentvolumeclaim=\"$1-data\"}" |
+    jq -e --arg health "$2" '[.data.result[].metric.health] == [$health]'
+}
+for pod in files db; do
+  expect "the pod $pod is ready" is_ready "/api/v1/namespaces/default/pods?fieldSelector=metadata.name=$pod"
+  expect "Prometheus has the claim of $pod as ok" has_health $pod ok
+done
+our_events='/apis/events.k8s.io/v1/events?fieldSelector=reportingController=mountscope'
+patience=0 expect "healthy pods have no Event of ours" is_empty "$our_events"
+
+describes() { kubectl describe "$1" | grep -E "Warning +$2 .* mountscope .*$3"; }
+doctor_names() {
+  kubectl -n mountscope exec ds/mountscope -- mountscope doctor --timeout 60s | tee doctor.log || true
+  grep -A12 "^$2: " doctor.log | grep -A3 "Pods  *default/$1$" | grep "Claims  *default/$1-data$"
+}
+has_event() { api "$our_events" | jq -e --arg pod "$1" 'any(.items[]; .regarding.name == $pod)'; }
+# shows POD HEALTH REASON WORDS
+shows() {
+  expect "the pod $1 has an Event" has_event "$1"
+  patience=0 expect "kubectl describe pod $1 shows the cause" describes "pod/$1" "$3" "$4"
+  cat last.log
+  expect "kubectl describe pvc $1-data shows it too" describes "pvc/$1-data" "$3" "$4"
+  expect "Prometheus has the claim of $1 as $2" has_health "$1" "$2"
+  patience=0 expect "doctor, through kubectl exec, names the pod $1 and its claim" doctor_names "$1" "$2"
+}
+
+nfs-server drop 127.0.0.2
+shows files unresponsive NfsUnresponsive 'NFS server 127.0.0.2'
+patience=0 expect "the other claim is still ok" has_health db ok
+nfs-server heal
+expect "the claim of files is ok again" has_health files ok
+
+# All but the start of the disk goes, and then its filesystem has to write.
+truncate -s 1M /run/volume
+losetup --set-capacity "$disk"
+kubectl exec db -- /busybox sh -c '/busybox mkdir /data/more; /busybox sync -f /data' || true
+shows db read_only FilesystemFailed "filesystem on $disk"
+cat doctor.log
+# The time from each alert until the API server had its Event, which it keeps in whole seconds.
+api "$our_events" | jq -r '.items[] | "\(.regarding.name): raised \(.eventTime), stored \(.metadata.creationTimestamp)"'

@@ -1,0 +1,74 @@
+//! Installs programs that only some commands need into the cache, and leaves the system as it is.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::Result;
+
+use crate::{
+    shell,
+    vm::apt::{self, Archive},
+};
+
+const KUBERNETES: &str = "1.34.3";
+const HELM: &str = "4.2.0";
+
+/// Returns the subdirectory `programs` of the tool `name` in the cache. If it does not exist yet,
+/// `install` is first called with the directory to install the tool in.
+fn cached(
+    name: &str,
+    programs: &str,
+    install: impl FnOnce(&Path) -> Result<()>,
+) -> Result<PathBuf> {
+    let prefix = shell::cache()?.join(name);
+    if !prefix.join(programs).exists() {
+        install(&prefix).inspect_err(|_| drop(fs::remove_dir_all(&prefix)))?;
+    }
+    Ok(prefix.join(programs))
+}
+
+/// The directory of a Debian package's programs. The package is only unpacked, because installing
+/// it would start its service.
+pub fn debian(package: &str) -> Result<PathBuf> {
+    cached(package, "usr", |prefix| {
+        apt::retry_with_fresh_lists(|| {
+            Archive::of_this_machine().unpack(&[package.to_owned()], prefix)
+        })
+    })
+    .map(|usr| usr.join("bin"))
+}
+
+pub fn collector() -> Result<PathBuf> {
+    cached("rotel", "bin", |prefix| {
+        shell::run(Command::new("python3").args(["-m", "venv"]).arg(prefix))?;
+        shell::run(
+            Command::new(prefix.join("bin/pip")).args(["install", "--quiet", "--pre", "rotel"]),
+        )
+    })
+}
+
+pub fn kubernetes() -> Result<PathBuf> {
+    let parts = ["node", "server", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES}"));
+    conda(&format!("kubernetes-{KUBERNETES}"), &[&parts[..], &["etcd".to_owned()]].concat())
+}
+
+pub fn helm() -> Result<PathBuf> {
+    conda(&format!("helm-{HELM}"), &[format!("kubernetes-helm={HELM}")])
+}
+
+/// The directory of the programs in these packages of conda-forge.
+fn conda(name: &str, packages: &[String]) -> Result<PathBuf> {
+    cached(name, "bin", |prefix| {
+        let mut command = Command::new("micromamba");
+        shell::run(
+            command
+                .args(["create", "-qy", "-c", "conda-forge"])
+                .args(packages)
+                .arg("-p")
+                .arg(prefix),
+        )
+    })
+}
