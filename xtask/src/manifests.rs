@@ -14,6 +14,9 @@ const RULES: &str = "deploy/prometheus/rules.yaml";
 const BASE_VALUES: &str = "image.repository=mountscope,kubernetes.enabled=false";
 const ALL_ON: &str = "podMonitor.enabled=true,prometheusRule.enabled=true,openShift.enabled=true,\
                       executor.allowUnder={/srv},otlp.endpoint=http://c:4318,otlp.headersSecret=h";
+/// A file of values has this for each section whose lines have all been commented out.
+const ALL_NULL: &str = "kubernetes=null,executor=null,otlp=null,podMonitor=null,prometheusRule=null,\
+                        resourceQuota=null,openShift=null";
 
 pub fn run(only_check: bool) -> Result<()> {
     let program = tools::helm()?.join("helm");
@@ -32,7 +35,8 @@ pub fn run(only_check: bool) -> Result<()> {
     };
 
     write(&format!("{CHART}/files/rules.yaml"), RULES, &fs::read_to_string(RULES)?)?;
-    for values in [BASE_VALUES, ALL_ON] {
+    for values in [BASE_VALUES, ALL_ON, ALL_NULL] {
+        helm(&["template", CHART, "--set", values])?;
         shell::run(
             Command::new(&program).args(["lint", "--strict", "--quiet", CHART, "--set", values]),
         )?;

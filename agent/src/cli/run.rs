@@ -137,7 +137,10 @@ pub fn run(arguments: Arguments, socket: PathBuf, mount_ns: Option<PathBuf>) -> 
         socket,
         mount_ns,
         metrics: arguments.metrics,
-        otlp: otlp::Settings::load(arguments.otlp.as_deref(), |name| std::env::var(name).ok())?,
+        otlp: otlp::Settings::load(
+            arguments.otlp.as_deref().filter(|url| !url.is_empty()),
+            |name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()),
+        )?,
         kubernetes: arguments.kubernetes,
         node: arguments.node,
         calls: arguments.calls,

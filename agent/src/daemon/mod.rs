@@ -128,9 +128,10 @@ async fn serve(
     config.otlp.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let export = config.otlp.export.transpose();
     let otlp_failure = export.as_ref().err().map(|error| one_line(error));
+    let (tell_progress, otlp_progress) = watch::channel(None);
     if let Ok(Some(otlp)) = export {
         let queue = hub.add_sink("otlp", Filter::new(config.calls), otlp::QUEUE_BYTES);
-        sinks.push(("the OTLP collector", otlp::spawn(otlp, &hub.origin, queue)?));
+        sinks.push(("the OTLP collector", otlp::spawn(otlp, &hub.origin, queue, tell_progress)?));
     }
     if !config.allow_under.is_empty() {
         // This makes a mount call, which must come before the probes that would report it.
@@ -154,6 +155,7 @@ async fn serve(
         tracing::warn!("no events are sent to an OTLP collector: {reason}");
         engine.report_feature_off("otlp", reason, "correct that variable, and restart the daemon");
     }
+    tokio::spawn(show_in_status(otlp_progress, engine.clone()));
     services.start_naming(kubernetes)?;
     engine.announce_ready(config.calls);
     tracing::info!("listening on {}", config.socket.display());
@@ -173,6 +175,25 @@ async fn serve(
         }
     }
     result.map(|()| engine)
+}
+
+/// Keeps the feature `otlp` in step with what the collector answers.
+async fn show_in_status(mut progress: watch::Receiver<otlp::Progress>, engine: Handle) {
+    while progress.changed().await.is_ok() {
+        let latest = progress.borrow_and_update().clone();
+        match latest {
+            Some(Ok(())) => engine.report_feature_on("otlp"),
+            Some(Err(why)) => {
+                let reason = format!("the collector does not take events: {why}");
+                engine.report_feature_off(
+                    "otlp",
+                    reason,
+                    "check the collector; the daemon keeps trying",
+                );
+            }
+            None => {}
+        }
+    }
 }
 
 /// Starts the engine on a thread of its own, so that requests are answered meanwhile.

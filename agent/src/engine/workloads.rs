@@ -125,11 +125,7 @@ impl Handle {
             let mut owners: BTreeSet<Owner> = listed.flat_map(|it| workloads.owners(it)).collect();
             owners.extend(by_mounts.get(&*alert.id).into_iter().flatten().cloned());
             if owners.is_empty() {
-                owners.extend(workload.pod.clone().map(|pod| Owner {
-                    pod,
-                    volume: None,
-                    claim: None,
-                }));
+                owners.extend(workload.pod.clone().map(Owner::only));
             }
             owners
         };

@@ -19,12 +19,14 @@ use super::{
     failure::{Failure, Part},
     objects::{PersistentVolume, PersistentVolumeClaim},
 };
-use crate::workload::{Cluster, KnownVolume, Life};
+use crate::workload::{Cluster, KnownVolume};
 
 /// This keeps a node to at most 50 reads of each kind in a second.
 const BETWEEN_READS: Duration = Duration::from_millis(20);
 /// The bounds of the pause before an object that is missing or unbound is read again.
 const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(120)];
+/// No object of Kubernetes has a longer name.
+const LONGEST_NAME: usize = 253;
 
 /// The path of a collection in the API, and the name of an object in it.
 type Address = (String, String);
@@ -67,7 +69,7 @@ async fn keep_reading<Object: DeserializeOwned>(
     loop {
         let needed: BTreeSet<Address> = {
             let cluster = changes.borrow_and_update();
-            let pods = cluster.pods.values().filter(|pod| !matches!(pod.life, Life::Gone(_)));
+            let pods = cluster.pods.values().filter(|pod| !pod.is_gone());
             pods.flat_map(|pod| &pod.volumes).filter_map(&needs).collect()
         };
         retries.retain(|address, _| needed.contains(address));
@@ -110,7 +112,8 @@ async fn get<Object: DeserializeOwned>(
     (collection, name): &Address,
 ) -> Result<Option<Object>, Failure> {
     // Whoever creates a pod can write anything as the name of a claim, and it becomes part of a URL.
-    if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.:_".contains(&byte)) {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.:_".contains(&byte));
+    if !is_plain || name.len() > LONGEST_NAME {
         return Ok(None);
     }
     let Ok(request) = Request::new(collection).get(name, &GetParams::default()) else {

@@ -1,6 +1,6 @@
 //! Finds the API server and our credentials, and sends requests with a time limit.
 
-use std::{cell::RefCell, env, fs, io, path::PathBuf, time::Duration};
+use std::{cell::RefCell, env, fs, path::PathBuf, time::Duration};
 
 use futures_util::Stream;
 use hyper::{
@@ -12,6 +12,7 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
     core::WatchEvent,
 };
+use secrecy::ExposeSecret;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
@@ -44,7 +45,9 @@ impl Credentials {
     async fn load(&self) -> Result<Config, Failure> {
         match self {
             Self::Kubeconfigs(files) => {
-                let merged = files.iter().try_fold(Kubeconfig::default(), |merged, file| {
+                // As for kubectl, a list may name files that do not exist.
+                let mut present = files.iter().filter(|file| files.len() == 1 || file.exists());
+                let merged = present.try_fold(Kubeconfig::default(), |merged, file| {
                     merged.merge(Kubeconfig::read_from(file)?)
                 })?;
                 Ok(Config::from_custom_kubeconfig(merged, &KubeConfigOptions::default()).await?)
@@ -58,8 +61,27 @@ impl Credentials {
 #[derive(Clone)]
 struct Session {
     client: Client,
-    /// It is read for each request, so that a token which has been replaced is never sent.
-    token_file: Option<String>,
+    token: Option<Token>,
+}
+
+/// We send the token ourselves. The client would keep an old one for a minute, and panics on one that
+/// ends in a newline.
+#[derive(Clone)]
+enum Token {
+    Fixed(HeaderValue),
+    /// The file is read for each request.
+    InFile(String),
+}
+
+impl Token {
+    fn header(self) -> Result<HeaderValue, Failure> {
+        match self {
+            Self::Fixed(header) => Ok(header),
+            Self::InFile(file) => {
+                bearer(&fs::read_to_string(&file).map_err(|error| Failure::TokenFile(file, error))?)
+            }
+        }
+    }
 }
 
 pub struct Connection {
@@ -94,10 +116,9 @@ impl Connection {
         exchange: impl AsyncFnOnce(Client, Request<Vec<u8>>) -> kube::Result<T>,
     ) -> Result<T, Failure> {
         let attempt = async {
-            let Session { client, token_file } = self.session().await?;
-            if let Some(file) = token_file {
-                let header = bearer(&file).map_err(|error| Failure::Token(file, error))?;
-                request.headers_mut().insert(AUTHORIZATION, header);
+            let Session { client, token } = self.session().await?;
+            if let Some(token) = token {
+                request.headers_mut().insert(AUTHORIZATION, token.header()?);
             }
             Ok(exchange(client, request).await?)
         };
@@ -118,21 +139,28 @@ impl Connection {
         if config.auth_info.exec.is_some() || config.auth_info.auth_provider.is_some() {
             return Err(Failure::CredentialPlugin);
         }
+        // The client would panic on any other.
+        if !matches!(config.cluster_url.scheme_str(), Some("http" | "https")) {
+            return Err(Failure::NoUrl);
+        }
         // The client's own retries would be requests that the budget for Events does not count.
         config.default_retry = false;
         let agent = concat!("mountscope/", env!("CARGO_PKG_VERSION"));
         config.headers.push((USER_AGENT, HeaderValue::from_static(agent)));
-        let token_file = config.auth_info.token_file.take();
-        let session = Session { client: Client::try_from(config)?, token_file };
+        let token = match (config.auth_info.token_file.take(), config.auth_info.token.take()) {
+            (Some(file), _) => Some(Token::InFile(file)),
+            (None, Some(token)) => Some(Token::Fixed(bearer(token.expose_secret())?)),
+            (None, None) => None,
+        };
+        let session = Session { client: Client::try_from(config)?, token };
         self.session.replace(Some(session.clone()));
         Ok(session)
     }
 }
 
-fn bearer(token_file: &str) -> io::Result<HeaderValue> {
-    let token = fs::read_to_string(token_file)?;
+fn bearer(token: &str) -> Result<HeaderValue, Failure> {
     let header = format!("Bearer {}", token.trim_start_matches('\u{feff}').trim());
-    let mut header = HeaderValue::try_from(header).map_err(io::Error::other)?;
+    let mut header = HeaderValue::try_from(header).map_err(|_| Failure::NotAToken)?;
     header.set_sensitive(true);
     Ok(header)
 }

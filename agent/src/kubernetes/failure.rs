@@ -25,7 +25,11 @@ pub enum Failure {
     #[error("KUBECONFIG has a program fetch its credentials, and the daemon runs none")]
     CredentialPlugin,
     #[error("cannot read a token from {0}")]
-    Token(String, #[source] io::Error),
+    TokenFile(String, #[source] io::Error),
+    #[error("the token has a line break or a control character in it")]
+    NotAToken,
+    #[error("the server in KUBECONFIG must be an https:// or http:// URL")]
+    NoUrl,
     #[error("the API server has not answered in time")]
     Silent,
     #[error("the API server has answered with status {}: {:.MOST_QUOTED$}", .0.code, .0.message)]
@@ -132,6 +136,9 @@ impl Part {
             }
             _ if failure.code() == Some(401) => {
                 "give the daemon a token or a certificate that the API server accepts".to_owned()
+            }
+            Failure::NotAKubeconfig | Failure::Kubeconfig(_) | Failure::NoUrl | Failure::NotAToken => {
+                "correct that file, which the daemon keeps reading".to_owned()
             }
             Failure::Silent | Failure::Refused(_) | Failure::Client(_) => {
                 "check the API server and the network; the daemon keeps trying".to_owned()

@@ -105,8 +105,7 @@ struct ContainerState {
     terminated: Option<IgnoredAny>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[derive(Deserialize)]
 pub struct PersistentVolumeClaim {
     pub metadata: Metadata,
     pub spec: ClaimSpec,
@@ -158,8 +157,20 @@ impl Pod {
 
     pub fn to_known(&self) -> KnownPod {
         let Metadata { namespace, name, .. } = self.metadata.clone();
-        let volumes = self.spec.volumes.iter().filter_map(|volume| self.volume(volume)).collect();
-        KnownPod { namespace, name, life: self.life(), volumes }
+        let mut pod = KnownPod {
+            namespace,
+            name,
+            life: self.life(),
+            volumes: Vec::new(),
+            local_volumes: Vec::new(),
+        };
+        for volume in &self.spec.volumes {
+            match self.volume(volume) {
+                Some(known) => pod.volumes.push(known),
+                None => pod.local_volumes.push(volume.name.clone()),
+            }
+        }
+        pod
     }
 
     fn volume(&self, volume: &PodVolume) -> Option<KnownVolume> {

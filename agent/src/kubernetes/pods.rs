@@ -104,7 +104,7 @@ fn apply(change: WatchEvent<Pod>, cluster: &Sender<Cluster>) -> Result<String, F
 fn replace_all(cluster: &mut Cluster, pods: Vec<Pod>) {
     let listed: HashSet<&str> = pods.iter().map(Pod::uid_on_node).collect();
     for (uid, pod) in &mut cluster.pods {
-        if !listed.contains(&**uid) && !matches!(pod.life, Life::Gone(_)) {
+        if !listed.contains(&**uid) && !pod.is_gone() {
             Arc::make_mut(pod).life = Life::Gone(Instant::now());
         }
     }

@@ -22,8 +22,10 @@ pub struct KnownPod {
     pub namespace: String,
     pub name: String,
     pub life: Life,
-    /// Its claims, and its inline CSI volumes.
+    /// Its claims, and its inline CSI and NFS volumes.
     pub volumes: Vec<KnownVolume>,
+    /// The names of its other volumes, such as each `emptyDir`.
+    pub local_volumes: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -76,6 +78,26 @@ pub fn digest_of(handle: &str) -> String {
     })
 }
 
+impl KnownPod {
+    pub fn is_gone(&self) -> bool {
+        matches!(self.life, Life::Gone(_))
+    }
+
+    /// Its entry for the volume of a path, if that has one and cannot be mistaken for another.
+    fn volume(&self, clues: &VolumeClues<'_>) -> Option<&KnownVolume> {
+        // One of a pod's own volumes can have the name of a PersistentVolume. The plugin then tells them
+        // apart, except in the path of a subPath, which has none.
+        let may_be_local = match clues.plugin {
+            None => self.local_volumes.iter().any(|name| clues.name == Some(name)),
+            Some(plugin) => matches!(
+                plugin.strip_prefix("kubernetes.io~"),
+                Some("configmap" | "downward-api" | "empty-dir" | "projected" | "secret")
+            ),
+        };
+        self.volumes.iter().find(|volume| !may_be_local && volume.fits(clues))
+    }
+}
+
 impl KnownVolume {
     pub fn driver(&self) -> Option<&str> {
         match &self.backing {
@@ -95,13 +117,8 @@ impl KnownVolume {
     }
 
     fn fits(&self, clues: &VolumeClues<'_>) -> bool {
-        // A pod can give one of its own volumes the name of a PersistentVolume.
-        let can_be_persistent = !matches!(
-            clues.plugin.and_then(|plugin| plugin.strip_prefix("kubernetes.io~")),
-            Some("configmap" | "downward-api" | "empty-dir" | "projected" | "secret")
-        );
         match (clues.name, &self.backing) {
-            (Some(name), _) => can_be_persistent && self.name.as_deref() == Some(name),
+            (Some(name), _) => self.name.as_deref() == Some(name),
             (None, Some(Backing::Csi { driver, digest: Some(digest) })) => {
                 (clues.driver, clues.digest) == (Some(driver), Some(digest))
             }
@@ -110,27 +127,35 @@ impl KnownVolume {
     }
 }
 
+/// A pod that uses a volume.
+pub(super) struct User<'a> {
+    pub uid: &'a str,
+    pub is_gone: bool,
+    pub volume: &'a KnownVolume,
+}
+
 impl Cluster {
-    /// The pods that use the volume of a path, each with its uid and its own entry for that volume. A
-    /// path that names a `pod` has only that one.
-    pub(super) fn users(
-        &self,
-        pod: Option<&str>,
-        clues: &VolumeClues<'_>,
-    ) -> Vec<(&str, &KnownVolume)> {
-        let mut pods: Vec<_> = match pod {
-            Some(uid) => self.pods.get_key_value(uid).into_iter().collect(),
-            None => self.pods.iter().collect(),
+    /// The pods that use the volume of a path. A path that names a `pod` has only that one.
+    pub(super) fn users<'a>(&'a self, pod: Option<&str>, clues: &VolumeClues<'_>) -> Vec<User<'a>> {
+        let user = |(uid, pod): (&'a String, &'a Arc<KnownPod>)| {
+            Some(User { uid, is_gone: pod.is_gone(), volume: pod.volume(clues)? })
         };
-        let fits = |it: &KnownVolume| it.fits(clues) && (pod.is_some() || it.claim.is_some());
-        pods.retain(|(_, pod)| pod.volumes.iter().any(fits));
-        // The pods that have gone still explain the last unmount, but the volume may have a new claim.
-        let is_present = |pod: &KnownPod| !matches!(pod.life, Life::Gone(_));
-        if pods.iter().any(|(_, pod)| is_present(pod)) {
-            pods.retain(|(_, pod)| is_present(pod));
+        if let Some(uid) = pod {
+            return Vec::from_iter(self.pods.get_key_value(uid).and_then(user));
         }
-        let pods = pods.into_iter();
-        pods.filter_map(|(uid, pod)| Some((&**uid, pod.volumes.iter().find(|it| fits(it))?)))
-            .collect()
+        // An inline volume is never staged.
+        let all = self.pods.iter().filter_map(user).filter(|user| user.volume.claim.is_some());
+        // The pods that have gone still explain the last unmount, but the volume may have a new claim.
+        let (gone, present): (Vec<_>, Vec<_>) = all.partition(|user| user.is_gone);
+        if present.is_empty() { gone } else { present }
+    }
+
+    /// Whether a pod now has another claim of the same name.
+    pub(super) fn has_replaced(&self, old: &Claim) -> bool {
+        let volumes = self.pods.values().filter(|pod| !pod.is_gone()).flat_map(|pod| &pod.volumes);
+        let mut claims = volumes.filter_map(|volume| volume.claim.as_ref());
+        claims.any(|new| {
+            (&new.namespace, &new.name) == (&old.namespace, &old.name) && new.uid != old.uid
+        })
     }
 }

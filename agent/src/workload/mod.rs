@@ -16,6 +16,7 @@ use tokio::sync::Notify;
 pub use volume_files::{Key as VolumeKey, VolumeFile};
 
 use self::{
+    cluster::User,
     directory::{Names, SharedNames},
     paths::{Clues, Role, VolumeClues},
     volume_files::VolumeFiles,
@@ -52,6 +53,17 @@ pub struct Owner {
     pub pod: Pod,
     pub volume: Option<String>,
     pub claim: Option<Claim>,
+    /// Whether the mount is not the volume's own, but another one inside it.
+    pub is_inside: bool,
+    /// Whether the API server has deleted the pod.
+    pub is_gone: bool,
+}
+
+impl Owner {
+    /// A pod that is concerned through none of its volumes.
+    pub fn only(pod: Pod) -> Self {
+        Self { pod, volume: None, claim: None, is_inside: false, is_gone: false }
+    }
 }
 
 /// A target as text, unless it can be seen at once to tell nothing.
@@ -197,25 +209,34 @@ impl Workloads {
         let clues = paths::read(&text);
         let (volume, users) =
             clues.volume.map(|it| self.volume(clues.pod, &it)).unwrap_or_default();
-        let owner = |pod, claim| Owner { pod, volume: volume.name.clone(), claim };
+        let is_inside = clues.volume.is_some_and(|volume| volume.role == Role::Inside);
+        let owner = |pod| Owner { volume: volume.name.clone(), is_inside, ..Owner::only(pod) };
         if users.is_empty() {
-            return Vec::from_iter(self.of(Some(target), None).pod.map(|pod| owner(pod, None)));
+            return Vec::from_iter(self.of(Some(target), None).pod.map(owner));
         }
-        users
-            .into_iter()
-            .map(|(uid, it)| owner(self.pod(uid.to_owned()), it.claim.clone()))
-            .collect()
+        let of_user = |User { uid, is_gone, volume }: User<'_>| {
+            let is_concerned =
+                |claim: &Claim| !(is_inside || is_gone && self.cluster.has_replaced(claim));
+            Owner {
+                claim: volume.claim.clone().filter(is_concerned),
+                is_gone,
+                ..owner(self.pod(uid.to_owned()))
+            }
+        };
+        users.into_iter().map(of_user).collect()
     }
 
-    /// The claim whose filesystem is mounted on `target`. This is quick, so it can be asked of every mount.
+    /// The claim whose filesystem is mounted on `target`, unless its pods have gone and its name may be
+    /// another claim's by now. This is quick, so it can be asked of every mount.
     pub fn claim_on(&self, target: &Text) -> Option<Claim> {
         let text = readable(target)?;
         let Clues { pod, volume, .. } = paths::read(&text);
-        self.users(pod, &volume.filter(|it| it.role != Role::Device)?).first()?.1.claim.clone()
+        let volume = volume.filter(|it| matches!(it.role, Role::Published | Role::Staged))?;
+        self.users(pod, &volume).first().filter(|user| !user.is_gone)?.volume.claim.clone()
     }
 
     /// The pods that the API server knows to use a volume.
-    fn users(&self, pod: Option<&str>, clues: &VolumeClues<'_>) -> Vec<(&str, &KnownVolume)> {
+    fn users(&self, pod: Option<&str>, clues: &VolumeClues<'_>) -> Vec<User<'_>> {
         let users = self.cluster.users(pod, clues);
         if !users.is_empty() || clues.name.is_some() {
             return users;
@@ -225,14 +246,10 @@ impl Workloads {
     }
 
     /// All that is known of a volume, with its [users](Self::users).
-    fn volume(
-        &self,
-        pod: Option<&str>,
-        clues: &VolumeClues<'_>,
-    ) -> (Volume, Vec<(&str, &KnownVolume)>) {
+    fn volume(&self, pod: Option<&str>, clues: &VolumeClues<'_>) -> (Volume, Vec<User<'_>>) {
         let in_file = VolumeKey::of(pod, clues).map(|key| self.files.describe(&key));
         let ((driver, name), users) = (in_file.unwrap_or_default(), self.users(pod, clues));
-        let known = users.first().map(|(_, volume)| *volume);
+        let known = users.first().map(|user| user.volume);
         let volume = Volume {
             name: clues.name.or(name).or_else(|| known?.name.as_deref()).map(str::to_owned),
             plugin: clues.plugin_name(),

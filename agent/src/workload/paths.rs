@@ -50,6 +50,8 @@ pub enum Role {
     /// It is in the directory of one pod.
     #[default]
     Published,
+    /// It is another mount, somewhere inside a volume of one pod.
+    Inside,
     /// It is mounted once for all the pods on the node that use it.
     Staged,
     /// It is a raw block device, so the mount's own filesystem is not the volume's.
@@ -96,7 +98,10 @@ fn in_pod<'a>(uid: &'a str, rest: &[&'a str]) -> Clues<'a> {
         Some(VolumeClues { role, plugin, name: Some(name), ..VolumeClues::default() })
     };
     let (volume, container_name) = match *rest {
-        ["volumes", plugin, name, ..] => (volume(Role::Published, Some(plugin), name), None),
+        ["volumes", plugin, name] | ["volumes", plugin @ "kubernetes.io~csi", name, _] => {
+            (volume(Role::Published, Some(plugin), name), None)
+        }
+        ["volumes", plugin, name, ..] => (volume(Role::Inside, Some(plugin), name), None),
         ["volumeDevices", plugin, name, ..] => (volume(Role::Device, Some(plugin), name), None),
         ["volume-subpaths", name, ..] => {
             (volume(Role::Published, None, name), rest.get(2).copied())
@@ -147,7 +152,7 @@ impl VolumeClues<'_> {
         const CSI: &str = "plugins/kubernetes.io/csi";
         let directory = match (self.role, self.driver.zip(self.digest)) {
             _ if !self.is_csi() => return None,
-            (Role::Published, _) => {
+            (Role::Published | Role::Inside, _) => {
                 format!("pods/{}/volumes/kubernetes.io~csi/{}", pod?, self.name?)
             }
             (Role::Staged, Some((driver, digest))) => format!("{CSI}/{driver}/{digest}"),

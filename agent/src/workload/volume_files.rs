@@ -37,7 +37,8 @@ impl Key {
         // The path of a subPath does not tell its plugin.
         let name =
             clues.digest.or(clues.name).filter(|_| clues.is_csi() || clues.plugin.is_none())?;
-        let scope = if clues.role == Role::Published { pod } else { clues.driver };
+        let scope =
+            if matches!(clues.role, Role::Published | Role::Inside) { pod } else { clues.driver };
         Some(Self([scope.unwrap_or_default(), name].join("/")))
     }
 }

@@ -97,6 +97,44 @@ fn what_raises_no_alert_shows_in_the_metric_too() {
 }
 
 #[test]
+fn a_claim_is_not_blamed_for_its_predecessor_a_namesake_or_a_mount_inside_it() {
+    let sandbox = Sandbox::enter();
+    let (api, mut web) = (ApiServer::start(&sandbox), pod(1, &["data"]));
+    web["spec"]["volumes"].as_array_mut().unwrap().push(json!({"name": "pv-data", "emptyDir": {}}));
+    ["data", "old"].into_iter().for_each(|claim| api.bind(claim));
+    [web, pod(2, &["old"])].into_iter().for_each(|pod| api.put_pod(pod));
+    let target = published(&sandbox, 1, "data");
+    mounts::tmpfs(&target);
+    let subpath =
+        sandbox.path(&format!("kubelet/pods/{}/volume-subpaths/pv-data/app/0", pod_uid(1)));
+    let mut servers =
+        [format!("{target}/inside"), subpath, staged(&sandbox, "old")].map(Fuse::mount);
+    let daemon = start(&sandbox, &api, &[]);
+    await_metric(&daemon, &health("old", "ok"));
+    api.delete_pod(2);
+    wait_until("the series to go", || !metrics(&daemon).contains(r#"persistentvolumeclaim="old""#));
+
+    servers.iter_mut().for_each(Fuse::die);
+    await_metric(&daemon, r#"mountscope_kubernetes_events_total{outcome="written"} 3"#);
+    await_metric(&daemon, r#"mountscope_alerts_open{kind="fuse_disconnected"} 3"#);
+    assert!(metrics(&daemon).contains(&health("data", "ok")));
+    let mut notes = Vec::from_iter(
+        api.events()
+            .iter()
+            .map(|it| format!("{} {:.26}", it["regarding"]["name"], it["note"].as_str().unwrap())),
+    );
+    notes.sort();
+    assert_eq!(
+        notes,
+        [
+            r#""old" Claim old: its FUSE server"#,
+            r#""web-1" A mount inside the volume "#,
+            r#""web-1" Volume pv-data: its FUSE s"#
+        ]
+    );
+}
+
+#[test]
 fn an_event_outlasts_a_refusal_and_a_repeat_joins_its_series() {
     let sandbox = Sandbox::enter();
     let (api, target) = (ApiServer::start(&sandbox), published(&sandbox, 1, "inline"));

@@ -96,7 +96,8 @@ fn kubelets_files_give_the_driver_and_the_name_of_a_staged_volume() {
 #[test]
 fn the_api_server_gives_the_claim_of_each_kind_of_volume() {
     let sandbox = Sandbox::enter();
-    let (api, mut web) = (ApiServer::start(&sandbox), pod(1, &["data", "late", "../../x"]));
+    let (api, mut web) =
+        (ApiServer::start(&sandbox), pod(1, &["data", "late", "../../x", &"x".repeat(65_470)]));
     web["spec"]["volumes"].as_array_mut().unwrap().extend([
         json!({"name": "scratch", "ephemeral": {"volumeClaimTemplate": {}}}),
         json!({"name": "pv-inline", "csi": {"driver": "secrets.example"}}),

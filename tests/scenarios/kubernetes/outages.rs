@@ -92,6 +92,29 @@ fn credentials_that_are_missing_or_broken_are_named_and_not_quoted() {
 }
 
 #[test]
+fn a_kubeconfig_works_as_people_write_it_and_none_ends_the_daemon() {
+    let sandbox = Sandbox::enter();
+    let api = ApiServer::start(&sandbox);
+    let (good, file) = (fs::read_to_string(&api.kubeconfig).unwrap(), sandbox.own("kubeconfig"));
+    let start = |config: String| {
+        fs::write(&file, config).unwrap();
+        let mut command = sandbox.command(&["run"]);
+        api.configure(&mut command).env("KUBECONFIG", format!("/missing:{}", file.display()));
+        Daemon::start_with(&sandbox, &mut command)
+    };
+    for user in [r#""token":"CANARY-1\n","unused""#, r#""token":"old","tokenFile""#] {
+        let daemon = start(good.replace(r#""tokenFile""#, user));
+        wait_until(user, || daemon.feature("kubernetes")["on"] == true);
+    }
+    await_off(
+        &start(good.replace(r#""tokenFile""#, r#""token":"a\nb","unused""#)),
+        "kubernetes",
+        "token",
+    );
+    await_off(&start(good.replace("http://", "")), "kubernetes", "must be an https://");
+}
+
+#[test]
 fn in_a_pod_the_new_token_is_read_and_the_first_process_stays_in_the_container() {
     let sandbox = Sandbox::enter();
     let api = ApiServer::start(&sandbox);

@@ -170,6 +170,7 @@ fn no_variable_stops_the_daemon() {
         assert_eq!(&preface, b"PRI * HTTP/2.0");
     }
     assert_eq!(daemon.status()["lost"], 0);
+    wait_until("`status` to tell", || daemon.status().to_string().contains("gRPC has failed"));
 }
 
 /// A self-signed certificate for 127.0.0.1 and its key, in one file.

@@ -153,7 +153,7 @@ fn summary(why: &Why, first: &Mount) -> String {
     let line = |Mount { target, fstype, source, options, .. }: &Mount| {
         format!(
             "Mount    {target}: {fstype} from {} ({})\n",
-            or_dash(source.as_ref()),
+            or_dash(source.as_ref().filter(|source| !source.is_empty())),
             joined(options, ",")
         )
     };

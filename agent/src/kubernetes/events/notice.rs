@@ -41,7 +41,8 @@ pub struct Notice {
     pub note: String,
 }
 
-/// The notices for a pod and for its claim. There is none for a pod whose name is not known yet.
+/// The notices for a pod and for its claim. There is none for a pod whose name is not known yet, or
+/// that has been deleted.
 pub fn for_owner(
     open: &OpenAlert,
     owner: &Owner,
@@ -50,11 +51,15 @@ pub fn for_owner(
     let (facts, Pod { uid, name, namespace }) = (&open.alert.facts, owner.pod.clone());
     let object =
         |kind, namespace, name, uid| Object { api_version: "v1", kind, namespace, name, uid };
-    let pod = namespace.zip(name).map(|(namespace, name)| object("Pod", namespace, name, uid));
+    let pod = namespace
+        .zip(name)
+        .filter(|_| !owner.is_gone)
+        .map(|(namespace, name)| object("Pod", namespace, name, uid));
     let claim = owner.claim.clone();
     let claim =
         claim.and_then(|it| Some(object("PersistentVolumeClaim", it.namespace, it.name, it.uid?)));
-    let cause = format!("{:?}", (&facts.server, facts.port, facts.health, &facts.error));
+    let cause =
+        format!("{:?}", (&facts.server, facts.port, facts.health, &facts.error, owner.is_inside));
     let (kind, volume, raised) = (open.alert.kind, owner.volume.clone(), open.since);
     let (alert, note) = (open.alert.id.parse().unwrap_or_default(), note(open, owner, node));
     pod.into_iter().chain(claim).map(move |object| Notice {
@@ -73,6 +78,7 @@ pub fn reason(kind: AlertKind) -> String {
 fn note(open: &OpenAlert, owner: &Owner, node: &str) -> String {
     let volume = match (&owner.claim, &owner.volume) {
         (Some(claim), _) => format!("Claim {}: ", claim.name),
+        (None, Some(volume)) if owner.is_inside => format!("A mount inside the volume {volume}: "),
         (None, Some(volume)) => format!("Volume {volume}: "),
         (None, None) => String::new(),
     };
@@ -159,7 +165,7 @@ mod tests {
         };
         let named = Some("a".to_owned());
         let pod = Pod { uid: "u".to_owned(), name: named.clone(), namespace: named };
-        let owner = Owner { pod, volume: None, claim: None };
+        let owner = Owner::only(pod);
         let note = for_owner(&open, &owner, &"n".repeat(300)).next().unwrap().note;
         assert!(note.len() <= MOST_NOTE_BYTES && !note.contains(char::is_control), "{note}");
         assert!(

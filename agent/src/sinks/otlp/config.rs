@@ -133,7 +133,8 @@ impl Route {
             let is_insecure = variables.option("INSECURE", "true or false", boolean) == Some(true);
             text.insert_str(0, if is_insecure { "http://" } else { "https://" });
         } else if protocol != Protocol::Grpc && !has_path {
-            text = format!("{}{LOGS_PATH}", text.trim_end_matches('/'));
+            let (base, query) = text.split_at(text.find('?').unwrap_or(text.len()));
+            text = format!("{}{LOGS_PATH}{query}", base.trim_end_matches('/'));
         }
         let url = text
             .parse()
@@ -177,6 +178,7 @@ mod tests {
     #[test]
     fn only_the_signals_own_endpoint_is_taken_as_it_is() {
         assert_eq!(url(None, &[]), None);
+        assert_eq!(url(Some("http://c/base?x=1"), &[]).unwrap(), "http://c/base/v1/logs?x=1");
         assert_eq!(url(None, &[("ENDPOINT", "http://c/base/")]).unwrap(), "http://c/base/v1/logs");
         assert_eq!(
             url(None, &[("ENDPOINT", "http://c"), ("LOGS_ENDPOINT", "http://d/in")]).unwrap(),

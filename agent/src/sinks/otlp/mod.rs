@@ -14,7 +14,10 @@ pub use config::Settings;
 use opentelemetry_proto::tonic::{
     collector::logs::v1::ExportLogsServiceRequest, resource::v1::Resource,
 };
-use tokio::{runtime::Handle, sync::oneshot};
+use tokio::{
+    runtime::Handle,
+    sync::{oneshot, watch},
+};
 
 use self::config::{Config, Route};
 use super::{
@@ -32,6 +35,9 @@ const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(600);
 const USER_AGENT: &str = concat!("mountscope/", env!("CARGO_PKG_VERSION"));
+
+/// How the latest request has ended: `Err` has the reason. This is `None` until one has.
+pub type Progress = Option<Result<(), String>>;
 
 /// The outcome of one request to the collector.
 enum Answer {
@@ -54,8 +60,7 @@ struct Exporter {
     resource: Resource,
     /// How many requests have failed in a row.
     failures: u32,
-    /// The reason for failure that was logged last, so that the log does not repeat it.
-    logged: String,
+    progress: watch::Sender<Progress>,
 }
 
 /// Starts the thread. The receiver resolves when the stream has ended and everything is sent.
@@ -63,6 +68,7 @@ pub fn spawn(
     config: Config,
     origin: &Origin,
     queue: Arc<Queue<Numbered>>,
+    progress: watch::Sender<Progress>,
 ) -> io::Result<oneshot::Receiver<()>> {
     let mut exporter = Exporter {
         transport: match &config.route {
@@ -73,7 +79,7 @@ pub fn spawn(
         },
         resource: records::resource(origin, &config.resource),
         failures: 0,
-        logged: String::new(),
+        progress,
     };
     let ((done, finished), runtime) = (oneshot::channel(), Handle::current());
     thread::Builder::new().name("otlp".to_owned()).spawn(move || {
@@ -98,6 +104,7 @@ impl Exporter {
                     if rejected > 0 {
                         queue.give_up_on_some(batch, rejected);
                     }
+                    self.report(Ok(()));
                     if std::mem::take(&mut self.failures) > 0 {
                         tracing::info!("the OTLP collector is accepting events again");
                     }
@@ -112,11 +119,15 @@ impl Exporter {
         }
     }
 
+    /// Says whether this outcome is news.
+    fn report(&self, outcome: Result<(), String>) -> bool {
+        self.progress.send_if_modified(|latest| latest.replace(outcome) != *latest)
+    }
+
     /// Logs a failure, and sleeps for as long as the collector `asked`, or else for a backoff.
     fn pause(&mut self, why: &str, asked: Option<Duration>) {
-        if self.failures == 0 || self.logged != why {
-            self.logged = why.to_owned();
-            let why = crate::secrets::scrub(why.as_bytes(), &[]);
+        let why = crate::secrets::scrub(why.as_bytes(), &[]);
+        if self.report(Err(why.clone())) {
             tracing::warn!("cannot send events to the OTLP collector: {why}");
         }
         let backoff = (FIRST_PAUSE * (1 << self.failures.min(8)))

@@ -11,7 +11,7 @@ spec:
       labels:
         {{- include "mountscope.labels" . | nindent 8 }}
       {{- $annotations := .Values.podAnnotations | default dict }}
-      {{- if not .Values.podMonitor.enabled }}
+      {{- if not (.Values.podMonitor).enabled }}
       {{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString .Values.metrics.port) }}
       {{- $annotations = merge dict $annotations $scrape }}
       {{- end }}
@@ -25,10 +25,10 @@ spec:
       hostPID: true
       # An NFS mount keeps its mounter's network namespace, which must outlive this pod.
       hostNetwork: true
-      {{- if or .Values.kubernetes.enabled .Values.openShift.enabled }}
+      {{- if or (.Values.kubernetes).enabled (.Values.openShift).enabled }}
       serviceAccountName: {{ include "mountscope.name" . }}
       {{- end }}
-      automountServiceAccountToken: {{ .Values.kubernetes.enabled }}
+      automountServiceAccountToken: {{ (.Values.kubernetes).enabled | default false }}
       enableServiceLinks: false
       terminationGracePeriodSeconds: 10
       {{- with pick .Values "affinity" "imagePullSecrets" "nodeSelector" "priorityClassName" "tolerations" }}
@@ -57,11 +57,11 @@ spec:
             # Without this, `kubectl exec` would look for the program on the host.
             - name: MOUNTSCOPE_ANCHOR
               value: "true"
-            {{- if .Values.kubernetes.enabled }}
+            {{- if (.Values.kubernetes).enabled }}
             - name: MOUNTSCOPE_KUBERNETES
               value: "true"
             {{- end }}
-            {{- with .Values.executor.allowUnder }}
+            {{- with (.Values.executor).allowUnder }}
             - name: MOUNTSCOPE_ALLOW_UNDER
               value: {{ join ":" . | quote }}
             {{- end }}
@@ -69,16 +69,16 @@ spec:
             - name: MOUNTSCOPE_POD_LOGS
               value: {{ quote . }}
             {{- end }}
-            {{- if .Values.otlp.endpoint }}
+            {{- if (.Values.otlp).endpoint }}
             - name: NODE_IP
               valueFrom:
                 fieldRef:
                   fieldPath: status.hostIP
             - name: MOUNTSCOPE_OTLP
-              value: {{ .Values.otlp.endpoint | quote }}
+              value: {{ (.Values.otlp).endpoint | quote }}
             - name: OTEL_EXPORTER_OTLP_LOGS_PROTOCOL
-              value: {{ .Values.otlp.protocol | quote }}
-            {{- with .Values.otlp.headersSecret }}
+              value: {{ (.Values.otlp).protocol | default "http/protobuf" | quote }}
+            {{- with (.Values.otlp).headersSecret }}
             - name: OTEL_EXPORTER_OTLP_LOGS_HEADERS
               valueFrom:
                 secretKeyRef:

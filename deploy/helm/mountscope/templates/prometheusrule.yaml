@@ -1,9 +1,9 @@
-{{- if .Values.prometheusRule.enabled }}
+{{- if (.Values.prometheusRule).enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   {{- include "mountscope.metadata" . | nindent 2 }}
-    {{- with .Values.prometheusRule.labels }}
+    {{- with omit (.Values.prometheusRule.labels | default dict) "app.kubernetes.io/name" }}
     {{- toYaml . | nindent 4 }}
     {{- end }}
 spec:

@@ -1,4 +1,4 @@
-{{- if and .Values.resourceQuota.enabled (hasPrefix "system-" (.Values.priorityClassName | default "")) }}
+{{- if and (.Values.resourceQuota).enabled (hasPrefix "system-" (.Values.priorityClassName | default "")) }}
 # GKE admits pods of a system priority class outside kube-system only if a quota names that class.
 apiVersion: v1
 kind: ResourceQuota

@@ -1,4 +1,4 @@
-{{- if or .Values.kubernetes.enabled .Values.openShift.enabled }}
+{{- if or (.Values.kubernetes).enabled (.Values.openShift).enabled }}
 {{- $role := printf "%s-%s" .Release.Namespace (include "mountscope.name" .) }}
 apiVersion: v1
 kind: ServiceAccount
@@ -12,7 +12,7 @@ metadata:
   labels:
     {{- include "mountscope.labels" . | nindent 4 }}
 rules:
-  {{- if .Values.kubernetes.enabled }}
+  {{- if (.Values.kubernetes).enabled }}
   # It asks only for its own node's pods, but RBAC cannot say that.
   - apiGroups: [""]
     resources: [pods]
@@ -25,7 +25,7 @@ rules:
     resources: [events]
     verbs: [create, patch]
   {{- end }}
-  {{- if .Values.openShift.enabled }}
+  {{- if (.Values.openShift).enabled }}
   - apiGroups: [security.openshift.io]
     resources: [securitycontextconstraints]
     resourceNames: [privileged]
