@@ -106,7 +106,10 @@ fn the_api_server_gives_the_claim_of_each_kind_of_volume() {
     ["data", "web-1-scratch"].into_iter().for_each(|claim| api.bind(claim));
     let mut daemon = start(&sandbox, &api, &[]);
     api.put_pod(web);
-    let of_claim = |claim: &str| json!({"name": format!("pv-{claim}"), "plugin": "csi", "driver": "disk.example", "claim": claim});
+    let of_claim = |claim: &str| {
+        let name = format!("pv-{claim}");
+        json!({"name": name, "plugin": "csi", "driver": "disk.example", "claim": claim})
+    };
     let in_pod = |path: &str| sandbox.dir(&format!("kubelet/pods/{}/{path}", pod_uid(1)));
     let raw =
         format!("kubelet/plugins/kubernetes.io/csi/volumeDevices/publish/pv-data/{}", pod_uid(1));
@@ -166,17 +169,15 @@ fn a_pod_is_named_while_its_first_mount_is_stuck() {
     mounts::unmount(&known);
     let server = Fuse::mount(&hung);
     server.stop_reading();
-    std::thread::scope(|scope| {
-        let web = json!({"uid": pod_uid(1), "name": "web-1", "namespace": "shop"});
-        for target in [published(&sandbox, 1, "data"), known] {
-            let (source, to) = (format!("{hung}/dir"), target.clone());
-            scope.spawn(move || rustix::mount::mount_bind(source, to));
-            let alert = raised(&mut daemon, "call_stuck", |alert| alert["target"] == *target);
-            assert_eq!(
-                (&alert["alert"]["pods"], &alert["volume"]["claim"]),
-                (&json!([web]), &json!("data"))
-            );
-        }
-        server.resume();
-    });
+    let web = json!({"uid": pod_uid(1), "name": "web-1", "namespace": "shop"});
+    for target in [published(&sandbox, 1, "data"), known] {
+        let (source, to) = (format!("{hung}/dir"), target.clone());
+        std::thread::spawn(move || rustix::mount::mount_bind(source, to));
+        let alert = raised(&mut daemon, "call_stuck", |alert| alert["target"] == *target);
+        assert_eq!(
+            (&alert["alert"]["pods"], &alert["volume"]["claim"]),
+            (&json!([web]), &json!("data"))
+        );
+    }
+    server.resume();
 }

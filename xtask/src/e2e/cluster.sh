@@ -24,14 +24,17 @@ containerd --config containerd.toml >containerd.log 2>&1 &
 etcd --data-dir etcd --unsafe-no-fsync --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379 \
   --listen-peer-urls http://127.0.0.1:2380 >etcd.log 2>&1 &
 
-openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=e2e -addext subjectAltName=IP:127.0.0.1,IP:10.96.0.1 -keyout key.pem -out cert.pem 2>/dev/null
+certify() { openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes "$@" 2>/dev/null; }
+certify -subj /CN=authority -keyout ca-key.pem -out ca.pem
+certify -subj /CN=e2e -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca-key.pem \
+  -addext subjectAltName=IP:10.96.0.1 -addext basicConstraints=CA:FALSE
 openssl ec -in key.pem -pubout -out public.pem 2>/dev/null
 token=$(openssl rand -hex 16)
 echo "$token,admin,1,system:masters" >tokens.csv
 export KUBECONFIG=$work/kubeconfig
 cat >"$KUBECONFIG" <<CONFIG
 {"apiVersion": "v1", "kind": "Config", "current-context": "e2e",
- "clusters": [{"name": "e2e", "cluster": {"server": "https://10.96.0.1", "certificate-authority": "$work/cert.pem"}}],
+ "clusters": [{"name": "e2e", "cluster": {"server": "https://10.96.0.1", "certificate-authority": "$work/ca.pem"}}],
  "users": [{"name": "e2e", "user": {"token": "$token"}}],
  "contexts": [{"name": "e2e", "context": {"cluster": "e2e", "user": "e2e"}}]}
 CONFIG
@@ -44,7 +47,7 @@ kube-apiserver --etcd-servers http://127.0.0.1:2379 --bind-address 10.96.0.1 --s
 for image in "$@"; do
   expect "containerd has $(basename "$image")" ctr -n k8s.io images import "$image"
 done
-api() { curl -sf --cacert "$work/cert.pem" -H "Authorization: Bearer $token" "https://10.96.0.1$1"; }
+api() { curl -sf --cacert "$work/ca.pem" -H "Authorization: Bearer $token" "https://10.96.0.1$1"; }
 expect "the API server is ready" api /readyz
 
 cat >kubelet.yaml <<CONFIG
@@ -58,10 +61,10 @@ resolvConf: ""
 evictionHard: {memory.available: 10Mi}
 imageGCHighThresholdPercent: 100
 CONFIG
-kubelet --config kubelet.yaml --kubeconfig "$KUBECONFIG" --root-dir "$kubelet_root" >kubelet.log 2>&1 &
+kubelet --config kubelet.yaml --kubeconfig "$KUBECONFIG" --root-dir "$kubelet_root" --node-ip 10.96.0.1 >kubelet.log 2>&1 &
 alone=(--kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port=0)
 kube-scheduler "${alone[@]}" >scheduler.log 2>&1 &
-kube-controller-manager "${alone[@]}" --root-ca-file cert.pem \
-  --controllers daemonset,garbagecollector,persistentvolume-binder,resourcequota,root-ca-cert-publisher,serviceaccount >controllers.log 2>&1 &
+kube-controller-manager "${alone[@]}" --root-ca-file ca.pem \
+  --controllers daemonset,persistentvolume-binder,resourcequota,root-ca-cert-publisher,serviceaccount >controllers.log 2>&1 &
 is_ready() { api "$1" | jq -e 'any(.items[] | select(.metadata.deletionTimestamp | not) | .status.conditions[]?; .type == "Ready" and .status == "True")'; }
 expect "the node is ready" is_ready /api/v1/nodes

@@ -2,6 +2,7 @@
 watches() { daemon http://localhost/metrics | grep -Fx 'mountscope_feature_on{feature="kubernetes"} 1'; }
 expect "it watches the pods with its service account" watches
 
+PATH+=:/run/guest/bin
 nfs-server start
 truncate -s 64M /run/volume
 mkfs.ext4 -q -e remount-ro /run/volume
@@ -44,7 +45,7 @@ CONFIG
 prometheus --config.file prometheus.yaml --storage.tsdb.path data --web.listen-address 127.0.0.1:9090 >prometheus.log 2>&1 &
 has_health() {
   curl -sf http://127.0.0.1:9090/api/v1/query --data-urlencode "query=mountscope_volume_health{namespace=\"default\",persistentvolumeclaim=\"$1-data\"}" |
-    jq -e --arg health "$2" '[.data.result[].metric.health] == [$health]'
+    jq -e --arg health "$2" '[.data.result[].metric.health] | length == 1 and (.[0] | test("^(\($health))$"))'
 }
 for pod in files db; do
   expect "the pod $pod is ready" is_ready "/api/v1/namespaces/default/pods?fieldSelector=metadata.name=$pod"
@@ -56,7 +57,7 @@ patience=0 expect "healthy pods have no Event of ours" is_empty "$our_events"
 describes() { kubectl describe "$1" | grep -E "Warning +$2 .* mountscope .*$3"; }
 doctor_names() {
   kubectl -n mountscope exec ds/mountscope -- mountscope doctor --timeout 60s | tee doctor.log || true
-  grep -A12 "^$2: " doctor.log | grep -A3 "Pods  *default/$1$" | grep "Claims  *default/$1-data$"
+  grep -EA12 "^($2): " doctor.log | grep -A3 "Pods  *default/$1$" | grep "Claims  *default/$1-data$"
 }
 has_event() { api "$our_events" | jq -e --arg pod "$1" 'any(.items[]; .regarding.name == $pod)'; }
 # shows POD HEALTH REASON WORDS
@@ -78,8 +79,9 @@ expect "the claim of files is ok again" has_health files ok
 # All but the start of the disk goes, and then its filesystem has to write.
 truncate -s 1M /run/volume
 losetup --set-capacity "$disk"
-kubectl exec db -- /busybox sh -c '/busybox mkdir /data/more; /busybox sync -f /data' || true
-shows db read_only FilesystemFailed "filesystem on $disk"
+kubectl exec db -- /busybox sh -c '/busybox mkdir /data/more; /busybox sync' || true
+# Some kernels shut an ext4 down after an error, and others make it read-only.
+shows db 'failed|read_only' FilesystemFailed "filesystem on $disk"
 cat doctor.log
 # The time from each alert until the API server had its Event, which it keeps in whole seconds.
 api "$our_events" | jq -r '.items[] | "\(.regarding.name): raised \(.eventTime), stored \(.metadata.creationTimestamp)"'

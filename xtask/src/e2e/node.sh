@@ -71,7 +71,7 @@ is_silent() {
 }
 patience=0 expect "a pod's whole life has caused no alert and no warning" is_silent
 
-kubectl -n mountscope delete daemonset,resourcequota mountscope
+kubectl -n mountscope delete daemonset,resourcequota,pods --all
 is_empty() { api "$1" | jq -e '.items == []'; }
 expect "the pod of the kustomize path has gone" is_empty $ours
 helm install mountscope "$checkout/deploy/helm/mountscope" --namespace mountscope --create-namespace \
