@@ -76,10 +76,11 @@ patience=0 expect "the other claim is still ok" has_health db ok
 nfs-server heal
 expect "the claim of files is ok again" has_health files ok
 
-# All but the start of the disk goes, and then its filesystem has to write.
+# All but the start of the disk goes, so its filesystem cannot write its journal.
 truncate -s 1M /run/volume
 losetup --set-capacity "$disk"
-kubectl exec db -- /busybox sh -c '/busybox mkdir /data/more; /busybox sync' || true
+cannot_write() { ! kubectl exec db -- /busybox sh -c '/busybox touch /data && /busybox sync && /busybox touch /data'; }
+expect "the pod db can no longer write" cannot_write
 # Some kernels shut an ext4 down after an error, and others make it read-only.
 shows db 'failed|read_only' FilesystemFailed "filesystem on $disk"
 cat doctor.log
