@@ -11,7 +11,7 @@ use crate::{
     answers::OpenAlert,
     event::{CallFilter, Health, Process, Text, Workload},
     sinks::{Filter, Numbered, Queue},
-    table::{Entry, Mount},
+    table::{Entry, Uid},
     workload::{Claim, Cluster, Owner, VolumeFile, VolumeKey},
 };
 
@@ -97,8 +97,10 @@ impl Handle {
     }
 
     /// The health that the open alerts give a mount, if any is about it.
-    pub fn health_by_alerts(&self, mount: &Mount) -> Option<Health> {
-        self.lock().diagnosis.alerts_about(mount).filter_map(|alert| alert.health()).min()
+    pub fn health_by_alerts(&self, mount: Uid) -> Option<Health> {
+        let engine = self.lock();
+        let alerts = engine.diagnosis.alerts_about(engine.keeper.table().get(mount)?);
+        alerts.filter_map(|alert| alert.health()).min()
     }
 
     /// Adds a sink that gets each alert as it is raised.

@@ -12,7 +12,7 @@ use crate::{
     engine::{Fields, Handle, View},
     event::{Health, Text},
     health::{Patient, Prober, Terms},
-    table::{Dev, Mount},
+    table::{Dev, Table, Uid},
     workload::Claim,
 };
 
@@ -28,7 +28,9 @@ const AT_ONCE: usize = 4;
 type Key = (Claim, Dev, Option<Text>);
 
 struct Watched {
-    mount: Arc<Mount>,
+    /// The mount through which it is examined.
+    mount: Uid,
+    is_writable: bool,
     health: Health,
     due: Instant,
 }
@@ -50,7 +52,7 @@ impl ClaimHealth {
     pub fn of_each_claim(&self) -> Vec<(Claim, Health)> {
         let mut worst = BTreeMap::new();
         for ((claim, ..), it) in &*self.watched.lock() {
-            let health = self.engine.health_by_alerts(&it.mount).unwrap_or(it.health);
+            let health = self.engine.health_by_alerts(it.mount).unwrap_or(it.health);
             // A claim that was deleted and made again is one series, so its uid must not tell them apart.
             let known = worst.entry(Claim { uid: None, ..claim.clone() }).or_insert(health);
             *known = health.min(*known);
@@ -79,12 +81,14 @@ impl ClaimHealth {
             let mount = entry.mount;
             let key = (claim, mount.dev, mount.is_nfs().then(|| mount.directory()));
             // The number of a filesystem is used again, so a verdict lasts only as long as its mount.
-            let earlier = before.get(&key).filter(|it| it.mount.uid == mount.uid);
+            let earlier = before.get(&key).filter(|it| it.mount == mount.uid);
             let (health, due) = earlier.map_or((Health::Unknown, now), |it| (it.health, it.due));
+            let candidate =
+                Watched { mount: mount.uid, is_writable: mount.is_writable(), health, due };
             // Only a writable mount can show that its filesystem is full.
-            let rank = |mount: &Mount| (!mount.is_writable(), mount.uid);
-            if watched.get(&key).is_none_or(|chosen| rank(&mount) < rank(&chosen.mount)) {
-                watched.insert(key, Watched { mount, health, due });
+            let rank = |it: &Watched| (!it.is_writable, it.mount);
+            if watched.get(&key).is_none_or(|chosen| rank(&candidate) < rank(chosen)) {
+                watched.insert(key, candidate);
             }
         }
     }
@@ -92,14 +96,14 @@ impl ClaimHealth {
     /// Examines a few of the filesystems that are due, and says whether there were any.
     async fn examine_some(&self, prober: &Prober) -> bool {
         let now = Instant::now();
-        let mut due: Vec<(Instant, Key, Arc<Mount>)> = {
+        let mut due: Vec<(Instant, Key, Uid)> = {
             let watched = self.watched.lock();
             let due = watched.iter().filter(|(_, it)| it.due <= now);
-            due.map(|(key, it)| (it.due, key.clone(), it.mount.clone())).collect()
+            due.map(|(key, it)| (it.due, key.clone(), it.mount)).collect()
         };
         due.sort_by_key(|(due, ..)| *due);
         let examinations = due.iter().take(AT_ONCE).map(async |(_, key, mount)| {
-            let health = self.examine(mount, prober).await;
+            let health = self.examine(*mount, prober).await;
             let pause = if health == Health::Ok { WHILE_HEALTHY } else { WHILE_SICK };
             if let Some(watched) = self.watched.lock().get_mut(key) {
                 (watched.health, watched.due) = (health, now + pause);
@@ -108,16 +112,18 @@ impl ClaimHealth {
         !futures_util::future::join_all(examinations).await.is_empty()
     }
 
-    async fn examine(&self, mount: &Mount, prober: &Prober) -> Health {
+    async fn examine(&self, mount: Uid, prober: &Prober) -> Health {
         // The alert speaks for the mount while it is open, and nothing is known once it has been cleared.
         if self.engine.health_by_alerts(mount).is_some() {
             return Health::Unknown;
         }
         // Only its own options tell whether a FUSE server can be asked.
+        let lacks_options =
+            |table: &Table| table.get(mount).is_some_and(|it| it.is_fuse() && !it.is_complete());
         let fields =
-            if mount.is_fuse() && !mount.is_complete() { Fields::Complete } else { Fields::Known };
+            if self.engine.last_table(lacks_options) { Fields::Complete } else { Fields::Known };
         let find = |View { table, .. }: &View<'_>| {
-            let entry = table.entries_of([mount.uid].into_iter()).pop()?;
+            let entry = table.entries_of([mount].into_iter()).pop()?;
             Some(Patient::with_those_above(&entry, table, None))
         };
         let patients = self.engine.current_table(fields, find).await.unwrap_or_default();

@@ -7,12 +7,14 @@ use mountscope_tests::{
     cluster::{ApiServer, Mood, pod, pod_uid},
     eventually, faults,
     fuse::Fuse,
-    mounts, wait_until,
+    mounts,
+    nfs::NfsServer,
+    wait_until,
 };
 use serde_json::{Value, json};
 
 use super::{await_metric, metrics, published, staged, start};
-use crate::diagnosis::support::{cleared, raised, show};
+use crate::diagnosis::support::{Running, cleared, raised, show};
 
 fn health(claim: &str, health: &str) -> String {
     format!(
@@ -75,6 +77,29 @@ fn a_failed_disk_is_a_warning_on_its_pod_and_its_claim_and_on_no_other() {
         !metrics(&daemon).contains(r#"persistentvolumeclaim="data""#)
     });
     assert!(metrics(&daemon).contains(&health("other", "ok")));
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn a_dead_nfs_server_shows_on_its_claim_as_soon_as_it_has_an_alert() {
+    let sandbox = Sandbox::enter();
+    let (api, server, target) =
+        (ApiServer::start(&sandbox), NfsServer::start(), published(&sandbox, 1, "data"));
+    api.bind("data");
+    api.put_pod(pod(1, &["data"]));
+    // Under `hooks`, the table learns the server of a new mount only when an alert needs it.
+    let mut daemon = start(&sandbox, &api, &[]);
+    server.mount(&target, "vers=4.2");
+    await_metric(&daemon, &health("data", "ok"));
+    let _outage = server.drop_traffic();
+    let _user = Running::statfs(&target);
+    raised(&mut daemon, "nfs_unresponsive", |_| true);
+    assert!(metrics(&daemon).contains(&health("data", "unresponsive")));
+    for name in ["web-1", "data"] {
+        assert!(
+            event_on(&api, name)["note"].as_str().unwrap().contains(&server.address().to_string())
+        );
+    }
 }
 
 #[test]
