@@ -67,10 +67,12 @@ impl Handle {
         }
     }
 
-    /// Waits until there may be volume files to read, and gives their paths.
+    /// Waits until there are volume files to read, and gives the paths of some.
     pub async fn unread_volume_files(&self) -> Vec<(VolumeKey, String)> {
         let wanted = self.lock().publisher.workloads.files_wanted.clone();
-        wanted.notified().await;
+        while !self.lock().publisher.workloads.files.has_unread() {
+            wanted.notified().await;
+        }
         self.lock().publisher.workloads.files.take_unread()
     }
 

@@ -12,7 +12,7 @@ use crate::{
 
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Pods start in bursts, and this pause lets one job cover several.
-const BETWEEN_JOBS: Duration = Duration::from_millis(100);
+const BETWEEN_JOBS: Duration = Duration::from_millis(50);
 const AFTER_A_FAILURE: Duration = Duration::from_secs(10);
 
 pub async fn keep_reading(engine: Handle, workers: Pool) {

@@ -100,9 +100,8 @@ impl Workloads {
     pub fn ask_for_file(&mut self, target: &Text) {
         let Some(text) = readable(target) else { return };
         let Clues { pod, volume: Some(volume), .. } = paths::read(&text) else { return };
-        // A path that is not UTF-8 has been altered on its way here, and would lead elsewhere.
-        if let (Cow::Borrowed(target), Some(key)) = (&text, VolumeKey::of(pod, &volume))
-            && self.files.ask_for(key, || volume.data_file(target, pod))
+        if let Some(key) = VolumeKey::of(pod, &volume).filter(|_| volume.is_csi())
+            && self.files.ask_for(key, target)
         {
             self.files_wanted.notify_one();
         }
@@ -110,7 +109,11 @@ impl Workloads {
 
     /// Takes in the files that have been read, and now and then forgets those of unmounted volumes.
     pub fn learn_files(&mut self, files: Vec<(VolumeKey, VolumeFile)>, table: &Table) {
-        files.into_iter().for_each(|(key, file)| self.files.learn(&key, file));
+        if !files.is_empty() {
+            self.latest = None;
+            self.claims_changed.notify_one();
+        }
+        files.into_iter().for_each(|(key, file)| self.files.learn(key, file));
         if self.files.is_untidy() {
             let key_of = |uid| {
                 let text = readable(&table.get(uid)?.target)?;
@@ -119,8 +122,6 @@ impl Workloads {
             };
             self.files.keep_only(&table.uids().filter_map(key_of).collect());
         }
-        self.latest = None;
-        self.claims_changed.notify_one();
     }
 
     /// The uids of the pods that have had this name.
@@ -241,13 +242,13 @@ impl Workloads {
         if !users.is_empty() || clues.name.is_some() {
             return users;
         }
-        let name = VolumeKey::of(pod, clues).and_then(|key| self.files.describe(&key).1);
+        let name = VolumeKey::of(pod, clues).and_then(|key| self.files.describe(key).1);
         self.cluster.users(pod, &VolumeClues { name, ..*clues })
     }
 
     /// All that is known of a volume, with its [users](Self::users).
     fn volume(&self, pod: Option<&str>, clues: &VolumeClues<'_>) -> (Volume, Vec<User<'_>>) {
-        let in_file = VolumeKey::of(pod, clues).map(|key| self.files.describe(&key));
+        let in_file = VolumeKey::of(pod, clues).map(|key| self.files.describe(key));
         let ((driver, name), users) = (in_file.unwrap_or_default(), self.users(pod, clues));
         let known = users.first().map(|user| user.volume);
         let volume = Volume {
