@@ -36,11 +36,14 @@ fn findings_name_the_claim_and_a_pod_that_is_starting_is_no_orphan() {
         let _kubelet =
             Running(impersonate(&sandbox, "kubelet", &["--root-dir", &sandbox.path("kubelet")]));
         let daemon = start(&sandbox, &api, &[]);
-        await_volume(
-            &daemon,
-            &staging,
-            &json!({"name": "pv-dead", "plugin": "csi", "driver": "disk.example", "claim": "dead"}),
-        );
+        let other = staged(&sandbox, "removed");
+        mounts::tmpfs(&other);
+        for (claim, path) in [("dead", &staging), ("removed", &other)] {
+            let name = format!("pv-{claim}");
+            let volume =
+                json!({"name": name, "plugin": "csi", "driver": "disk.example", "claim": claim});
+            await_volume(&daemon, path, &volume);
+        }
         server.die();
 
         let summary = || -> Value {
