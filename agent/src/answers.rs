@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     event::{
-        Alert, CallId, CallSource, Event, Mount, Operation, Payload, Process, Syscall, TableSource,
-        Text, Time, Workload,
+        Alert, CallId, CallSource, Event, Mount, Operation, Payload, Pod, Process, Syscall,
+        TableSource, Text, Time, Workload,
     },
     features::Feature,
     table::{Entry, Pattern, Table},
@@ -227,7 +227,17 @@ impl Check {
 
 #[derive(Serialize, Deserialize)]
 pub struct Operations {
-    pub operations: Vec<Operation>,
+    pub operations: Vec<NamedOperation>,
+}
+
+/// An operation, with the pod and the claim that its target belongs to.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Serialize, Deserialize)]
+pub struct NamedOperation {
+    #[serde(flatten)]
+    pub operation: Operation,
+    pub pod: Option<Pod>,
+    pub claim: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]

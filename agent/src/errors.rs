@@ -1,4 +1,4 @@
-//! Puts an error into words for a log line or for `status`.
+//! Puts an error into words for a log line, for `status` or for a Kubernetes Event.
 
 use std::error::Error;
 
@@ -20,4 +20,15 @@ pub fn one_line(error: &(dyn Error + 'static)) -> String {
         }
     }
     parts.join(": ")
+}
+
+/// Cuts the middle out of a text that is too long. That keeps the remedy, which comes last.
+pub fn shortened(text: &str, most_bytes: usize) -> String {
+    const GAP: &str = " [...] ";
+    if text.len() <= most_bytes {
+        return text.to_owned();
+    }
+    let half = most_bytes.saturating_sub(GAP.len()) / 2;
+    let (end, start) = (text.floor_char_boundary(half), text.ceil_char_boundary(text.len() - half));
+    [&text[..end], GAP, &text[start..]].concat()
 }

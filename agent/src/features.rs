@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Feature {
     pub name: String,
     pub on: bool,
@@ -43,6 +43,9 @@ impl Features {
     }
 
     fn set(&mut self, feature: Feature) {
+        if self.list.contains(&feature) {
+            return;
+        }
         if self.logs_changes {
             log(&feature);
         }

@@ -3,6 +3,7 @@
 mod answers;
 mod api;
 mod cli;
+mod csi;
 mod daemon;
 mod detect;
 mod doctor;

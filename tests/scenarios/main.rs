@@ -1,5 +1,6 @@
 //! Black-box scenarios: the real binary, on the real kernel, each in a mount namespace of its own.
 
+mod csi;
 mod diagnosis;
 mod executor;
 mod guest;

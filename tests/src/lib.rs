@@ -6,6 +6,7 @@ pub mod bundle;
 pub mod churn;
 pub mod cluster;
 pub mod container;
+pub mod csi;
 mod daemon;
 pub mod disk;
 pub mod faults;

@@ -9,7 +9,6 @@ mod events;
 mod gate;
 mod monitoring;
 mod operations;
-mod peer;
 mod query;
 mod server;
 mod table;

@@ -12,11 +12,12 @@ use axum::{
 use http_body_util::LengthLimitError;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{ApiError, json, peer::Peer};
+use super::{ApiError, json};
 use crate::{
+    answers::NamedOperation,
     event::{Operation, Process},
     executor::{Denial, Failure, FailureKind, MountBody, Request, Timing, UnmountBody},
-    services::Services,
+    services::{Peer, Services},
 };
 
 const MOST_BODY_BYTES: usize = 64 * 1024;
@@ -27,7 +28,7 @@ const BODY_PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Serialize)]
 struct Attributed {
     #[serde(flatten)]
-    operation: Operation,
+    operation: NamedOperation,
     process: Option<Arc<Process>>,
 }
 
@@ -40,7 +41,7 @@ struct Operations {
 impl Attributed {
     fn new(operation: Operation, services: &Services) -> Self {
         let process = operation.id.parse().ok().and_then(|id| services.executor.requester(id));
-        Self { operation, process }
+        Self { operation: services.name_operation(operation), process }
     }
 }
 
@@ -49,7 +50,7 @@ impl From<Denial> for ApiError {
         let status = match failure.kind {
             FailureKind::Malformed => StatusCode::BAD_REQUEST,
             FailureKind::Outside => StatusCode::FORBIDDEN,
-            FailureKind::Occupied => StatusCode::CONFLICT,
+            FailureKind::Occupied | FailureKind::HeldElsewhere => StatusCode::CONFLICT,
             FailureKind::Refused => StatusCode::UNPROCESSABLE_ENTITY,
             FailureKind::BackingOff => StatusCode::TOO_MANY_REQUESTS,
             FailureKind::QueueFull => StatusCode::SERVICE_UNAVAILABLE,

@@ -25,11 +25,10 @@ use super::{
     clients::{Client, Clients},
     connection::Connection,
     gate::{Gate, Routes},
-    peer::Peer,
 };
 use crate::{
     answers::{self, Failure, FailureDetail, NAMESPACE_HEADER},
-    services::Startup,
+    services::{Peer, Startup},
     sys::{self, reader::Reader},
 };
 

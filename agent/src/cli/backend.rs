@@ -57,7 +57,7 @@ pub async fn start_locally(needs: Needs) -> Result<Box<Services>> {
     }
     let workers = Pool::new(procfs.clone());
     let mut services =
-        Services::start(engine.clone(), workers, procfs, Vec::new(), CallFilter::All).await;
+        Services::start(engine.clone(), workers, procfs, Vec::new(), None, CallFilter::All).await;
     if needs != Needs::Health {
         services.start_watching();
         tokio::spawn(async move { engine.run().await });
@@ -89,7 +89,8 @@ impl Backend {
     pub async fn operations(&self) -> Result<Vec<Operation>> {
         match self {
             Self::Daemon(client) => {
-                Ok(get::<Operations>(client, "/v1/operations").await?.operations)
+                let Operations { operations } = get(client, "/v1/operations").await?;
+                Ok(operations.into_iter().map(|named| named.operation).collect())
             }
             Self::Local(services) => Ok(services.executor.unfinished()),
         }

@@ -15,7 +15,7 @@ use super::{
     values,
 };
 use crate::{
-    answers::{Failure, Operations},
+    answers::{Failure, NamedOperation, Operations},
     event::{Operation, OperationKind, Text},
     executor::{MountBody, UnmountBody},
     options::Options,
@@ -281,11 +281,17 @@ fn render_result(operation: &Operation, is_remount: bool) -> String {
     format!("{} {what}{remaining}{in_use}\n", operation.target)
 }
 
-pub fn render_list(operations: &[Operation]) -> String {
+pub fn render_list(operations: &[NamedOperation]) -> String {
     if operations.is_empty() {
         return "No operations are running, waiting or backing off.\n".to_owned();
     }
-    let row = |operation: &Operation| {
+    let row = |NamedOperation { operation, pod, claim }: &NamedOperation| {
+        let pod = pod.as_ref().map(|pod| match pod.namespace.as_ref().zip(pod.name.as_ref()) {
+            Some((namespace, name)) => format!("for the pod {namespace}/{name}"),
+            None => format!("for the pod {}", pod.uid),
+        });
+        let claim =
+            claim.as_ref().map(|claim| format!(" and its claim {claim}")).unwrap_or_default();
         let waits = (!operation.blocked_by.is_empty())
             .then(|| format!("waits for {}", operation.blocked_by.join(", ")));
         let retry = operation
@@ -294,6 +300,7 @@ pub fn render_list(operations: &[Operation]) -> String {
         let detached = (operation.detached == Some(true))
             .then(|| "detached, but the kernel is still shutting its filesystem down".to_owned());
         let why: Vec<String> = [
+            pod.map(|pod| harmless(&(pod + &claim))),
             waits,
             retry,
             detached,

@@ -8,7 +8,8 @@ use tracing::level_filters::LevelFilter;
 
 use super::values;
 use crate::{
-    daemon::{self, Config},
+    csi,
+    daemon::{self, Config, plugin},
     engine::{Descendants, Options, ProbeFamily, RETURN_INSTANCES, Scope},
     event::{CallFilter, CallSource, TableSource, Text},
     sinks::otlp,
@@ -42,7 +43,8 @@ enum CallChoice {
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   mountscope run | jq 'select(.level != \"info\")'   Observe, and show only what went wrong
-  mountscope run --allow-under /srv/volumes        Also do mount work under that directory")]
+  mountscope run --allow-under /srv/volumes        Also do mount work under that directory
+  mountscope run --csi-driver nfs.csi.k8s.io       Also mount kubelet's NFS volumes")]
 pub struct Arguments {
     /// The node's name in events [default: the host name]
     #[arg(long, env = "MOUNTSCOPE_NODE", value_name = "NAME")]
@@ -94,6 +96,17 @@ pub struct Arguments {
     /// uses KUBECONFIG, or else the pod's service account
     #[arg(long, env = "MOUNTSCOPE_KUBERNETES", value_parser = BoolishValueParser::new())]
     kubernetes: bool,
+    /// Serve a CSI node plugin for NFS under this name, such as nfs.csi.k8s.io, and register it with
+    /// kubelet
+    #[arg(long, env = "MOUNTSCOPE_CSI_DRIVER", value_name = "NAME", value_parser = csi::driver_name)]
+    csi_driver: Option<String>,
+    /// The CSI plugin's socket [default: plugins/NAME/csi.sock under kubelet's root]
+    #[arg(long, env = "MOUNTSCOPE_CSI_SOCKET", value_name = "PATH", requires = "csi_driver")]
+    csi_socket: Option<PathBuf>,
+    /// kubelet's root directory; the CSI plugin mounts only under its pods/
+    #[arg(long, env = "MOUNTSCOPE_KUBELET_ROOT", value_name = "DIR")]
+    #[arg(default_value = "/var/lib/kubelet", value_parser = values::absolute_path())]
+    kubelet_root: Text,
     /// Leave a process in the container's own mount namespace, so that `kubectl exec` still finds
     /// this program after --mount-ns
     #[arg(long, env = "MOUNTSCOPE_ANCHOR", value_parser = BoolishValueParser::new())]
@@ -142,6 +155,11 @@ pub fn run(arguments: Arguments, socket: PathBuf, mount_ns: Option<PathBuf>) -> 
             |name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()),
         )?,
         kubernetes: arguments.kubernetes,
+        plugin: arguments.csi_driver.map(|driver| plugin::Config {
+            driver,
+            socket: arguments.csi_socket,
+            kubelet_root: arguments.kubelet_root,
+        }),
         node: arguments.node,
         calls: arguments.calls,
         allow_under: arguments.allow_under,

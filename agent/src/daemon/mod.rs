@@ -3,7 +3,9 @@
 pub mod anchor;
 mod host;
 mod log;
+pub mod plugin;
 mod signals;
+mod sinks;
 mod socket;
 
 use std::{
@@ -19,20 +21,19 @@ use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::{
     sync::{oneshot, watch},
-    time::{timeout, timeout_at},
+    time::timeout,
 };
 use tracing::level_filters::LevelFilter;
 
 pub use self::host::enter_namespace;
-use self::{log::Log, signals::Signals, socket::Claim};
+use self::{log::Log, plugin::Namespaces, signals::Signals, sinks::Sinks, socket::Claim};
 use crate::{
     api,
     engine::{self, Handle},
-    errors::one_line,
     event::{CallFilter, Origin, Text},
     kubernetes::{self, Credentials},
     services::{Services, Stage, Startup},
-    sinks::{Filter, Hub, otlp, stdout},
+    sinks::{Hub, otlp},
     sys::{mount_api, outputs, procfs::Procfs},
     worker::Pool,
 };
@@ -46,11 +47,22 @@ pub struct Config {
     pub metrics: Option<String>,
     pub otlp: otlp::Settings,
     pub kubernetes: bool,
+    pub plugin: Option<plugin::Config>,
     pub node: Option<String>,
     pub calls: CallFilter,
     pub allow_under: Vec<Text>,
     pub log_level: LevelFilter,
     pub engine: engine::Options,
+}
+
+/// What has to be opened before the daemon has a second thread, or before it leaves its first namespace.
+struct Opened {
+    origin: Origin,
+    procfs: Procfs,
+    api: (UnixListener, Claim),
+    metrics: Option<TcpListener>,
+    kubernetes: Option<kubernetes::Config>,
+    namespaces: Namespaces,
 }
 
 pub fn run(config: Config) -> Result<()> {
@@ -63,13 +75,20 @@ pub fn run(config: Config) -> Result<()> {
         node: origin.node.to_lowercase(),
         first_namespace: None,
     });
+    let mut namespaces = Namespaces::default();
     if let Some(namespace) = &config.mount_ns {
+        if config.plugin.is_some() {
+            namespaces = Namespaces::open(namespace, &procfs).with_context(|| {
+                format!("cannot open the network namespace that goes with {}", namespace.display())
+            })?;
+        }
         if let Some(kubernetes) = &mut kubernetes {
             kubernetes.first_namespace = Some(procfs.file("self/ns/mnt")?);
         }
         enter_namespace(namespace)?;
     }
-    let (listener, claim) = socket::listen(&config.socket)?;
+    let api = socket::listen(&config.socket, "--socket")?;
+    let mut claims = vec![api.1.clone()];
     // Every connection and every worker takes descriptors.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     let _ = setrlimit(Resource::RLIMIT_NOFILE, most_files.min(65_536), most_files);
@@ -81,10 +100,11 @@ pub fn run(config: Config) -> Result<()> {
     let log = Log::start(config.log_level)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async {
-        let result =
-            serve(config, Hub::new(origin), kubernetes, procfs, listener, &claim, metrics).await;
-        // The socket is removed on another thread, since its path may by now lead into a hung filesystem.
-        let _ = timeout(FLUSH_PATIENCE, tokio::task::spawn_blocking(move || claim.release())).await;
+        let opened = Opened { origin, procfs, api, metrics, kubernetes, namespaces };
+        let result = serve(config, opened, &mut claims).await;
+        // The sockets are removed on another thread, since a path may by now lead into a hung filesystem.
+        let release = move || claims.iter().for_each(Claim::release);
+        let _ = timeout(FLUSH_PATIENCE, tokio::task::spawn_blocking(release)).await;
         result
     });
     runtime.shutdown_background();
@@ -111,29 +131,14 @@ fn listen_for_scrapes(address: &str) -> Result<TcpListener> {
         .with_context(|| format!("cannot serve metrics on {address}"))
 }
 
-/// Runs the daemon, and gives its engine once that has finished.
-async fn serve(
-    config: Config,
-    mut hub: Hub,
-    kubernetes: Option<kubernetes::Config>,
-    procfs: Procfs,
-    listener: UnixListener,
-    claim: &Claim,
-    metrics: Option<TcpListener>,
-) -> Result<Handle> {
+/// Runs the daemon, and gives its engine once that has finished. It adds the sockets that it makes to
+/// `claims`, which has the API's already.
+async fn serve(config: Config, opened: Opened, claims: &mut Vec<Claim>) -> Result<Handle> {
+    let Opened { origin, procfs, api, metrics, kubernetes, namespaces } = opened;
     let mut signals = Signals::catch()?;
-    let written =
-        stdout::spawn(hub.add_sink("stdout", Filter::new(config.calls), stdout::QUEUE_BYTES))?;
-    let mut sinks = vec![("stdout", written)];
-    config.otlp.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    let export = config.otlp.export.transpose();
-    let otlp_failure = export.as_ref().err().map(|error| one_line(error));
-    let (tell_progress, otlp_progress) = watch::channel(None);
-    if let Ok(Some(otlp)) = export {
-        let queue = hub.add_sink("otlp", Filter::new(config.calls), otlp::QUEUE_BYTES);
-        sinks.push(("the OTLP collector", otlp::spawn(otlp, &hub.origin, queue, tell_progress)?));
-    }
-    if !config.allow_under.is_empty() {
+    let mut hub = Hub::new(origin);
+    let mut sinks = Sinks::start(&mut hub, config.calls, config.otlp)?;
+    if !config.allow_under.is_empty() || config.plugin.is_some() {
         // This makes a mount call, which must come before the probes that would report it.
         LazyLock::force(&mount_api::TRIAL);
     }
@@ -142,20 +147,24 @@ async fn serve(
         tracing::info!("serving metrics on {}", listener.local_addr()?);
         tokio::spawn(api::serve_tcp(tokio::net::TcpListener::from_std(listener)?, startup.clone()));
     }
-    serve_api(api::Server::new(startup, procfs.namespace("self", "mnt")?), listener, claim)?;
+    let server = api::Server::new(startup.clone(), procfs.namespace("self", "mnt")?);
+    api.1.serve(Some(api.0), move |listener| server.clone().serve(listener), || false)?;
+    let node = hub.origin.node.clone();
+    let plugin = config.plugin.map(|it| it.serve(node, startup, &namespaces, &procfs, claims));
+    let plugin = plugin.transpose()?;
+
     let engine = start_engine(config.engine, procfs.clone(), hub, stage.clone()).await?;
     let workers = Pool::new(procfs.clone());
     workers.adopt_orphans()?;
+    plugin.iter().for_each(|plugin| plugin.show_in_status(&engine));
+    let (allow_under, kubelet) = (config.allow_under, plugin.map(|plugin| plugin.setup));
     let mut services =
-        Services::start(engine.clone(), workers, procfs, config.allow_under, config.calls).await;
+        Services::start(engine.clone(), workers, procfs, allow_under, kubelet, config.calls).await;
     if config.mount_ns.is_none() {
-        host::warn_if_apart(&engine, &services.procfs, &services.executor.roots().real);
+        let roots = [services.executor.roots(), services.executor.pod_roots()];
+        host::warn_if_apart(&engine, &services.procfs, &roots.map(|it| &it.real[..]).concat());
     }
-    if let Some(reason) = otlp_failure {
-        tracing::warn!("no events are sent to an OTLP collector: {reason}");
-        engine.report_feature_off("otlp", reason, "correct that variable, and restart the daemon");
-    }
-    tokio::spawn(show_in_status(otlp_progress, engine.clone()));
+    sinks.show_in_status(&engine);
     services.start_naming(kubernetes)?;
     engine.announce_ready(config.calls);
     tracing::info!("listening on {}", config.socket.display());
@@ -168,32 +177,8 @@ async fn serve(
         () = signals.end() => Ok(()),
     };
     engine.finish().await;
-    let deadline = tokio::time::Instant::now() + FLUSH_PATIENCE;
-    for (reader, written) in sinks {
-        if timeout_at(deadline, written).await.is_err() {
-            tracing::warn!("{reader} is blocked, so the last events are lost");
-        }
-    }
+    sinks.flush(FLUSH_PATIENCE).await;
     result.map(|()| engine)
-}
-
-/// Keeps the feature `otlp` in step with what the collector answers.
-async fn show_in_status(mut progress: watch::Receiver<otlp::Progress>, engine: Handle) {
-    while progress.changed().await.is_ok() {
-        let latest = progress.borrow_and_update().clone();
-        match latest {
-            Some(Ok(())) => engine.report_feature_on("otlp"),
-            Some(Err(why)) => {
-                let reason = format!("the collector does not take events: {why}");
-                engine.report_feature_off(
-                    "otlp",
-                    reason,
-                    "check the collector; the daemon keeps trying",
-                );
-            }
-            None => {}
-        }
-    }
 }
 
 /// Starts the engine on a thread of its own, so that requests are answered meanwhile.
@@ -211,22 +196,4 @@ async fn start_engine(
     let engine = started.await?;
     let _ = thread.join();
     Ok(engine?)
-}
-
-/// Serves the socket, and the latest one that has taken its place. The first is never closed, because
-/// a container may have it bound.
-fn serve_api(server: api::Server, listener: UnixListener, claim: &Claim) -> Result<()> {
-    use tokio::{net::UnixListener, runtime::Handle, task::JoinHandle};
-    tokio::spawn(server.clone().serve(UnixListener::from_std(listener)?));
-    let (runtime, mut latest) = (Handle::current(), None::<JoinHandle<_>>);
-    Ok(claim.guard(move |listener| {
-        let server = server.clone();
-        let task = runtime.spawn(async move {
-            match UnixListener::from_std(listener) {
-                Ok(listener) => server.serve(listener).await,
-                Err(error) => tracing::error!("cannot serve the new socket: {error}"),
-            }
-        });
-        latest.replace(task).inspect(JoinHandle::abort);
-    })?)
 }

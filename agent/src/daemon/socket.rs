@@ -1,5 +1,5 @@
-//! Creates the API's socket. The socket of a running daemon is never taken over, and one that a crashed
-//! daemon has left behind always is. If the socket is removed while the daemon runs, it is made again.
+//! Creates the daemon's sockets. The socket of a running daemon is never taken over, and one that a crashed
+//! daemon has left behind always is. If a socket is removed while the daemon runs, it is made again.
 
 use std::{
     fs::{self, DirBuilder, File},
@@ -25,26 +25,31 @@ use nix::{
     },
 };
 use parking_lot::Mutex;
+use tokio::{runtime::Handle, task::JoinHandle};
 
 use crate::errors::one_line;
 
 /// How often the daemon looks whether its socket is still there.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
+/// The command-line flag that says where a socket is.
+type Flag = &'static str;
+
 #[derive(Debug, thiserror::Error)]
 pub enum SocketError {
-    #[error("another daemon is already listening on {0}: stop it, or choose another --socket")]
-    InUse(PathBuf),
-    #[error("{0} exists and is not a socket: remove it, or choose another --socket")]
-    NotASocket(PathBuf),
-    #[error("cannot listen on {path} (--socket chooses another place)")]
-    Io { path: PathBuf, source: io::Error },
+    #[error("another daemon is already listening on {0}: stop it, or choose another {1}")]
+    InUse(PathBuf, Flag),
+    #[error("{0} exists and is not a socket: remove it, or choose another {1}")]
+    NotASocket(PathBuf, Flag),
+    #[error("cannot listen on {path} ({flag} chooses another place)")]
+    Io { path: PathBuf, flag: Flag, source: io::Error },
 }
 
 /// The socket's file, to be removed at exit.
 #[derive(Clone)]
 pub struct Claim {
     path: PathBuf,
+    flag: Flag,
     /// The file's device and inode, or `None` once it has been released.
     file: Arc<Mutex<Option<(u64, u64)>>>,
 }
@@ -54,6 +59,32 @@ fn identity(path: &Path) -> io::Result<(u64, u64)> {
 }
 
 impl Claim {
+    /// The claim to a socket that could not be made so far. Serving it keeps trying.
+    pub fn still_to_make(path: PathBuf, flag: Flag) -> Self {
+        Self { path, flag, file: Arc::new(Mutex::new(Some((0, 0)))) }
+    }
+
+    /// Serves the socket, and the latest one that has taken its place. The first is never closed, because
+    /// a container may have it bound. `wants_new` is asked every second whether to make the socket anew.
+    pub fn serve<Work: Future<Output = ()> + Send + 'static>(
+        &self,
+        first: Option<UnixListener>,
+        serve: impl Fn(tokio::net::UnixListener) -> Work + Send + 'static,
+        wants_new: impl FnMut() -> bool + Send + 'static,
+    ) -> io::Result<()> {
+        if let Some(listener) = first {
+            tokio::spawn(serve(listener.try_into()?));
+        }
+        let (runtime, mut latest) = (Handle::current(), None::<JoinHandle<()>>);
+        self.guard(wants_new, move |listener| {
+            let _inside = runtime.enter();
+            match listener.try_into() {
+                Ok(it) => drop(latest.replace(tokio::spawn(serve(it))).inspect(JoinHandle::abort)),
+                Err(error) => tracing::error!("cannot serve the new socket: {error}"),
+            }
+        })
+    }
+
     pub fn release(&self) {
         if self.file.lock().take().is_some_and(|ours| identity(&self.path).ok() == Some(ours)) {
             let _ = fs::remove_file(&self.path);
@@ -62,24 +93,31 @@ impl Claim {
 
     /// Starts a thread that makes the socket again whenever it has gone, and gives each new one to
     /// `serve`. It is a thread because the socket's path may come to lead into a hung filesystem.
-    pub fn guard(&self, mut serve: impl FnMut(UnixListener) + Send + 'static) -> io::Result<()> {
-        let (Self { path, file }, mut complaint) = (self.clone(), None);
+    fn guard(
+        &self,
+        mut wants_new: impl FnMut() -> bool + Send + 'static,
+        mut serve: impl FnMut(UnixListener) + Send + 'static,
+    ) -> io::Result<()> {
+        let (Self { path, flag, file }, mut complaint) = (self.clone(), None);
         let guard = move || loop {
             thread::sleep(LOOK_EVERY);
             let mut file = file.lock();
-            if file.is_none() || *file == identity(&path).ok() {
+            let is_there = *file == identity(&path).ok();
+            if file.is_none() || is_there && !(wants_new() && fs::remove_file(&path).is_ok()) {
                 continue;
             }
-            match listen(&path) {
+            match listen(&path, flag) {
                 Ok((listener, new)) => {
-                    tracing::warn!("{} had gone, and has been made again", path.display());
+                    if !is_there {
+                        tracing::warn!("{} had gone, and has been made again", path.display());
+                    }
                     (*file, complaint) = (*new.file.lock(), None);
                     serve(listener);
                 }
                 Err(error) if complaint != Some(one_line(&error)) => {
                     let reason = complaint.insert(one_line(&error));
                     tracing::error!(
-                        "the daemon's socket has gone, and cannot be made again: {reason}"
+                        "a socket of the daemon has gone, and cannot be made again: {reason}"
                     );
                 }
                 Err(_) => {}
@@ -90,8 +128,8 @@ impl Claim {
 }
 
 /// Creates the socket, which only this user may use, and listens on it.
-pub fn listen(path: &Path) -> Result<(UnixListener, Claim), SocketError> {
-    let failed = |source| SocketError::Io { path: path.to_owned(), source };
+pub fn listen(path: &Path, flag: Flag) -> Result<(UnixListener, Claim), SocketError> {
+    let failed = |source| SocketError::Io { path: path.to_owned(), flag, source };
     let path = &std::path::absolute(path).map_err(failed)?;
     let directory = path.parent().unwrap_or(path);
     DirBuilder::new().recursive(true).mode(0o755).create(directory).map_err(failed)?;
@@ -99,17 +137,17 @@ pub fn listen(path: &Path) -> Result<(UnixListener, Claim), SocketError> {
 
     if let Ok(existing) = fs::symlink_metadata(path) {
         if !existing.file_type().is_socket() {
-            return Err(SocketError::NotASocket(path.clone()));
+            return Err(SocketError::NotASocket(path.clone(), flag));
         }
         match knock(path) {
             Err(Errno::ECONNREFUSED) => fs::remove_file(path).map_err(failed)?,
-            Ok(()) | Err(Errno::EAGAIN) => return Err(SocketError::InUse(path.clone())),
+            Ok(()) | Err(Errno::EAGAIN) => return Err(SocketError::InUse(path.clone(), flag)),
             Err(errno) => return Err(failed(errno.into())),
         }
     }
     let listener = bind_privately(path).map_err(|errno| failed(errno.into()))?;
     let file = Arc::new(Mutex::new(Some(identity(path).map_err(failed)?)));
-    Ok((listener, Claim { path: path.clone(), file }))
+    Ok((listener, Claim { path: path.clone(), flag, file }))
 }
 
 fn new_socket() -> Result<OwnedFd, Errno> {

@@ -4,7 +4,7 @@ use mountscope_abi::ServerState;
 
 use super::board::Board;
 use crate::{
-    event::{NfsTimeout, Process},
+    event::{NfsTimeout, Process, Text},
     probes::{CallInFlight, HelperExit, NfsServer, ShedCalls, TracedCall, Wait},
     sys::clock::Now,
     table::{Cause, Dev, Mount, Table},
@@ -61,6 +61,11 @@ pub enum Observation<'a> {
     Filesystems(&'a [Condition]),
     /// The state of each connection to a FUSE or an SMB server. This follows each check.
     Connections(&'a [Connection]),
+    /// The executor has unpublished a volume that it could not flush. The warning says why.
+    Unflushed {
+        target: &'a Text,
+        warning: &'a str,
+    },
     /// The daemon is stopping, so a detector must now report whatever it has held back.
     End,
 }

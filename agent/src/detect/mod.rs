@@ -15,6 +15,7 @@ mod stuck;
 mod timeouts;
 #[cfg(test)]
 mod trial;
+mod unflushed;
 
 use std::mem;
 
@@ -51,6 +52,7 @@ fn detectors() -> Vec<Box<dyn Detector>> {
         Box::new(SickFilesystems::new(AlertKind::FilesystemStalled, &[Health::Stalled])),
         Box::new(SickFilesystems::new(AlertKind::FuseDisconnected, &[Health::Disconnected])),
         Box::new(leak::Leaks::new()),
+        Box::new(unflushed::UnflushedWrites::new()),
     ]
 }
 

@@ -12,7 +12,7 @@ use crate::{
     event::{CallFilter, Health, Process, Text, Workload},
     sinks::{Filter, Numbered, Queue},
     table::{Entry, Uid},
-    workload::{Claim, Cluster, Owner, VolumeFile, VolumeKey},
+    workload::{Claim, Cluster, Introduction, Owner, VolumeFile, VolumeKey},
 };
 
 const ALERT_QUEUE_BYTES: usize = 4 << 20;
@@ -56,6 +56,11 @@ impl Handle {
 
     pub fn set_cluster(&self, cluster: Arc<Cluster>) {
         self.lock().publisher.workloads.set_cluster(cluster);
+    }
+
+    /// Takes in what kubelet has said of the volume that is to be published on `target`.
+    pub fn introduce(&self, target: &Text, introduction: Introduction) {
+        self.lock().publisher.workloads.introduce(target, introduction);
     }
 
     /// Has the files read of the CSI volumes that are mounted already. A new mount asks for its own.

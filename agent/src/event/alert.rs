@@ -42,6 +42,7 @@ pub enum AlertKind {
     FuseDisconnected,
     SmbUnresponsive,
     MountLeak,
+    WritesUnflushed,
 }
 
 wire_name_from_strum!(AlertKind);

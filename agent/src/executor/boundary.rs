@@ -9,26 +9,26 @@
 
 use std::{cell::OnceCell, collections::BTreeMap};
 
-use super::{Failure, FailureKind};
+use super::{Failure, FailureKind, Roots};
 use crate::{
     event::Text,
     table::{Dev, Mount, Table, path},
 };
 
 pub struct Boundary<'a> {
-    roots: &'a [Text],
+    roots: &'a Roots,
     table: &'a Table,
     mirrors: OnceCell<Vec<Text>>,
 }
 
 impl<'a> Boundary<'a> {
-    pub fn new(roots: &'a [Text], table: &'a Table) -> Self {
+    pub fn new(roots: &'a Roots, table: &'a Table) -> Self {
         Self { roots, table, mirrors: OnceCell::new() }
     }
 
     pub fn is_outside(&self, path: &[u8]) -> bool {
         let is_under = |tops: &[Text]| tops.iter().any(|top| path::is_at_or_under(path, top));
-        !is_under(self.roots) && !is_under(self.mirrors.get_or_init(|| self.find_mirrors()))
+        !is_under(&self.roots.real) && !is_under(self.mirrors.get_or_init(|| self.find_mirrors()))
     }
 
     fn find_mirrors(&self) -> Vec<Text> {
@@ -39,14 +39,14 @@ impl<'a> Boundary<'a> {
             let holders = holders.filter_map(|path| table.containing(path));
             holders.flat_map(|holder| table.echoes_of(&holder.mount, root))
         };
-        self.roots.iter().flat_map(of_root).map(|echo| echo.path).collect()
+        self.roots.real.iter().flat_map(of_root).map(|echo| echo.path).collect()
     }
 
     pub fn check_mount(&self, target: &Text) -> Result<(), Failure> {
         let parent = self.table.containing(target);
         let mut echoes = parent.into_iter().flat_map(|it| self.table.echoes_of(&it.mount, target));
         echoes.find(|echo| self.is_outside(&echo.path)).map_or(Ok(()), |echo| {
-            Err(refusal(
+            Err(self.refusal(
                 format!("a mount on {target} would propagate to {}", echo.path),
                 MAKE_PRIVATE,
             ))
@@ -60,13 +60,15 @@ impl<'a> Boundary<'a> {
                 self.table.copies_of(mount).iter().find(|it| self.is_outside(&it.target))
             {
                 let effect = format!("unmounting {target} would propagate to {}", copy.target);
-                return Err(refusal(effect, MAKE_PRIVATE));
+                return Err(self.refusal(effect, MAKE_PRIVATE));
             }
             if let Some(other) =
                 self.other_mount_outside(mount).filter(|_| force && mount.is_served())
             {
                 let effect = format!("forcing {target} would also abort the requests of {other}");
-                return Err(refusal(effect, "use a lazy unmount, which leaves that mount alone"));
+                return Err(
+                    self.refusal(effect, "use a lazy unmount, which leaves that mount alone")
+                );
             }
         }
         Ok(())
@@ -75,7 +77,7 @@ impl<'a> Boundary<'a> {
     pub fn check_superblock_change(&self, mount: &Mount) -> Result<(), Failure> {
         self.other_mount_outside(mount).map_or(Ok(()), |other| {
             let effect = format!("a remount of {} would also change {other}", mount.target);
-            Err(refusal(effect, "use the options remount,bind to change only this mount"))
+            Err(self.refusal(effect, "use the options remount,bind to change only this mount"))
         })
     }
 
@@ -92,13 +94,12 @@ impl<'a> Boundary<'a> {
         let others = self.table.of_dev(mount.dev).filter_map(|uid| self.table.get(uid));
         others.map(|other| &other.target).find(|target| self.is_outside(target))
     }
+
+    fn refusal(&self, effect: String, remedy: &str) -> Failure {
+        let message = format!("{effect}, which is outside {}: {remedy}", self.roots.name());
+        Failure::new(FailureKind::Outside, message)
+    }
 }
 
 const MAKE_PRIVATE: &str =
     "to stop the propagation, run `mount --make-rprivate` on the parent mount";
-
-fn refusal(effect: String, remedy: &str) -> Failure {
-    let message =
-        format!("{effect}, which is outside the directories given by --allow-under: {remedy}");
-    Failure::new(FailureKind::Outside, message)
-}

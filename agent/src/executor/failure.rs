@@ -9,6 +9,8 @@ pub enum FailureKind {
     Outside,
     /// The state of the target conflicts with the request, as when it holds a different mount.
     Occupied,
+    /// Another target holds a volume that only one may hold.
+    HeldElsewhere,
     /// The kernel or a helper refused the work. Only this kind of failure starts a backoff, and is
     /// retried.
     Refused,
@@ -29,7 +31,7 @@ impl Failure {
         let code = match kind {
             FailureKind::Malformed => "malformed",
             FailureKind::Outside => "not_allowed",
-            FailureKind::Occupied => "conflict",
+            FailureKind::Occupied | FailureKind::HeldElsewhere => "conflict",
             FailureKind::Refused => "refused",
             FailureKind::BackingOff => "backoff",
             FailureKind::QueueFull => "queue_full",

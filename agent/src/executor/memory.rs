@@ -77,6 +77,15 @@ impl Memory {
         self.made.get(&uid).cloned()
     }
 
+    /// Where the executor has published the volume with this id, if that mount is still there.
+    pub fn target_of_volume(&self, volume: &Text, table: &Table) -> Option<Text> {
+        let is_of_volume = |record: &Record| {
+            record.spec.publication.as_ref().is_some_and(|it| it.volume == *volume)
+        };
+        let mut mounts = self.made.iter().filter(|(_, record)| is_of_volume(record));
+        mounts.find_map(|(uid, _)| Some(table.get(*uid)?.target.clone()))
+    }
+
     /// Records a remount in each of the filesystem's `mounts`. Its options replace the remembered
     /// ones that have the same keys.
     pub fn note_remount(&mut self, mounts: impl Iterator<Item = Uid>, options: &[Text]) {

@@ -11,6 +11,7 @@ mod request;
 mod roots;
 mod schedule;
 mod tree;
+mod volumes;
 
 use std::{
     collections::HashMap,
@@ -21,11 +22,12 @@ use std::{
 pub use failure::{Failure, FailureKind};
 use parking_lot::{Mutex, MutexGuard};
 pub use request::{Action, MountBody, Request, Timing, UnmountBody};
-pub use roots::Roots;
+pub use roots::{OLD_KERNEL, Roots};
 use tokio::{
     sync::{Notify, watch},
     time::timeout_at,
 };
+pub use volumes::{KubeletSetup, Publish};
 
 use self::{
     attempt::Attempt,
@@ -40,7 +42,7 @@ use crate::{
     health::Prober,
     sys::mount_api,
     table::{Table, Uid},
-    worker::{Pool, Predecessors},
+    worker::{Pool, Predecessors, spec::Surroundings},
 };
 
 /// Why a request got no success.
@@ -61,6 +63,9 @@ pub struct Executor(Arc<Shared>);
 
 struct Shared {
     roots: Roots,
+    /// These two are for kubelet's requests.
+    pod_roots: Roots,
+    surroundings: Surroundings,
     engine: Handle,
     workers: Pool,
     prober: Prober,
@@ -86,18 +91,19 @@ struct State {
 impl Executor {
     pub async fn start(
         allow_under: Vec<Text>,
+        kubelet: Option<KubeletSetup>,
         engine: Handle,
         workers: Pool,
         prober: Prober,
     ) -> Self {
         let roots = Roots::resolve(allow_under, &workers).await;
-        if roots.is_kernel_too_old {
-            engine.report_feature_off(
-                "executor",
-                roots::OLD_KERNEL.to_owned(),
-                "use a newer kernel",
-            );
-        } else if roots.real.is_empty() {
+        let (pod_roots, surroundings) = match kubelet {
+            Some(it) => (Roots::of_pods(&it.root, &workers).await, it.surroundings),
+            None => Default::default(),
+        };
+        if roots.is_kernel_too_old || pod_roots.is_kernel_too_old {
+            engine.report_feature_off("executor", OLD_KERNEL.to_owned(), "use a newer kernel");
+        } else if roots.real.is_empty() && pod_roots.real.is_empty() {
             engine.report_feature_off(
                 "executor",
                 "no directory is allowed, so the daemon only observes".to_owned(),
@@ -120,6 +126,8 @@ impl Executor {
         };
         let executor = Self(Arc::new(Shared {
             roots,
+            pod_roots,
+            surroundings,
             engine,
             predecessors: workers.predecessors(),
             workers,
@@ -187,6 +195,13 @@ impl Executor {
         self.0.engine.recent_table(|table| {
             state.scheduler.unfinished().map(|operation| state.describe(operation, table)).collect()
         })
+    }
+
+    /// The unfinished operations that kubelet has asked for.
+    pub fn unfinished_for_kubelet(&self) -> Vec<event::Operation> {
+        let state = self.lock();
+        let kubelets = state.scheduler.unfinished().filter(|it| it.request.is_kubelets());
+        kubelets.map(|it| it.to_event(std::iter::empty(), Instant::now())).collect()
     }
 
     pub fn operation(&self, id: OperationId) -> Option<event::Operation> {

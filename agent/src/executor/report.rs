@@ -22,8 +22,12 @@ impl Reporter {
             State::Stuck => Some((Level::Error, "is stuck".to_owned())),
             _ => None,
         };
-        let trouble = outcome.zip(view.error.as_ref()).map(|((level, outcome), error)| {
-            (level, format!("the {} of {} {outcome}: {}", view.kind, view.target, error.message))
+        let trouble = outcome.zip(view.error.as_ref().map(|error| &error.message));
+        // CSI's answer has no place for a warning, so only the event can tell anyone.
+        let warning = view.warning.as_ref().filter(|_| operation.request.is_kubelets());
+        let trouble = trouble.or(warning.map(|it| ((Level::Warn, "is done".to_owned()), it)));
+        let trouble = trouble.map(|((level, outcome), why)| {
+            (level, format!("the {} of {} {outcome}: {why}", view.kind, view.target))
         });
         let event = Event::now(Payload::Operation { operation: view })
             .by(Some(operation.requester.clone()));

@@ -90,6 +90,8 @@ pub struct UnmountSpec {
     pub how: UnmountMode,
     pub recursive: bool,
     pub remove: bool,
+    /// Whether kubelet has asked for it.
+    pub is_unpublish: bool,
 }
 
 impl UnmountSpec {
@@ -143,6 +145,25 @@ impl Request {
             sources.extend(path::normalize(&what.source));
         }
         sources
+    }
+
+    /// Whether it publishes or unpublishes one of kubelet's volumes.
+    pub fn is_kubelets(&self) -> bool {
+        match &self.action {
+            Action::Mount(spec) => spec.publication.is_some(),
+            Action::Remount(_) => false,
+            Action::Unmount(spec) => spec.is_unpublish,
+        }
+    }
+
+    /// The volume on which it takes turns with other requests. kubelet's volumes are mounted afresh for
+    /// each pod, so their requests need no turns unless only one pod may have the volume.
+    pub fn locked_volume(&self) -> Option<&Text> {
+        let is_exclusive = matches!(
+            &self.action,
+            Action::Mount(MountSpec { publication: Some(it), .. }) if it.is_exclusive
+        );
+        self.volume.as_ref().filter(|_| is_exclusive || !self.is_kubelets())
     }
 
     pub fn may_overtake(&self) -> bool {
@@ -203,7 +224,9 @@ impl MountBody {
         let source = self.source.filter(|source| !source.is_empty());
         let (flags, propagation, directory_mode) =
             (options.flags, options.propagation, options.directory_mode);
-        let mount = |what| Action::Mount(MountSpec { what, flags, propagation, directory_mode });
+        let mount = |what| {
+            Action::Mount(MountSpec { what, flags, propagation, directory_mode, publication: None })
+        };
         let action = match options.bind {
             _ if options.remount => Action::Remount(remount(options, secrets)),
             Some(recursive) => mount(bind(source, recursive, &options, roots)?),
@@ -325,7 +348,8 @@ impl UnmountBody {
             !(recursive && how.lazy),
             "recursive and lazy cannot be combined: lazy alone detaches the whole tree",
         )?;
-        let action = Action::Unmount(UnmountSpec { only, how, recursive, remove });
+        let action =
+            Action::Unmount(UnmountSpec { only, how, recursive, remove, is_unpublish: false });
         let timing = Timing::new(self.timeout_ms, self.retry_for_ms)?;
         Ok((Request::new(&self.target, self.volume, action, roots)?, timing))
     }

@@ -1,4 +1,5 @@
-//! The directories given by `--allow-under`, and the check of a path's text against them.
+//! The directories under which the executor may work, and the check of a path's text against them. They
+//! are those of `--allow-under`, or for kubelet's requests its directory of pods.
 
 use std::time::Duration;
 
@@ -25,6 +26,7 @@ pub struct Roots {
     written: Vec<Text>,
     /// Whether directories were given, and the kernel lacks what the executor needs to work in them.
     pub is_kernel_too_old: bool,
+    are_kubelets: bool,
 }
 
 impl Roots {
@@ -44,7 +46,40 @@ impl Roots {
                 },
             ));
         }
-        Self { real, written, is_kernel_too_old: false }
+        Self { real, written, ..Self::default() }
+    }
+
+    /// The directory of pods under kubelet's root. Until kubelet has run, neither need exist.
+    pub async fn of_pods(root: &Text, workers: &Pool) -> Self {
+        if *mount_api::TRIAL == Err(Errno::NOSYS) {
+            return Self { is_kernel_too_old: true, are_kubelets: true, ..Self::default() };
+        }
+        let written = path::join(root, [&b"pods"[..]]);
+        let mut real = written.clone();
+        for existing in path::ancestors(&written) {
+            match workers.follow(Text::copy(existing), RESOLVE_PATIENCE).await {
+                Ok(found) => {
+                    real = path::join(&found, path::components(&written[existing.len()..]))
+                }
+                Err(error) if error.errno() == Some(Errno::NOENT) => continue,
+                Err(error) => tracing::warn!("cannot resolve the symlinks in {written}: {error}"),
+            }
+            break;
+        }
+        Self {
+            real: vec![real],
+            written: vec![written],
+            is_kernel_too_old: false,
+            are_kubelets: true,
+        }
+    }
+
+    /// What these directories are called in a message.
+    pub fn name(&self) -> String {
+        match self.written.first().filter(|_| self.are_kubelets) {
+            Some(pods) => format!("kubelet's directory {pods}"),
+            None => "the directories given by --allow-under".to_owned(),
+        }
     }
 
     /// Checks that `path` is under an allowed directory, by either of that directory's names.
@@ -53,8 +88,10 @@ impl Roots {
         let outside = || {
             let why = if self.is_kernel_too_old {
                 OLD_KERNEL
+            } else if self.are_kubelets {
+                &format!("it is not under {}, so check --kubelet-root", self.name())
             } else if self.real.is_empty() {
-                "the daemon only observes, as it was started without --allow-under"
+                "this socket only observes, as the daemon was started without --allow-under"
             } else {
                 "it is not under a directory given by --allow-under"
             };

@@ -27,8 +27,6 @@ use crate::{
     },
 };
 
-/// A server that has left a probe unanswered for this long is called `unresponsive`.
-const PATIENCE: Duration = Duration::from_millis(1400);
 /// An asker gives up on a probe that has not even put its question in this time.
 const LONGEST_APPROACH: Duration = Duration::from_secs(3);
 /// While this many probes wait, only the executor can start another. Each is a process.
@@ -88,15 +86,15 @@ impl Asker {
         Self { engine, workers, procfs, state: Arc::default() }
     }
 
-    /// Waits for a filesystem's reply, until it has been silent for [`PATIENCE`] or `deadline` has come.
+    /// Waits for a filesystem's reply, until it has been silent for `patience` or `deadline` has come.
     ///
     /// Only the time counts in which the question was really with the filesystem. On an overloaded node
     /// it can take seconds to start a worker, and that says nothing about a server.
-    pub async fn ask(&self, probe: Probe, deadline: Instant) -> Reply {
+    pub async fn ask(&self, probe: Probe, patience: Duration, deadline: Instant) -> Reply {
         let (dev, began) = (probe.dev, Instant::now());
         let silence = async {
             loop {
-                match self.waiting_since(dev, PATIENCE) {
+                match self.waiting_since(dev, patience) {
                     Some(_) => return Reply::Silent,
                     None if Instant::now() >= deadline => return Reply::TooLate,
                     None if began.elapsed() >= LONGEST_APPROACH && !self.is_asking(dev) => {
@@ -162,7 +160,7 @@ impl Asker {
 
     /// When a filesystem was asked, if that is at least `long` ago and it has still not answered. A
     /// worker that has its answer, and only waits for a CPU, does not count.
-    fn waiting_since(&self, dev: Dev, long: Duration) -> Option<u64> {
+    pub(super) fn waiting_since(&self, dev: Dev, long: Duration) -> Option<u64> {
         let (worker, since) = self.state.lock().pending.get(&dev)?.asking?;
         let is_waiting = u128::from(clock::monotonic().saturating_sub(since)) >= long.as_nanos()
             && self.procfs.is_asleep(worker)

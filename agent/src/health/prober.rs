@@ -29,6 +29,10 @@ use crate::{
     },
 };
 
+/// A server that has left a probe unanswered for this long is called `unresponsive`.
+const PATIENCE: Duration = Duration::from_millis(1400);
+/// The pause between two probes of a server that is watched for falling silent.
+const BETWEEN_PROBES: Duration = Duration::from_millis(250);
 /// How often a busy device is looked at, until it finishes something or has been stuck long enough.
 const PROGRESS_CHECK_PERIOD: Duration = Duration::from_millis(10);
 /// How many probes one examination has under way, not counting those that are slow. Healthy filesystems
@@ -123,6 +127,27 @@ impl Prober {
         F: Future<Output = ()> + Send + 'static,
     {
         self.asker.ask_until(mount, deadline).await
+    }
+
+    /// Waits this long at most for a reply from a mount's filesystem. An earlier probe that has waited as
+    /// long ends the wait at once.
+    pub async fn ask_for(&self, mount: &Mount, patience: Duration) -> Reply {
+        let (place, may_hold) = (Place::of(mount, None), !mount.is_served());
+        let deadline = Instant::now() + patience + BETWEEN_PROBES;
+        self.asker.ask(Probe { place, dev: mount.dev, may_hold }, patience, deadline).await
+    }
+
+    /// Resolves once a mount's server has given no sign of life for this long. It is not asked anything
+    /// in the first moment, so work that ends quickly can be raced against this for free.
+    pub async fn await_silence(&self, mount: &Mount, long: Duration) {
+        let mut last_sign = Instant::now();
+        while self.asker.waiting_since(mount.dev, long).is_none() && last_sign.elapsed() < long {
+            sleep(BETWEEN_PROBES).await;
+            if let Reply::Alive(_) | Reply::Dead(Health::Stale, _) = self.ask_for(mount, long).await
+            {
+                last_sign = Instant::now();
+            }
+        }
     }
 
     /// Whether a filesystem is one in memory that can be seen at once to have nothing wrong.
@@ -264,7 +289,7 @@ impl Prober {
         let (mount, place) = (&patient.mount, Place::of(&patient.mount, patient.thread));
         // `statfs` on a local filesystem with good vitals returns at once, so it may hold the mount.
         let probe = Probe { place, dev: mount.dev, may_hold: !mount.is_served() };
-        let mut reply = std::pin::pin!(self.asker.ask(probe, deadline));
+        let mut reply = std::pin::pin!(self.asker.ask(probe, PATIENCE, deadline));
         if let Ok(reply) = timeout(SLOW, &mut reply).await {
             return reply;
         }

@@ -37,7 +37,7 @@ impl Reply {
             (WorkerError::Died, _) => return Self::WorkerDied,
             (WorkerError::Stopped | WorkerError::Left, _) => return Self::TooLate,
             // With ENOSYS, a FUSE server has answered that it does not implement statfs.
-            (_, Some(Errno::NOSYS)) => return Self::Alive(Space { out_of: None, is_blank: false }),
+            (_, Some(Errno::NOSYS)) => return Self::Alive(Space::default()),
             (_, Some(Errno::NOTCONN | Errno::CONNABORTED)) => Health::Disconnected,
             (_, Some(Errno::STALE)) => Health::Stale,
             (_, Some(Errno::TIMEDOUT | Errno::IO | Errno::HOSTDOWN | Errno::CONNREFUSED)) => {

@@ -15,7 +15,6 @@ mod pods;
 use std::{fs::File, io, sync::Arc, thread};
 
 pub use connection::Credentials;
-use nix::sched::{CloneFlags, setns, unshare};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -25,6 +24,7 @@ use crate::{
     health::Prober,
     metrics::{ClusterReadings, EventCounts},
     sinks::{Numbered, Queue},
+    sys::process::enter_with_this_thread,
     workload::Cluster,
 };
 
@@ -51,9 +51,9 @@ impl Kubernetes {
         let (engine, counts) = (engine.clone(), started.events.clone());
         thread::Builder::new().name("kubernetes".to_owned()).spawn(move || {
             let runtime =
-                config.first_namespace.as_ref().map_or(Ok(()), return_to).and_then(|()| {
-                    tokio::runtime::Builder::new_current_thread().enable_all().build()
-                });
+                config.first_namespace.as_ref().map_or(Ok(()), enter_with_this_thread).and_then(
+                    |()| tokio::runtime::Builder::new_current_thread().enable_all().build(),
+                );
             match runtime {
                 Ok(runtime) => runtime.block_on(run(config, &engine, pods, &alerts, &counts)),
                 Err(error) => {
@@ -67,12 +67,6 @@ impl Kubernetes {
     pub fn readings(&self) -> ClusterReadings {
         ClusterReadings { claims: self.health.of_each_claim(), events: *self.events.lock() }
     }
-}
-
-/// Moves the calling thread, and no other, into a mount namespace.
-fn return_to(namespace: &File) -> io::Result<()> {
-    unshare(CloneFlags::CLONE_FS)?;
-    Ok(setns(namespace, CloneFlags::CLONE_NEWNS)?)
 }
 
 async fn run(

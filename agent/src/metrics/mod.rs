@@ -1,10 +1,12 @@
 //! Prometheus metrics. Every label has a bounded set of values: none holds a path or a pid.
 
 mod cluster;
+mod csi;
 mod nfs;
 mod readings;
 
 pub use cluster::{ClusterReadings, EventCounts};
+pub use csi::{CsiMethod, CsiMetrics};
 use foldhash::HashMap;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,

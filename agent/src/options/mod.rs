@@ -34,6 +34,16 @@ pub enum OptionError {
     Value(Text, &'static str),
 }
 
+impl OptionError {
+    /// The message for the options of a PersistentVolume, which have no other way to pass a secret.
+    pub fn for_volume(&self) -> String {
+        match self {
+            Self::Secret(name) => format!("the option {name} is a secret, and NFS takes none"),
+            other => other.to_string(),
+        }
+    }
+}
+
 /// A request's options, sorted by who acts on them: the executor, a helper or the filesystem.
 #[derive(Debug, Default)]
 pub struct Options {

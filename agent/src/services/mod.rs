@@ -2,27 +2,32 @@
 //! here, and get the types of [`crate::answers`]. Nothing here knows who is asking.
 
 mod listing;
+mod peer;
 mod pods;
 mod startup;
 mod stream;
 mod volume_files;
+mod volumes;
 
 use std::{io, time::Duration};
 
 pub use listing::{Encoding, Selection};
+pub use peer::Peer;
 pub use pods::PodWhy;
 pub use startup::{Stage, Startup};
 pub use stream::{StreamRequest, TooManySubscribers};
+pub use volumes::UsageError;
 
 use crate::{
-    answers::{Check, Counters, Position, Status},
+    answers::{Check, Counters, NamedOperation, Position, Status},
     doctor::{Doctor, Past, Report},
     engine::{Fields, Handle, View},
-    event::{CallFilter, Text},
-    executor::Executor,
+    event::{CallFilter, Operation, Text},
+    executor::{Executor, KubeletSetup},
     health::{self, Prober},
     inspect::{Inspector, Question, Why, WhyError},
     kubernetes::{self, Kubernetes},
+    metrics::CsiMetrics,
     sys::procfs::Procfs,
     table::Entry,
     worker::Pool,
@@ -39,6 +44,7 @@ pub struct Services {
     prober: Prober,
     workers: Pool,
     kubernetes: Option<Kubernetes>,
+    csi_metrics: CsiMetrics,
     /// Which calls a subscriber gets unless it asks for others.
     calls: CallFilter,
 }
@@ -49,6 +55,7 @@ impl Services {
         workers: Pool,
         procfs: Procfs,
         allow_under: Vec<Text>,
+        kubelet: Option<KubeletSetup>,
         calls: CallFilter,
     ) -> Self {
         let prober = Prober::new(engine.clone(), workers.clone(), procfs.clone());
@@ -56,7 +63,8 @@ impl Services {
             Inspector::new(engine.clone(), workers.clone(), prober.clone(), procfs.clone());
         let doctor = Doctor::new(engine.clone(), workers.clone(), prober.clone(), procfs.clone());
         let executor =
-            Executor::start(allow_under, engine.clone(), workers.clone(), prober.clone()).await;
+            Executor::start(allow_under, kubelet, engine.clone(), workers.clone(), prober.clone())
+                .await;
         Self {
             engine,
             executor,
@@ -67,6 +75,7 @@ impl Services {
             prober,
             workers,
             kubernetes: None,
+            csi_metrics: CsiMetrics::default(),
             calls,
         }
     }
@@ -99,7 +108,16 @@ impl Services {
         let operations = self.executor.unfinished().into_iter();
         let own = self.engine.metrics(operations.map(|operation| operation.state).collect())?;
         let cluster = self.kubernetes.as_ref().map(|it| it.readings().render()).transpose()?;
-        Ok(own + &cluster.unwrap_or_default())
+        Ok(own + &cluster.unwrap_or_default() + &self.render_csi_metrics()?)
+    }
+
+    pub fn name_operation(&self, operation: Operation) -> NamedOperation {
+        let workload = self.engine.workload_of(&operation.target, None);
+        NamedOperation {
+            operation,
+            pod: workload.pod,
+            claim: workload.volume.and_then(|it| it.claim),
+        }
     }
 
     pub async fn mounts(&self, selection: &Selection) -> (Vec<Entry>, Position) {

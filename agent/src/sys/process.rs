@@ -5,7 +5,7 @@ use std::{
 };
 
 use nix::{
-    sched::{CloneFlags, setns},
+    sched::{CloneFlags, setns, unshare},
     sys::{
         prctl,
         signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction},
@@ -64,6 +64,12 @@ pub fn prepare_to_leave_namespace() -> io::Result<()> {
         let _ = LIBRARIES.set(procfs.file("self/ns/mnt")?);
     }
     Ok(())
+}
+
+/// Moves the calling thread, and no other, into a mount namespace.
+pub fn enter_with_this_thread(namespace: &File) -> io::Result<()> {
+    unshare(CloneFlags::CLONE_FS)?;
+    Ok(setns(namespace, CloneFlags::CLONE_NEWNS)?)
 }
 
 /// Moves a worker that had to be started in another mount namespace into that of its parent.

@@ -183,11 +183,21 @@ pub enum Resource {
 }
 
 /// What `statfs` has said.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Space {
     pub out_of: Option<Resource>,
     /// Whether it was all zeros, as when the kernel answers in the place of a FUSE server.
     pub is_blank: bool,
+    pub bytes: Usage,
+    pub inodes: Usage,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub total: u64,
+    pub used: u64,
+    /// What a plain user can still take. Some of the rest may be reserved for root.
+    pub available: u64,
 }
 
 /// Where a walk along some names has ended.

@@ -58,6 +58,7 @@ jobs! {
     Adjust => (),
     Remount => (),
     Unmount => Vec<FlushFailure>,
+    Flush => (),
     IsInUse => bool,
     Remove => bool,
     Probe => Space,
@@ -97,6 +98,8 @@ pub struct Examine {
     pub source_location: Option<Location>,
     /// The filesystem that is mounted there.
     pub present: Superblock,
+    /// Whether the NFS server is to be asked if the request names what is mounted, since the names differ.
+    pub asks_server: bool,
     pub roots: Vec<Text>,
 }
 
@@ -150,13 +153,26 @@ pub struct Unmount {
     pub roots: Vec<Text>,
 }
 
+/// Checks that a mount's server answers, and has it take all the writes that are cached.
+#[derive(Serialize, Deserialize)]
+pub struct Flush {
+    pub target: Site,
+    /// Whether nothing can have been written through this mount.
+    pub is_read_only: bool,
+    pub roots: Vec<Text>,
+}
+
 /// Says whether the kernel still has a filesystem alive on a device.
 #[derive(Serialize, Deserialize)]
 pub struct IsInUse(pub Superblock);
 
-/// Removes an empty directory or an empty file, and says whether there was one.
+/// Removes an empty directory, and says whether there was anything to remove.
 #[derive(Serialize, Deserialize)]
-pub struct Remove(pub Text);
+pub struct Remove {
+    pub path: Text,
+    /// Whether an empty regular file is removed too.
+    pub takes_file: bool,
+}
 
 /// Asks a filesystem for its free space, which only its server can tell if it has one.
 #[derive(Clone, Serialize, Deserialize)]
@@ -324,6 +340,17 @@ pub struct Examination {
     pub options: Vec<Text>,
     /// How the mount compares with the request's block device, if the source names one.
     pub device: Option<DeviceComparison>,
+    /// Whether the NFS server has shown that the request names the very directory that is mounted.
+    pub is_same_export: bool,
+}
+
+impl Examination {
+    /// What is known of a mount that cannot be opened.
+    pub fn of_nothing(spec: &MountSpec) -> Self {
+        let options = spec.filesystem().map(|what| what.options.clone()).unwrap_or_default();
+        let target = Found::Undescribed;
+        Self { target, sources: Vec::new(), options, device: None, is_same_export: false }
+    }
 }
 
 #[derive(Serialize, Deserialize)]

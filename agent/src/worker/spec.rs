@@ -22,6 +22,29 @@ pub struct MountSpec {
     pub propagation: Option<Propagation>,
     /// The mode of the directories that are created for the target.
     pub directory_mode: Option<u32>,
+    /// This is given if kubelet has asked for the mount.
+    pub publication: Option<Box<Publication>>,
+}
+
+/// What the mount of one of kubelet's volumes has beyond any other.
+#[derive(Clone, Debug, Eq, Hash, PartialEq, Serialize, Deserialize)]
+pub struct Publication {
+    /// The id by which CSI knows the volume.
+    pub volume: Text,
+    /// Whether only one pod may have the volume at a time.
+    pub is_exclusive: bool,
+    /// The mode that the volume's root is to have.
+    pub permissions: Option<u32>,
+    pub surroundings: Surroundings,
+}
+
+/// The namespaces to use in place of a worker's own, each as a path in procfs.
+#[derive(Clone, Debug, Default, Eq, Hash, PartialEq, Serialize, Deserialize)]
+pub struct Surroundings {
+    /// The mount namespace whose files say how to look up the name of a server.
+    pub names: Option<String>,
+    /// The network namespace from which to mount.
+    pub network: Option<String>,
 }
 
 #[derive(Clone, Debug, Eq, Hash, PartialEq, Serialize, Deserialize)]

@@ -6,18 +6,21 @@
 mod cluster;
 mod directory;
 mod ids;
+mod introductions;
 mod paths;
 mod volume_files;
 
 use std::{borrow::Cow, collections::BTreeSet, path::PathBuf, sync::Arc};
 
 pub use cluster::{Backing, Claim, Cluster, KnownPod, KnownVolume, Life, digest_of};
+pub use introductions::Introduction;
 use tokio::sync::Notify;
 pub use volume_files::{Key as VolumeKey, VolumeFile};
 
 use self::{
     cluster::User,
     directory::{Names, SharedNames},
+    introductions::Introductions,
     paths::{Clues, Role, VolumeClues},
     volume_files::VolumeFiles,
 };
@@ -32,6 +35,7 @@ pub struct Workloads {
     names: Arc<SharedNames>,
     cluster: Arc<Cluster>,
     pub files: VolumeFiles,
+    introductions: Introductions,
     latest: Option<Annotation>,
     /// Is notified when there are volume files to read.
     pub files_wanted: Arc<Notify>,
@@ -79,8 +83,8 @@ impl Workloads {
                 "events will show pods' uids but not their names: cannot start a thread: {error}"
             );
         }
-        let (cluster, files, files_wanted, claims_changed) = Default::default();
-        Self { names, cluster, files, latest: None, files_wanted, claims_changed }
+        let (cluster, files, introductions, files_wanted, claims_changed) = Default::default();
+        Self { names, cluster, files, introductions, latest: None, files_wanted, claims_changed }
     }
 
     pub fn are_loaded(&self) -> bool {
@@ -94,6 +98,16 @@ impl Workloads {
     pub fn set_cluster(&mut self, cluster: Arc<Cluster>) {
         (self.cluster, self.latest) = (cluster, None);
         self.claims_changed.notify_one();
+    }
+
+    /// Takes in what kubelet has said of the volume that is to be published on `target`.
+    pub fn introduce(&mut self, target: &Text, introduction: Introduction) {
+        let Some(text) = readable(target) else { return };
+        let Clues { pod: Some(uid), volume: Some(volume), .. } = paths::read(&text) else { return };
+        if let Some(key) = VolumeKey::of(Some(uid), &volume) {
+            self.introductions.add(uid, key, introduction);
+            self.latest = None;
+        }
     }
 
     /// Has the file of the CSI volume on `target` read, if that is one.
@@ -248,14 +262,25 @@ impl Workloads {
 
     /// All that is known of a volume, with its [users](Self::users).
     fn volume(&self, pod: Option<&str>, clues: &VolumeClues<'_>) -> (Volume, Vec<User<'_>>) {
-        let in_file = VolumeKey::of(pod, clues).map(|key| self.files.describe(key));
+        let key = VolumeKey::of(pod, clues);
+        let in_file = key.map(|key| self.files.describe(key));
+        let told = key.filter(|_| clues.is_csi()).and_then(|key| self.introductions.of_volume(key));
+        let told_driver = told.map(|it| &*it.driver);
         let ((driver, name), users) = (in_file.unwrap_or_default(), self.users(pod, clues));
         let known = users.first().map(|user| user.volume);
         let volume = Volume {
             name: clues.name.or(name).or_else(|| known?.name.as_deref()).map(str::to_owned),
             plugin: clues.plugin_name(),
-            driver: clues.driver.or(driver).or_else(|| known?.driver()).map(str::to_owned),
-            claim: known.and_then(|volume| Some(volume.claim.as_ref()?.name.clone())),
+            driver: clues
+                .driver
+                .or(driver)
+                .or(told_driver)
+                .or_else(|| known?.driver())
+                .map(str::to_owned),
+            claim: match known {
+                Some(volume) => volume.claim.as_ref().map(|claim| claim.name.clone()),
+                None => told.and_then(|it| it.claim.clone()),
+            },
         };
         (volume, users)
     }
@@ -275,8 +300,9 @@ impl Workloads {
 
     fn pod(&self, uid: String) -> Pod {
         let listed = self.cluster.pods.get(&uid).map(|it| (it.namespace.clone(), it.name.clone()));
+        let logged = || self.names.lock().pods.get(&uid).cloned();
         let (namespace, name) =
-            listed.or_else(|| self.names.lock().pods.get(&uid).cloned()).unzip();
+            listed.or_else(logged).or_else(|| self.introductions.of_pod(&uid)).unzip();
         Pod { uid, name, namespace }
     }
 }

@@ -121,7 +121,7 @@ impl Attempt {
     /// The mounts outside the allowed directories that have come since this attempt began, each with
     /// whether one of our helpers made it.
     fn new_mounts_outside(&self, view: &View<'_>) -> Vec<(Arc<Mount>, Option<bool>)> {
-        let boundary = Boundary::new(&self.executor.0.roots.real, view.table);
+        let boundary = Boundary::new(self.allowed(), view.table);
         let is_new =
             |mount: &Mount| view.origin_of(mount.uid).is_some_and(|it| it.time >= Some(self.began));
         let found = view.table.select(|mount| is_new(mount) && boundary.is_outside(&mount.target));

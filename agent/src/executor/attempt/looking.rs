@@ -26,6 +26,8 @@ const MOST_LOOKS: usize = 4;
 /// filesystem can print costs a read of mountinfo, so no more is asked for than is needed.
 #[derive(Clone, Copy)]
 pub(super) enum Detail {
+    /// It is enough to know where the mount is, with its type and its flags.
+    Place,
     /// The table must know the mount's source, and which directory of its filesystem it shows.
     Data,
     /// The table must also know the options of the mount's superblock.
@@ -35,6 +37,7 @@ pub(super) enum Detail {
 impl Detail {
     fn is_met_by(self, mount: &Mount) -> bool {
         match self {
+            Self::Place => true,
             Self::Data => mount.root.is_some() && mount.source.is_some(),
             Self::Complete => mount.is_complete(),
         }
@@ -136,13 +139,14 @@ impl Attempt {
     /// the table shows that the operation was scheduled in the wrong lane.
     pub(super) async fn plan<T>(
         &self,
+        detail: Detail,
         doubted: impl Fn(&Table) -> Vec<Uid>,
         at: impl Fn(&Table) -> T,
     ) -> Result<T, Halt> {
         let with_lane = |table: &Table| {
             (at(table), Lane::of(&self.request, &self.target, &self.sources, table))
         };
-        let (plan, lane) = self.look_afresh(Detail::Data, doubted, with_lane).await?;
+        let (plan, lane) = self.look_afresh(detail, doubted, with_lane).await?;
         // Two kinds of work stay in the wrong lane: local work, which is quick and so delays nobody
         // there, and work that has already changed something, which must be finished.
         if lane != self.lane && lane.work != Work::Local && !self.effect.changed {

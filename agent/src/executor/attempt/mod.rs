@@ -12,7 +12,9 @@ mod looking;
 mod mount;
 mod remount;
 mod repeat;
+mod republish;
 mod unmount;
+mod unpublish;
 
 use std::{future::pending, sync::Arc, time::Duration};
 
@@ -23,7 +25,7 @@ use tokio::{
 
 use self::looking::Detail;
 use super::{
-    Action, Executor, Failure, FailureKind, Request,
+    Action, Executor, Failure, FailureKind, Request, Roots,
     lane::Lane,
     schedule::{Effect, Operation, OperationId, Outcome},
 };
@@ -85,6 +87,8 @@ pub struct Attempt {
     /// The latest path that a worker found in a different mount than the table had it in, and where
     /// it was found. If the same happens again, healing did not help, and the table is read afresh.
     healed_for: Option<(Text, Location)>,
+    /// Whether a stale mount of a volume has been detached, so that its successor must be checked too.
+    has_replaced_stale: bool,
 }
 
 impl Attempt {
@@ -112,6 +116,7 @@ impl Attempt {
             made: Vec::new(),
             began: Time::now(),
             healed_for: None,
+            has_replaced_stale: false,
         }
     }
 
@@ -162,6 +167,7 @@ impl Attempt {
             result = match &request.action {
                 Action::Mount(spec) => self.mount(&spec.with_sources(&self.sources)).await,
                 Action::Remount(spec) => Box::pin(self.remount(spec)).await,
+                Action::Unmount(spec) if spec.is_unpublish => Box::pin(self.unpublish(*spec)).await,
                 Action::Unmount(spec) => self.unmount(*spec).await,
             };
             match &result {
@@ -181,7 +187,7 @@ impl Attempt {
     async fn remove_what_was_made(&mut self) {
         let leftovers = self.executor.memory().leftovers_for(&self.target, self.made.drain(..));
         for path in leftovers {
-            if self.send_anyway(Remove(path.clone())).await.is_err() {
+            if self.send_anyway(Remove { path: path.clone(), takes_file: true }).await.is_err() {
                 return;
             }
             self.executor.memory().forget_leftover(&path);
@@ -220,8 +226,13 @@ impl Attempt {
         sent.map_err(|error| self.halt(error))
     }
 
+    /// The directories that this request must stay in.
+    fn allowed(&self) -> &Roots {
+        if self.request.is_kubelets() { self.executor.pod_roots() } else { self.executor.roots() }
+    }
+
     fn roots(&self) -> Vec<Text> {
-        self.executor.0.roots.real.clone()
+        self.allowed().real.clone()
     }
 
     /// Resolves when a job that begins now is to be stopped.
@@ -250,6 +261,15 @@ impl Attempt {
         let target = &self.target;
         Halt::Failed(match error {
             WorkerError::Died => return Halt::StartOver("its workers keep dying"),
+            // kubelet's own paths have no symlinks, so one that is there was put there by someone else.
+            WorkerError::Job(JobError::Detour(Detour::Target { .. }) | JobError::Outside(_))
+                if self.request.is_kubelets() =>
+            {
+                Failure::new(
+                    FailureKind::Outside,
+                    format!("the target {target} has a symlink in it"),
+                )
+            }
             WorkerError::Job(JobError::Detour(detour)) => return Halt::Detour(detour),
             WorkerError::Job(error) => error.into(),
             WorkerError::Stopped | WorkerError::Left => Failure::new(

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::{Attempt, Halt};
+use super::{Attempt, Detail, Halt};
 use crate::{
     executor::{
         Failure, FailureKind,
@@ -32,7 +32,10 @@ impl Attempt {
     /// enlarge this future, and every request would pay for copying it.
     pub(super) async fn mount(&mut self, spec: &MountSpec) -> Result<(), Halt> {
         let doubted = |table: &Table| self.mounts_involved(spec, table);
-        let job = match self.plan(doubted, |table| self.plan_mount(spec, table)).await? {
+        let job = match self
+            .plan(Detail::Data, doubted, |table| self.plan_mount(spec, table))
+            .await?
+        {
             Plan::Compare(present) => return Box::pin(self.accept(present.uid, spec)).await,
             Plan::Refuse(premise, failure) => return Box::pin(self.refuse(premise, failure)).await,
             Plan::Make(job) => *job,
@@ -41,7 +44,7 @@ impl Attempt {
         let (sent, notes) = self.send_noting(job).await;
         match sent {
             Ok(Mounted::Attached { id, sources, warning }) => {
-                self.effect.warning = warning;
+                warning.into_iter().for_each(|warning| self.warn(warning));
                 self.confirm_attached(id, sources, spec).await
             }
             sent if notes.contains(&Note::HelperBegins) => {
@@ -79,8 +82,9 @@ impl Attempt {
             return Plan::Compare(present.mount.clone());
         }
         let target = Site::in_table(table, &self.target);
-        let boundary = Boundary::new(&self.executor.0.roots.real, table);
-        if let Err(failure) = boundary.check_mount(&self.target) {
+        let boundary = Boundary::new(self.allowed(), table);
+        let refusal = boundary.check_mount(&self.target).err();
+        if let Some(failure) = refusal.or_else(|| self.held_elsewhere(spec, table)) {
             return Plan::Refuse(target, failure);
         }
         let source = spec.bind_source();
@@ -120,7 +124,8 @@ impl Attempt {
             ));
         };
         Box::pin(self.undo_if_failed(&mount, spec)).await?;
-        self.adopt(&mount, spec, false, layers)
+        self.adopt(&mount, spec, false, layers)?;
+        if self.has_replaced_stale { Box::pin(self.confirm_alive(&mount)).await } else { Ok(()) }
     }
 
     /// Works out what happened when the worker died or was stopped. It has made either the whole

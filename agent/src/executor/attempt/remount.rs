@@ -20,7 +20,7 @@ use crate::{
 
 impl Attempt {
     pub(super) async fn remount(&mut self, spec: &RemountSpec) -> Result<(), Halt> {
-        self.plan(|_| Vec::new(), |_| ()).await?;
+        self.plan(Detail::Data, |_| Vec::new(), |_| ()).await?;
         let involved = |table: &Table| self.mounts_remounted(spec, table);
         let snapshot = |table: &Table| -> Vec<Arc<Mount>> {
             table
@@ -84,7 +84,7 @@ impl Attempt {
             || Failure::occupied(format!("nothing is mounted on {} to remount", self.target));
         let mount = &*table.visible_at(&self.target).ok_or_else(nothing)?.mount;
         if spec.filesystem.is_some() {
-            Boundary::new(&self.executor.0.roots.real, table).check_superblock_change(mount)?;
+            Boundary::new(self.allowed(), table).check_superblock_change(mount)?;
         } else if spec.flags.insists_on_writing() && mount.has_read_only_superblock() == Some(true)
         {
             return Err(self.still_read_only());

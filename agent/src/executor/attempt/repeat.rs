@@ -11,7 +11,7 @@ use super::{Attempt, Detail, Halt};
 use crate::{
     executor::{
         Failure,
-        matching::{self, Comparison, Spread},
+        matching::{self, Comparison, Spread, has_source},
         tree,
     },
     health::Reply,
@@ -34,6 +34,10 @@ impl Attempt {
         present.map(|present| self.refuse_if_failed(&present, spec)).transpose()?;
         let seen = match self.workers.run(job, self.stopped()).await {
             Ok(seen) => seen,
+            // A stale volume is replaced if it is the one that was asked for, which the table can tell.
+            Err(error) if spec.publication.is_some() && error.errno() == Some(Errno::STALE) => {
+                Examination::of_nothing(spec)
+            }
             Err(error) => {
                 // The root of a stale NFS mount cannot even be opened. A health probe turns that
                 // error into a message that says that the mount is dead.
@@ -48,7 +52,9 @@ impl Attempt {
         };
         let (present, spread) = self.compare(uid, spec, &seen).await?;
         self.warn_of_trouble(&present);
-        if present.is_served() {
+        if spec.publication.is_some() {
+            self.confirm_alive(&present).await?;
+        } else if present.is_served() {
             self.probe(&present).await?;
         }
         if spread == Spread::Unfinished {
@@ -78,8 +84,11 @@ impl Attempt {
     }
 
     async fn examination_job(&self, uid: Uid, spec: &MountSpec) -> Result<Examine, Halt> {
+        // If the executor has made the mount, it knows for which source.
+        let is_unknown = self.executor.memory().record_of(uid).is_none();
         let job = |table: &Table| {
             let present = table.get(uid)?;
+            let is_named_otherwise = spec.filesystem().is_some_and(|it| !has_source(present, it));
             Some(Examine {
                 spec: spec.clone(),
                 target: Site::of(present),
@@ -87,6 +96,10 @@ impl Attempt {
                     .bind_source()
                     .and_then(|source| Location::in_table(table, source)),
                 present: Superblock::of(present),
+                asks_server: spec.publication.is_some()
+                    && present.is_nfs()
+                    && is_unknown
+                    && is_named_otherwise,
                 roots: self.roots(),
             })
         };

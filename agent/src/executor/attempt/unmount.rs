@@ -9,7 +9,7 @@ use std::{future::pending, time::Duration};
 use rustix::io::Errno;
 use tokio::time::{sleep, timeout};
 
-use super::{Attempt, Halt, RETRY_PAUSE, disks};
+use super::{Attempt, Detail, Halt, RETRY_PAUSE, disks};
 use crate::{
     engine::Fields,
     executor::{
@@ -63,7 +63,7 @@ impl Attempt {
         if self.effect.remaining != Some(0) {
             return refuse("holds a mount, so it was not removed");
         }
-        self.effect.changed |= self.send(Remove(target)).await?;
+        self.effect.changed |= self.send(Remove { path: target, takes_file: true }).await?;
         Ok(())
     }
 
@@ -77,7 +77,7 @@ impl Attempt {
         };
         // The premise is where the table has the target. A worker confirms it before any answer is given.
         let (plan, premise, count) =
-            self.plan(|table| self.mounts_in_doubt(spec, table), look).await?;
+            self.plan(Detail::Data, |table| self.mounts_in_doubt(spec, table), look).await?;
         (self.effect.detached, self.effect.remaining) = (Some(false), Some(count));
         match plan {
             Plan::Nothing => {
@@ -92,7 +92,7 @@ impl Attempt {
                     let on = Resource::TeardownAt(self.target.clone());
                     return Err(Halt::WrongLane(Lane { work: Work::Unmount, on }));
                 }
-                self.await_teardown_by_others().await?;
+                self.await_teardown().await?;
                 // An earlier round of a recursive unmount may have done the work.
                 self.effect.detached = Some(self.effect.changed);
                 Ok(())
@@ -115,7 +115,7 @@ impl Attempt {
 
     /// Lists the mounts that the plan depends on. The kernel is asked about them again before the
     /// plan is made.
-    fn mounts_in_doubt(&self, spec: UnmountSpec, table: &Table) -> Vec<Uid> {
+    pub(super) fn mounts_in_doubt(&self, spec: UnmountSpec, table: &Table) -> Vec<Uid> {
         let going = tree::removed_by(spec, &self.target, table);
         let mut doubted: Vec<Uid> = spec.only.into_iter().collect();
         for mount in &going {
@@ -174,7 +174,7 @@ impl Attempt {
             None if going.is_empty() => return Plan::Nothing,
             _ => {}
         }
-        let boundary = Boundary::new(&self.executor.0.roots.real, table);
+        let boundary = Boundary::new(self.allowed(), table);
         if let Err(failure) = boundary.check_unmount(&going, spec.how.force) {
             return Plan::Refuse(failure);
         }
@@ -183,7 +183,7 @@ impl Attempt {
         Plan::Remove(calls.iter().map(|mount| mount.uid).collect())
     }
 
-    async fn confirm_absence(&mut self, premise: Site) -> Result<(), Halt> {
+    pub(super) async fn confirm_absence(&mut self, premise: Site) -> Result<(), Halt> {
         let job = Confirm { target: premise, roots: self.roots() };
         let Err(error) = self.workers.run(job, self.stopped()).await else {
             return Ok(());
@@ -205,14 +205,15 @@ impl Attempt {
     }
 
     /// Unmounts one mount, unless it has gone along with an earlier one.
-    async fn remove(&mut self, uid: Uid, spec: UnmountSpec) -> Result<(), Halt> {
+    pub(super) async fn remove(&mut self, uid: Uid, spec: UnmountSpec) -> Result<(), Halt> {
         let Some((job, removed)) = self.prepare_removal(uid, spec) else {
-            return self.await_teardown_by_others().await;
+            return self.await_teardown_by_others(spec).await;
         };
         let (engine, flushed) = (self.executor.0.engine.clone(), job.flush.clone());
         // Once a lazy unmount has detached a served mount, we stop waiting, and leave the teardown to the worker.
+        // So we do for kubelet's volumes, which have been flushed by now.
         let leave = async {
-            if !(spec.how.lazy && removed.iter().any(Mount::is_served)) {
+            if !((spec.how.lazy || spec.is_unpublish) && removed.iter().any(Mount::is_served)) {
                 return pending().await;
             }
             sleep(SERVED_TEARDOWN).await;
@@ -238,7 +239,7 @@ impl Attempt {
         };
         self.effect.changed |= !was_beaten;
         self.note_released(&removed, &flushed, failures.as_deref());
-        if may_be_beaten { self.await_teardown_by_others().await } else { Ok(()) }
+        if may_be_beaten { self.await_teardown_by_others(spec).await } else { Ok(()) }
     }
 
     /// Returns the job that unmounts `uid`, and the mounts that it removes, or `None` if the mount
@@ -289,9 +290,17 @@ impl Attempt {
         Ok(self.executor.0.engine.is_being_unmounted(&self.target))
     }
 
+    async fn await_teardown_by_others(&mut self, spec: UnmountSpec) -> Result<(), Halt> {
+        if spec.is_unpublish {
+            self.await_teardown_briefly().await
+        } else {
+            self.await_teardown().await
+        }
+    }
+
     /// Waits until no other process is unmounting the target. A mount can leave the table long
     /// before its data is flushed, so its absence does not show that the unmount is done.
-    async fn await_teardown_by_others(&mut self) -> Result<(), Halt> {
+    pub(super) async fn await_teardown(&self) -> Result<(), Halt> {
         while self.is_in_teardown().await? {
             if timeout(RETRY_PAUSE, self.stopped()).await.is_ok() {
                 let message = format!(

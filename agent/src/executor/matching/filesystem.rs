@@ -36,7 +36,8 @@ pub fn compare(
     require(has_type(present, what, seen.device.is_some()), || is_instead(&what.fstype))?;
     let made_for = record.and_then(|record| record.spec.filesystem());
     // An NFS server may resolve an export to another path, which the kernel then prints.
-    let has_same_source = made_for.is_some_and(|earlier| earlier.source == what.source);
+    let has_same_source =
+        seen.is_same_export || made_for.is_some_and(|it| it.source == what.source);
     require(seen.device.is_some() || has_same_source || has_source(present, what), || {
         is_instead(&format_args!(
             "from {}",
@@ -93,7 +94,8 @@ fn has_type(mount: &Mount, what: &Filesystem, is_on_device: bool) -> bool {
         }
 }
 
-fn has_source(mount: &Mount, what: &Filesystem) -> bool {
+/// Whether mountinfo prints the source that a request names.
+pub fn has_source(mount: &Mount, what: &Filesystem) -> bool {
     let Some(shown) = mount.source.as_deref().map(unescape) else { return false };
     let asked = secrets::mask_source(&what.source, what.fstype.as_bytes());
     if let Some(((host, export), (shown_host, _))) =

@@ -8,7 +8,7 @@ mod filesystem;
 mod propagation;
 mod settings;
 
-pub use filesystem::has_layers;
+pub use filesystem::{has_layers, has_source};
 pub use propagation::{Spread, spread};
 pub use settings::{ignored_by_kernel, printed_options, unmet_flag};
 
@@ -89,6 +89,14 @@ impl Comparison<'_> {
                 made_for.propagation == self.spec.propagation || self.spec.propagation.is_some(),
                 || "was made with a propagation that this request does not name".to_owned(),
             )?;
+            if let Some((then, now)) =
+                made_for.publication.as_ref().zip(self.spec.publication.as_ref())
+            {
+                require(then.volume == now.volume, || "is of a volume with another id".to_owned())?;
+                require(then.permissions == now.permissions, || {
+                    "was made with other mountPermissions".to_owned()
+                })?;
+            }
         }
         Ok(warning.or(ignored))
     }

@@ -10,6 +10,8 @@ use crate::executor::{Failure, Request};
 
 const FIRST: Duration = Duration::from_millis(500);
 const LONGEST: Duration = Duration::from_secs(120);
+/// kubelet has a backoff of its own, and a longer one of ours would only add to that.
+const LONGEST_FOR_KUBELET: Duration = Duration::from_secs(1);
 /// If a request has not failed again this long after its wait ended, its failures are forgotten.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
 const MOST_ENTRIES: usize = 4096;
@@ -53,9 +55,10 @@ impl Backoff {
         {
             self.entries.remove(&soonest);
         }
+        let longest = if request.is_kubelets() { LONGEST_FOR_KUBELET } else { LONGEST };
         // Jitter only shortens the wait, so that it never exceeds the documented one.
         let until = now
-            + (FIRST * (1 << earlier.min(16))).min(LONGEST).mul_f64(1.0 - self.random.f64() / 5.0);
+            + (FIRST * (1 << earlier.min(16))).min(longest).mul_f64(1.0 - self.random.f64() / 5.0);
         self.entries.insert(
             request,
             Entry { until, failures: earlier.saturating_add(1), cause: cause.clone() },

@@ -22,7 +22,7 @@ use super::{
     Failure, FailureKind, Request, Timing,
     lane::{Lane, Work},
 };
-use crate::event::{self, OperationState as State, Process};
+use crate::event::{self, OperationKind, OperationState as State, Process, Text};
 
 const MOST_UNFINISHED: usize = 1024;
 /// The most unfinished operations in one lane, so that one hung filesystem cannot fill the queue.
@@ -32,6 +32,8 @@ const MOST_IN_LANE: usize = 768;
 const MOST_REMOTE: usize = 896;
 const FINISHED_KEPT: usize = 1024;
 const MOST_REDIRECTS: u32 = 8;
+/// Once kubelet unpublishes a volume, an unfinished publish of it has only this much longer.
+const LAST_CHANCE: Duration = Duration::from_secs(5);
 
 /// Something that the scheduler needs its caller to do.
 pub enum Order {
@@ -110,6 +112,9 @@ impl Scheduler {
         now: Instant,
     ) -> Result<OperationId, Refusal> {
         let (deadline, retry_until) = (now + timing.timeout, now + timing.retry_for);
+        if request.is_kubelets() && request.kind() == OperationKind::Unmount {
+            self.hurry_publishes_on(&request.target, now + LAST_CHANCE);
+        }
         let held = self.backoff.holding(&request, now);
         if let Some(held) = held.filter(|held| held.until >= retry_until) {
             let (wait, cause) = (held.until - now, &held.cause.error.message);
@@ -174,6 +179,15 @@ impl Scheduler {
             None => self.enqueue(operation, now),
         }
         Ok(self.last_id)
+    }
+
+    /// A pod that is being deleted must not wait for a mount that nobody wants any more.
+    fn hurry_publishes_on(&mut self, target: &Text, deadline: Instant) {
+        for operation in self.unfinished.values_mut().filter(|it| it.target == *target) {
+            if operation.request.is_kubelets() && operation.request.kind() == OperationKind::Mount {
+                operation.deadline = operation.deadline.min(deadline);
+            }
+        }
     }
 
     fn is_full_for(&self, lane: &Lane) -> bool {

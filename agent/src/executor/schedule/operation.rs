@@ -78,8 +78,8 @@ impl Operation {
 
     /// Whether it may start only after `earlier` has finished.
     pub(super) fn must_follow(&self, earlier: &Self) -> bool {
-        let share_volume =
-            self.request.volume.is_some() && self.request.volume == earlier.request.volume;
+        let volume = self.request.locked_volume();
+        let share_volume = volume.is_some() && volume == earlier.request.locked_volume();
         let either_mounts = [self, earlier]
             .iter()
             .any(|operation| operation.request.kind() == OperationKind::Mount);

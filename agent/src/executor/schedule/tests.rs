@@ -25,6 +25,7 @@ fn bind(source: &str, target: &str) -> Request {
         flags: Switches::default(),
         propagation: None,
         directory_mode: None,
+        publication: None,
     };
     Request { target: target.into(), volume: None, action: Action::Mount(spec) }
 }

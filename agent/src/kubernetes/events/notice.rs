@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use crate::{
     answers::OpenAlert,
+    errors::shortened,
     event::{AlertKind, Facts, Health, Pod, Time, harmless},
     workload::Owner,
 };
@@ -129,17 +130,6 @@ fn of_filesystem(kind: AlertKind, facts: &Facts) -> Option<String> {
         ),
         _ => return None,
     })
-}
-
-/// Cuts the middle out of a text that is too long. That keeps the remedy, which comes last.
-fn shortened(text: &str, most_bytes: usize) -> String {
-    const GAP: &str = " [...] ";
-    if text.len() <= most_bytes {
-        return text.to_owned();
-    }
-    let half = most_bytes.saturating_sub(GAP.len()) / 2;
-    let (end, start) = (text.floor_char_boundary(half), text.ceil_char_boundary(text.len() - half));
-    [&text[..end], GAP, &text[start..]].concat()
 }
 
 #[cfg(test)]

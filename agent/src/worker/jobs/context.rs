@@ -41,7 +41,11 @@ impl<'a> Context<'a> {
         let handle = fsopen(family, FsOpenFlags::FSOPEN_CLOEXEC).map_err(|errno| {
             let hint = error_hint(Syscall::Fsopen, nix::Error::ENODEV)
                 .filter(|_| errno == Errno::NODEV)
-                .map(|hint| format!("{hint}, or install mount.{fstype}"));
+                .map(|hint| match family {
+                    // No helper is ever run for these.
+                    "nfs" | "nfs4" | "tmpfs" | "overlay" => hint.to_owned(),
+                    _ => format!("{hint}, or install mount.{fstype}"),
+                });
             refusal(errno, format_args!("use the type {fstype}"), hint.as_deref())
         })?;
         let context = Self { handle, secrets };

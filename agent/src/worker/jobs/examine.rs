@@ -11,7 +11,7 @@ use super::{
     context::{self, Context},
     device::{self, Device, Source},
     errors::cannot,
-    filesystem, identity, paths, target, translate,
+    filesystem, identity, nfs, paths, target, translate,
 };
 use crate::{
     event::Text,
@@ -49,7 +49,22 @@ pub fn examine(job: &Examine, channel: &Channel) -> Result<Examination, JobError
             (translate::options(&what.options)?, compare_device(what, job, target, channel)?)
         }
     };
-    Ok(Examination { target, sources, options, device })
+    let is_same_export = job.asks_server && shows_export(job, &options, target);
+    Ok(Examination { target, sources, options, device, is_same_export })
+}
+
+/// Whether the target shows the directory of an NFS server that the request would mount now.
+///
+/// mountinfo cannot tell. It has the name under which the server was first mounted, and the path with
+/// its symlinks resolved. So this makes a detached mount for the request, and compares the two roots.
+fn shows_export(job: &Examine, options: &[Text], target: Found) -> bool {
+    let Some(what) = job.spec.filesystem() else { return false };
+    let what = Filesystem { options: options.to_vec(), ..what.clone() };
+    let surroundings = job.spec.publication.as_ref().map(|it| &it.surroundings);
+    let root = nfs::negotiate(&what, surroundings, |what| {
+        filesystem::detached(Context::for_new(&what.fstype, &[])?, what, job.spec.flags.on)
+    });
+    root.is_ok_and(|root| target != Found::Undescribed && identity::describe(root) == target)
 }
 
 fn compare_device(

@@ -20,14 +20,16 @@ mod overlay;
 mod paths;
 mod places;
 mod pods;
-mod portmap;
 mod probe;
 mod processes;
 mod program;
 mod remount;
+mod rpc;
+mod surroundings;
 mod target;
 mod translate;
 mod unmount;
+mod volume;
 
 use std::io::{self, BufRead};
 
@@ -60,8 +62,9 @@ pub fn serve() -> io::Result<()> {
             AnyJob::Adjust(job) => channel.answer(job, |job| remount::adjust(&job)),
             AnyJob::Remount(job) => channel.answer(job, |job| remount::remount(&job)),
             AnyJob::Unmount(job) => channel.answer(job, |job| unmount::unmount(&job)),
+            AnyJob::Flush(job) => channel.answer(job, |job| volume::flush(&job)),
             AnyJob::IsInUse(job) => channel.answer(job, |job| device::is_in_use(&job.0)),
-            AnyJob::Remove(job) => channel.answer(job, |job| target::remove(&job.0)),
+            AnyJob::Remove(job) => channel.answer(job, |job| target::remove(&job)),
             AnyJob::Probe(job) => channel.answer(job, |job| probe::probe(&job, procfs, channel)),
             AnyJob::Measure(job) => channel.answer(job, |job| Ok(probe::measure(&job.0))),
             AnyJob::LookUp(job) => channel.answer(job, |job| places::look_up(&job)),

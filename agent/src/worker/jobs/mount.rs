@@ -21,7 +21,7 @@ use super::{
     overlay::OpenLayers,
     paths,
     target::{self, Target},
-    translate,
+    translate, volume,
 };
 use crate::{
     event::{Syscall, error_hint},
@@ -68,8 +68,11 @@ fn mount_filesystem(
     }
     let build = |what: &Filesystem, flags: Flags| filesystem::build(what, flags, &layers, target);
     let mut warning = None;
+    let publication = job.spec.publication.as_deref();
     let built = if what.is_nfs() {
-        nfs::negotiate(&what, |what| build(what, switches.on))?
+        nfs::negotiate(&what, publication.map(|it| &it.surroundings), |what| {
+            build(what, switches.on)
+        })?
     } else {
         build(&what, switches.on).or_else(|error| {
             let may_fall_back = !switches.asks_for_read_only() && !switches.insists_on_writing();
@@ -81,6 +84,12 @@ fn mount_filesystem(
             build(&what, switches.on | Flags::READ_ONLY)
         })?
     };
+    let permissions = publication.and_then(|it| it.permissions);
+    let mut set_permissions = |tree: &OwnedFd| {
+        if let Some(mode) = permissions.filter(|_| !switches.asks_for_read_only()) {
+            warning = volume::set_permissions(tree, mode);
+        }
+    };
     let tree = match built {
         Built::Detached(tree) => {
             // A shared mount stays shared when it is attached, so that can be set while it is
@@ -89,12 +98,16 @@ fn mount_filesystem(
                 &tree,
                 job.spec.propagation.filter(|it| *it == Propagation::Shared),
             )?;
+            set_permissions(&tree);
             attach(&tree, &target.open(true)?, target)?;
             tree
         }
         Built::Attached => {
             let path = &job.target.path;
-            paths::open(path).map_err(paths::unless_swapped(path, format_args!("open {path}")))?
+            let tree = paths::open(path)
+                .map_err(paths::unless_swapped(path, format_args!("open {path}")))?;
+            set_permissions(&tree);
+            tree
         }
     };
     Ok(Mounted::Attached { id: finish(&tree, job)?, sources: layers.describe(), warning })

@@ -2,11 +2,14 @@
 //!
 //! The kernel looks up no names and tries only the version that it is given.
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::{
+    net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket},
+    time::Duration,
+};
 
 use rustix::io::Errno;
 
-use super::portmap::{Transport, find_mountd};
+use super::rpc::{self, Transport, find_mountd};
 use crate::{
     event::Text,
     options::value_of,
@@ -14,11 +17,13 @@ use crate::{
     table::{split_nfs_source, split_option},
     worker::{
         protocol::{JobError, Reason},
-        spec::Filesystem,
+        spec::{Filesystem, Surroundings},
     },
 };
 
 const NFS_PORT: u16 = 2049;
+/// How long the server of one of kubelet's volumes gets for its first sign of life.
+const FIRST_ANSWER: Duration = Duration::from_secs(8);
 const NEWEST_MINOR: u8 = 2;
 /// The options that are meant for mount.nfs itself. `sloppy` does reach the kernel, but
 /// `with_options` moves it to the front.
@@ -41,15 +46,24 @@ enum Choice {
     Any,
 }
 
-/// Calls `mount` with each set of options that mount.nfs would try, until one works.
+/// Calls `mount` with each set of options that mount.nfs would try, until one works. `of_volume` is given
+/// for one of kubelet's volumes.
 pub fn negotiate<T>(
     asked: &Filesystem,
+    of_volume: Option<&Surroundings>,
     mount: impl Fn(&Filesystem) -> Result<T, JobError>,
 ) -> Result<T, JobError> {
     let choice = choose(asked)?;
-    let addresses = server_addresses(asked)?;
+    let addresses = server_addresses(asked, of_volume)?;
     let at_any_address = |version: Version| {
-        let attempt = |address: &String| mount(&with_options(asked, version, address)?);
+        let attempt = |address: &String| {
+            let mount_there = || mount(&with_options(asked, version, address, of_volume)?);
+            let Some(surroundings) = of_volume else { return mount_there() };
+            surroundings.in_network(|| {
+                refuse_if_silent(&asked.options, version, address)?;
+                mount_there()
+            })
+        };
         let mut result = attempt(&addresses[0]);
         for address in &addresses[1..] {
             if matches!(&result, Err(error) if is_fault_of_address(error, version)) {
@@ -62,6 +76,45 @@ pub fn negotiate<T>(
         Choice::Only(version) => at_any_address(version),
         _ => descend(choice == Choice::Any, at_any_address),
     }
+}
+
+/// Keeps a mount from a dead server out of the kernel. It would wait there for minutes, and the kernel
+/// would make each first NFS 4 mount from any other server wait behind it, to see if the two are one.
+fn refuse_if_silent(options: &[Text], version: Version, address: &str) -> Result<(), JobError> {
+    let (port, ping) = match (version, port_in(options, "port")) {
+        _ if !matches!(transport_in(options), None | Some("tcp" | "tcp6")) => return Ok(()),
+        (Version::Four { .. }, port) => (port.unwrap_or(NFS_PORT), rpc::PING_NFS_4),
+        (_, Some(port)) => (port, rpc::PING_NFS_3),
+        (_, None) => (rpc::PORTMAP_PORT, rpc::PING_PORTMAP),
+    };
+    match socket_address(address, port) {
+        Some(server) if rpc::is_silent(server, ping, FIRST_ANSWER) => Err(JobError::Refused {
+            reason: Reason::Errno(Errno::TIMEDOUT.raw_os_error()),
+            message: format!(
+                "the server has not answered on {server} in {FIRST_ANSWER:?}, so check it and the network"
+            ),
+        }),
+        _ => Ok(()),
+    }
+}
+
+fn text_of<'a>(options: &'a [Text], key: &str) -> Option<&'a str> {
+    str::from_utf8(value_of(options, key)?).ok()
+}
+
+/// The port that an option names. Zero stands for none.
+fn port_in(options: &[Text], key: &str) -> Option<u16> {
+    text_of(options, key)?.parse().ok().filter(|port| *port != 0)
+}
+
+/// The transport that the options name for NFS itself.
+fn transport_in(options: &[Text]) -> Option<&str> {
+    text_of(options, "proto").or(["udp", "tcp", "rdma"].into_iter().find(|word| has(options, word)))
+}
+
+/// `address` is as the kernel reads it, and so may name the interface of a link-local address.
+fn socket_address(address: &str, port: u16) -> Option<SocketAddr> {
+    (address, port).to_socket_addrs().ok()?.next()
 }
 
 /// Whether another address of the same server might succeed where this error occurred.
@@ -149,6 +202,7 @@ fn with_options(
     asked: &Filesystem,
     version: Version,
     address: &str,
+    of_volume: Option<&Surroundings>,
 ) -> Result<Filesystem, JobError> {
     let is_four = matches!(version, Version::Four { .. });
     let is_kept = |option: &&Text| {
@@ -174,7 +228,7 @@ fn with_options(
         let named = value_of(&asked.options, "mounthost");
         if named.is_some() || is_other_family {
             let host = named.map_or_else(|| host_of(&asked.source), Ok)?;
-            options.push(format!("mountaddr={}", look_up(host, family)?[0]).into());
+            options.push(format!("mountaddr={}", look_up(host, family, of_volume)?[0]).into());
         }
     }
     if version == Version::Three {
@@ -186,16 +240,14 @@ fn with_options(
 /// The options that say where the server's mountd answers. Unless the request names a transport, UDP
 /// is tried first. Without an answer, or over IPv6, the kernel looks for mountd by itself.
 fn way_to_mountd(options: &[Text], address: &str) -> Option<[Text; 2]> {
-    let text_of = |key| str::from_utf8(value_of(options, key)?).ok();
-    let server = text_of("mountaddr").unwrap_or(address).parse().ok()?;
-    let as_word = ["udp", "tcp", "rdma"].into_iter().find(|word| has(options, word));
-    let transports: &[Transport] = match text_of("mountproto").or(text_of("proto")).or(as_word) {
+    let server = text_of(options, "mountaddr").unwrap_or(address).parse().ok()?;
+    let transports: &[Transport] = match text_of(options, "mountproto").or(transport_in(options)) {
         None => &[Transport::Udp, Transport::Tcp],
         Some("udp") => &[Transport::Udp],
         Some("tcp") => &[Transport::Tcp],
         Some(_) => &[],
     };
-    let given = text_of("mountport").and_then(|port| port.parse().ok()).filter(|port| *port != 0);
+    let given = port_in(options, "mountport");
     transports.iter().find_map(|transport| {
         let port = find_mountd(server, *transport, given)?;
         Some([format!("mountproto={transport}").into(), format!("mountport={port}").into()])
@@ -204,7 +256,7 @@ fn way_to_mountd(options: &[Text], address: &str) -> Option<[Text; 2]> {
 
 /// The address on which a version 4.0 server can call us back. Connecting sends no packet.
 fn own_address_towards(server: &str) -> Option<IpAddr> {
-    let server = (server, NFS_PORT).to_socket_addrs().ok()?.next()?;
+    let server = socket_address(server, NFS_PORT)?;
     let socket = UdpSocket::bind(if server.is_ipv6() { "[::]:0" } else { "0.0.0.0:0" }).ok()?;
     socket.connect(server).ok()?;
     Some(socket.local_addr().ok()?.ip())
@@ -222,22 +274,36 @@ fn host_of(source: &[u8]) -> Result<&[u8], JobError> {
 
 /// The addresses to try: the one in the option `addr`, or else those of the source's host. The
 /// list is never empty.
-fn server_addresses(what: &Filesystem) -> Result<Vec<String>, JobError> {
+fn server_addresses(
+    what: &Filesystem,
+    of_volume: Option<&Surroundings>,
+) -> Result<Vec<String>, JobError> {
     match value_of(&what.options, "addr") {
         Some(given) => Ok(vec![String::from_utf8_lossy(given).into_owned()]),
-        None => look_up(host_of(&what.source)?, family_of(value_of(&what.options, "proto"))),
+        None => {
+            look_up(host_of(&what.source)?, family_of(value_of(&what.options, "proto")), of_volume)
+        }
     }
 }
 
 /// Resolves a host name to addresses in the form that the kernel reads. The list is never empty.
-fn look_up(host: &[u8], wants_six: Option<bool>) -> Result<Vec<String>, JobError> {
+fn look_up(
+    host: &[u8],
+    wants_six: Option<bool>,
+    of_volume: Option<&Surroundings>,
+) -> Result<Vec<String>, JobError> {
     let unknown = |why: &dyn std::fmt::Display| JobError::Refused {
         reason: Reason::UnknownHost,
         message: format!("cannot find the NFS server {}: {why}", secrets::scrub(host, &[])),
     };
-    let found = (&*String::from_utf8_lossy(host), NFS_PORT).to_socket_addrs();
+    let name = String::from_utf8_lossy(host).into_owned();
+    let found = match of_volume {
+        Some(surroundings) => surroundings.resolve(name, NFS_PORT),
+        None => (name, NFS_PORT).to_socket_addrs().map(Vec::from_iter),
+    };
     let addresses: Vec<String> = found
         .map_err(|error| unknown(&error))?
+        .into_iter()
         .filter(|address| wants_six.is_none_or(|is_six| is_six == address.is_ipv6()))
         .map(|address| match address {
             SocketAddr::V6(local) if local.scope_id() != 0 => {
@@ -264,13 +330,16 @@ mod tests {
         let options = options.iter().copied().map(Text::from).collect();
         let (fstype, source) = ("nfs".to_owned(), "[::1]:/a".into());
         let tried = RefCell::new(Vec::new());
-        let result =
-            negotiate(&Filesystem { fstype, source, options, ..Filesystem::default() }, |what| {
+        let result = negotiate(
+            &Filesystem { fstype, source, options, ..Filesystem::default() },
+            None,
+            |what| {
                 tried
                     .borrow_mut()
                     .push(Text::copy(value_of(&what.options, "vers").unwrap()).to_string());
                 Err::<(), _>(cannot("mount")(errno))
-            });
+            },
+        );
         assert_eq!(result.unwrap_err().errno(), Some(errno));
         tried.take().join(" ")
     }

@@ -18,7 +18,7 @@ use crate::{
     sys::{clock, procfs::Procfs},
     table::Dev,
     worker::{
-        findings::{Place, Resource, Space},
+        findings::{Place, Resource, Space, Usage},
         protocol::{JobError, Note, Probe},
         signs,
     },
@@ -54,7 +54,17 @@ fn space(handle: &OwnedFd) -> Result<Space, Errno> {
     let found = fs::fstatfs(handle)?;
     let blocks = (found.f_blocks != 0 && found.f_bavail == 0).then_some(Resource::Blocks);
     let files = (found.f_files != 0 && found.f_ffree == 0).then_some(Resource::Files);
-    Ok(Space { out_of: blocks.or(files), is_blank: found.f_namelen == 0 && found.f_blocks == 0 })
+    let usage = |unit: u64, total: u64, free: u64, available: u64| Usage {
+        total: total.saturating_mul(unit),
+        used: total.saturating_sub(free).saturating_mul(unit),
+        available: available.saturating_mul(unit),
+    };
+    Ok(Space {
+        out_of: blocks.or(files),
+        is_blank: found.f_namelen == 0 && found.f_blocks == 0,
+        bytes: usage(found.f_frsize.unsigned_abs(), found.f_blocks, found.f_bfree, found.f_bavail),
+        inodes: usage(1, found.f_files, found.f_ffree, found.f_ffree),
+    })
 }
 
 /// Waits until no worker of any process is probing this filesystem, and gives what keeps the others

@@ -11,7 +11,7 @@ use super::{channel::Channel, errors::cannot, identity, paths};
 use crate::{
     event::Text,
     table::path,
-    worker::protocol::{Detour, JobError, Location, Note, Site},
+    worker::protocol::{Detour, JobError, Location, Note, Remove, Site},
 };
 
 const DIRECTORY_MODE: u32 = 0o755;
@@ -104,8 +104,7 @@ impl Target<'_> {
     }
 }
 
-/// Removes an empty directory or an empty file, and says whether there was one.
-pub fn remove(target: &Text) -> Result<bool, JobError> {
+pub fn remove(Remove { path: target, takes_file }: &Remove) -> Result<bool, JobError> {
     let occupied =
         |by: &str| Err(JobError::Occupied(format!("{target} {by}, so it was not removed")));
     let (parent, name) = match paths::open_parent(target) {
@@ -116,6 +115,7 @@ pub fn remove(target: &Text) -> Result<bool, JobError> {
         ))?,
     };
     let removed = match fs::unlinkat(&parent, name, AtFlags::REMOVEDIR) {
+        Err(Errno::NOTDIR) if !takes_file => return occupied("is not a directory"),
         Err(Errno::NOTDIR) => match fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW) {
             Ok(file) if !FileType::from_raw_mode(file.st_mode).is_file() => {
                 return occupied("is neither a directory nor a regular file");

@@ -1,6 +1,4 @@
-//! Finds the mountd of an NFS 3 server as mount.nfs does, by asking its portmapper (RFC 1833).
-//!
-//! The kernel can do that too, but it tries only the transport that NFS itself uses.
+//! The RPC calls that a worker makes to an NFS server itself, before the kernel makes any.
 
 use std::{
     io::{self, Read, Write},
@@ -10,10 +8,13 @@ use std::{
 
 /// If a server is slower than this, the search is left to the kernel.
 const PATIENCE: Duration = Duration::from_secs(2);
-const PORTMAP_PORT: u16 = 111;
+pub const PORTMAP_PORT: u16 = 111;
 /// The program, version and procedure of each call that is made.
 const GET_PORT: [u32; 3] = [100_000, 2, 3];
 const PING_MOUNTD: [u32; 3] = [100_005, 3, 0];
+pub const PING_PORTMAP: [u32; 3] = [100_000, 2, 0];
+pub const PING_NFS_3: [u32; 3] = [100_003, 3, 0];
+pub const PING_NFS_4: [u32; 3] = [100_003, 4, 0];
 /// On TCP, each message follows a word that has its length and this bit.
 const LAST_FRAGMENT: u32 = 1 << 31;
 
@@ -26,6 +27,9 @@ pub enum Transport {
 }
 
 /// The port on which mountd answers over this transport. `given` is the one that the request names.
+///
+/// This asks the portmapper (RFC 1833), as mount.nfs does. The kernel can do that too, but it tries only
+/// the transport that NFS itself uses.
 pub fn find_mountd(server: Ipv4Addr, transport: Transport, given: Option<u16>) -> Option<u16> {
     let ask_portmapper = || {
         let wanted = [PING_MOUNTD[0], PING_MOUNTD[1], transport as u32, 0];
@@ -37,7 +41,21 @@ pub fn find_mountd(server: Ipv4Addr, transport: Transport, given: Option<u16>) -
     call((server, port).into(), transport, PING_MOUNTD, &[]).map(|_| port)
 }
 
-/// Makes a call without credentials (RFC 5531), and gives its results if it succeeds.
+/// Whether a call over TCP gets nothing back in this time. A refusal or an error is something.
+pub fn is_silent(server: SocketAddr, ping: [u32; 3], patience: Duration) -> bool {
+    let outcome = exchange(server, Transport::Tcp, &message(0, ping, &[]), patience);
+    outcome
+        .is_err_and(|it| matches!(it.kind(), io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock))
+}
+
+/// A call without credentials (RFC 5531).
+fn message(id: u32, procedure: [u32; 3], arguments: &[u32]) -> Vec<u8> {
+    // The zeros say that this is a call, and that it has neither credentials nor a verifier.
+    let words = [&[id, 0, 2][..], &procedure, &[0; 4], arguments].concat();
+    words.into_iter().flat_map(u32::to_be_bytes).collect()
+}
+
+/// Makes a call, and gives its results if it succeeds.
 fn call(
     server: SocketAddr,
     transport: Transport,
@@ -45,28 +63,30 @@ fn call(
     arguments: &[u32],
 ) -> Option<Vec<u32>> {
     let id = fastrand::u32(..);
-    // The zeros say that this is a call, and that it has neither credentials nor a verifier.
-    let words = [&[id, 0, 2][..], &procedure, &[0; 4], arguments].concat();
-    let message: Vec<u8> = words.into_iter().flat_map(u32::to_be_bytes).collect();
-    let reply = exchange(server, transport, &message).ok()?;
+    let reply = exchange(server, transport, &message(id, procedure, arguments), PATIENCE).ok()?;
     let words: Vec<u32> = reply.as_chunks().0.iter().copied().map(u32::from_be_bytes).collect();
     // A reply to our call, which was accepted, has no verifier, and succeeded.
     words.strip_prefix(&[id, 1, 0, 0, 0, 0]).map(<[u32]>::to_vec)
 }
 
-fn exchange(server: SocketAddr, transport: Transport, message: &[u8]) -> io::Result<Vec<u8>> {
+fn exchange(
+    server: SocketAddr,
+    transport: Transport,
+    message: &[u8],
+    patience: Duration,
+) -> io::Result<Vec<u8>> {
     let mut reply = [0; 128];
     let length = match transport {
         Transport::Udp => {
             let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
-            socket.set_read_timeout(Some(PATIENCE))?;
+            socket.set_read_timeout(Some(patience))?;
             socket.connect(server)?;
             socket.send(message)?;
             socket.recv(&mut reply)?
         }
         Transport::Tcp => {
-            let mut stream = TcpStream::connect_timeout(&server, PATIENCE)?;
-            stream.set_read_timeout(Some(PATIENCE))?;
+            let mut stream = TcpStream::connect_timeout(&server, patience)?;
+            stream.set_read_timeout(Some(patience))?;
             let mut mark = (LAST_FRAGMENT | message.len() as u32).to_be_bytes();
             stream.write_all(&[&mark, message].concat())?;
             stream.read_exact(&mut mark)?;

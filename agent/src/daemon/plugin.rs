@@ -1,0 +1,163 @@
+//! `--csi-driver`: makes the CSI plugin's two sockets, and keeps the plugin registered with kubelet.
+//!
+//! kubelet registers each socket that appears in its `plugins_registry/`, and at its start each one that
+//! is there. So the way to be registered again is to make that socket again.
+
+use std::{
+    ffi::OsStr,
+    fs::File,
+    io,
+    os::{
+        fd::AsRawFd,
+        unix::{ffi::OsStrExt, fs::MetadataExt},
+    },
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use tokio::sync::watch;
+
+use super::socket::{self, Claim};
+use crate::{
+    csi::{self, Door, Plugin, Registration},
+    engine::Handle,
+    errors::one_line,
+    event::{Text, harmless},
+    executor::KubeletSetup,
+    services::Startup,
+    sys::procfs::Procfs,
+    worker::spec::Surroundings,
+};
+
+/// kubelet does not try again by itself after it has refused a plugin.
+const RETRY_AFTER: Duration = Duration::from_secs(5);
+
+pub struct Config {
+    pub driver: String,
+    pub socket: Option<PathBuf>,
+    pub kubelet_root: Text,
+}
+
+/// The namespaces that the plugin needs besides the daemon's. They must be opened before the daemon
+/// leaves its first mount namespace, and must stay open for its workers.
+#[derive(Default)]
+pub struct Namespaces {
+    names: Option<File>,
+    network: Option<File>,
+}
+
+impl Namespaces {
+    /// `entered` is the path of the mount namespace that the daemon is about to enter. The network that
+    /// goes with it is that of the same process, or else that of PID 1.
+    pub fn open(entered: &Path, procfs: &Procfs) -> io::Result<Self> {
+        let beside = entered.ends_with("ns/mnt").then(|| File::open(entered.with_file_name("net")));
+        let (network, own) =
+            (beside.unwrap_or_else(|| procfs.file("1/ns/net"))?, procfs.namespace("self", "net")?);
+        let is_another = network.metadata()?.ino() != u64::from(own);
+        Ok(Self {
+            names: Some(procfs.file("self/ns/mnt")?),
+            network: is_another.then_some(network),
+        })
+    }
+
+    fn as_surroundings(&self, procfs: &Procfs) -> Surroundings {
+        let path = |file: &Option<File>| {
+            Some(format!("{}/fd/{}", procfs.own_pid()?, file.as_ref()?.as_raw_fd()))
+        };
+        Surroundings { names: path(&self.names), network: path(&self.network) }
+    }
+}
+
+/// A plugin whose sockets are being served.
+pub struct Serving {
+    pub setup: KubeletSetup,
+    registration: watch::Receiver<Registration>,
+}
+
+impl Config {
+    /// Listens on both sockets, and adds them to `claims`. A call waits until the daemon has started.
+    pub fn serve(
+        &self,
+        node: String,
+        startup: Startup,
+        namespaces: &Namespaces,
+        procfs: &Procfs,
+        claims: &mut Vec<Claim>,
+    ) -> Result<Serving> {
+        let (name, root) = (&self.driver, Path::new(OsStr::from_bytes(&self.kubelet_root)));
+        let usual = || root.join(format!("plugins/{name}/csi.sock"));
+        let endpoint = std::path::absolute(self.socket.clone().unwrap_or_else(usual))?;
+        let (listener, claim) = socket::listen(&endpoint, "--csi-socket")?;
+        claims.push(claim.clone());
+        let (sender, registration) = watch::channel(None);
+        let plugin =
+            Arc::new(Plugin { name: name.clone(), node, endpoint, startup, registration: sender });
+        let door = Door::Csi(plugin.clone());
+        claim.serve(Some(listener), move |it| csi::serve(door.clone(), it), || false)?;
+
+        // kubelet sends this path as the authority of its requests, and only what follows an `@` in it
+        // has to be a host name.
+        let path = root.join(format!("plugins_registry/{name}@reg.sock"));
+        let (listener, claim) = match socket::listen(&path, "--kubelet-root") {
+            Ok((listener, claim)) => (Some(listener), claim),
+            Err(error) => {
+                plugin.registration.send_replace(Some(Err(one_line(&error))));
+                (None, Claim::still_to_make(path, "--kubelet-root"))
+            }
+        };
+        claims.insert(0, claim.clone());
+        let rival = root.join(format!("plugins_registry/{name}-reg.sock"));
+        let (door, is_due) = (Door::Registration(plugin), renewals(rival, registration.clone()));
+        claim.serve(listener, move |it| csi::serve(door.clone(), it), is_due)?;
+        let surroundings = namespaces.as_surroundings(procfs);
+        let setup = KubeletSetup { root: self.kubelet_root.clone(), surroundings };
+        Ok(Serving { setup, registration })
+    }
+}
+
+/// Gives a function that says when to register again. That is a while after a refusal, and when `rival`
+/// has gone: it is the socket of a node-driver-registrar with our name, and kubelet then forgets the name.
+fn renewals(
+    rival: PathBuf,
+    mut registration: watch::Receiver<Registration>,
+) -> impl FnMut() -> bool + Send + 'static {
+    let (mut had_rival, mut retry_at) = (rival.exists(), None);
+    move || {
+        if registration.has_changed().unwrap_or(false) {
+            let is_refused = matches!(*registration.borrow_and_update(), Some(Err(_)));
+            retry_at = is_refused.then(|| Instant::now() + RETRY_AFTER);
+        }
+        let has_rival = rival.exists();
+        let has_rival_gone = std::mem::replace(&mut had_rival, has_rival) && !has_rival;
+        has_rival_gone || retry_at.take_if(|time| *time <= Instant::now()).is_some()
+    }
+}
+
+impl Serving {
+    /// Keeps the feature `csi` in step with what kubelet says.
+    pub fn show_in_status(&self, engine: &Handle) {
+        let (mut registration, engine) = (self.registration.clone(), engine.clone());
+        let show = move |latest: Registration| match latest {
+            Some(Ok(())) => engine.report_feature_on("csi"),
+            Some(Err(why)) => engine.report_feature_off(
+                "csi",
+                format!("the plugin could not be registered with kubelet: {}", harmless(&why)),
+                "mend that; the daemon keeps trying",
+            ),
+            None => engine.report_feature_off(
+                "csi",
+                "kubelet has not registered the plugin yet".to_owned(),
+                "wait for kubelet, or check that --kubelet-root is its --root-dir",
+            ),
+        };
+        show(registration.borrow_and_update().clone());
+        tokio::spawn(async move {
+            while registration.changed().await.is_ok() {
+                let latest = registration.borrow_and_update().clone();
+                show(latest);
+            }
+        });
+    }
+}

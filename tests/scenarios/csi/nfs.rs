@@ -1,0 +1,125 @@
+//! Volumes of a real NFS server that is alive.
+
+use std::{
+    fs::{self, File},
+    io::{ErrorKind, Write},
+    os::unix::fs::{MetadataExt, symlink},
+};
+
+use mountscope_tests::{
+    csi::{ALREADY_EXISTS, FAILED_PRECONDITION, INTERNAL, Volume},
+    mounts,
+    nfs::NfsServer,
+    wait_until,
+};
+
+use super::{Node, assert_gone};
+
+pub fn volume_on(server: &NfsServer, version: &str, target: &str) -> Volume {
+    let source = server.source(version);
+    let (_, share) = source.split_once(':').unwrap();
+    let for_relay = (version == "vers=3").then_some("nolock,proto=tcp,mountproto=tcp");
+    let flags = Vec::from_iter([version].into_iter().chain(for_relay));
+    Volume::new(server.address(), share, target).with_flags(&flags)
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn a_volume_is_mounted_as_asked_and_flushed_although_another_pod_shares_it() {
+    let server = NfsServer::start();
+    server.as_client(|| {
+        let mut node = Node::start();
+        let (client, [first, second, reader]) =
+            (node.client(), [1, 2, 3].map(|it| node.target(it)));
+        for version in ["vers=4.2", "vers=3"] {
+            let exported = server.directory().join(format!("db-{version}"));
+            fs::create_dir(&exported).unwrap();
+            let volume = volume_on(&server, version, &first)
+                .with("subDir", &format!("${{pvc.metadata.name}}-{version}"))
+                .with("csi.storage.k8s.io/pvc/name", "db")
+                .with("mountpermissions", "2770")
+                .with("MountOptions", "noexec, rw");
+            client.publish(&volume).ok();
+            client.publish(&volume.at(&second)).ok();
+            client.publish(&Volume { is_read_only: true, ..volume.at(&reader) }).ok();
+            let line = mounts::lines_at(&first).concat();
+            assert!(line.contains("noexec") && line.contains(version), "{line}");
+            assert_eq!(fs::metadata(&exported).unwrap().mode() & 0o7777, 0o2770);
+            let refused = fs::write(format!("{reader}/file"), "").unwrap_err();
+            assert_eq!(refused.kind(), ErrorKind::ReadOnlyFilesystem);
+            let total = rustix::fs::statvfs(&first).map(|it| it.f_blocks * it.f_frsize).unwrap();
+            assert_eq!(client.stats(&first).ok().messages(1)[0].number(2), total);
+
+            // Closing the file would flush it.
+            let mut file = File::create(format!("{second}/file")).unwrap();
+            file.write_all(b"data").unwrap();
+            assert_eq!(fs::read(exported.join("file")).unwrap(), b"");
+            client.unpublish(&first).ok();
+            assert_eq!(fs::read(exported.join("file")).unwrap(), b"data");
+            drop(file);
+            [&second, &reader].into_iter().for_each(|target| drop(client.unpublish(target).ok()));
+            [&first, &second, &reader].into_iter().for_each(|target| assert_gone(target));
+        }
+        let is_loud = |event: &&serde_json::Value| event["level"] != "info";
+        assert_eq!(node.daemon.events().iter().find(is_loud), None);
+    });
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn a_repeated_publish_is_done_only_for_the_same_live_volume_also_after_a_restart() {
+    let server = NfsServer::start();
+    ["a", "b"]
+        .map(|it| server.directory().join(it))
+        .iter()
+        .for_each(|it| fs::create_dir(it).unwrap());
+    symlink("b", server.directory().join("link")).unwrap();
+    server.as_client(|| {
+        let mut node = Node::start();
+        let (target, other) = (node.target(1), node.target(2));
+        let volume = Volume {
+            is_exclusive: true,
+            ..volume_on(&server, "vers=4.2", &target).with("subDir", "a")
+        };
+        // mountinfo shows this one under another path than the request has.
+        let linked = Volume { id: "volume-2".into(), ..volume.at(&other).with("subDir", "link") };
+        let client = node.client();
+        client
+            .publish(&volume.with("subDir", "missing"))
+            .fails(INTERNAL, &["No such file", "NFS server 127."]);
+        assert_gone(&target);
+        client.publish(&volume).ok();
+        client.publish(&volume.at(&other)).fails(FAILED_PRECONDITION, &[&target]);
+        client
+            .publish(&Volume { id: "volume-3".into(), ..volume.clone() })
+            .fails(ALREADY_EXISTS, &["id"]);
+        client.publish(&linked).ok();
+        let before = mounts::mountinfo();
+        for is_restarted in [false, true] {
+            node = if is_restarted { node.restart() } else { node };
+            let client = node.client();
+            client.publish(&volume).ok();
+            client.publish(&linked).ok();
+            client
+                .publish(&Volume { is_read_only: true, ..volume.clone() })
+                .fails(ALREADY_EXISTS, &["writable"]);
+            client.publish(&volume.with("subDir", "b")).fails(ALREADY_EXISTS, &[]);
+            assert_eq!(mounts::mountinfo(), before);
+        }
+
+        let (client, exported) = (node.client(), server.directory().join("a"));
+        fs::remove_dir(&exported).unwrap();
+        fs::create_dir(&exported).unwrap();
+        fs::write(exported.join("new"), "data").unwrap();
+        wait_until("the mount to go stale", || rustix::fs::statfs(&target).is_err());
+        client.stats(&target).fails(INTERNAL, &["Stale"]);
+        client.publish(&volume.with("subDir", "b")).fails(ALREADY_EXISTS, &[]);
+        client.publish(&volume).ok();
+        assert_eq!(fs::read(format!("{target}/new")).unwrap(), b"data");
+        assert_eq!(mounts::lines_at(&target).len(), 1);
+
+        fs::remove_dir_all(&exported).unwrap();
+        client.unpublish(&target).ok();
+        assert_gone(&target);
+    });
+}
