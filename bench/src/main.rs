@@ -32,6 +32,10 @@ enum Measure {
     Queries,
     /// The executor, beside spawning mount and umount
     Executor,
+    /// The CSI plugin, beside spawning mount and umount for NFS; this needs --kernel
+    Csi,
+    /// Resident memory with the CSI plugin and --kubernetes
+    CsiMemory,
     /// `doctor` on a large node
     Doctor,
     /// Resident memory, up to 90,000 mounts
@@ -73,6 +77,8 @@ fn main() {
             Measure::Paced => measures::paced::run,
             Measure::Queries => measures::queries::run,
             Measure::Executor => measures::executor::run,
+            Measure::Csi => measures::csi::cost,
+            Measure::CsiMemory => measures::csi::memory,
             Measure::Doctor => measures::doctor::run,
             Measure::Memory => measures::footprint::memory,
             Measure::Idle => measures::footprint::idle,

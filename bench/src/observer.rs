@@ -36,7 +36,11 @@ pub struct Observer {
 
 impl Observer {
     pub fn mountscope(sandbox: &Sandbox, arguments: &[&str]) -> Self {
-        let daemon = Self::spawn(sandbox.command(&["run"]).args(arguments)).once_it_prints(|| ());
+        Self::of_daemon(sandbox, sandbox.command(&["run"]).args(arguments))
+    }
+
+    pub fn of_daemon(sandbox: &Sandbox, command: &mut Command) -> Self {
+        let daemon = Self::spawn(command).once_it_prints(|| ());
         let status = Api::connect(&sandbox.socket()).get("/v1/status").expect(200);
         assert_ne!(status["call_source"], "none", "the daemon has no probes: {status}");
         daemon

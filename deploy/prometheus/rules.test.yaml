@@ -60,6 +60,20 @@ tests:
               description: Run `mountscope status` on n1.
   - interval: 1m
     input_series:
+      - series: mountscope_alerts_total{instance="n1",kind="writes_unflushed"}
+        values: 0 0 0 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeWritesUnflushed
+        eval_time: 2m
+      - alertname: MountscopeWritesUnflushed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning, kind: writes_unflushed}
+            exp_annotations:
+              summary: A pod's volume was detached although its writes could not be flushed.
+              description: The claim's Events, and the log on n1, name the server.
+  - interval: 1m
+    input_series:
       - series: mountscope_operations_unfinished{instance="n1",state="stuck"}
         values: 0 0 1 1 1 1 1
     alert_rule_test:

@@ -66,6 +66,25 @@ impl NfsServer {
         directory_of(self.address)
     }
 
+    /// Exports a directory of [`Self::directory`] to version 3 so that root has no rights in it.
+    pub fn squash_root_in(&self, name: &str) {
+        let options = format!(
+            "rw,insecure,root_squash,no_subtree_check,fsid={}",
+            self.address.to_bits() & 0xffff
+        );
+        let export = format!("127.0.0.0/8:{}", self.directory().join(name).display());
+        crate::run(&[
+            "nsenter",
+            "--target=1",
+            "--mount",
+            "exportfs",
+            "-i",
+            "-o",
+            &options,
+            &export,
+        ]);
+    }
+
     /// The source to mount with these options. The export's path depends on the NFS version.
     pub fn source(&self, options: &str) -> String {
         let root = if is_version_3(options) { EXPORT_ROOT } else { "" };

@@ -42,6 +42,9 @@ enum Task {
     /// Measure the daemon, and compare it with mountsnoop and util-linux
     #[command(disable_help_flag = true)]
     Bench {
+        /// Measure in a guest of this kernel, in which a microsecond is 1,000 instructions
+        #[arg(long)]
+        kernel: Option<String>,
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
@@ -89,7 +92,7 @@ fn main() -> Result<ExitCode> {
             return Err(shell::as_root(daemon).arg("run").args(arguments).exec().into());
         }
         Task::Test { arguments } => test::run(&arguments)?,
-        Task::Bench { arguments } => test::bench(&arguments)?,
+        Task::Bench { kernel, arguments } => test::bench(kernel.as_deref(), &arguments)?,
         Task::Soak { minutes, debug } => {
             test::soak(minutes, if debug { Profile::Dev } else { Profile::Release })?
         }

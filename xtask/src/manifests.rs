@@ -13,10 +13,11 @@ const RULES: &str = "deploy/prometheus/rules.yaml";
 /// The base has the placeholder that its `images` replace, and is granted nothing in the cluster.
 const BASE_VALUES: &str = "image.repository=mountscope,kubernetes.enabled=false";
 const ALL_ON: &str = "podMonitor.enabled=true,prometheusRule.enabled=true,openShift.enabled=true,\
-                      executor.allowUnder={/srv},otlp.endpoint=http://c:4318,otlp.headersSecret=h";
+                      executor.allowUnder={/srv},otlp.endpoint=http://c:4318,otlp.headersSecret=h,\
+                      csi.enabled=true,csi.inlineVolumes=true";
 /// A file of values has this for each section whose lines have all been commented out.
 const ALL_NULL: &str = "kubernetes=null,executor=null,otlp=null,podMonitor=null,prometheusRule=null,\
-                        resourceQuota=null,openShift=null";
+                        resourceQuota=null,openShift=null,csi=null";
 
 pub fn run(only_check: bool) -> Result<()> {
     let program = tools::helm()?.join("helm");

@@ -36,6 +36,9 @@ pub const TOOLS: &[(&str, &str)] = &[
     ("socat", "socat"),
 ];
 
+/// The start of the variable that tells the scenarios and the benchmark which daemon to run.
+const BINARY: &str = "MOUNTSCOPE_BINARY=";
+
 pub fn run(arguments: &[OsString]) -> Result<()> {
     let scenarios = build_scenarios(Architecture::of_this_machine()?, Profile::Dev)?.scenarios;
     shell::run(
@@ -49,15 +52,21 @@ pub fn soak(minutes: u32, profile: Profile) -> Result<()> {
     shell::run(with_daemon("mountscope-tests", profile)?.arg(minutes.to_string()))
 }
 
-pub fn bench(arguments: &[OsString]) -> Result<()> {
+pub fn bench(kernel: Option<&str>, arguments: &[OsString]) -> Result<()> {
     shell::require(&[("findmnt", "util-linux"), ("mountsnoop", "libbpf-tools"), ("runc", "runc")])?;
-    shell::run(with_daemon("mountscope-bench", Profile::ReleaseLto)?.args(arguments))
+    let mut here = with_daemon("mountscope-bench", Profile::ReleaseLto)?;
+    here.args(arguments);
+    let Some(kernel) = kernel else { return shell::run(&mut here) };
+    let guest = ["vm", kernel, "--count-instructions", "--memory", "2048", "--", "env"];
+    let words =
+        here.get_args().skip_while(|word| !word.as_encoded_bytes().starts_with(BINARY.as_bytes()));
+    shell::run(Command::new(std::env::current_exe()?).args(guest).args(words))
 }
 
 /// Builds the program of `package`, and the daemon with `profile`. Returns a command that runs the
 /// program as root and tells it to use that daemon.
 fn with_daemon(package: &str, profile: Profile) -> Result<Command> {
-    let mut daemon = OsString::from("MOUNTSCOPE_BINARY=");
+    let mut daemon = OsString::from(BINARY);
     daemon.push(shell::build_daemon(Architecture::of_this_machine()?, profile)?);
     let (_, program) =
         shell::executables(shell::cargo().args(["build", "--locked", "--package", package]), &[])?

@@ -59,6 +59,10 @@ pub fn helm() -> Result<PathBuf> {
     conda(&format!("helm-{HELM}"), &[format!("kubernetes-helm={HELM}")])
 }
 
+pub fn coredns() -> Result<PathBuf> {
+    conda("coredns", &["coredns".to_owned()])
+}
+
 /// The directory of the programs in these packages of conda-forge.
 fn conda(name: &str, packages: &[String]) -> Result<PathBuf> {
     cached(name, "bin", |prefix| {

@@ -31,7 +31,7 @@ pub struct Plugin {
 
 /// One of the plugin's two sockets.
 #[derive(Clone)]
-pub enum Door {
+pub enum Socket {
     Csi(Arc<Plugin>),
     /// The socket that kubelet finds by itself, and on which it asks where the other one is.
     Registration(Arc<Plugin>),

@@ -14,7 +14,7 @@ use tonic::{Status, body::Body, server::Grpc};
 use tonic_prost::ProstCodec;
 
 use super::{
-    Door, Plugin,
+    Plugin, Socket,
     messages::{
         Choice, GET_VOLUME_STATS, NodeCapabilities, NodeCapability, NodeInfo, PluginInfo,
         Readiness, RegistrationInfo, RegistrationStatus, SINGLE_NODE_MULTI_WRITER,
@@ -28,12 +28,12 @@ const MOST_CONNECTIONS: usize = 2048;
 /// A request may carry a whole Secret, which can have 1 MiB.
 const MOST_REQUEST_BYTES: usize = 2 << 20;
 
-pub async fn serve(door: Door, listener: UnixListener) {
+pub async fn serve(socket: Socket, listener: UnixListener) {
     let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     while let Ok(place) = places.clone().acquire_owned().await {
         match listener.accept().await {
             Ok((stream, _)) => {
-                let conversation = converse(door.clone(), stream);
+                let conversation = converse(socket.clone(), stream);
                 tokio::spawn(async move { (conversation.await, place) });
             }
             Err(error) => {
@@ -44,14 +44,14 @@ pub async fn serve(door: Door, listener: UnixListener) {
     }
 }
 
-async fn converse(door: Door, stream: UnixStream) {
+async fn converse(socket: Socket, stream: UnixStream) {
     let peer = Arc::new(Peer::of(&stream));
     let service = service_fn(|request| {
-        let (door, peer) = (door.clone(), peer.clone());
+        let (socket, peer) = (socket.clone(), peer.clone());
         Box::pin(async move {
-            Ok::<_, Infallible>(match &door {
-                Door::Csi(plugin) => answer_csi(plugin, &peer, request).await,
-                Door::Registration(plugin) => answer_registration(plugin, request).await,
+            Ok::<_, Infallible>(match &socket {
+                Socket::Csi(plugin) => answer_csi(plugin, &peer, request).await,
+                Socket::Registration(plugin) => answer_registration(plugin, request).await,
             })
         })
     });

@@ -21,7 +21,7 @@ use tokio::sync::watch;
 
 use super::socket::{self, Claim};
 use crate::{
-    csi::{self, Door, Plugin, Registration},
+    csi::{self, Plugin, Registration, Socket},
     engine::Handle,
     errors::one_line,
     event::{Text, harmless},
@@ -94,8 +94,8 @@ impl Config {
         let (sender, registration) = watch::channel(None);
         let plugin =
             Arc::new(Plugin { name: name.clone(), node, endpoint, startup, registration: sender });
-        let door = Door::Csi(plugin.clone());
-        claim.serve(Some(listener), move |it| csi::serve(door.clone(), it), || false)?;
+        let kind = Socket::Csi(plugin.clone());
+        claim.serve(Some(listener), move |it| csi::serve(kind.clone(), it), || false)?;
 
         // kubelet sends this path as the authority of its requests, and only what follows an `@` in it
         // has to be a host name.
@@ -109,8 +109,8 @@ impl Config {
         };
         claims.insert(0, claim.clone());
         let rival = root.join(format!("plugins_registry/{name}-reg.sock"));
-        let (door, is_due) = (Door::Registration(plugin), renewals(rival, registration.clone()));
-        claim.serve(listener, move |it| csi::serve(door.clone(), it), is_due)?;
+        let (kind, is_due) = (Socket::Registration(plugin), renewals(rival, registration.clone()));
+        claim.serve(listener, move |it| csi::serve(kind.clone(), it), is_due)?;
         let surroundings = namespaces.as_surroundings(procfs);
         let setup = KubeletSetup { root: self.kubelet_root.clone(), surroundings };
         Ok(Serving { setup, registration })

@@ -1,5 +1,6 @@
 pub mod abuse;
 pub mod churn;
+pub mod csi;
 pub mod doctor;
 pub mod executor;
 pub mod exit;

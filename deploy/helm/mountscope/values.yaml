@@ -16,6 +16,19 @@ executor:
   # The directories of the host under which it may mount and unmount. With none, it only observes.
   allowUnder: []
 
+csi:
+  # Mount kubelet's NFS volumes, in place of the node half of csi-driver-nfs. See docs/csi.md.
+  enabled: false
+  # The `csi.driver` of the PersistentVolumes.
+  driverName: nfs.csi.k8s.io
+  # kubelet's --root-dir.
+  kubeletRoot: /var/lib/kubelet
+  # Turn this off if csi-driver-nfs's chart stays for its controller, since that has made the CSIDriver.
+  createDriverObject: true
+  # These two are settings of the CSIDriver. Inline volumes let any pod mount from any server.
+  fsGroupPolicy: File
+  inlineVolumes: false
+
 otlp:
   # Also send events to this collector. Names resolve as on the node. $(NODE_IP) is the node's address.
   endpoint: ""

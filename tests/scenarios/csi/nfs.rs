@@ -3,17 +3,18 @@
 use std::{
     fs::{self, File},
     io::{ErrorKind, Write},
-    os::unix::fs::{MetadataExt, symlink},
+    os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink},
 };
 
 use mountscope_tests::{
+    Sandbox,
     csi::{ALREADY_EXISTS, FAILED_PRECONDITION, INTERNAL, Volume},
     mounts,
     nfs::NfsServer,
     wait_until,
 };
 
-use super::{Node, assert_gone};
+use super::{Node, assert_gone, launch};
 
 pub fn volume_on(server: &NfsServer, version: &str, target: &str) -> Volume {
     let source = server.source(version);
@@ -122,4 +123,44 @@ fn a_repeated_publish_is_done_only_for_the_same_live_volume_also_after_a_restart
         client.unpublish(&target).ok();
         assert_gone(&target);
     });
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn a_mount_outlives_the_namespaces_of_the_plugins_pod() {
+    let server = NfsServer::start();
+    server.as_client(|| {
+        let (sandbox, host) = (Sandbox::enter(), format!("/proc/{}/ns/mnt", nix::unistd::gettid()));
+        let daemon = launch(&sandbox, &["unshare", "--mount", "--net"], &["--mount-ns", &host]);
+        let mut node = Node { daemon, sandbox };
+        let target = node.target(1);
+        node.client().publish(&volume_on(&server, "vers=4.2", &target)).ok();
+        assert!(node.daemon.stop().success());
+        fs::write(format!("{target}/file"), "data").unwrap();
+        assert_eq!(fs::read(server.directory().join("file")).unwrap(), b"data");
+    });
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn a_volume_in_which_root_has_no_rights_is_published_and_flushed() {
+    let server = NfsServer::start();
+    let exported = server.directory().join("private");
+    fs::create_dir(&exported).unwrap();
+    fs::set_permissions(&exported, fs::Permissions::from_mode(0o700)).unwrap();
+    chown(&exported, Some(1000), Some(1000)).unwrap();
+    server.squash_root_in("private");
+    let mut node = Node::start();
+    let (client, target) = (node.client(), node.target(1));
+    let volume = volume_on(&server, "vers=3", &target).with("subDir", "private");
+    client.publish(&volume.with("mountPermissions", "0777")).ok();
+    assert_eq!(File::open(&target).unwrap_err().kind(), ErrorKind::PermissionDenied);
+    client.unpublish(&target).ok();
+    let mut done = |kind: &str| {
+        node.daemon.wait_for("operation", |it| {
+            it["operation"]["kind"] == kind && it["operation"]["state"] == "done"
+        })
+    };
+    assert!(done("mount")["message"].to_string().contains("mountPermissions"));
+    assert_eq!(done("unmount")["level"], "info");
 }

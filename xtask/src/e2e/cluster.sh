@@ -1,4 +1,4 @@
-# Sourced by node.sh: brings up a one-node cluster on the guest's loopback, with these images.
+# Sourced by node.sh and csi.sh: brings up a one-node cluster on the guest's loopback, with these images.
 [[ ${SCENARIOS_IN_GUEST-} ]] || { echo "this runs only in a guest"; exit 1; }
 mount --make-rshared /
 truncate -s 2G /run/disk
@@ -47,7 +47,7 @@ kube-apiserver --etcd-servers http://127.0.0.1:2379 --bind-address 10.96.0.1 --s
 for image in "$@"; do
   expect "containerd has $(basename "$image")" ctr -n k8s.io images import "$image"
 done
-api() { curl -sf --cacert "$work/ca.pem" -H "Authorization: Bearer $token" "https://10.96.0.1$1"; }
+api() { curl -sf --cacert "$work/ca.pem" -H "Authorization: Bearer $token" "https://10.96.0.1$1" "${@:2}"; }
 expect "the API server is ready" api /readyz
 
 cat >kubelet.yaml <<CONFIG
@@ -58,13 +58,36 @@ authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 makeIPTablesUtilChains: false
 resolvConf: ""
+clusterDNS: [10.96.0.10]
+clusterDomain: cluster.local
+volumeStatsAggPeriod: 10s
+# A container that has been killed is started again at once.
+featureGates: {KubeletCrashLoopBackOffMax: true}
+crashLoopBackOff: {maxContainerRestartPeriod: 1s}
 evictionHard: {memory.available: 10Mi}
 imageGCHighThresholdPercent: 100
 CONFIG
-kubelet --config kubelet.yaml --kubeconfig "$KUBECONFIG" --root-dir "$kubelet_root" --node-ip 10.96.0.1 >kubelet.log 2>&1 &
+start_kubelet() {
+  kubelet --config kubelet.yaml --kubeconfig "$KUBECONFIG" --root-dir "$kubelet_root" --node-ip 10.96.0.1 >>kubelet.log 2>&1 &
+  kubelet=$!
+}
+start_kubelet
 alone=(--kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port=0)
 kube-scheduler "${alone[@]}" >scheduler.log 2>&1 &
 kube-controller-manager "${alone[@]}" --root-ca-file ca.pem \
   --controllers daemonset,persistentvolume-binder,resourcequota,root-ca-cert-publisher,serviceaccount >controllers.log 2>&1 &
 is_ready() { api "$1" | jq -e 'any(.items[] | select(.metadata.deletionTimestamp | not) | .status.conditions[]?; .type == "Ready" and .status == "True")'; }
 expect "the node is ready" is_ready /api/v1/nodes
+
+ours=/api/v1/namespaces/mountscope/pods
+is_empty() { api "$1" | jq -e '.items == []'; }
+daemon() { curl -sS --fail-with-body --unix-socket /run/mountscope/api.sock "$@"; }
+# The daemon's events, through the container log, as a pipeline would get them.
+stream() { cut -d' ' -f2- /var/log/pods/mountscope_*/mountscope/*.log | sed -n 's/^stdout F //p'; }
+is_logged() { stream | jq -es "any($1)"; }
+is_silent() {
+  stream >events.jsonl
+  jq -r 'select(.level != "info" or .type == "alert") | .message' events.jsonl >loud.txt
+  cat loud.txt
+  [[ -s events.jsonl && ! -s loud.txt ]]
+}

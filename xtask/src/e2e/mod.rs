@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use crate::{
     architecture::Architecture,
     dist, manifests, shell,
-    tools::{collector, debian, helm, kubernetes},
+    tools::{collector, coredns, debian, helm, kubernetes},
 };
 
 #[derive(Clone, Copy, Eq, PartialEq, clap::ValueEnum)]
@@ -20,6 +20,8 @@ pub enum Part {
     Consumers,
     /// The Helm chart and the kustomize paths, under kubelet and containerd in a guest
     Node,
+    /// The CSI plugin with NFS servers, under kubelet in a guest
+    Csi,
 }
 
 pub fn run(only: Option<Part>) -> Result<()> {
@@ -32,7 +34,8 @@ pub fn run(only: Option<Part>) -> Result<()> {
     ])?;
     manifests::run(true)?;
     let packages = dist::build(dist::Reach::ThisMachine)?;
-    if only != Some(Part::Node) {
+    let is_wanted = |part| only.is_none_or(|only| only == part);
+    if is_wanted(Part::Consumers) {
         let path = search_path(&[debian("prometheus")?, collector()?])?;
         shell::run(
             shell::as_root("unshare")
@@ -42,7 +45,10 @@ pub fn run(only: Option<Part>) -> Result<()> {
                 .arg(&packages.deb),
         )?;
     }
-    if only != Some(Part::Consumers) {
+    for (_, script) in [(Part::Node, "node.sh"), (Part::Csi, "csi.sh")]
+        .into_iter()
+        .filter(|(it, _)| is_wanted(*it))
+    {
         let busybox = packages.image.with_file_name("busybox.oci.tar");
         dist::image::build(
             &[(
@@ -56,6 +62,7 @@ pub fn run(only: Option<Part>) -> Result<()> {
         let path = search_path(&[
             kubernetes()?,
             helm()?,
+            coredns()?,
             debian("prometheus")?,
             debian("containerd")?,
             debian("runc")?.with_file_name("sbin"),
@@ -67,8 +74,8 @@ pub fn run(only: Option<Part>) -> Result<()> {
             Command::new(std::env::current_exe()?)
                 .args(guest)
                 .arg(path)
-                .args(["bash", "xtask/src/e2e/node.sh"])
-                .args([packages.image, busybox]),
+                .args(["bash", &format!("xtask/src/e2e/{script}")])
+                .args([&packages.image, &busybox]),
         )?;
     }
     Ok(())

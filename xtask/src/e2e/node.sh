@@ -7,9 +7,7 @@ source "$here/cluster.sh"
 
 # Fast calls in containers are logged too, as only their cgroups can name those.
 kubectl kustomize "$checkout/deploy/kubernetes/executor" | sed 's/^\( *\)- run$/&\n\1- --calls=all/' | kubectl apply -f -
-ours=/api/v1/namespaces/mountscope/pods
 expect "the DaemonSet's pod is ready" is_ready $ours
-daemon() { curl -sS --fail-with-body --unix-socket /run/mountscope/api.sock "$@"; }
 traces() { daemon http://localhost/metrics | grep -Fx 'mountscope_feature_on{feature="calls"} 1'; }
 patience=0 expect "its probes are on" traces
 sees_the_host() { diff <(daemon 'http://localhost/v1/mounts?format=mountinfo') /proc/1/mountinfo; }
@@ -45,9 +43,7 @@ expect "the workload is ready" is_ready /api/v1/namespaces/default/pods
 uid=$(api /api/v1/namespaces/default/pods/web | jq -r .metadata.uid)
 kubectl delete pod web --wait=false
 
-# Through the container log, as a pipeline would get them.
-stream() { cut -d' ' -f2- /var/log/pods/mountscope_*/mountscope/*.log | sed -n 's/^stdout F //p'; }
-logged() { stream | jq -es --arg uid "$uid" "any(.pod.uid == \$uid and $1)"; }
+logged() { is_logged ".pod.uid == \"$uid\" and $1"; }
 named='.pod.name == "web" and .pod.namespace == "default"'
 expect "the emptyDir's mount has its pod" logged '.type == "mount.added" and .volume == {name: "cache", plugin: "empty-dir"} and .mount.fstype == "tmpfs"'
 expect "the subPath's mount has its pod" logged '.type == "mount.added" and .volume.name == "settings" and .container.name == "app"'
@@ -63,16 +59,9 @@ count() { wc -l </proc/1/mountinfo; }
 expect "the workload's mounts have gone" has_no_mounts_of "$uid"
 only_ours_runs() { (($(grep -c '/rootfs ' /proc/1/mountinfo) == 2)); }
 expect "only the daemon's containers are left" only_ours_runs
-is_silent() {
-  stream >events.jsonl
-  jq -r 'select(.level != "info" or .type == "alert") | .message' events.jsonl >loud.txt
-  cat loud.txt
-  [[ -s events.jsonl && ! -s loud.txt ]]
-}
 patience=0 expect "a pod's whole life has caused no alert and no warning" is_silent
 
 kubectl -n mountscope delete daemonset,resourcequota,pods --all
-is_empty() { api "$1" | jq -e '.items == []'; }
 expect "the pod of the kustomize path has gone" is_empty $ours
 helm install mountscope "$checkout/deploy/helm/mountscope" --namespace mountscope --create-namespace \
   --set 'executor.allowUnder={/var/lib/mountscope/volumes}'

@@ -47,6 +47,9 @@ pub struct Machine {
     /// Use KVM instead of software emulation
     #[arg(long)]
     kvm: bool,
+    /// Advance the guest's clock by one nanosecond for each instruction, so that its CPU times count those
+    #[arg(long, conflicts_with_all = ["kvm", "cpus"])]
+    count_instructions: bool,
 }
 
 impl Machine {
@@ -110,6 +113,7 @@ impl Machine {
             .args([&self.timeout.to_string(), program(image.architecture).0])
             .args(["-nodefaults", "-no-reboot", "-nic", "none", "-display", "none"])
             .args(["-machine", board, "-accel", accelerator, "-cpu", cpu])
+            .args(if self.count_instructions { &["-icount", "shift=0"][..] } else { &[] })
             .args(["-smp", &self.cpus.to_string(), "-m", &self.memory.to_string()])
             .args(["-append", KERNEL_ARGUMENTS, "-kernel"])
             .arg(image.vmlinux())

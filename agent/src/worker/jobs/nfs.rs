@@ -78,8 +78,8 @@ pub fn negotiate<T>(
     }
 }
 
-/// Keeps a mount from a dead server out of the kernel. It would wait there for minutes, and the kernel
-/// would make each first NFS 4 mount from any other server wait behind it, to see if the two are one.
+/// Keeps a mount from a dead server out of the kernel. It would hold its worker there for minutes, and
+/// only then could the pod be told why.
 fn refuse_if_silent(options: &[Text], version: Version, address: &str) -> Result<(), JobError> {
     let (port, ping) = match (version, port_in(options, "port")) {
         _ if !matches!(transport_in(options), None | Some("tcp" | "tcp6")) => return Ok(()),

@@ -25,6 +25,10 @@ spec:
       hostPID: true
       # An NFS mount keeps its mounter's network namespace, which must outlive this pod.
       hostNetwork: true
+      {{- if (.Values.csi).enabled }}
+      # The server of a volume may be the name of a Service.
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
       {{- if or (.Values.kubernetes).enabled (.Values.openShift).enabled }}
       serviceAccountName: {{ include "mountscope.name" . }}
       {{- end }}
@@ -64,6 +68,14 @@ spec:
             {{- with (.Values.executor).allowUnder }}
             - name: MOUNTSCOPE_ALLOW_UNDER
               value: {{ join ":" . | quote }}
+            {{- end }}
+            {{- if (.Values.csi).enabled }}
+            - name: MOUNTSCOPE_CSI_DRIVER
+              value: {{ required "csi.driverName is needed" .Values.csi.driverName | quote }}
+            {{- with .Values.csi.kubeletRoot }}
+            - name: MOUNTSCOPE_KUBELET_ROOT
+              value: {{ quote . }}
+            {{- end }}
             {{- end }}
             {{- with .Values.podLogs }}
             - name: MOUNTSCOPE_POD_LOGS
