@@ -148,7 +148,10 @@ impl<'a> Attributes<'a> {
     pub fn introduction(&self, driver: &str) -> Introduction {
         let namespace = self.name(POD_NAMESPACE);
         // A pod can only have a claim of its own namespace.
-        let is_its = namespace.is_none() || namespace == self.name(CLAIM_NAMESPACE);
+        let is_its = namespace
+            .as_ref()
+            .zip(self.name(CLAIM_NAMESPACE))
+            .is_none_or(|(pods, claims)| *pods == claims);
         Introduction {
             driver: driver.to_owned(),
             pod_uid: self.name(POD_UID),

@@ -11,12 +11,13 @@ use tonic::{Code, Status};
 
 use super::{
     Plugin,
-    attributes::Attributes,
+    attributes::{Attributes, Source},
     messages::{
         BYTES, INODES, PublishRequest, SINGLE_WRITER, VolumeAtPath, VolumeStats, VolumeUsage,
     },
 };
 use crate::{
+    errors::shortened,
     event::{Text, harmless},
     executor::{Failure, FailureKind, OLD_KERNEL, Publish},
     metrics::CsiMethod,
@@ -74,11 +75,18 @@ impl Call<'_> {
             services.engine.introduce(&target, attributes.introduction(&self.plugin.name));
             let requester = self.peer.process(&services.procfs);
             services.executor.publish(publish, requester, patience).await.map_err(|failure| {
-                let doing = format!("mount {} from the NFS server {}", source.path, source.server);
-                status_of(failure, &doing, Code::AlreadyExists)
+                let Source { path, server } = source;
+                let outcome = format!("the volume {path} on the NFS server {server} is not ready");
+                status_of(failure, &outcome, Code::AlreadyExists)
             })
         };
-        self.run(CsiMethod::Publish, &target, PUBLISH_PATIENCE, work).await
+        let never_final_too_soon = async |services: &Services, patience| {
+            work(services, patience).await.map_err(|status: Status| {
+                let is_open = services.executor.is_mounting(&target);
+                if is_open { Status::deadline_exceeded(status.message()) } else { status }
+            })
+        };
+        self.run(CsiMethod::Publish, &target, PUBLISH_PATIENCE, never_final_too_soon).await
     }
 
     pub async fn unpublish(&self, request: VolumeAtPath) -> Result<(), Status> {
@@ -89,7 +97,9 @@ impl Call<'_> {
             let (volume, requester) =
                 (request.volume_id.into(), self.peer.process(&services.procfs));
             let done = services.executor.unpublish(volume, &target, requester, patience).await;
-            done.map_err(|failure| status_of(failure, "unpublish the volume", Code::Internal))
+            done.map_err(|failure| {
+                status_of(failure, "the volume is not unpublished yet", Code::Internal)
+            })
         };
         self.run(CsiMethod::Unpublish, &target, UNPUBLISH_PATIENCE, work).await
     }
@@ -150,7 +160,7 @@ fn missing(name: &str) -> Status {
 }
 
 /// `if_occupied` is the code for a target that holds something which it should not.
-fn status_of(failure: Failure, doing: &str, if_occupied: Code) -> Status {
+fn status_of(failure: Failure, outcome: &str, if_occupied: Code) -> Status {
     let code = match failure.kind {
         FailureKind::Malformed | FailureKind::Outside => Code::InvalidArgument,
         FailureKind::Occupied => if_occupied,
@@ -160,9 +170,9 @@ fn status_of(failure: Failure, doing: &str, if_occupied: Code) -> Status {
         FailureKind::BackingOff | FailureKind::QueueFull => Code::Unavailable,
         FailureKind::Deadline => Code::DeadlineExceeded,
     };
-    status(code, &format!("cannot {doing}: {}", failure.error.message))
+    status(code, &format!("{outcome}: {}", failure.error.message))
 }
 
-pub(super) fn status(code: Code, message: &str) -> Status {
-    Status::new(code, crate::errors::shortened(&harmless(message), MOST_MESSAGE_BYTES))
+fn status(code: Code, message: &str) -> Status {
+    Status::new(code, shortened(&harmless(message), MOST_MESSAGE_BYTES))
 }

@@ -4,6 +4,7 @@
 //! so that the absence of a finding always means that something was checked.
 
 mod calls;
+mod detached;
 mod filesystems;
 mod leaks;
 mod pods;
@@ -98,6 +99,7 @@ impl Doctor {
         report.checked.kubelet_root = pods.checked.kubelet_root;
         report.checked.whole_node =
             self.procfs.namespace("self", "pid").is_ok_and(|ns| ns == INITIAL_PID_NS);
+        report.findings.extend(detached::from_alerts(&alerts, &entries, &report.findings));
         report.findings.extend(calls.findings.into_iter().chain(pods.findings).chain(leaks));
         report.unchecked.extend(calls.unchecked.into_iter().chain(pods.unchecked));
         if position.stale {

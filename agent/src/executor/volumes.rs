@@ -50,7 +50,7 @@ impl Publish {
         refuse_other_work(&options)?;
         let body = MountBody {
             source: Some(source),
-            target,
+            target: target_in(roots, &target)?,
             fstype: Some("nfs".to_owned()),
             options: Some(options),
             ..MountBody::default()
@@ -107,28 +107,25 @@ impl Executor {
         &self.0.pod_roots
     }
 
-    /// Publishes a volume, and answers within `patience`. The failure is of the kind
-    /// [`FailureKind::Deadline`] whenever the target may come to hold the volume all the same.
+    /// Publishes a volume, and answers within `patience`.
     pub async fn publish(
         &self,
         publish: Publish,
         requester: Arc<Process>,
         patience: Duration,
     ) -> Result<(), Failure> {
-        let target = target_in(self.pod_roots(), &publish.target)?;
-        let attempt = async {
-            let request = publish.check(self.pod_roots(), &self.0.surroundings)?;
-            self.ask(request, PUBLISH_TIMEOUT, requester).await
-        };
-        let failure = match timeout(patience, attempt).await {
-            Ok(Ok(())) => return Ok(()),
-            Ok(Err(failure)) => failure,
-            Err(_) => return Err(self.still_at_work(&target, "the server has not completed it")),
-        };
-        let holds_a_mount = self.0.engine.recent_table(|table| table.count_at(&target) > 0);
-        let is_open =
-            self.is_mounting(&target) || holds_a_mount && failure.kind == FailureKind::Refused;
-        Err(if is_open { Failure { kind: FailureKind::Deadline, ..failure } } else { failure })
+        let request = publish.check(self.pod_roots(), &self.0.surroundings)?;
+        let target = request.target.clone();
+        let answer = timeout(patience, self.ask(request, PUBLISH_TIMEOUT, requester)).await;
+        let is_mounted = || self.0.engine.recent_table(|table| table.count_at(&target) > 0);
+        match answer {
+            // The target has a mount that could not be examined, so nobody may take it to have none.
+            Ok(Err(failure)) if failure.kind == FailureKind::Refused && is_mounted() => {
+                Err(Failure { kind: FailureKind::Deadline, ..failure })
+            }
+            Ok(answer) => answer,
+            Err(_) => Err(self.still_at_work(&target, "the server has not completed the mount")),
+        }
     }
 
     /// Takes away whatever is mounted on `target`, and then its directory. It answers within `patience`.
@@ -152,11 +149,12 @@ impl Executor {
         answer.unwrap_or_else(|_| Err(self.still_at_work(&target, "it is still being flushed")))
     }
 
-    /// Whether a mount on this target is unfinished.
-    fn is_mounting(&self, target: &Text) -> bool {
+    /// Whether a mount on this target is unfinished, and so may still land.
+    pub fn is_mounting(&self, target: &Text) -> bool {
+        let Ok(target) = self.pod_roots().confine(target) else { return false };
         let state = self.lock();
         let mut unfinished = state.scheduler.unfinished();
-        unfinished.any(|it| it.target == *target && it.request.kind() == OperationKind::Mount)
+        unfinished.any(|it| it.target == target && it.request.kind() == OperationKind::Mount)
     }
 
     /// Waits out the backoff of an earlier failure, which is short for kubelet. Every answer is then of a
@@ -187,7 +185,7 @@ impl Executor {
         let reason = match operation.map(|it| it.state) {
             Some(OperationState::Running) => if_running,
             Some(OperationState::Stuck) => "an earlier attempt is stuck in the kernel",
-            _ => "it waits behind other work, which is slow to end if the server does not answer",
+            _ => "it waits for its turn, behind slow work on this server or on others",
         };
         let message =
             format!("{reason}. The work goes on, and `mountscope ops` on the node shows it");

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
 use super::Services;
 use crate::{
@@ -33,30 +33,35 @@ impl Services {
     pub async fn volume_usage(&self, path: &Text, patience: Duration) -> Result<Space, UsageError> {
         let not_mounted = || UsageError::NotMounted(path.clone());
         let target = self.executor.pod_roots().confine(path).map_err(|_| not_mounted())?;
-        let mut name = path.clone();
+        let deadline = Instant::now() + patience;
         let ask = async {
-            let mount = self.mount_on(&target).await.ok_or_else(not_mounted)?;
-            name = mount.source.clone().filter(|_| mount.is_nfs()).unwrap_or(path.clone());
+            let mount = self.mount_on(&target, Fields::Known).await.ok_or_else(not_mounted)?;
             let reply = self.prober.ask_for(&mount, SERVER_PATIENCE).await;
             // After an unmount, the answer could be that of the node's own disk.
-            let is_there = self.mount_on(&target).await.is_some_and(|now| now.uid == mount.uid);
-            is_there.then_some(reply).ok_or_else(not_mounted)
+            let now = self.mount_on(&target, Fields::Known).await;
+            now.is_some_and(|now| now.uid == mount.uid).then_some(reply).ok_or_else(not_mounted)
         };
-        match timeout(patience, ask).await.unwrap_or(Ok(Reply::TooLate))? {
-            Reply::Alive(space) => Ok(space),
-            Reply::Silent | Reply::TooLate => Err(UsageError::NoAnswer(name)),
-            Reply::WorkerDied => {
-                Err(UsageError::Failed(name, "the process that asked it died".into()))
-            }
+        let cause = match timeout_at(deadline, ask).await.unwrap_or(Ok(Reply::TooLate))? {
+            Reply::Alive(space) => return Ok(space),
+            Reply::Silent | Reply::TooLate => None,
+            Reply::WorkerDied => Some("the process that asked it died".to_owned()),
             Reply::Dead(_, cause) | Reply::Inconclusive(cause) | Reply::NoWorker(cause) => {
-                Err(UsageError::Failed(name, cause))
+                Some(cause)
             }
-        }
+        };
+        // The name of the server can cost a read of mountinfo, so only a failure asks for it.
+        let mount = timeout_at(deadline, self.mount_on(&target, Fields::Complete)).await;
+        let source = mount.ok().flatten().filter(|it| it.is_nfs()).and_then(|it| it.source.clone());
+        let name = source.unwrap_or(target);
+        Err(match cause {
+            Some(cause) => UsageError::Failed(name, cause),
+            None => UsageError::NoAnswer(name),
+        })
     }
 
-    async fn mount_on(&self, target: &Text) -> Option<Arc<Mount>> {
+    async fn mount_on(&self, target: &Text, fields: Fields) -> Option<Arc<Mount>> {
         let top = |view: &View<'_>| Some(view.table.visible_at(target)?.mount.clone());
-        self.engine.current_table(Fields::Known, top).await
+        self.engine.current_table(fields, top).await
     }
 
     /// Counts a call of the CSI plugin that has ended with this status code.

@@ -28,6 +28,12 @@ impl Node {
         Self { daemon: launch(&sandbox, &[], &[]), sandbox }
     }
 
+    /// With the probes on in a guest too.
+    fn traced() -> Self {
+        let sandbox = Sandbox::enter();
+        Self { daemon: Daemon::start_with(&sandbox, &mut command(&sandbox, &[])), sandbox }
+    }
+
     /// Kills the daemon, and starts another.
     fn restart(self) -> Self {
         drop(self.daemon);
@@ -55,12 +61,16 @@ impl Node {
 
 /// `wrapper` is a command that runs the daemon.
 fn launch(sandbox: &Sandbox, wrapper: &[&str], flags: &[&str]) -> Daemon {
+    // Under emulation, loading the probes takes longer than most scenarios do.
+    let without_probes = host::is_guest().then_some("--without=all");
+    Daemon::start_with(sandbox, command(sandbox, wrapper).args(flags).args(without_probes))
+}
+
+fn command(sandbox: &Sandbox, wrapper: &[&str]) -> Command {
     let mut words = wrapper.iter().map(PathBuf::from).chain([binary()]);
     let mut command = Command::new(words.next().unwrap());
     command.args(words).args(["run", "--csi-driver", DRIVER, "--kubelet-root", &sandbox.path("k")]);
-    // Under emulation, loading the probes takes longer than most scenarios do.
-    command.args(flags).args(host::is_guest().then_some("--without=all"));
-    Daemon::start_with(sandbox, &mut command)
+    command
 }
 
 #[track_caller]

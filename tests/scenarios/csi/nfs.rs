@@ -88,6 +88,8 @@ fn a_repeated_publish_is_done_only_for_the_same_live_volume_also_after_a_restart
         client
             .publish(&volume.with("subDir", "missing"))
             .fails(INTERNAL, &["No such file", "NFS server 127."]);
+        let of_any_version = volume.with("subDir", "missing").with_flags(&[]);
+        client.publish(&of_any_version).fails(INTERNAL, &["NFS 4 gave: No such file"]);
         assert_gone(&target);
         client.publish(&volume).ok();
         client.publish(&volume.at(&other)).fails(FAILED_PRECONDITION, &[&target]);
@@ -105,6 +107,9 @@ fn a_repeated_publish_is_done_only_for_the_same_live_volume_also_after_a_restart
                 .publish(&Volume { is_read_only: true, ..volume.clone() })
                 .fails(ALREADY_EXISTS, &["writable"]);
             client.publish(&volume.with("subDir", "b")).fails(ALREADY_EXISTS, &[]);
+            client
+                .publish(&volume.with("mountOptions", "soft"))
+                .fails(ALREADY_EXISTS, &["is hard"]);
             assert_eq!(mounts::mountinfo(), before);
         }
 
@@ -153,7 +158,7 @@ fn a_volume_in_which_root_has_no_rights_is_published_and_flushed() {
     let mut node = Node::start();
     let (client, target) = (node.client(), node.target(1));
     let volume = volume_on(&server, "vers=3", &target).with("subDir", "private");
-    client.publish(&volume.with("mountPermissions", "0777")).ok();
+    client.publish(&volume.with("mountPermissions", "0777").with_flags(&["vers=3,tcp"])).ok();
     assert_eq!(File::open(&target).unwrap_err().kind(), ErrorKind::PermissionDenied);
     client.unpublish(&target).ok();
     let mut done = |kind: &str| {
@@ -161,6 +166,7 @@ fn a_volume_in_which_root_has_no_rights_is_published_and_flushed() {
             it["operation"]["kind"] == kind && it["operation"]["state"] == "done"
         })
     };
-    assert!(done("mount")["message"].to_string().contains("mountPermissions"));
+    let warning = done("mount")["message"].to_string();
+    assert!(warning.contains("mountPermissions") && warning.contains("rpc.statd"), "{warning}");
     assert_eq!(done("unmount")["level"], "info");
 }

@@ -16,7 +16,7 @@ use super::{Node, assert_gone, nfs::volume_on};
 fn a_pod_leaves_a_dead_server_and_its_writes_arrive_when_that_is_back() {
     let server = NfsServer::start();
     server.as_client(|| {
-        let mut node = Node::start();
+        let mut node = Node::traced();
         let (client, [first, last]) = (node.client(), [1, 2].map(|it| node.target(it)));
         let volume = volume_on(&server, "vers=4.2", &first);
         client.publish(&volume).ok();
@@ -25,7 +25,7 @@ fn a_pod_leaves_a_dead_server_and_its_writes_arrive_when_that_is_back() {
         let slow = server.delay_replies(Duration::from_secs(2));
         client.unpublish(&first).ok();
         slow.heal();
-        assert!(node.daemon.events().iter().all(|event| event["level"] == "info"));
+        assert!(node.daemon.events_of("operation").iter().all(|event| event["level"] == "info"));
 
         client.publish(&volume).ok();
         let mut file = File::create(format!("{last}/file")).unwrap();
@@ -40,6 +40,8 @@ fn a_pod_leaves_a_dead_server_and_its_writes_arrive_when_that_is_back() {
             let alert = node.daemon.wait_for("alert", |it| it["alert"]["target"] == **target);
             assert!(alert["message"].to_string().contains(&address), "{alert}");
         }
+        let findings = node.daemon.get("/v1/doctor")["findings"].to_string();
+        assert!(findings.contains(&address) && findings.contains("unflushed"), "{findings}");
         outage.heal();
         // After a forced unmount, this would fail.
         file.sync_all().unwrap();
@@ -73,5 +75,25 @@ fn mounts_that_wait_for_a_dead_server_hold_up_no_other_server() {
         outage.heal();
         client.publish(&waiting[0]).ok();
         assert_eq!(waiting.map(|it| mounts::lines_at(&it.target).len()), [1, 0, 0, 0, 0]);
+    });
+}
+
+#[test]
+#[ignore = "needs a guest: cargo xtask vm"]
+fn an_unpublish_ends_a_publish_that_a_slow_server_drags_out() {
+    let server = NfsServer::start();
+    server.as_client(|| {
+        let mut node = Node::start();
+        let (mut client, target) = (node.client(), node.target(1));
+        let slow = server.delay_replies(Duration::from_secs(4));
+        client.deadline = "2S";
+        client
+            .publish(&volume_on(&server, "vers=4.2", &target))
+            .fails(DEADLINE_EXCEEDED, &["goes on"]);
+        node.client().unpublish(&target).ok();
+        slow.heal();
+        let failed = node.daemon.wait_for("operation", |it| it["operation"]["state"] == "failed");
+        assert!(failed["message"].to_string().contains("kubelet unpublished"), "{failed}");
+        assert_gone(&target);
     });
 }

@@ -116,8 +116,8 @@ fn a_publish_that_waits_shows_with_its_pod_and_gets_no_final_answer() {
         assert!(node.metrics().contains(series), "{}", node.metrics());
         hasty.publish(&volume).fails(DEADLINE_EXCEEDED, &["NFS server 127.0.0.1", "goes on"]);
         // This would be refused for good, were it not that the other mount may still land.
-        hasty.publish(&volume.with_flags(&["bind"])).fails(DEADLINE_EXCEEDED, &["bind"]);
-        let cause = ["/export from the NFS server 127.0.0.1", "has not answered on 127.0.0.1:"];
+        hasty.publish(&volume.with("subDir", "..")).fails(DEADLINE_EXCEEDED, &["`..`"]);
+        let cause = ["/export on the NFS server 127.0.0.1", "has not answered on 127.0.0.1:"];
         waiting.join().unwrap().fails(DEADLINE_EXCEEDED, &cause);
     });
     let event = node.daemon.wait_for("operation", |it| it["operation"]["state"] == "failed");

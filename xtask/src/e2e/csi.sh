@@ -34,7 +34,8 @@ spec:
   csi:
     driver: nfs.csi.k8s.io
     volumeHandle: "$2##$1#"
-    volumeAttributes: {server: $2, share: /, subDir: '\${pvc.metadata.name}', csi.storage.k8s.io/pvc/name: $1}
+    volumeAttributes: {server: $2, share: /, subDir: '\${pvc.metadata.name}', csi.storage.k8s.io/pvc/name: $1,
+      csi.storage.k8s.io/pvc/namespace: default}
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim
@@ -71,7 +72,7 @@ POD
   done
 }
 stop() { for pod; do api "$pods/$pod" -o /dev/null -X DELETE; done; }
-have_written() { for pod in "${@:2}"; do [[ $(<"$exported/$1/$pod") == hello ]] || return; done; }
+have_written() { for pod in "${@:2}"; do grep -x hello "$exported/$1/$pod" || return; done; }
 is_gone() { is_empty "$pods?fieldSelector=metadata.name=$1"; }
 nothing_is_left() {
   is_empty $pods && ! grep kubernetes.io~csi /proc/1/mountinfo &&
@@ -110,7 +111,7 @@ lives during
 echo "a pod on the near server lived for ${took_before}s before the outage, and for ${took}s in it"
 patience=0 expect "that is as quick as before" test $took -le $((took_before * 3 / 2 + 5))
 has_event() { api /api/v1/namespaces/default/events | jq -er ".items[] | select(.involvedObject.name == \"$1\" and .reason == \"$2\") | .message" | grep "$3"; }
-expect "a new pod's events give the cause" has_event latecomer FailedMount 'NFS server 127.0.0.3: the server has not answered'
+expect "a new pod's events give the cause" has_event latecomer FailedMount 'NFS server 127.0.0.3 is not ready: the server has not answered'
 cat last.log
 began=$SECONDS
 stop stranded unwanted

@@ -102,6 +102,8 @@ impl Machine {
 
     fn command(&self, image: &Image, initramfs: &Path) -> Command {
         let (board, emulated) = match image.architecture {
+            // A clock that counts instructions has no jitter, so the kernel needs other random numbers.
+            Architecture::Amd64 if self.count_instructions => ("pc", "qemu64,+rdrand"),
             Architecture::Amd64 => ("pc", "qemu64"),
             Architecture::Arm64 => ("virt", "cortex-a72"),
         };

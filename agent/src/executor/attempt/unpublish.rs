@@ -2,8 +2,8 @@
 //!
 //! Other pods may share the volume's superblock, and an unmount then flushes nothing. So the volume is
 //! flushed first, while it is still mounted, and a daemon that is killed meanwhile leaves that to be done
-//! again. If the server is dead, the pod must go all the same: the mount is detached, and the kernel goes
-//! on trying to write. It is never forced, which would abort the other pods' requests too.
+//! again. If the server is dead, the pod must go all the same: the mount is detached, and the writes are
+//! left to the kernel. It is never forced, which would abort the other pods' requests too.
 
 use std::time::Duration;
 
@@ -44,12 +44,12 @@ impl Attempt {
             let obstacle = if mount.is_served() { self.flush(&mount).await? } else { None };
             let how = UnmountMode { lazy: obstacle.is_some(), force: false };
             let warning = match obstacle.filter(|_| !mount.has_option(b"ro")) {
-                Some(cause) => Some((self.name_of(&mount).await?, cause)),
+                Some(cause) => Some(self.warning_for(&mount, &cause).await?),
                 None => None,
             };
             self.remove(mount.uid, UnmountSpec { how, ..spec }).await?;
             self.effect.detached = Some(self.effect.changed);
-            warning.into_iter().for_each(|(name, cause)| self.warn_of_writes(&name, &cause));
+            warning.into_iter().for_each(|warning| self.warn_of_writes(warning));
         }
         self.report_on_disks(spec).await;
         let directory = Remove { path: self.target.clone(), takes_file: false };
@@ -65,7 +65,7 @@ impl Attempt {
         Ok(Some(tokio::select! {
             biased;
             () = self.executor.0.prober.await_silence(mount, SERVER_PATIENCE) => {
-                format!("its server has not answered for {SERVER_PATIENCE:?}, and the kernel keeps trying")
+                format!("its server has not answered for {SERVER_PATIENCE:?}")
             }
             flushed = self.workers.run(job, self.stopped()) => match flushed {
                 Ok(()) => return Ok(None),
@@ -75,15 +75,18 @@ impl Attempt {
         }))
     }
 
-    /// What to call a mount in a warning. Learning its source can cost a read of mountinfo.
-    async fn name_of(&self, mount: &Mount) -> Result<String, Halt> {
-        let source = |table: &Table| table.get(mount.uid)?.source.clone();
-        let source = self.look_afresh(Detail::Data, |_| vec![mount.uid], source).await?;
-        Ok(source.map_or_else(|| "it".to_owned(), |source| source.to_string()))
+    /// Words the warning for a mount that was not flushed. That can cost a read of mountinfo.
+    async fn warning_for(&self, mount: &Mount, cause: &str) -> Result<String, Halt> {
+        let in_full = |table: &Table| table.get(mount.uid).cloned();
+        let in_full = self.look_afresh(Detail::Complete, |_| vec![mount.uid], in_full).await?;
+        let mount = in_full.as_ref().unwrap_or(mount);
+        let source = mount.source.as_ref().unwrap_or(&mount.target);
+        let is_soft = mount.is_nfs() && mount.has_super_option(b"hard") == Some(false);
+        let fate = if is_soft { ", and a soft mount soon gives them up" } else { "" };
+        Ok(format!("writes to {source} may be unflushed: {cause}{fate}"))
     }
 
-    fn warn_of_writes(&mut self, name: &str, cause: &str) {
-        let warning = format!("writes to {name} may be unflushed: {cause}");
+    fn warn_of_writes(&mut self, warning: String) {
         let seen = Observation::Unflushed { target: &self.target, warning: &warning };
         self.executor.0.engine.observe(&seen);
         self.warn(warning);
@@ -92,8 +95,9 @@ impl Attempt {
     /// Another program's unmount may still be flushing the volume, or may be waiting for a dead server.
     pub(super) async fn await_teardown_briefly(&mut self) -> Result<(), Halt> {
         timeout(SERVER_PATIENCE, self.await_teardown()).await.unwrap_or_else(|_| {
-            let cause = format!("an earlier unmount has not ended in {SERVER_PATIENCE:?}");
-            self.warn_of_writes("it", &cause);
+            self.warn_of_writes(format!(
+                "writes may be unflushed: an earlier unmount has not ended in {SERVER_PATIENCE:?}"
+            ));
             Ok(())
         })
     }

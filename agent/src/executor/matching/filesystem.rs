@@ -52,7 +52,8 @@ pub fn compare(
         has_same_source && made_for.is_some_and(|it| it.subdirectory == what.subdirectory);
     compare_root(comparison, what, &printed, is_as_made)?;
     compare_layers(comparison, what, made_for)?;
-    settings::compare_printed(&what.fstype, &seen.options, &printed, made_for.is_some())?;
+    let is_ours = made_for.is_some() || spec.publication.is_some();
+    settings::compare_printed(&what.fstype, &seen.options, &printed, is_ours)?;
     if let Some(record) = record.filter(|_| made_for.is_some()) {
         settings::compare_unprinted(&what.fstype, &what.options, &record.filesystem_options)?;
     }

@@ -67,8 +67,8 @@ pub fn ignored_by_kernel(
 }
 
 /// Compares the options that were `asked` for with those that mountinfo has `printed`, for tmpfs
-/// and NFS. `is_ours` says that the executor made the mount. A tmpfs setting that the request does
-/// not name must then have its default value.
+/// and NFS. `is_ours` says that the executor made the mount, or that it is one of kubelet's volumes. A
+/// setting that the request does not name must then have its default value.
 pub fn compare_printed(
     fstype: &str,
     asked: &[Text],
@@ -91,6 +91,14 @@ pub fn compare_printed(
     let has_version =
         version.zip(value_of(printed, "vers")).is_none_or(|(wanted, it)| it.starts_with(wanted));
     require(has_version, || other("vers"))?;
+    let recovery = |options: &[Text]| {
+        let is_mode = |it: &&Text| matches!(&***it, b"hard" | b"soft" | b"softerr");
+        options.iter().rfind(is_mode).cloned()
+    };
+    let modes = recovery(asked).or(is_ours.then(|| "hard".into())).zip(recovery(printed));
+    if let Some((wanted, present)) = modes.filter(|(wanted, present)| wanted != present) {
+        return Err(format!("is {present}, and {wanted} was asked for"));
+    }
     let flavours = value_of(asked, "sec").zip(value_of(printed, "sec"));
     require(
         flavours.is_none_or(|(list, it)| list.split(|byte| *byte == b':').any(|one| one == it)),

@@ -34,6 +34,7 @@ const FINISHED_KEPT: usize = 1024;
 const MOST_REDIRECTS: u32 = 8;
 /// Once kubelet unpublishes a volume, an unfinished publish of it has only this much longer.
 const LAST_CHANCE: Duration = Duration::from_secs(5);
+const UNWANTED: &str = "kubelet unpublished the volume before it was mounted";
 
 /// Something that the scheduler needs its caller to do.
 pub enum Order {
@@ -171,6 +172,7 @@ impl Scheduler {
             redirects: 0,
             blockers: BTreeSet::new(),
             overtaken: false,
+            is_unwanted: false,
         };
         match held.map(|held| (held.until, held.cause.clone())) {
             Some((until, cause)) => {
@@ -185,7 +187,8 @@ impl Scheduler {
     fn hurry_publishes_on(&mut self, target: &Text, deadline: Instant) {
         for operation in self.unfinished.values_mut().filter(|it| it.target == *target) {
             if operation.request.is_kubelets() && operation.request.kind() == OperationKind::Mount {
-                operation.deadline = operation.deadline.min(deadline);
+                (operation.deadline, operation.is_unwanted) =
+                    (operation.deadline.min(deadline), true);
             }
         }
     }
@@ -275,11 +278,12 @@ impl Scheduler {
             };
             if operation.state == State::Running {
                 operation.state = State::Stuck;
-                operation.failure = Some(Failure::new(
-                    FailureKind::Deadline,
-                    "the deadline passed, so its worker process was killed; other requests for \
-                     this target wait until that process has exited",
-                ));
+                let why = if operation.is_unwanted { UNWANTED } else { "the deadline passed" };
+                let message = format!(
+                    "{why}, so its worker process was killed; other requests for this target wait \
+                     until that process has exited"
+                );
+                operation.failure = Some(Failure::new(FailureKind::Deadline, message));
                 self.orders.push(Order::Stop(id));
                 self.announce(id, now);
             } else if let Some(operation) = self.dequeue(id) {
@@ -358,6 +362,10 @@ impl Scheduler {
     }
 
     fn conclude(&mut self, operation: Operation, failure: Option<Failure>, now: Instant) {
+        let failure = failure.map(|failure| match failure.kind {
+            FailureKind::Deadline if operation.is_unwanted => Failure::new(failure.kind, UNWANTED),
+            _ => failure,
+        });
         let (id, state) =
             (operation.id, if failure.is_some() { State::Failed } else { State::Done });
         if self.finished.len() == FINISHED_KEPT {

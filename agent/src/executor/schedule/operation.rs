@@ -65,6 +65,8 @@ pub struct Operation {
     /// Whether a conflicting operation has queued behind this one. A new, equal request can then no
     /// longer share this one's result, since the conflicting one may undo it.
     pub(super) overtaken: bool,
+    /// Whether it is a publish whose deadline an unpublish has brought forward.
+    pub(super) is_unwanted: bool,
 }
 
 impl Operation {

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     event::Text,
-    options::{Flags, Switches, unquoted},
+    options::{Flags, Switches, unquoted, value_of},
     secrets,
     sys::mount_api::Reach,
     table::split_option,
@@ -124,7 +124,11 @@ fn doing(what: &Filesystem) -> String {
 }
 
 fn hint(errno: Errno, what: &Filesystem) -> Option<&'static str> {
+    let uses_kerberos = value_of(&what.options, "sec").is_some_and(|it| it.starts_with(b"krb5"));
     match errno {
+        Errno::INVAL | Errno::ACCESS | Errno::PERM if what.is_nfs() && uses_kerberos => {
+            Some("Kerberos needs rpc.gssd to run on this machine, with a keytab")
+        }
         _ if !what.source.starts_with(b"/dev/") => None,
         Errno::INVAL => Some(
             "the device may be blank, damaged or of another type; \

@@ -70,9 +70,14 @@ fn mount_filesystem(
     let mut warning = None;
     let publication = job.spec.publication.as_deref();
     let built = if what.is_nfs() {
-        nfs::negotiate(&what, publication.map(|it| &it.surroundings), |what| {
-            build(what, switches.on)
-        })?
+        let built;
+        (built, warning) = nfs::negotiate(&what, publication.map(|it| &it.surroundings), |what| {
+            Ok((
+                build(what, switches.on)?,
+                publication.and_then(|_| nfs::locks_would_hang(&what.options)),
+            ))
+        })?;
+        built
     } else {
         build(&what, switches.on).or_else(|error| {
             let may_fall_back = !switches.asks_for_read_only() && !switches.insists_on_writing();
@@ -87,7 +92,8 @@ fn mount_filesystem(
     let permissions = publication.and_then(|it| it.permissions);
     let mut set_permissions = |tree: &OwnedFd| {
         if let Some(mode) = permissions.filter(|_| !switches.asks_for_read_only()) {
-            warning = volume::set_permissions(tree, mode);
+            let both = warning.take().into_iter().chain(volume::set_permissions(tree, mode));
+            warning = both.reduce(|first, second| format!("{first}; {second}"));
         }
     };
     let tree = match built {

@@ -151,9 +151,29 @@ fn descend<T>(
         }
     };
     // Version 4's error usually says more, unless version 3 got through to a server.
-    attempt(Version::Three).map_err(|last| match last.errno() {
-        Some(Errno::BUSY | Errno::ACCESS | Errno::TIMEDOUT) => last,
+    attempt(Version::Three).map_err(|last| match (last.errno(), last) {
+        (
+            Some(Errno::BUSY | Errno::ACCESS | Errno::TIMEDOUT),
+            JobError::Refused { reason, message },
+        ) => {
+            // A server of version 3 denies access to a directory that does not exist, which would mislead.
+            let first = error.errno().filter(|it| Reason::Errno(it.raw_os_error()) != reason);
+            let first = first.map(|it| nix::Error::from_raw(it.raw_os_error()).desc());
+            let first = first.map(|it| format!("; that is with NFS 3, and NFS 4 gave: {it}"));
+            JobError::Refused { reason, message: message + &first.unwrap_or_default() }
+        }
         _ => error,
+    })
+}
+
+/// Returns a warning if locking a file would hang in a mount with the options that it was made with.
+/// mount.nfs starts rpc.statd for that reason.
+pub fn locks_would_hang(options: &[Text]) -> Option<String> {
+    let is_local = has(options, "nolock") || text_of(options, "local_lock") == Some("all");
+    let needs_statd = !is_local && matches!(text_of(options, "vers"), Some("2" | "3"));
+    (needs_statd && !rpc::is_statd_running()).then(|| {
+        "no rpc.statd runs on this node, so locking a file will hang: start it, or add the option nolock"
+            .to_owned()
     })
 }
 

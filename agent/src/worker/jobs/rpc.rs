@@ -41,6 +41,13 @@ pub fn find_mountd(server: Ipv4Addr, transport: Transport, given: Option<u16>) -
     call((server, port).into(), transport, PING_MOUNTD, &[]).map(|_| port)
 }
 
+/// Whether this machine's portmapper knows an rpc.statd.
+pub fn is_statd_running() -> bool {
+    let (local, wanted) =
+        ((Ipv4Addr::LOCALHOST, PORTMAP_PORT).into(), [100_024, 1, Transport::Tcp as u32, 0]);
+    call(local, Transport::Tcp, GET_PORT, &wanted).is_some_and(|port| port != [0])
+}
+
 /// Whether a call over TCP gets nothing back in this time. A refusal or an error is something.
 pub fn is_silent(server: SocketAddr, ping: [u32; 3], patience: Duration) -> bool {
     let outcome = exchange(server, Transport::Tcp, &message(0, ping, &[]), patience);
