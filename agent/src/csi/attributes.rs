@@ -7,7 +7,10 @@ use std::{collections::BTreeMap, net::Ipv6Addr};
 
 use tonic::Status;
 
-use crate::{event::Text, workload::Introduction};
+use crate::{
+    event::Text,
+    workload::{Introduction, LONGEST_NAME},
+};
 
 const SERVER: &str = "server";
 const SHARE: &str = "share";
@@ -42,8 +45,6 @@ const PLACEHOLDERS: [(&str, &str); 3] = [
     ("${pv.metadata.name}", VOLUME),
 ];
 const MOST_BYTES: usize = 4000;
-/// The longest name of a host, and of a Kubernetes object.
-const LONGEST_NAME: usize = 253;
 
 #[derive(Debug, Eq, PartialEq, thiserror::Error)]
 pub enum AttributeError {

@@ -19,14 +19,12 @@ use super::{
     failure::{Failure, Part},
     objects::{PersistentVolume, PersistentVolumeClaim},
 };
-use crate::workload::{Cluster, KnownVolume};
+use crate::workload::{Cluster, KnownVolume, LONGEST_NAME};
 
 /// This keeps a node to at most 50 reads of each kind in a second.
 const BETWEEN_READS: Duration = Duration::from_millis(20);
 /// The bounds of the pause before an object that is missing or unbound is read again.
 const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(120)];
-/// No object of Kubernetes has a longer name.
-const LONGEST_NAME: usize = 253;
 
 /// The path of a collection in the API, and the name of an object in it.
 type Address = (String, String);

@@ -30,6 +30,8 @@ use crate::{
 };
 
 pub const DEFAULT_POD_LOGS: &str = "/var/log/pods";
+/// The longest name of a Kubernetes object, which is also that of a host.
+pub const LONGEST_NAME: usize = 253;
 
 pub struct Workloads {
     names: Arc<SharedNames>,

@@ -14,7 +14,7 @@ use crate::{
     event::Text,
     sys::procfs::Procfs,
     worker::findings::{Bind, Kubelet, PodDirectory},
-    workload::VolumeFile,
+    workload::{LONGEST_NAME, VolumeFile},
 };
 
 const DEFAULT_ROOT: &[u8] = b"/var/lib/kubelet";
@@ -22,8 +22,6 @@ const DEFAULT_ROOT: &[u8] = b"/var/lib/kubelet";
 const REMOTE_PLUGINS: [&str; 7] = ["csi", "nfs", "iscsi", "fc", "rbd", "cephfs", "glusterfs"];
 const MOST_CONFIG_BYTES: u64 = 4 << 20;
 const MOST_VOLUME_FILE_BYTES: u64 = 8192;
-/// No object of Kubernetes has a longer name.
-const LONGEST_NAME: usize = 253;
 /// The programs that start a container, and stay as its parent with its bundle as their directory.
 const RUNTIMES: [&[u8]; 4] = [b"containerd-shim", b"conmon", b"runc", b"crun"];
 
