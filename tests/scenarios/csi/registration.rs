@@ -81,7 +81,9 @@ fn it_offers_itself_again_whenever_kubelet_would_not_know_it() {
 
 #[test]
 fn a_name_that_could_leave_the_directory_of_plugins_is_refused() {
-    let output = Sandbox::enter().run(&["run", "--csi-driver", "../x"]);
+    // If the name were accepted, the last flag would end the daemon before it made any socket.
+    let output =
+        Sandbox::enter().run(&["run", "--csi-driver", "../x", "--mount-ns", "/proc/version"]);
     assert_eq!(output.status.code(), Some(2));
     assert!(String::from_utf8_lossy(&output.stderr).contains("letters, digits, dots and dashes"));
 }
