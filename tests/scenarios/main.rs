@@ -1,12 +1,12 @@
 //! Black-box scenarios: the real binary, on the real kernel, each in a mount namespace of its own.
 
-mod csi;
 mod diagnosis;
 mod executor;
 mod guest;
 mod kernels;
 mod kubernetes;
 mod node;
+mod node_plugin;
 mod observing;
 mod profiling;
 mod random_operations;
