@@ -36,9 +36,6 @@ pub const TOOLS: &[(&str, &str)] = &[
     ("socat", "socat"),
 ];
 
-/// The start of the variable that tells the scenarios and the benchmark which daemon to run.
-const BINARY: &str = "MOUNTSCOPE_BINARY=";
-
 pub fn run(arguments: &[OsString]) -> Result<()> {
     let scenarios = build_scenarios(Architecture::of_this_machine()?, Profile::Dev)?.scenarios;
     shell::run(
@@ -49,32 +46,34 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
 
 pub fn soak(minutes: u32, profile: Profile) -> Result<()> {
     shell::require(&[("bpftool", "bpftool")])?;
-    shell::run(with_daemon("mountscope-tests", profile)?.arg(minutes.to_string()))
+    let words = with_daemon("mountscope-tests", profile)?;
+    shell::run(shell::as_root("env").args(words).arg(minutes.to_string()))
 }
 
 pub fn bench(kernel: Option<&str>, arguments: &[OsString]) -> Result<()> {
     shell::require(&[("findmnt", "util-linux"), ("mountsnoop", "libbpf-tools"), ("runc", "runc")])?;
-    let mut here = with_daemon("mountscope-bench", Profile::ReleaseLto)?;
-    here.args(arguments);
-    let Some(kernel) = kernel else { return shell::run(&mut here) };
-    let guest = ["vm", kernel, "--count-instructions", "--memory", "2048", "--", "env"];
-    let words =
-        here.get_args().skip_while(|word| !word.as_encoded_bytes().starts_with(BINARY.as_bytes()));
-    shell::run(Command::new(std::env::current_exe()?).args(guest).args(words))
+    let words = with_daemon("mountscope-bench", Profile::ReleaseLto)?;
+    let mut env = match kernel {
+        None => shell::as_root("env"),
+        Some(kernel) => {
+            let mut guest = Command::new(std::env::current_exe()?);
+            guest.args(["vm", kernel, "--count-instructions", "--memory", "2048", "--", "env"]);
+            guest
+        }
+    };
+    shell::run(env.args(words).args(arguments))
 }
 
-/// Builds the program of `package`, and the daemon with `profile`. Returns a command that runs the
-/// program as root and tells it to use that daemon.
-fn with_daemon(package: &str, profile: Profile) -> Result<Command> {
-    let mut daemon = OsString::from(BINARY);
+/// Builds the program of `package`, and the daemon with `profile`. Returns the arguments with which
+/// `env` runs the program and tells it to use that daemon.
+fn with_daemon(package: &str, profile: Profile) -> Result<[OsString; 2]> {
+    let mut daemon = OsString::from("MOUNTSCOPE_BINARY=");
     daemon.push(shell::build_daemon(Architecture::of_this_machine()?, profile)?);
     let (_, program) =
         shell::executables(shell::cargo().args(["build", "--locked", "--package", package]), &[])?
             .pop()
             .context("cargo built no executable")?;
-    let mut command = shell::as_root("env");
-    command.arg(daemon).arg(program);
-    Ok(command)
+    Ok([daemon, program.into()])
 }
 
 /// The executables of the scenarios, and of the daemon that they run.

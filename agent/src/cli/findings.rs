@@ -5,6 +5,7 @@ use crate::{
     answers::Unchecked,
     doctor::{ContainerMount, Finding},
     event::{Container, Level, Pod},
+    profile,
 };
 
 /// How many items of a list are printed. `--json` shows more.
@@ -13,12 +14,7 @@ const MOST_SHOWN: usize = 6;
 const SHORT_ID: usize = 12;
 
 pub fn pod_name(pod: &Pod) -> String {
-    let name = pod
-        .namespace
-        .as_ref()
-        .zip(pod.name.as_ref())
-        .map(|(space, name)| format!("{space}/{name}"));
-    harmless(name.as_ref().unwrap_or(&pod.uid))
+    harmless(&profile::pod_name(pod))
 }
 
 /// Names a pod and a container, as far as they are known.

@@ -19,6 +19,7 @@ use crate::{
     event::{Operation, OperationKind, Text},
     executor::{MountBody, UnmountBody},
     options::Options,
+    profile::pod_name,
     table::saved,
     units,
     worker::spec::tag_in,
@@ -286,10 +287,7 @@ pub fn render_list(operations: &[NamedOperation]) -> String {
         return "No operations are running, waiting or backing off.\n".to_owned();
     }
     let row = |NamedOperation { operation, pod, claim }: &NamedOperation| {
-        let pod = pod.as_ref().map(|pod| match pod.namespace.as_ref().zip(pod.name.as_ref()) {
-            Some((namespace, name)) => format!("for the pod {namespace}/{name}"),
-            None => format!("for the pod {}", pod.uid),
-        });
+        let pod = pod.as_ref().map(|pod| format!("for the pod {}", pod_name(pod)));
         let claim =
             claim.as_ref().map(|claim| format!(" and its claim {claim}")).unwrap_or_default();
         let waits = (!operation.blocked_by.is_empty())

@@ -13,6 +13,9 @@ use crate::{
 
 /// One second in nanoseconds, which is the unit of every time and duration that a detector handles.
 pub const SECOND: u64 = 1_000_000_000;
+/// An alert about something that is over at once stays open this long, so that `status` and the metrics
+/// show it.
+pub const BRIEF_ALERT_LASTS: u64 = 10 * SECOND;
 /// The most mounts, and the most processes, that one alert lists.
 pub const MOST_NAMED: usize = 100;
 

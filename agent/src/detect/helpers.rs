@@ -10,7 +10,7 @@ use foldhash::HashMap;
 
 use super::{
     board::{Alerts, Board, Finding},
-    detector::{Context, Detector, Observation, SECOND},
+    detector::{BRIEF_ALERT_LASTS, Context, Detector, Observation, SECOND},
 };
 use crate::{
     event::{AlertKind, Event, Facts, Helper, Level, Payload, Process, TheftCause},
@@ -23,8 +23,6 @@ const REAP_PATIENCE: u64 = 5 * SECOND;
 /// A helper is forgotten this long after its exit, since another process may have its pid by then.
 const REMEMBERED_FOR: u64 = 300 * SECOND;
 const MOST_REMEMBERED: usize = 8192;
-/// A theft is over at once. Its alert stays open this long, so that `status` and the metrics show it.
-const ALERT_LASTS: u64 = 10 * SECOND;
 
 /// A helper that has exited.
 struct Child {
@@ -107,7 +105,7 @@ impl Detector for Helpers {
                 self.report_until(now.monotonic.saturating_sub(REAP_PATIENCE), now, board);
                 self.forget_until(now.monotonic.saturating_sub(REMEMBERED_FOR), now, board);
                 let why = "it happened once, ten seconds ago";
-                self.alerts.clear_if(now.monotonic, board, why, |_, age| age >= ALERT_LASTS);
+                self.alerts.clear_if(now.monotonic, board, why, |_, age| age >= BRIEF_ALERT_LASTS);
             }
             Observation::End => self.report_until(u64::MAX, now, board),
             _ => {}

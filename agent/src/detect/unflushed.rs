@@ -4,11 +4,9 @@
 
 use super::{
     board::{Alerts, Board, Finding},
-    detector::{Context, Detector, Observation, SECOND},
+    detector::{BRIEF_ALERT_LASTS, Context, Detector, Observation},
 };
 use crate::event::{AlertKind, Facts, Level, Text};
-
-const ALERT_LASTS: u64 = 10 * SECOND;
 
 pub struct UnflushedWrites(Alerts<Text>);
 
@@ -35,7 +33,7 @@ impl Detector for UnflushedWrites {
             Observation::Check(_) => {
                 let why =
                     "it happened once, ten seconds ago, and the writes may still be unflushed";
-                self.0.clear_if(now, board, why, |_, age| age >= ALERT_LASTS);
+                self.0.clear_if(now, board, why, |_, age| age >= BRIEF_ALERT_LASTS);
             }
             _ => {}
         }

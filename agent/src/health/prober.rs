@@ -82,6 +82,11 @@ fn is_in_memory(mount: &Mount) -> bool {
     matches!(&*mount.fstype, b"tmpfs" | b"devtmpfs" | b"rootfs")
 }
 
+fn probe_of(mount: &Mount, thread: Option<u32>) -> Probe {
+    // `statfs` on a local filesystem with good vitals returns at once, so it may hold the mount.
+    Probe { place: Place::of(mount, thread), dev: mount.dev, may_hold: !mount.is_served() }
+}
+
 /// How far an examination may go.
 #[derive(Clone, Copy)]
 pub struct Terms {
@@ -132,9 +137,8 @@ impl Prober {
     /// Waits this long at most for a reply from a mount's filesystem. An earlier probe that has waited as
     /// long ends the wait at once.
     pub async fn ask_for(&self, mount: &Mount, patience: Duration) -> Reply {
-        let (place, may_hold) = (Place::of(mount, None), !mount.is_served());
         let deadline = Instant::now() + patience + BETWEEN_PROBES;
-        self.asker.ask(Probe { place, dev: mount.dev, may_hold }, patience, deadline).await
+        self.asker.ask(probe_of(mount, None), patience, deadline).await
     }
 
     /// Resolves once a mount's server has given no sign of life for this long. It is not asked anything
@@ -286,9 +290,7 @@ impl Prober {
 
     async fn ask_in_turn(&self, patient: &Patient, deadline: Instant, slots: &Semaphore) -> Reply {
         let Ok(slot) = timeout_at(deadline, slots.acquire()).await else { return Reply::TooLate };
-        let (mount, place) = (&patient.mount, Place::of(&patient.mount, patient.thread));
-        // `statfs` on a local filesystem with good vitals returns at once, so it may hold the mount.
-        let probe = Probe { place, dev: mount.dev, may_hold: !mount.is_served() };
+        let probe = probe_of(&patient.mount, patient.thread);
         let mut reply = std::pin::pin!(self.asker.ask(probe, PATIENCE, deadline));
         if let Ok(reply) = timeout(SLOW, &mut reply).await {
             return reply;

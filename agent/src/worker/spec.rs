@@ -115,13 +115,21 @@ impl Filesystem {
     }
 
     pub fn is_nfs(&self) -> bool {
-        matches!(&*self.fstype, "nfs" | "nfs4")
+        is_nfs_type(&self.fstype)
     }
 
-    /// Whether it is mounted by syscall even if a helper is installed. These types have no device.
     pub fn is_direct(&self) -> bool {
-        self.is_nfs() || matches!(&*self.fstype, "tmpfs" | "overlay")
+        is_direct_type(&self.fstype)
     }
+}
+
+fn is_nfs_type(fstype: &str) -> bool {
+    matches!(fstype, "nfs" | "nfs4")
+}
+
+/// Whether this type is mounted by syscall even if a helper is installed. These types have no device.
+pub fn is_direct_type(fstype: &str) -> bool {
+    is_nfs_type(fstype) || matches!(fstype, "tmpfs" | "overlay")
 }
 
 /// Shows only the type, because the rest can hold secrets.

@@ -16,7 +16,7 @@ use crate::{
     options::{Flags, Switches, unquoted},
     secrets,
     table::split_option,
-    worker::protocol::JobError,
+    worker::{protocol::JobError, spec::is_direct_type},
 };
 
 /// The longest key or value that fsconfig takes.
@@ -41,10 +41,12 @@ impl<'a> Context<'a> {
         let handle = fsopen(family, FsOpenFlags::FSOPEN_CLOEXEC).map_err(|errno| {
             let hint = error_hint(Syscall::Fsopen, nix::Error::ENODEV)
                 .filter(|_| errno == Errno::NODEV)
-                .map(|hint| match family {
-                    // No helper is ever run for these.
-                    "nfs" | "nfs4" | "tmpfs" | "overlay" => hint.to_owned(),
-                    _ => format!("{hint}, or install mount.{fstype}"),
+                .map(|hint| {
+                    if is_direct_type(fstype) {
+                        hint.to_owned()
+                    } else {
+                        format!("{hint}, or install mount.{fstype}")
+                    }
                 });
             refusal(errno, format_args!("use the type {fstype}"), hint.as_deref())
         })?;
