@@ -1,45 +1,13 @@
 //! mountscope: what is mounted, who mounts it, how long that takes, and why a mount is stuck.
+//!
+//! This crate is the command line: it parses arguments, asks a daemon or the crates in `crates/`, and prints
+//! for people. It must not decide anything about a mount itself.
 
-mod answers;
-mod api;
 mod cli;
-mod csi;
-mod daemon;
-mod detect;
-mod doctor;
-mod engine;
-mod errors;
-mod event;
-mod executor;
-mod features;
-mod health;
-mod inspect;
-mod keeper;
-mod kernel;
-mod kubernetes;
-mod metrics;
-mod options;
-mod panics;
-mod probes;
-mod profile;
-mod publisher;
-mod secrets;
-mod services;
-mod sinks;
-mod sources;
-mod sys;
-mod table;
-#[cfg(test)]
-mod testing;
-mod tracer;
-mod units;
-mod vitals;
-mod worker;
-mod workload;
 
 fn main() -> std::process::ExitCode {
-    panics::end_the_process();
-    sys::keep_to_built_in_resolvers();
-    sys::keep_to_one_heap();
+    mountscope_sys::panics::end_the_process();
+    mountscope_sys::keep_to_built_in_resolvers();
+    mountscope_sys::keep_to_one_heap();
     cli::main()
 }

@@ -28,12 +28,13 @@ impl Answers {
     /// Queries the daemon again and again while `work` runs, and until the daemon has caught up.
     pub fn during(&mut self, sandbox: &Sandbox, daemon: &Observer, work: impl FnOnce()) {
         let routes = ["/v1/check?path=/", "/healthz"];
-        let [checks, others] = routes.map(|route| Asker::new(sandbox, route));
+        let [checks, others] = routes.map(|route| QueryTimer::new(sandbox, route));
         while_repeating(&[&|| checks.ask(), &|| others.ask()], || {
             work();
             daemon.settle();
         });
-        let ((slowest, stale), (held_up, _)) = (checks.into_worst(), others.into_worst());
+        let (slowest, stale) = checks.into_worst();
+        let (held_up, _) = others.into_worst();
         self.checks.push(slowest);
         self.stale.push(stale);
         self.health.push(held_up);
@@ -46,13 +47,13 @@ impl Answers {
     }
 }
 
-struct Asker {
+struct QueryTimer {
     request: Vec<u8>,
     /// The connection, the longest wait for an answer, and how many answers were stale.
     state: Mutex<(Client, Duration, u32)>,
 }
 
-impl Asker {
+impl QueryTimer {
     fn new(sandbox: &Sandbox, route: &str) -> Self {
         let state = Mutex::new((Client::of_daemon(sandbox), Duration::ZERO, 0));
         Self { request: request("GET", route, ""), state }

@@ -16,10 +16,14 @@ fn read(clock: ClockId) -> f64 {
     Duration::from(clock.now().unwrap()).as_secs_f64() * 1e6
 }
 
-/// The CPU time of a process and its living children.
+/// The CPU time of a process and its living children, in whichever cgroup they are.
 pub fn of_family(pid: u32) -> f64 {
-    let of = |pid: u32| read(clock_getcpuclockid(Pid::from_raw(pid as i32)).unwrap());
-    of(pid) + processes::children(pid).into_iter().map(of).sum::<f64>()
+    let of = |pid: u32| {
+        let time = clock_getcpuclockid(Pid::from_raw(pid as i32)).and_then(ClockId::now).ok()?;
+        Some(Duration::from(time).as_secs_f64() * 1e6)
+    };
+    // A child may exit while they are counted, as the drain of a helper's output does.
+    of(pid).unwrap() + processes::children(pid).into_iter().filter_map(of).sum::<f64>()
 }
 
 /// The CPU time of the children that this process has reaped.

@@ -43,7 +43,7 @@ enum Measure {
     /// CPU while nothing happens
     Idle,
     /// The slowest answers beside 16,383 mounts on one path
-    Pile,
+    Stack,
     /// The slowest answers while mount namespaces come and go
     Containers,
     /// The log and the executor while a plain user makes failing calls
@@ -82,7 +82,7 @@ fn main() {
             Measure::Doctor => measures::doctor::run,
             Measure::Memory => measures::footprint::memory,
             Measure::Idle => measures::footprint::idle,
-            Measure::Pile => measures::abuse::pile,
+            Measure::Stack => measures::abuse::stack,
             Measure::Containers => measures::abuse::containers,
             Measure::Flood => measures::flood::run,
             Measure::TableCost => measures::table_cost::run,

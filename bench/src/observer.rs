@@ -100,7 +100,8 @@ impl Observer {
     /// Waits until it has worked off its backlog.
     pub fn settle(&self) {
         wait_until("an observer to catch up", || {
-            let (printed, spent) = (self.printed_bytes(), cpu::of_family(self.pid()));
+            let printed = self.printed_bytes();
+            let spent = cpu::of_family(self.pid());
             thread::sleep(QUIET);
             printed == self.printed_bytes() && cpu::of_family(self.pid()) - spent < 5000.0
         });

@@ -12,7 +12,9 @@ impl Samples {
 
     /// Prints the median and the range, and gives the median.
     pub fn show(&self, what: &str, unit: &str) -> f64 {
-        let (median, least, most) = (self.0[self.0.len() / 2], self.0[0], self.0[self.0.len() - 1]);
+        let median = self.0[self.0.len() / 2];
+        let least = self.0[0];
+        let most = self.0[self.0.len() - 1];
         let range = format!("{} to {}", digits(least), digits(most));
         figure(what, median, &if least < most { format!("{unit} ({range})") } else { unit.into() });
         median

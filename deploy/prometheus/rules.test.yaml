@@ -70,8 +70,22 @@ tests:
         exp_alerts:
           - exp_labels: {instance: n1, severity: warning, kind: writes_unflushed}
             exp_annotations:
-              summary: A pod's volume was detached although its writes could not be flushed.
+              summary: An NFS server has not taken a volume's writes. Do not restart the node.
               description: The claim's Events, and the log on n1, name the server.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="writes_unflushed"}
+        values: 1x40 0x5
+    alert_rule_test:
+      - alertname: MountscopeWritesUnflushed
+        eval_time: 39m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning, kind: writes_unflushed}
+            exp_annotations:
+              summary: An NFS server has not taken a volume's writes. Do not restart the node.
+              description: The claim's Events, and the log on n1, name the server.
+      - alertname: MountscopeWritesUnflushed
+        eval_time: 44m
   - interval: 1m
     input_series:
       - series: mountscope_operations_unfinished{instance="n1",state="stuck"}

@@ -81,11 +81,13 @@ groups:
           summary: A program lost the exit status of mount or umount, and takes a success for a failure.
           description: Run `mountscope status` on {{ $labels.instance }}.
       - alert: MountscopeWritesUnflushed
-        expr: increase(mountscope_alerts_total{kind="writes_unflushed"}[15m]) > 0
+        expr: >-
+          mountscope_alerts_open{kind="writes_unflushed"} > 0
+          or increase(mountscope_alerts_total{kind="writes_unflushed"}[15m]) > 0
         labels:
           severity: warning
         annotations:
-          summary: A pod's volume was detached although its writes could not be flushed.
+          summary: An NFS server has not taken a volume's writes. Do not restart the node.
           description: The claim's Events, and the log on {{ $labels.instance }}, name the server.
       - alert: MountscopeOperationStuck
         expr: mountscope_operations_unfinished{state="stuck"} > 0

@@ -1,5 +1,10 @@
 //! Black-box scenarios: the real binary, on the real kernel, each in a mount namespace of its own.
+//! [`catalog`] explains how a scenario declares in which guests it runs.
 
+#[macro_use]
+extern crate mountscope_test_macros;
+
+mod catalog;
 mod diagnosis;
 mod executor;
 mod guest;

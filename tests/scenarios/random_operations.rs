@@ -13,7 +13,8 @@ const THREADS: u64 = 4;
 /// A table that is only right because it was read afresh would hide a broken source.
 fn assert_never_resynced(mut daemon: Daemon) {
     assert!(daemon.stop().success());
-    let (resyncs, lost) = (daemon.events_of("resync"), daemon.events_of("lost"));
+    let resyncs = daemon.events_of("resync");
+    let lost = daemon.events_of("lost");
     assert!(resyncs.is_empty(), "{resyncs:?}, after {lost:?}");
 }
 
@@ -35,7 +36,8 @@ fn compare_after_each(source: &str, set_up: impl FnOnce(&mut Churn)) {
 fn compare_between_bursts(source: &str) {
     let sandbox = Sandbox::enter();
     let daemon = Daemon::start(&sandbox, &["--table-source", source]);
-    let (bursts, pause) = (host::rounds(3000, 300) / 20, Barrier::new(THREADS as usize + 1));
+    let bursts = host::rounds(3000, 300) / 20;
+    let pause = Barrier::new(THREADS as usize + 1);
     let differences: Vec<String> = thread::scope(|scope| {
         for index in 0..THREADS {
             let mut churn = Churn::new(sandbox.root(), seed() * 100 + index);
@@ -67,13 +69,13 @@ fn compare_between_bursts(source: &str) {
     assert_never_resynced(daemon);
 }
 
-#[test]
+#[scenario(Ci(Linux6_1), Matrix)]
 fn the_event_source_is_exact_after_each_operation() {
     let source = host::event_source();
     compare_after_each(source, |churn| churn.renames = source != "fanotify");
 }
 
-#[test]
+#[scenario(Ci(Linux6_12))]
 fn the_event_source_is_exact_in_tangles_of_peers_and_slaves() {
     compare_after_each(host::event_source(), |churn| churn.tangles = true);
 }
@@ -83,7 +85,7 @@ fn rescan_is_exact_after_each_operation() {
     compare_after_each("rescan", |churn| churn.renames = true);
 }
 
-#[test]
+#[scenario(Ci(Linux6_12TwoCpus), Matrix)]
 fn the_event_source_is_exact_with_several_threads() {
     compare_between_bursts(host::event_source());
 }

@@ -6,8 +6,7 @@ use std::fs;
 use mountscope_tests::{Daemon, Sandbox, host, mounts};
 use rustix::mount::{MountFlags, mount};
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Ci(Linux6_18), Matrix)]
 fn under_lockdown_status_names_it_and_the_table_is_still_exact() {
     assert!(host::is_guest(), "a lockdown lasts until the machine is restarted");
     let sandbox = Sandbox::enter();

@@ -30,7 +30,8 @@ pub fn lap(sandbox: &Sandbox, daemon: &Victim, length: Duration, seed: u64) {
     let _ = unmount(sandbox.path("churn"), UnmountFlags::DETACH);
     mounts::tmpfs(sandbox.path("churn"));
     let churn = Mutex::new(Churn::new(sandbox.path("churn"), seed));
-    let (source, container) = (sandbox.dir("executor/source"), sandbox.dir("container"));
+    let source = sandbox.dir("executor/source");
+    let container = sandbox.dir("container");
     let names = AtomicU64::new(seed << 32);
     // Never the same twice, as whatever is kept by path would otherwise not grow.
     let fresh = || sandbox.path(&format!("executor/{}", names.fetch_add(1, Ordering::Relaxed)));

@@ -8,10 +8,11 @@ use serde_json::Value;
 /// Of `BPF_MAP_TYPE_HASH`. The others are arrays, or evict by themselves.
 const HASH: &str = "1";
 
-/// The map that counts shed calls. Its entries outlast a lap, so it is checked only at the end.
-const FLOOD_COUNTS: &str = "SHED";
+/// The map that counts the calls which the rate limit drops. Its entries outlast a lap, so it is checked
+/// only at the end.
+const FLOOD_COUNTS: &str = "DROPPED_CALLS";
 
-const MOST_IDLE_WORKERS: usize = 4;
+const MAX_IDLE_WORKERS: usize = 4;
 
 pub struct Holdings {
     kibibytes: usize,
@@ -30,7 +31,7 @@ const MEASURES: [Measure; 5] = [
     // One that encoded a listing stays for a while.
     ("threads", |held| held.threads, 2),
     ("descriptors but for workers", |held| held.descriptors - 3 * held.workers, 0),
-    ("workers", |held| held.workers, MOST_IDLE_WORKERS),
+    ("workers", |held| held.workers, MAX_IDLE_WORKERS),
     // Other programs on the host may be mounting.
     ("entries in kernel maps", |held| held.map_entries, 2),
 ];
@@ -40,7 +41,7 @@ impl Holdings {
     pub fn at_rest(pid: u32) -> Self {
         wait_until("only idle workers to be left", || {
             let children = processes::children(pid);
-            children.len() <= MOST_IDLE_WORKERS && children.into_iter().all(processes::is_alive)
+            children.len() <= MAX_IDLE_WORKERS && children.into_iter().all(processes::is_alive)
         });
         let descriptors = processes::descriptors(pid);
         Self {

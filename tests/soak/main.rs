@@ -25,8 +25,8 @@ use nix::{
 use serde_json::json;
 use stream::Stream;
 
-const SHORTEST_LAP: Duration = Duration::from_secs(10);
-const MOST_LAPS: u32 = 20;
+const MIN_LAP: Duration = Duration::from_secs(10);
+const MAX_LAPS: u32 = 20;
 
 /// Killed when dropped.
 struct Victim(Child);
@@ -45,15 +45,17 @@ impl Drop for Victim {
 }
 
 fn main() {
-    let minutes = env::args().nth(1).and_then(|minutes| minutes.parse().ok()).filter(|it| *it > 0);
+    let minutes =
+        env::args().nth(1).and_then(|minutes| minutes.parse().ok()).filter(|minutes| *minutes > 0);
     let length = Duration::from_secs(60) * minutes.expect("give a positive number of minutes");
-    let lap = SHORTEST_LAP.max(length / MOST_LAPS);
+    let lap = MIN_LAP.max(length / MAX_LAPS);
 
     let sandbox = Sandbox::enter();
     let root = sandbox.dir("executor");
     // A hung mount must become an alert within a lap.
     let script = r#"exec "$0" run --allow-under "$1" --stuck-after 500ms 2>>"$2""#;
-    let (disk, mut command) = (Fuse::mount(sandbox.path("logs")), Command::new("sh"));
+    let disk = Fuse::mount(sandbox.path("logs"));
+    let mut command = Command::new("sh");
     command
         .args(["-c", script])
         .arg(binary())
@@ -65,7 +67,8 @@ fn main() {
     let stream = Stream::follow(daemon.0.stdout.take().unwrap());
     let mut api = Api::connect(&sandbox.socket());
 
-    let (started, mut history) = (Instant::now(), Vec::new());
+    let started = Instant::now();
+    let mut history = Vec::new();
     for seed in 0..length.as_secs() / lap.as_secs() {
         disk.withhold_answers();
         abuse::lap(&sandbox, &daemon, lap, seed);
@@ -83,7 +86,8 @@ fn main() {
     holdings::assert_flat(&history);
     holdings::await_end_of_floods(daemon.0.id());
 
-    let table = api.get(&format!("/v1/mounts?under={}", sandbox.path("churn"))).expect(200);
+    let table =
+        api.get(&format!("/v1/mounts?resolve=false&under={}", sandbox.path("churn"))).expect(200);
     daemon.signal(Signal::SIGTERM);
     assert!(eventually("the daemon to exit", || daemon.0.try_wait().unwrap()).success());
     stream.assert_adds_up_to(&table["mounts"]);

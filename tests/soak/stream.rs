@@ -1,4 +1,4 @@
-//! Reads the daemon's stdout as a log pipeline would, and mirrors the table from it.
+//! Reads the daemon's stdout as a log pipeline would, and rebuilds the table from it.
 
 use std::{
     collections::BTreeMap,
@@ -28,7 +28,7 @@ struct Seen {
     /// By type. Alerts are counted by their kind, and losses by their `where`.
     counts: BTreeMap<String, u64>,
     /// The target of each uid that was added since the start.
-    mirror: BTreeMap<String, Value>,
+    table: BTreeMap<String, Value>,
 }
 
 pub struct Stream(JoinHandle<Seen>);
@@ -50,7 +50,7 @@ impl Stream {
         }
         assert!(!seen.counts.contains_key("stdout"), "this machine is too busy to read the stream");
         let entry = |mount: &Value| (mount["uid"].to_string(), mount["target"].clone());
-        assert_eq!(seen.mirror, mounts.as_array().unwrap().iter().map(entry).collect());
+        assert_eq!(seen.table, mounts.as_array().unwrap().iter().map(entry).collect());
     }
 }
 
@@ -58,15 +58,16 @@ fn read(lines: Lines<BufReader<ChildStdout>>) -> Seen {
     let mut seen = Seen::default();
     for line in lines {
         let event: Value = serde_json::from_str(&line.unwrap()).unwrap();
-        let (mut name, mount) = (event["type"].as_str().unwrap(), &event["mount"]);
+        let mut name = event["type"].as_str().unwrap();
+        let mount = &event["mount"];
         match name {
             "mount.added" | "mount.changed" => {
-                seen.mirror.insert(mount["uid"].to_string(), mount["target"].clone());
+                seen.table.insert(mount["uid"].to_string(), mount["target"].clone());
             }
-            "mount.removed" => drop(seen.mirror.remove(&mount["uid"].to_string())),
+            "mount.removed" => drop(seen.table.remove(&mount["uid"].to_string())),
             "alert" => name = event["alert"]["kind"].as_str().unwrap(),
             "lost" => name = event["lost"]["where"].as_str().unwrap(),
-            // Any other reason would mean that a change was missed, and healed.
+            // Any other reason would mean that a change was missed, and reconciled.
             "resync" => assert!(
                 OVERFLOWS.iter().any(|reason| event["resync"]["reason"] == *reason),
                 "{event}"

@@ -8,7 +8,7 @@ use std::{
 
 use serde_json::Value;
 
-use crate::PATIENCE;
+use crate::WAIT_TIMEOUT;
 
 /// One connection to the daemon's socket, which is kept alive between requests.
 pub struct Api(BufReader<UnixStream>);
@@ -58,7 +58,7 @@ pub fn encoded(value: impl AsRef<[u8]>) -> String {
 impl Api {
     pub fn connect(socket: &Path) -> Self {
         let stream = UnixStream::connect(socket).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
         Self(BufReader::new(stream))
     }
 

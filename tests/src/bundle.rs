@@ -26,9 +26,9 @@ impl Bundle {
         let usual: Value =
             serde_json::from_slice(&fs::read(directory.join("config.json")).unwrap()).unwrap();
         let programs =
-            ["/usr", "/bin", "/lib", "/lib64"].into_iter().filter(|it| fs::exists(it).unwrap());
+            ["/usr", "/bin", "/lib", "/lib64"].into_iter().filter(|path| fs::exists(path).unwrap());
         let binds = programs
-            .map(|it| (it, it, "ro"))
+            .map(|path| (path, path, "ro"))
             .chain(volumes.iter().map(|(from, to)| (*from, *to, "rw")));
         let binds = binds.map(|(from, to, access)| {
             json!({"source": from, "destination": to, "type": "bind", "options": ["bind", "rprivate", access]})

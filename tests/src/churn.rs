@@ -21,12 +21,12 @@ use crate::{mounts, sys};
 const NAMES: [&[u8]; 4] = [b"a", b"b", b"c d", b"\xe9\n\\"];
 /// With more mounts than this, only unmounts are made. Recursive binds of shared trees would
 /// otherwise grow exponentially.
-const MOST_MOUNTS: usize = 80;
+const MAX_MOUNTS: usize = 80;
 /// The operations that make and break trees of peers and slaves, by their numbers in `attempt`. One
 /// that is listed twice is chosen twice as often.
 const TANGLING_KINDS: [u8; 14] = [0, 0, 1, 3, 3, 5, 6, 6, 7, 7, 8, 11, 12, 16];
 /// How many attempts one list of mount points serves, when in a hurry.
-const MOST_STALENESS: u32 = 12;
+const MAX_STALENESS: u32 = 12;
 const NONE: Option<&str> = None;
 const MOVE_MOUNT_SET_GROUP: u32 = 0x100;
 const MOVE_MOUNT_BENEATH: u32 = 0x200;
@@ -56,7 +56,7 @@ impl Churn {
             root: root.into(),
             random: fastrand::Rng::with_seed(seed),
             mounted: Vec::new(),
-            staleness: MOST_STALENESS,
+            staleness: MAX_STALENESS,
             sources: Vec::new(),
             renames: false,
             tangles: false,
@@ -67,22 +67,24 @@ impl Churn {
     /// Tries operations until the kernel accepts one, and describes that.
     pub fn step(&mut self) -> String {
         loop {
-            if !self.hurries || self.staleness >= MOST_STALENESS {
+            if !self.hurries || self.staleness >= MAX_STALENESS {
                 (self.mounted, self.staleness) = (self.mount_points(), 0);
             }
             let mounted = &self.mounted;
-            let kind = if mounted.len() > MOST_MOUNTS {
+            let kind = if mounted.len() > MAX_MOUNTS {
                 0
             } else if self.tangles {
                 TANGLING_KINDS[self.random.usize(..TANGLING_KINDS.len())]
             } else {
                 self.random.u8(0..if self.renames { 24 } else { 20 })
             };
-            let (fresh, old, other) = (self.directory(), self.pick(), self.pick());
+            let fresh = self.directory();
+            let old = self.pick();
+            let other = self.pick();
             self.staleness += 1;
             if let Some(name) = self.attempt(kind, &fresh, &old, &other) {
                 // These can copy a whole tree, and so overstep the limit on mounts.
-                self.staleness += if matches!(kind, 6 | 7 | 16) { MOST_STALENESS } else { 1 };
+                self.staleness += if matches!(kind, 6 | 7 | 16) { MAX_STALENESS } else { 1 };
                 return format!("{name} with fresh={fresh:?} old={old:?} other={other:?}");
             }
         }
@@ -203,7 +205,8 @@ impl Churn {
             api::fsconfig_create(&context)?;
             api::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_NODEV)
         };
-        let (older, younger) = (make()?, make()?);
+        let older = make()?;
+        let younger = make()?;
         api::move_mount(younger, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
         let _ = api::move_mount(
             older,

@@ -28,7 +28,7 @@ pub struct Request {
 }
 
 #[derive(Clone, Copy, Default)]
-pub enum Mood {
+pub enum Behaviour {
     #[default]
     Well,
     /// It takes requests, and answers none.
@@ -41,7 +41,7 @@ pub enum Mood {
 
 #[derive(Default)]
 struct State {
-    mood: Mood,
+    behaviour: Behaviour,
     token: String,
     pods: BTreeMap<String, Value>,
     /// The claims and the volumes, by their paths.
@@ -85,8 +85,8 @@ impl ApiServer {
     pub fn start(sandbox: &Sandbox) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         fs::create_dir_all(sandbox.own("account")).unwrap();
-        let (kubeconfig, token_file) =
-            (sandbox.own("account/kubeconfig"), sandbox.own("account/token"));
+        let kubeconfig = sandbox.own("account/kubeconfig");
+        let token_file = sandbox.own("account/token");
         let config = json!({
             "current-context": "a",
             "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
@@ -120,16 +120,16 @@ impl ApiServer {
     }
 
     /// Changes how it behaves, and ends every connection that is open.
-    pub fn turn(&self, mood: Mood) {
+    pub fn set_behaviour(&self, behaviour: Behaviour) {
         let state = &mut *self.lock();
-        state.mood = mood;
+        state.behaviour = behaviour;
         let open = state.watches.drain(..).chain(state.unanswered.drain(..));
         open.for_each(|stream| _ = stream.shutdown(Shutdown::Both));
     }
 
     pub fn accept_only(&self, token: &str) {
         self.lock().token = token.to_owned();
-        self.turn(Mood::Well);
+        self.set_behaviour(Behaviour::Well);
     }
 
     pub fn put_pod(&self, pod: Value) {
@@ -202,28 +202,31 @@ impl State {
 fn serve(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let mut reader = BufReader::new(stream.try_clone()?);
     let head: Vec<String> =
-        (&mut reader).lines().map_while(Result::ok).take_while(|it| !it.is_empty()).collect();
+        (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let header =
         |name: &str| head.iter().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "));
-    let mut body = vec![0; header("content-length").map_or(0, |it| it.parse().unwrap())];
+    let mut body = vec![0; header("content-length").map_or(0, |length| length.parse().unwrap())];
     reader.read_exact(&mut body)?;
     let mut words = head.first().ok_or(io::ErrorKind::UnexpectedEof)?.split(' ').map(str::to_owned);
-    let (method, path) = (words.next().unwrap(), words.next().unwrap());
+    let method = words.next().unwrap();
+    let path = words.next().unwrap();
     let request = Request { method, path, body: serde_json::from_slice(&body).unwrap_or_default() };
 
     let mut state = state.lock().unwrap();
     state.requests.push(request.clone());
-    let answer = match state.mood {
-        Mood::Down => return Ok(()),
-        Mood::Silent => {
+    let answer = match state.behaviour {
+        Behaviour::Down => return Ok(()),
+        Behaviour::Silent => {
             state.unanswered.push(stream);
             return Ok(());
         }
-        Mood::Refusing(code, words) if request.path.contains(words) => Err(code),
+        Behaviour::Refusing(code, words) if request.path.contains(words) => Err(code),
         _ if header("authorization") != Some(&format!("Bearer {}", state.token)) => Err(401),
         _ if request.path.contains("watch=true") => {
-            let version =
-                request.path.split(['?', '&']).find_map(|it| it.strip_prefix("resourceVersion="));
+            let version = request
+                .path
+                .split(['?', '&'])
+                .find_map(|part| part.strip_prefix("resourceVersion="));
             write!(stream, "HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n")?;
             let missed = &state.changes[version.unwrap().parse().unwrap()..];
             missed.iter().try_for_each(|change| writeln!(stream, "{change}"))?;

@@ -36,7 +36,8 @@ impl Container {
     #[track_caller]
     pub fn runc(sandbox: &Sandbox, volumes: &[(&str, &str)]) -> Self {
         let bundle = Bundle::new(sandbox, volumes, &["/bin/sleep", "600"]);
-        let (mut command, Bundle { name, directory: bundle, .. }) = (bundle.command(), bundle);
+        let mut command = bundle.command();
+        let Bundle { name, directory: bundle, .. } = bundle;
         let state = format!("--root={}", bundle.join("state").display());
         let child = command.stdout(Stdio::null()).spawn().unwrap();
         let pid = eventually("the container to start", || {

@@ -8,7 +8,7 @@ use h2::client::SendRequest;
 use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint};
 use tokio::{net::UnixStream, runtime::Runtime, time::timeout};
 
-use crate::PATIENCE;
+use crate::WAIT_TIMEOUT;
 
 /// gRPC's status codes.
 pub const OK: u32 = 0;
@@ -40,10 +40,11 @@ impl Message {
 
     /// Each field with its number: a length and the bytes, or a number and no bytes.
     fn fields(&self, wanted: u32) -> Vec<(u64, Self)> {
-        let (mut rest, mut found) = (&self.0[..], Vec::new());
+        let mut rest = &self.0[..];
+        let mut found = Vec::new();
         while rest.has_remaining() {
-            let ((field, kind), value) =
-                (decode_key(&mut rest).unwrap(), decode_varint(&mut rest).unwrap());
+            let (field, kind) = decode_key(&mut rest).unwrap();
+            let value = decode_varint(&mut rest).unwrap();
             let bytes =
                 rest.copy_to_bytes(if kind == WireType::Varint { 0 } else { value as usize });
             found.extend((field == wanted).then(|| (value, Self(bytes.into()))));
@@ -112,7 +113,7 @@ impl Volume {
         let request = request.with_number(6, self.is_read_only.into());
         self.attributes
             .iter()
-            .fold(request, |it, (key, value)| it.with(8, new().with(1, key).with(2, value)))
+            .fold(request, |built, (key, value)| built.with(8, new().with(1, key).with(2, value)))
     }
 }
 
@@ -134,7 +135,7 @@ impl Answer {
     /// Checks that the call has failed with this code, and that its message has each of the `words`.
     #[track_caller]
     pub fn fails(self, code: u32, words: &[&str]) -> String {
-        let is_right = self.code == code && words.iter().all(|it| self.message.contains(it));
+        let is_right = self.code == code && words.iter().all(|word| self.message.contains(word));
         assert!(is_right, "expected the code {code} with {words:?}, and got {self:?}");
         self.message
     }
@@ -173,16 +174,17 @@ impl Client {
             let mut sender = self.sender.clone().ready().await?;
             let (response, mut stream) = sender.send_request(head.body(()).unwrap(), false)?;
             stream.send_data(frame.into(), true)?;
-            let ((head, mut body), mut bytes) = (response.await?.into_parts(), Vec::new());
+            let (head, mut body) = response.await?.into_parts();
+            let mut bytes = Vec::new();
             while let Some(chunk) = body.data().await.transpose()? {
                 body.flow_control().release_capacity(chunk.len())?;
                 bytes.extend(chunk);
             }
             Ok::<_, h2::Error>((body.trailers().await?.unwrap_or(head.headers), bytes))
         };
-        let answered = self.runtime.block_on(async { timeout(PATIENCE, exchange).await });
+        let answered = self.runtime.block_on(async { timeout(WAIT_TIMEOUT, exchange).await });
         let (status, bytes) = answered.expect("the plugin did not answer").unwrap();
-        let message = status.get("grpc-message").map(|it| it.as_bytes()).unwrap_or_default();
+        let message = status.get("grpc-message").map(|value| value.as_bytes()).unwrap_or_default();
         Answer {
             code: status["grpc-status"].to_str().unwrap().parse().unwrap(),
             message: percent_encoding::percent_decode(message).decode_utf8().unwrap().into_owned(),

@@ -66,9 +66,10 @@ impl Daemon {
         // its root.
         schema::validator();
         let name = fastrand::u64(..);
-        let (stream_path, log) =
-            (sandbox.own(&format!("{name:x}.jsonl")), sandbox.own(&format!("{name:x}.log")));
+        let stream_path = sandbox.own(&format!("{name:x}.jsonl"));
+        let log = sandbox.own(&format!("{name:x}.log"));
         command.env("MOUNTSCOPE_SOCKET", sandbox.socket()).env("MOUNTSCOPE_SCOPE", "namespace");
+        command.env("MOUNTSCOPE_SHARE_CGROUP", "true");
         let child = command
             .stdout(File::create(&stream_path).unwrap())
             .stderr(File::create(&log).unwrap())
@@ -113,12 +114,14 @@ impl Daemon {
     #[track_caller]
     pub fn feature(&self, name: &str) -> Value {
         let status = self.status();
-        let found = status["features"].as_array().unwrap().iter().find(|it| it["name"] == name);
+        let found =
+            status["features"].as_array().unwrap().iter().find(|feature| feature["name"] == name);
         found.unwrap_or_else(|| panic!("no feature {name}: {status}")).clone()
     }
 
+    /// What the table alone says of a path.
     pub fn check(&self, path: impl AsRef<[u8]>) -> Value {
-        self.get(&format!("/v1/check?path={}", encoded(path)))
+        self.get(&format!("/v1/check?resolve=false&path={}", encoded(path)))
     }
 
     /// Its stderr so far.
@@ -182,8 +185,8 @@ impl Daemon {
         });
         let kernels = mounts::mountinfo();
         (ours != kernels).then(|| {
-            let (ours, kernels) =
-                (String::from_utf8_lossy(&ours), String::from_utf8_lossy(&kernels));
+            let ours = String::from_utf8_lossy(&ours);
+            let kernels = String::from_utf8_lossy(&kernels);
             let only = |these: &str, those: &str| {
                 these
                     .lines()

@@ -56,6 +56,7 @@ struct State {
     withheld: Vec<Vec<u8>>,
     requests: usize,
     logged: Vec<u8>,
+    space: [u64; 5],
 }
 
 /// A mounted FUSE filesystem and its server. When this is dropped, the server dies, which frees all
@@ -105,11 +106,18 @@ impl Fuse {
         let options = CString::new(format!("fd={},rootmode=40000,{owner}", device.as_raw_fd()));
         let flags = MountFlags::NOSUID | MountFlags::NODEV;
         mount(source, &target, fstype, flags, &*options.unwrap()).unwrap();
-        let state =
-            State { mode: Mode::Answering, withheld: Vec::new(), requests: 0, logged: Vec::new() };
-        let (state, (woken, wake)) = (Arc::new(Mutex::new(state)), io::pipe().unwrap());
+        let state = State {
+            mode: Mode::Answering,
+            withheld: Vec::new(),
+            requests: 0,
+            logged: Vec::new(),
+            space: [0; 5],
+        };
+        let state = Arc::new(Mutex::new(state));
+        let (woken, wake) = io::pipe().unwrap();
         let server = thread::spawn({
-            let (device, state) = (device.clone(), state.clone());
+            let device = device.clone();
+            let state = state.clone();
             move || serve(&device, &state, woken)
         });
         let fuse = Self { target, state, device: Some(device), wake, server: Some(server) };
@@ -140,6 +148,11 @@ impl Fuse {
             let _ = server.join();
         }
         self.device = None;
+    }
+
+    /// Sets what `statfs` reports: all, free and available blocks of 4 KiB, and all and free inodes.
+    pub fn report_space(&self, counts: [u64; 5]) {
+        self.state.lock().unwrap().space = counts;
     }
 
     /// What has been written to [`LOG`].
@@ -197,7 +210,8 @@ fn serve(mut device: &File, state: &Mutex<State>, mut woken: PipeReader) {
                     if buffer[4..8] == WRITE.to_ne_bytes() {
                         state.logged.extend(&buffer[WRITE_DATA..length]);
                     }
-                    state.withheld.extend(reply_to(&buffer[..length]));
+                    let reply = reply_to(&buffer[..length], &state.space);
+                    state.withheld.extend(reply);
                 }
                 Err(error) if error.raw_os_error() == Some(libc::ENODEV) => return,
                 Err(_) => {}
@@ -219,7 +233,7 @@ fn serve(mut device: &File, state: &Mutex<State>, mut woken: PipeReader) {
 
 /// Builds the reply to a request, or returns `None` if it takes no reply. The layouts are those of
 /// `linux/fuse.h`, version 7.31.
-fn reply_to(request: &[u8]) -> Option<Vec<u8>> {
+fn reply_to(request: &[u8], space: &[u64; 5]) -> Option<Vec<u8>> {
     const LOOKUP: u32 = 1;
     const FORGET: u32 = 2;
     const GETATTR: u32 = 3;
@@ -243,7 +257,8 @@ fn reply_to(request: &[u8]) -> Option<Vec<u8>> {
     const NOFLUSH: u32 = 1 << 5;
 
     let long = |at: usize| u64::from_ne_bytes(request[at..at + 8].try_into().unwrap());
-    let (opcode, node) = (u32::from_ne_bytes(request[4..8].try_into().unwrap()), long(16));
+    let opcode = u32::from_ne_bytes(request[4..8].try_into().unwrap());
+    let node = long(16);
     let children = || (1..).zip(NODES).filter(|(_, (parent, ..))| *parent == node);
     let body = match opcode {
         FORGET | BATCH_FORGET | INTERRUPT => return None,
@@ -266,7 +281,7 @@ fn reply_to(request: &[u8]) -> Option<Vec<u8>> {
                 entry
             })
             .collect()),
-        STATFS => Ok(pack(&[0; 5], &[4096, 255, 4096, 0, 0, 0, 0, 0, 0, 0])),
+        STATFS => Ok(pack(space, &[4096, 255, 4096, 0, 0, 0, 0, 0, 0, 0])),
         FLUSH | RELEASE | RELEASEDIR => Ok(Vec::new()),
         MKNOD..=LINK => Err(libc::EROFS),
         _ => Err(libc::ENOSYS),

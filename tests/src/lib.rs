@@ -3,6 +3,7 @@
 mod api;
 mod background;
 pub mod bundle;
+pub mod cgroups;
 pub mod churn;
 pub mod cluster;
 pub mod container;
@@ -34,17 +35,18 @@ pub use sandbox::Sandbox;
 
 /// How long a test waits for something before it fails. It is generous, because emulated guests are
 /// slow.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Waits until `look` finds something, and gives that.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let (started, mut pause) = (Instant::now(), Duration::from_millis(1));
+    let started = Instant::now();
+    let mut pause = Duration::from_millis(1);
     loop {
         if let Some(found) = look() {
             return found;
         }
-        assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(started.elapsed() < WAIT_TIMEOUT, "gave up waiting for {what}");
         thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(50));
     }

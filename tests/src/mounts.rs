@@ -40,10 +40,10 @@ pub fn unmount(target: impl AsRef<Path>) {
 /// Makes a tall stack of mounts, and returns the directory that they are on. It mounts a shared
 /// tmpfs, and binds a directory in it onto itself again and again. Each bind doubles the stack.
 #[track_caller]
-pub fn pile(shared: &str, doublings: u32) -> String {
+pub fn stack(shared: &str, doublings: u32) -> String {
     tmpfs(shared);
     mount_change(shared, MountPropagationFlags::SHARED).unwrap();
-    let target = format!("{shared}/pile");
+    let target = format!("{shared}/stack");
     fs::create_dir(&target).unwrap();
     (0..doublings).for_each(|_| mount_bind_recursive(&target, &target).unwrap());
     target

@@ -110,7 +110,8 @@ impl NfsServer {
     }
 
     pub fn try_mount(&self, target: impl AsRef<Path>, options: &str) -> io::Result<()> {
-        let (target, source) = (target.as_ref(), self.source(options));
+        let target = target.as_ref();
+        let source = self.source(options);
         let data = CString::new(self.options(options))?;
         fs::create_dir_all(target)?;
         Ok(self.as_client(|| mount(source, target, "nfs", MountFlags::empty(), &*data))?)
@@ -125,7 +126,8 @@ impl NfsServer {
             sethostname(format!("client-of-{}", self.address)).unwrap();
             work()
         };
-        thread::scope(|scope| scope.spawn(renamed).join()).unwrap_or_else(|it| resume_unwind(it))
+        thread::scope(|scope| scope.spawn(renamed).join())
+            .unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     /// Simulates a cut network: nothing is answered, not even by TCP.

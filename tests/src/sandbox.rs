@@ -60,12 +60,14 @@ impl Sandbox {
         self.own("api.sock")
     }
 
-    /// `mountscope`, set to use this sandbox's socket.
+    /// `mountscope`, set to use this sandbox's socket. A daemon keeps its workers in the cgroup of the
+    /// tests, so that it leaves nothing on the machine.
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(binary());
         command
             .args(arguments)
             .env("MOUNTSCOPE_SOCKET", self.socket())
+            .env("MOUNTSCOPE_SHARE_CGROUP", "true")
             .env_remove("RUST_BACKTRACE");
         command
     }

@@ -97,12 +97,34 @@ pub fn set_sigchld(ignored: bool, flags: SaFlags) {
 
 /// Runs `work` while the file is mapped, with no descriptor open on it.
 pub fn while_mapped<T>(path: &str, work: impl FnOnce() -> T) -> T {
-    let (file, length) = (std::fs::File::open(path).unwrap(), NonZeroUsize::MIN);
+    let file = std::fs::File::open(path).unwrap();
+    let length = NonZeroUsize::MIN;
     // SAFETY: a new mapping, at an address of the kernel's choice.
     let page = unsafe { mmap(None, length, ProtFlags::PROT_READ, MapFlags::MAP_PRIVATE, file, 0) };
-    let (page, result) = (page.unwrap(), work());
+    let page = page.unwrap();
+    let result = work();
     // SAFETY: it was mapped above, and nothing refers to it.
     unsafe { munmap(page, length.get()) }.unwrap();
+    result
+}
+
+/// Writes `data` to a new file through a shared mapping, and leaves it dirty with nothing open: unlike a
+/// close, the end of a mapping flushes nothing. `before` runs just before the write, to cut a server off.
+pub fn write_through_mapping<T>(path: &str, data: &[u8], before: impl FnOnce() -> T) -> T {
+    std::fs::write(path, vec![b'-'; data.len()]).unwrap();
+    let file = std::fs::File::options().read(true).write(true).open(path).unwrap();
+    let length = NonZeroUsize::new(data.len()).unwrap();
+    let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+    // SAFETY: a new mapping, at an address of the kernel's choice.
+    let page = unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, file, 0) }.unwrap();
+    // SAFETY: the mapping is readable. This brings the page in while the server still answers.
+    unsafe { page.cast::<u8>().read_volatile() };
+    let result = before();
+    // SAFETY: the mapping is writable and as long as `data`, and nothing else refers to it.
+    unsafe {
+        page.cast::<u8>().as_ptr().copy_from(data.as_ptr(), data.len());
+        munmap(page, length.get()).unwrap();
+    }
     result
 }
 

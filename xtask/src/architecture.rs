@@ -16,7 +16,7 @@ impl Architecture {
     pub const ALL: [Self; 2] = [Self::Amd64, Self::Arm64];
 
     pub fn of_this_machine() -> Result<Self> {
-        match Self::ALL.into_iter().find(|it| it.is_native()) {
+        match Self::ALL.into_iter().find(|architecture| architecture.is_native()) {
             Some(architecture) => Ok(architecture),
             None => bail!("there are no probes for {}", std::env::consts::ARCH),
         }

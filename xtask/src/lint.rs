@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use crate::{ebpf, shell};
 
 /// rustfmt wraps code well within this, but leaves comments, strings and macros as they are.
-const MOST_COLUMNS: usize = 120;
+const MAX_COLUMNS: usize = 120;
 
 pub fn run() -> Result<()> {
     check_line_lengths()?;
@@ -31,13 +31,13 @@ fn check_line_lengths() -> Result<()> {
         let text = fs::read_to_string(&file).with_context(|| format!("cannot read {name}"))?;
         for (number, line) in (1..).zip(text.lines()) {
             let columns = line.chars().count();
-            if columns > MOST_COLUMNS {
+            if columns > MAX_COLUMNS {
                 eprintln!("{name}:{number}: this line has {columns} columns");
                 too_long += 1;
             }
         }
     }
-    ensure!(too_long == 0, "lines of more than {MOST_COLUMNS} columns: {too_long}");
+    ensure!(too_long == 0, "lines of more than {MAX_COLUMNS} columns: {too_long}");
     Ok(())
 }
 
@@ -46,7 +46,8 @@ fn rust_files(directory: &Path) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in directory.read_dir()? {
         let entry = entry?;
-        let (path, name) = (entry.path(), entry.file_name());
+        let path = entry.path();
+        let name = entry.file_name();
         let is_build_output = name == "target" && directory.join("Cargo.toml").exists();
         if is_build_output || name.as_encoded_bytes().starts_with(b".") {
             continue;

@@ -1,9 +1,13 @@
 //! The development commands behind `cargo xtask`. Each installs the tools that it needs.
 
 mod architecture;
+mod ci;
+mod conda;
 mod dist;
+mod docs;
 mod e2e;
 mod ebpf;
+mod generated;
 mod lint;
 mod manifests;
 mod shell;
@@ -17,7 +21,7 @@ use std::{ffi::OsString, os::unix::process::CommandExt, process::ExitCode};
 use anyhow::Result;
 use clap::Parser;
 
-use self::{architecture::Architecture, shell::Profile};
+use self::{architecture::Architecture, generated::Mode, shell::Profile};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -39,6 +43,8 @@ enum Task {
     Vm(vm::Options),
     /// Run the scenarios that depend on the kernel on every kernel, and print a table
     Matrix(vm::matrix::Options),
+    /// Run the scenarios that CI runs in guests, and meanwhile lint and check the generated files
+    Ci(ci::Options),
     /// Measure the daemon, and compare it with mountsnoop and util-linux
     #[command(disable_help_flag = true)]
     Bench {
@@ -76,11 +82,26 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Rewrite the reference of commands, event fields and metrics, from what the binary prints
+    Docs {
+        /// Fail if a committed page differs, and change nothing
+        #[arg(long)]
+        check: bool,
+    },
     /// Check all code, the probes included, with rustfmt, with clippy, and for overlong lines
     Lint,
 }
 
-fn main() -> Result<ExitCode> {
+fn main() -> ExitCode {
+    // An error that `main` returned would be followed by a backtrace where RUST_BACKTRACE is set, and
+    // that would push the failure itself out of the end of CI's output.
+    run().unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run() -> Result<ExitCode> {
     if std::env::var_os(toolchain::AS_RUSTC_WRAPPER).is_some() {
         return Err(toolchain::wrap_rustc());
     }
@@ -98,12 +119,14 @@ fn main() -> Result<ExitCode> {
         }
         Task::Vm(options) => return vm::run(&options, &called_from),
         Task::Matrix(options) => vm::matrix::run(&options)?,
-        Task::Ebpf { check } => ebpf::build(check)?,
+        Task::Ci(options) => ci::run(&options)?,
+        Task::Ebpf { check } => ebpf::build(Mode::from_check_flag(check))?,
         Task::Dist { native } => {
             drop(dist::build(if native { dist::Reach::ThisMachine } else { dist::Reach::All })?)
         }
         Task::E2e { only } => e2e::run(only)?,
-        Task::Manifests { check } => manifests::run(check)?,
+        Task::Manifests { check } => manifests::run(Mode::from_check_flag(check))?,
+        Task::Docs { check } => docs::run(Mode::from_check_flag(check))?,
         Task::Lint => lint::run()?,
     }
     Ok(ExitCode::SUCCESS)

@@ -4,9 +4,9 @@
 
 use std::{fs, process::Command};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use crate::{shell, tools};
+use crate::{generated::Mode, shell, tools};
 
 const CHART: &str = "deploy/helm/mountscope";
 const RULES: &str = "deploy/prometheus/rules.yaml";
@@ -19,7 +19,7 @@ const ALL_ON: &str = "podMonitor.enabled=true,prometheusRule.enabled=true,openSh
 const ALL_NULL: &str = "kubernetes=null,executor=null,otlp=null,podMonitor=null,prometheusRule=null,\
                         resourceQuota=null,openShift=null,csi=null";
 
-pub fn run(only_check: bool) -> Result<()> {
+pub fn run(mode: Mode) -> Result<()> {
     let program = tools::helm()?.join("helm");
     let helm = |arguments: &[&str]| shell::output(Command::new(&program).args(arguments));
     let write = |path: &str, source: &str, content: &str| -> Result<()> {
@@ -27,12 +27,7 @@ pub fn run(only_check: bool) -> Result<()> {
             "# `cargo xtask manifests` makes this file from {source}.\n{}\n",
             content.trim()
         );
-        if only_check {
-            let is_current = fs::read_to_string(path).is_ok_and(|present| present == text);
-            ensure!(is_current, "{path} does not match {source}: run `cargo xtask manifests`");
-            return Ok(());
-        }
-        Ok(fs::write(path, text)?)
+        mode.apply(path, text, "manifests")
     };
 
     write(&format!("{CHART}/files/rules.yaml"), RULES, &fs::read_to_string(RULES)?)?;
@@ -43,8 +38,8 @@ pub fn run(only_check: bool) -> Result<()> {
         )?;
     }
     for name in ["daemonset.yaml", "quota.yaml"] {
-        let (template, set) =
-            (format!("--show-only=templates/{name}"), format!("--set={BASE_VALUES}"));
+        let template = format!("--show-only=templates/{name}");
+        let set = format!("--set={BASE_VALUES}");
         let rendered =
             helm(&["template", "mountscope", CHART, "--namespace=mountscope", &set, &template])?;
         let lines =

@@ -123,6 +123,14 @@ pub fn build_daemon(architecture: Architecture, profile: Profile) -> Result<Path
     Ok(built.pop().context("cargo built no executable")?.1)
 }
 
+/// The daemon to test: the one that `MOUNTSCOPE_BINARY` names, or else one that is built now.
+pub fn daemon_under_test(architecture: Architecture, profile: Profile) -> Result<PathBuf> {
+    match env::var_os("MOUNTSCOPE_BINARY") {
+        Some(path) => Ok(path.into()),
+        None => build_daemon(architecture, profile),
+    }
+}
+
 /// Takes pairs of a program and its Debian package, and installs those whose program is missing.
 pub fn require(tools: &[(&str, &str)]) -> Result<()> {
     let missing: Vec<&str> = tools

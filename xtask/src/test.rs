@@ -7,7 +7,7 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::{
     architecture::Architecture,
@@ -30,18 +30,50 @@ pub const TOOLS: &[(&str, &str)] = &[
     ("mkfs.ext4", "e2fsprogs"),
     ("mkfs.xfs", "xfsprogs"),
     ("mksquashfs", "squashfs-tools"),
+    ("mountpoint", "util-linux"),
     ("sfdisk", "fdisk"),
     ("openssl", "openssl"),
     ("runc", "runc"),
     ("socat", "socat"),
 ];
 
+/// The packages that are not part of the product. Of these, only xtask has unit tests.
+const DEVELOPMENT_PACKAGES: [&str; 4] =
+    ["mountscope-bench", "mountscope-test-macros", "mountscope-tests", "xtask"];
+
 pub fn run(arguments: &[OsString]) -> Result<()> {
     let scenarios = build_scenarios(Architecture::of_this_machine()?, Profile::Dev)?.scenarios;
-    shell::run(
-        shell::cargo().args(["test", "--locked", "--package", "mountscope", "--"]).args(arguments),
-    )?;
-    shell::run(shell::as_root(scenarios).args(arguments))
+    let commands = || unit_tests().into_iter().chain([shell::as_root(&scenarios)]);
+    if let Some(name) = arguments.first().filter(|word| !word.as_encoded_bytes().starts_with(b"-"))
+    {
+        let mut matches = 0;
+        for mut command in commands() {
+            matches += names(command.arg(name))?.len();
+        }
+        ensure!(matches > 0, "no test has {} in its name", name.display());
+    }
+    commands().try_for_each(|mut command| shell::run(command.args(arguments)))
+}
+
+/// The commands that run the unit tests, ready for the test runner's arguments.
+///
+/// Cargo gives a dependency the features that any of the selected packages wants. So the product is
+/// tested apart from the other packages, and reuses the dependencies that were built for the daemon.
+fn unit_tests() -> [Command; 2] {
+    let mut product = vec!["--workspace"];
+    product.extend(DEVELOPMENT_PACKAGES.iter().flat_map(|package| ["--exclude", package]));
+    [product, vec!["--package", "xtask"]].map(|packages| {
+        let mut cargo = shell::cargo();
+        // `--tests` leaves out the doc tests, for which each library would be compiled again.
+        cargo.args(["test", "--locked", "--tests"]).args(packages).arg("--");
+        cargo
+    })
+}
+
+/// The names of the tests that a test runner would run or ignore.
+pub fn names(runner: &mut Command) -> Result<Vec<String>> {
+    let list = shell::output(runner.arg("--list"))?;
+    Ok(list.lines().filter_map(|line| line.strip_suffix(": test")).map(str::to_owned).collect())
 }
 
 pub fn soak(minutes: u32, profile: Profile) -> Result<()> {
@@ -96,10 +128,15 @@ impl Built {
 
 pub fn build_scenarios(architecture: Architecture, profile: Profile) -> Result<Built> {
     shell::require(TOOLS)?;
-    let daemon = shell::build_daemon(architecture, profile)?;
+    let daemon = shell::daemon_under_test(architecture, profile)?;
+    Ok(Built { scenarios: build_only_scenarios(architecture, profile)?, daemon })
+}
+
+/// Builds the executable of the scenarios, without the daemon and the tools that they run.
+pub fn build_only_scenarios(architecture: Architecture, profile: Profile) -> Result<PathBuf> {
     let mut cargo = architecture.cargo("test")?;
     cargo.args(["--package", "mountscope-tests", "--no-run", "--profile", profile.name()]);
     let mut built = shell::executables(cargo.args(["--test", "scenarios"]), &[])?.into_iter();
     let scenarios = built.find(|(name, _)| name == "scenarios");
-    Ok(Built { scenarios: scenarios.context("cargo built no scenarios")?.1, daemon })
+    Ok(scenarios.context("cargo built no scenarios")?.1)
 }

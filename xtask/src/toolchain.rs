@@ -10,7 +10,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell;
+use crate::{
+    conda::{self, Dependencies},
+    shell,
+};
 
 /// Set when cargo runs xtask as its `RUSTC_WRAPPER`.
 pub const AS_RUSTC_WRAPPER: &str = "XTASK_WRAPS_RUSTC";
@@ -152,20 +155,8 @@ pub fn standard_library() -> Result<PathBuf> {
     if installed().is_none()
         && shell::run(Command::new("rustup").args(["component", "add", "rust-src"])).is_err()
     {
-        shell::run(
-            Command::new("micromamba")
-                .args([
-                    "create",
-                    "-qy",
-                    "-c",
-                    "conda-forge",
-                    "--no-deps",
-                    &format!("rust-src={RUST}.0"),
-                    "-p",
-                ])
-                .arg(&prefix),
-        )
-        .context("neither rustup nor micromamba could install rust-src")?;
+        conda::install(&[format!("rust-src={RUST}.0")], Dependencies::Without, &prefix)
+            .context("rust-src could be installed neither by rustup nor from conda-forge")?;
     }
     installed().context("rust-src is not where it was installed")
 }

@@ -6,9 +6,10 @@ use std::{
     process::Command,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::{
+    conda::{self, Dependencies},
     shell,
     vm::apt::{self, Archive},
 };
@@ -41,13 +42,20 @@ pub fn debian(package: &str) -> Result<PathBuf> {
     .map(|usr| usr.join("bin"))
 }
 
-pub fn collector() -> Result<PathBuf> {
-    cached("rotel", "bin", |prefix| {
-        shell::run(Command::new("python3").args(["-m", "venv"]).arg(prefix))?;
+/// The directory of the programs in a Python environment of its own, in which `pip install` was given
+/// these arguments.
+pub fn pypi(name: &str, arguments: &[&str]) -> Result<PathBuf> {
+    cached(name, "bin", |prefix| {
+        shell::run(Command::new("python3").args(["-m", "venv"]).arg(prefix))
+            .context("this needs Python with venv, which is python3-venv in Debian")?;
         shell::run(
-            Command::new(prefix.join("bin/pip")).args(["install", "--quiet", "--pre", "rotel"]),
+            Command::new(prefix.join("bin/pip")).args(["install", "--quiet"]).args(arguments),
         )
     })
+}
+
+pub fn collector() -> Result<PathBuf> {
+    pypi("rotel", &["--pre", "rotel"])
 }
 
 pub fn kubernetes() -> Result<PathBuf> {
@@ -65,14 +73,5 @@ pub fn coredns() -> Result<PathBuf> {
 
 /// The directory of the programs in these packages of conda-forge.
 fn conda(name: &str, packages: &[String]) -> Result<PathBuf> {
-    cached(name, "bin", |prefix| {
-        let mut command = Command::new("micromamba");
-        shell::run(
-            command
-                .args(["create", "-qy", "-c", "conda-forge"])
-                .args(packages)
-                .arg("-p")
-                .arg(prefix),
-        )
-    })
+    cached(name, "bin", |prefix| conda::install(packages, Dependencies::With, prefix))
 }

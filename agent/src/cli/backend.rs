@@ -3,21 +3,20 @@
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use futures_util::{FutureExt, stream::BoxStream};
+use mountscope_engine::{Descendants, Handle, Options, sinks::Hub};
+use mountscope_model::{
+    answers::{Counters, Operations, Status},
+    event::{CallFilter, CallSource, Operation},
+    features::Feature,
+    requests::StreamRequest,
+};
+use mountscope_server::{daemon, services::Services};
+use mountscope_sys::procfs::Procfs;
+use mountscope_worker::Pool;
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 
 use super::{client::Client, output};
-use crate::{
-    answers::{Counters, Operations, Status},
-    daemon,
-    engine::{Descendants, Handle, Options},
-    event::{CallFilter, CallSource, Operation},
-    features::Feature,
-    services::{Services, StreamRequest},
-    sinks::Hub,
-    sys::procfs::Procfs,
-    worker::Pool,
-};
 
 /// What a command needs of an engine that it runs by itself.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -25,7 +24,7 @@ pub enum Needs {
     /// The table, and the kernel's memory if that can be read. It works without privileges too.
     Health,
     Calls,
-    /// Calls, with the descendants of this process marked as followed.
+    /// Calls, with those of this process's descendants marked.
     CallsOfDescendants,
 }
 
@@ -50,9 +49,9 @@ pub async fn start_locally(needs: Needs) -> Result<Box<Services>> {
         ..defaults
     };
     let engine = Handle::start(&options, procfs.clone(), Hub::new(daemon::origin(None)), drop)?;
-    if needs != Needs::Health && engine.coverage.call_source == CallSource::None {
+    if needs != Needs::Health && engine.coverage().call_source == CallSource::None {
         let why = |Feature { reason, remedy, .. }| reason.zip(remedy);
-        let (reason, remedy) = engine.feature("calls").and_then(why).unwrap_or_default();
+        let (reason, remedy) = engine.features().get("calls").and_then(why).unwrap_or_default();
         bail!("cannot trace calls: {reason}. To do so, {remedy}");
     }
     let workers = Pool::new(procfs.clone());

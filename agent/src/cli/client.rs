@@ -15,25 +15,32 @@ use futures_util::{FutureExt, StreamExt, stream::BoxStream};
 use http_body_util::BodyExt;
 use hyper::{Request, Response, body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
+use mountscope_model::{
+    answers::{ErrorBody, NAMESPACE_HEADER},
+    event::Text,
+    requests::StreamRequest,
+};
+use mountscope_sys::procfs::Procfs;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::{net::UnixStream, time::timeout};
 
 use super::output;
-use crate::{
-    answers::{Failure, NAMESPACE_HEADER},
-    event::Text,
-    services::StreamRequest,
-    sys::procfs::Procfs,
-};
 
 /// How long the daemon gets to answer. This is longer than a query waits there for the table.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// How long it gets for a request that takes no work.
-const PROMPTLY: Duration = Duration::from_secs(2);
+const HEALTHZ_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Client {
     socket: PathBuf,
+}
+
+/// What a command can answer if it has to work without a daemon.
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum WithoutDaemon {
+    SameAnswer,
+    WorseAnswer,
 }
 
 /// Encodes bytes as the value of a parameter in a query string.
@@ -47,7 +54,7 @@ impl Client {
     }
 
     pub async fn get(&self, route: &str) -> Result<Bytes> {
-        successful_body(self.send(Request::get(route), Vec::new(), PATIENCE).await?).await
+        successful_body(self.send(Request::get(route), Vec::new(), TIMEOUT).await?).await
     }
 
     /// Sends a request that the daemon may work on for as long as `takes`. Gives its answer, even an error.
@@ -60,7 +67,7 @@ impl Client {
         self.send(
             Request::post(route).header("content-type", "application/json"),
             body,
-            takes + PATIENCE,
+            takes + TIMEOUT,
         )
         .await
     }
@@ -72,10 +79,10 @@ impl Client {
         request: &StreamRequest,
         end: impl Future<Output = ()> + Send + 'static,
     ) -> Result<BoxStream<'static, Bytes>> {
-        let StreamRequest { calls, types, followed_only, snapshot, counts_readers, since } =
+        let StreamRequest { calls, types, descendants_only, snapshot, counts_readers, since } =
             request;
         let mut route = format!(
-            "/v1/events?followed={followed_only}&snapshot={snapshot}&readers={counts_readers}"
+            "/v1/events?followed={descendants_only}&snapshot={snapshot}&readers={counts_readers}"
         );
         let calls = calls.and_then(|calls| calls.to_possible_value());
         route.extend(calls.map(|calls| format!("&calls={}", calls.get_name())));
@@ -83,7 +90,7 @@ impl Client {
         route.extend(since.map(|since| format!("&since={}ms", since.as_millis())));
         // The stream lasts for as long as the body of its request does.
         let body = Body::from_stream(end.map(|()| io::Result::Ok(Bytes::new())).into_stream());
-        let response = self.send(Request::post(route), body, PATIENCE).await?;
+        let response = self.send(Request::post(route), body, TIMEOUT).await?;
         if !response.status().is_success() {
             return Err(refusal(&self::body(response).await?));
         }
@@ -93,12 +100,12 @@ impl Client {
     }
 
     /// Asks the daemon. If none answers, or if its table is of another mount namespace, this tells the
-    /// user so and gives `None`. `matters` says whether the answer is the worse for having no daemon.
+    /// user so and gives `None`.
     async fn ask_if_ours(
         &self,
         route: &str,
-        patience: Duration,
-        matters: bool,
+        time_limit: Duration,
+        without_daemon: WithoutDaemon,
     ) -> Option<Response<Incoming>> {
         let ours = Procfs::open().and_then(|procfs| procfs.namespace("self", "mnt")).ok();
         let is_ours = |response: &Response<Incoming>| {
@@ -106,20 +113,19 @@ impl Client {
                 .headers()
                 .get(NAMESPACE_HEADER)
                 .zip(ours)
-                .is_some_and(|(its, ours)| its == &ours.to_string())
+                .is_some_and(|(theirs, ours)| theirs == &ours.to_string())
         };
         let is_absent = |error: &anyhow::Error| {
             let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
             matches!(kind, Some(io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused))
         };
+        // Scripts use `check` and `list` where no daemon runs, and expect them to be quiet.
+        let is_quiet = without_daemon == WithoutDaemon::SameAnswer && !io::stderr().is_terminal();
         let socket = self.socket.display();
-        let reason = match self.send(Request::get(route), Vec::new(), patience).await {
+        let reason = match self.send(Request::get(route), Vec::new(), time_limit).await {
             Ok(response) if is_ours(&response) => return Some(response),
             Ok(_) => format!("the daemon on {socket} keeps the table of another mount namespace"),
-            // Scripts use `check` and `list` where no daemon runs, and expect them to be quiet.
-            Err(error) if is_absent(&error) && !matters && !io::stderr().is_terminal() => {
-                return None;
-            }
+            Err(error) if is_absent(&error) && is_quiet => return None,
             Err(error) if is_absent(&error) => format!("no daemon listens on {socket}"),
             Err(error) => format!("{error:#}"),
         };
@@ -129,7 +135,7 @@ impl Client {
 
     /// For a question that has the same answer without a daemon.
     pub async fn get_if_ours(&self, route: &str) -> Result<Option<Bytes>> {
-        match self.ask_if_ours(route, PATIENCE, false).await {
+        match self.ask_if_ours(route, TIMEOUT, WithoutDaemon::SameAnswer).await {
             Some(response) => successful_body(response).await.map(Some),
             None => Ok(None),
         }
@@ -138,18 +144,18 @@ impl Client {
     /// Whether a daemon of this namespace answers promptly. Ask this before a long request, so that little
     /// of the time that it `takes` is wasted on a daemon that is stuck.
     pub async fn is_ours(&self, takes: Duration) -> bool {
-        let patience = (takes / 2).clamp(PROMPTLY / 8, PROMPTLY);
-        self.ask_if_ours("/healthz", patience, true).await.is_some()
+        let time_limit = (takes / 2).clamp(HEALTHZ_TIMEOUT / 8, HEALTHZ_TIMEOUT);
+        self.ask_if_ours("/healthz", time_limit, WithoutDaemon::WorseAnswer).await.is_some()
     }
 
     /// Asks a question that the daemon may work on for as long as `takes`.
-    pub async fn investigate(&self, route: &str, takes: Duration) -> Result<Bytes> {
-        successful_body(self.send(Request::get(route), Vec::new(), takes + PATIENCE).await?).await
+    pub async fn get_slow(&self, route: &str, takes: Duration) -> Result<Bytes> {
+        successful_body(self.send(Request::get(route), Vec::new(), takes + TIMEOUT).await?).await
     }
 
-    pub async fn investigate_if_ours(&self, route: &str, takes: Duration) -> Result<Option<Bytes>> {
+    pub async fn get_slow_if_ours(&self, route: &str, takes: Duration) -> Result<Option<Bytes>> {
         if self.is_ours(takes).await {
-            self.investigate(route, takes).await.map(Some)
+            self.get_slow(route, takes).await.map(Some)
         } else {
             Ok(None)
         }
@@ -159,7 +165,7 @@ impl Client {
         &self,
         request: hyper::http::request::Builder,
         body: impl Into<Body>,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Response<Incoming>> {
         let socket = self.socket.display();
         let exchange = async {
@@ -180,14 +186,14 @@ impl Client {
                 .await
                 .with_context(|| format!("the daemon on {socket} hung up"))
         };
-        timeout(patience, exchange)
+        timeout(time_limit, exchange)
             .await
-            .map_err(|_| anyhow!("the daemon on {socket} did not answer in {patience:?}"))?
+            .map_err(|_| anyhow!("the daemon on {socket} did not answer in {time_limit:?}"))?
     }
 }
 
 pub async fn body(response: Response<Incoming>) -> Result<Bytes> {
-    let collected = timeout(PATIENCE * 4, response.into_body().collect())
+    let collected = timeout(TIMEOUT * 4, response.into_body().collect())
         .await
         .context("the daemon stopped in the middle of its answer")?;
     Ok(collected.context("the daemon hung up in the middle of its answer")?.to_bytes())
@@ -200,5 +206,5 @@ pub async fn successful_body(response: Response<Incoming>) -> Result<Bytes> {
 }
 
 fn refusal(body: &[u8]) -> anyhow::Error {
-    output::parse::<Failure>(body).map_or_else(|error| error, |it| anyhow!(it.error.message))
+    output::parse::<ErrorBody>(body).map_or_else(|error| error, |body| anyhow!(body.error.message))
 }

@@ -3,15 +3,16 @@
 
 use std::cmp::Reverse;
 
-use super::output::{joined, or_dash};
-use crate::{
+use mountscope_model::{
     event::{DurationBound, Time},
-    profile::{
-        Action, Kind,
-        report::{OTHERS, OperationRow},
-    },
     units,
 };
+use mountscope_profile::{
+    Action, Kind,
+    report::{OTHERS, OperationRow},
+};
+
+use super::output::{joined, or_dash};
 
 /// The time of day in UTC, to the millisecond.
 pub fn clock(time: Time) -> String {

@@ -1,15 +1,18 @@
 //! Prints findings, and what went unchecked, for people. `doctor`, `why` and `status` share this.
 
-use super::output::{Ink, Paint, harmless, or_dash};
-use crate::{
-    answers::Unchecked,
-    doctor::{ContainerMount, Finding},
+use mountscope_model::{
+    answers::{
+        Unchecked,
+        doctor::{ContainerMount, Finding},
+    },
     event::{Container, Level, Pod},
-    profile,
 };
+use mountscope_profile as profile;
+
+use super::output::{Ink, Paint, harmless, or_dash};
 
 /// How many items of a list are printed. `--json` shows more.
-const MOST_SHOWN: usize = 6;
+const MAX_SHOWN: usize = 6;
 /// As `docker ps` and `crictl ps` shorten a container's id.
 const SHORT_ID: usize = 12;
 
@@ -19,9 +22,11 @@ pub fn pod_name(pod: &Pod) -> String {
 
 /// Names a pod and a container, as far as they are known.
 pub fn workload(pod: Option<&Pod>, container: Option<&Container>) -> Option<String> {
-    let short_id = |it: &Container| Some(it.id.as_ref()?.chars().take(SHORT_ID).collect());
-    let container =
-        container.and_then(|it| it.name.as_deref().map(harmless).or_else(|| short_id(it)));
+    let short_id =
+        |container: &Container| Some(container.id.as_ref()?.chars().take(SHORT_ID).collect());
+    let container = container.and_then(|container| {
+        container.name.as_deref().map(harmless).or_else(|| short_id(container))
+    });
     match (pod.map(pod_name), container) {
         (Some(pod), Some(container)) => Some(format!("{pod} ({container})")),
         (pod, container) => pod.or(container),
@@ -30,10 +35,10 @@ pub fn workload(pod: Option<&Pod>, container: Option<&Container>) -> Option<Stri
 
 /// One item on each line, with the label before the first.
 fn labelled(label: &str, items: impl ExactSizeIterator<Item = String>) -> String {
-    let rest = items.len().checked_sub(MOST_SHOWN + 1).map(|rest| format!("and {} more", rest + 1));
+    let rest = items.len().checked_sub(MAX_SHOWN + 1).map(|rest| format!("and {} more", rest + 1));
     let labels = [label].into_iter().chain(std::iter::repeat(""));
     items
-        .take(MOST_SHOWN)
+        .take(MAX_SHOWN)
         .chain(rest)
         .zip(labels)
         .map(|(item, label)| format!("  {label:<10} {item}\n"))
@@ -41,14 +46,14 @@ fn labelled(label: &str, items: impl ExactSizeIterator<Item = String>) -> String
 }
 
 pub fn finding(finding: &Finding, paint: Paint) -> String {
-    let container = |it: &ContainerMount| {
-        let whose =
-            workload(it.pod.as_ref(), it.container.as_ref()).map(|name| format!(" of {name}"));
+    let container = |mount: &ContainerMount| {
+        let whose = workload(mount.pod.as_ref(), mount.container.as_ref())
+            .map(|name| format!(" of {name}"));
         format!(
             "{} in {}[{}]{}",
-            it.target,
-            or_dash(it.name.as_ref()),
-            it.pid,
+            mount.target,
+            or_dash(mount.name.as_ref()),
+            mount.pid,
             whose.unwrap_or_default()
         )
     };
@@ -59,21 +64,24 @@ pub fn finding(finding: &Finding, paint: Paint) -> String {
         labelled("Pods", finding.pods.iter().map(pod_name)),
         labelled(
             "Claims",
-            finding.claims.iter().map(|it| harmless(&format!("{}/{}", it.namespace, it.name))),
+            finding
+                .claims
+                .iter()
+                .map(|claim| harmless(&format!("{}/{}", claim.namespace, claim.name))),
         ),
         labelled("Containers", finding.containers.iter().map(container)),
-        labelled("To mend", [harmless(&finding.remedy)].into_iter()),
+        labelled("To fix", [harmless(&finding.remedy)].into_iter()),
     ]
     .concat()
 }
 
 /// A section that starts with a blank line, or nothing if everything was checked.
 pub fn unchecked(all: &[Unchecked]) -> String {
-    let item = |it: &Unchecked| {
+    let item = |unchecked: &Unchecked| {
         format!(
             "- {}\n{}",
-            harmless(&it.reason),
-            labelled("Mounts", it.targets.iter().map(ToString::to_string))
+            harmless(&unchecked.reason),
+            labelled("Mounts", unchecked.targets.iter().map(ToString::to_string))
         )
     };
     let heading = (!all.is_empty()).then(|| "\nNot checked\n".to_owned());

@@ -16,17 +16,17 @@ pub fn open(file: &Path) -> Result<Box<dyn Read>> {
     })
 }
 
-pub fn read(file: &Path, most_bytes: u64) -> Result<Vec<u8>> {
+pub fn read(file: &Path, max_bytes: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     open(file)?
-        .take(most_bytes + 1)
+        .take(max_bytes + 1)
         .read_to_end(&mut bytes)
         .with_context(|| format!("cannot read {}", file.display()))?;
     ensure!(
-        bytes.len() as u64 <= most_bytes,
+        bytes.len() as u64 <= max_bytes,
         "{} is larger than the limit of {} bytes",
         file.display(),
-        crate::units::count(most_bytes)
+        mountscope_model::units::count(max_bytes)
     );
     Ok(bytes)
 }

@@ -3,33 +3,37 @@
 use std::{
     path::{Path, PathBuf},
     process::ExitCode,
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use foldhash::HashMap;
+use mountscope_diagnosis::why::locate::{Locator, Tables};
+use mountscope_engine::sources;
+use mountscope_model::{
+    answers::{Mounts, Position},
+    event::{Mount, Text},
+    requests::{Encoding, Selection},
+    secrets,
+    table::{Table, saved},
+};
+use mountscope_server::services::resolve_selection;
+use mountscope_sys::procfs::Procfs;
+use mountscope_worker::Pool;
 
 use super::{
     Client, client,
     output::{self, Json, columns, joined, or_dash},
     values,
 };
-use crate::{
-    answers::{Mounts, Position},
-    event::{Mount, Text},
-    secrets,
-    services::{Encoding, Selection},
-    sources,
-    sys::procfs::Procfs,
-    table::{Table, saved},
-};
 
 /// The largest file that `--from` reads. A table of 100,000 mounts with long lines is half as
 /// large.
-const MOST_FILE_BYTES: u64 = 128 << 20;
-const MOST_BAD_LINES_SHOWN: usize = 20;
+const MAX_FILE_BYTES: u64 = 128 << 20;
+const MAX_BAD_LINES_SHOWN: usize = 20;
 /// The depth at which the tree stops indenting. Thousands of mounts can be stacked on one path,
 /// each the child of the last.
-const DEEPEST_INDENT: usize = 16;
+const MAX_INDENT: usize = 16;
 
 #[derive(Clone, Copy, Eq, PartialEq, clap::ValueEnum)]
 enum Format {
@@ -44,7 +48,7 @@ enum Format {
   mountscope list --refs /mnt/data      Where else the same data is mounted
   mountscope list --from saved.txt      A mountinfo file from another machine")]
 pub struct Arguments {
-    /// List only the mounts at and under this path
+    /// List only the mounts at and under this path; its symlinks are followed, except with --from
     #[arg(value_parser = values::absolute_path())]
     path: Option<Text>,
     /// How to print the mounts
@@ -71,16 +75,25 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
         Some(path) if arguments.refs => Selection::Refs(path),
         Some(path) => Selection::Under(path),
     };
-    let encode =
-        |table: Table| encoding.encode(&selection.apply(&table), Position::default()).into();
+    let encode = |table: &Table, selection: Selection| {
+        encoding.encode(&selection.apply(table), Position::default()).into()
+    };
+    let encode_live = async |table: Table, selection: Selection| {
+        let table = Arc::new(table);
+        let locator = locator_for(table.clone(), arguments.pid)?;
+        let selection = resolve_selection(selection, &locator).await;
+        anyhow::Ok(encode(&table, selection))
+    };
     let body = match (&arguments.from, arguments.pid) {
-        (Some(file), _) => encode(read_saved(file)?),
-        (None, Some(pid)) => encode(
-            read_live(pid).with_context(|| format!("cannot list the mounts of process {pid}"))?,
-        ),
+        (Some(file), _) => encode(&read_saved(file)?, selection),
+        (None, Some(pid)) => {
+            let table = read_live(pid)
+                .with_context(|| format!("cannot list the mounts of process {pid}"))?;
+            encode_live(table, selection).await?
+        }
         (None, None) => match client.get_if_ours(&route(&selection, encoding)).await? {
             Some(body) => body,
-            None => encode(read_live("self")?),
+            None => encode_live(read_live("self")?, selection).await?,
         },
     };
     Json { json: arguments.json.json || arguments.format != Format::Tree }.print(&body, render)?;
@@ -105,9 +118,15 @@ pub fn read_live(process: impl std::fmt::Display) -> Result<Table> {
     Ok(sources::read_table(&Procfs::open().context("cannot open /proc")?, process)?)
 }
 
+/// Locates paths in a table from [`read_live`], which is that of `pid` or else our own.
+pub fn locator_for(table: Arc<Table>, pid: Option<u32>) -> Result<Locator> {
+    let workers = Pool::new(Procfs::open().context("cannot open /proc")?);
+    Ok(Locator::new(Tables::JustRead(table, pid), workers))
+}
+
 fn read_saved(file: &Path) -> Result<Table> {
     let name = file.display();
-    let contents = super::input::read(file, MOST_FILE_BYTES)?;
+    let contents = super::input::read(file, MAX_FILE_BYTES)?;
     // Files in /proc report a size of zero, so some tools copy them as empty files.
     ensure!(
         !contents.trim_ascii().is_empty(),
@@ -120,13 +139,13 @@ fn read_saved(file: &Path) -> Result<Table> {
             "{name} has no mounts{cause}: it should be a copy of /proc/PID/mountinfo, not of /proc/mounts"
         );
     }
-    for line in bad_lines.iter().take(MOST_BAD_LINES_SHOWN) {
+    for line in bad_lines.iter().take(MAX_BAD_LINES_SHOWN) {
         output::warn(format_args!("{name}: {line}"));
     }
-    if bad_lines.len() > MOST_BAD_LINES_SHOWN {
+    if bad_lines.len() > MAX_BAD_LINES_SHOWN {
         output::warn(format_args!(
             "{name}: {} more lines are not mounts",
-            bad_lines.len() - MOST_BAD_LINES_SHOWN
+            bad_lines.len() - MAX_BAD_LINES_SHOWN
         ));
     }
     Ok(Table::from_mounts(mounts.into_iter().map(secrets::mask_mount).collect()))
@@ -169,11 +188,14 @@ fn as_tree(mounts: &[Mount]) -> Vec<(String, &Mount)> {
     let parent =
         |index: usize| by_id.get(&mounts[index].parent).copied().filter(|parent| *parent != index);
     let mut children = vec![Vec::new(); mounts.len()];
-    (0..mounts.len()).for_each(|index| {
-        parent(index).into_iter().for_each(|parent| children[parent].push(index))
-    });
+    for index in 0..mounts.len() {
+        if let Some(parent) = parent(index) {
+            children[parent].push(index);
+        }
+    }
 
-    let (mut rows, mut shown) = (Vec::new(), vec![false; mounts.len()]);
+    let mut rows = Vec::new();
+    let mut shown = vec![false; mounts.len()];
     // The first pass starts from the mounts that have no parent. The second picks up any whose
     // parent ids form a cycle, as they can in a damaged file.
     for top in (0..mounts.len()).filter(|index| parent(*index).is_none()).chain(0..mounts.len()) {
@@ -184,7 +206,7 @@ fn as_tree(mounts: &[Mount]) -> Vec<(String, &Mount)> {
             }
             rows.push((format!("{indent}{branch}"), &mounts[index]));
             let indent =
-                if indent.chars().count() < DEEPEST_INDENT * 2 { indent + trunk } else { indent };
+                if indent.chars().count() < MAX_INDENT * 2 { indent + trunk } else { indent };
             for (from_last, child) in children[index].iter().rev().enumerate() {
                 let (branch, trunk) =
                     if from_last == 0 { ("└─", "  ") } else { ("├─", "│ ") };

@@ -13,6 +13,12 @@ use std::{
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream::BoxStream};
+use mountscope_model::{
+    answers::Status,
+    event::{CallFilter, CallSource, Time},
+    requests::StreamRequest,
+};
+use mountscope_profile::{Action, Joiner, Record};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
@@ -27,20 +33,14 @@ use tokio::{
 use super::{
     Client,
     backend::{Backend, Needs, start_locally},
-    output,
-};
-use crate::{
-    answers::Status,
-    event::{CallFilter, CallSource, Time},
-    profile::{Action, Joiner, Record},
-    services::StreamRequest,
+    output::{self, Format},
 };
 
 /// How long the traced command gets to exit after a signal. If it is stuck in a mount, it may never
 /// exit.
-const GRACE: Duration = Duration::from_secs(2);
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
 /// How long to wait for each batch of the remaining events once the recording has ended.
-const LAST_EVENTS_PATIENCE: Duration = Duration::from_secs(20);
+const LAST_EVENTS_TIMEOUT: Duration = Duration::from_secs(20);
 /// A mount that takes several calls (`fsopen`, `fsconfig` and so on) counts as abandoned when its
 /// latest call was this long ago, and its process has no call in flight.
 const IDLE_NS: i64 = 3_000_000_000;
@@ -53,6 +53,14 @@ pub enum Step {
     Tick,
     /// The recording has ended. [`Live::rest`] gives the events that are still to come.
     Over,
+}
+
+/// Whose calls are recorded.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Traced {
+    Node,
+    /// The command that this process runs, and that command's descendants.
+    Command,
 }
 
 pub struct Live {
@@ -74,12 +82,11 @@ pub struct Live {
 }
 
 impl Live {
-    /// Subscribes to every call. With `for_command`, only the calls of this process's descendants
-    /// are wanted. `wanted` says what else the stream is to have or to leave out.
-    pub async fn start(daemon: &Client, for_command: bool, wanted: StreamRequest) -> Result<Self> {
+    /// Subscribes to the calls. `wanted` says what else the stream is to have or to leave out.
+    pub async fn start(daemon: &Client, traced: Traced, wanted: StreamRequest) -> Result<Self> {
         let interrupts = unix::signal(SignalKind::interrupt())?;
         let terminations = unix::signal(SignalKind::terminate())?;
-        let backend = if for_command {
+        let backend = if traced == Traced::Command {
             Backend::Local(start_locally(Needs::CallsOfDescendants).await?)
         } else if traces_calls(daemon).await? {
             Backend::Daemon(daemon.clone())
@@ -88,7 +95,8 @@ impl Live {
         };
         let status = backend.status().await?;
         let calls = Some(CallFilter::All);
-        let request = StreamRequest { calls, followed_only: for_command, ..wanted };
+        let descendants_only = traced == Traced::Command;
+        let request = StreamRequest { calls, descendants_only, ..wanted };
         let (events, keep_open) = backend.subscribe(request).await?;
         let mut ticks = interval(Duration::from_secs(1));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -120,10 +128,11 @@ impl Live {
 
     /// Starts the command to trace, if `words` names one. If it cannot be started, this prints why
     /// and returns the exit code that a shell would give.
-    pub fn spawn(&mut self, words: &[OsString], keep_stdout_clean: bool) -> Result<(), ExitCode> {
+    pub fn spawn(&mut self, words: &[OsString], format: Format) -> Result<(), ExitCode> {
         let Some((program, arguments)) = words.split_first() else { return Ok(()) };
         let mut command = Command::new(program);
-        if keep_stdout_clean {
+        // The command's own output would corrupt the JSON.
+        if format == Format::Json {
             command.stdout(io::stderr());
         }
         self.child = Some(command.args(arguments).spawn().map_err(|error| {
@@ -156,8 +165,8 @@ impl Live {
         }
     }
 
-    /// Ends the recording. If a command is running, it is passed the signal and gets [`GRACE`] to
-    /// exit first.
+    /// Ends the recording. If a command is running, it is passed the signal and gets [`GRACE_PERIOD`]
+    /// to exit first.
     fn handle_signal(&mut self, signal: Signal) {
         let Some(pid) = self.child.as_ref().and_then(Child::id) else {
             self.deadline = Some(Instant::now());
@@ -168,7 +177,7 @@ impl Live {
             let _ = kill(Pid::from_raw(pid as i32), signal);
         }
         self.exit_code = 128 + signal as u8;
-        self.deadline.get_or_insert_with(|| Instant::now() + GRACE);
+        self.deadline.get_or_insert_with(|| Instant::now() + GRACE_PERIOD);
     }
 
     /// Prints from another thread, so that a stalled reader holds up neither signals nor the engine.
@@ -183,7 +192,7 @@ impl Live {
             _ = self.terminations.recv() => Signal::SIGTERM,
         };
         self.handle_signal(signal);
-        timeout(GRACE, written)
+        timeout(GRACE_PERIOD, written)
             .await
             .map_err(|_| anyhow::anyhow!("stopped while stdout was blocked"))??
     }
@@ -197,7 +206,7 @@ impl Live {
             engine.finish().await;
         }
         let lines = read(&mut self.events, &mut self.unfinished_line);
-        timeout(LAST_EVENTS_PATIENCE, lines).await.unwrap_or_else(|_| {
+        timeout(LAST_EVENTS_TIMEOUT, lines).await.unwrap_or_else(|_| {
             self.daemon_left = true;
             None
         })
@@ -234,7 +243,7 @@ pub fn records(lines: &[u8]) -> impl Iterator<Item = (&[u8], Record)> {
 }
 
 async fn traces_calls(daemon: &Client) -> Result<bool> {
-    let Some(body) = daemon.investigate_if_ours("/v1/status", Duration::from_secs(4)).await? else {
+    let Some(body) = daemon.get_slow_if_ours("/v1/status", Duration::from_secs(4)).await? else {
         return Ok(false);
     };
     let traces = output::parse::<Status>(&body)?.call_source != CallSource::None;

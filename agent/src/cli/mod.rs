@@ -54,7 +54,7 @@ struct Cli {
 enum Command {
     /// Run the daemon: events go to stdout as JSON lines, its own log to stderr
     Run(run::Arguments),
-    /// Find every sick volume on this node, also inside containers, and say what mends it
+    /// Find every unhealthy volume on this node, also inside containers, and say how to fix it
     Doctor(doctor::Arguments),
     /// Show the daemon's features, counters, open alerts and calls in flight
     Status(output::Json),
@@ -77,7 +77,13 @@ enum Command {
     /// List the requested mounts and unmounts that have not finished, and what they wait for
     Ops(output::Json),
     /// Print the JSON Schema of the events
-    Schema(output::Json),
+    Schema {
+        #[command(flatten)]
+        json: output::Json,
+        /// List every metric instead, for the generated reference
+        #[arg(long, hide = true)]
+        metrics: bool,
+    },
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Write the man pages into a directory
@@ -85,7 +91,14 @@ enum Command {
     Man { directory: PathBuf },
     /// Serve the daemon as one of its disposable workers
     #[command(hide = true)]
-    Worker,
+    Worker {
+        /// Move out of the daemon's cgroup first
+        #[arg(long)]
+        leave_cgroup: bool,
+    },
+    /// Discard the output of the processes that a mount helper leaves running
+    #[command(hide = true)]
+    Drain,
 }
 
 pub fn main() -> ExitCode {
@@ -112,16 +125,17 @@ pub fn main() -> ExitCode {
 
 fn dispatch(Cli { socket, mount_ns, command }: Cli) -> Result<ExitCode> {
     // `run` enters the namespace by itself, after it has opened the files that it needs from this
-    // one. A worker inherits the namespace from the daemon.
-    if let Some(namespace) =
-        mount_ns.as_ref().filter(|_| !matches!(command, Command::Run(_) | Command::Worker))
+    // one. Workers and drains inherit the namespace from the daemon.
+    if let Some(namespace) = mount_ns
+        .as_ref()
+        .filter(|_| !matches!(command, Command::Run(_) | Command::Worker { .. } | Command::Drain))
     {
-        crate::daemon::enter_namespace(namespace)?;
+        mountscope_server::daemon::enter_namespace(namespace)?;
     }
     let client = Client::new(socket.clone());
     match command {
         Command::Run(arguments) if arguments.is_for_an_anchor() => {
-            return block_on(crate::daemon::anchor::hold())?;
+            return block_on(mountscope_server::daemon::anchor::hold())?;
         }
         Command::Run(arguments) => run::run(arguments, socket, mount_ns)?,
         Command::Doctor(arguments) => return block_on(doctor::run(arguments, &client))?,
@@ -135,14 +149,20 @@ fn dispatch(Cli { socket, mount_ns, command }: Cli) -> Result<ExitCode> {
         Command::Mount(arguments) => block_on(operations::mount(arguments, &client))??,
         Command::Umount(arguments) => block_on(operations::unmount(arguments, &client))??,
         Command::Ops(json) => block_on(operations::list(json, &client))??,
-        Command::Schema(_) => output::print(format!("{:#}\n", crate::event::schema().as_value()))?,
+        Command::Schema { metrics: true, .. } => {
+            output::print(mountscope_model::answers::json(&mountscope_engine::metrics::FAMILIES))?
+        }
+        Command::Schema { metrics: false, .. } => {
+            output::print(format!("{:#}\n", mountscope_model::event::schema().as_value()))?
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "mountscope", &mut script);
             output::print(script)?;
         }
         Command::Man { directory } => clap_mangen::generate_to(Cli::command(), directory)?,
-        Command::Worker => crate::worker::serve()?,
+        Command::Worker { leave_cgroup } => mountscope_worker::serve(leave_cgroup)?,
+        Command::Drain => mountscope_worker::drain::serve()?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -6,7 +6,16 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
+use mountscope_model::{
+    answers::{ErrorBody, NamedOperation, Operations},
+    event::{Operation, OperationKind, Text},
+    options::Options,
+    requests::{MountBody, UnmountBody},
+    secrets, units,
+};
+use mountscope_profile::pod_name;
+use mountscope_worker::spec::tag_in;
 use serde::Serialize;
 
 use super::{
@@ -14,18 +23,8 @@ use super::{
     output::{self, Json, columns, harmless, or_dash},
     values,
 };
-use crate::{
-    answers::{Failure, NamedOperation, Operations},
-    event::{Operation, OperationKind, Text},
-    executor::{MountBody, UnmountBody},
-    options::Options,
-    profile::pod_name,
-    table::saved,
-    units,
-    worker::spec::tag_in,
-};
 
-const MOST_SECRET_BYTES: u64 = 32 * 1024;
+const MAX_SECRET_BYTES: u64 = 32 * 1024;
 
 #[derive(clap::Args)]
 struct Common {
@@ -130,6 +129,13 @@ pub struct UnmountArguments {
     common: Common,
 }
 
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Requested {
+    Mount,
+    Remount,
+    Unmount,
+}
+
 impl Common {
     fn timeout_ms(&self) -> u64 {
         self.timeout_ms.map_or(self.timeout.as_millis() as u64, u64::from)
@@ -143,10 +149,13 @@ impl Common {
     async fn ask(
         &self,
         client: &Client,
-        route: &str,
         request: &impl Serialize,
-        is_remount: bool,
+        requested: Requested,
     ) -> Result<()> {
+        let route = match requested {
+            Requested::Mount | Requested::Remount => "/v1/mount",
+            Requested::Unmount => "/v1/unmount",
+        };
         let response = client
             .post(route, serde_json::to_vec(request)?, Duration::from_millis(self.timeout_ms()))
             .await?;
@@ -158,12 +167,12 @@ impl Common {
                 .warning
                 .iter()
                 .for_each(|warning| output::warn(format_args!("{}", harmless(warning))));
-            return self.json.print(&body, |operation| render_result(&operation, is_remount));
+            return self.json.print(&body, |operation| render_result(&operation, requested));
         }
         if self.json.json {
             let _ = output::print(&body);
         }
-        bail!("{}", output::parse::<Failure>(&body)?.error.message)
+        bail!("{}", output::parse::<ErrorBody>(&body)?.error.message)
     }
 }
 
@@ -197,7 +206,8 @@ pub async fn mount(arguments: MountArguments, client: &Client) -> Result<()> {
         timeout_ms: Some(common.timeout_ms()),
         retry_for_ms: common.retry_for_ms(),
     };
-    common.ask(client, "/v1/mount", &request, is_remount).await
+    let requested = if is_remount { Requested::Remount } else { Requested::Mount };
+    common.ask(client, &request, requested).await
 }
 
 /// Makes the source absolute if it is a relative path, because the daemon has another working
@@ -230,7 +240,7 @@ pub async fn unmount(arguments: UnmountArguments, client: &Client) -> Result<()>
         timeout_ms: Some(common.timeout_ms()),
         retry_for_ms: common.retry_for_ms(),
     };
-    common.ask(client, "/v1/unmount", &request, false).await
+    common.ask(client, &request, Requested::Unmount).await
 }
 
 pub async fn list(json: Json, client: &Client) -> Result<()> {
@@ -239,21 +249,18 @@ pub async fn list(json: Json, client: &Client) -> Result<()> {
     })
 }
 
-/// Reads one secret option from each line that is neither blank nor a `#` comment. A line is not
-/// split at commas, and keeps its trailing spaces, since a password may have both.
 fn read_secrets(file: &Path) -> Result<Vec<Text>> {
-    let bytes = super::input::read(file, MOST_SECRET_BYTES)?;
-    let text = saved::to_utf8(&bytes);
-    let lines =
-        text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&text).split(|byte| b"\r\n".contains(byte));
-    Ok(lines
-        .map(<[u8]>::trim_ascii_start)
-        .filter(|line| !line.is_empty() && !line.starts_with(b"#"))
-        .map(Text::copy)
-        .collect())
+    let options = secrets::lines_of_file(&super::input::read(file, MAX_SECRET_BYTES)?);
+    ensure!(
+        !options.is_empty(),
+        "{} holds no secret option: write one on each line, such as password=...",
+        file.display()
+    );
+    Ok(options)
 }
 
-fn render_result(operation: &Operation, is_remount: bool) -> String {
+fn render_result(operation: &Operation, requested: Requested) -> String {
+    let is_remount = requested == Requested::Remount;
     let what =
         match (operation.kind, operation.changed == Some(true), operation.detached == Some(true)) {
             (OperationKind::Mount, true, _) if is_remount => "is remounted",

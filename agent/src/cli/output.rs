@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use unicode_width::UnicodeWidthStr;
 
-pub use crate::event::harmless;
+pub use mountscope_model::event::harmless;
 
 /// The error for a pipe on stdout that its reader has closed, as `head` does. The command stops,
 /// but this does not count as a failure.
@@ -22,6 +22,20 @@ pub struct Json {
     /// Print JSON, in the same form as the API
     #[arg(long)]
     pub json: bool,
+}
+
+/// What a command that streams its output prints.
+#[derive(Clone, Copy, Default, Eq, PartialEq)]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+impl Format {
+    pub fn from_json_flag(json: bool) -> Self {
+        if json { Self::Json } else { Self::Text }
+    }
 }
 
 impl Json {
@@ -62,28 +76,28 @@ pub fn columns<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
-    const WIDEST: usize = 256;
-    align(&header, rows.into_iter().map(Vec::from), WIDEST)
+    const MAX_WIDTH: usize = 256;
+    align(&header, rows.into_iter().map(Vec::from), MAX_WIDTH)
 }
 
 /// As [`columns`], for output that must fit a screen: columns are kept narrower, so that one long
 /// cell does not push the next column out of sight. Each row must have as many cells as the header.
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    const WIDEST: usize = 64;
-    align(header, rows, WIDEST)
+    const MAX_WIDTH: usize = 64;
+    align(header, rows, MAX_WIDTH)
 }
 
-fn align(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>, widest: usize) -> String {
+fn align(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>, max_width: usize) -> String {
     let titles = header.iter().map(|title| title.trim_start_matches('>').to_owned()).collect();
     let rows: Vec<Vec<String>> = std::iter::once(titles).chain(rows).collect();
     let widths: Vec<usize> = (0..header.len())
-        .map(|column| rows.iter().map(|row| row[column].width().min(widest)).max().unwrap_or(0))
+        .map(|column| rows.iter().map(|row| row[column].width().min(max_width)).max().unwrap_or(0))
         .collect();
     let mut text = String::new();
     for row in &rows {
         let cell = |column: usize| {
-            let (cell, padding) =
-                (&row[column], " ".repeat(widths[column].saturating_sub(row[column].width())));
+            let cell = &row[column];
+            let padding = " ".repeat(widths[column].saturating_sub(row[column].width()));
             if header[column].starts_with('>') {
                 format!("{padding}{cell}")
             } else {

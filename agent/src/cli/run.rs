@@ -3,18 +3,19 @@
 use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf, time::Duration};
 
 use anyhow::Result;
-use clap::builder::BoolishValueParser;
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
+use mountscope_engine::{Descendants, Options, ProbeFamily, RETURN_INSTANCES, Scope, workload};
+use mountscope_model::event::{CallFilter, CallSource, TableSource, Text};
+use mountscope_server::{
+    csi,
+    daemon::{self, Config, plugin},
+    otlp,
+};
 use tracing::level_filters::LevelFilter;
 
 use super::values;
-use crate::{
-    csi,
-    daemon::{self, Config, plugin},
-    engine::{Descendants, Options, ProbeFamily, RETURN_INSTANCES, Scope},
-    event::{CallFilter, CallSource, TableSource, Text},
-    sinks::otlp,
-    workload,
-};
+
+const DEFAULT_KUBELET_ROOT: &str = "/var/lib/kubelet";
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum TableChoice {
@@ -48,6 +49,7 @@ enum CallChoice {
 pub struct Arguments {
     /// The node's name in events [default: the host name]
     #[arg(long, env = "MOUNTSCOPE_NODE", value_name = "NAME")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
     node: Option<String>,
     /// In which mount namespaces calls are traced
     #[arg(long, env = "MOUNTSCOPE_SCOPE", default_value = "host")]
@@ -62,7 +64,7 @@ pub struct Arguments {
     /// How long a call, an NFS server or a FUSE server may go without answering before it is
     /// reported as stuck
     #[arg(long, env = "MOUNTSCOPE_STUCK_AFTER", value_name = "DURATION", default_value = "3s")]
-    #[arg(value_parser = values::duration)]
+    #[arg(value_parser = values::positive_duration)]
     stuck_after: Duration,
     /// How the daemon learns of changes to mounts; it fails to start if the source that you name
     /// cannot work
@@ -103,14 +105,19 @@ pub struct Arguments {
     /// The CSI plugin's socket [default: plugins/NAME/csi.sock under kubelet's root]
     #[arg(long, env = "MOUNTSCOPE_CSI_SOCKET", value_name = "PATH", requires = "csi_driver")]
     csi_socket: Option<PathBuf>,
-    /// kubelet's root directory; the CSI plugin mounts only under its pods/
+    /// kubelet's root directory, which must exist; the CSI plugin mounts only under its pods/
+    /// [default: /var/lib/kubelet]
     #[arg(long, env = "MOUNTSCOPE_KUBELET_ROOT", value_name = "DIR")]
-    #[arg(default_value = "/var/lib/kubelet", value_parser = values::absolute_path())]
-    kubelet_root: Text,
+    #[arg(value_parser = values::absolute_path())]
+    kubelet_root: Option<Text>,
     /// Leave a process in the container's own mount namespace, so that `kubectl exec` still finds
     /// this program after --mount-ns
     #[arg(long, env = "MOUNTSCOPE_ANCHOR", value_parser = BoolishValueParser::new())]
     anchor: bool,
+    /// Keep workers, mount helpers and their servers in the daemon's cgroup and under its limits;
+    /// whatever kills that cgroup then kills those servers too
+    #[arg(long, env = "MOUNTSCOPE_SHARE_CGROUP", value_parser = BoolishValueParser::new())]
+    share_cgroup: bool,
     /// The size of the kernel's buffer of events
     #[arg(long, env = "MOUNTSCOPE_RING_SIZE", value_name = "SIZE", default_value = "4M")]
     #[arg(value_parser = values::ring_size)]
@@ -146,7 +153,10 @@ pub fn run(arguments: Arguments, socket: PathBuf, mount_ns: Option<PathBuf>) -> 
     let has_executor = !arguments.allow_under.is_empty();
     let descendants =
         if has_executor { Descendants::FollowIfPossible } else { Descendants::Ignore };
+    let needs_kubelet_root = arguments.kubelet_root.is_some() || arguments.csi_driver.is_some();
+    let kubelet_root = arguments.kubelet_root.unwrap_or_else(|| DEFAULT_KUBELET_ROOT.into());
     daemon::run(Config {
+        kubelet_root: needs_kubelet_root.then(|| kubelet_root.clone()),
         socket,
         mount_ns,
         metrics: arguments.metrics,
@@ -158,11 +168,12 @@ pub fn run(arguments: Arguments, socket: PathBuf, mount_ns: Option<PathBuf>) -> 
         plugin: arguments.csi_driver.map(|driver| plugin::Config {
             driver,
             socket: arguments.csi_socket,
-            kubelet_root: arguments.kubelet_root,
+            kubelet_root,
         }),
         node: arguments.node,
         calls: arguments.calls,
         allow_under: arguments.allow_under,
+        shares_cgroup: arguments.share_cgroup,
         log_level: arguments.log,
         engine: Options {
             scope: arguments.scope,

@@ -8,19 +8,17 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use flate2::read::MultiGzDecoder;
-
-use crate::{
-    cli::input,
-    profile::{
-        Record,
-        saved::{MOST_LINE_BYTES, Reader, Tally},
-    },
-    units,
+use mountscope_model::units;
+use mountscope_profile::{
+    Record,
+    saved::{MAX_LINE_BYTES, Reader, Tally},
 };
+
+use crate::cli::input;
 
 /// The formats that we recognise but cannot read. Each has its magic bytes, its description, and a
 /// command that converts it into something that we can read.
-const FOREIGN: &[(&[u8], &str, &str)] = &[
+const UNSUPPORTED_FORMATS: &[(&[u8], &str, &str)] = &[
     (b"\xff\xfe", "UTF-16", "iconv -f UTF-16 -t UTF-8"),
     (b"\xfe\xff", "UTF-16", "iconv -f UTF-16 -t UTF-8"),
     (b"\x28\xb5\x2f\xfd", "compressed with zstd", "zstdcat"),
@@ -37,10 +35,13 @@ pub fn read(
     files: &[PathBuf],
     mut take: impl FnMut(&[u8], Record) -> Result<()>,
 ) -> Result<(Tally, Vec<String>)> {
-    let (mut reader, mut notes, failure) = (Reader::default(), Vec::new(), Cell::new(None));
+    let mut reader = Reader::default();
+    let mut notes = Vec::new();
+    let failure = Cell::new(None);
     let name = |file: &Path| if file == "-" { "stdin".into() } else { file.display().to_string() };
     for file in files {
-        let (name, events_before) = (name(file), reader.tally.events);
+        let name = name(file);
+        let events_before = reader.tally.events;
         let (mut stream, is_gzip) = open(file, &name, command)?;
         let mut found = |line: &[u8], record| {
             failure.set(failure.take().or_else(|| take(line, record).err()));
@@ -71,7 +72,7 @@ pub fn read(
     if tally.events == 0 {
         let names: Vec<String> = files.iter().map(|file| name(file)).collect();
         let advice = if tally.too_long > 0 {
-            format!("a line can be {} KiB long at most", MOST_LINE_BYTES / 1024)
+            format!("a line can be {} KiB long at most", MAX_LINE_BYTES / 1024)
         } else if tally.unreadable > 0 {
             "its events are cut short, were altered on the way, or are of a newer format".to_owned()
         } else {
@@ -87,9 +88,12 @@ pub fn read(
 /// Opens a stream, decompressing it if need be, and says whether it is gzipped. The format is told
 /// from the first bytes and not from the extension, since stdin has no name.
 fn open(file: &Path, name: &str, command: &str) -> Result<(Box<dyn Read>, bool)> {
-    let (mut rest, mut head) = (input::open(file)?, Vec::new());
+    let mut rest = input::open(file)?;
+    let mut head = Vec::new();
     (&mut rest).take(8).read_to_end(&mut head).with_context(|| format!("cannot read {name}"))?;
-    if let Some((_, what, tool)) = FOREIGN.iter().find(|(magic, ..)| head.starts_with(magic)) {
+    if let Some((_, what, tool)) =
+        UNSUPPORTED_FORMATS.iter().find(|(magic, ..)| head.starts_with(magic))
+    {
         bail!("{name} is {what}: use `{tool} FILE | mountscope {command} --from -`");
     }
     let is_gzip = head.starts_with(b"\x1f\x8b");

@@ -3,15 +3,15 @@
 use std::fmt::{Display, Write};
 
 use anyhow::Result;
+use mountscope_model::{answers::Status, units};
 
 use super::{
     Client,
     output::{Json, columns, harmless, or_dash},
 };
-use crate::{answers::Status, units};
 
 /// How many of an alert's mounts or waiting processes are printed. `--json` shows more.
-const MOST_SHOWN: usize = 8;
+const MAX_SHOWN: usize = 8;
 
 pub async fn run(json: Json, client: &Client) -> Result<()> {
     json.print(&client.get("/v1/status").await?, render)
@@ -20,8 +20,8 @@ pub async fn run(json: Json, client: &Client) -> Result<()> {
 /// Formats a labelled line with the first few items of a list, or nothing if the list is empty.
 fn some_of(label: &str, all: Option<&[impl Display]>) -> String {
     let Some(all @ [_, ..]) = all else { return String::new() };
-    let mut names: Vec<String> = all.iter().take(MOST_SHOWN).map(ToString::to_string).collect();
-    names.extend((all.len() > MOST_SHOWN).then(|| format!("and {} more", all.len() - MOST_SHOWN)));
+    let mut names: Vec<String> = all.iter().take(MAX_SHOWN).map(ToString::to_string).collect();
+    names.extend((all.len() > MAX_SHOWN).then(|| format!("and {} more", all.len() - MAX_SHOWN)));
     format!("  {label:<8} {}\n", harmless(&names.join(", ")))
 }
 
@@ -47,7 +47,7 @@ fn render(status: Status) -> String {
     );
     let _ = writeln!(text, "Calls    {}", status.call_source);
     let _ = writeln!(text, "Reads    {} of mountinfo", units::count(status.mountinfo_reads));
-    let _ = writeln!(text, "Lost     {} events", units::count(status.lost));
+    let _ = writeln!(text, "Lost     {}", units::counted(status.lost, "event"));
     if let Some(history) = status.history {
         let _ = writeln!(text, "History  {}, {history}", units::counted(history.events, "event"));
     }

@@ -1,11 +1,16 @@
 //! Parsers for the values of flags.
 
-use std::{ffi::OsString, os::unix::ffi::OsStringExt};
+use std::{ffi::OsString, os::unix::ffi::OsStringExt, time::Duration};
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
+use mountscope_model::{event::Text, table::path};
 
-pub use crate::units::parse_duration as duration;
-use crate::{event::Text, table::path};
+pub use mountscope_model::units::parse_duration as duration;
+
+/// Reads a duration that would make no sense if it were zero, or nearly so.
+pub fn positive_duration(text: &str) -> Result<Duration, &'static str> {
+    Some(duration(text)?).filter(|time| time.as_millis() > 0).ok_or("it must be at least 1ms")
+}
 
 pub fn ring_size(text: &str) -> Result<u32, String> {
     let (digits, unit) = text

@@ -1,4 +1,4 @@
-//! Whether the daemon goes on answering under extreme load: a pile of mounts on one path, or a
+//! Whether the daemon goes on answering under extreme load: a stack of mounts on one path, or a
 //! stream of short-lived containers.
 
 use std::{os::unix::net::UnixStream, sync::Mutex, time::Instant};
@@ -17,18 +17,21 @@ use crate::{
 const DOUBLINGS: u32 = 14;
 const CONTAINERS: usize = 500;
 
-pub fn pile(sandbox: &Sandbox, rounds: usize) {
+pub fn stack(sandbox: &Sandbox, rounds: usize) {
     let [mut growing, mut remounting, mut falling] = <[Answers; 3]>::default();
-    let ([mut starting, mut waiting], shared) = (<[Samples; 2]>::default(), sandbox.path("shared"));
+    let [mut starting, mut waiting] = <[Samples; 2]>::default();
+    let shared = sandbox.path("shared");
     for _ in 0..rounds {
-        let (daemon, mut pile) = (Observer::mountscope(sandbox, &[]), String::new());
-        growing.during(sandbox, &daemon, || pile = mounts::pile(&shared, DOUBLINGS));
+        let daemon = Observer::mountscope(sandbox, &[]);
+        let mut stack = String::new();
+        growing.during(sandbox, &daemon, || stack = mounts::stack(&shared, DOUBLINGS));
         let read_only = MountFlags::BIND | MountFlags::RDONLY;
-        remounting.during(sandbox, &daemon, || mount_remount(&pile, read_only, "").unwrap());
+        remounting.during(sandbox, &daemon, || mount_remount(&stack, read_only, "").unwrap());
         assert_exact(sandbox);
         drop(daemon);
 
-        let (started, slowest) = (Instant::now(), Mutex::new(0.0));
+        let started = Instant::now();
+        let slowest = Mutex::new(0.0);
         let ask = |route| {
             let Ok(stream) = UnixStream::connect(sandbox.socket()) else { return };
             let asked = Instant::now();
@@ -45,7 +48,7 @@ pub fn pile(sandbox: &Sandbox, rounds: usize) {
         assert_exact(sandbox);
     }
     heading(&format!("{} mounts on one path: by the clock", (1 << DOUBLINGS) - 1));
-    growing.show("while they pile up");
+    growing.show("while they are stacked");
     remounting.show("after a remount there");
     falling.show("while they are unmounted");
     at_most("ms", starting.show("starting beside them", "ms"), 5000.0);
@@ -53,8 +56,10 @@ pub fn pile(sandbox: &Sandbox, rounds: usize) {
 }
 
 pub fn containers(sandbox: &Sandbox, rounds: usize) {
-    let (mut answers, mut cost) = (Answers::default(), Samples::default());
-    let (_standing, root) = (Standing::new(sandbox, 100), sandbox.dir("container"));
+    let mut answers = Answers::default();
+    let mut cost = Samples::default();
+    let _standing = Standing::new(sandbox, 100);
+    let root = sandbox.dir("container");
     let churn = || at_rate(CONTAINERS, 100, |_| mounts::brief_container(&root));
     for _ in 0..rounds {
         let daemon = Observer::mountscope(sandbox, &[]);

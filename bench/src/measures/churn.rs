@@ -106,7 +106,8 @@ fn compare(sandbox: &Sandbox, rounds: usize, toggle: &Toggle, place: &str) {
 pub fn many_threads(sandbox: &Sandbox, rounds: usize) {
     let toggles: Vec<Toggle> =
         (0..THREADS).map(|index| Toggle::new(sandbox, &format!("toggled-{index}"))).collect();
-    let (mut lost, mut answers) = (Samples::default(), Answers::default());
+    let mut lost = Samples::default();
+    let mut answers = Answers::default();
     for _ in 0..rounds {
         let daemon = Observer::mountscope(sandbox, &[]);
         answers.during(sandbox, &daemon, || {

@@ -22,10 +22,7 @@ const CYCLES: usize = 40;
 const PODS: usize = 110;
 
 fn flags(sandbox: &Sandbox) -> [String; 2] {
-    [
-        "--csi-driver=nfs.csi.k8s.io".to_owned(),
-        format!("--kubelet-root={}", sandbox.path("kubelet")),
-    ]
+    ["--csi-driver=nfs.csi.k8s.io".to_owned(), format!("--kubelet-root={}", sandbox.dir("kubelet"))]
 }
 
 /// kubelet connects anew for each call.

@@ -26,7 +26,8 @@ pub fn run(sandbox: &Sandbox, rounds: usize) {
 }
 
 fn compare(sandbox: &Sandbox, rounds: usize, mounts: usize, spawned: usize) {
-    let (source, target) = (sandbox.dir("source"), sandbox.dir("target"));
+    let source = sandbox.dir("source");
+    let target = sandbox.dir("target");
     let mount = json!({"source": source, "target": target, "options": ["bind"]});
     let requests = [("/v1/mount", mount), ("/v1/unmount", json!({"target": target}))]
         .map(|(route, body)| request("POST", route, &body.to_string()));

@@ -7,7 +7,8 @@ use mountscope_tests::{Daemon, Sandbox};
 use crate::report::{Samples, at_most, heading};
 
 pub fn run(sandbox: &Sandbox, rounds: usize) {
-    let (mut seconds, mut sources) = (Samples::default(), String::new());
+    let mut seconds = Samples::default();
+    let mut sources = String::new();
     for _ in 0..rounds {
         let mut daemon = Daemon::start(sandbox, &[]);
         let status = daemon.status();

@@ -19,10 +19,12 @@ pub fn run(sandbox: &Sandbox, _rounds: usize) {
     for count in [1, 5000] {
         heading(&format!("A plain user fails to mount for 6 s, on {count} targets"));
         let targets: Vec<String> =
-            (0..count).map(|it| sandbox.dir(&format!("flood/{it}"))).collect();
+            (0..count).map(|number| sandbox.dir(&format!("flood/{number}"))).collect();
         let daemon = Observer::mountscope(sandbox, &["--allow-under", &sandbox.dir("volumes")]);
-        let (mut api, mut slowest) = (Api::connect(&sandbox.socket()), Duration::ZERO);
-        let (target, began) = (sandbox.path("volumes/one"), Instant::now());
+        let mut api = Api::connect(&sandbox.socket());
+        let mut slowest = Duration::ZERO;
+        let target = sandbox.path("volumes/one");
+        let began = Instant::now();
         let calls = thread::scope(|scope| {
             let flood = scope.spawn(|| fail_as_nobody(&targets, |_| began.elapsed() < LENGTH));
             while !flood.is_finished() {

@@ -17,7 +17,8 @@ pub fn run(sandbox: &Sandbox, rounds: usize) {
         let work = || (0..CALLS).for_each(|_| _ = black_box(rustix::process::getppid()));
         cpu::spent_on(work) * 1000.0 / CALLS as f64
     };
-    let ([mut alone, mut ours, mut peers], mut source) = (<[Samples; 3]>::default(), String::new());
+    let [mut alone, mut ours, mut peers] = <[Samples; 3]>::default();
+    let mut source = String::new();
     for _ in 0..rounds {
         alone.push(nanoseconds());
         let daemon = Observer::mountscope(sandbox, &[]);

@@ -22,7 +22,8 @@ pub fn run(sandbox: &Sandbox, rounds: usize) {
     let _daemon = Observer::mountscope(sandbox, &[]);
     let [(quick, explained_quick), (slow, explained_slow)] = [0, MOUNTS].map(|mounts| {
         standing.grow_to(mounts);
-        let (mut whole, mut parts) = (Samples::default(), PARTS.map(|_| Samples::default()));
+        let mut whole = Samples::default();
+        let mut parts = PARTS.map(|_| Samples::default());
         for _ in 0..rounds {
             let profile = Background::watching(sandbox, &["profile", "--json"]);
             let began = Instant::now();
@@ -41,7 +42,7 @@ pub fn run(sandbox: &Sandbox, rounds: usize) {
             parts
                 .iter()
                 .zip(PARTS)
-                .map(|(it, name)| it.show(&format!("  {name}"), "ms"))
+                .map(|(figure, name)| figure.show(&format!("  {name}"), "ms"))
                 .sum::<f64>(),
         )
     });

@@ -17,7 +17,7 @@ executor:
   allowUnder: []
 
 csi:
-  # Mount kubelet's NFS volumes, in place of the node half of csi-driver-nfs. See docs/csi.md.
+  # Mount kubelet's NFS volumes, in place of the node half of csi-driver-nfs. See docs/guides/csi.md.
   enabled: false
   # The `csi.driver` of the PersistentVolumes.
   driverName: nfs.csi.k8s.io
@@ -50,6 +50,8 @@ prometheusRule:
   enabled: false
   labels: {}
 
+# These cover the daemon. Its workers, and the servers that mount helpers start, run in the node's cgroup
+# /mountscope-workers, so that they do not depend on the pod.
 resources:
   requests:
     cpu: 10m

@@ -17,12 +17,12 @@ pub enum Family {
     /// Following the kernel's own changes to the tree of mounts.
     Hooks,
     /// Following mount helpers, and the waits for them.
-    Children,
+    Helpers,
     /// Following NFS requests. Most of these fields are in the sunrpc module, which may be loaded
     /// after the probes are.
     Nfs,
     /// Timing what grows with the size of a mount table.
-    Readers,
+    TableCost,
     /// Fields that no probe depends on. The probes check for [`ABSENT`], and do without them.
     Optional,
 }
@@ -121,8 +121,8 @@ fields! {
         MountNsNewest = "mnt_namespace.mnt_last_node",
         NodeLeft = "rb_node.rb_left",
         NodeRight = "rb_node.rb_right",
-        NoticeNs = "fsnotify_mnt.ns",
-        NoticeId = "fsnotify_mnt.mnt_id",
+        NotificationNs = "fsnotify_mnt.ns",
+        NotificationId = "fsnotify_mnt.mnt_id",
     }
     Hooks {
         MountChildren = "mount.mnt_mounts.next",
@@ -130,7 +130,7 @@ fields! {
         MountPeers = "mount.mnt_share.next",
         MountSlaves = "mount.mnt_slave_list.next",
     }
-    Children {
+    Helpers {
         TaskExitCode = "task_struct.exit_code",
         TaskHandlers = "task_struct.sighand",
         SignalsFlags = "signal_struct.flags",
@@ -161,7 +161,7 @@ fields! {
         TransportRequests = "rpc_xprt.recv_queue.rb_node",
         ProcedureName = "rpc_procinfo.p_name",
     }
-    Readers {
+    TableCost {
         FilePosition = "file.f_pos",
         SuperMagic = "super_block.s_magic",
     }

@@ -3,25 +3,29 @@
 //!
 //! Both sides read these structs as raw bytes. So each is `repr(C)` and derives `Pod`, which
 //! refuses implicit padding.
+//!
+//! Times in these structs are `CLOCK_MONOTONIC` nanoseconds, which the agent turns into [`Monotonic`]
+//! as it decodes them. A *global* pid or thread id is the one in the initial pid namespace.
+//! The *home* namespace is the mount namespace whose table the agent keeps.
 
 #![no_std]
 
-mod children;
+// What every kind of probe may use.
 mod fields;
-mod nfs;
-mod records;
+mod mounts;
+mod ring;
 mod settings;
 mod syscall;
+mod task;
+mod time;
 
-pub use children::{HELPER_PATH_BYTES, HelperRecord, RunningHelper, WaitRecord};
-pub use fields::{ABSENT, Family, Field, Offsets};
-pub use nfs::{
-    LATENCY_BUCKETS, Latency, LatencyKey, Rpc, Server, ServerState, Stage, TimeoutRecord,
+// The kinds of probe that have records or maps of their own.
+mod calls;
+mod helpers;
+mod nfs;
+mod table_cost;
+
+pub use self::{
+    calls::*, fields::*, helpers::*, mounts::*, nfs::*, ring::*, settings::*, syscall::*,
+    table_cost::*, task::*, time::*,
 };
-pub use records::{
-    BaseRecord, CGROUP_PATH_BYTES, CallRecord, CgroupPath, Counter, InFlight, Lookup, MASTERS,
-    MountRecord, PHASES, Phase, RECORD_BYTES, Reader, RecordKind, ReturnRecord, Shed, ShedKey,
-    Task, Timed, TimedWork, call_bits, mount_bits,
-};
-pub use settings::{FUNCTION_ARGUMENTS, SYSCALL_NUMBERS, Settings, WORDS_AT_ONCE, WatchedSyscalls};
-pub use syscall::Syscall;

@@ -23,8 +23,8 @@ pub struct Settings {
     pub home_only: u32,
     /// Non-zero if the dentries of described mounts are to be watched for renames.
     pub watch_dentries: u32,
-    /// Non-zero if the probes mark the processes of one command, as for `trace -- COMMAND`.
-    pub follow: u32,
+    /// Non-zero if the probes mark the agent's descendants, as for `trace -- COMMAND`.
+    pub mark_descendants: u32,
     /// The inode of the pid namespace in which pids are reported.
     pub pid_ns: u32,
     /// The bit of `Field::TaskCompatWord` that marks a 32-bit call.

@@ -1,35 +1,25 @@
 //! The eBPF programs. They only observe: none changes what the kernel does.
 //!
-//! `agent/src/probes/attach` says where each one is attached. Some are attached nowhere: the agent
-//! runs those itself, to ask a question or to change the probes' state.
+//! Each kind of probe has a folder here, and one of the same name in the agent's `bpf` crate, which says
+//! where each program is attached. Some are attached nowhere: the agent runs those itself, to ask a
+//! question or to change the probes' state.
 
 #![no_std]
 #![no_main]
 #![feature(core_intrinsics, macro_metavar_expr_concat)]
 #![expect(internal_features, reason = "the BPF target has atomic addition only as an intrinsic")]
 
-mod arguments;
-mod bases;
-mod binds;
-mod call_functions;
+mod shared;
+
+// The kinds of probe.
 mod calls;
-mod children;
-mod floods;
-mod functions;
+mod descendants;
+mod helpers;
 mod hooks;
-mod kernel;
-mod loops;
 mod memory;
-mod mounts;
-mod namespaces;
 mod nfs;
-mod output;
 mod sightings;
-mod syscall;
 mod table_cost;
-mod task;
-mod tracepoints;
-mod tree;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

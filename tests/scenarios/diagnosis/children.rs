@@ -103,7 +103,7 @@ fn fake_helper(sandbox: &Sandbox, name: &str) -> String {
     sandbox.path(name)
 }
 
-#[test]
+#[scenario(Matrix)]
 fn every_lost_status_is_explained_and_no_ordinary_wait_is() {
     if let Ok(helper) = env::var(HELPER) {
         return play_parent(&helper);
@@ -125,7 +125,8 @@ fn every_lost_status_is_explained_and_no_ordinary_wait_is() {
         for (code, case @ (_, rival)) in cases() {
             let is_it = |helper: &Value| helper["name"] == name && helper["exit_code"] == code;
             let event = daemon.wait_for("helper", |event| is_it(&event["helper"]));
-            let (parent, reaper) = (&event["process"], &event["helper"]["reaped_by"]);
+            let parent = &event["process"];
+            let reaper = &event["helper"]["reaped_by"];
             // As the daemon sees it: in its own pid namespace, the parent is 1.
             assert!(parent["pid"].as_u64().unwrap() > 1, "{event}");
             assert_eq!(parent["pid"] == pids[0], name == "mount.plain", "{event}");
@@ -151,7 +152,7 @@ fn every_lost_status_is_explained_and_no_ordinary_wait_is() {
     assert_eq!(daemon.events_of("helper").len(), 2 * cases().count());
 }
 
-#[test]
+#[scenario(Matrix)]
 fn each_kind_of_helper_is_an_event_with_its_outcome() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &[]);

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::support::{Running, all_alerts, cleared, list, raised, show, why_route};
 
-#[test]
+#[scenario(Matrix)]
 fn a_server_that_dies_is_an_alert_untouched_and_one_that_is_unmounted_is_none() {
     let sandbox = Sandbox::enter();
     let [old, dying, tidy, real] = ["old", "dying", "tidy", "real"].map(|name| sandbox.dir(name));
@@ -55,7 +55,8 @@ fn each_of_many_hung_servers_has_an_alert_or_is_named_as_unchecked() {
 #[test]
 fn a_daemon_that_can_start_no_worker_says_so_and_blames_no_server() {
     let sandbox = Sandbox::enter();
-    let (cgroup, mut daemon) = (Cgroup::new("limited"), Daemon::start(&sandbox, &[]));
+    let cgroup = Cgroup::new("limited");
+    let mut daemon = Daemon::start(&sandbox, &[]);
     let [hung, healthy] = ["hung", "healthy"].map(|name| sandbox.path(name));
     let [hung_server, _healthy_server] = [&hung, &healthy].map(Fuse::mount);
     cgroup.add(daemon.pid());

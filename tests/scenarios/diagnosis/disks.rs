@@ -43,7 +43,7 @@ fn each_failure_is_an_alert(cases: &[Case]) {
     let mut daemon = Daemon::with_executor(&sandbox);
     for (number, (fstype, options, fault, expected, cause)) in cases.iter().enumerate() {
         let [target, bind, later] =
-            ["disk", "bind", "later"].map(|it| sandbox.dir(&format!("{it}-{number}")));
+            ["disk", "bind", "later"].map(|name| sandbox.dir(&format!("{name}-{number}")));
         let disk = faults::mounted(fstype, &target, options);
         mounts::bind(&target, &bind);
         let request = json!({"source": disk.device, "target": target, "fstype": fstype});
@@ -52,8 +52,9 @@ fn each_failure_is_an_alert(cases: &[Case]) {
 
         fault(&disk, &target);
         let failed = Instant::now();
-        let alert =
-            raised(&mut daemon, "filesystem_failed", |it| it["targets"] == json!([target, bind]));
+        let alert = raised(&mut daemon, "filesystem_failed", |alert| {
+            alert["targets"] == json!([target, bind])
+        });
         show(&format!("filesystem_failed on {fstype}"), failed.elapsed());
         assert_eq!(
             (&alert["alert"]["device"], &alert["alert"]["health"]),
@@ -86,7 +87,7 @@ fn each_failure_is_an_alert(cases: &[Case]) {
     assert_eq!(alerts.len(), cases.len(), "{alerts:?}");
 }
 
-#[test]
+#[scenario(Needs(Executor), Matrix)]
 fn an_ext4_or_an_xfs_that_fails_is_an_alert_and_is_never_mounted_already() {
     each_failure_is_an_alert(&[
         EXT4_ERROR,
@@ -95,13 +96,13 @@ fn an_ext4_or_an_xfs_that_fails_is_an_alert_and_is_never_mounted_already() {
     ]);
 }
 
-#[test]
+#[scenario(Needs(Executor), Matrix)]
 fn a_btrfs_that_fails_is_an_alert_and_is_never_mounted_already() {
     each_failure_is_an_alert(&[("btrfs", "rw", faults::truncate, "read_only", "BTRFS")]);
 }
 
 #[test]
-fn trouble_that_is_older_than_the_daemon_is_found_and_so_is_trouble_without_one() {
+fn a_fault_that_is_older_than_the_daemon_is_found_and_so_is_a_fault_without_one() {
     let sandbox = Sandbox::enter();
     let [target, merged] = ["disk", "merged"].map(|name| sandbox.dir(name));
     let disk = faults::mounted("ext4", &target, "errors=remount-ro");
@@ -130,10 +131,8 @@ fn full_needs_a_writable_filesystem_and_read_only_needs_an_error() {
     let mut daemon = Daemon::with_executor(&sandbox);
     let [ext4, small, few, packed, carrying_on] =
         ["ext4", "small", "few", "packed", "carrying on"].map(|name| sandbox.dir(name));
-    let (disk, other) = (
-        faults::mounted("ext4", &ext4, "rw"),
-        faults::mounted("ext4", &carrying_on, "errors=continue"),
-    );
+    let disk = faults::mounted("ext4", &ext4, "rw");
+    let other = faults::mounted("ext4", &carrying_on, "errors=continue");
     mounts::tmpfs_with(&small, "size=1m");
     mounts::tmpfs_with(&few, "nr_inodes=2");
     let image = sandbox.path("image");
@@ -166,7 +165,8 @@ fn full_needs_a_writable_filesystem_and_read_only_needs_an_error() {
 fn the_remedy_for_a_freeze_can_be_pasted_and_an_unmounted_frozen_disk_is_explained() {
     let sandbox = Sandbox::enter();
     let target = sandbox.path("it's a\n\x1b\\ $name");
-    let (disk, _thaw) = (faults::mounted("ext4", &target, "rw"), Frozen::new(&target));
+    let disk = faults::mounted("ext4", &target, "rw");
+    let _thaw = Frozen::new(&target);
     mounts::unmount(&target);
     let unmounted = why_alone(&sandbox, &[&disk.device]);
     disk.mount(&target);
@@ -181,7 +181,8 @@ fn without_the_probes_a_disk_is_not_called_ok() {
     let sandbox = Sandbox::enter();
     let daemon = Daemon::start(&sandbox, &["--without", "all"]);
     let target = sandbox.path("disk");
-    let (_disk, _frozen) = (faults::mounted("ext4", &target, "rw"), Frozen::new(&target));
+    let _disk = faults::mounted("ext4", &target, "rw");
+    let _frozen = Frozen::new(&target);
     let answer = daemon.get(&why_route(&target));
     assert_eq!(
         (&answer["health"], &answer["complete"]),
@@ -191,7 +192,7 @@ fn without_the_probes_a_disk_is_not_called_ok() {
     assert!(
         list(&daemon.status()["features"])
             .iter()
-            .any(|it| it["name"] == "health" && it["on"] == false)
+            .any(|feature| feature["name"] == "health" && feature["on"] == false)
     );
 }
 
@@ -199,9 +200,10 @@ fn without_the_probes_a_disk_is_not_called_ok() {
 fn a_freeze_is_an_alert_only_once_a_writer_has_waited_and_a_stuck_device_is_one_too() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &[]);
-    let (snapshot, nested) =
-        (sandbox.path("snapshot"), Nested::new(sandbox.path("outer"), sandbox.path("inner")));
-    let (_disk, _unnoticed) = (faults::mounted("ext4", &snapshot, "rw"), Frozen::new(&snapshot));
+    let snapshot = sandbox.path("snapshot");
+    let nested = Nested::new(sandbox.path("outer"), sandbox.path("inner"));
+    let _disk = faults::mounted("ext4", &snapshot, "rw");
+    let _unnoticed = Frozen::new(&snapshot);
     assert_eq!(
         (health(&daemon, &snapshot), health(&daemon, &nested.inner)),
         (json!("stalled"), json!("ok"))
@@ -209,7 +211,8 @@ fn a_freeze_is_an_alert_only_once_a_writer_has_waited_and_a_stuck_device_is_one_
 
     // The writer is declared first, so that the thaw comes before anybody waits for it to die.
     let mut writer;
-    let (frozen, began) = (Frozen::new(&nested.outer), Instant::now());
+    let frozen = Frozen::new(&nested.outer);
+    let began = Instant::now();
     writer = Running::start(&mut faults::writer(&nested.inner));
     let alerts = [&nested.outer, &nested.inner].map(|target| {
         raised(&mut daemon, "filesystem_stalled", |alert| alert["targets"] == json!([target]))
@@ -236,11 +239,9 @@ fn a_freeze_is_an_alert_only_once_a_writer_has_waited_and_a_stuck_device_is_one_
 fn brief_freezes_and_a_slow_device_raise_nothing_and_the_watch_fails_no_unmount() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &[]);
-    let (nested, other, churned) = (
-        Nested::new(sandbox.path("outer"), sandbox.path("inner")),
-        Disk::ext4(16),
-        sandbox.path("churned"),
-    );
+    let nested = Nested::new(sandbox.path("outer"), sandbox.path("inner"));
+    let other = Disk::ext4(16);
+    let churned = sandbox.path("churned");
     let write = || assert!(faults::writer(&nested.inner).status().unwrap().success());
     // The length of the freeze is what is being tested, so there is no condition to wait for.
     let freeze =
@@ -256,11 +257,11 @@ fn brief_freezes_and_a_slow_device_raise_nothing_and_the_watch_fails_no_unmount(
     assert_eq!(all_alerts(&mut daemon), [] as [Value; 0]);
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Matrix)]
 fn a_mapped_device_that_is_suspended_stalls_and_one_that_errs_fails() {
     let sandbox = Sandbox::enter();
-    let (disk, target) = (Disk::ext4(16), sandbox.dir("disk"));
+    let disk = Disk::ext4(16);
+    let target = sandbox.dir("disk");
     let dmsetup = |words: &[&str]| run(&[&["env", "DM_DISABLE_UDEV=1", "dmsetup"], words].concat());
     run(&["modprobe", "dm_mod"]);
     dmsetup(&["create", "scenario", "--table", &format!("0 32768 linear {} 0", disk.device)]);

@@ -47,12 +47,13 @@ fn assert_held(daemon: &Daemon, target: &str, expected: &[&str]) {
     assert_eq!(answer["complete"], !expected.is_empty(), "{answer}");
 }
 
-#[test]
+#[scenario(Needs(AllClear), Matrix)]
 fn a_holder_that_procfs_hides_is_found_or_is_said_to_be_unseen() {
     alone(|| {
         let sandbox = Sandbox::enter();
         let daemon = Daemon::start(&sandbox, &[]);
-        let (target, file) = (sandbox.path("volume"), sandbox.path("volume/file"));
+        let target = sandbox.path("volume");
+        let file = sandbox.path("volume/file");
         mounts::tmpfs(&target);
         fs::write(&file, "").unwrap();
         // This thread has a table of descriptors of its own, which procfs does not show for the process.
@@ -112,10 +113,10 @@ fn a_holder_behind_a_chain_of_slaves_is_named_with_its_pod() {
     let middle = Container::unshared("slave", &script);
     let holder = eventually("the holder", || {
         let children = processes::children(middle.pid);
-        children.into_iter().find(|pid| processes::name(*pid).is_some_and(|it| it == "sleep"))
+        children.into_iter().find(|pid| processes::name(*pid).is_some_and(|name| name == "sleep"))
     });
-    let (cgroup, _end) =
-        (Cgroup::of_pod(POD), Undo::with("sh", &["-c", &format!("kill {holder}")]));
+    let cgroup = Cgroup::of_pod(POD);
+    let _end = Undo::with("sh", &["-c", &format!("kill {holder}")]);
     cgroup.add(holder);
     assert_held(&daemon, &target, &["cwd"]);
     let answer = why(&daemon, &target);
@@ -126,7 +127,7 @@ fn a_holder_behind_a_chain_of_slaves_is_named_with_its_pod() {
     assert!(
         list(&answer["elsewhere"])
             .iter()
-            .any(|it| it["pod"]["uid"] == POD && it["propagated"] == true)
+            .any(|copy| copy["pod"]["uid"] == POD && copy["propagated"] == true)
     );
 }
 
@@ -135,8 +136,8 @@ fn a_device_is_in_use_for_as_long_as_the_kernel_says() {
     alone(|| {
         let sandbox = Sandbox::enter();
         let daemon = Daemon::start(&sandbox, &[]);
-        let (disk, [first, second]) =
-            (Disk::ext4(16), ["first", "second"].map(|name| sandbox.dir(name)));
+        let disk = Disk::ext4(16);
+        let [first, second] = ["first", "second"].map(|name| sandbox.dir(name));
         let expect = |expected: &[&str]| {
             let answer = why(&daemon, &disk.device);
             assert_eq!(
@@ -150,7 +151,7 @@ fn a_device_is_in_use_for_as_long_as_the_kernel_says() {
         [&first, &second].into_iter().for_each(|target| disk.mount(target));
         let mounts: Vec<_> = list(&why(&daemon, &disk.device)["mounts"])
             .iter()
-            .map(|it| it["target"].clone())
+            .map(|holder| holder["target"].clone())
             .collect();
         assert_eq!(mounts, [json!(first), json!(second)]);
 
@@ -276,7 +277,8 @@ fn at_its_deadline_it_gives_what_it_has_found() {
 fn a_plain_user_is_told_what_is_hidden_and_that_the_daemon_was_not_used() {
     let sandbox = Sandbox::enter();
     let _daemon = Daemon::start(&sandbox, &[]);
-    let (target, program) = (sandbox.path("volume"), sandbox.path("mountscope"));
+    let target = sandbox.path("volume");
+    let program = sandbox.path("mountscope");
     mounts::tmpfs(&target);
     let _holder = Running::start(Command::new("sleep").arg("600").current_dir(&target));
     run(&["cp", binary().to_str().unwrap(), &program]);
@@ -299,10 +301,11 @@ fn a_container_is_looked_into_by_its_pid_its_namespace_or_its_pod() {
     let _daemon = Daemon::start(&sandbox, &["--pod-logs", &logs]);
     let volume = sandbox.path(&format!("kubelet/pods/{POD}/volumes/kubernetes.io~csi/pvc-1/mount"));
     let mut server = Fuse::mount(&volume);
-    let (container, cgroup) =
-        (Container::runc(&sandbox, &[(&volume, "/data")]), Cgroup::of_pod(POD));
+    let container = Container::runc(&sandbox, &[(&volume, "/data")]);
+    let cgroup = Cgroup::of_pod(POD);
     cgroup.add(container.pid);
-    let (pid, namespace) = (container.pid.to_string(), format!("/proc/{}/ns/mnt", container.pid));
+    let pid = container.pid.to_string();
+    let namespace = format!("/proc/{}/ns/mnt", container.pid);
     let through_procfs = format!("/proc/{pid}/root/data");
     let ways =
         [&["--pid", &pid, "/data"][..], &["--mount-ns", &namespace, "/data"], &[&through_procfs]];

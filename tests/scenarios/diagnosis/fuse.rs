@@ -23,8 +23,8 @@ fn a_hung_server_is_one_alert_and_a_busy_or_unasked_one_is_none() {
     }
     let read = || _ = fs::read(format!("{busy}/file")).unwrap();
     let (alerts, mut waiters) = while_repeating(&[&read, &read], || {
-        let (asked, waiters) =
-            (Instant::now(), [&hung, &hung, &dying].map(|path| Running::statfs(path)));
+        let asked = Instant::now();
+        let waiters = [&hung, &hung, &dying].map(|path| Running::statfs(path));
         let alerts = [&hung, &dying].map(|target| {
             raised(&mut daemon, "fuse_unresponsive", |alert| alert["targets"] == json!([target]))
         });
@@ -57,7 +57,7 @@ fn a_hung_server_is_one_alert_and_a_busy_or_unasked_one_is_none() {
 }
 
 #[test]
-fn a_thousand_questions_about_a_hung_mount_leave_one_probe_and_do_not_hold_it() {
+fn a_thousand_questions_about_a_hung_mount_leave_one_health_check_and_do_not_hold_it() {
     let sandbox = Sandbox::enter();
     let daemon = Daemon::start(&sandbox, &[]);
     let target = sandbox.path("hung");
@@ -70,11 +70,12 @@ fn a_thousand_questions_about_a_hung_mount_leave_one_probe_and_do_not_hold_it() 
     assert_eq!(daemon.get(&why_route(&target))["health"], "unresponsive");
     show("why, on a hung mount", asked.elapsed());
     assert!(asked.elapsed() < with_slack(2));
-    wait_until("the probe", || server.withheld() == 1);
+    wait_until("the health check", || server.withheld() == 1);
 
     let count =
         |what: &str| fs::read_dir(format!("/proc/{}/{what}", daemon.pid())).unwrap().count();
-    let (threads, descriptors) = (count("task"), count("fd"));
+    let threads = count("task");
+    let descriptors = count("fd");
     let mut clients: Vec<Api> = (0..50).map(|_| daemon.api()).collect();
     for _ in 0..20 {
         clients.iter_mut().for_each(|client| client.send("GET", &why_route(&target), b""));

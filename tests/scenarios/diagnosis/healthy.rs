@@ -41,7 +41,8 @@ fn a_busy_node_raises_nothing_and_why_fails_no_unmount() {
     let read = || {
         fs::read(format!("{fuse}/file")).unwrap();
     };
-    let (started, mut questions) = (Instant::now(), 0);
+    let started = Instant::now();
+    let mut questions = 0;
     while_repeating(&[&by_syscall, &by_helper, &read], || {
         wait_until("every detector to have had its time", || {
             daemon.get(&why_route(&direct));

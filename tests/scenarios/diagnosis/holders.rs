@@ -35,14 +35,18 @@ fn sleeper_elsewhere(propagation: &str, directory: &str) -> Running {
 
 /// Each as its kind, pid and path.
 fn holders(why: &Value) -> Vec<Value> {
-    list(&why["holders"]).iter().map(|it| json!([it["kind"], it["pid"], it["path"]])).collect()
+    list(&why["holders"])
+        .iter()
+        .map(|holder| json!([holder["kind"], holder["pid"], holder["path"]]))
+        .collect()
 }
 
 #[test]
 fn every_kind_of_holder_is_named_and_no_bystander() {
     let sandbox = Sandbox::enter();
     let daemon = Daemon::with_executor(&sandbox);
-    let (disk, target) = (Disk::ext4(16), sandbox.dir("a volume"));
+    let disk = Disk::ext4(16);
+    let target = sandbox.dir("a volume");
     let inside = |name: &str| format!("{target}/{name}");
     let beneath = Running::start(sleeper().current_dir(&target));
     disk.mount(&target);
@@ -95,7 +99,10 @@ fn every_kind_of_holder_is_named_and_no_bystander() {
     for holder in expected {
         assert!(found.contains(&holder), "no {holder} in {found:?}");
     }
-    assert!(!found.iter().any(|it| it[1] == beneath.pid() || it[1] == in_bind.pid()), "{found:?}");
+    assert!(
+        !found.iter().any(|holder| holder[1] == beneath.pid() || holder[1] == in_bind.pid()),
+        "{found:?}"
+    );
 
     let refusal = daemon.post("/v1/unmount", &json!({"target": target})).expect(422);
     assert!(refusal["error"]["message"].as_str().unwrap().contains("mountscope why"), "{refusal}");
@@ -128,11 +135,12 @@ fn holders_are_found_without_asking_the_filesystem_and_without_a_daemon() {
 fn other_namespaces_keep_a_device_in_use_or_a_shared_mount_busy() {
     let sandbox = Sandbox::enter();
     let daemon = Daemon::start(&sandbox, &[]);
-    let (disk, target) = (Disk::ext4(16), sandbox.dir("disk"));
+    let disk = Disk::ext4(16);
+    let target = sandbox.dir("disk");
     mount_change(sandbox.root(), MountPropagationFlags::SHARED).unwrap();
     disk.mount(&target);
-    let (private, slave) =
-        (sleeper_elsewhere("private", &target), sleeper_elsewhere("slave", &target));
+    let private = sleeper_elsewhere("private", &target);
+    let slave = sleeper_elsewhere("slave", &target);
 
     // The unmount would propagate to the slave's copy, so only that one's holder counts.
     assert_eq!(unmount(&target, UnmountFlags::empty()), Err(Errno::BUSY));
@@ -146,7 +154,7 @@ fn other_namespaces_keep_a_device_in_use_or_a_shared_mount_busy() {
         assert!(answer["mount"].is_null() || answer["mount"]["target"] != target, "{answer}");
         let copies = list(&answer["elsewhere"]).iter();
         let copies: Vec<_> =
-            copies.map(|it| json!([it["mnt_ns"], it["pid"], it["target"]])).collect();
+            copies.map(|copy| json!([copy["mnt_ns"], copy["pid"], copy["target"]])).collect();
         assert_eq!(copies, [json!([mnt_ns, private.pid(), target])], "{question}");
     }
     drop(private);

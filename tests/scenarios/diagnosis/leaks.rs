@@ -15,8 +15,8 @@ fn mounts_that_only_grow_are_a_leak_and_those_that_come_and_go_are_not() {
     alone(|| {
         let sandbox = Sandbox::enter();
         let mut daemon = Daemon::start(&sandbox, &[]);
-        let (made, leaked) =
-            (AtomicU32::new(0), |number| sandbox.path(&format!("jobs/job-{number}/scratch")));
+        let made = AtomicU32::new(0);
+        let leaked = |number| sandbox.path(&format!("jobs/job-{number}/scratch"));
         let work = || {
             let number = made.fetch_add(1, Ordering::Relaxed);
             let tidy = |number| sandbox.path(&format!("tidy/{number}"));
@@ -34,7 +34,7 @@ fn mounts_that_only_grow_are_a_leak_and_those_that_come_and_go_are_not() {
             for socket in [sandbox.socket(), elsewhere] {
                 let (_, report) = doctor(&sandbox, &["--socket", socket.to_str().unwrap()]);
                 let kinds: Vec<_> =
-                    list(&report["findings"]).iter().map(|it| &it["kind"]).collect();
+                    list(&report["findings"]).iter().map(|finding| &finding["kind"]).collect();
                 assert_eq!(kinds, ["leak"], "{report}");
                 assert!(
                     report["findings"][0]["targets"][0].as_str().unwrap().ends_with("/scratch")

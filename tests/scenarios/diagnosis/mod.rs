@@ -12,6 +12,7 @@ mod leaks;
 mod nfs;
 mod pileups;
 mod smb;
+mod space;
 mod storms;
 mod stuck;
 pub mod support;

@@ -3,6 +3,7 @@
 use std::{
     fs,
     path::Path,
+    process::Command,
     time::{Duration, Instant},
 };
 
@@ -62,12 +63,13 @@ impl Share {
 }
 
 fn is_traced(daemon: &Daemon) -> bool {
-    list(&daemon.status()["features"]).iter().any(|it| it["name"] == "nfs" && it["on"] == true)
+    list(&daemon.status()["features"])
+        .iter()
+        .any(|feature| feature["name"] == "nfs" && feature["on"] == true)
 }
 
 /// sunrpc stays loaded, so this name must sort before that of every other test that uses NFS.
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Ci(Linux6_1))]
 fn a_daemon_older_than_the_modules_traces_latency_and_timeouts() {
     assert!(!Path::new("/sys/module/sunrpc").exists(), "an earlier test has used NFS");
     let sandbox = Sandbox::enter();
@@ -99,17 +101,17 @@ fn a_daemon_older_than_the_modules_traces_latency_and_timeouts() {
     assert_health(&daemon, &share.target, "ok");
     assert_says(&cleared(&mut daemon, &alert), "has replied");
 
-    let (doomed, part) = (share.server.directory().join("doomed"), sandbox.dir("part"));
-    fs::create_dir(&doomed).unwrap();
+    let deleted = share.server.directory().join("doomed");
+    let part = sandbox.dir("part");
+    fs::create_dir(&deleted).unwrap();
     mounts::bind(format!("{}/doomed", share.target), &part);
-    fs::remove_dir(doomed).unwrap();
+    fs::remove_dir(deleted).unwrap();
     assert_health(&daemon, &part, "stale");
     assert_health(&daemon, &share.target, "ok");
     assert_eq!(all_alerts(&mut daemon).len(), 1);
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Ci(Linux6_1), Matrix)]
 fn each_dead_server_is_one_alert_and_slow_or_healthy_ones_are_none() {
     let sandbox = Sandbox::enter();
     let mut dying = Vec::new();
@@ -119,8 +121,8 @@ fn each_dead_server_is_one_alert_and_slow_or_healthy_ones_are_none() {
             dying.push((Share::mount(&sandbox, &name, options), fault, name));
         }
     }
-    let (healthy, slow) =
-        (Share::mount(&sandbox, "healthy", ""), Share::mount(&sandbox, "slow", ""));
+    let healthy = Share::mount(&sandbox, "healthy", "");
+    let slow = Share::mount(&sandbox, "slow", "");
     let mut daemon = Daemon::start(&sandbox, &[]);
 
     let _slowness = slow.server.delay_replies(Duration::from_secs(1));
@@ -135,11 +137,15 @@ fn each_dead_server_is_one_alert_and_slow_or_healthy_ones_are_none() {
         let mut alerts = Vec::new();
         for ((share, _, name), (outage, waiter)) in dying.iter().zip(outages) {
             let alert = share.alert(&mut daemon);
-            let (facts, age) = (&alert["alert"], nanoseconds(&alert["alert"]["age_ns"]));
+            let facts = &alert["alert"];
+            let age = nanoseconds(&alert["alert"]["age_ns"]);
             show(name, age);
             assert!((STUCK_AFTER..with_slack(5)).contains(&age), "{alert}");
             assert_eq!(facts["targets"], json!([share.target]));
-            assert!(list(&facts["waiters"]).iter().any(|it| it["pid"] == waiter.pid()), "{alert}");
+            assert!(
+                list(&facts["waiters"]).iter().any(|process| process["pid"] == waiter.pid()),
+                "{alert}"
+            );
             outage.heal();
             alerts.push((alert, waiter));
         }
@@ -158,8 +164,7 @@ fn each_dead_server_is_one_alert_and_slow_or_healthy_ones_are_none() {
     assert_eq!(alerts.len(), dying.len(), "{alerts:?}");
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Matrix)]
 fn outages_older_than_the_daemon_are_found_and_explained() {
     let sandbox = Sandbox::enter();
     let shares = ["vers=3", "vers=4.2"].map(|options| Share::mount(&sandbox, options, options));
@@ -188,9 +193,10 @@ fn outages_older_than_the_daemon_are_found_and_explained() {
         assert_eq!(why["health"], "unresponsive");
     }
     let (code, report) = doctor(&sandbox, &[]);
-    let kinds: Vec<&Value> = list(&report["findings"]).iter().map(|it| &it["kind"]).collect();
+    let kinds: Vec<&Value> =
+        list(&report["findings"]).iter().map(|finding| &finding["kind"]).collect();
     assert_eq!((code, kinds), (32, vec![&json!("unresponsive"); 2]), "{report}");
-    // The daemon's probe of this filesystem is still unanswered.
+    // The daemon's health check of this filesystem is still unanswered.
     mounts::unmount(&second_mount);
 
     drop(outages);
@@ -200,8 +206,7 @@ fn outages_older_than_the_daemon_are_found_and_explained() {
     assert_eq!(all_alerts(&mut daemon).len(), 2);
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Matrix)]
 fn doctor_finds_the_one_directory_of_an_export_that_is_stale() {
     let sandbox = Sandbox::enter();
     let share = Share::mount(&sandbox, "export", "vers=4.2,noac");
@@ -212,8 +217,27 @@ fn doctor_finds_the_one_directory_of_an_export_that_is_stale() {
     });
     fs::remove_dir(share.server.directory().join("deleted")).unwrap();
     let (_, report) = doctor(&sandbox, &[]);
-    let findings: Vec<_> =
-        list(&report["findings"]).iter().map(|it| json!([it["kind"], it["targets"]])).collect();
+    let findings: Vec<_> = list(&report["findings"])
+        .iter()
+        .map(|finding| json!([finding["kind"], finding["targets"]]))
+        .collect();
     assert_eq!(findings, [json!(["stale", [deleted]])], "{report}");
     mounts::unmount(kept);
+}
+
+#[scenario(GuestOnly, Matrix)]
+fn a_server_that_completes_other_requests_is_not_unresponsive() {
+    let sandbox = Sandbox::enter();
+    let busy = Share::mount(&sandbox, "busy", "vers=3");
+    fs::File::create(busy.server.directory().join("large")).unwrap().set_len(64 << 20).unwrap();
+    let daemon = Daemon::start(&sandbox, &[]);
+    let _slowness = busy.server.delay_replies(Duration::from_millis(300));
+    // The answer to a health check has to queue behind all that this reads.
+    let input = format!("if={}/large", busy.target);
+    let reader = Running::start(Command::new("dd").args([&input, "bs=16M", "iflag=direct"]));
+    wait_until("the read to wait", || {
+        fs::read_to_string(format!("/proc/{}/stack", reader.pid())).unwrap().contains("direct")
+    });
+    let why = daemon.get(&why_route(&busy.target));
+    assert!(why["health"] == "unknown" && why.to_string().contains("other requests"), "{why}");
 }

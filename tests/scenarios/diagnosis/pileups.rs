@@ -21,13 +21,13 @@ fn a_mount_that_doubles_is_one_alert_and_the_daemon_goes_on_answering() {
     let shared = sandbox.path("shared");
     let before = daemon.status()["mounts"].as_u64().unwrap();
     let doublings = if host::is_guest() { 10 } else { 14 };
-    let target = mounts::pile(&shared, doublings);
+    let target = mounts::stack(&shared, doublings);
 
     let alert = raised(&mut daemon, "mount_pileup", |_| true);
     assert_eq!(alert["alert"]["target"], target);
     assert_eq!(alert["process"]["pid"], process::id(), "{alert}");
     let stacked = (1 << doublings) - 1;
-    wait_until("the whole pile", || daemon.status()["alerts"][0]["count"] == stacked);
+    wait_until("the whole stack", || daemon.status()["alerts"][0]["count"] == stacked);
     assert_eq!(daemon.status()["mounts"], before + 1 + stacked);
     mounts::tmpfs(sandbox.path("later"));
     assert_eq!(daemon.check(sandbox.path("later"))["mounted"], true);
@@ -39,14 +39,14 @@ fn a_mount_that_doubles_is_one_alert_and_the_daemon_goes_on_answering() {
 }
 
 #[test]
-fn a_pile_that_overflows_the_ring_ends_exact() {
+fn a_stack_that_overflows_the_ring_ends_exact() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &["--ring-size", "64K"]);
     daemon.signal(Signal::SIGSTOP);
-    let pile = mounts::pile(&sandbox.path("shared"), 9);
+    let stack = mounts::stack(&sandbox.path("shared"), 9);
     daemon.signal(Signal::SIGCONT);
     // These meet the resync, and each slips a mount beneath every one that it has read.
-    (0..2).for_each(|_| mount_bind_recursive(&pile, &pile).unwrap());
+    (0..2).for_each(|_| mount_bind_recursive(&stack, &stack).unwrap());
     daemon.wait_for("resync", |_| true);
     daemon.assert_table_is_exact();
 }
@@ -71,13 +71,13 @@ impl Drop for MountMax {
     }
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly)]
 fn the_limit_is_named_before_it_is_reached_and_when_a_mount_fails() {
     let sandbox = Sandbox::enter();
     let _limit = MountMax::set(100);
     let mut daemon = Daemon::start(&sandbox, &[]);
-    let (source, leaks) = (sandbox.dir("source"), sandbox.path("leaks"));
+    let source = sandbox.dir("source");
+    let leaks = sandbox.path("leaks");
     mounts::tmpfs(&leaks);
     let mut names = 0..;
     let mut leak = || mount_bind(&source, sandbox.dir(&format!("leaks/{}", names.next().unwrap())));
@@ -90,7 +90,10 @@ fn the_limit_is_named_before_it_is_reached_and_when_a_mount_fails() {
     let alert = raised(&mut daemon, "mount_pileup", |alert| alert["limit"] == 100);
     assert!((80..=100).contains(&alert["alert"]["count"].as_u64().unwrap()), "{alert}");
     assert_says(&alert, "fs.mount-max");
-    assert_says(&daemon.wait_for("call", |it| it["call"]["error"] == "ENOSPC"), "fs.mount-max");
+    assert_says(
+        &daemon.wait_for("call", |event| event["call"]["error"] == "ENOSPC"),
+        "fs.mount-max",
+    );
 
     unmount(&leaks, UnmountFlags::DETACH).unwrap();
     cleared(&mut daemon, &alert);

@@ -2,7 +2,7 @@
 
 use std::{fs, time::Instant};
 
-use mountscope_tests::{Daemon, Sandbox, host, mounts, run, wait_until, while_repeating};
+use mountscope_tests::{Daemon, Sandbox, mounts, run, wait_until, while_repeating};
 use rustix::mount::{MountFlags, mount};
 use serde_json::json;
 
@@ -11,22 +11,16 @@ use super::support::{
     with_slack,
 };
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(SmbServer), Matrix)]
 fn a_busy_server_is_no_alert_and_a_silent_one_is_until_it_answers() {
-    if !host::can_run(
-        host::kernel_is_at_least(6, 2),
-        "an SMB server, and that of Debian's 6.1 crashes",
-    ) {
-        return;
-    }
     let sandbox = Sandbox::enter();
     let target = sandbox.dir("share");
     run(&["smb-server", "start"]);
     let options = c"ip=127.0.0.1,username=tester,password=CANARY,vers=3.0";
     mount("//127.0.0.1/share", &target, "cifs", MountFlags::empty(), options).unwrap();
     let mut daemon = Daemon::start(&sandbox, &[]);
-    let (list, began) = (|| assert_eq!(fs::read_dir(&target).unwrap().count(), 0), Instant::now());
+    let list = || assert_eq!(fs::read_dir(&target).unwrap().count(), 0);
+    let began = Instant::now();
     while_repeating(&[&list], || {
         wait_until("the detector's time", || began.elapsed() > STUCK_AFTER + with_slack(0) / 5)
     });
@@ -35,7 +29,8 @@ fn a_busy_server_is_no_alert_and_a_silent_one_is_until_it_answers() {
 
     let outage = Undo::with("smb-server", &["heal"]);
     run(&["smb-server", "drop"]);
-    let (asked, _waiter) = (Instant::now(), Running::statfs(&target));
+    let asked = Instant::now();
+    let _waiter = Running::statfs(&target);
     let alert =
         raised(&mut daemon, "smb_unresponsive", |alert| alert["targets"] == json!([target]));
     show("smb_unresponsive, after the first request", asked.elapsed());

@@ -34,10 +34,12 @@ fn a_call_that_hangs_is_one_alert_and_one_that_is_late_is_none() {
     let source = sandbox.path("fuse/dir");
     let hang = |target: &str| {
         server.stop_reading();
-        let (source, target) = (source.clone(), target.to_owned());
+        let source = source.clone();
+        let target = target.to_owned();
         thread::spawn(move || mount_bind(source, target).unwrap())
     };
-    let (late, hung) = (sandbox.dir("late"), sandbox.dir("hung"));
+    let late = sandbox.dir("late");
+    let hung = sandbox.dir("hung");
 
     let caller = hang(&late);
     wait_until("the call", || is_in_flight(&daemon, &late));
@@ -53,13 +55,18 @@ fn a_call_that_hangs_is_one_alert_and_one_that_is_late_is_none() {
     caller.join().unwrap();
     cleared(&mut daemon, &alert);
     assert!(!is_in_flight(&daemon, &hung));
-    assert_eq!(all_alerts(&mut daemon).iter().filter(|it| it["kind"] == "call_stuck").count(), 1);
+    assert_eq!(
+        all_alerts(&mut daemon).iter().filter(|alert| alert["kind"] == "call_stuck").count(),
+        1
+    );
 }
 
 #[test]
 fn an_unmount_that_cannot_flush_is_stuck_in_its_teardown() {
     let sandbox = Sandbox::enter();
-    let (disk, outer, inner) = (Disk::ext4(32), sandbox.path("outer"), sandbox.dir("inner"));
+    let disk = Disk::ext4(32);
+    let outer = sandbox.path("outer");
+    let inner = sandbox.dir("inner");
     disk.mount(&outer);
     let image = format!("{outer}/image");
     run("mkfs.ext4", &["-q", &image, "8M"]);

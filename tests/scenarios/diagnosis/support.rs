@@ -28,7 +28,8 @@ pub fn cleared(daemon: &mut Daemon, raised: &Value) -> Value {
 #[track_caller]
 pub fn all_alerts(daemon: &mut Daemon) -> Vec<Value> {
     assert!(daemon.stop().success());
-    let (alerts, ends) = (daemon.events_of("alert"), daemon.events_of("alert.cleared"));
+    let alerts = daemon.events_of("alert");
+    let ends = daemon.events_of("alert.cleared");
     for alert in &alerts {
         let ends = ends.iter().filter(|end| end["alert"]["id"] == alert["alert"]["id"]);
         assert!(ends.count() <= 1, "cleared twice: {alert}");
@@ -71,7 +72,8 @@ pub fn why(daemon: &Daemon, path: &str) -> Value {
 #[track_caller]
 pub fn assert_health(daemon: &Daemon, path: &str, expected: &str) {
     let health = eventually("the server's answer", || {
-        Some(daemon.get(&why_route(path))["health"].clone()).filter(|it| it != "unresponsive")
+        Some(daemon.get(&why_route(path))["health"].clone())
+            .filter(|health| health != "unresponsive")
     });
     assert_eq!(health, expected, "{path}");
 }

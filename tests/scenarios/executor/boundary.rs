@@ -11,7 +11,8 @@ use super::rig::{Rig, bind, count_at, from, is_read_only, refusal, remount, tmpf
 #[test]
 fn work_that_would_propagate_to_a_tree_outside_is_403() {
     Rig::for_each_source(|rig| {
-        let (outside, view) = (rig.outside("tree"), rig.sandbox.dir("view"));
+        let outside = rig.outside("tree");
+        let view = rig.sandbox.dir("view");
         mounts::tmpfs(&outside);
         mount_change(&outside, MountPropagationFlags::SHARED).unwrap();
         mounts::tmpfs(format!("{outside}/child"));
@@ -48,8 +49,9 @@ fn work_that_would_propagate_to_a_tree_outside_is_403() {
 #[test]
 fn a_slave_outside_counts_also_at_the_end_of_a_chain() {
     let rig = Rig::start();
-    let (inside, between, outside) =
-        (rig.path("inside"), rig.sandbox.dir("between"), rig.outside("far"));
+    let inside = rig.path("inside");
+    let between = rig.sandbox.dir("between");
+    let outside = rig.outside("far");
     mounts::tmpfs(&inside);
     for (master, slave) in [(&inside, &between), (&between, &outside)] {
         mount_change(master, MountPropagationFlags::SHARED).unwrap();
@@ -63,21 +65,22 @@ fn a_slave_outside_counts_also_at_the_end_of_a_chain() {
 fn copies_under_a_peer_of_the_allowed_directory_are_what_the_operator_set_up() {
     let rig = Rig::start();
     mount_change(rig.sandbox.root(), MountPropagationFlags::SHARED).unwrap();
-    let mirror = rig.outside("mirror");
-    mounts::bind(rig.sandbox.root(), &mirror);
+    let propagated_copy = rig.outside("mirror");
+    mounts::bind(rig.sandbox.root(), &propagated_copy);
     for name in ["a", "a/b"] {
         assert!(rig.changes(&tmpfs(&rig.path(name))));
-        assert_eq!(count_at(&format!("{mirror}/{name}")), 1);
+        assert_eq!(count_at(&format!("{propagated_copy}/{name}")), 1);
     }
     assert!(rig.changes(&remount(&rig.path("a/b"), "ro")));
     rig.unmount(&json!({"target": rig.path("a"), "recursive": true})).expect(200);
-    assert_eq!(count_at(&format!("{mirror}/a")), 0);
+    assert_eq!(count_at(&format!("{propagated_copy}/a")), 0);
 }
 
 #[test]
 fn a_superblock_with_a_mount_outside_is_neither_remounted_nor_forced() {
     let rig = Rig::start();
-    let (outside, view) = (rig.outside("data"), rig.sandbox.dir("view"));
+    let outside = rig.outside("data");
+    let view = rig.sandbox.dir("view");
     mounts::tmpfs(&outside);
     mounts::bind(&outside, &view);
     assert!(refusal(rig.mount(&remount(&view, "ro")), 403, "not_allowed").contains(&outside));
@@ -85,17 +88,20 @@ fn a_superblock_with_a_mount_outside_is_neither_remounted_nor_forced() {
     assert!(rig.changes(&remount(&view, "bind,ro")));
     assert!(is_read_only(&view) && !is_read_only(&outside));
 
-    let (served, view) = (rig.outside("served"), rig.sandbox.dir("served-view"));
-    let _server = Fuse::mount(&served);
-    mounts::bind(&served, &view);
+    let remote = rig.outside("served");
+    let view = rig.sandbox.dir("served-view");
+    let _server = Fuse::mount(&remote);
+    mounts::bind(&remote, &view);
     refusal(rig.unmount(&json!({"target": view, "force": true})), 403, "not_allowed");
-    assert!(Path::new(&served).join("file").exists());
+    assert!(Path::new(&remote).join("file").exists());
 }
 
-#[test]
-fn recent_kernel_a_writable_mount_of_a_btrfs_that_is_read_only_outside_is_403() {
-    let (rig, disk) = (Rig::start(), Disk::made_by(&["mkfs.btrfs", "-q"], 128));
-    let (outside, target) = (rig.outside("disk"), rig.path("disk"));
+#[scenario(Needs(RecentKernel))]
+fn a_writable_mount_of_a_btrfs_that_is_read_only_outside_is_403() {
+    let rig = Rig::start();
+    let disk = Disk::made_by(&["mkfs.btrfs", "-q"], 128);
+    let outside = rig.outside("disk");
+    let target = rig.path("disk");
     run(&["mount", "-n", "-r", &disk.device, &outside]);
     let before = mounts::lines_at(&outside);
     assert!(

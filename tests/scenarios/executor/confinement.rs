@@ -35,7 +35,8 @@ fn without_an_allowed_directory_the_daemon_only_observes() {
 #[test]
 fn a_way_out_is_403_as_a_target_a_source_or_a_layer() {
     let rig = Rig::start();
-    let (outside, inside) = (outside(&rig), rig.sandbox.dir("inside"));
+    let outside = outside(&rig);
+    let inside = rig.sandbox.dir("inside");
     mounts::tmpfs(format!("{outside}/mount"));
     symlink(&outside, rig.path("absolute")).unwrap();
     symlink("../own/outside", rig.path("relative")).unwrap();
@@ -65,7 +66,8 @@ fn a_symlink_that_stays_inside_is_followed() {
     mounts::tmpfs(rig.path("other"));
     symlink("real", rig.path("other/second")).unwrap();
     symlink("../other/second", format!("{}/first", rig.sandbox.dir("links"))).unwrap();
-    let (written, real) = (rig.path("links/first/target"), rig.path("other/real/target"));
+    let written = rig.path("links/first/target");
+    let real = rig.path("other/real/target");
     assert_eq!(rig.mount(&tmpfs(&written)).expect(200)["target"], real);
     assert_eq!(rig.mount(&tmpfs(&written)).expect(200)["changed"], false);
     assert_eq!(count_at(&real), 1);
@@ -80,7 +82,9 @@ fn a_symlink_swapped_in_mid_request_never_leads_out() {
     rig.sandbox.dir("swapped/in");
     let [swapped, link] = ["swapped", "link"].map(|name| rig.path(name));
     symlink(&outside, &link).unwrap();
-    let (stop, mut statuses, mut exposed) = (AtomicBool::new(false), BTreeSet::new(), false);
+    let stop = AtomicBool::new(false);
+    let mut statuses = BTreeSet::new();
+    let mut exposed = false;
     thread::scope(|scope| {
         scope.spawn(|| {
             while !stop.load(Ordering::Relaxed) {
@@ -108,11 +112,12 @@ fn a_symlink_swapped_in_mid_request_never_leads_out() {
 #[test]
 fn a_helper_gets_a_pinned_target_where_others_could_swap_it() {
     let rig = Rig::start();
-    let (outside, open) = (outside(&rig), rig.sandbox.dir("open"));
+    let outside = outside(&rig);
+    let open = rig.sandbox.dir("open");
     fs::set_permissions(&open, fs::Permissions::from_mode(0o777)).unwrap();
     rig.helper("slow", "echo >$OWN/started; hold go; land");
     let pending = rig.begin("mount", &of_type("slow", &rig.path("open/target")));
-    rig.note("started");
+    rig.helper_output("started");
     fs::rename(rig.path("open/target"), rig.path("open/moved")).unwrap();
     symlink(&outside, rig.path("open/target")).unwrap();
     rig.release("go");

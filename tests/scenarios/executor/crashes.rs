@@ -17,8 +17,9 @@ fn converges(rounds: usize, kill: impl Fn(&mut Rig, &[u32])) {
     let mut rig = Rig::start();
     // Under a shared parent, making a mount private is a second step.
     mount_change(rig.sandbox.root(), MountPropagationFlags::SHARED).unwrap();
-    let (source, file, target) =
-        (rig.sandbox.dir("source"), rig.path("source/file"), rig.path("a/b"));
+    let source = rig.sandbox.dir("source");
+    let file = rig.path("source/file");
+    let target = rig.path("a/b");
     fs::write(&file, "data").unwrap();
     let requests = [
         (with(&tmpfs(&target), json!({"options": ["size=1m"]})), "size=1024k"),
@@ -33,7 +34,8 @@ fn converges(rounds: usize, kill: impl Fn(&mut Rig, &[u32])) {
         let request = with(request, json!({"propagation": "private"}));
         for (verb, request) in [("mount", &request), ("unmount", &removal)] {
             rig.assert_others_go_on();
-            let (victims, started) = (workers(&rig.daemon), Instant::now());
+            let victims = workers(&rig.daemon);
+            let started = Instant::now();
             rig.unmount(&json!({"target": rig.path("absent")})).expect(200);
             let moment = started.elapsed().mul_f64(random.f64() * 2.0);
             let _interrupted = rig.begin(verb, request);
@@ -79,7 +81,7 @@ fn a_killed_workers_helper_dies_with_it_and_what_it_mounted_is_not_mounted_twice
     rig.helper("slow", "land; echo >$OWN/landed; hold never");
     let target = rig.path("target");
     let pending = rig.begin("mount", &of_type("slow", &target));
-    rig.note("landed");
+    rig.helper_output("landed");
     workers(&rig.daemon).into_iter().for_each(end);
     assert_eq!(pending.answer().expect(200)["changed"], true);
     assert_eq!((count_at(&target), rig.runs("slow").len()), (1, 1));
@@ -92,7 +94,7 @@ fn a_killed_daemons_helper_does_not_mount_behind_the_next_ones_back() {
     // The shell runs the part in brackets as a child, as wrappers of real helpers do.
     rig.helper("slow", "(read pid rest </proc/self/stat; echo $pid >$OWN/child; hold go; land); :");
     let _unanswered = rig.begin("mount", &of_type("slow", &rig.path("target")));
-    let child = rig.note("child").parse().unwrap();
+    let child = rig.helper_output("child").parse().unwrap();
     rig.restart();
     wait_until("the helper's child to die", || !is_alive(child));
     rig.release("go");

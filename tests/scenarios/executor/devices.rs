@@ -20,8 +20,11 @@ fn tag(device: &str, name: &str) -> String {
 #[test]
 fn a_device_is_found_by_any_of_its_names_and_its_type_is_read() {
     let label = format!("my {:08x}", fastrand::u32(..));
-    let (rig, disk) = (Rig::start(), Disk::made_by(&["mkfs.ext4", "-q", "-L", &label], 16));
-    let (target, link, uuid) = (rig.path("disk"), rig.path("by-id"), tag(&disk.device, "UUID"));
+    let rig = Rig::start();
+    let disk = Disk::made_by(&["mkfs.ext4", "-q", "-L", &label], 16);
+    let target = rig.path("disk");
+    let link = rig.path("by-id");
+    let uuid = tag(&disk.device, "UUID");
     symlink(&disk.device, &link).unwrap();
     let names = [disk.device.clone(), link, format!("UUID={uuid}"), format!("LABEL=\"{label}\"")];
     for first in &names {
@@ -45,7 +48,8 @@ fn a_device_is_found_by_any_of_its_names_and_its_type_is_read() {
 
 #[test]
 fn a_partition_is_found_by_its_partuuid() {
-    let (rig, disk) = (Rig::start(), Disk::blank(32));
+    let rig = Rig::start();
+    let disk = Disk::blank(32);
     let mut sfdisk = Command::new("sfdisk");
     sfdisk.args(["--quiet", "--no-reread", "--no-tell-kernel", &disk.device]).stdin(Stdio::piped());
     let mut sfdisk = sfdisk.spawn().unwrap();
@@ -71,7 +75,8 @@ fn a_partition_is_found_by_its_partuuid() {
 fn what_is_blank_ambiguous_or_no_filesystem_is_refused_and_left_as_it_is() {
     let rig = Rig::start();
     let target = rig.path("disk");
-    let (blank, swap) = (Disk::blank(4), Disk::made_by(&["mkswap"], 4));
+    let blank = Disk::blank(4);
+    let swap = Disk::made_by(&["mkswap"], 4);
     refusal(rig.mount(&from(&blank.device, &target, "")), 422, "no_filesystem");
     assert!(blank.is_blank());
     assert!(
@@ -79,13 +84,15 @@ fn what_is_blank_ambiguous_or_no_filesystem_is_refused_and_left_as_it_is() {
     );
 
     // ext4 leaves the first sector free, and that is where XFS has its superblock.
-    let (both, xfs) = (Disk::ext4(300), Disk::made_by(&["mkfs.xfs", "-q"], 300));
+    let both = Disk::ext4(300);
+    let xfs = Disk::made_by(&["mkfs.xfs", "-q"], 300);
     let mut sector = [0; 512];
     File::open(&xfs.device).unwrap().read_exact_at(&mut sector, 0).unwrap();
     File::options().write(true).open(&both.device).unwrap().write_all_at(&sector, 0).unwrap();
     refusal(rig.mount(&from(&both.device, &target, "")), 422, "ambiguous");
 
-    let (original, clone) = (Disk::ext4(8), Disk::blank(8));
+    let original = Disk::ext4(8);
+    let clone = Disk::blank(8);
     fs::write(&clone.device, fs::read(&original.device).unwrap()).unwrap();
     let by_uuid = from(&format!("UUID={}", tag(&original.device, "UUID")), &target, "");
     assert!(refusal(rig.mount(&by_uuid), 422, "ambiguous").contains(&clone.device));
@@ -94,7 +101,8 @@ fn what_is_blank_ambiguous_or_no_filesystem_is_refused_and_left_as_it_is() {
 
 #[test]
 fn a_write_protected_device_is_mounted_read_only_with_a_warning_unless_rw_is_asked_for() {
-    let (mut rig, disk) = (Rig::start(), Disk::ext4(16).write_protected());
+    let mut rig = Rig::start();
+    let disk = Disk::ext4(16).write_protected();
     let target = rig.path("disk");
     let request = |options| with(&from(&disk.device, &target, options), json!({"fstype": "ext4"}));
     assert_eq!(rig.mount(&request("nodev,rw")).status, 422);
@@ -117,7 +125,8 @@ fn a_write_protected_device_is_mounted_read_only_with_a_warning_unless_rw_is_ask
 #[test]
 fn a_disk_that_another_namespace_keeps_is_flushed_and_reported_until_it_is_free() {
     let rig = Rig::start();
-    let (ext4, xfs) = (Disk::ext4(16), Disk::made_by(&["mkfs.xfs", "-q"], 300));
+    let ext4 = Disk::ext4(16);
+    let xfs = Disk::made_by(&["mkfs.xfs", "-q"], 300);
     for (disk, how) in
         [(&ext4, json!({})), (&ext4, json!({"lazy": true})), (&xfs, json!({"recursive": true}))]
     {
@@ -125,8 +134,8 @@ fn a_disk_that_another_namespace_keeps_is_flushed_and_reported_until_it_is_free(
     }
 }
 
-#[test]
-fn recent_kernel_the_same_holds_for_btrfs() {
+#[scenario(Needs(RecentKernel))]
+fn the_same_holds_for_btrfs() {
     keeps_its_data(&Rig::start(), &Disk::made_by(&["mkfs.btrfs", "-q"], 128), &json!({}));
 }
 
@@ -151,7 +160,10 @@ fn keeps_its_data(rig: &Rig, disk: &Disk, how: &serde_json::Value) {
     let answers = [unmount(&view), unmount(&target), unmount(&target)];
     let was_flushed = is_on_disk();
     monitor.kill().and_then(|()| monitor.wait()).unwrap();
-    assert_eq!(answers.each_ref().map(|it| it["in_use"].as_bool()), [None, Some(true), Some(true)]);
+    assert_eq!(
+        answers.each_ref().map(|answer| answer["in_use"].as_bool()),
+        [None, Some(true), Some(true)]
+    );
     assert!(was_flushed && answers[1].get("warning").is_none(), "{answers:?}");
     // Other tests' namespaces cannot have it, since they were not copied from ours.
     wait_until("the disk to be free", || unmount(&target)["in_use"] == false);
@@ -181,8 +193,8 @@ fn an_image_file_is_mounted_through_one_loop_device_which_goes_with_its_last_mou
     assert_eq!(count_at(&first), 0);
 }
 
-#[test]
-fn recent_kernel_a_filesystem_that_is_read_only_by_design_is_done_already() {
+#[scenario(Needs(RecentKernel))]
+fn a_filesystem_that_is_read_only_by_design_is_done_already() {
     let mut rig = Rig::start();
     let [image, target] = ["image", "target"].map(|name| rig.path(name));
     fs::write(format!("{}/file", rig.sandbox.dir("content/part")), "data").unwrap();
@@ -200,7 +212,8 @@ fn recent_kernel_a_filesystem_that_is_read_only_by_design_is_done_already() {
 
 #[test]
 fn in_use_is_given_again_whatever_else_happens_on_the_target() {
-    let (rig, disk) = (Rig::start(), Disk::ext4(16));
+    let rig = Rig::start();
+    let disk = Disk::ext4(16);
     let [pod, target] = ["pod", "pod/disk"].map(|name| rig.path(name));
     disk.mount(&target);
     let holder = File::create(rig.path("pod/disk/file")).unwrap();

@@ -55,13 +55,13 @@ pub fn line_at(target: &str) -> Option<String> {
     // The executor passes layers by handle, so that they cannot be swapped, and the kernel prints
     // those in another form. The files that the overlay shows stand in for them.
     let is_layer = |option: &&str| {
-        ["lowerdir", "datadir", "upperdir", "workdir"].iter().any(|it| option.starts_with(it))
+        ["lowerdir", "datadir", "upperdir", "workdir"].iter().any(|key| option.starts_with(key))
     };
     let files: BTreeSet<_> =
         fs::read_dir(target).unwrap().map(|file| file.unwrap().file_name()).collect();
     Some(format!(
         "{} {files:?}",
-        line.split(',').filter(|it| !is_layer(it)).collect::<Vec<_>>().join(",")
+        line.split(',').filter(|option| !is_layer(option)).collect::<Vec<_>>().join(",")
     ))
 }
 
@@ -83,7 +83,8 @@ pub fn by_mount8(request: &Value) -> Option<String> {
 /// The line that the executor gives, or none if it refuses. Repeating the request must change nothing.
 #[track_caller]
 pub fn by_executor(rig: &Rig, request: &Value) -> Option<String> {
-    let (reply, target) = (rig.mount(request), request["target"].as_str().unwrap());
+    let reply = rig.mount(request);
+    let target = request["target"].as_str().unwrap();
     let line = line_at(target);
     assert!(
         matches!((reply.status, &line), (200, Some(_)) | (400 | 422, None)),
@@ -115,7 +116,9 @@ pub fn assert_all_same(results: impl Iterator<Item = (Value, Option<String>, Opt
 
 #[track_caller]
 fn compare(rig: &Rig, requests: impl Iterator<Item = Value>) {
-    assert_all_same(requests.map(|it| (it.clone(), by_mount8(&it), by_executor(rig, &it))));
+    assert_all_same(
+        requests.map(|request| (request.clone(), by_mount8(&request), by_executor(rig, &request))),
+    );
 }
 
 #[test]
@@ -129,26 +132,34 @@ fn a_tmpfs_is_the_same() {
 
 #[test]
 fn a_disk_is_the_same() {
-    let (rig, disk) = (Rig::start(), Disk::ext4(16));
+    let rig = Rig::start();
+    let disk = Disk::ext4(16);
     let own = "discard data=journal errors=remount-ro commit=7 nobarrier noload,ro acl,user_xattr usrquota";
     compare(
         &rig,
-        cases(GENERIC).chain(cases(own)).map(|it| from(&disk.device, &rig.path("target"), it)),
+        cases(GENERIC)
+            .chain(cases(own))
+            .map(|options| from(&disk.device, &rig.path("target"), options)),
     );
     // mount(8) joins a superblock that is read-only, and says so.
     run(&["mount", "-n", "-r", &disk.device, &rig.sandbox.dir("first")]);
     compare(
         &rig,
-        ["defaults", "ro"].into_iter().map(|it| from(&disk.device, &rig.path("target"), it)),
+        ["defaults", "ro"]
+            .into_iter()
+            .map(|options| from(&disk.device, &rig.path("target"), options)),
     );
 }
 
 #[test]
 fn a_bind_is_the_same_and_ignores_a_type_and_the_options_of_a_filesystem() {
     let rig = Rig::start();
-    let (source, target) = (rig.sandbox.dir("source"), rig.path("target"));
+    let source = rig.sandbox.dir("source");
+    let target = rig.path("target");
     // The mount(8) of Debian 12 forgets `strictatime` on a bind unless another flag comes with it.
-    let generic = cases(GENERIC).filter(|options| *options != "strictatime");
+    // It also ignores an option that no filesystem has, which the executor refuses.
+    let generic =
+        cases(GENERIC).filter(|options| *options != "strictatime" && !options.contains("nonsense"));
     let options = generic.chain(["discard,noatime", "vers=4.1,hard,ro", "nodev,strictatime"]);
     let request = |options| {
         with(&bind(&source, &target, &format!("bind,{options}")), json!({"fstype": "ext4"}))
@@ -180,8 +191,8 @@ fn a_remount_is_the_same() {
     }));
 }
 
-#[test]
-fn recent_kernel_an_overlay_with_data_layers_is_the_same() {
+#[scenario(Needs(RecentKernel))]
+fn an_overlay_with_data_layers_is_the_same() {
     overlays_are_the_same(&["lowerdir=LAYERS/a:LAYERS/b::LAYERS/0,metacopy=on"]);
 }
 
@@ -192,7 +203,9 @@ fn an_overlay_is_the_same() {
 
 fn overlays_are_the_same(more: &[&str]) {
     let rig = Rig::start();
-    let (target, layers, long) = (rig.path("target"), rig.path("layers"), "l".repeat(250));
+    let target = rig.path("target");
+    let layers = rig.path("layers");
+    let long = "l".repeat(250);
     let numbered: Vec<String> = (0..40).map(|index| index.to_string()).collect();
     for name in numbered.iter().map(String::as_str).chain(["a", "b", "c:d", "e,f", &long]) {
         fs::write(
@@ -212,11 +225,12 @@ fn overlays_are_the_same(more: &[&str]) {
         format!("lowerdir={many}"),
         "lowerdir=LAYERS/a:LAYERS/absent".to_owned(),
     ];
-    let writable = cases(OVERLAY)
-        .map(|it| format!("lowerdir=LAYERS/a:LAYERS/b,upperdir=NEW/upper,workdir=NEW/work,{it}"));
+    let writable = cases(OVERLAY).map(|extra| {
+        format!("lowerdir=LAYERS/a:LAYERS/b,upperdir=NEW/upper,workdir=NEW/work,{extra}")
+    });
     let all = lower_only
         .into_iter()
-        .chain(more.iter().map(|it| it.to_string()))
+        .chain(more.iter().map(|options| options.to_string()))
         .chain(writable.filter(|_| more.is_empty()));
     assert_all_same(all.enumerate().map(|(index, options)| {
         // An upper layer remembers the options that it was used with.
@@ -225,7 +239,8 @@ fn overlays_are_the_same(more: &[&str]) {
             let options = options.replace("NEW", new.trim_end_matches("/upper")).replace("LAYERS", &layers);
             json!({"source": "overlay", "target": target, "fstype": "overlay", "options": [options]})
         };
-        let (theirs, ours) = (request("theirs"), request("ours"));
+        let theirs = request("theirs");
+        let ours = request("ours");
         (ours.clone(), by_mount8(&theirs), by_executor(&rig, &ours))
     }));
 }
@@ -253,7 +268,8 @@ fn an_option_that_cannot_be_parsed_or_honoured_is_400_and_is_named() {
 #[test]
 fn the_flags_of_mount8_work_as_they_do_there() {
     let rig = Rig::start();
-    let (source, target) = (rig.sandbox.dir("source"), rig.sandbox.dir("target"));
+    let source = rig.sandbox.dir("source");
+    let target = rig.sandbox.dir("target");
     mounts::tmpfs(rig.path("source/child"));
     for flags in [
         &["--bind"][..],

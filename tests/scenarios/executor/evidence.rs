@@ -119,9 +119,10 @@ fn a_superblock_that_has_become_read_only_is_no_read_write_mount() {
     });
 }
 
-#[test]
-fn recent_kernel_an_ext4_that_an_error_made_read_only_is_no_read_write_mount() {
-    let (rig, disk) = (Rig::start(), Disk::ext4(16));
+#[scenario(Needs(RecentKernel))]
+fn an_ext4_that_an_error_made_read_only_is_no_read_write_mount() {
+    let rig = Rig::start();
+    let disk = Disk::ext4(16);
     let target = rig.path("disk");
     let request = from(&disk.device, &target, "errors=remount-ro");
     let request = with(&request, json!({"fstype": "ext4"}));
@@ -134,7 +135,8 @@ fn recent_kernel_an_ext4_that_an_error_made_read_only_is_no_read_write_mount() {
 
 #[test]
 fn a_bind_of_a_part_of_a_filesystem_is_not_a_mount_of_all_of_it() {
-    let (rig, disk) = (Rig::start(), Disk::ext4(16));
+    let rig = Rig::start();
+    let disk = Disk::ext4(16);
     disk.mount(rig.path("whole"));
     let target = rig.sandbox.dir("target");
     mounts::bind(rig.path("whole/lost+found"), &target);
@@ -169,8 +171,10 @@ fn bind_idmapped(source: &str, target: &str) {
 
 #[test]
 fn an_idmapped_bind_is_neither_a_plain_bind_nor_a_plain_mount() {
-    let (rig, disk) = (Rig::start(), Disk::ext4(16));
-    let (source, target) = (rig.path("disk"), rig.sandbox.dir("mapped"));
+    let rig = Rig::start();
+    let disk = Disk::ext4(16);
+    let source = rig.path("disk");
+    let target = rig.sandbox.dir("mapped");
     disk.mount(&source);
     bind_idmapped(&source, &target);
     rig.assert_conflict(&bind(&source, &target, "bind"), "id mapping");
@@ -182,9 +186,10 @@ fn an_idmapped_bind_is_neither_a_plain_bind_nor_a_plain_mount() {
     assert!(rig.changes(&of_mapped) && !rig.changes(&of_mapped));
 }
 
-#[test]
-fn recent_kernel_another_btrfs_subvolume_is_other_data() {
-    let (mut rig, disk) = (Rig::start(), Disk::made_by(&["mkfs.btrfs", "-q"], 128));
+#[scenario(Needs(RecentKernel))]
+fn another_btrfs_subvolume_is_other_data() {
+    let mut rig = Rig::start();
+    let disk = Disk::made_by(&["mkfs.btrfs", "-q"], 128);
     let [top, target] = ["top", "target"].map(|name| rig.path(name));
     let request = |target: &str, options: &str| {
         with(&from(&disk.device, target, options), json!({"fstype": "btrfs"}))
@@ -283,7 +288,8 @@ fn a_bind_that_does_not_follow_or_join_its_source_is_neither_slave_nor_shared() 
 
 #[test]
 fn the_flags_of_a_superblock_are_compared_and_what_a_second_mount_cannot_set_is_a_warning() {
-    let (rig, disk) = (Rig::start(), Disk::ext4(16));
+    let rig = Rig::start();
+    let disk = Disk::ext4(16);
     let [first, second] = ["first", "second"].map(|name| rig.path(name));
     disk.mount(&first);
     rig.assert_conflict(&from(&disk.device, &first, "sync"), "sync");

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{
     differential::{assert_all_same, by_executor, by_mount8},
-    rig::{Rig, count_at, of_type, refusal, shows, with},
+    rig::{Rig, count_at, of_type, refusal, with},
 };
 
 const NOBODY: u32 = 65_534;
@@ -68,13 +68,12 @@ const BY_FUSERMOUNT: &str = r#"
     echo "$said"; [ -z "$said" ]"#;
 
 #[test]
-fn fusermount3_works_on_a_target_whose_parent_is_not_roots() {
-    let rig = Rig::start();
+fn fusermount3_reaches_a_target_whose_parent_is_not_roots_and_its_dead_mount_is_not_done() {
+    let rig = Rig::traced();
     rig.helper("direct", BY_FUSERMOUNT);
     let target = in_users_directory(&rig, "target");
-    assert!(rig.changes(&of_type("direct", &target)));
-    assert!(shows(&target, "fuse") && shows(&target, "volume"));
-    rig.unmount(&json!({"target": target})).expect(200);
+    rig.assert_conflict(&of_type("direct", &target), "its server has exited");
+    assert_eq!(count_at(&target), 0);
 }
 
 #[test]
@@ -90,11 +89,12 @@ fn a_fuse_mount_whose_server_is_killed_with_its_helper_is_not_done() {
 #[test]
 fn a_mount_that_a_swapped_link_led_outside_is_taken_away() {
     let rig = Rig::start();
-    let (outside, target) = (rig.outside("outside"), in_users_directory(&rig, "target"));
+    let outside = rig.outside("outside");
+    let target = in_users_directory(&rig, "target");
     rig.helper("picky", "case $TARGET in /proc/*) exit 1; esac; echo >$OWN/started; hold go; land");
     let before = mounts::mountinfo();
     let pending = rig.begin("mount", &of_type("picky", &target));
-    rig.note("started");
+    rig.helper_output("started");
     fs::rename(&target, rig.path("home/moved")).unwrap();
     symlink(&outside, &target).unwrap();
     rig.release("go");

@@ -7,9 +7,13 @@ use mountscope_tests::{
     processes::{children, exists, is_alive},
     wait_until,
 };
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use serde_json::json;
 
-use super::rig::{Rig, count_at, end, of_type, refusal, shows, tmpfs, with};
+use super::rig::{Rig, count_at, drains, end, of_type, refusal, shows, tmpfs, with, workers};
 
 #[test]
 fn a_helper_is_called_as_mount_would_call_it() {
@@ -19,7 +23,10 @@ fn a_helper_is_called_as_mount_would_call_it() {
     let fields = json!({"options": ["ro", "color=blue"], "propagation": "unbindable"});
     let request = with(&of_type("family.member", &target), fields);
     assert_eq!(rig.mount(&request).expect(200)["changed"], true);
-    assert_eq!(rig.note("arguments"), format!("volume {target} -o ro,color=blue -t family.member"));
+    assert_eq!(
+        rig.helper_output("arguments"),
+        format!("volume {target} -o ro,color=blue -t family.member")
+    );
     assert!(shows(&target, "unbindable"));
     assert_eq!(rig.mount(&request).expect(200)["changed"], false);
     assert_eq!(rig.runs("family").len(), 1);
@@ -51,6 +58,41 @@ fn a_failure_has_the_helpers_status_and_the_end_of_its_output() {
 }
 
 #[test]
+fn a_helper_that_mounts_and_then_fails_leaves_no_mount() {
+    for flags in [vec![], vec!["--without", "all"]] {
+        let rig = Rig::with_flags(flags.clone());
+        // Only the probes can tell that both of two stacked mounts are the helper's.
+        rig.helper(
+            "clumsy",
+            if flags.is_empty() { "land; land; exit 16" } else { "land; exit 16" },
+        );
+        let target = rig.path("target");
+        let request = with(&of_type("clumsy", &target), json!({"options": ["ro,nosuid,nodev"]}));
+        let message = refusal(rig.mount(&request), 422, "helper_failed");
+        assert!(message.contains("code 16"), "{message}");
+        assert!(count_at(&target) == 0 && !Path::new(&target).exists());
+
+        rig.helper("clumsy", "land");
+        rig.after_backoff("mount", &request).expect(200);
+        assert!(shows(&target, "ro") && shows(&target, "nosuid"));
+    }
+}
+
+#[test]
+fn the_mount_of_a_helper_that_outlasts_the_daemon_is_removed() {
+    let mut rig = Rig::start();
+    rig.helper("slow", "land; echo >$OWN/landed; hold go");
+    let target = rig.path("target");
+    let request = with(&of_type("slow", &target), json!({"options": ["ro"]}));
+    let _pending = rig.begin("mount", &request);
+    rig.helper_output("landed");
+    rig.restart();
+    wait_until("the writable mount to go", || count_at(&target) == 0);
+    rig.release("go");
+    assert!(rig.changes(&request) && shows(&target, "ro"));
+}
+
+#[test]
 fn a_helper_that_never_returns_is_killed_and_then_the_kernel_decides() {
     let rig = Rig::traced();
     for (fstype, first, state, mounts) in
@@ -61,7 +103,9 @@ fn a_helper_that_never_returns_is_killed_and_then_the_kernel_decides() {
         let deadline = json!({"timeout_ms": rig.short_deadline_ms()});
         let error = rig.mount(&with(&of_type(fstype, &target), deadline)).expect(504);
         rig.wait_until_idle();
-        assert!(!exists(rig.runs(fstype)[0]) && !exists(rig.note(fstype).parse().unwrap()));
+        assert!(
+            !exists(rig.runs(fstype)[0]) && !exists(rig.helper_output(fstype).parse().unwrap())
+        );
         assert_eq!(rig.final_state(&error)["state"], state);
         assert_eq!(count_at(&target), mounts);
     }
@@ -73,7 +117,7 @@ fn leaves_no_zombie(rig: &Rig, daemon: u32) {
     rig.helper("parent", "land; sh -c 'sleep 0.1; kill -40 $$' & hold go &");
     rig.mount(&of_type("parent", &rig.path("target"))).expect(200);
     assert_eq!(count_at(&rig.path("target")), 1);
-    assert!(children(daemon).len() > 1, "the helper's child was not adopted");
+    assert!(children(daemon).len() > 2, "the helper's child was not adopted");
     rig.release("go");
     wait_until("only the worker to be left", || children(daemon).len() == 1);
 }
@@ -93,20 +137,51 @@ fn also_as_pid_1() {
     assert!(message.contains("code 7"), "{message}");
 }
 
+/// The part of a helper that leaves a server in a session of its own. Each time that the server is released, it
+/// writes far more than a pipe holds to both of its outputs, and notes whether all of that succeeded.
+const TALKATIVE_SERVER: &str = r#"
+    export OWN
+    setsid sh -c 'echo $$ >$OWN/pid
+        for turn in first second; do
+            until [ -e $OWN/$turn ] || [ ! -d $OWN ]; do sleep 0.05; done
+            head -c 4000000 /dev/zero && head -c 4000000 /dev/zero >&2 && echo hello >/dev/stderr
+            echo $? >$OWN/$turn.status
+        done' &
+    hold pid"#;
+
+#[track_caller]
+fn assert_server_can_write(rig: &Rig, turn: &str) {
+    rig.release(turn);
+    assert_eq!(rig.helper_output(&format!("{turn}.status")), "0");
+}
+
 #[test]
-fn a_daemon_that_a_helper_leaves_survives_our_restart() {
+fn a_server_that_a_helper_leaves_can_write_for_ever_and_survives_our_restart() {
     let mut rig = Rig::start();
-    // It writes more than a pipe holds to an output that nobody reads any more.
-    let script = "land; (hold talk; echo hello; seq 50000; echo >$OWN/talked; hold never) & echo $! >$OWN/pid";
-    rig.helper("served", script);
+    rig.helper("served", &format!("land; {TALKATIVE_SERVER}"));
     rig.mount(&of_type("served", &rig.path("target"))).expect(200);
-    let left = rig.note("pid").parse().unwrap();
-    assert!(rig.daemon.stop().success());
+    assert_server_can_write(&rig, "first");
+    let [drain] = drains(&rig.daemon)[..] else { panic!("there is not exactly one drain") };
+    assert_eq!(std::fs::read_link(format!("/proc/{drain}/cwd")).unwrap(), Path::new("/"));
+    kill(Pid::from_raw(drain.cast_signed()), Signal::SIGTERM).unwrap();
+    workers(&rig.daemon).into_iter().for_each(end);
     rig.restart();
-    rig.release("talk");
-    rig.note("talked");
-    assert!(is_alive(left));
-    end(left);
+    assert_server_can_write(&rig, "second");
+    wait_until("the drain to exit with the server", || !is_alive(drain));
+}
+
+#[test]
+fn a_server_can_write_even_if_its_worker_was_killed_while_the_helper_ran() {
+    let mut rig = Rig::start();
+    rig.helper("served", &format!("land; {TALKATIVE_SERVER}; hold never"));
+    let _pending = rig.begin("mount", &of_type("served", &rig.path("target")));
+    rig.helper_output("pid");
+    // The daemon is stopped first, or it would try the mount again.
+    rig.daemon.signal(Signal::SIGSTOP);
+    workers(&rig.daemon).into_iter().for_each(end);
+    rig.restart();
+    assert_server_can_write(&rig, "first");
+    assert_server_can_write(&rig, "second");
 }
 
 #[test]
@@ -125,7 +200,7 @@ fn a_helper_is_never_credited_with_a_strangers_mount() {
                 json!({"source": "scratch", "timeout_ms": timeout_ms}),
             );
             let pending = rig.begin("mount", &request);
-            rig.note(&format!("{name}.started"));
+            rig.helper_output(&format!("{name}.started"));
             mounts::tmpfs(&target);
             if ends_in_time {
                 rig.release(&format!("{name}.go"));
@@ -164,7 +239,7 @@ fn a_directory_that_two_failed_mounts_share_goes_with_the_second() {
     let begin = |name: &str| {
         let request = of_type("failing", &rig.path(&format!("pod/{name}")));
         let pending = rig.begin("mount", &with(&request, json!({"source": name})));
-        rig.note(&format!("{name}.started"));
+        rig.helper_output(&format!("{name}.started"));
         pending
     };
     for (pending, name, stays) in [(begin("a"), "a", true), (begin("b"), "b", false)] {
@@ -182,6 +257,6 @@ fn what_user_implies_reaches_a_helper_and_holds_even_if_that_ignores_it() {
     let options =
         json!({"options": ["user,exec,_netdev,comment=x,X-mount.mkdir,uid=root,user=me"]});
     assert!(rig.changes(&with(&of_type("careless", &target), options)));
-    assert_eq!(rig.note("options"), "user,_netdev,user=me,nosuid,nodev,exec,uid=0");
+    assert_eq!(rig.helper_output("options"), "user,_netdev,user=me,nosuid,nodev,exec,uid=0");
     assert!(shows(&target, "nosuid") && shows(&target, "nodev") && !shows(&target, "noexec"));
 }

@@ -15,7 +15,7 @@ use serde_json::json;
 use super::rig::{Rig, bind, count_at, refusal, tmpfs, with, workers};
 
 /// The daemon's watch over FUSE mounts may ask a hung one too.
-const HEALTH_PROBES: usize = 1;
+const HEALTH_CHECKS: usize = 1;
 
 #[test]
 fn the_fuse_fixture_answers_hangs_resumes_and_dies() {
@@ -62,12 +62,13 @@ fn any_number_of_requests_into_a_hung_filesystem_take_few_workers_and_hold_up_no
         batch.into_iter().for_each(|pending| _ = refusal(pending.answer(), 504, "deadline"));
         wait_until("only the stuck to be left", || {
             let left = rig.operations();
-            left.iter().all(|it| it["state"] == "stuck") && left.len() <= server.withheld().min(4)
+            left.iter().all(|operation| operation["state"] == "stuck")
+                && left.len() <= server.withheld().min(4)
         });
         rig.operations().len() == 4 && server.withheld() >= 4
     });
-    assert!(server.withheld() <= 4 + HEALTH_PROBES);
-    wait_until("spare workers to go", || workers(&rig.daemon).len() <= 8 + HEALTH_PROBES);
+    assert!(server.withheld() <= 4 + HEALTH_CHECKS);
+    wait_until("spare workers to go", || workers(&rig.daemon).len() <= 8 + HEALTH_CHECKS);
     rig.assert_others_go_on();
     rig.daemon.assert_table_is_exact();
 
@@ -85,7 +86,8 @@ fn a_target_stays_locked_until_its_killed_worker_has_gone() {
     server.withhold_answers();
     let hasty = rig.mount(&with(&tmpfs(&target), json!({"timeout_ms": rig.short_deadline_ms()})));
     refusal(hasty, 504, "deadline");
-    let (stuck, before) = (rig.operation(&target, "stuck"), workers(&rig.daemon));
+    let stuck = rig.operation(&target, "stuck");
+    let before = workers(&rig.daemon);
     let again = rig.begin("mount", &tmpfs(&target));
     assert_eq!(rig.operation(&target, "waiting")["blocked_by"], json!([stuck["id"]]));
 
@@ -103,7 +105,7 @@ fn a_worker_that_can_be_killed_frees_its_target_at_the_deadline() {
     let deadline = json!({"timeout_ms": rig.short_deadline_ms()});
     refusal(rig.mount(&with(&tmpfs(&rig.path("hung/dir")), deadline)), 504, "deadline");
     rig.wait_until_idle();
-    assert!(workers(&rig.daemon).len() <= HEALTH_PROBES);
+    assert!(workers(&rig.daemon).len() <= HEALTH_CHECKS);
     server.resume();
     assert_eq!(rig.mount(&tmpfs(&rig.path("hung/dir"))).expect(200)["changed"], true);
 }
@@ -123,7 +125,7 @@ fn a_hung_mount_is_unmounted_without_a_word_to_its_server() {
 }
 
 #[test]
-fn repeats_of_a_hung_mount_leave_one_probe_which_blocks_neither_cure_nor_replacement() {
+fn repeats_of_a_hung_mount_leave_one_health_check_which_blocks_neither_fix_nor_replacement() {
     let rig = Rig::start();
     let target = rig.path("hung");
     let server = Fuse::mount(&target);
@@ -132,7 +134,7 @@ fn repeats_of_a_hung_mount_leave_one_probe_which_blocks_neither_cure_nor_replace
     for timeout_ms in [rig.short_deadline_ms(), 200, 200, 200] {
         refusal(rig.mount(&with(&request, json!({"timeout_ms": timeout_ms}))), 504, "deadline");
     }
-    assert!((1..=1 + HEALTH_PROBES).contains(&server.withheld()));
+    assert!((1..=1 + HEALTH_CHECKS).contains(&server.withheld()));
     rig.unmount(&json!({"target": target, "lazy": true})).expect(200);
     assert_eq!(rig.mount(&tmpfs(&target)).expect(200)["changed"], true);
 }
@@ -143,8 +145,8 @@ fn unmounts_of_hung_filesystems_never_make_healthy_work_wait() {
     let mut rig = Rig::start();
     // The unmount of a FUSE filesystem on a block device waits for its server's farewell.
     let hung = (0..2 * HUNG).map(|index| {
-        let (disk, target) =
-            (Disk::blank(1), rig.path(&format!("hung{}/{}", index % 2, index / 2)));
+        let disk = Disk::blank(1);
+        let target = rig.path(&format!("hung{}/{}", index % 2, index / 2));
         let server = Fuse::mount_on_device(&disk.device, &target);
         server.withhold_answers();
         (server, disk, target)
@@ -155,13 +157,14 @@ fn unmounts_of_hung_filesystems_never_make_healthy_work_wait() {
     };
     let pending: Vec<_> = hung.iter().enumerate().map(begin).collect();
     wait_until("the teardowns to hang", || {
-        hung.iter().filter(|(it, ..)| it.withheld() > 0).count() >= 2 * HUNG - 1
+        hung.iter().filter(|(server, ..)| server.withheld() > 0).count() >= 2 * HUNG - 1
     });
     rig.assert_others_go_on();
     pending.into_iter().step_by(2).for_each(|lazy| _ = lazy.answer().expect(200));
 
     // A lazy unmount of a local tree with a hung mount in it returns too.
-    let (tree, disk) = (rig.path("tree"), Disk::blank(1));
+    let tree = rig.path("tree");
+    let disk = Disk::blank(1);
     mounts::tmpfs(&tree);
     let inner = Fuse::mount_on_device(&disk.device, rig.path("tree/hung"));
     inner.withhold_answers();
@@ -173,6 +176,6 @@ fn unmounts_of_hung_filesystems_never_make_healthy_work_wait() {
     let waited = events
         .iter()
         .map(|event| &event["operation"])
-        .find(|it| it["target"] == healthy && it["state"] == "waiting");
+        .find(|operation| operation["target"] == healthy && operation["state"] == "waiting");
     assert_eq!(waited, None);
 }

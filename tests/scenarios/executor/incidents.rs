@@ -32,7 +32,8 @@ fn a_table_that_never_stands_still_fails_no_operation() {
     (0..host::rounds(1000, 10))
         .for_each(|index| mounts::tmpfs(rig.path(&format!("standing/{index}"))));
     let reads = || rig.daemon.status()["mountinfo_reads"].as_u64().unwrap();
-    let (rounds, before) = (host::rounds(100, 3), reads());
+    let rounds = host::rounds(100, 3);
+    let before = reads();
     thread::scope(|scope| {
         let work = scope.spawn(|| (0..rounds).for_each(|_| rig.assert_others_go_on()));
         while !work.is_finished() {
@@ -85,7 +86,8 @@ fn a_caller_that_retries_flat_out_is_held_back_told_why_and_logged_once() {
     let mut rig = Rig::start();
     let target = rig.path("target");
     let request = of_type("missing", &target);
-    let (mut failures, mut held_back) = (0, 0);
+    let mut failures = 0;
+    let mut held_back = 0;
     wait_until("three failures", || {
         let reply = rig.mount(&request);
         if reply.status == 429 {

@@ -70,7 +70,8 @@ fn a_read_only_bind_keeps_its_sources_flags_and_gains_no_writable_mount() {
 #[test]
 fn a_read_only_bind_is_not_writable_for_an_instant() {
     let rig = Rig::start();
-    let (source, target) = (rig.sandbox.dir("source"), rig.path("target"));
+    let source = rig.sandbox.dir("source");
+    let target = rig.path("target");
     mounts::tmpfs(rig.path("source/child"));
     let stop = AtomicBool::new(false);
     let statuses: Vec<_> = thread::scope(|scope| {
@@ -118,7 +119,7 @@ fn propagation_is_what_was_asked_for_also_under_a_shared_parent() {
 fn an_overlay_merges_its_layers() {
     let mut rig = Rig::start();
     let [top, bottom, upper, work] =
-        ["top", "bottom", "upper", "work"].map(|it| rig.sandbox.dir(it));
+        ["top", "bottom", "upper", "work"].map(|name| rig.sandbox.dir(name));
     for (layer, name) in [(&top, "both"), (&bottom, "both"), (&bottom, "low")] {
         fs::write(format!("{layer}/{name}"), layer).unwrap();
     }
@@ -135,7 +136,8 @@ fn an_overlay_merges_its_layers() {
 
 #[test]
 fn a_block_filesystem_keeps_its_data_between_mounts() {
-    let (rig, disk) = (Rig::start(), Disk::ext4(16));
+    let rig = Rig::start();
+    let disk = Disk::ext4(16);
     let target = rig.path("disk");
     let request = json!({"source": disk.device, "target": target, "fstype": "ext4"});
     rig.mount(&request).expect(200);
@@ -148,7 +150,8 @@ fn a_block_filesystem_keeps_its_data_between_mounts() {
 
 #[test]
 fn a_blank_or_unreadable_device_is_never_formatted() {
-    let (rig, disk) = (Rig::start(), Disk::blank(4));
+    let rig = Rig::start();
+    let disk = Disk::blank(4);
     let target = rig.path("disk");
     let request = |device: &str| json!({"source": device, "target": target, "fstype": "ext4"});
     let message = refusal(rig.mount(&request(&disk.device)), 422, "EINVAL");

@@ -1,6 +1,8 @@
 //! The executor's promises.
 
 mod boundary;
+mod canaries;
+mod cgroups;
 mod confinement;
 mod crashes;
 mod devices;
@@ -16,9 +18,12 @@ mod nfs_options;
 mod random;
 mod remounts;
 mod requests;
+mod restarts;
 mod rig;
 mod scheduling;
 mod secrets;
 mod stale_table;
 mod teardown;
+mod unflushed;
 mod unmounts;
+mod unwritable;

@@ -10,7 +10,8 @@ use super::rig::{Rig, bind, count_at, refusal, shows, tmpfs, with};
 /// Leaves `addr=` for the executor to find.
 fn request(server: &NfsServer, target: &str, version: &str) -> Value {
     let options = server.options(version);
-    let options: Vec<&str> = options.split(',').filter(|it| !it.starts_with("addr=")).collect();
+    let options: Vec<&str> =
+        options.split(',').filter(|option| !option.starts_with("addr=")).collect();
     json!({"source": server.source(version), "target": target, "fstype": "nfs", "options": options})
 }
 
@@ -47,20 +48,17 @@ fn a_dead_server_holds_up_nothing(version: &str) {
     });
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(Executor), Ci(Linux6_1))]
 fn a_dead_v3_server_holds_up_nothing() {
     a_dead_server_holds_up_nothing("vers=3");
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(Executor), Ci(Linux6_1))]
 fn a_dead_v4_server_holds_up_nothing() {
     a_dead_server_holds_up_nothing("vers=4.2");
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(Executor), Matrix)]
 fn the_version_is_negotiated_and_a_restart_recognises_the_mount_and_its_binds() {
     let server = NfsServer::start();
     fs::create_dir(server.directory().join("sub")).unwrap();
@@ -81,14 +79,45 @@ fn the_version_is_negotiated_and_a_restart_recognises_the_mount_and_its_binds() 
     });
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(Executor), Matrix)]
+fn version_3_is_refused_where_locks_would_hang_and_tls_is_never_assumed() {
+    let server = NfsServer::start();
+    server.as_client(|| {
+        let mut rig = Rig::start();
+        let target = rig.path("nfs");
+        let with_options = |options: &str| {
+            json!({"source": server.source("vers=3"), "target": target, "options": [options]})
+        };
+        // Version 4 does not have this path, so a request that names no version falls back.
+        for options in ["vers=3,tcp", "tcp", "vers=3,nolock,lock"] {
+            let message = rig.mount(&with_options(options)).expect(422)["error"]["message"].to_string();
+            assert!(message.contains("no rpc.statd") && message.contains("nolock"), "{message}");
+            assert_eq!(count_at(&target), 0);
+        }
+        assert!(rig.changes(&with_options("tcp,nolock")));
+        fs::remove_dir_all(rig.sandbox.own("api.sock.records")).unwrap();
+        rig.restart();
+        rig.assert_conflict(&with_options("tcp,nolock,xprtsec=tls"), "xprtsec");
+    });
+}
+
+#[scenario(Needs(Executor), Matrix)]
+fn version_3_is_refused_on_a_node_without_rpcbind() {
+    let rig = Rig::start_under(&["unshare", "--net"]);
+    let request =
+        json!({"source": "127.0.0.1:/export", "target": rig.path("nfs"), "options": ["vers=3"]});
+    let message = refusal(rig.mount(&request), 422, "no_statd");
+    assert!(message.contains("rpcbind") && message.contains("nolock"), "{message}");
+}
+
+#[scenario(GuestOnly, Needs(Executor), Ci(Linux6_1))]
 fn a_stale_mount_is_not_done_already_and_is_unmounted() {
     let server = NfsServer::start();
     server.as_client(|| {
         let rig = Rig::start();
         for version in ["vers=3", "vers=4.2"] {
-            let (exported, target) = (server.directory().join(version), rig.path(version));
+            let exported = server.directory().join(version);
+            let target = rig.path(version);
             fs::create_dir(&exported).unwrap();
             let source = json!({"source": format!("{}/{version}", server.source(version))});
             let request = with(&request(&server, &target, &format!("{version},noac")), source);

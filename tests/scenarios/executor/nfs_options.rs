@@ -40,8 +40,7 @@ fn request(source: &str, target: &str, options: &str) -> Value {
     json!({"source": source, "target": target, "fstype": "nfs", "options": [options]})
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(Executor), Matrix)]
 fn each_option_gives_the_mount_that_mount_nfs_gives() {
     let server = NfsServer::start();
     server.as_client(|| {
@@ -58,14 +57,17 @@ fn each_option_gives_the_mount_that_mount_nfs_gives() {
         let long = request(&format!("{}/{deep}", server.source("")), &target, "vers=4");
         let untyped = json!({"source": server.source(""), "target": target, "options": ["soft"]});
         let requests = fours.chain(threes).chain([long, untyped]);
-        assert_all_same(requests.map(|it| (it.clone(), by_mount8(&it), by_executor(&rig, &it))));
+        assert_all_same(
+            requests
+                .map(|request| (request.clone(), by_mount8(&request), by_executor(&rig, &request))),
+        );
     });
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(Executor), Matrix)]
 fn every_address_of_a_name_is_tried_and_only_of_the_right_family() {
-    let (refusing, serving) = (NfsServer::start(), NfsServer::start());
+    let refusing = NfsServer::start();
+    let serving = NfsServer::start();
     let _outage = refusing.refuse_connections();
     serving.as_client(|| {
         let rig = Rig::start();
@@ -73,7 +75,8 @@ fn every_address_of_a_name_is_tried_and_only_of_the_right_family() {
         let mut file = fs::File::create(&hosts).unwrap();
         writeln!(file, "{} nas\n{} nas", refusing.address(), serving.address()).unwrap();
         mounts::bind(&hosts, "/etc/hosts");
-        let (source, target) = (format!("nas:/{}", serving.address()), rig.path("nfs"));
+        let source = format!("nas:/{}", serving.address());
+        let target = rig.path("nfs");
         refusal(rig.mount(&request(&source, &target, "proto=tcp6")), 422, "unknown_host");
         assert!(rig.changes(&request(&source, &target, "proto=tcp")));
         assert!(
@@ -82,13 +85,13 @@ fn every_address_of_a_name_is_tried_and_only_of_the_right_family() {
     });
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(Executor), Matrix)]
 fn a_source_with_doubled_slashes_is_recognised_after_a_restart_and_can_be_remounted() {
     let server = NfsServer::start();
     server.as_client(|| {
         let mut rig = Rig::start();
-        let (source, target) = (server.source("").replace(":/", "://") + "/", rig.path("nfs"));
+        let source = server.source("").replace(":/", "://") + "/";
+        let target = rig.path("nfs");
         assert!(rig.changes(&request(&source, &target, "vers=4")));
         rig.restart();
         assert!(!rig.changes(&request(&source, &target, "vers=4")));

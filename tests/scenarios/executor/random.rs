@@ -1,4 +1,5 @@
-//! Random requests, with other programs' changes between them. The kernel judges every answer.
+//! Random requests, with other programs' changes and restarts of the daemon between them. The kernel
+//! judges every answer, and a restart must change none.
 
 use std::{
     collections::BTreeMap,
@@ -43,14 +44,25 @@ fn is_read_only(path: &str) -> bool {
     statvfs(path).unwrap().f_flag.contains(StatVfsMountFlags::RDONLY)
 }
 
+/// A request that differs from this one in a way that mountinfo need not show.
+fn near_miss(request: &Value) -> Value {
+    let options = request["options"][0].as_str().unwrap();
+    let options = match options.strip_prefix("rbind") {
+        Some(rest) => format!("bind{rest}"),
+        None if options.starts_with("bind") => format!("r{options}"),
+        None => format!("{options},inode64"),
+    };
+    with(request, json!({"options": [options]}))
+}
+
 impl World {
     fn pick<'a>(&mut self, names: &[&'a str]) -> &'a str {
         names[self.random.usize(..names.len())]
     }
 
     fn target(&mut self) -> String {
-        let (pod, leaf) =
-            (self.pick(&["pod0", "pod1", "pod2", "pod-link"]), self.pick(&["a", "b", "a/inner"]));
+        let pod = self.pick(&["pod0", "pod1", "pod2", "pod-link"]);
+        let leaf = self.pick(&["a", "b", "a/inner"]);
         self.rig.path(&format!("{pod}/{leaf}"))
     }
 
@@ -66,7 +78,8 @@ impl World {
 
     /// What another program does. Much of it fails, which is as good as doing nothing.
     fn interfere(&mut self) -> String {
-        let (target, source) = (self.target(), self.source());
+        let target = self.target();
+        let source = self.source();
         let place = if self.random.bool() { &target } else { &source };
         let exchange = |first: String, second: String| {
             renameat_with(CWD, &first, CWD, &second, RenameFlags::EXCHANGE)
@@ -76,8 +89,10 @@ impl World {
             fs::rename(format!("{path}.new"), path).unwrap();
         };
         let access = if self.random.bool() { MountFlags::RDONLY } else { MountFlags::empty() };
-        let (kind, pod, other_pod, stage) =
-            (self.random.u8(..10), self.pick(&PODS), self.pick(&PODS), self.pick(&STAGES));
+        let kind = self.random.u8(..10);
+        let pod = self.pick(&PODS);
+        let other_pod = self.pick(&PODS);
+        let stage = self.pick(&STAGES);
         let path = |name: &str| self.rig.path(name);
         match kind {
             0 | 1 => _ = exchange(path(pod), path(other_pod)),
@@ -103,11 +118,13 @@ impl World {
         {
             return earlier.clone();
         }
-        let (target, access) = (self.target(), self.pick(&["defaults", "defaults", "ro", "rw"]));
-        let request = match self.random.u8(..5) {
+        let target = self.target();
+        let access = self.pick(&["defaults", "defaults", "ro", "rw"]);
+        let request = match self.random.u8(..6) {
             0 | 1 => {
                 json!({"source": "volume", "fstype": "tmpfs", "target": target, "options": [access]})
             }
+            5 => bind(&self.source(), &target, &format!("rbind,{access}")),
             2 => {
                 let target = self.file_target();
                 bind(&self.rig.path("file"), &target, &format!("bind,{access}"))
@@ -133,12 +150,13 @@ impl World {
 
     fn check_mount(&mut self, request: &Value) {
         let text = |field: &str| request[field].as_str().unwrap();
-        let (target, access) = (text("target"), request["options"][0].as_str().unwrap());
+        let target = text("target");
+        let access = request["options"][0].as_str().unwrap();
         let was_mounted = top_line(target).is_some();
         let Some(answer) = self.ask("mount", request) else { return };
         let line = top_line(target).expect("nothing is mounted");
         assert_eq!(answer["changed"], !was_mounted);
-        if access.starts_with("bind") {
+        if access.contains("bind") {
             let id = |path| fs::metadata(path).map(|file| (file.dev(), file.ino())).unwrap();
             assert_eq!(id(target), id(text("source")), "{line}");
         } else {
@@ -147,7 +165,7 @@ impl World {
                 "{line}"
             );
         }
-        let is_excused = access == "bind,defaults"
+        let is_excused = access.ends_with("bind,defaults")
             && answer["warning"].is_string()
             && is_read_only(text("source"));
         assert_eq!(is_read_only(target), access.ends_with("ro") || is_excused, "{line}");
@@ -165,6 +183,30 @@ impl World {
         } else {
             assert_eq!(answer["changed"], before.is_some());
             assert!(before.is_none() || top_line(target) != before);
+        }
+    }
+
+    /// Repeats the latest requests whose targets hold a mount, and near misses of them, on both sides of a
+    /// restart. Those change nothing.
+    fn check_restart(&mut self) {
+        let is_mounted = |request: &&Value| top_line(request["target"].as_str().unwrap()).is_some();
+        let recent = self.history.iter().rev().filter(is_mounted).take(8);
+        let requests: Vec<Value> =
+            recent.flat_map(|request| [request.clone(), near_miss(request)]).collect();
+        let answers = |rig: &Rig| {
+            let answer = |request| {
+                let reply = rig.after_backoff("mount", request);
+                let body = reply.json();
+                (reply.status, body["warning"].clone(), body["error"]["message"].clone())
+            };
+            Vec::from_iter(requests.iter().map(answer))
+        };
+        let before = answers(&self.rig);
+        assert_eq!(self.rig.daemon.events_of("resync"), Vec::<Value>::new());
+        self.rig.restart();
+        for ((request, before), after) in requests.iter().zip(before).zip(answers(&self.rig)) {
+            assert_eq!(after, before, "{request}");
+            *self.seen.entry(format!("restart {}", after.0)).or_default() += 1;
         }
     }
 
@@ -212,11 +254,18 @@ fn every_answer_is_true(source: &'static str) {
     symlink("stage0", rig.path("stage-link")).unwrap();
     let random = fastrand::Rng::with_seed(host::seed());
     let mut world = World { rig, random, history: Vec::new(), seen: BTreeMap::new() };
-    (0..host::rounds(600, 100)).for_each(|_| world.step());
+    for round in 1..=host::rounds(600, 100) {
+        world.step();
+        if round % 50 == 0 {
+            world.check_restart();
+        }
+    }
     for kind in [
         "mount 200 true",
         "mount 200 false",
         "mount 409 null",
+        "restart 200",
+        "restart 409",
         "unmount 200 true",
         "unmount 200 false",
     ] {
@@ -226,7 +275,7 @@ fn every_answer_is_true(source: &'static str) {
     assert_eq!(world.rig.daemon.events_of("resync"), Vec::<Value>::new());
 }
 
-#[test]
+#[scenario(Needs(Executor), Matrix)]
 fn every_answer_is_true_under_the_event_source() {
     every_answer_is_true(host::event_source());
 }

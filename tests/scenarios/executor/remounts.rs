@@ -37,7 +37,8 @@ fn a_remount_that_is_refused_changes_nothing() {
     let target = rig.sandbox.dir("volume");
     rig.assert_conflict(&remount(&target, "ro"), "nothing is mounted");
     mounts::tmpfs(&target);
-    let (before, _writer) = (mounts::mountinfo(), File::create(rig.path("volume/file")).unwrap());
+    let before = mounts::mountinfo();
+    let _writer = File::create(rig.path("volume/file")).unwrap();
     assert!(refusal(rig.mount(&remount(&target, "ro,noexec")), 422, "EBUSY").contains("writing"));
     assert!(
         refusal(rig.mount(&remount(&target, "noexec,size=big")), 422, "EINVAL").contains("size")
@@ -47,7 +48,8 @@ fn a_remount_that_is_refused_changes_nothing() {
 
 #[test]
 fn a_remount_that_does_not_name_ro_leaves_xfs_read_only() {
-    let (rig, disk) = (Rig::start(), Disk::made_by(&["mkfs.xfs", "-q"], 300));
+    let rig = Rig::start();
+    let disk = Disk::made_by(&["mkfs.xfs", "-q"], 300);
     let target = rig.path("disk");
     assert!(rig.changes(&from(&disk.device, &target, "ro")));
     assert!(rig.changes(&remount(&target, "nodev")));
@@ -66,7 +68,8 @@ fn a_recursive_remount_changes_the_whole_tree() {
 
 #[test]
 fn a_repeated_mount_is_compared_with_what_remounts_have_made_of_it() {
-    let (rig, disk) = (Rig::start(), Disk::ext4(16));
+    let rig = Rig::start();
+    let disk = Disk::ext4(16);
     let target = rig.path("disk");
     assert!(rig.changes(&from(&disk.device, &target, "errors=continue,sync")));
     assert!(rig.changes(&remount(&target, "errors=remount-ro,async")));
@@ -77,7 +80,8 @@ fn a_repeated_mount_is_compared_with_what_remounts_have_made_of_it() {
 
 #[test]
 fn a_remount_takes_the_options_of_the_mounts_own_fstab_line() {
-    let (rig, disk) = (Rig::start(), Disk::ext4(16));
+    let rig = Rig::start();
+    let disk = Disk::ext4(16);
     let [low, upper, work] = ["low", "upper", "work"].map(|name| rig.sandbox.dir(name));
     let layers = format!("lowerdir={low},upperdir={upper},workdir={work}");
     for (source, fstype, options) in [

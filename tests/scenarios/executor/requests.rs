@@ -172,3 +172,24 @@ fn the_commands_mount_unmount_and_fail_with_the_reason() {
     assert_eq!(serde_json::from_str::<Value>(&printed).unwrap()["detached"], true);
     assert!(!Path::new(&target).exists());
 }
+
+#[test]
+fn a_bind_refuses_an_option_that_no_filesystem_has() {
+    let rig = Rig::start();
+    let source = rig.sandbox.dir("source");
+    let target = rig.path("target");
+    for (options, advice) in [
+        ("bind,readonly", "did you mean ro?"),
+        ("rbind,read-only", "did you mean ro?"),
+        ("bind,RO", "did you mean ro?"),
+        ("bind,discard,nosiud", "did you mean nosuid?"),
+        ("bind,noexec=true", "did you mean noexec?"),
+        ("bind,nonsense", "nonsense"),
+    ] {
+        let message = refusal(rig.mount(&bind(&source, &target, options)), 400, "malformed");
+        assert!(message.contains(advice), "{options}: {message}");
+    }
+    let of_volumes = "bind,discard,nouuid,vers=4.1,data=ordered,subvol=a,mfsymlinks,allow_other";
+    assert!(rig.changes(&bind(&source, &target, of_volumes)));
+    refusal(rig.mount(&bind(&source, &target, "remount,bind,readonly")), 400, "malformed");
+}

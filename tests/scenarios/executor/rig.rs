@@ -28,6 +28,12 @@ impl Rig {
         Self::launched(wrapper, usual_flags())
     }
 
+    /// As [`Self::start_under`], in a sandbox that has been prepared.
+    pub fn start_in(sandbox: Sandbox, wrapper: &[&str]) -> Self {
+        let flags = usual_flags();
+        Self { daemon: launch(&sandbox, wrapper, &flags), sandbox, flags }
+    }
+
     /// With the probes on in a guest too, until it is restarted.
     pub fn traced() -> Self {
         Self { flags: usual_flags(), ..Self::launched(&[], Vec::new()) }
@@ -120,7 +126,9 @@ impl Rig {
     #[track_caller]
     pub fn operation(&self, target: &str, state: &str) -> Value {
         eventually(&format!("an operation on {target} that is {state}"), || {
-            self.operations().into_iter().find(|it| it["target"] == target && it["state"] == state)
+            self.operations()
+                .into_iter()
+                .find(|operation| operation["target"] == target && operation["state"] == state)
         })
     }
 
@@ -138,7 +146,7 @@ impl Rig {
     }
 
     /// Installs `mount.FSTYPE`. Its script can call `land` to mount a tmpfs on the target, and
-    /// `hold NAME` to wait for [`Self::release`]. `$OWN` is a directory for notes.
+    /// `hold NAME` to wait for [`Self::release`]. `$OWN` is a directory for its output.
     pub fn helper(&self, fstype: &str, script: &str) {
         let text = format!(
             "#!/bin/sh\nOWN={}\nSOURCE=$1 TARGET=$2\n\
@@ -166,7 +174,7 @@ impl Rig {
 
     /// Waits for a helper to have written a whole line to `$OWN/NAME`.
     #[track_caller]
-    pub fn note(&self, name: &str) -> String {
+    pub fn helper_output(&self, name: &str) -> String {
         eventually(name, || {
             let text = fs::read_to_string(self.sandbox.own(name)).ok()?;
             text.strip_suffix('\n').map(str::to_owned)
@@ -178,7 +186,7 @@ impl Rig {
         if host::is_guest() { 3000 } else { 1500 }
     }
 
-    /// Mounts and unmounts something that has nothing to do with the test's trouble.
+    /// Mounts and unmounts something that has nothing to do with the test's fault.
     #[track_caller]
     pub fn assert_others_go_on(&self) {
         let target = self.path("healthy");
@@ -262,12 +270,17 @@ pub fn count_at(target: &str) -> usize {
 pub fn shows(target: &str, word: &str) -> bool {
     let lines = mounts::lines_at(target);
     assert_eq!(lines.len(), 1, "{target}: {lines:?}");
-    lines[0].split([' ', ',', ':']).any(|it| it == word)
+    lines[0].split([' ', ',', ':']).any(|part| part == word)
 }
 
 pub fn workers(daemon: &Daemon) -> Vec<u32> {
     let is_worker = |pid: &u32| processes::name(*pid).as_deref() == Some("mountscope-work");
     processes::children(daemon.pid()).into_iter().filter(is_worker).collect()
+}
+
+pub fn drains(daemon: &Daemon) -> Vec<u32> {
+    let is_drain = |pid: &u32| processes::name(*pid).as_deref() == Some("helper-drain");
+    processes::children(daemon.pid()).into_iter().filter(is_drain).collect()
 }
 
 /// It may have gone already.

@@ -145,7 +145,8 @@ fn workers_are_reused() {
 fn a_bind_and_an_overlay_wait_for_the_mount_of_their_source_even_through_a_symlink() {
     let rig = Rig::start();
     rig.helper("slow", "hold go; land; echo staged >$TARGET/file");
-    let (stage, other) = (rig.path("stage"), rig.sandbox.dir("other"));
+    let stage = rig.path("stage");
+    let other = rig.sandbox.dir("other");
     std::os::unix::fs::symlink("stage", rig.path("link")).unwrap();
     let first = rig.begin("mount", &of_type("slow", &stage));
     let running = rig.operation(&stage, "running");
@@ -172,15 +173,29 @@ fn a_bind_and_an_overlay_wait_for_the_mount_of_their_source_even_through_a_symli
 #[test]
 fn a_bind_also_waits_while_the_mount_of_its_source_backs_off() {
     let rig = Rig::start();
-    rig.helper("flaky", "[ -e $OWN/mended ] && land && echo staged >$TARGET/file");
-    let (stage, view) = (rig.sandbox.dir("stage"), rig.path("view"));
+    rig.helper("flaky", "[ -e $OWN/fixed ] && land && echo staged >$TARGET/file");
+    let stage = rig.sandbox.dir("stage");
+    let view = rig.path("view");
     let first =
         rig.begin("mount", &with(&of_type("flaky", &stage), json!({"retry_for_ms": 60_000})));
     rig.operation(&stage, "backoff");
     let second = rig.begin("mount", &bind(&stage, &view, "bind"));
     rig.operation(&view, "backoff");
-    rig.release("mended");
+    rig.release("fixed");
     first.answer().expect(200);
     second.answer().expect(200);
     assert_eq!(std::fs::read(format!("{view}/file")).unwrap(), b"staged\n");
+}
+
+#[test]
+fn servers_that_hold_every_shared_worker_do_not_hold_up_another() {
+    let rig = Rig::start();
+    rig.helper("remote", "case $SOURCE in dead*) exec sleep 600; esac; land");
+    let from = |server: &str, name: &str| {
+        with(&of_type("remote", &rig.path(name)), json!({"source": format!("{server}:/export")}))
+    };
+    let waiting = (0..48).map(|index| from(&format!("dead-{}", index / 4), &index.to_string()));
+    let _pending = Vec::from_iter(waiting.map(|request| rig.begin("mount", &request)));
+    wait_until("all of them to run", || rig.runs("remote").len() == 48);
+    rig.mount(&with(&from("healthy", "healthy"), json!({"timeout_ms": 20_000}))).expect(200);
 }

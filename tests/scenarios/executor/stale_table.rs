@@ -11,7 +11,7 @@ fn an_attempt_whose_records_were_lost_is_judged_by_a_fresh_table() {
     rig.helper("slow", "echo >$OWN/began; hold go; land");
     let target = rig.path("target");
     let pending = rig.begin("mount", &of_type("slow", &target));
-    rig.note("began");
+    rig.helper_output("began");
 
     // The ring is full by the time that the helper mounts, so no record tells of that mount.
     rig.daemon.signal(Signal::SIGSTOP);

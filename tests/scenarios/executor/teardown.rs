@@ -15,7 +15,9 @@ struct Stalled {
 
 impl Stalled {
     fn mount(rig: &Rig, target: &str) -> Self {
-        let (disk, frozen, image) = (Disk::ext4(32), rig.path("outer"), rig.path("outer/image"));
+        let disk = Disk::ext4(32);
+        let frozen = rig.path("outer");
+        let image = rig.path("outer/image");
         disk.mount(&frozen);
         run(&["mkfs.ext4", "-q", &image, "8M"]);
         fs::create_dir(target).unwrap();

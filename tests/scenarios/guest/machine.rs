@@ -4,15 +4,13 @@ use std::fs::{self, File};
 
 use mountscope_tests::{Sandbox, mounts};
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Matrix)]
 fn its_only_network_device_is_the_loopback() {
     let devices = fs::read_dir("/sys/class/net").unwrap().map(|entry| entry.unwrap().file_name());
     assert_eq!(devices.collect::<Vec<_>>(), ["lo"]);
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Matrix)]
 fn fuse_and_loop_devices_need_no_modprobe() {
     for device in ["fuse", "loop-control"] {
         File::open(format!("/dev/{device}")).unwrap();
@@ -20,8 +18,7 @@ fn fuse_and_loop_devices_need_no_modprobe() {
     }
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Matrix)]
 fn it_has_the_usual_virtual_filesystems() {
     let _sandbox = Sandbox::enter();
     for (target, kind) in

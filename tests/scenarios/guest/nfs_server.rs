@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use mountscope_tests::{PATIENCE, Sandbox, mounts, nfs::NfsServer};
+use mountscope_tests::{Sandbox, WAIT_TIMEOUT, mounts, nfs::NfsServer};
 use rustix::fs::statfs;
 
 /// How long to watch something that must not happen.
@@ -23,24 +23,26 @@ fn connect(server: &NfsServer) -> Result<(), ErrorKind> {
 /// Checks that a call on `target` hangs through `meanwhile`, and succeeds once `outage` is over.
 #[track_caller]
 fn assert_hangs_during<Outage>(outage: Outage, target: &str, meanwhile: impl FnOnce()) {
-    let (target, (sender, answer)) = (target.to_owned(), mpsc::channel());
+    let target = target.to_owned();
+    let (sender, answer) = mpsc::channel();
     thread::spawn(move || sender.send(statfs(target).is_ok()));
     meanwhile();
     assert_eq!(answer.recv_timeout(A_WHILE).ok(), None);
     drop(outage);
-    assert_eq!(answer.recv_timeout(PATIENCE), Ok(true));
+    assert_eq!(answer.recv_timeout(WAIT_TIMEOUT), Ok(true));
 }
 
 fn mounted(sandbox: &Sandbox, name: &str, options: &str) -> (NfsServer, String) {
-    let (server, target) = (NfsServer::start(), sandbox.path(name));
+    let server = NfsServer::start();
+    let target = sandbox.path(name);
     server.mount(&target, options);
     (server, target)
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Matrix)]
 fn it_serves_every_version() {
-    let (sandbox, server) = (Sandbox::enter(), NfsServer::start());
+    let sandbox = Sandbox::enter();
+    let server = NfsServer::start();
     for version in ["3", "4.0", "4.1", "4.2"] {
         let target = sandbox.path(version);
         server.mount(&target, &format!("vers={version}"));
@@ -50,8 +52,7 @@ fn it_serves_every_version() {
     }
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Matrix)]
 fn dropping_the_traffic_of_one_server_spares_another() {
     let sandbox = Sandbox::enter();
     let (dying, dead) = mounted(&sandbox, "dead", "");
@@ -63,8 +64,7 @@ fn dropping_the_traffic_of_one_server_spares_another() {
     });
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Matrix)]
 fn a_refusing_server_comes_back() {
     let sandbox = Sandbox::enter();
     let (server, target) = mounted(&sandbox, "nfs", "vers=3");
@@ -73,20 +73,19 @@ fn a_refusing_server_comes_back() {
     });
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Matrix)]
 fn a_server_that_never_replies_still_accepts() {
     let sandbox = Sandbox::enter();
     let (server, target) = mounted(&sandbox, "nfs", "");
     assert_hangs_during(server.never_reply(), &target, || assert_eq!(connect(&server), Ok(())));
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Matrix)]
 fn a_slow_server_answers_late() {
     let sandbox = Sandbox::enter();
     let (server, target) = mounted(&sandbox, "nfs", "");
-    let (_slow, asked) = (server.delay_replies(A_WHILE), Instant::now());
+    let _slow = server.delay_replies(A_WHILE);
+    let asked = Instant::now();
     statfs(&target).unwrap();
     assert!(asked.elapsed() >= A_WHILE);
 }

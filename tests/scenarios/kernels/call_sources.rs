@@ -14,8 +14,7 @@ fn without_times(event: &Value) -> Value {
     serde_json::json!([call, event["process"]])
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Ci(Linux6_12))]
 fn all_ways_of_tracing_report_the_same_calls() {
     let sandbox = Sandbox::enter();
     let sources = [host::function_sources(), &["tracepoint"]].concat();
@@ -55,8 +54,7 @@ fn all_ways_of_tracing_report_the_same_calls() {
     }
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Matrix)]
 fn only_with_tracepoints_do_other_syscalls_run_a_probe() {
     const SYSCALLS: usize = 20_000;
     assert!(host::is_guest(), "the kernel's statistics are on or off for the whole machine");
@@ -79,12 +77,12 @@ fn only_with_tracepoints_do_other_syscalls_run_a_probe() {
     assert!(best < SYSCALLS / 20 && tracepoint >= 2 * SYSCALLS, "{best}, {tracepoint}");
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Matrix)]
 fn phases_say_where_the_time_went() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &[]);
-    let (disk, target) = (Disk::ext4(64), sandbox.path("disk"));
+    let disk = Disk::ext4(64);
+    let target = sandbox.path("disk");
     disk.mount(&target);
     fs::write(format!("{target}/dirty"), vec![1; 16 << 20]).unwrap();
     mounts::unmount(&target);
@@ -95,11 +93,12 @@ fn phases_say_where_the_time_went() {
         })["call"]
             .clone()
     };
-    let (mount, unmount) = (call("mount"), call("umount2"));
+    let mount = call("mount");
+    let unmount = call("umount2");
     let nanoseconds = |value: &Value| value.as_u64().unwrap();
     assert!(nanoseconds(&mount["phases"]["fs_setup"]) <= nanoseconds(&mount["duration_ns"]));
-    let (teardown, rcu_wait) =
-        (nanoseconds(&unmount["phases"]["teardown"]), nanoseconds(&unmount["phases"]["rcu_wait"]));
+    let teardown = nanoseconds(&unmount["phases"]["teardown"]);
+    let rcu_wait = nanoseconds(&unmount["phases"]["rcu_wait"]);
     assert!(
         teardown > rcu_wait && teardown + rcu_wait <= nanoseconds(&unmount["duration_ns"]),
         "{unmount}"

@@ -25,7 +25,8 @@ fn refuse_long_descriptions() {
 
 /// Mounts on a path of 24 KB, which is more than a probe's record holds.
 fn mount_far_below(top: &str) {
-    let (name, flags) = ("d".repeat(240), OFlags::DIRECTORY | OFlags::CLOEXEC);
+    let name = "d".repeat(240);
+    let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
     let bottom = (0..100).fold(openat(CWD, top, flags, Mode::empty()).unwrap(), |parent, _| {
         mkdirat(&parent, &name, Mode::RWXU).unwrap();
         openat(&parent, &name, flags, Mode::empty()).unwrap()
@@ -33,7 +34,7 @@ fn mount_far_below(top: &str) {
     mounts::tmpfs(format!("/proc/self/fd/{}/mount", bottom.as_raw_fd()));
 }
 
-#[test]
+#[scenario(Matrix)]
 fn a_source_that_keeps_failing_gives_way_to_rescan() {
     let sandbox = Sandbox::enter();
     let start = || {

@@ -20,8 +20,7 @@ fn hooks_alone(sandbox: &Sandbox, arguments: &[&str]) -> Daemon {
     Daemon::start(sandbox, &[&sources, arguments].concat())
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(NoMountEvents), Matrix)]
 fn neither_churn_nor_the_executor_causes_a_read_of_mountinfo() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::with_executor(&sandbox);
@@ -33,8 +32,8 @@ fn neither_churn_nor_the_executor_causes_a_read_of_mountinfo() {
 
     let reads = daemon.status()["mountinfo_reads"].as_u64().unwrap();
     for index in 0..20 {
-        let (volume, view) =
-            (sandbox.path(&format!("volume{index}")), sandbox.path(&format!("view{index}")));
+        let volume = sandbox.path(&format!("volume{index}"));
+        let view = sandbox.path(&format!("view{index}"));
         mounts::tmpfs(&volume);
         assert_eq!(daemon.check(&volume)["mounted"], true);
         if !host::kernel_is_at_least(5, 12) {
@@ -59,8 +58,7 @@ fn neither_churn_nor_the_executor_causes_a_read_of_mountinfo() {
     assert_eq!(daemon.status()["mountinfo_reads"], reads + 1);
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(NoMountEvents), Ci(Linux6_12))]
 fn the_table_is_exact_with_filesystems_that_print_their_own_fields() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &["--table-source", "hooks"]);
@@ -68,7 +66,8 @@ fn the_table_is_exact_with_filesystems_that_print_their_own_fields() {
         fs::create_dir_all(sandbox.own(name)).unwrap();
         sandbox.own(name)
     };
-    let (disk, server) = (Disk::ext4(32), NfsServer::start());
+    let disk = Disk::ext4(32);
+    let server = NfsServer::start();
     disk.mount(place("ext4"));
     server.mount(place("nfs3"), "vers=3");
     server.mount(place("nfs4"), "vers=4.2");
@@ -110,11 +109,12 @@ fn the_table_is_exact_with_filesystems_that_print_their_own_fields() {
     assert_eq!(daemon.events_of("resync"), Vec::<Value>::new());
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(NoMountEvents), Ci(Linux6_12))]
 fn a_slave_follows_changes_of_its_masters_in_another_namespace() {
     let sandbox = Sandbox::enter();
-    let (top, middle, slave) = (sandbox.dir("top"), sandbox.dir("middle"), sandbox.dir("slave"));
+    let top = sandbox.dir("top");
+    let middle = sandbox.dir("middle");
+    let slave = sandbox.dir("slave");
     let change = |path: &str, flags| mount_change(path, flags).unwrap();
     mounts::tmpfs(&top);
     change(&top, MountPropagationFlags::SHARED);
@@ -143,12 +143,12 @@ fn a_slave_follows_changes_of_its_masters_in_another_namespace() {
 }
 
 /// Before Linux 6.17, a mount that outlives the copies below it takes the place of the lowest.
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(NoMountEvents), Ci(Linux6_12))]
 fn a_mount_that_a_propagated_unmount_shifts_is_found_at_its_new_path() {
     let sandbox = Sandbox::enter();
     let daemon = hooks_alone(&sandbox, &[]);
-    let (master, slave) = (sandbox.dir("master"), sandbox.dir("slave"));
+    let master = sandbox.dir("master");
+    let slave = sandbox.dir("slave");
     mounts::tmpfs(&master);
     mount_change(&master, MountPropagationFlags::SHARED).unwrap();
     mounts::bind(&master, &slave);
@@ -163,15 +163,16 @@ fn a_mount_that_a_propagated_unmount_shifts_is_found_at_its_new_path() {
     daemon.assert_table_is_exact();
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(NoMountEvents), Matrix)]
 fn starting_in_the_middle_of_heavy_churn_gives_an_exact_table() {
     let sandbox = Sandbox::enter();
     (0..300).for_each(|index| mounts::tmpfs(sandbox.path(&format!("standing/{index}"))));
-    let (stop, root) = (AtomicBool::new(false), sandbox.dir("churn"));
+    let stop = AtomicBool::new(false);
+    let root = sandbox.dir("churn");
     let daemon = thread::scope(|scope| {
         for seed in 0..2 {
-            let (mut churn, stop) = (Churn::new(&root, seed), &stop);
+            let mut churn = Churn::new(&root, seed);
+            let stop = &stop;
             scope.spawn(move || {
                 while !stop.load(Ordering::Relaxed) {
                     churn.step();
@@ -186,8 +187,7 @@ fn starting_in_the_middle_of_heavy_churn_gives_an_exact_table() {
     daemon.assert_table_is_exact();
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(NoMountEvents), Ci(Linux6_12))]
 fn a_tiny_ring_loses_records_says_so_and_recovers() {
     let sandbox = Sandbox::enter();
     // More than the ring holds, so a snapshot must be read in pieces.
@@ -210,8 +210,7 @@ fn a_tiny_ring_loses_records_says_so_and_recovers() {
     assert_eq!(status["table_source"], "hooks");
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(NoMountEvents), Matrix)]
 fn a_hook_that_does_not_fire_fails_the_self_test() {
     let sandbox = Sandbox::enter();
     let before = mounts::mountinfo();
@@ -228,8 +227,7 @@ fn a_hook_that_does_not_fire_fails_the_self_test() {
     assert_eq!(mounts::mountinfo(), before);
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(NoMountEvents), Ci(Linux6_12))]
 fn a_change_that_a_hook_misses_is_noticed_and_repaired() {
     let sandbox = Sandbox::enter();
     mounts::tmpfs(sandbox.path("old"));

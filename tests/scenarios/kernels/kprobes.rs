@@ -14,11 +14,13 @@ const KPROBE_CALLS: [&str; 4] = ["--call-source", "kprobe", "--table-source", "r
 fn hang_many_calls(arguments: &[&str]) -> (usize, u64) {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &[&KPROBE_CALLS, arguments].concat());
-    let (server, source) = (Fuse::mount(sandbox.path("fuse")), sandbox.path("fuse/dir"));
+    let server = Fuse::mount(sandbox.path("fuse"));
+    let source = sandbox.path("fuse/dir");
     server.stop_reading();
     thread::scope(|scope| {
         for index in 0..HUNG_CALLS {
-            let (source, target) = (&source, sandbox.dir(&index.to_string()));
+            let source = &source;
+            let target = sandbox.dir(&index.to_string());
             scope.spawn(move || mount_bind(source, target).unwrap());
         }
         let in_flight = || daemon.status()["in_flight"].as_array().unwrap().len();
@@ -40,20 +42,17 @@ fn hang_many_calls(arguments: &[&str]) -> (usize, u64) {
     result
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Ci(Linux5_10))]
 fn many_hung_calls_do_not_use_up_a_return_probe() {
     assert_eq!(hang_many_calls(&[]), (HUNG_CALLS, 0));
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Ci(Linux5_10))]
 fn each_return_that_is_missed_is_counted() {
     assert_eq!(hang_many_calls(&["--return-instances", "4"]), (4, HUNG_CALLS as u64 - 4));
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Ci(Linux5_10))]
 fn the_definitions_of_a_killed_daemon_are_taken_over_and_removed() {
     let sandbox = Sandbox::enter();
     let tracefs = sandbox.dir("tracefs");

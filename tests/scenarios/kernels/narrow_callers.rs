@@ -5,13 +5,13 @@ use std::process::Command;
 use mountscope_tests::{Daemon, Sandbox, host};
 use serde_json::json;
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Ci(Linux6_18), Matrix)]
 fn the_calls_of_a_32_bit_program_are_traced_by_every_source() {
     let sandbox = Sandbox::enter();
     for source in host::function_sources().iter().chain(&["tracepoint"]) {
         let mut daemon = Daemon::start(&sandbox, &["--call-source", source]);
-        let (directory, target) = (sandbox.dir(source), sandbox.dir(&format!("{source}/place")));
+        let directory = sandbox.dir(source);
+        let target = sandbox.dir(&format!("{source}/place"));
         // Busybox tells what to be from its own name.
         let script = "exec -a busybox busybox32 \"$@\"";
         let run = |arguments: &[&str]| {

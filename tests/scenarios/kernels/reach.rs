@@ -19,7 +19,9 @@ fn every_change_names_its_caller(arguments: &[&str]) {
     let mut daemon = Daemon::start(&sandbox, arguments);
     let before = daemon.status();
     assert_eq!(before["table_source"], host::event_source(), "{before}");
-    let (first, copy, moved) = (sandbox.path("first"), sandbox.dir("copy"), sandbox.dir("moved"));
+    let first = sandbox.path("first");
+    let copy = sandbox.dir("copy");
+    let moved = sandbox.dir("moved");
     let steps: [(&str, usize, &dyn Fn()); 7] = [
         ("mount.added", 1, &|| mounts::tmpfs(&first)),
         ("mount.added", 1, &|| mounts::tmpfs(format!("{first}/inner"))),
@@ -46,19 +48,17 @@ fn every_change_names_its_caller(arguments: &[&str]) {
     daemon.assert_table_is_exact();
 }
 
-#[test]
+#[scenario(Ci(Linux5_10), Ci(Linux6_18), Matrix)]
 fn every_change_names_its_caller_and_causes_no_read() {
     every_change_names_its_caller(&[]);
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Ci(Linux5_10), Ci(Linux6_18), Matrix)]
 fn the_same_holds_with_kprobes_alone() {
     every_change_names_its_caller(&["--without", "fentry"]);
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Matrix)]
 fn a_remount_from_another_namespace_names_its_caller_on_every_mount() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &["--call-source", "tracepoint"]);
@@ -74,7 +74,7 @@ fn a_remount_from_another_namespace_names_its_caller_on_every_mount() {
     daemon.assert_table_is_exact();
 }
 
-#[test]
+#[scenario(Matrix)]
 fn a_plain_user_is_told_to_be_root_and_nothing_false() {
     let sandbox = Sandbox::enter();
     let directory = sandbox.own("");
@@ -94,7 +94,7 @@ fn a_plain_user_is_told_to_be_root_and_nothing_false() {
 }
 
 /// `cargo xtask matrix` makes this run long, and puts the figures that it prints into its table.
-#[test]
+#[scenario(Ci(Linux5_10), Ci(Linux6_18), MatrixLongRun)]
 fn a_long_run_of_random_operations_needs_no_resync() {
     let sandbox = Sandbox::enter();
     // One recursive bind in a tangle can make more mounts than the usual ring holds.
@@ -103,7 +103,8 @@ fn a_long_run_of_random_operations_needs_no_resync() {
     assert_eq!(status["table_source"], host::event_source(), "{status}");
     let mut churn = Churn::new(sandbox.root(), host::seed());
     (churn.hurries, churn.renames) = (true, host::event_source() == "hooks");
-    let (bursts, mut changes) = (host::rounds(5000, 500) / BURST, 0);
+    let bursts = host::rounds(5000, 500) / BURST;
+    let mut changes = 0;
     for burst in 0..bursts {
         churn.tangles = burst % 8 >= 6;
         (0..BURST).for_each(|_| drop(churn.step()));
@@ -134,8 +135,7 @@ fn a_long_run_of_random_operations_needs_no_resync() {
     writeln!(std::io::stderr(), "figures: {figures}").unwrap();
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Ci(Linux5_10), Matrix)]
 fn fentry_is_used_or_status_says_why_not() {
     let sandbox = Sandbox::enter();
     let daemon = Daemon::start(&sandbox, &[]);
@@ -149,8 +149,7 @@ fn fentry_is_used_or_status_says_why_not() {
     }
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Ci(Linux5_10), Matrix)]
 fn nfs_is_traced_even_without_btf_for_modules() {
     let sandbox = Sandbox::enter();
     NfsServer::start().mount(sandbox.dir("nfs"), "vers=4.2");
@@ -161,7 +160,7 @@ fn nfs_is_traced_even_without_btf_for_modules() {
     assert!(counters["nfs"].as_array().unwrap().iter().any(is_write), "{counters}");
 }
 
-#[test]
+#[scenario(Ci(Linux5_10), Matrix)]
 fn the_executor_works_or_says_that_the_kernel_is_too_old() {
     let sandbox = Sandbox::enter();
     let arguments = ["--allow-under", &sandbox.path(""), "--call-source", "tracepoint"];

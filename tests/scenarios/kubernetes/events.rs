@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use mountscope_tests::{
     Sandbox,
-    cluster::{ApiServer, Mood, pod, pod_uid},
+    cluster::{ApiServer, Behaviour, pod, pod_uid},
     eventually, faults,
     fuse::Fuse,
     mounts,
@@ -26,7 +26,7 @@ fn health(claim: &str, health: &str) -> String {
 #[track_caller]
 fn event_on(api: &ApiServer, name: &str) -> Value {
     eventually(&format!("an Event on {name}"), || {
-        api.events().into_iter().find(|it| it["regarding"]["name"] == name)
+        api.events().into_iter().find(|event| event["regarding"]["name"] == name)
     })
 }
 
@@ -38,8 +38,9 @@ fn a_failed_disk_is_a_warning_on_its_pod_and_its_claim_and_on_no_other() {
         api.bind(claim);
         api.put_pod(pod(number, &[claim]));
     }
-    let (staging, target, other) =
-        (staged(&sandbox, "data"), published(&sandbox, 1, "data"), published(&sandbox, 2, "other"));
+    let staging = staged(&sandbox, "data");
+    let target = published(&sandbox, 1, "data");
+    let other = published(&sandbox, 2, "other");
     let disk = faults::mounted("ext4", &staging, "errors=remount-ro");
     mounts::bind(&staging, &target);
     let mut daemon = start(&sandbox, &api, &[]);
@@ -64,7 +65,7 @@ fn a_failed_disk_is_a_warning_on_its_pod_and_its_claim_and_on_no_other() {
         assert!(
             ["Claim data", &disk.device, "read-only", "fsck", "node-1"]
                 .iter()
-                .all(|it| note.contains(it)),
+                .all(|words| note.contains(words)),
             "{note}"
         );
     }
@@ -79,12 +80,12 @@ fn a_failed_disk_is_a_warning_on_its_pod_and_its_claim_and_on_no_other() {
     assert!(metrics(&daemon).contains(&health("other", "ok")));
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Matrix)]
 fn a_dead_nfs_server_shows_on_its_claim_as_soon_as_it_has_an_alert() {
     let sandbox = Sandbox::enter();
-    let (api, server, target) =
-        (ApiServer::start(&sandbox), NfsServer::start(), published(&sandbox, 1, "data"));
+    let api = ApiServer::start(&sandbox);
+    let server = NfsServer::start();
+    let target = published(&sandbox, 1, "data");
     api.bind("data");
     api.put_pod(pod(1, &["data"]));
     // Under `hooks`, the table learns the server of a new mount only when an alert needs it.
@@ -112,7 +113,8 @@ fn what_raises_no_alert_shows_in_the_metric_too() {
     let [full, idle, private] = claims.map(|claim| published(&sandbox, 1, claim));
     mounts::tmpfs_with(&full, "size=4k");
     faults::fill(&full);
-    let (hung, _private) = (Fuse::mount(&idle), Fuse::mount_forbidden(&private));
+    let hung = Fuse::mount(&idle);
+    let _private = Fuse::mount_forbidden(&private);
     hung.stop_reading();
     let daemon = start(&sandbox, &api, &[]);
     for (claim, expected) in [("full", "full"), ("idle", "unresponsive"), ("private", "unknown")] {
@@ -122,9 +124,10 @@ fn what_raises_no_alert_shows_in_the_metric_too() {
 }
 
 #[test]
-fn a_claim_is_not_blamed_for_its_predecessor_a_namesake_or_a_mount_inside_it() {
+fn a_claim_is_not_blamed_for_an_earlier_mount_a_namesake_or_a_mount_inside_it() {
     let sandbox = Sandbox::enter();
-    let (api, mut web) = (ApiServer::start(&sandbox), pod(1, &["data"]));
+    let api = ApiServer::start(&sandbox);
+    let mut web = pod(1, &["data"]);
     web["spec"]["volumes"].as_array_mut().unwrap().push(json!({"name": "pv-data", "emptyDir": {}}));
     ["data", "old"].into_iter().for_each(|claim| api.bind(claim));
     [web, pod(2, &["old"])].into_iter().for_each(|pod| api.put_pod(pod));
@@ -143,11 +146,9 @@ fn a_claim_is_not_blamed_for_its_predecessor_a_namesake_or_a_mount_inside_it() {
     await_metric(&daemon, r#"mountscope_kubernetes_events_total{outcome="written"} 3"#);
     await_metric(&daemon, r#"mountscope_alerts_open{kind="fuse_disconnected"} 3"#);
     assert!(metrics(&daemon).contains(&health("data", "ok")));
-    let mut notes = Vec::from_iter(
-        api.events()
-            .iter()
-            .map(|it| format!("{} {:.26}", it["regarding"]["name"], it["note"].as_str().unwrap())),
-    );
+    let mut notes = Vec::from_iter(api.events().iter().map(|event| {
+        format!("{} {:.26}", event["regarding"]["name"], event["note"].as_str().unwrap())
+    }));
     notes.sort();
     assert_eq!(
         notes,
@@ -162,9 +163,10 @@ fn a_claim_is_not_blamed_for_its_predecessor_a_namesake_or_a_mount_inside_it() {
 #[test]
 fn an_event_outlasts_a_refusal_and_a_repeat_joins_its_series() {
     let sandbox = Sandbox::enter();
-    let (api, target) = (ApiServer::start(&sandbox), published(&sandbox, 1, "inline"));
+    let api = ApiServer::start(&sandbox);
+    let target = published(&sandbox, 1, "inline");
     api.put_pod(pod(1, &[]));
-    api.turn(Mood::Refusing(429, "events"));
+    api.set_behaviour(Behaviour::Refusing(429, "events"));
     let mut daemon = start(&sandbox, &api, &[]);
     for id in ["1", "2"] {
         let mut server = Fuse::mount(&target);
@@ -172,7 +174,7 @@ fn an_event_outlasts_a_refusal_and_a_repeat_joins_its_series() {
         let alert = raised(&mut daemon, "fuse_disconnected", |alert| alert["id"] == id);
         if id == "1" {
             wait_until("the refusal", || daemon.status().to_string().contains("status 429"));
-            api.turn(Mood::Well);
+            api.set_behaviour(Behaviour::Well);
             assert_eq!(event_on(&api, "web-1")["series"], json!(null));
         }
         drop(server);
@@ -183,9 +185,10 @@ fn an_event_outlasts_a_refusal_and_a_repeat_joins_its_series() {
 }
 
 #[test]
-fn a_dead_server_of_500_pods_keeps_to_the_budget_and_hides_no_other_trouble() {
+fn a_dead_server_of_500_pods_keeps_to_the_rate_limit_and_hides_no_other_fault() {
     let sandbox = Sandbox::enter();
-    let (api, shared) = (ApiServer::start(&sandbox), staged(&sandbox, "shared"));
+    let api = ApiServer::start(&sandbox);
+    let shared = staged(&sandbox, "shared");
     let mut server = Fuse::mount(&shared);
     api.bind("shared");
     for number in 1..=500 {
@@ -212,5 +215,8 @@ fn a_dead_server_of_500_pods_keeps_to_the_budget_and_hides_no_other_trouble() {
     let requests = api.requests();
     let writes = requests.iter().filter(|request| request.method != "GET").count() as u64;
     assert!(writes <= 41 + began.elapsed().as_secs() / 5, "{writes} in {:?}", began.elapsed());
-    assert_eq!(requests.iter().filter(|it| it.path.contains("persistentvolume")).count(), 2);
+    assert_eq!(
+        requests.iter().filter(|request| request.path.contains("persistentvolume")).count(),
+        2
+    );
 }

@@ -43,7 +43,7 @@ fn await_volume(daemon: &Daemon, path: &str, volume: &Value) {
 /// Waits until the metrics have this line.
 #[track_caller]
 fn await_metric(daemon: &Daemon, line: &str) {
-    wait_until(line, || metrics(daemon).lines().any(|it| it == line));
+    wait_until(line, || metrics(daemon).lines().any(|printed| printed == line));
 }
 
 fn metrics(daemon: &Daemon) -> String {

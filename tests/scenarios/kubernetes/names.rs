@@ -23,9 +23,11 @@ fn describe(target: &str, content: &Value) {
 fn what_a_driver_mounts_is_never_its_own_pods() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &[]);
-    let (uid, drivers_pod) = (pod_uid(1), Cgroup::of_pod_in_events(&pod_uid(2)));
+    let uid = pod_uid(1);
+    let drivers_pod = Cgroup::of_pod_in_events(&pod_uid(2));
     let under = |path: &str| sandbox.dir(&format!("kubelet/plugins/kubernetes.io/{path}"));
-    let (raw, own) = (json!({"name": "raw", "plugin": "csi"}), sandbox.dir("scratch"));
+    let raw = json!({"name": "raw", "plugin": "csi"});
+    let own = sandbox.dir("scratch");
     for (target, pod, volume) in [
         (
             staged(&sandbox, "data"),
@@ -52,7 +54,8 @@ fn what_a_driver_mounts_is_never_its_own_pods() {
 #[test]
 fn kubelets_files_give_the_driver_and_the_name_of_a_staged_volume() {
     let sandbox = Sandbox::enter();
-    let (staging, old) = (staged(&sandbox, "data"), published(&sandbox, 1, "old"));
+    let staging = staged(&sandbox, "data");
+    let old = published(&sandbox, 1, "old");
     describe(&old, &json!({"driverName": "old.example", "specVolID": "pv-old"}));
     describe(&staging, &json!({"driverName": "disk.example", "volumeHandle": "handle-data"}));
     [&old, &staging].into_iter().for_each(mounts::tmpfs);
@@ -64,16 +67,16 @@ fn kubelets_files_give_the_driver_and_the_name_of_a_staged_volume() {
     );
 
     // None of these may hold up the file that comes after them.
-    let [pipe, junk, endless] = ["pipe", "junk", "endless"].map(|it| published(&sandbox, 1, it));
+    let [pipe, junk, endless] =
+        ["pipe", "junk", "endless"].map(|claim| published(&sandbox, 1, claim));
     run(&["mkfifo", &format!("{pipe}/../vol_data.json")]);
     describe(&junk, &json!({"driverName": 7}));
     run(&["mknod", &format!("{endless}/../vol_data.json"), "c", "1", "5"]);
     [&pipe, &junk, &endless].into_iter().for_each(mounts::tmpfs);
 
-    let (target, subpath) = (
-        published(&sandbox, 1, "data"),
-        sandbox.dir(&format!("kubelet/pods/{}/volume-subpaths/pv-data/app/0", pod_uid(1))),
-    );
+    let target = published(&sandbox, 1, "data");
+    let subpath =
+        sandbox.dir(&format!("kubelet/pods/{}/volume-subpaths/pv-data/app/0", pod_uid(1)));
     describe(
         &target,
         &json!({"driverName": "disk.example", "specVolID": "pv-data", "volumeHandle": "handle-data"}),
@@ -96,8 +99,8 @@ fn kubelets_files_give_the_driver_and_the_name_of_a_staged_volume() {
 #[test]
 fn the_api_server_gives_the_claim_of_each_kind_of_volume() {
     let sandbox = Sandbox::enter();
-    let (api, mut web) =
-        (ApiServer::start(&sandbox), pod(1, &["data", "late", "../../x", &"x".repeat(65_470)]));
+    let api = ApiServer::start(&sandbox);
+    let mut web = pod(1, &["data", "late", "../../x", &"x".repeat(65_470)]);
     web["spec"]["volumes"].as_array_mut().unwrap().extend([
         json!({"name": "scratch", "ephemeral": {"volumeClaimTemplate": {}}}),
         json!({"name": "pv-inline", "csi": {"driver": "secrets.example"}}),
@@ -159,7 +162,8 @@ fn a_pod_is_named_while_its_first_mount_is_stuck() {
     api.bind("data");
     api.put_pod(pod(1, &["data"]));
     let mut daemon = start(&sandbox, &api, &["--stuck-after", "300ms"]);
-    let (known, hung) = (staged(&sandbox, "data"), sandbox.path("hung"));
+    let known = staged(&sandbox, "data");
+    let hung = sandbox.path("hung");
     mounts::tmpfs(&known);
     await_volume(
         &daemon,
@@ -171,7 +175,8 @@ fn a_pod_is_named_while_its_first_mount_is_stuck() {
     server.stop_reading();
     let web = json!({"uid": pod_uid(1), "name": "web-1", "namespace": "shop"});
     for target in [published(&sandbox, 1, "data"), known] {
-        let (source, to) = (format!("{hung}/dir"), target.clone());
+        let source = format!("{hung}/dir");
+        let to = target.clone();
         std::thread::spawn(move || rustix::mount::mount_bind(source, to));
         let alert = raised(&mut daemon, "call_stuck", |alert| alert["target"] == *target);
         assert_eq!(

@@ -4,7 +4,7 @@ use std::{fs, process::Command};
 
 use mountscope_tests::{
     Daemon, Sandbox, binary,
-    cluster::{ApiServer, Mood, pod, pod_uid},
+    cluster::{ApiServer, Behaviour, pod, pod_uid},
     encoded, mounts, run, wait_until,
 };
 use serde_json::json;
@@ -20,17 +20,18 @@ fn await_off(daemon: &Daemon, feature: &str, words: &str) {
             .as_array()
             .unwrap()
             .iter()
-            .any(|it| it["name"] == feature && it.to_string().contains(words))
+            .any(|entry| entry["name"] == feature && entry.to_string().contains(words))
     });
 }
 
 #[test]
 fn a_server_that_is_silent_down_or_refusing_costs_only_its_names() {
     let sandbox = Sandbox::enter();
-    let (api, logs) = (ApiServer::start(&sandbox), sandbox.own("pods"));
+    let api = ApiServer::start(&sandbox);
+    let logs = sandbox.own("pods");
     fs::create_dir_all(logs.join(format!("shop_logged_{}", pod_uid(2)))).unwrap();
     api.put_pod(pod(1, &[]));
-    api.turn(Mood::Silent);
+    api.set_behaviour(Behaviour::Silent);
     let mut command =
         sandbox.command(&["run", "--log=debug", "--pod-logs", logs.to_str().unwrap()]);
     let mut daemon = Daemon::start_with(&sandbox, api.configure(&mut command));
@@ -43,21 +44,21 @@ fn a_server_that_is_silent_down_or_refusing_costs_only_its_names() {
     await_off(&daemon, "kubernetes", "has not answered");
     wait_until("the name from the logs", || name_at(1) == "logged");
     assert_eq!(name_at(0), json!(null));
-    api.turn(Mood::Refusing(403, "pods"));
+    api.set_behaviour(Behaviour::Refusing(403, "pods"));
     await_off(&daemon, "kubernetes", "list and watch pods");
     assert!(
         sandbox
             .stdout(&["status"])
             .contains("kubernetes: the API server has answered with status 403")
     );
-    api.turn(Mood::Well);
+    api.set_behaviour(Behaviour::Well);
     wait_until("the name from the server", || name_at(0) == "web-1");
     wait_until("the watch", || daemon.feature("kubernetes")["on"] == true);
-    api.turn(Mood::Down);
+    api.set_behaviour(Behaviour::Down);
     await_off(&daemon, "kubernetes", "cannot talk to the API server");
     assert_eq!(name_at(0), "web-1");
 
-    api.turn(Mood::Silent);
+    api.set_behaviour(Behaviour::Silent);
     assert!(daemon.stop().success() && !daemon.log().contains("CANARY"));
     assert!(daemon.events().iter().all(|event| event["level"] == "info"));
 }
@@ -68,8 +69,9 @@ fn a_claim_is_known_although_its_volume_may_not_be_read() {
     let api = ApiServer::start(&sandbox);
     api.bind("data");
     api.put_pod(pod(1, &["data"]));
-    api.turn(Mood::Refusing(403, "/persistentvolumes/"));
-    let (daemon, target) = (start(&sandbox, &api, &[]), published(&sandbox, 1, "data"));
+    api.set_behaviour(Behaviour::Refusing(403, "/persistentvolumes/"));
+    let daemon = start(&sandbox, &api, &[]);
+    let target = published(&sandbox, 1, "data");
     mounts::tmpfs(&target);
     await_volume(&daemon, &target, &json!({"name": "pv-data", "plugin": "csi", "claim": "data"}));
     await_off(&daemon, "kubernetes_volumes", "get persistentvolumes");
@@ -88,14 +90,15 @@ fn credentials_that_are_missing_or_broken_are_named_and_not_quoted() {
     await_off(&daemon, "kubernetes", "not a kubeconfig");
     assert!(!daemon.log().contains("CANARY"));
     fs::copy(ApiServer::start(&sandbox).kubeconfig, file).unwrap();
-    wait_until("the mended file to be read", || daemon.feature("kubernetes")["on"] == true);
+    wait_until("the fixed file to be read", || daemon.feature("kubernetes")["on"] == true);
 }
 
 #[test]
 fn a_kubeconfig_works_as_people_write_it_and_none_ends_the_daemon() {
     let sandbox = Sandbox::enter();
     let api = ApiServer::start(&sandbox);
-    let (good, file) = (fs::read_to_string(&api.kubeconfig).unwrap(), sandbox.own("kubeconfig"));
+    let good = fs::read_to_string(&api.kubeconfig).unwrap();
+    let file = sandbox.own("kubeconfig");
     let start = |config: String| {
         fs::write(&file, config).unwrap();
         let mut command = sandbox.command(&["run"]);

@@ -2,7 +2,7 @@
 
 use std::{os::unix::net::UnixDatagram, process::Command};
 
-use mountscope_tests::{Daemon, PATIENCE, Sandbox, binary, mounts, wait_until};
+use mountscope_tests::{Daemon, Sandbox, WAIT_TIMEOUT, binary, mounts, wait_until};
 use serde_json::json;
 
 /// As in a container, or under a unit's sandboxing.
@@ -47,10 +47,10 @@ fn a_path_that_is_no_namespace_is_a_clear_error() {
 }
 
 #[test]
-fn systemd_hears_that_it_is_ready_and_that_its_loop_turns() {
+fn systemd_hears_that_it_is_ready_and_that_its_loop_runs() {
     let sandbox = Sandbox::enter();
     let systemd = UnixDatagram::bind(sandbox.own("notify")).unwrap();
-    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    systemd.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
     let mut command = Command::new("sh");
     command.args(["-c", "WATCHDOG_PID=$$ exec \"$0\" run"]).arg(binary());
     let _daemon = Daemon::start_with(

@@ -9,7 +9,8 @@ use mountscope_tests::{Daemon, Sandbox, eventually, mounts};
 use rustix::mount::{MountFlags, mount};
 
 fn get(address: &str, route: &str) -> String {
-    let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
+    let mut stream = TcpStream::connect(address).unwrap();
+    let mut answer = String::new();
     write!(stream, "GET {route} HTTP/1.1\r\nhost: localhost\r\n\r\n").unwrap();
     stream.read_to_string(&mut answer).unwrap();
     answer

@@ -7,7 +7,7 @@ use std::{
     time::Instant,
 };
 
-use mountscope_tests::{Background, Daemon, PATIENCE, Sandbox, eventually, mounts, wait_until};
+use mountscope_tests::{Background, Daemon, Sandbox, WAIT_TIMEOUT, eventually, mounts, wait_until};
 use serde_json::{Value, json};
 
 struct Export {
@@ -18,8 +18,11 @@ struct Export {
 
 impl Export {
     fn accept(collector: &TcpListener) -> Self {
-        let (stream, _) = eventually("an export", || collector.accept().ok());
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        Self::read(eventually("an export", || collector.accept().ok()).0)
+    }
+
+    fn read(stream: TcpStream) -> Self {
+        stream.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
         let mut reader = BufReader::new(&stream);
         let head = (&mut reader)
             .lines()
@@ -125,6 +128,47 @@ fn only_what_the_specification_allows_is_retried_and_the_rest_is_counted_as_lost
 }
 
 #[test]
+fn a_collector_that_asks_for_no_pause_gets_that_of_the_backoff() {
+    let sandbox = Sandbox::enter();
+    let (collector, mut command) = collector(&sandbox);
+    let _daemon = Daemon::start_with(&sandbox, &mut command);
+    let mut export = Export::accept(&collector);
+    // The backoff begins at 500 ms and doubles, and its jitter takes off a fifth at most.
+    for min_pause_ms in [400, 800] {
+        let answered = Instant::now();
+        export.answer("429 Slow down\r\nretry-after: 0", "");
+        export = Export::accept(&collector);
+        assert!(answered.elapsed().as_millis() >= min_pause_ms, "{:?}", answered.elapsed());
+    }
+}
+
+#[test]
+fn a_proxy_and_the_collector_behind_it_each_get_only_their_own_credentials() {
+    let sandbox = Sandbox::enter();
+    let (proxy, _) = collector(&sandbox);
+    let (unused, _) = collector(&sandbox);
+    let address = unused.local_addr().unwrap();
+    let mut command = exporting_to(&sandbox, &format!("http://user:secret@{address}"));
+    command
+        .env("ALL_PROXY", format!("http://proxy:password@{}", proxy.local_addr().unwrap()))
+        .env("NO_PROXY", "other.example");
+    let _daemon = Daemon::start_with(&sandbox, &mut command);
+    let for_proxy = "Basic cHJveHk6cGFzc3dvcmQ=";
+    let for_collector = "Basic dXNlcjpzZWNyZXQ=";
+
+    let (mut tunnel, _) = eventually("a tunnel", || proxy.accept().ok());
+    let lines = BufReader::new(&tunnel).lines().map(Result::unwrap);
+    let head = lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n");
+    assert!(head.starts_with(&format!("CONNECT {address} ")), "{head}");
+    assert!(head.contains(for_proxy) && !head.contains(for_collector), "{head}");
+    tunnel.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
+
+    let Export { head, .. } = Export::read(tunnel);
+    assert!(head.starts_with("POST /v1/logs "), "{head}");
+    assert!(head.contains(for_collector) && !head.contains(for_proxy), "{head}");
+}
+
+#[test]
 fn a_collector_that_never_answers_holds_up_neither_stdout_nor_the_exit() {
     let sandbox = Sandbox::enter();
     let (collector, mut command) = collector(&sandbox);
@@ -164,8 +208,8 @@ fn no_variable_stops_the_daemon() {
     });
     // The second connection shows that a batch is sent again after the first has broken.
     for _ in 0..2 {
-        let (mut stream, mut preface) =
-            (eventually("an export", || collector.accept().ok()).0, [0; 14]);
+        let mut stream = eventually("an export", || collector.accept().ok()).0;
+        let mut preface = [0; 14];
         stream.read_exact(&mut preface).unwrap();
         assert_eq!(&preface, b"PRI * HTTP/2.0");
     }

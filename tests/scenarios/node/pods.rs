@@ -10,7 +10,9 @@ const UID: &str = "0f3a1b2c-1111-2222-3333-444455556666";
 #[test]
 fn events_carry_the_uid_at_once_and_the_names_from_when_they_are_known() {
     let sandbox = Sandbox::enter();
-    let (pods, containers, id) = (sandbox.own("pods"), sandbox.own("containers"), "ab".repeat(32));
+    let pods = sandbox.own("pods");
+    let containers = sandbox.own("containers");
+    let id = "ab".repeat(32);
     [&pods, &containers].into_iter().for_each(|directory| fs::create_dir(directory).unwrap());
     let mut daemon =
         Daemon::start(&sandbox, &["--pod-logs", pods.to_str().unwrap(), "--stuck-after", "300ms"]);

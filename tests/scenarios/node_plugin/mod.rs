@@ -4,6 +4,7 @@ mod nfs;
 mod outages;
 mod registration;
 mod requests;
+mod unflushed;
 mod unpublish;
 
 use std::{
@@ -16,7 +17,7 @@ use mountscope_tests::{Daemon, Sandbox, binary, cluster::pod_uid, csi::Client, h
 
 const DRIVER: &str = "nfs.csi.k8s.io";
 
-/// A daemon that serves the plugin under a kubelet root that does not exist beforehand.
+/// A daemon that serves the plugin under a kubelet root that is empty beforehand.
 struct Node {
     daemon: Daemon,
     sandbox: Sandbox,
@@ -69,7 +70,7 @@ fn launch(sandbox: &Sandbox, wrapper: &[&str], flags: &[&str]) -> Daemon {
 fn command(sandbox: &Sandbox, wrapper: &[&str]) -> Command {
     let mut words = wrapper.iter().map(PathBuf::from).chain([binary()]);
     let mut command = Command::new(words.next().unwrap());
-    command.args(words).args(["run", "--csi-driver", DRIVER, "--kubelet-root", &sandbox.path("k")]);
+    command.args(words).args(["run", "--csi-driver", DRIVER, "--kubelet-root", &sandbox.dir("k")]);
     command
 }
 

@@ -24,14 +24,13 @@ pub fn volume_on(server: &NfsServer, version: &str, target: &str) -> Volume {
     Volume::new(server.address(), share, target).with_flags(&flags)
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(Executor), Ci(Linux6_1))]
 fn a_volume_is_mounted_as_asked_and_flushed_although_another_pod_shares_it() {
     let server = NfsServer::start();
     server.as_client(|| {
         let mut node = Node::start();
-        let (client, [first, second, reader]) =
-            (node.client(), [1, 2, 3].map(|it| node.target(it)));
+        let client = node.client();
+        let [first, second, reader] = [1, 2, 3].map(|pod| node.target(pod));
         for version in ["vers=4.2", "vers=3"] {
             let exported = server.directory().join(format!("db-{version}"));
             fs::create_dir(&exported).unwrap();
@@ -48,7 +47,9 @@ fn a_volume_is_mounted_as_asked_and_flushed_although_another_pod_shares_it() {
             assert_eq!(fs::metadata(&exported).unwrap().mode() & 0o7777, 0o2770);
             let refused = fs::write(format!("{reader}/file"), "").unwrap_err();
             assert_eq!(refused.kind(), ErrorKind::ReadOnlyFilesystem);
-            let total = rustix::fs::statvfs(&first).map(|it| it.f_blocks * it.f_frsize).unwrap();
+            let total = rustix::fs::statvfs(&first)
+                .map(|statistics| statistics.f_blocks * statistics.f_frsize)
+                .unwrap();
             assert_eq!(client.stats(&first).ok().messages(1)[0].number(2), total);
 
             // Closing the file would flush it.
@@ -66,18 +67,18 @@ fn a_volume_is_mounted_as_asked_and_flushed_although_another_pod_shares_it() {
     });
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(Executor), Matrix)]
 fn a_repeated_publish_is_done_only_for_the_same_live_volume_also_after_a_restart() {
     let server = NfsServer::start();
     ["a", "b"]
-        .map(|it| server.directory().join(it))
+        .map(|name| server.directory().join(name))
         .iter()
-        .for_each(|it| fs::create_dir(it).unwrap());
+        .for_each(|directory| fs::create_dir(directory).unwrap());
     symlink("b", server.directory().join("link")).unwrap();
     server.as_client(|| {
         let mut node = Node::start();
-        let (target, other) = (node.target(1), node.target(2));
+        let target = node.target(1);
+        let other = node.target(2);
         let volume = Volume {
             is_exclusive: true,
             ..volume_on(&server, "vers=4.2", &target).with("subDir", "a")
@@ -89,7 +90,9 @@ fn a_repeated_publish_is_done_only_for_the_same_live_volume_also_after_a_restart
             .publish(&volume.with("subDir", "missing"))
             .fails(INTERNAL, &["No such file", "NFS server 127."]);
         let of_any_version = volume.with("subDir", "missing").with_flags(&[]);
-        client.publish(&of_any_version).fails(INTERNAL, &["NFS 4 gave: No such file"]);
+        client.publish(&of_any_version).fails(INTERNAL, &["NFS 4 gave", "No such file", "nolock"]);
+        let without_locks = of_any_version.with_flags(&["nolock"]);
+        client.publish(&without_locks).fails(INTERNAL, &["NFS 4 gave: No such file"]);
         assert_gone(&target);
         client.publish(&volume).ok();
         client.publish(&volume.at(&other)).fails(FAILED_PRECONDITION, &[&target]);
@@ -107,13 +110,28 @@ fn a_repeated_publish_is_done_only_for_the_same_live_volume_also_after_a_restart
                 .publish(&Volume { is_read_only: true, ..volume.clone() })
                 .fails(ALREADY_EXISTS, &["writable"]);
             client.publish(&volume.with("subDir", "b")).fails(ALREADY_EXISTS, &[]);
-            client
-                .publish(&volume.with("mountOptions", "soft"))
-                .fails(ALREADY_EXISTS, &["is hard"]);
+            client.publish(&volume.at(&node.target(3))).fails(FAILED_PRECONDITION, &[&target]);
+            for weaker in ["nosuid", "nodev", "noexec", "sec=krb5p", "xprtsec=tls"] {
+                let name = weaker.split('=').next().unwrap();
+                client.publish(&volume.with("mountOptions", weaker)).fails(ALREADY_EXISTS, &[name]);
+            }
+            for (option, difference) in [
+                ("soft", "is hard"),
+                ("hard", "option hard"),
+                ("noatime", "relatime"),
+                ("nconnect=4", "nconnect"),
+            ] {
+                client.publish(&volume.with("mountOptions", option)).ok();
+                node.daemon.wait_for("operation", |event| {
+                    event["level"] == "warn"
+                        && event["operation"]["warning"].to_string().contains(difference)
+                });
+            }
             assert_eq!(mounts::mountinfo(), before);
         }
 
-        let (client, exported) = (node.client(), server.directory().join("a"));
+        let client = node.client();
+        let exported = server.directory().join("a");
         fs::remove_dir(&exported).unwrap();
         fs::create_dir(&exported).unwrap();
         fs::write(exported.join("new"), "data").unwrap();
@@ -130,12 +148,44 @@ fn a_repeated_publish_is_done_only_for_the_same_live_volume_also_after_a_restart
     });
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(Executor), Matrix)]
+fn an_inline_volume_is_never_suid_or_dev_and_only_nfs_is_unmounted() {
+    let server = NfsServer::start();
+    server.as_client(|| {
+        let node = Node::start();
+        let client = node.client();
+        let target = node.target(1);
+        let volume = volume_on(&server, "vers=4.2", &target).with("mountOptions", "suid,dev");
+        let by_id = Volume { id: format!("csi-{}", "5a".repeat(32)), ..volume.clone() };
+        let by_attribute = volume.with("csi.storage.k8s.io/ephemeral", "true");
+        for (volume, is_inline) in [(&by_id, true), (&by_attribute, true), (&volume, false)] {
+            client.publish(volume).ok();
+            let line = mounts::lines_at(&target).concat();
+            assert_eq!(line.contains("nosuid,nodev"), is_inline, "{line}");
+            client.unpublish(&target).ok();
+        }
+
+        client.publish(&volume).ok();
+        let inside = format!("{target}/cache");
+        mounts::tmpfs(&inside);
+        client.unpublish(&target).fails(INTERNAL, &["cache", "only NFS"]);
+        mounts::unmount(&inside);
+        let held = File::open(&target).unwrap();
+        client.unpublish(&target).fails(INTERNAL, &["busy", "mountscope why"]);
+        drop(held);
+        // Another driver may have left several mounts on the target.
+        server.mount(&target, "nosharecache");
+        client.unpublish(&target).ok();
+        assert_gone(&target);
+    });
+}
+
+#[scenario(GuestOnly, Needs(Executor), Matrix)]
 fn a_mount_outlives_the_namespaces_of_the_plugins_pod() {
     let server = NfsServer::start();
     server.as_client(|| {
-        let (sandbox, host) = (Sandbox::enter(), format!("/proc/{}/ns/mnt", nix::unistd::gettid()));
+        let sandbox = Sandbox::enter();
+        let host = format!("/proc/{}/ns/mnt", nix::unistd::gettid());
         let daemon = launch(&sandbox, &["unshare", "--mount", "--net"], &["--mount-ns", &host]);
         let mut node = Node { daemon, sandbox };
         let target = node.target(1);
@@ -146,8 +196,7 @@ fn a_mount_outlives_the_namespaces_of_the_plugins_pod() {
     });
 }
 
-#[test]
-#[ignore = "needs a guest: cargo xtask vm"]
+#[scenario(GuestOnly, Needs(Executor), Matrix)]
 fn a_volume_in_which_root_has_no_rights_is_published_and_flushed() {
     let server = NfsServer::start();
     let exported = server.directory().join("private");
@@ -156,17 +205,20 @@ fn a_volume_in_which_root_has_no_rights_is_published_and_flushed() {
     chown(&exported, Some(1000), Some(1000)).unwrap();
     server.squash_root_in("private");
     let mut node = Node::start();
-    let (client, target) = (node.client(), node.target(1));
+    let client = node.client();
+    let target = node.target(1);
     let volume = volume_on(&server, "vers=3", &target).with("subDir", "private");
-    client.publish(&volume.with("mountPermissions", "0777").with_flags(&["vers=3,tcp"])).ok();
+    client
+        .publish(&volume.with("mountPermissions", "0777").with_flags(&["vers=3,tcp,nolock"]))
+        .ok();
     assert_eq!(File::open(&target).unwrap_err().kind(), ErrorKind::PermissionDenied);
     client.unpublish(&target).ok();
     let mut done = |kind: &str| {
-        node.daemon.wait_for("operation", |it| {
-            it["operation"]["kind"] == kind && it["operation"]["state"] == "done"
+        node.daemon.wait_for("operation", |event| {
+            event["operation"]["kind"] == kind && event["operation"]["state"] == "done"
         })
     };
     let warning = done("mount")["message"].to_string();
-    assert!(warning.contains("mountPermissions") && warning.contains("rpc.statd"), "{warning}");
+    assert!(warning.contains("mountPermissions"), "{warning}");
     assert_eq!(done("unmount")["level"], "info");
 }

@@ -36,7 +36,10 @@ fn it_starts_before_kubelet_says_what_it_can_do_and_leaves_no_socket() {
     assert_eq!(call("Identity/Probe").ok().messages(1)[0].number(1), 1);
     assert_eq!(call("Node/NodeGetInfo").ok().text(1), "n1");
     let capabilities = call("Node/NodeGetCapabilities").ok().messages(1);
-    assert_eq!(Vec::from_iter(capabilities.iter().map(|it| it.messages(1)[0].number(1))), [2, 5]);
+    assert_eq!(
+        Vec::from_iter(capabilities.iter().map(|capability| capability.messages(1)[0].number(1))),
+        [2, 5]
+    );
     call("Node/NodeStageVolume").fails(UNIMPLEMENTED, &[]);
     call("Controller/CreateVolume").fails(UNIMPLEMENTED, &[]);
 
@@ -58,13 +61,14 @@ fn it_starts_before_kubelet_says_what_it_can_do_and_leaves_no_socket() {
 #[test]
 fn it_offers_itself_again_whenever_kubelet_would_not_know_it() {
     let sandbox = Sandbox::enter();
-    let (registry, socket) = (registry_socket(&sandbox), sandbox.own("elsewhere/csi.sock"));
+    let registry = registry_socket(&sandbox);
+    let socket = sandbox.own("elsewhere/csi.sock");
     let rival = sandbox.dir("k/plugins_registry") + &format!("/{DRIVER}-reg.sock");
     fs::write(&rival, "").unwrap();
     let daemon = launch(&sandbox, &[], &["--csi-socket", socket.to_str().unwrap()]);
     let renews_after = |event: &dyn Fn()| {
         // A tmpfs gives each new file a new number.
-        let number = || fs::metadata(&registry).ok().map(|it| it.ino());
+        let number = || fs::metadata(&registry).ok().map(|metadata| metadata.ino());
         let before = eventually("the socket", number);
         event();
         wait_until("a new socket", || number().is_some_and(|now| now != before));

@@ -23,8 +23,11 @@ fn silent_server(target: &str) -> (TcpListener, Volume) {
 fn a_bad_request_changes_nothing_and_no_secret_shows() {
     let sandbox = Sandbox::enter();
     let mut node = Node { daemon: launch(&sandbox, &[], &["--log", "debug"]), sandbox };
-    let (client, target, outside) = (node.client(), node.target(1), node.sandbox.dir("outside"));
-    let (link, inner_link) = (node.target(2), node.target(3));
+    let client = node.client();
+    let target = node.target(1);
+    let outside = node.sandbox.dir("outside");
+    let link = node.target(2);
+    let inner_link = node.target(3);
     symlink(&outside, &link).unwrap();
     symlink(node.sandbox.dir("k/pods/other"), &inner_link).unwrap();
     let good = Volume::new("localhost", "/", &target).with_flags(&["port=1", "vers=4.2"]);
@@ -33,7 +36,7 @@ fn a_bad_request_changes_nothing_and_no_secret_shows() {
     let mut bad = vec![Volume { id: String::new(), ..good.clone() }];
     let pods = node.sandbox.path("k/pods");
     let targets = ["", "relative", &outside, &pods, &format!("{pods}/../x"), &format!("{pods}2/x")];
-    bad.extend(targets.iter().chain([&&*link, &&*inner_link]).map(|it| good.at(it)));
+    bad.extend(targets.iter().chain([&&*link, &&*inner_link]).map(|target| good.at(target)));
     let servers = [
         "",
         "-o",
@@ -46,14 +49,16 @@ fn a_bad_request_changes_nothing_and_no_secret_shows() {
         "[a]",
         &"a".repeat(254),
     ];
-    bad.extend(servers.map(|it| good.with("server", it)));
-    bad.extend(["", "/a/../b", "/a\0", &"/a".repeat(3000)].map(|it| good.with("share", it)));
-    bad.extend(["..", "a/../..", "a\u{1b}[2J"].map(|it| good.with("SUBDIR", it)));
-    bad.extend(["8", "-1", "rwx", "10000"].map(|it| good.with("mountPermissions", it)));
+    bad.extend(servers.map(|server| good.with("server", server)));
+    bad.extend(["", "/a/../b", "/a\0", &"/a".repeat(3000)].map(|share| good.with("share", share)));
+    bad.extend(["..", "a/../..", "a\u{1b}[2J"].map(|directory| good.with("SUBDIR", directory)));
+    bad.extend(["8", "-1", "rwx", "10000"].map(|mode| good.with("mountPermissions", mode)));
     bad.push(good.with("Server", "other"));
     let options = ["bind", "ro,rbind", "remount", "move", "loop", "unbindable", "X-mount.subdir=a"];
     let options = options.iter().chain(&["source=a:/", "password=CANARY", "a\nb", "vers=9"]);
-    bad.extend(options.flat_map(|it| [good.with("mountOptions", it), good.with_flags(&[it])]));
+    bad.extend(
+        options.flat_map(|option| [good.with("mountOptions", option), good.with_flags(&[option])]),
+    );
 
     let before = mounts::mountinfo();
     let secret = Message::default().with(1, "password").with(2, "CANARY");
@@ -103,10 +108,11 @@ fn a_publish_that_waits_shows_with_its_pod_and_gets_no_final_answer() {
         .with("csi.storage.k8s.io/pod.uid", &pod_uid(1))
         .with("csi.storage.k8s.io/pvc/name", "data")
         .with("csi.storage.k8s.io/pvc/namespace", "shop");
-    let (patient, mut hasty) = (node.client(), node.client());
+    let unhurried = node.client();
+    let mut hasty = node.client();
     hasty.deadline = "500m";
     thread::scope(|scope| {
-        let waiting = scope.spawn(|| patient.publish(&volume));
+        let waiting = scope.spawn(|| unhurried.publish(&volume));
         let operation = eventually("the operation", || {
             node.daemon.get("/v1/operations")["operations"].as_array()?.first().cloned()
         });
@@ -120,7 +126,7 @@ fn a_publish_that_waits_shows_with_its_pod_and_gets_no_final_answer() {
         let cause = ["/export on the NFS server 127.0.0.1", "has not answered on 127.0.0.1:"];
         waiting.join().unwrap().fails(DEADLINE_EXCEEDED, &cause);
     });
-    let event = node.daemon.wait_for("operation", |it| it["operation"]["state"] == "failed");
+    let event = node.daemon.wait_for("operation", |event| event["operation"]["state"] == "failed");
     assert_eq!(event["pod"], json!({"uid": pod_uid(1), "name": "web", "namespace": "shop"}));
     let named =
         json!({"name": "pv-data", "plugin": "csi", "driver": super::DRIVER, "claim": "data"});
@@ -133,7 +139,8 @@ fn a_publish_that_waits_shows_with_its_pod_and_gets_no_final_answer() {
 #[test]
 fn a_name_is_looked_up_where_the_daemon_started() {
     let sandbox = Sandbox::enter();
-    let (hosts, name) = (sandbox.own("hosts"), "nfs.shop.svc.cluster.local");
+    let hosts = sandbox.own("hosts");
+    let name = "nfs.shop.svc.cluster.local";
     fs::write(&hosts, format!("127.0.0.1 {name}\n")).unwrap();
     // Without this, a lookup in the wrong place would go on to this machine's name server.
     fs::write(sandbox.own("resolv.conf"), "nameserver 127.0.0.254\n").unwrap();

@@ -78,6 +78,24 @@ fn a_bad_request_is_told_why_and_the_connection_lives_on() {
 }
 
 #[test]
+fn every_route_but_those_for_monitoring_refuses_an_unknown_parameter() {
+    let sandbox = Sandbox::enter();
+    let daemon = Daemon::start(&sandbox, &[]);
+    let read = "status mounts check why doctor history counters events operations operations/1";
+    for route in read.split(' ') {
+        let reply = daemon.api().get(&format!("/v1/{route}?colour=red"));
+        assert_refused(&reply, 400, "malformed", "unknown parameter `colour`");
+    }
+    for route in ["mount", "unmount", "events"] {
+        let reply = daemon.post(&format!("/v1/{route}?lazy=true"), &json!({"target": "/absent"}));
+        assert_refused(&reply, 400, "malformed", "unknown parameter `lazy`");
+    }
+    for route in ["/metrics?module=a", "/healthz?verbose"] {
+        assert_eq!(daemon.api().get(route).status, 200);
+    }
+}
+
+#[test]
 fn a_request_that_is_too_long_or_not_http_is_refused() {
     let sandbox = Sandbox::enter();
     let daemon = Daemon::start(&sandbox, &[]);
@@ -103,8 +121,8 @@ fn subscribers_are_limited_and_one_that_leaves_makes_room() {
 
 #[test]
 fn at_the_limit_the_oldest_idle_connection_is_closed_and_never_a_busy_one() {
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
+    let (_, max_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, max_files, max_files).unwrap();
     let sandbox = Sandbox::enter();
     let daemon = Daemon::start(&sandbox, &[]);
     let mut events = daemon.api().subscribe("/v1/events?type=mount");

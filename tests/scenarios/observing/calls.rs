@@ -29,7 +29,8 @@ use super::support::{all_calls, assert_has, namespace, with_each_source};
 /// The daemon saw these calls and no others, and they succeeded unless they say otherwise.
 #[track_caller]
 fn assert_calls(mut daemon: Daemon, expected: Value) {
-    let (calls, expected) = (all_calls(&mut daemon), expected.as_array().unwrap());
+    let calls = all_calls(&mut daemon);
+    let expected = expected.as_array().unwrap();
     assert_eq!(calls.len(), expected.len(), "{calls:#?}");
     for (call, expected) in calls.into_iter().zip(expected) {
         assert_has(&call, json!({"error": expected["error"], "mnt_ns": namespace()}));
@@ -114,7 +115,8 @@ fn the_new_api_is_decoded() {
 fn a_failure_has_the_kernels_error() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &[]);
-    let (plain, absent) = (sandbox.dir("plain"), sandbox.path("absent"));
+    let plain = sandbox.dir("plain");
+    let absent = sandbox.path("absent");
     let directory = fs::File::open(sandbox.root()).unwrap();
     let setattr = sys::mount_setattr(directory.as_fd(), Path::new("plain"), 0, [1, 0, 0, 0]);
     let errors = [
@@ -187,7 +189,8 @@ fn a_change_names_its_call_and_a_relative_target_is_resolved() {
 #[test]
 fn a_table_that_lags_gives_a_call_no_wrong_type() {
     with_each_source(|sandbox, daemon| {
-        let (source, target) = (sandbox.dir("source"), sandbox.dir("a"));
+        let source = sandbox.dir("source");
+        let target = sandbox.dir("a");
         mount("src", &target, "ramfs", MountFlags::empty(), None).unwrap();
         daemon.assert_table_is_exact();
         daemon.signal(Signal::SIGSTOP);
@@ -230,13 +233,14 @@ fn the_longest_path_is_whole() {
 mod recent_kernel {
     use super::{Daemon, Sandbox, assert_calls, json, mounts, sys};
 
-    #[test]
+    #[scenario(Needs(RecentKernel))]
     fn open_tree_attr_is_decoded_and_can_change_a_live_mount() {
         let sandbox = Sandbox::enter();
         let target = sandbox.path("a");
         mounts::tmpfs(&target);
         let daemon = Daemon::start(&sandbox, &[]);
-        let (flags, attributes) = (libc::OPEN_TREE_CLOEXEC, [libc::MOUNT_ATTR_NODEV, 0, 0, 0]);
+        let flags = libc::OPEN_TREE_CLOEXEC;
+        let attributes = [libc::MOUNT_ATTR_NODEV, 0, 0, 0];
         let _tree = sys::open_tree_attr(&target, flags, attributes).unwrap();
         assert!(mounts::lines_at(&target)[0].contains("nodev"));
         daemon.assert_table_is_exact();

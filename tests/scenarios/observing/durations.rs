@@ -25,7 +25,8 @@ fn unmount_duration(daemon: &mut Daemon) -> f64 {
 fn an_unmount_includes_the_flush_of_dirty_data() {
     let sandbox = Sandbox::enter();
     let megabytes = if host::is_guest() { 30 } else { 300 };
-    let (disk, target) = (Disk::ext4(megabytes * 2), sandbox.path("disk"));
+    let disk = Disk::ext4(megabytes * 2);
+    let target = sandbox.path("disk");
     disk.mount(&target);
     let mut daemon = Daemon::start(&sandbox, &[]);
     // In a process of its own: other scenarios' children would inherit a file of ours for a moment.

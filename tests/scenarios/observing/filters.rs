@@ -14,7 +14,8 @@ fn logged(arguments: &[&str]) -> Vec<String> {
         unmount(sandbox.path(&format!("{place}-failed")), UnmountFlags::empty()).unwrap_err();
         namespace()
     };
-    let (home, away) = (make_calls("home"), in_another_namespace(|| make_calls("away")));
+    let home = make_calls("home");
+    let away = in_another_namespace(|| make_calls("away"));
     daemon.assert_table_is_exact();
     let calls = all_calls(&mut daemon);
     // No flag hides a change to the table, or lets another namespace's in.

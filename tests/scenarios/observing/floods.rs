@@ -22,7 +22,7 @@ fn is_nobodys(event: &&Value) -> bool {
 
 fn left_out(daemon: &mut Daemon) -> u64 {
     let reports = daemon.events_of("lost");
-    reports.iter().filter(is_nobodys).map(|it| it["lost"]["count"].as_u64().unwrap()).sum()
+    reports.iter().filter(is_nobodys).map(|report| report["lost"]["count"].as_u64().unwrap()).sum()
 }
 
 /// The sum of the series that begin like this.
@@ -34,9 +34,11 @@ fn metric(daemon: &Daemon, start: &str) -> u64 {
 
 fn flood(targets: impl Fn(&Sandbox) -> Vec<String>) {
     let sandbox = Sandbox::enter();
-    let (targets, mut fuse) = (targets(&sandbox), Fuse::mount(sandbox.path("fuse")));
+    let targets = targets(&sandbox);
+    let mut fuse = Fuse::mount(sandbox.path("fuse"));
     let mut daemon = Daemon::with_executor(&sandbox);
-    let (is_over, least) = (AtomicBool::new(false), host::rounds(300_000, 5000));
+    let is_over = AtomicBool::new(false);
+    let least = host::rounds(300_000, 5000);
     let calls = thread::scope(|scope| {
         let _over = SetOnDrop(&is_over);
         let goes_on = |calls| calls < least || !is_over.load(Ordering::Relaxed);
@@ -60,7 +62,8 @@ fn flood(targets: impl Fn(&Sandbox) -> Vec<String>) {
     assert_eq!(logged + left_out(&mut daemon), calls);
     assert!(daemon.stream_path.metadata().unwrap().len() < 5 << 20);
     let storms = daemon.events_of("alert");
-    let storms: Vec<_> = storms.iter().filter(|it| it["alert"]["kind"] == "retry_storm").collect();
+    let storms: Vec<_> =
+        storms.iter().filter(|storm| storm["alert"]["kind"] == "retry_storm").collect();
     assert!(matches!(storms[..], [only] if is_nobodys(&only)), "{storms:?}");
     assert_eq!(events_at(&mut daemon, "mount.added", &sandbox.path("volume")).len(), 1);
     assert!(daemon.events_of("resync").is_empty());
@@ -74,17 +77,17 @@ fn a_flood_on_one_target_is_counted_and_drowns_nobody() {
 #[test]
 fn a_flood_on_thousands_of_long_targets_is_one_alert() {
     flood(|sandbox| {
-        (0..5000).map(|it| sandbox.dir(&format!("{}/{it}", "\u{1}".repeat(200)))).collect()
+        (0..5000).map(|number| sandbox.dir(&format!("{}/{number}", "\u{1}".repeat(200)))).collect()
     });
 }
 
 #[test]
-fn a_flood_from_many_threads_shares_one_allowance() {
+fn a_flood_from_many_threads_shares_one_rate_limit() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &["--calls", "all"]);
     let targets = [sandbox.dir("target")];
     let calls: usize =
-        (0..host::rounds(1000, 200)).map(|_| fail_as_nobody(&targets, |it| it < 40)).sum();
+        (0..host::rounds(1000, 200)).map(|_| fail_as_nobody(&targets, |made| made < 40)).sum();
     assert!(daemon.stop().success());
     let logged = daemon.events_of("call").len();
     assert!(logged < calls / 2, "{logged} of {calls}");
@@ -120,6 +123,6 @@ fn a_busy_container_that_is_older_than_the_daemon_cannot_fill_the_log() {
     assert_eq!(report["level"], "info");
     assert!(daemon.stop().success());
     let logged =
-        daemon.events_of("call").iter().filter(|it| it["call"]["target"] == target).count();
+        daemon.events_of("call").iter().filter(|event| event["call"]["target"] == target).count();
     assert!((1..3000).contains(&logged), "{logged}");
 }

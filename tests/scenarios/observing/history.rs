@@ -12,7 +12,8 @@ use super::support::{exited_with, mount_and_unmount, with_each_source};
 
 /// Runs these commands from a script that is named `cleanup.sh`.
 fn run_script(sandbox: &Sandbox, commands: &str) {
-    let (text, script) = (sandbox.own("text"), sandbox.own("cleanup.sh"));
+    let text = sandbox.own("text");
+    let script = sandbox.own("cleanup.sh");
     fs::write(&text, format!("#!/bin/sh -e\n{commands}\ntrue\n")).unwrap();
     fs::set_permissions(&text, fs::Permissions::from_mode(0o755)).unwrap();
     // A child of another test could inherit a file that this process writes, and keep it from running.
@@ -22,7 +23,7 @@ fn run_script(sandbox: &Sandbox, commands: &str) {
             .command(&[])
             .get_envs()
             .fold(&mut Command::new(script), |command, (name, value)| command
-                .envs(value.map(|it| (name, it))))
+                .envs(value.map(|value| (name, value))))
             .status()
             .unwrap()
             .success()
@@ -59,8 +60,9 @@ fn why_tells_who_changed_a_path_that_has_gone() {
             assert_eq!([&process["comm"], &process["parent"]["comm"]], [program, "cleanup.sh"]);
         }
         let text = sandbox.stdout(&["why", &new]);
-        let says =
-            |words| text.lines().any(|it| it.contains(words) && it.contains("run by cleanup.sh["));
+        let says = |words| {
+            text.lines().any(|line| line.contains(words) && line.contains("run by cleanup.sh["))
+        };
         assert!(says("unmounted") && says(&format!("{old} to {new}")), "{text}");
     });
 }
@@ -72,13 +74,15 @@ fn an_unmount_outlasts_floods_and_the_reach_of_the_history_is_told() {
     let volume = sandbox.path("volume");
     mount_and_unmount(&volume, 1);
     fail_as_nobody(std::slice::from_ref(&volume), |calls| calls < 10_000);
-    let (noise, mut round) = (sandbox.dir(&"n".repeat(200)), 0);
+    let noise = sandbox.dir(&"n".repeat(200));
+    let mut round = 0;
     let reach = eventually("the history to be full", || {
         for _ in 0..host::rounds(500, 100) {
             round += 1;
             mount_and_unmount(&format!("{noise}/{round}"), 1);
         }
-        Some(daemon.status()["history"].clone()).filter(|it| it["complete_since"] != it["since"])
+        Some(daemon.status()["history"].clone())
+            .filter(|history| history["complete_since"] != history["since"])
     });
     mount_and_unmount(&format!("{noise}/0"), round);
     assert!(reach["bytes"].as_u64().unwrap() <= 8 << 20);
@@ -94,8 +98,8 @@ fn a_stream_with_since_has_each_event_once_and_in_order() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &[]);
     mounts::tmpfs(sandbox.path("before"));
-    let [all, none] =
-        ["1h", "0"].map(|it| daemon.api().subscribe(&format!("/v1/events?since={it}&type=mount")));
+    let [all, none] = ["1h", "0"]
+        .map(|since| daemon.api().subscribe(&format!("/v1/events?since={since}&type=mount")));
     mounts::tmpfs(sandbox.path("after"));
     assert_eq!(daemon.api().get("/v1/events?since=yesterday").status, 400);
     daemon.stop();
@@ -219,8 +223,8 @@ fn the_trace_of_a_path_has_the_unmount_of_a_tree_above_it_and_the_date_of_an_old
     [&top, &inner].into_iter().for_each(mounts::tmpfs);
     run(&["umount", "--lazy", &top]);
     daemon.stop();
-    let (today, old) =
-        (daemon.events()[0]["time"].as_str().unwrap()[..11].to_owned(), sandbox.path("old"));
+    let today = daemon.events()[0]["time"].as_str().unwrap()[..11].to_owned();
+    let old = sandbox.path("old");
     fs::write(
         &old,
         fs::read_to_string(&daemon.stream_path).unwrap().replace(&today, "2020-02-29T"),

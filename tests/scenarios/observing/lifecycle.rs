@@ -104,17 +104,17 @@ fn the_probes_messages_reach_the_log_at_their_level() {
     assert!(!daemon.log().contains(GREETING));
 }
 
-/// A probe describes a pile, so this one has all that a probe could get wrong.
+/// A probe describes a stack, so this one has all that a probe could get wrong.
 #[test]
-fn a_start_beside_a_pile_gives_an_exact_table() {
+fn a_start_beside_a_stack_gives_an_exact_table() {
     let sandbox = Sandbox::enter();
-    let pile = mounts::pile(&sandbox.path("shared"), 8);
-    let (slave, change) =
-        (sandbox.dir("slave"), |path: &str, how| mount_change(path, how).unwrap());
+    let stack = mounts::stack(&sandbox.path("shared"), 8);
+    let slave = sandbox.dir("slave");
+    let change = |path: &str, how| mount_change(path, how).unwrap();
     mount_bind_recursive(sandbox.path("shared"), &slave).unwrap();
     change(&slave, MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC);
-    change(&pile, MountPropagationFlags::PRIVATE);
-    mounts::tmpfs_with(format!("{pile}/own"), "size=3m");
+    change(&stack, MountPropagationFlags::PRIVATE);
+    mounts::tmpfs_with(format!("{stack}/own"), "size=3m");
     let mut churn = Churn::new(sandbox.dir("churn"), 11);
     churn.tangles = true;
     (0..200).for_each(|_| drop(churn.step()));
@@ -125,7 +125,7 @@ fn a_start_beside_a_pile_gives_an_exact_table() {
 fn while_the_table_loads_health_and_status_are_answered_and_the_rest_waits() {
     let sandbox = Sandbox::enter();
     // Reading this much mountinfo takes the kernel seconds, even on a fast machine.
-    let pile = mounts::pile(&sandbox.path("shared"), if host::is_guest() { 12 } else { 14 });
+    let stack = mounts::stack(&sandbox.path("shared"), if host::is_guest() { 12 } else { 14 });
     let _daemon =
         Background::spawn(&sandbox, &mut sandbox.command(&["run", "--table-source", "rescan"]));
     wait_until("the socket", || UnixStream::connect(sandbox.socket()).is_ok());
@@ -133,5 +133,5 @@ fn while_the_table_loads_health_and_status_are_answered_and_the_rest_waits() {
     assert_eq!(api.get("/healthz").body, b"ok\n");
     let status = api.get("/v1/status").expect(200);
     assert!(status["loading"] == true && status["stale"] == true, "{status}");
-    assert_eq!(api.get(&format!("/v1/check?path={pile}")).expect(200)["mounted"], true);
+    assert_eq!(api.get(&format!("/v1/check?path={stack}")).expect(200)["mounted"], true);
 }

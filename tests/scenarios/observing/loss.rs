@@ -28,16 +28,17 @@ fn sum_of_losses(daemon: &mut Daemon, field: &str) -> usize {
 fn an_overflow_is_reported_and_the_table_resyncs() {
     const MOUNTS: usize = 300;
     let sandbox = Sandbox::enter();
-    let doomed = sandbox.path("doomed");
-    mounts::tmpfs(&doomed);
+    let removed = sandbox.path("doomed");
+    mounts::tmpfs(&removed);
     let mut daemon = Daemon::start(&sandbox, &["--ring-size", "4K"]);
     daemon.signal(Signal::SIGSTOP);
     (0..MOUNTS).for_each(|index| mounts::tmpfs(sandbox.path(&index.to_string())));
-    mounts::unmount(&doomed);
+    mounts::unmount(&removed);
     daemon.signal(Signal::SIGCONT);
 
     daemon.assert_table_is_exact();
-    let (lost, resync) = (daemon.wait_for("lost", |_| true), daemon.wait_for("resync", |_| true));
+    let lost = daemon.wait_for("lost", |_| true);
+    let resync = daemon.wait_for("resync", |_| true);
     assert_eq!((&lost["lost"]["where"], &lost["level"]), (&json!("kernel"), &json!("warn")));
     assert!(lost["seq"].as_u64() < resync["seq"].as_u64());
     let status = daemon.status();
@@ -46,7 +47,7 @@ fn an_overflow_is_reported_and_the_table_resyncs() {
     assert_eq!(calls + sum_of_losses(&mut daemon, "calls"), MOUNTS + 1);
     assert_has(&status, json!({"lost": sum_of_losses(&mut daemon, "count"), "stale": false}));
     assert_eq!(daemon.events_of("mount.added").len(), MOUNTS);
-    assert_eq!(events_at(&mut daemon, "mount.removed", &doomed).len(), 1);
+    assert_eq!(events_at(&mut daemon, "mount.removed", &removed).len(), 1);
 }
 
 #[test]
@@ -64,7 +65,8 @@ fn many_workers_are_all_reported_or_counted_as_lost() {
     };
     thread::scope(|scope| {
         for worker in 0..workers {
-            let (sandbox, bind) = (&sandbox, &bind);
+            let sandbox = &sandbox;
+            let bind = &bind;
             scope.spawn(move || {
                 (0..each).for_each(|index| bind(sandbox.dir(&format!("{worker}/{index}"))))
             });
@@ -117,7 +119,7 @@ fn events_that_cannot_be_written_are_counted_once() {
 mod recent_kernel {
     use super::{Daemon, Sandbox, Signal, mounts, wait_until};
 
-    #[test]
+    #[scenario(Needs(MountEvents))]
     fn a_mount_whose_end_was_lost_does_not_come_back_after_the_resync() {
         let sandbox = Sandbox::enter();
         (0..100).for_each(|index| mounts::tmpfs(sandbox.path(&format!("tree/{index}"))));
@@ -137,17 +139,18 @@ mod recent_kernel {
         overflow();
         let before = written();
         daemon.signal(Signal::SIGCONT);
-        wait_until("the daemon to be in the turn that resyncs", || written() > before);
+        wait_until("the daemon to be in the iteration that resyncs", || written() > before);
         daemon.signal(Signal::SIGSTOP);
         overflow();
         daemon.signal(Signal::SIGCONT);
         daemon.assert_table_is_exact();
     }
 
-    #[test]
+    #[scenario(Needs(MountEvents))]
     fn an_overflow_of_fanotify_is_reported_and_the_table_resyncs() {
         let sandbox = Sandbox::enter();
-        let (source, target) = (sandbox.dir("source"), sandbox.dir("target"));
+        let source = sandbox.dir("source");
+        let target = sandbox.dir("target");
         let arguments = ["--without", "sightings", "--ring-size", "32M", "--calls", "notable"];
         let mut daemon = Daemon::start(&sandbox, &arguments);
         daemon.signal(Signal::SIGSTOP);

@@ -14,7 +14,7 @@ use super::support::{all_calls, in_another_namespace, namespace};
 fn call_indirectly(sandbox: &Sandbox) -> u64 {
     let link = |start: &str, file: &File| format!("{start}/fd/{}", file.as_raw_fd());
     let [source, target, parent] =
-        ["source", "deep/target", "deep"].map(|it| File::open(sandbox.path(it)).unwrap());
+        ["source", "deep/target", "deep"].map(|name| File::open(sandbox.path(name)).unwrap());
     mount_bind(link("/proc/thread-self", &source), link("/proc/self", &target)).unwrap();
     let bound = File::open(sandbox.path("deep/target")).unwrap();
     mount_remount(link("/dev", &bound), MountFlags::BIND | MountFlags::RDONLY, "").unwrap();
@@ -30,7 +30,7 @@ fn call_indirectly(sandbox: &Sandbox) -> u64 {
     namespace()
 }
 
-#[test]
+#[scenario(Matrix)]
 fn descriptors_and_relative_paths_are_resolved_at_home_and_away() {
     let sandbox = Sandbox::enter();
     mount("x", sandbox.dir("source"), "ramfs", MountFlags::empty(), None).unwrap();

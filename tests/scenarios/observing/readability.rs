@@ -41,7 +41,7 @@ fn a_missing_command_gets_the_help_without_the_hidden_commands() {
     let with_variable = sandbox.command(&[]);
     for mut command in [bare, with_flag, with_variable] {
         let help = exited_with(2, &command.output().unwrap());
-        let words: Vec<&str> = help.split(|it: char| !it.is_alphabetic()).collect();
+        let words: Vec<&str> = help.split(|character: char| !character.is_alphabetic()).collect();
         assert!(!words.contains(&"worker") && !words.contains(&"man"), "{help}");
         assert!(help.contains("Commands:") && words.contains(&"status"), "{help}");
     }

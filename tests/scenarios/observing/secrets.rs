@@ -1,6 +1,10 @@
 //! A caller's credentials reach nothing that we print.
 
-use std::fs;
+use std::{
+    fs::{self, File, Permissions},
+    io,
+    os::unix::fs::{PermissionsExt, symlink},
+};
 
 use mountscope_tests::{Daemon, Sandbox};
 use rustix::mount::{
@@ -39,7 +43,8 @@ fn a_password_with_a_comma_is_hidden_in_either_api() {
 #[test]
 fn a_password_in_a_source_is_masked_everywhere() {
     with_each_source(|sandbox, daemon| {
-        let (source, target) = ("https://me:CANARY@dav.example/x", sandbox.dir("a"));
+        let source = "https://me:CANARY@dav.example/x";
+        let target = sandbox.dir("a");
         mount(source, &target, "tmpfs", MountFlags::empty(), None).unwrap();
         let context = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC).unwrap();
         fsconfig_set_string(&context, "source", source).unwrap();
@@ -55,4 +60,37 @@ fn a_password_in_a_source_is_masked_everywhere() {
         list();
         assert_no_canary("the stream", &fs::read_to_string(&daemon.stream_path).unwrap());
     });
+}
+
+#[test]
+fn only_its_owner_can_read_a_bundle_that_replaces_a_file() {
+    let sandbox = Sandbox::enter();
+    let mode_of = |path: &str| fs::metadata(path).unwrap().permissions().mode() & 0o777;
+    let old_file = |name: &str| {
+        let path = sandbox.path(name);
+        fs::write(&path, "old").unwrap();
+        fs::set_permissions(&path, Permissions::from_mode(0o644)).unwrap();
+        path
+    };
+    let doctor = |file: &str| sandbox.command(&["doctor", "--timeout=1s", "--bundle", file]);
+    let has_gzip = |bytes: &[u8]| bytes.windows(3).any(|start| start == b"\x1f\x8b\x08");
+
+    let file = old_file("bundle");
+    let earlier_reader = File::open(&file).unwrap();
+    doctor(&file).output().unwrap();
+    assert_eq!(mode_of(&file), 0o600);
+    assert!(has_gzip(&fs::read(&file).unwrap()));
+    assert_eq!(io::read_to_string(earlier_reader).unwrap(), "old");
+
+    let linked = old_file("linked");
+    symlink(&linked, sandbox.path("link")).unwrap();
+    doctor(&sandbox.path("link")).output().unwrap();
+    assert_eq!(mode_of(&linked), 0o600);
+    assert!(has_gzip(&fs::read(&linked).unwrap()));
+
+    assert!(has_gzip(&doctor("/dev/stdout").output().unwrap().stdout));
+    let redirected = old_file("redirected");
+    doctor("/dev/stdout").stdout(File::create(&redirected).unwrap()).output().unwrap();
+    assert_eq!(mode_of(&redirected), 0o644);
+    assert!(has_gzip(&fs::read(&redirected).unwrap()));
 }

@@ -13,13 +13,19 @@ use serde_json::{Value, json};
 
 use super::support::assert_has;
 
-fn each_is_reported_with_its_path(arguments: &[&str], while_stopped: bool) {
+/// What the daemon does while the mounts come and go.
+enum DaemonState {
+    Running,
+    Stopped,
+}
+
+fn each_is_reported_with_its_path(arguments: &[&str], state: DaemonState) {
     let sandbox = Sandbox::enter();
     let source = sandbox.dir("source");
     let targets: Vec<String> =
         (0..host::rounds(500, 50)).map(|index| sandbox.dir(&format!("in/{index}"))).collect();
     let mut daemon = Daemon::start(&sandbox, arguments);
-    if while_stopped {
+    if matches!(state, DaemonState::Stopped) {
         daemon.signal(Signal::SIGSTOP);
     }
     for target in &targets {
@@ -51,35 +57,35 @@ fn each_is_reported_with_its_path(arguments: &[&str], while_stopped: bool) {
     }
 }
 
-#[test]
+#[scenario(Matrix)]
 fn while_the_daemon_runs() {
-    each_is_reported_with_its_path(&[], false);
+    each_is_reported_with_its_path(&[], DaemonState::Running);
 }
 
-#[test]
+#[scenario(Ci(Linux5_10), Matrix)]
 fn while_the_daemon_is_stopped() {
-    each_is_reported_with_its_path(&[], true);
+    each_is_reported_with_its_path(&[], DaemonState::Stopped);
 }
 
 mod recent_kernel {
     use rustix::mount::{UnmountFlags, mount_bind_recursive, unmount};
 
-    use super::{Daemon, Sandbox, Signal, each_is_reported_with_its_path, mounts};
+    use super::{Daemon, DaemonState, Sandbox, Signal, each_is_reported_with_its_path, mounts};
 
     const WITHOUT_SIGHTINGS: &[&str] = &["--table-source", "fanotify", "--without", "sightings"];
 
-    #[test]
+    #[scenario(Needs(MountEvents))]
     fn without_sightings_while_the_daemon_runs() {
-        each_is_reported_with_its_path(WITHOUT_SIGHTINGS, false);
+        each_is_reported_with_its_path(WITHOUT_SIGHTINGS, DaemonState::Running);
     }
 
-    #[test]
+    #[scenario(Needs(MountEvents))]
     fn without_sightings_while_the_daemon_is_stopped() {
-        each_is_reported_with_its_path(WITHOUT_SIGHTINGS, true);
+        each_is_reported_with_its_path(WITHOUT_SIGHTINGS, DaemonState::Stopped);
     }
 
     /// A call describes only one of the mounts that it makes.
-    #[test]
+    #[scenario(Needs(MountEvents))]
     fn without_sightings_the_rest_of_a_tree_is_counted_as_lost_even_at_exit() {
         let sandbox = Sandbox::enter();
         (0..3).for_each(|index| mounts::tmpfs(sandbox.path(&format!("tree/{index}"))));
@@ -102,8 +108,9 @@ mod recent_kernel {
 fn amid_a_steady_load_a_brief_change_of_flags_is_still_seen() {
     const TRIALS: usize = 8;
     let sandbox = Sandbox::enter();
-    let (source, toggled, target) =
-        (sandbox.dir("source"), sandbox.dir("toggled"), sandbox.dir("target"));
+    let source = sandbox.dir("source");
+    let toggled = sandbox.dir("toggled");
+    let target = sandbox.dir("target");
     let mut daemon = Daemon::start(&sandbox, &[]);
     let load = |time: Duration| {
         let began = Instant::now();

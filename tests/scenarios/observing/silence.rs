@@ -21,7 +21,7 @@ fn healthy_containers_cause_nothing_above_info_and_a_broken_one_warns() {
     assert!(daemon.stop().success());
 
     let events = events_naming(&mut daemon, &healthy.name);
-    let loud: Vec<&Value> = events.iter().filter(|it| it["level"] != "info").collect();
+    let loud: Vec<&Value> = events.iter().filter(|event| event["level"] != "info").collect();
     assert_eq!(loud, [] as [&Value; 0]);
     assert!(events.iter().all(|event| event["call"]["error"].is_string()
         || event["call"]["mnt_ns"].is_null()

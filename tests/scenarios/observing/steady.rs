@@ -1,4 +1,4 @@
-//! The daemon goes on when its surroundings go wrong: its log, its signals, its socket and its clock.
+//! The daemon goes on when what it relies on goes wrong: its log, its signals, its socket and its clock.
 
 use std::{
     fs,
@@ -26,7 +26,8 @@ fn a_log_on_a_hung_filesystem_holds_up_only_the_log() {
     let sandbox = Sandbox::enter();
     let server = Fuse::mount(sandbox.path("logs"));
     let script = r#"exec "$0" run --scope namespace --allow-under "$2" <"$1" >>"$1" 2>>"$1""#;
-    let (log, mut command) = (sandbox.path(&format!("logs/{}", fuse::LOG)), Command::new("sh"));
+    let log = sandbox.path(&format!("logs/{}", fuse::LOG));
+    let mut command = Command::new("sh");
     command.args(["-c", script]).arg(binary()).args([log, sandbox.dir("volumes")]);
     let mut daemon =
         Background::spawn(&sandbox, command.env("MOUNTSCOPE_SOCKET", sandbox.socket()));
@@ -93,7 +94,8 @@ fn a_log_at_its_size_limit_costs_only_counted_events() {
 #[test]
 fn the_socket_comes_back_with_its_directory_or_the_log_says_why_not() {
     let sandbox = Sandbox::enter();
-    let (directory, socket) = (sandbox.own("run"), sandbox.own("run/api.sock"));
+    let directory = sandbox.own("run");
+    let socket = sandbox.own("run/api.sock");
     let mut daemon = Daemon::start(&sandbox, &["--socket", socket.to_str().unwrap()]);
     for round in 0..2 {
         fs::rename(&directory, sandbox.own(&round.to_string())).unwrap();
@@ -113,7 +115,8 @@ fn a_client_that_half_closes_gets_its_answer() {
     let sandbox = Sandbox::enter();
     let _daemon = Daemon::with_executor(&sandbox);
     let body = json!({"fstype": "tmpfs", "target": sandbox.path("a")}).to_string();
-    let (mut stream, mut answer) = (UnixStream::connect(sandbox.socket()).unwrap(), String::new());
+    let mut stream = UnixStream::connect(sandbox.socket()).unwrap();
+    let mut answer = String::new();
     write!(stream, "POST /v1/mount HTTP/1.1\r\ncontent-length: {}\r\n\r\n{body}", body.len())
         .unwrap();
     stream.shutdown(Shutdown::Write).unwrap();
@@ -162,6 +165,7 @@ fn times_and_ages_are_right_in_a_time_namespace() {
     let now = || run(&["date", "-u", "+%FT%T.%NZ"]);
     let before = now();
     mounts::tmpfs(sandbox.path("a"));
-    let (call, after) = (daemon.wait_for("call", |_| true), now());
+    let call = daemon.wait_for("call", |_| true);
+    let after = now();
     assert!((&*before..&*after).contains(&call["time"].as_str().unwrap()), "{before} {call}");
 }

@@ -79,15 +79,18 @@ fn a_subscriber_gets_only_the_types_that_it_names_and_only_from_now_on() {
 }
 
 /// A copy of the table by uid, from the events up to `last_seq`, each of which must fit.
-fn mirror(events: impl Iterator<Item = Value>, last_seq: u64) -> BTreeMap<String, Value> {
-    let (mut table, mut synced, mut seq) = (BTreeMap::new(), false, 0);
+fn replay(events: impl Iterator<Item = Value>, last_seq: u64) -> BTreeMap<String, Value> {
+    let mut table = BTreeMap::new();
+    let mut synced = false;
+    let mut seq = 0;
     for event in events {
         let before = std::mem::replace(&mut seq, event["seq"].as_u64().unwrap());
         assert!(seq > before, "{event}");
         if seq > last_seq {
             break;
         }
-        let (uid, mount) = (event["mount"]["uid"].to_string(), comparable(&event["mount"]));
+        let uid = event["mount"]["uid"].to_string();
+        let mount = comparable(&event["mount"]);
         let fits = match event["type"].as_str().unwrap() {
             "mount.present" => !synced && table.insert(uid, mount).is_none(),
             "synced" => {
@@ -116,9 +119,10 @@ fn comparable(mount: &Value) -> Value {
 }
 
 #[test]
-fn a_snapshot_and_the_events_after_it_mirror_the_table() {
+fn a_snapshot_and_the_events_after_it_reproduce_the_table() {
     with_each_source(|sandbox, daemon| {
-        let (rounds, done) = (host::rounds(200, 20), AtomicBool::new(false));
+        let rounds = host::rounds(200, 20);
+        let done = AtomicBool::new(false);
         let mut churn = Churn::new(sandbox.root(), 7);
         churn.renames = false;
         // Each subscription begins while mounts are changing.
@@ -128,7 +132,8 @@ fn a_snapshot_and_the_events_after_it_mirror_the_table() {
                 thread::scope(|scope| {
                     let _stop = SetOnDrop(&done);
                     let (started, wait) = std::sync::mpsc::channel();
-                    let (churn, done) = (&mut churn, &done);
+                    let churn = &mut churn;
+                    let done = &done;
                     scope.spawn(move || {
                         (0..rounds).for_each(|_| drop(churn.step()));
                         started.send(()).unwrap();
@@ -143,42 +148,14 @@ fn a_snapshot_and_the_events_after_it_mirror_the_table() {
             .collect();
         daemon.assert_table_is_exact();
         let table = daemon.get("/v1/mounts");
-        // An event after the last that counts, so that the mirrors know when to stop.
+        // An event after the last that counts, so that the replays know when to stop.
         mounts::tmpfs(sandbox.own("end"));
 
         let mounts = table["mounts"].as_array().unwrap().iter();
         let expected: BTreeMap<_, _> =
             mounts.map(|mount| (mount["uid"].to_string(), comparable(mount))).collect();
         for stream in streams {
-            assert_eq!(mirror(stream, table["seq"].as_u64().unwrap()), expected);
+            assert_eq!(replay(stream, table["seq"].as_u64().unwrap()), expected);
         }
     });
-}
-
-#[test]
-fn the_manual_names_every_field_and_type_of_the_schema_and_no_other_field() {
-    fn collect(schema: &Value, names: &mut Vec<String>) {
-        names.extend(
-            schema["properties"].as_object().into_iter().flat_map(|fields| fields.keys().cloned()),
-        );
-        names.extend(schema["properties"]["type"]["const"].as_str().map(str::to_owned));
-        let parts = schema.as_object().into_iter().flat_map(|object| object.values());
-        parts.chain(schema.as_array().into_iter().flatten()).for_each(|part| collect(part, names));
-    }
-    let (manual, printed) = (include_str!("../../../docs/events.md"), schema::printed());
-    let mut names = Vec::new();
-    collect(&printed, &mut names);
-    assert!(names.len() > 50);
-    let missing: Vec<&String> =
-        names.iter().filter(|name| !manual.contains(&format!("`{name}`"))).collect();
-    assert_eq!(missing, Vec::<&String>::new());
-
-    let section = manual.split("\n## ").find(|section| section.starts_with("Types")).unwrap();
-    let rows = section.lines().filter(|line| line.starts_with("| `"));
-    for name in rows.flat_map(|row| row.split('`').skip(1).step_by(2)) {
-        assert!(
-            printed.to_string().contains(&format!("\"{name}\"")),
-            "{name} is not in the schema"
-        );
-    }
 }

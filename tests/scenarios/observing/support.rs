@@ -25,6 +25,13 @@ pub fn with_each_source(scenario: impl Fn(&Sandbox, &mut Daemon)) {
     }
 }
 
+pub fn with_and_without_a_daemon(scenario: impl Fn(&Sandbox)) {
+    scenario(&Sandbox::enter());
+    let sandbox = Sandbox::enter();
+    let _daemon = Daemon::start(&sandbox, &[]);
+    scenario(&sandbox);
+}
+
 /// `actual` has each field of `expected`, and may have more.
 #[track_caller]
 pub fn assert_has(actual: &Value, expected: Value) {

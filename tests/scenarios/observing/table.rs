@@ -25,7 +25,7 @@ use super::support::{
 };
 
 fn listed(daemon: &Daemon, query: &str, field: &str) -> Vec<Value> {
-    let body = daemon.get(&format!("/v1/mounts?{query}"));
+    let body = daemon.get(&format!("/v1/mounts?resolve=false&{query}"));
     body["mounts"].as_array().unwrap().iter().map(|mount| mount[field].clone()).collect()
 }
 
@@ -83,7 +83,8 @@ fn paths_that_are_not_text_stay_distinct() {
 #[test]
 fn a_bind_within_one_filesystem_is_a_mount_point() {
     with_each_source(|sandbox, daemon| {
-        let (source, target) = (sandbox.dir("source"), sandbox.dir("target"));
+        let source = sandbox.dir("source");
+        let target = sandbox.dir("target");
         mounts::bind(&source, &target);
         let dev = |path: &str| fs::metadata(path).unwrap().dev();
         assert_eq!(dev(&target), dev(&sandbox.path("")));
@@ -94,9 +95,10 @@ fn a_bind_within_one_filesystem_is_a_mount_point() {
 }
 
 #[test]
-fn a_deleted_source_and_a_renamed_ancestor_heal_unasked() {
+fn a_deleted_source_and_a_renamed_ancestor_are_reconciled_unasked() {
     with_each_source(|sandbox, daemon| {
-        let (source, target) = (sandbox.path("source"), sandbox.path("target"));
+        let source = sandbox.path("source");
+        let target = sandbox.path("target");
         for file in [&source, &target] {
             fs::write(file, "").unwrap();
         }
@@ -109,14 +111,15 @@ fn a_deleted_source_and_a_renamed_ancestor_heal_unasked() {
         let event = daemon.wait_for("mount.changed", |event| event["mount"]["uid"] == uid);
         assert_eq!(event["mount"]["root"], "/source//deleted");
         assert_eq!(event["previous"]["root"], "/source");
-        wait_until("the table to heal", || daemon.table_difference().is_none());
+        wait_until("the table to be reconciled", || daemon.table_difference().is_none());
     });
 }
 
 #[test]
 fn stacked_and_repeated_mounts_each_have_an_entry() {
     with_each_source(|sandbox, daemon| {
-        let (first, second) = (sandbox.dir("first"), sandbox.dir("second"));
+        let first = sandbox.dir("first");
+        let second = sandbox.dir("second");
         let inner = sandbox.path("second/inner");
         mounts::tmpfs(&first);
         mounts::bind(&first, &second);
@@ -141,7 +144,8 @@ fn each_of_many_binds_costs_one_event_and_no_read_of_mountinfo() {
     let mut daemon = Daemon::start(&sandbox, &[]);
     let before = daemon.status();
     assert_eq!(before["table_source"], host::event_source());
-    let (binds, source) = (host::rounds(2000, 200), sandbox.dir("source"));
+    let binds = host::rounds(2000, 200);
+    let source = sandbox.dir("source");
     for index in 0..binds {
         mounts::bind(&source, sandbox.dir(&index.to_string()));
     }
@@ -161,7 +165,8 @@ fn each_of_many_binds_costs_one_event_and_no_read_of_mountinfo() {
 fn only_rescan_reads_mountinfo_after_changes() {
     with_each_source(|sandbox, daemon| {
         let before = daemon.status();
-        let (first, second) = (sandbox.dir("first"), sandbox.dir("second"));
+        let first = sandbox.dir("first");
+        let second = sandbox.dir("second");
         mount_and_unmount(&first, 10);
         mounts::tmpfs(&first);
         mount_remount(&first, MountFlags::BIND | MountFlags::RDONLY, "").unwrap();
@@ -175,7 +180,8 @@ fn only_rescan_reads_mountinfo_after_changes() {
 fn a_moved_mount_keeps_its_uid_and_a_new_one_never_reuses_it() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &[]);
-    let (first, second) = (sandbox.dir("first"), sandbox.dir("second"));
+    let first = sandbox.dir("first");
+    let second = sandbox.dir("second");
     mounts::tmpfs(&first);
     let uid = daemon.check(&first)["mount"]["uid"].clone();
     mount_move(&first, &second).unwrap();
@@ -214,7 +220,8 @@ fn a_remount_from_another_namespace_is_seen_at_once() {
 #[test]
 fn a_remount_through_a_symlink_is_seen_at_once() {
     with_each_source(|sandbox, daemon| {
-        let (target, link) = (sandbox.path("a"), sandbox.path("link"));
+        let target = sandbox.path("a");
+        let link = sandbox.path("link");
         mounts::tmpfs(&target);
         symlink(&target, &link).unwrap();
         daemon.assert_table_is_exact();
@@ -242,7 +249,8 @@ fn removing_a_mount_point_from_another_namespace_removes_the_mount() {
 #[test]
 fn pivot_root_changes_every_path() {
     with_each_source(|sandbox, daemon| {
-        let (new_root, old_root) = (sandbox.dir("new"), sandbox.dir("old"));
+        let new_root = sandbox.dir("new");
+        let old_root = sandbox.dir("old");
         // A copy of everything, so that the socket and /proc stay where they are.
         mount_bind_recursive("/", &new_root).unwrap();
         daemon.assert_table_is_exact();

@@ -62,11 +62,13 @@ fn slowed(
 #[test]
 fn percentiles_agree_with_the_workloads_clock_and_the_slowest_is_the_right_one() {
     let sandbox = Sandbox::enter();
-    let (fuse, target) = (Fuse::mount(sandbox.path("fuse")), sandbox.path("fuse/dir"));
+    let fuse = Fuse::mount(sandbox.path("fuse"));
+    let target = sandbox.path("fuse/dir");
     let daemon = Daemon::start(&sandbox, &[]);
     let profile = Background::watching(&sandbox, &["profile", "--json"]);
     let has_begun = || wait_for_call_on(&daemon, &target);
-    let (mut mounted, mut unmounted) = (Vec::new(), Vec::new());
+    let mut mounted = Vec::new();
+    let mut unmounted = Vec::new();
     for round in [3, 9, 1, 10, 5, 7, 2, 8, 4, 6] {
         let source = format!("round-{round}");
         let attach = || mount(&*source, &*target, "tmpfs", MountFlags::empty(), None).unwrap();
@@ -95,7 +97,8 @@ fn percentiles_agree_with_the_workloads_clock_and_the_slowest_is_the_right_one()
     }
     // On a loaded machine another round may overtake the one that was held longest.
     let slowest = &report["slowest"][0];
-    let (took, source) = (slowest["duration_ns"].as_u64().unwrap(), slowest["source"].as_str());
+    let took = slowest["duration_ns"].as_u64().unwrap();
+    let source = slowest["source"].as_str();
     let is_it = |([_, most], name): &([u64; 2], String)| {
         *name == source.unwrap_or_default() && took <= most + most / 50
     };
@@ -106,7 +109,8 @@ fn percentiles_agree_with_the_workloads_clock_and_the_slowest_is_the_right_one()
 #[test]
 fn ctrl_c_reports_every_call_that_returned_and_the_one_that_did_not() {
     let sandbox = Sandbox::enter();
-    let (fuse, stuck) = (Fuse::mount(sandbox.path("fuse")), sandbox.path("fuse/dir"));
+    let fuse = Fuse::mount(sandbox.path("fuse"));
+    let stuck = sandbox.path("fuse/dir");
     let daemon = Daemon::start(&sandbox, &[]);
     let profile = Background::watching(&sandbox, &["profile", "--json", "--for", "1h"]);
     let rounds = host::rounds(500, 50);
@@ -128,7 +132,8 @@ fn ctrl_c_reports_every_call_that_returned_and_the_one_that_did_not() {
 #[test]
 fn a_command_gets_helpers_failures_readers_and_a_page() {
     let sandbox = Sandbox::enter();
-    let (target, page) = (sandbox.dir("<img src=x>"), sandbox.path("report.html"));
+    let target = sandbox.dir("<img src=x>");
+    let page = sandbox.path("report.html");
     let script = r#"echo noise
         for _ in 1 2 3; do
             mount -t tmpfs x "$0"; cat /proc/self/mountinfo >/dev/null; umount "$0"

@@ -28,7 +28,7 @@ fn reading_and_copying_are_timed_by_caller_and_the_table_is_explained() {
     callers.sort();
     // The process keeps the name that it had at its first cost, which is followed by the teardown.
     assert_eq!(callers, [("cat".to_owned(), 3, 0), ("unshare".to_owned(), 0, 2)]);
-    assert_eq!(cost["mounts"], mounts::mountinfo().iter().filter(|it| **it == b'\n').count());
+    assert_eq!(cost["mounts"], mounts::mountinfo().iter().filter(|byte| **byte == b'\n').count());
     let largest = &cost["groups"][0];
     assert!(
         largest["mounts"] == 300 && largest["pattern"].as_str().unwrap().ends_with("/pods/*/*")
@@ -48,8 +48,11 @@ fn reading_and_copying_are_timed_by_caller_and_the_table_is_explained() {
 fn the_probes_are_attached_only_while_a_profile_runs() {
     let sandbox = Sandbox::enter();
     let daemon = Daemon::start(&sandbox, &[]);
-    let is_attached =
-        || processes::descriptors(daemon.pid()).iter().any(|it| it.contains("sched_switch"));
+    let is_attached = || {
+        processes::descriptors(daemon.pid())
+            .iter()
+            .any(|descriptor| descriptor.contains("sched_switch"))
+    };
     assert!(!is_attached());
     let profile = Background::watching(&sandbox, &["profile"]);
     assert!(is_attached());

@@ -29,7 +29,8 @@ fn it_shows_what_happens_and_gives_the_terminal_back() {
         .spawn()
         .unwrap();
     fcntl(&terminal.master, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).unwrap();
-    let (mut master, mut drawn) = (File::from(terminal.master), Vec::new());
+    let mut master = File::from(terminal.master);
+    let mut drawn = Vec::new();
     let mut wait_for = |word: &str| {
         wait_until(word, || {
             let _ = master.read_to_end(&mut drawn);

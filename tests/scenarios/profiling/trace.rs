@@ -26,7 +26,8 @@ fn actions(trace: &str) -> Vec<String> {
 fn sequences_are_one_line_each_whether_they_finish_fail_or_are_abandoned() {
     let sandbox = Sandbox::enter();
     let _daemon = Daemon::start(&sandbox, &[]);
-    let (target, trace) = (sandbox.dir("a"), Background::watching(&sandbox, &["trace"]));
+    let target = sandbox.dir("a");
+    let trace = Background::watching(&sandbox, &["trace"]);
     let open = || api::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC).unwrap();
     let context = open();
     api::fsconfig_set_string(&context, "source", "scratch").unwrap();
@@ -65,9 +66,10 @@ fn without_a_daemon_a_tree_is_folded_and_a_hostile_name_is_text() {
 }
 
 #[test]
-fn a_command_is_followed_into_its_namespaces_and_nothing_else_is() {
+fn a_command_is_traced_into_its_namespaces_and_nothing_else_is() {
     let sandbox = Sandbox::enter();
-    let (inside, started) = (sandbox.dir("inside"), sandbox.path("started"));
+    let inside = sandbox.dir("inside");
+    let started = sandbox.path("started");
     let script = format!(": >{started}; read _; unshare -m mount -t tmpfs x {inside}; exit 7");
     let mut command = sandbox.command(&["trace", "--", "sh", "-c", &script]);
     let mut trace = Background::spawn(&sandbox, command.stdin(Stdio::piped()));

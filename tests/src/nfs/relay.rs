@@ -31,8 +31,10 @@ struct Gate {
 impl Relay {
     /// Starts relaying connections from `address` to `server`, until the process ends.
     pub fn start(address: SocketAddrV4, server: SocketAddrV4) -> Self {
-        let (relay, listener) = (Self::default(), TcpListener::bind(address).unwrap());
-        let (accepting, (ready, is_ready)) = (relay.clone(), mpsc::channel());
+        let relay = Self::default();
+        let listener = TcpListener::bind(address).unwrap();
+        let accepting = relay.clone();
+        let (ready, is_ready) = mpsc::channel();
         thread::spawn(move || {
             leave_sandbox();
             ready.send(()).unwrap();

@@ -49,7 +49,8 @@ fn store_variant(
     command: &[&str],
 ) -> Result<Value> {
     let scratch = tempfile::tempdir()?;
-    let (root, layer) = (scratch.path().join("root"), scratch.path().join("layer"));
+    let root = scratch.path().join("root");
+    let layer = scratch.path().join("layer");
     fs::create_dir_all(&root)?;
     fs::copy(program, root.join(command[0].trim_start_matches('/')))?;
     archive(&root, &layer)?;

@@ -38,10 +38,14 @@ pub fn build(reach: Reach) -> Result<Packages> {
     fs::create_dir_all(&directory)?;
     let native = Architecture::of_this_machine()?;
     let mut binaries = vec![(native, directory.join("mountscope"))];
-    for other in Architecture::ALL.into_iter().filter(|it| reach == Reach::All && *it != native) {
+    for other in
+        Architecture::ALL.into_iter().filter(|other| reach == Reach::All && *other != native)
+    {
         binaries.push((other, directory.join(format!("mountscope-{}", other.name()))));
     }
-    let deb = |it: Architecture| directory.join(format!("mountscope_{VERSION}_{}.deb", it.name()));
+    let deb = |architecture: Architecture| {
+        directory.join(format!("mountscope_{VERSION}_{}.deb", architecture.name()))
+    };
     for (architecture, binary) in &binaries {
         link_statically(*architecture, binary)?;
         deb::build(*architecture, binary, &binaries[0].1, &deb(*architecture))?;

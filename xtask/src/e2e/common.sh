@@ -18,7 +18,7 @@ trap finish EXIT
 
 # expect WHAT COMMAND...: waits until COMMAND succeeds.
 expect() {
-  local what=$1 deadline=$((SECONDS + ${patience:-60}))
+  local what=$1 deadline=$((SECONDS + ${timeout_seconds:-60}))
   shift
   until "$@" >"$work/last.log" 2>&1; do
     ((SECONDS < deadline)) || { echo "FAILED: $what"; exit 1; }

@@ -5,8 +5,9 @@ dpkg-deb --extract "$1" root
 expect "the package has its man pages" test -f root/usr/share/man/man1/mountscope-run.1.gz
 sed "s|=/usr/bin/|=$work/root/usr/bin/|" root/usr/lib/systemd/system/mountscope.service >mountscope.service
 unit_is_sound() { systemd-analyze verify --man=no ./mountscope.service 2>&1 | { ! grep mountscope; }; }
-patience=0 expect "systemd-analyze accepts the unit" unit_is_sound
-patience=0 expect "the alert rules pass their tests" promtool test rules "$checkout/deploy/prometheus/rules.test.yaml"
+timeout_seconds=0 expect "systemd-analyze accepts the unit" unit_is_sound
+timeout_seconds=0 expect "the alert rules pass their tests" \
+  promtool test rules "$checkout/deploy/prometheus/rules.test.yaml"
 
 OTEL_EXPORTER_OTLP_COMPRESSION=gzip root/usr/bin/mountscope run --socket api.sock --scope namespace --metrics 127.0.0.1:9470 --otlp http://127.0.0.1:4318 >events 2>daemon.log &
 expect "the daemon is healthy" curl -sf http://127.0.0.1:9470/healthz
@@ -30,7 +31,7 @@ OTEL_EXPORTER_OTLP_PROTOCOL=grpc OTEL_EXPORTER_OTLP_COMPRESSION=GZIP OTEL_EXPORT
 expect "the collector has events over gRPC" grep -q 'service.name.*over-grpc' collector.log
 
 lints() { curl -sf http://127.0.0.1:9470/metrics | promtool check metrics; }
-patience=0 expect "promtool accepts the metrics" lints
+timeout_seconds=0 expect "promtool accepts the metrics" lints
 cat >prometheus.yaml <<CONFIG
 global: {scrape_interval: 1s}
 rule_files: [$checkout/deploy/prometheus/rules.yaml]
@@ -42,10 +43,10 @@ has_one() { query "$1" | jq -e '.data.result[0].value[1] == "1"'; }
 expect "Prometheus has scraped the unmount" has_one 'mountscope_call_duration_seconds_count{syscall="umount2",fstype="tmpfs"}'
 jq -r '.panels[].targets[].expr | gsub("\\$instance"; ".*") | gsub("\\$__rate_interval"; "1m")' "$checkout/deploy/grafana/dashboard.json" >queries
 all_run() { while read -r line; do query "$line" || return; done <queries; }
-patience=0 expect "Prometheus runs each query of the dashboard" all_run
+timeout_seconds=0 expect "Prometheus runs each query of the dashboard" all_run
 names_exist() {
   for name in $(grep -oE '(mountscope|process)_[a-z_]+' queries | sed -E 's/_(bucket|count|sum)$//'); do
-    grep -rqF "\"$name\"" "$checkout/agent/src/metrics" || { echo "$name"; return 1; }
+    grep -rqF "\"$name\"" "$checkout/agent/crates/engine/src/metrics" || { echo "$name"; return 1; }
   done
 }
-patience=0 expect "the dashboard's metrics exist" names_exist
+timeout_seconds=0 expect "the dashboard's metrics exist" names_exist

@@ -1,7 +1,7 @@
 # csi.sh IMAGE...: a real kubelet has its NFS volumes mounted by the chart's CSI plugin.
 here=$(dirname "$(readlink -f "$0")")
 source "$here/common.sh"
-patience=400 pause=1 kubelet_root=/var/lib/elsewhere/kubelet
+timeout_seconds=400 pause=1 kubelet_root=/var/lib/elsewhere/kubelet
 more_logs='/var/log/pods/mountscope_*/*/*.log'
 source "$here/cluster.sh"
 
@@ -93,10 +93,10 @@ echo "1. A pod's whole life"
 lives first
 expect "no mount and no directory is left" nothing_is_left
 for kind in mount unmount; do
-  patience=0 expect "the $kind is in the stream with its pod and claim" is_logged \
+  timeout_seconds=0 expect "the $kind is in the stream with its pod and claim" is_logged \
     ".operation.kind == \"$kind\" and .operation.state == \"done\" and .pod.name == \"first\" and .volume.claim == \"near\""
 done
-patience=0 expect "it has caused no alert and no warning" is_silent
+timeout_seconds=0 expect "it has caused no alert and no warning" is_silent
 
 echo "2. One of two servers is dead"
 start far stranded
@@ -109,23 +109,80 @@ nfs-server drop 127.0.0.3
 start far latecomer unwanted
 lives during
 echo "a pod on the near server lived for ${took_before}s before the outage, and for ${took}s in it"
-patience=0 expect "that is as quick as before" test $took -le $((took_before * 3 / 2 + 5))
+timeout_seconds=0 expect "that is as quick as before" test $took -le $((took_before * 3 / 2 + 5))
 has_event() { api /api/v1/namespaces/default/events | jq -er ".items[] | select(.involvedObject.name == \"$1\" and .reason == \"$2\") | .message" | grep "$3"; }
 expect "a new pod's events give the cause" has_event latecomer FailedMount 'NFS server 127.0.0.3 is not ready: the server has not answered'
 cat last.log
 began=$SECONDS
 stop stranded unwanted
 both_are_gone() { is_gone stranded && is_gone unwanted; }
-patience=30 expect "a running and a pending pod on the dead server are gone within 30 s" both_are_gone
+timeout_seconds=30 expect "a running and a pending pod on the dead server are gone within 30 s" both_are_gone
 echo "that took $((SECONDS - began))s"
-expect "the claim's events say that writes may be unflushed" has_event far WritesUnflushed 'may be unflushed'
-cat last.log
 nfs-server heal
 expect "the new pod starts by itself" have_written far latecomer
 stop latecomer
 expect "no mount and no directory is left" nothing_is_left
 
-echo "3. Ten pods come and go, while other mounts churn and the plugin is killed"
+echo "3. A pod ends with unflushed writes to a dead server"
+# It writes through a mapping when it is told to stop. With no file open, nothing flushes that at its exit.
+api $pods -o /dev/null -H 'Content-Type: application/yaml' --data-binary @- <<POD
+apiVersion: v1
+kind: Pod
+metadata: {name: mapper}
+spec:
+  hostNetwork: true
+  automountServiceAccountToken: false
+  tolerations: [{operator: Exists}]
+  containers:
+    - name: app
+      image: localhost/busybox:1
+      command:
+        - /usr/bin/python3
+        - -c
+        - |
+          import ctypes, mmap, os, signal
+          libc = ctypes.CDLL(None)
+          libc.mmap.restype = ctypes.c_void_p
+          file = os.open("/data/mapped", os.O_RDWR | os.O_CREAT)
+          os.write(file, b"-----\n")
+          page = libc.mmap(None, 6, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, file, ctypes.c_long(0))
+          os.close(file)
+          ctypes.string_at(page, 6)
+          signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+          with open("/data/mapper", "w") as ready: ready.write("hello\n")
+          signal.sigwait([signal.SIGTERM])
+          ctypes.memmove(page, b"hello", 5)
+      volumeMounts:
+        - {name: data, mountPath: /data}
+        - {name: usr, mountPath: /usr}
+        - {name: usr, mountPath: /lib, subPath: lib}
+        - {name: usr, mountPath: /lib64, subPath: lib64}
+  volumes:
+    - {name: data, persistentVolumeClaim: {claimName: far}}
+    - {name: usr, hostPath: {path: /usr}}
+POD
+expect "the pod has mapped its file" have_written far mapper
+nfs-server drop 127.0.0.3
+stop mapper
+expect "the claim's events say that writes are unflushed" has_event far WritesUnflushed '127.0.0.3 has not taken them'
+cat last.log
+expect "kubelet is told why the volume cannot go" grep -m1 'has unflushed writes' kubelet.log
+is_held() { ! is_gone mapper && grep kubernetes.io~csi /proc/1/mountinfo && grep -x -- ----- $exported/far/mapped; }
+timeout_seconds=0 expect "the pod and its mount stay" is_held
+helm upgrade "${chart[@]}" --set podAnnotations.outage=yes
+is_replaced() { api $ours | jq -e "[.items[].metadata.annotations.$1] == [\"yes\"]" && is_ready $ours; }
+expect "the plugin's pod is replaced during the outage" is_replaced outage
+has_alert() { daemon http://localhost/v1/status | jq -e 'any(.alerts[]; .kind == "writes_unflushed")'; }
+expect "the new daemon raises the alert again" has_alert
+timeout_seconds=0 expect "the pod and its mount still stay" is_held
+nfs-server heal
+expect "the pod goes once the server is back" is_gone mapper
+timeout_seconds=0 expect "its write has arrived by then" have_written far mapped
+has_no_alert() { daemon http://localhost/v1/status | jq -e 'all(.alerts[]; .kind != "writes_unflushed")'; }
+expect "the alert has ended" has_no_alert
+expect "no mount and no directory is left" nothing_is_left
+
+echo "4. Ten pods come and go, while other mounts churn and the plugin is killed"
 mkdir /run/churn
 while :; do busybox mount -t tmpfs churn /run/churn && busybox umount /run/churn && sleep 0.3; done &
 churn=$!
@@ -152,18 +209,17 @@ for round in $(seq "${SCENARIO_ROUNDS:-3}"); do
 done
 kill $churn
 
-echo "4. An upgrade, and a restart of kubelet"
+echo "5. An upgrade, and a restart of kubelet"
 start near lasting
 expect "the pod has written its file" have_written near lasting
 mounted=$(grep kubernetes.io~csi /proc/1/mountinfo)
 helm upgrade "${chart[@]}" --set podAnnotations.upgraded=yes
-is_upgraded() { api $ours | jq -e '[.items[].metadata.annotations.upgraded] == ["yes"]' && is_ready $ours; }
-expect "the plugin's pod has been replaced" is_upgraded
+expect "the plugin's pod has been replaced" is_replaced upgraded
 still_works() {
   kubectl exec lasting -- /busybox sh -c "echo hello >/data/$1" && have_written near "$1" &&
     [[ $(grep kubernetes.io~csi /proc/1/mountinfo) == "$mounted" ]]
 }
-patience=0 expect "the pod's mount is the same, and works" still_works after-upgrade
+timeout_seconds=0 expect "the pod's mount is the same, and works" still_works after-upgrade
 kill $kubelet
 wait $kubelet || true
 start_kubelet

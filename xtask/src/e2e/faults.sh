@@ -52,7 +52,7 @@ for pod in files db; do
   expect "Prometheus has the claim of $pod as ok" has_health $pod ok
 done
 our_events='/apis/events.k8s.io/v1/events?fieldSelector=reportingController=mountscope'
-patience=0 expect "healthy pods have no Event of ours" is_empty "$our_events"
+timeout_seconds=0 expect "healthy pods have no Event of ours" is_empty "$our_events"
 
 describes() { kubectl describe "$1" | grep -E "Warning +$2 .* mountscope .*$3"; }
 doctor_names() {
@@ -63,16 +63,16 @@ has_event() { api "$our_events" | jq -e --arg pod "$1" 'any(.items[]; .regarding
 # shows POD HEALTH REASON WORDS
 shows() {
   expect "the pod $1 has an Event" has_event "$1"
-  patience=0 expect "kubectl describe pod $1 shows the cause" describes "pod/$1" "$3" "$4"
+  timeout_seconds=0 expect "kubectl describe pod $1 shows the cause" describes "pod/$1" "$3" "$4"
   cat last.log
   expect "kubectl describe pvc $1-data shows it too" describes "pvc/$1-data" "$3" "$4"
   expect "Prometheus has the claim of $1 as $2" has_health "$1" "$2"
-  patience=0 expect "doctor, through kubectl exec, names the pod $1 and its claim" doctor_names "$1" "$2"
+  timeout_seconds=0 expect "doctor, through kubectl exec, names the pod $1 and its claim" doctor_names "$1" "$2"
 }
 
 nfs-server drop 127.0.0.2
 shows files unresponsive NfsUnresponsive 'NFS server 127.0.0.2'
-patience=0 expect "the other claim is still ok" has_health db ok
+timeout_seconds=0 expect "the other claim is still ok" has_health db ok
 nfs-server heal
 expect "the claim of files is ok again" has_health files ok
 

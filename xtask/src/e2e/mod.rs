@@ -10,7 +10,9 @@ use anyhow::{Context, Result};
 
 use crate::{
     architecture::Architecture,
-    dist, manifests, shell,
+    dist,
+    generated::Mode,
+    manifests, shell,
     tools::{collector, coredns, debian, helm, kubernetes},
 };
 
@@ -30,9 +32,10 @@ pub fn run(only: Option<Part>) -> Result<()> {
         ("curl", "curl"),
         ("jq", "jq"),
         ("openssl", "openssl"),
+        ("/usr/bin/python3", "python3"),
         ("systemd-analyze", "systemd"),
     ])?;
-    manifests::run(true)?;
+    manifests::run(Mode::Check)?;
     let packages = dist::build(dist::Reach::ThisMachine)?;
     let is_wanted = |part| only.is_none_or(|only| only == part);
     if is_wanted(Part::Consumers) {
@@ -47,7 +50,7 @@ pub fn run(only: Option<Part>) -> Result<()> {
     }
     for (_, script) in [(Part::Node, "node.sh"), (Part::Csi, "csi.sh")]
         .into_iter()
-        .filter(|(it, _)| is_wanted(*it))
+        .filter(|(part, _)| is_wanted(*part))
     {
         let busybox = packages.image.with_file_name("busybox.oci.tar");
         dist::image::build(

@@ -1,7 +1,7 @@
 # node.sh IMAGE...: our own manifests, chart and image, under a real kubelet and containerd.
 here=$(dirname "$(readlink -f "$0")")
 source "$here/common.sh"
-patience=400 pause=1 kubelet_root=/var/lib/elsewhere/kubelet
+timeout_seconds=400 pause=1 kubelet_root=/var/lib/elsewhere/kubelet
 more_logs='/var/log/pods/mountscope_*/*/*.log'
 source "$here/cluster.sh"
 
@@ -9,12 +9,12 @@ source "$here/cluster.sh"
 kubectl kustomize "$checkout/deploy/kubernetes/executor" | sed 's/^\( *\)- run$/&\n\1- --calls=all/' | kubectl apply -f -
 expect "the DaemonSet's pod is ready" is_ready $ours
 traces() { daemon http://localhost/metrics | grep -Fx 'mountscope_feature_on{feature="calls"} 1'; }
-patience=0 expect "its probes are on" traces
+timeout_seconds=0 expect "its probes are on" traces
 sees_the_host() { diff <(daemon 'http://localhost/v1/mounts?format=mountinfo') /proc/1/mountinfo; }
 expect "its table is the host's" sees_the_host
 scratch=/var/lib/mountscope/volumes/scratch
 daemon http://localhost/v1/mount -d "{\"fstype\": \"tmpfs\", \"target\": \"$scratch\"}"
-patience=0 expect "its executor mounts on the host" mountpoint $scratch
+timeout_seconds=0 expect "its executor mounts on the host" mountpoint $scratch
 
 kubectl apply -f - <<POD
 apiVersion: v1
@@ -59,7 +59,7 @@ count() { wc -l </proc/1/mountinfo; }
 expect "the workload's mounts have gone" has_no_mounts_of "$uid"
 only_ours_runs() { (($(grep -c '/rootfs ' /proc/1/mountinfo) == 2)); }
 expect "only the daemon's containers are left" only_ours_runs
-patience=0 expect "a pod's whole life has caused no alert and no warning" is_silent
+timeout_seconds=0 expect "a pod's whole life has caused no alert and no warning" is_silent
 
 kubectl -n mountscope delete daemonset,resourcequota,pods --all
 expect "the pod of the kustomize path has gone" is_empty $ours

@@ -13,7 +13,8 @@ use super::image::Image;
 use crate::shell;
 
 pub fn build(image: &Image, job: &str, scratch: &Path) -> Result<PathBuf> {
-    let (tree, archive) = (scratch.join("tree"), scratch.join("initramfs"));
+    let tree = scratch.join("tree");
+    let archive = scratch.join("initramfs");
     fs::create_dir_all(tree.join("guest/bin"))?;
     for (name, text) in [
         ("init", include_str!("guest/init.sh")),
@@ -26,7 +27,7 @@ pub fn build(image: &Image, job: &str, scratch: &Path) -> Result<PathBuf> {
         fs::set_permissions(tree.join(name), Permissions::from_mode(0o755))?;
     }
     // A guest of another architecture has a busybox of its own.
-    let own = Some(image.layer().join("usr/bin/busybox")).filter(|it| it.exists());
+    let own = Some(image.layer().join("usr/bin/busybox")).filter(|path| path.exists());
     let busybox = own.or_else(|| shell::find("busybox")).context("busybox is missing")?;
     fs::copy(busybox, tree.join("guest/busybox"))?;
     shell::run(Command::new("cp").arg("-r").args([image.boot_modules(), tree.join("modules")]))?;

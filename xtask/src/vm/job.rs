@@ -5,7 +5,6 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::kernel::Kernel;
 use crate::{shell, test::Built};
 
 const PATH: &str = "/run/guest/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -21,7 +20,8 @@ impl Job {
         Self { directory: directory.into(), preparation: Vec::new(), command: command.into() }
     }
 
-    pub fn scenarios(built: &Built, kernel: Kernel, filters: &[String]) -> Self {
+    /// Runs the scenarios with exactly these names, one at a time and in the order of their names.
+    pub fn scenarios(built: &Built, names: &[String]) -> Self {
         // The guest runs copies, so that a build on the host cannot replace them while they run.
         let copy = |from: &Path, name| format!("cp {} /run/guest/bin/{name}", quoted_path(from));
         let preparation = vec![
@@ -29,16 +29,14 @@ impl Job {
             copy(&built.daemon, "mountscope"),
             "export MOUNTSCOPE_BINARY=/run/guest/bin/mountscope".to_owned(),
         ];
-        let command = ["scenarios", "--test-threads=1", "--include-ignored"].map(str::to_owned);
-        let command = [&command, filters].concat();
-        let mut job = Self { directory: shell::checkout().into(), preparation, command };
-        job.skip(if kernel.has_fanotify() { "kernels::hooks" } else { "recent_kernel" });
-        job
+        Self { directory: shell::checkout().into(), preparation, command: scenarios_command(names) }
     }
 
-    /// Leaves out the scenarios whose names contain this.
-    pub fn skip(&mut self, name: &str) {
-        self.command.extend(["--skip", name].map(str::to_owned));
+    /// Runs these scenarios first, with this many rounds. If they fail, that shows only in the output,
+    /// and the job goes on.
+    pub fn begin_with_long_run(&mut self, names: &[String], rounds: u32) {
+        let command = quoted_words(&scenarios_command(names));
+        self.prepare_with(&format!("SCENARIO_ROUNDS={rounds} {command} || true"));
     }
 
     /// Adds a line of shell, which runs before the job's command.
@@ -55,21 +53,32 @@ impl Job {
         lines.extend(passed_variables().map(|variable| format!("export {}", quoted(&variable))));
         lines.push(format!("cd {}", quoted_path(&self.directory)));
         lines.extend_from_slice(&self.preparation);
-        let words: Vec<String> = self.command.iter().map(|word| quoted(word)).collect();
-        lines.push(format!("exec {}\n", words.join(" ")));
+        lines.push(format!("exec {}\n", quoted_words(&self.command)));
         lines.join("\n")
     }
 }
 
+fn scenarios_command(names: &[String]) -> Vec<String> {
+    // The test runner prints each test's time only as an unstable feature, which this variable allows.
+    let timed = ["env", "RUSTC_BOOTSTRAP=1", "scenarios", "-Zunstable-options", "--report-time"];
+    let options = ["--test-threads=1", "--include-ignored", "--exact"];
+    timed.into_iter().chain(options).map(str::to_owned).chain(names.iter().cloned()).collect()
+}
+
 fn passed_variables() -> impl Iterator<Item = String> {
     env::vars_os().filter_map(|(name, value)| {
-        let (name, value) = (name.to_str()?, value.to_str()?);
+        let name = name.to_str()?;
+        let value = value.to_str()?;
         (name == "CI" || name.starts_with("SCENARIO_")).then(|| format!("{name}={value}"))
     })
 }
 
 fn quoted(word: &str) -> String {
     format!("'{}'", word.replace('\'', r"'\''"))
+}
+
+fn quoted_words(words: &[String]) -> String {
+    words.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" ")
 }
 
 fn quoted_path(path: &Path) -> String {

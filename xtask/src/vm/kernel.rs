@@ -83,9 +83,9 @@ impl Kernel {
         Self { name, version, architecture, suite }
     }
 
-    /// Whether the kernel has fanotify's mount events, which came with Linux 6.15.
-    pub fn has_fanotify(&self) -> bool {
-        numbers(self.version) >= vec![6, 15]
+    /// The major and the minor number of its version.
+    pub fn version(&self) -> Vec<u32> {
+        numbers(self.version)
     }
 
     /// The newest release of this version, in Debian's generic flavour. The smaller cloud flavour lacks
@@ -112,8 +112,9 @@ impl Kernel {
             self.newest_release(&known).with_context(|| format!("apt has no {}", self.name))?;
         // Newer kernels come in several packages.
         let parts =
-            ["image", "base", "binary", "modules"].map(|it| format!("linux-{it}-{release}"));
-        let packages: Vec<String> = parts.into_iter().filter(|it| known.contains(it)).collect();
+            ["image", "base", "binary", "modules"].map(|part| format!("linux-{part}-{release}"));
+        let packages: Vec<String> =
+            parts.into_iter().filter(|package| known.contains(package)).collect();
         let scratch = &scratch.join("kernel");
         archive.unpack(&packages, scratch)?;
 
@@ -130,7 +131,7 @@ impl Kernel {
         let places =
             [scratch.join(format!("boot/vmlinuz-{release}")), all.directory().join("vmlinuz")];
         let kernel =
-            places.iter().find(|it| it.is_file()).context("the packages hold no kernel")?;
+            places.iter().find(|place| place.is_file()).context("the packages hold no kernel")?;
         match self.architecture {
             Architecture::Amd64 => extract_elf(kernel, &image.vmlinux()),
             Architecture::Arm64 => Ok(fs::copy(kernel, image.vmlinux()).map(drop)?),
@@ -140,7 +141,7 @@ impl Kernel {
 
 /// The numbers in a version, by which versions are put in order.
 fn numbers(version: &str) -> Vec<u32> {
-    version.split(|it: char| !it.is_ascii_digit()).flat_map(str::parse).collect()
+    version.split(|character: char| !character.is_ascii_digit()).flat_map(str::parse).collect()
 }
 
 /// A tree of modules, at `base/lib/modules/release`.
@@ -191,7 +192,8 @@ impl Modules<'_> {
     fn copy(&self, names: &[&str], to: &Self) -> Result<()> {
         fs::create_dir_all(to.directory())?;
         let lists = ["modules.order", "modules.builtin", "modules.builtin.modinfo"];
-        for file in self.files(names)?.into_iter().chain(lists.map(|it| self.directory().join(it)))
+        for file in
+            self.files(names)?.into_iter().chain(lists.map(|list| self.directory().join(list)))
         {
             let copy = to.directory().join(file.file_name().context("a module has no name")?);
             fs::copy(file, &copy)?;

@@ -1,20 +1,23 @@
 //! `cargo xtask vm`: runs the scenarios, or a command, on another kernel.
 
 pub mod apt;
+pub mod batch;
 mod cache;
+pub mod catalog;
 mod image;
 mod initramfs;
-mod job;
+pub mod job;
 mod kernel;
 pub mod matrix;
 mod programs;
-mod qemu;
+pub mod qemu;
 
 use std::{io, path::Path, process::ExitCode};
 
 use anyhow::Result;
 
 use self::{
+    catalog::Catalog,
     job::Job,
     kernel::Kernel,
     qemu::{Machine, Outputs},
@@ -60,7 +63,8 @@ pub fn run(options: &Options, directory: &Path) -> Result<ExitCode> {
     let mut job = if options.command.is_empty() {
         let profile = if options.release { Profile::Release } else { Profile::Dev };
         let built = test::build_scenarios(options.kernel.architecture, profile)?;
-        Job::scenarios(&built, options.kernel, &options.filter)
+        let catalog = Catalog::of(&built, options.kernel.architecture)?;
+        Job::scenarios(&built, &catalog.filter(options.kernel, &options.filter)?)
     } else {
         Job::command(&options.command, directory)
     };

@@ -21,6 +21,7 @@ const GUEST_FAILED: u8 = 125;
 /// The exit code of timeout(1) when the time has run out.
 const TIMED_OUT: i32 = 124;
 const CONSOLE_LINES: usize = 40;
+const DEFAULT_MEMORY_MIB: u32 = 1024;
 
 /// The emulator of an architecture, and its Debian package.
 pub fn program(architecture: Architecture) -> (&'static str, &'static str) {
@@ -33,13 +34,13 @@ pub fn program(architecture: Architecture) -> (&'static str, &'static str) {
 /// Where the job's stdout and stderr go.
 pub type Outputs<'a> = [&'a mut (dyn Write + Send); 2];
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Machine {
     /// How many CPUs the guest has
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
     cpus: u8,
     /// How much memory the guest has
-    #[arg(long, value_name = "MIB", default_value_t = 1024)]
+    #[arg(long, value_name = "MIB", default_value_t = DEFAULT_MEMORY_MIB)]
     memory: u32,
     /// Stop the guest after this long, and exit with 125
     #[arg(long, value_name = "SECONDS", default_value_t = 3600)]
@@ -53,6 +54,16 @@ pub struct Machine {
 }
 
 impl Machine {
+    pub fn emulated(cpus: u8, timeout_seconds: u32) -> Self {
+        Self {
+            cpus,
+            memory: DEFAULT_MEMORY_MIB,
+            timeout: timeout_seconds,
+            kvm: false,
+            count_instructions: false,
+        }
+    }
+
     /// Boots the guest, and returns the exit code of its job.
     pub fn run(
         &self,
@@ -61,7 +72,8 @@ impl Machine {
         scratch: &Path,
         [to_stdout, to_stderr]: Outputs<'_>,
     ) -> Result<u8> {
-        let (console, status) = (scratch.join("console"), scratch.join("status"));
+        let console = scratch.join("console");
+        let status = scratch.join("status");
         let mut qemu = self.command(image, initramfs);
         // These become the guest's serial ports ttyS0 to ttyS3, in this order.
         let ports = [&console, Path::new("/dev/stdout"), Path::new("/dev/stderr"), &status];
@@ -136,7 +148,8 @@ fn read_only_share(tag: &str, directory: &Path) -> [String; 2] {
 /// Copies whole lines. A serial port delivers one byte at a time, so stdout and stderr would
 /// otherwise be jumbled when both go to the same terminal or file.
 fn copy_lines(from: impl Read, mut to: impl Write) -> io::Result<()> {
-    let (mut from, mut line) = (BufReader::new(from), Vec::new());
+    let mut from = BufReader::new(from);
+    let mut line = Vec::new();
     while from.read_until(b'\n', &mut line)? > 0 {
         to.write_all(&line)?;
         line.clear();

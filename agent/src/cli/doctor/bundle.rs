@@ -1,21 +1,22 @@
 //! Writes the file that `doctor --bundle` makes. All of it has passed through the masking of secrets.
 
-use std::{fs::File, io::Write, os::unix::fs::OpenOptionsExt, path::Path, thread, time::Duration};
+use std::{path::Path, thread, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use flate2::{Compression, write::GzEncoder};
+use mountscope_model::{
+    answers,
+    requests::{Encoding, Selection},
+};
+use mountscope_sys::procfs::Procfs;
 use tokio::{sync::oneshot, time::timeout};
 
-use crate::{
-    answers,
-    cli::backend::Backend,
-    services::{Encoding, Selection},
-    sys::procfs::Procfs,
-};
+use super::private_file;
+use crate::cli::backend::Backend;
 
 /// The file may be meant for the very filesystem that hangs.
-const WRITE_PATIENCE: Duration = Duration::from_secs(10);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn write(file: &Path, backend: &Backend, report: Bytes, text: String) -> Result<()> {
     let (status, mounts, events): (Bytes, Bytes, Bytes) = match backend {
@@ -38,13 +39,13 @@ pub async fn write(file: &Path, backend: &Backend, report: Bytes, text: String) 
         ("events.jsonl", &events),
         ("kernel.txt", &Procfs::open()?.read("version")?),
     ])?;
-    let ((tell, written), path) = (oneshot::channel(), file.to_owned());
+    let (sender, written) = oneshot::channel();
+    let path = file.to_owned();
     thread::Builder::new().spawn(move || {
-        let opened = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
-        let _ = tell.send(opened.and_then(|mut file| file.write_all(&archive)));
+        let _ = sender.send(private_file::write(&path, &archive));
     })?;
     let written =
-        timeout(WRITE_PATIENCE, written).await.map_err(|_| anyhow!("its filesystem hangs"));
+        timeout(WRITE_TIMEOUT, written).await.map_err(|_| anyhow!("its filesystem hangs"));
     written
         .and_then(|result| Ok(result??))
         .with_context(|| format!("cannot write {}", file.display()))

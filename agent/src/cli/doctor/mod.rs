@@ -1,6 +1,7 @@
-//! `mountscope doctor`: finds every sick volume on the node, and says what mends it.
+//! `mountscope doctor`: finds every unhealthy volume on the node, and says how to fix it.
 
 mod bundle;
+mod private_file;
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -11,17 +12,19 @@ use std::{
 
 use anyhow::Result;
 use bytes::Bytes;
+use mountscope_model::{
+    answers::{
+        self,
+        doctor::{DEFAULT_TIMEOUT, Report},
+    },
+    units,
+};
 
 use super::{
     Client,
     backend::{Backend, Needs, start_locally},
     findings,
     output::{self, Json, Paint},
-};
-use crate::{
-    answers,
-    doctor::{DEFAULT_TIMEOUT, Report},
-    units,
 };
 
 const HAS_FINDINGS: u8 = 32;
@@ -65,7 +68,7 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
 async fn examine(client: &Client, timeout: Duration) -> Result<(Backend, Bytes)> {
     if client.is_ours(timeout).await {
         let route = format!("/v1/doctor?timeout={}ms", timeout.as_millis());
-        match with_progress(client.investigate(&route, timeout)).await {
+        match with_progress(client.get_slow(&route, timeout)).await {
             Ok(body) => return Ok((Backend::Daemon(client.clone()), body)),
             // That includes a daemon of an earlier release, which has no such route.
             Err(error) => output::warn(format_args!(
@@ -80,7 +83,9 @@ async fn examine(client: &Client, timeout: Duration) -> Result<(Backend, Bytes)>
 
 /// Shows on a terminal for how long the work has been going on, and wipes that at its end.
 async fn with_progress<T>(work: impl Future<Output = T>) -> T {
-    let (began, mut work, mut is_shown) = (Instant::now(), std::pin::pin!(work), false);
+    let began = Instant::now();
+    let mut work = std::pin::pin!(work);
+    let mut is_shown = false;
     loop {
         match tokio::time::timeout(PROGRESS_PERIOD, &mut work).await {
             Ok(result) => {
@@ -102,7 +107,8 @@ async fn with_progress<T>(work: impl Future<Output = T>) -> T {
 
 fn render(report: &Report, paint: Paint) -> String {
     let Report { findings, unchecked, checked, complete } = report;
-    let mut text: String = findings.iter().map(|it| findings::finding(it, paint) + "\n").collect();
+    let mut text: String =
+        findings.iter().map(|finding| findings::finding(finding, paint) + "\n").collect();
     let [mounts, filesystems, namespaces] = [
         (checked.mounts, "mount"),
         (checked.filesystems, "filesystem"),

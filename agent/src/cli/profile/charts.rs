@@ -3,13 +3,14 @@
 
 use std::{fmt::Write, ops::Range};
 
-use super::sections::{bucket_name, bucket_start};
-use crate::{
-    cli::describe,
+use mountscope_model::{
     event::Time,
-    profile::{Buckets, HeatMap},
     units::{count, counted, duration},
 };
+use mountscope_profile::{Buckets, HeatMap};
+
+use super::sections::{bucket_name, bucket_start};
+use crate::cli::describe;
 
 const TIME_LABELS: usize = 6;
 
@@ -25,14 +26,18 @@ fn block([x, y, width, height]: [f64; 4], paint: &str, tip: &str) -> String {
 
 /// The colour of a cell of the heat map. The scale is logarithmic, so that one slow action still
 /// shows beside a million quick ones.
-fn shade(actions: u64, most: u64) -> String {
-    let depth = (actions as f64).ln() / (most.max(2) as f64).ln();
+fn shade(actions: u64, max: u64) -> String {
+    let depth = (actions as f64).ln() / (max.max(2) as f64).ln();
     format!(r#"fill="hsl({:.0} 85% {:.0}%)""#, 42.0 - 46.0 * depth, 64.0 - 34.0 * depth)
 }
 
 pub fn heat_map(map: &HeatMap, buckets: Range<usize>) -> String {
-    let (left, top, width, row) = (52.0, 10.0, 1040.0, 16.0);
-    let (height, step) = (row * buckets.len() as f64, width / map.columns.len().max(1) as f64);
+    let left = 52.0;
+    let top = 10.0;
+    let width = 1040.0;
+    let row = 16.0;
+    let height = row * buckets.len() as f64;
+    let step = width / map.columns.len().max(1) as f64;
     let y_of = |bucket: usize| top + row * (buckets.end - bucket) as f64;
     let time_of = |column: usize| {
         let time = Time(map.start.0.saturating_add((map.column_ms * 1e6 * column as f64) as i64));
@@ -42,7 +47,7 @@ pub fn heat_map(map: &HeatMap, buckets: Range<usize>) -> String {
             _ => describe::date(time),
         }
     };
-    let most = map.columns.iter().flatten().copied().max().unwrap_or(0);
+    let max = map.columns.iter().flatten().copied().max().unwrap_or(0);
     let mut svg = format!(
         r#"<svg viewBox="0 0 1100 {}" role="img" aria-label="Actions by time and latency">"#,
         top + height + 48.0
@@ -57,42 +62,47 @@ pub fn heat_map(map: &HeatMap, buckets: Range<usize>) -> String {
             let actions = counted(counts[bucket], "action");
             let tip = format!("{}: {actions}, {}", time_of(column), bucket_name(bucket));
             let place = [x, y_of(bucket + 1), step - 0.5, row - 0.5];
-            svg += &block(place, &shade(counts[bucket], most), &tip);
+            svg += &block(place, &shade(counts[bucket], max), &tip);
         }
         if column % map.columns.len().div_ceil(TIME_LABELS) == 0 {
             let _ = write!(svg, r#"<path d="M{x:.1} {}v14"/>"#, top + height);
             svg += &label(x + 4.0, top + height + 14.0, "start", &time_of(column));
         }
     }
-    let (y, column) = (top + height + 40.0, duration((map.column_ms * 1e6) as u64));
+    let y = top + height + 40.0;
+    let column = duration((map.column_ms * 1e6) as u64);
     svg += &label(left, y, "start", &format!("Each column is {column}, by when actions ended."));
-    let mut scale = vec![1, most.isqrt(), most];
+    let mut scale = vec![1, max.isqrt(), max];
     scale.dedup();
     for (index, actions) in scale.into_iter().rev().enumerate() {
         let x = left + width - 120.0 * (index + 1) as f64;
-        svg += &block([x, y - 10.0, 12.0, 12.0], &shade(actions, most), "");
+        svg += &block([x, y - 10.0, 12.0, 12.0], &shade(actions, max), "");
         svg += &label(x + 16.0, y, "start", &counted(actions, "action"));
     }
     svg + "</svg>"
 }
 
 pub fn histogram(counts: &Buckets, buckets: Range<usize>) -> String {
-    let (left, width, floor, height) = (18.0, 304.0, 86.0, 70.0);
+    let left = 18.0;
+    let width = 304.0;
+    let floor = 86.0;
+    let height = 70.0;
     let step = width / buckets.len().max(1) as f64;
-    let most = counts.iter().copied().max().unwrap_or(0).max(1);
+    let max = counts.iter().copied().max().unwrap_or(0).max(1);
     let mut svg = format!(
         r#"<svg viewBox="0 0 340 104" role="img" aria-label="Actions by latency"><path d="M{left} {floor}h{width}"/>"#
     );
-    let tallest = counts.iter().position(|actions| *actions == most);
+    let tallest = counts.iter().position(|actions| *actions == max);
     for (place, bucket) in buckets.clone().enumerate() {
-        let (x, actions) = (left + step * place as f64, counts[bucket]);
+        let x = left + step * place as f64;
+        let actions = counts[bucket];
         if actions > 0 {
-            let bar = (height * actions as f64 / most as f64).max(2.0);
+            let bar = (height * actions as f64 / max as f64).max(2.0);
             let tip = format!("{}: {}", bucket_name(bucket), counted(actions, "action"));
             svg += &block([x, floor - bar, step - 1.0, bar], r#"class="bar""#, &tip);
         }
         if Some(bucket) == tallest {
-            svg += &label(x + step / 2.0, floor - height - 4.0, "middle", &count(most));
+            svg += &label(x + step / 2.0, floor - height - 4.0, "middle", &count(max));
         }
         if bucket % 3 == 1 || buckets.len() <= 6 {
             svg += &label(x, floor + 14.0, "middle", &bucket_start(bucket));

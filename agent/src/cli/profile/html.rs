@@ -2,27 +2,27 @@
 
 use std::fmt::Write;
 
+use mountscope_model::units;
+use mountscope_profile::Report;
+
 use super::{
     charts,
     sections::{self, Section, used_buckets},
 };
-use crate::{
-    cli::{
-        describe,
-        output::{harmless, or_dash},
-    },
-    profile::Report,
-    units,
+use crate::cli::{
+    describe,
+    output::{harmless, or_dash},
 };
 
-const MOST_HISTOGRAMS: usize = 12;
+const MAX_HISTOGRAMS: usize = 12;
 
 fn escaped(text: &str) -> String {
     harmless(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
 pub fn render(report: &Report) -> String {
-    let (heading, style) = (escaped(&sections::heading(report)), include_str!("page.css"));
+    let heading = escaped(&sections::heading(report));
+    let style = include_str!("page.css");
     let mut page = format!(
         r#"<!DOCTYPE html>
 <html lang="en">
@@ -49,7 +49,7 @@ pub fn render(report: &Report) -> String {
         page += &table(section);
         if index == 0 && !buckets.is_empty() {
             page += r#"<div class="histograms">"#;
-            for row in report.operations.iter().take(MOST_HISTOGRAMS) {
+            for row in report.operations.iter().take(MAX_HISTOGRAMS) {
                 let _ = writeln!(
                     page,
                     "<figure><figcaption><b>{}</b> {}, {}</figcaption>{}</figure>",
@@ -93,10 +93,8 @@ fn table(section: &Section) -> String {
 
 #[cfg(test)]
 mod tests {
-    use crate::profile::{
-        By,
-        tests::{incident, report_of},
-    };
+    use mountscope_profile::By;
+    use mountscope_testing::streams::{incident, report_of};
 
     #[test]
     fn names_stay_text() {

@@ -7,34 +7,35 @@ use std::{
 };
 
 use anyhow::Result;
+use mountscope_model::{
+    answers::{Counters, InFlight},
+    event::{Process, Time},
+    requests::StreamRequest,
+    units,
+};
+use mountscope_profile::Profile;
 
 use super::Arguments;
-use crate::{
-    answers::{Counters, InFlight},
-    cli::{
-        Client,
-        live::{Live, Step, records},
-        output,
-    },
-    engine::Handle,
-    event::{Process, Time},
-    profile::Profile,
-    services::StreamRequest,
-    units,
+use crate::cli::{
+    Client,
+    live::{Live, Step, Traced, records},
+    output::{self, Format},
 };
 
 pub async fn run(arguments: &Arguments, client: &Client) -> Result<ExitCode> {
     let has_command = !arguments.command.is_empty();
     let with_readers = StreamRequest { counts_readers: true, ..StreamRequest::default() };
-    let mut live = Live::start(client, has_command, with_readers).await?;
+    let traced = if has_command { Traced::Command } else { Traced::Node };
+    let mut live = Live::start(client, traced, with_readers).await?;
     let before = live.backend.counters().await?;
-    let (mut profile, started) = (Profile::new(arguments.by), Instant::now());
+    let mut profile = Profile::new(arguments.by);
+    let started = Instant::now();
     profile.cover(Time::now(), &live.status.node);
     if !has_command {
         output::warn(format_args!("profiling {}; Ctrl-C reports", live.describe()));
     }
     live.end_after(arguments.period);
-    if let Err(code) = live.spawn(&arguments.command, arguments.json) {
+    if let Err(code) = live.spawn(&arguments.command, Format::from_json_flag(arguments.json)) {
         return Ok(code);
     }
     let progress = |text: &str| {
@@ -55,7 +56,7 @@ pub async fn run(arguments: &Arguments, client: &Client) -> Result<ExitCode> {
     }
     progress("");
     profile.cover(Time::now(), &live.status.node);
-    match last_look(&live, has_command).await {
+    match final_counters(&live, traced).await {
         Ok((after, in_flight)) => profile.close(&before, &after, in_flight),
         Err(_) => live.daemon_left = true,
     }
@@ -74,15 +75,22 @@ pub async fn run(arguments: &Arguments, client: &Client) -> Result<ExitCode> {
     live.exit_code()
 }
 
-/// Fetches the counters and the calls in flight at the end of the period. With `only_followed`,
-/// readers and calls are kept only if they belong to the profiled command.
-async fn last_look(live: &Live, only_followed: bool) -> Result<(Counters, Vec<InFlight>)> {
+/// Fetches the counters and the calls in flight at the end of the period. If a command is profiled,
+/// only its readers and calls are kept.
+async fn final_counters(live: &Live, traced: Traced) -> Result<(Counters, Vec<InFlight>)> {
     let mut counters = live.backend.counters().await?;
     let mut in_flight = live.backend.status().await?.in_flight;
-    // Those answers are for the whole node. Only the engine knows which processes are followed.
-    let followed = live.backend.engine().filter(|_| only_followed).map(Handle::followed_pids);
-    let counts = |process: &Process| followed.as_ref().is_none_or(|it| it.contains(&process.pid));
+    // Those answers are for the whole node. Only the engine knows which processes are descendants.
+    let descendants = live
+        .backend
+        .engine()
+        .filter(|_| traced == Traced::Command)
+        .map(|engine| engine.calls().descendant_pids());
+    let counts =
+        |process: &Process| descendants.as_ref().is_none_or(|pids| pids.contains(&process.pid));
     in_flight.retain(|call| counts(&call.process));
-    counters.readers.retain(|it| counts(&it.process) && it.process.pid != Some(live.status.pid));
+    counters
+        .readers
+        .retain(|reader| counts(&reader.process) && reader.process.pid != Some(live.status.pid));
     Ok((counters, in_flight))
 }

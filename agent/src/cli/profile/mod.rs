@@ -1,6 +1,6 @@
 //! `mountscope profile`, which reports how long mounts took and where the time went.
 //!
-//! The events come from `live` or from saved files, and `crate::profile` adds them up. `text` and `html`
+//! The events come from `live` or from saved files, and `mountscope_profile` adds them up. `text` and `html`
 //! then render the report, from the tables that `sections` builds.
 
 mod charts;
@@ -19,15 +19,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use mountscope_model::answers;
+use mountscope_profile::{By, Profile, Report};
 
 use super::{
     Client, block_on,
     output::{self, Closed, Paint},
     saved, values,
-};
-use crate::{
-    answers,
-    profile::{By, Profile, Report},
 };
 
 #[derive(clap::Args)]
@@ -40,7 +38,7 @@ Examples:
   mountscope profile --from node-*.log.gz --by node --html incident.html")]
 pub struct Arguments {
     /// Profile for this long; Ctrl-C reports sooner
-    #[arg(long = "for", group = "what", value_name = "DURATION", value_parser = values::duration)]
+    #[arg(long = "for", group = "what", value_name = "DURATION", value_parser = values::positive_duration)]
     period: Option<Duration>,
     /// Read saved events, plain or gzipped, also inside a container's log or the journal;
     /// `-` is stdin

@@ -2,18 +2,17 @@
 
 use std::ops::Range;
 
+use mountscope_model::units::{count, counted, duration};
+use mountscope_profile::{Action, Buckets, EDGES_NS, Report, Summary, pod_name, report::OTHERS};
+
 use super::table_cost;
-use crate::{
-    cli::{
-        describe,
-        output::{harmless, or_dash},
-    },
-    profile::{Action, Buckets, EDGES_NS, Report, Summary, pod_name, report::OTHERS},
-    units::{count, counted, duration},
+use crate::cli::{
+    describe,
+    output::{harmless, or_dash},
 };
 
 const LATENCY: [&str; 7] = [">COUNT", ">ERRORS", ">P50", ">P90", ">P99", ">MAX", ">TOTAL"];
-const MOST_NODES_NAMED: usize = 4;
+const MAX_NODES_NAMED: usize = 4;
 
 /// One table of the report. Control characters in its cells are already escaped. A column whose
 /// header begins with `>` is aligned to the right.
@@ -38,7 +37,10 @@ impl Section {
         Self {
             title: title.to_owned(),
             header: used.iter().map(|column| header[*column]).collect(),
-            rows: rows.iter().map(|row| used.iter().map(|it| cell(&row[*it])).collect()).collect(),
+            rows: rows
+                .iter()
+                .map(|row| used.iter().map(|column| cell(&row[*column])).collect())
+                .collect(),
         }
     }
 }
@@ -46,13 +48,14 @@ impl Section {
 pub fn heading(report: &Report) -> String {
     let nodes = match report.nodes.len() {
         0 => String::new(),
-        1..=MOST_NODES_NAMED => format!(" on {}", report.nodes.join(", ")),
+        1..=MAX_NODES_NAMED => format!(" on {}", report.nodes.join(", ")),
         many if report.nodes.iter().any(|node| node == OTHERS) => {
             format!(" on more than {} nodes", count(many as u64 - 1))
         }
         many => format!(" on {many} nodes"),
     };
-    let (period, start) = (duration(report.period_ns()), describe::date(report.start));
+    let period = duration(report.period_ns());
+    let start = describe::date(report.start);
     harmless(&format!("Mount latency{nodes}: {period} from {start} UTC"))
 }
 
@@ -129,9 +132,12 @@ fn shown(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
 
-fn with_latency(mut cells: Vec<String>, it: &Summary) -> Vec<String> {
-    cells.extend([it.count, it.errors].map(count));
-    cells.extend([it.p50_ns, it.p90_ns, it.p99_ns, it.max_ns, it.total_ns].map(duration));
+fn with_latency(mut cells: Vec<String>, latency: &Summary) -> Vec<String> {
+    cells.extend([latency.count, latency.errors].map(count));
+    cells.extend(
+        [latency.p50_ns, latency.p90_ns, latency.p99_ns, latency.max_ns, latency.total_ns]
+            .map(duration),
+    );
     cells
 }
 
@@ -143,7 +149,10 @@ fn operations(report: &Report) -> Section {
 }
 
 fn groups(report: &Report) -> Section {
-    let rows = report.groups.iter().map(|it| with_latency(vec![it.name.to_string()], &it.latency));
+    let rows = report
+        .groups
+        .iter()
+        .map(|group| with_latency(vec![group.name.to_string()], &group.latency));
     Section::new(&format!("By {}", shown(report.by)), &[&["NAME"][..], &LATENCY].concat(), rows)
 }
 
@@ -193,8 +202,8 @@ fn in_flight(report: &Report) -> Section {
 
 fn helpers(report: &Report) -> Section {
     let rows = report.helpers.iter().map(|row| {
-        let (mut cells, total) =
-            (with_latency(vec![row.name.to_string()], &row.latency), row.latency.total_ns);
+        let mut cells = with_latency(vec![row.name.to_string()], &row.latency);
+        let total = row.latency.total_ns;
         let share = 100.0 * total.saturating_sub(row.syscall_ns) as f64 / total.max(1) as f64;
         // In a filtered stream these cells are left empty, because the filter may have kept a
         // helper and dropped its calls.

@@ -1,24 +1,25 @@
 //! Builds the sentence and the tables on what the size of the mount table has cost.
 
-use super::sections::Section;
-use crate::{
-    cli::output::{harmless, or_dash},
-    profile::{
-        Report,
-        report::{CostRow, OTHERS},
-    },
-    units::{count, counted, duration},
+use mountscope_model::units::{count, counted, duration};
+use mountscope_profile::{
+    Report,
+    report::{CostRow, OTHERS},
 };
+
+use super::sections::Section;
+use crate::cli::output::{harmless, or_dash};
 
 /// Names the largest of the three costs: mount calls, reading the table, and copying it.
 pub fn largest(report: &Report) -> Option<String> {
     let cost = report.table_cost.as_ref().filter(|cost| !cost.callers.is_empty())?;
-    let (calls_ns, mounts) = (report.total.total_ns, counted(cost.mounts, "mount"));
+    let calls_ns = report.total.total_ns;
+    let mounts = counted(cost.mounts, "mount");
     let leader = |of: fn(&CostRow) -> u64| {
         or_dash(cost.callers.iter().max_by_key(|row| of(row)).and_then(|row| row.name.as_ref()))
     };
-    let (calls, reading, copying) =
-        (duration(calls_ns), duration(cost.read_ns), duration(cost.copy_ns));
+    let calls = duration(calls_ns);
+    let reading = duration(cost.read_ns);
+    let copying = duration(cost.copy_ns);
     Some(harmless(&if calls_ns >= cost.read_ns.max(cost.copy_ns) {
         format!(
             "The largest cost was the mount calls themselves; with {mounts} in the home namespace, reading \

@@ -2,20 +2,19 @@
 
 use std::fmt::Write;
 
+use mountscope_model::units;
+use mountscope_profile::{Report, report::OperationRow};
+
 use super::sections::{self, bucket_name, used_buckets};
-use crate::{
-    cli::{
-        describe,
-        output::{Ink, Paint, harmless, or_dash, table},
-    },
-    profile::{Report, report::OperationRow},
-    units,
+use crate::cli::{
+    describe,
+    output::{Ink, Paint, harmless, or_dash, table},
 };
 
-const MOST_ROWS: usize = 20;
-const MOST_HISTOGRAMS: usize = 3;
+const MAX_ROWS: usize = 20;
+const MAX_HISTOGRAMS: usize = 3;
 /// An operation with fewer actions than this gets no histogram, since it would show nothing.
-const FEWEST_FOR_HISTOGRAM: u64 = 3;
+const MIN_FOR_HISTOGRAM: u64 = 3;
 const BAR_WIDTH: u64 = 40;
 
 pub fn render(report: &Report, paint: Paint) -> String {
@@ -28,8 +27,8 @@ pub fn render(report: &Report, paint: Paint) -> String {
     }
     for (index, mut section) in sections::sections(report).into_iter().enumerate() {
         let _ = writeln!(text, "\n{}", paint.with(Ink::Bold, &section.title));
-        let more = section.rows.len().saturating_sub(MOST_ROWS);
-        section.rows.truncate(MOST_ROWS);
+        let more = section.rows.len().saturating_sub(MAX_ROWS);
+        section.rows.truncate(MAX_ROWS);
         for (row, line) in table(&section.header, section.rows).lines().enumerate() {
             let ink = if row == 0 { Ink::Dim } else { Ink::Plain };
             let _ = writeln!(text, "  {}", paint.with(ink, line));
@@ -39,8 +38,8 @@ pub fn render(report: &Report, paint: Paint) -> String {
         }
         if index == 0 {
             let rows = report.operations.iter();
-            let rows = rows.filter(|row| row.latency.count >= FEWEST_FOR_HISTOGRAM);
-            text.extend(rows.take(MOST_HISTOGRAMS).map(|row| histogram(row, paint)));
+            let rows = rows.filter(|row| row.latency.count >= MIN_FOR_HISTOGRAM);
+            text.extend(rows.take(MAX_HISTOGRAMS).map(|row| histogram(row, paint)));
         }
     }
     text
@@ -53,7 +52,8 @@ fn histogram(row: &OperationRow, paint: Paint) -> String {
     let tallest = buckets.iter().copied().max().unwrap_or(0).max(1);
     let digits = units::count(tallest).len();
     for index in used_buckets(buckets) {
-        let (name, count) = (bucket_name(index), buckets[index]);
+        let name = bucket_name(index);
+        let count = buckets[index];
         let _ = write!(text, "  {name:>16}  {:>digits$}", units::count(count));
         if count > 0 {
             let bar = "█".repeat((count * BAR_WIDTH).div_ceil(tallest) as usize);
@@ -67,10 +67,8 @@ fn histogram(row: &OperationRow, paint: Paint) -> String {
 #[cfg(test)]
 mod tests {
     use super::{Paint, render};
-    use crate::profile::{
-        By,
-        tests::{incident, live_report, report_of},
-    };
+    use mountscope_profile::By;
+    use mountscope_testing::streams::{incident, live_report, report_of};
 
     #[test]
     fn a_saved_incident() {

@@ -10,6 +10,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use mountscope_model::{answers, requests::StreamRequest};
+use mountscope_profile::{By, Joiner};
 use ratatui::{
     DefaultTerminal,
     crossterm::event::{self, Event, KeyCode, KeyModifiers},
@@ -19,14 +21,9 @@ use tokio::sync::mpsc;
 use self::{view::View, window::Window};
 use super::{
     Client,
-    live::{Live, Step},
+    live::{Live, Step, Traced},
     output::Paint,
     values,
-};
-use crate::{
-    answers,
-    profile::{By, Joiner},
-    services::StreamRequest,
 };
 
 #[derive(clap::Args)]
@@ -37,13 +34,13 @@ Examples:
   mountscope top --window 5s    The same, quicker to follow a change")]
 pub struct Arguments {
     /// How far back rates and latencies look
-    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = values::duration)]
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = values::positive_duration)]
     window: Duration,
     /// Print each second's view as a line of JSON; this needs no terminal
     #[arg(long)]
     json: bool,
     /// Stop after this long
-    #[arg(long = "for", value_name = "DURATION", value_parser = values::duration)]
+    #[arg(long = "for", value_name = "DURATION", value_parser = values::positive_duration)]
     period: Option<Duration>,
 }
 
@@ -53,7 +50,7 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
         "top needs a terminal: for a script, pass --json, or use `mountscope profile --for 5s --json`"
     );
     let only_calls = StreamRequest { types: Some(vec!["call"]), ..StreamRequest::default() };
-    let mut live = Live::start(client, false, only_calls).await?;
+    let mut live = Live::start(client, Traced::Node, only_calls).await?;
     live.end_after(arguments.period);
     if arguments.json {
         return print_views(&mut live, arguments.window).await.and(live.exit_code().map(drop));
@@ -68,7 +65,8 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
 
 /// Prints a view every second, and one more at the end.
 async fn print_views(live: &mut Live, length: Duration) -> Result<()> {
-    let (mut window, mut joiner) = (Window::new(length, Instant::now()), Joiner::default());
+    let mut window = Window::new(length, Instant::now());
+    let mut joiner = Joiner::default();
     loop {
         let step = live.next().await?;
         if let Step::Lines(lines) = &step {
@@ -82,7 +80,7 @@ async fn print_views(live: &mut Live, length: Duration) -> Result<()> {
         }
         live.exit_code()?;
         window.extend(live.abandoned(&mut joiner).await, Instant::now());
-        let view = look(live, &window, By::Process).await?;
+        let view = current_view(live, &window, By::Process).await?;
         live.print(answers::json(&view.to_json())).await?;
         if matches!(step, Step::Over) {
             return Ok(());
@@ -90,7 +88,7 @@ async fn print_views(live: &mut Live, length: Duration) -> Result<()> {
     }
 }
 
-async fn look(live: &Live, window: &Window, by: By) -> Result<View> {
+async fn current_view(live: &Live, window: &Window, by: By) -> Result<View> {
     Ok(View {
         status: live.backend.status().await?,
         queue: live.backend.operations().await?,
@@ -100,8 +98,11 @@ async fn look(live: &Live, window: &Window, by: By) -> Result<View> {
 }
 
 async fn watch(live: &mut Live, terminal: &mut DefaultTerminal, length: Duration) -> Result<()> {
-    let (mut window, mut joiner) = (Window::new(length, Instant::now()), Joiner::default());
-    let (mut input, mut by, mut paused) = (terminal_events(), By::Process, false);
+    let mut window = Window::new(length, Instant::now());
+    let mut joiner = Joiner::default();
+    let mut input = terminal_events();
+    let mut by = By::Process;
+    let mut paused = false;
     let mut view = None;
     loop {
         let step = tokio::select! {
@@ -126,7 +127,7 @@ async fn watch(live: &mut Live, terminal: &mut DefaultTerminal, length: Duration
             Step::Tick => {
                 window.extend(live.abandoned(&mut joiner).await, Instant::now());
                 if !paused {
-                    view = Some(look(live, &window, by).await?);
+                    view = Some(current_view(live, &window, by).await?);
                 }
                 if let Some(view) = &view {
                     terminal.draw(|frame| view.draw(frame, paused))?;
@@ -140,8 +141,8 @@ async fn watch(live: &mut Live, terminal: &mut DefaultTerminal, length: Duration
 /// when the terminal can no longer be read.
 fn terminal_events() -> mpsc::Receiver<Event> {
     let (sender, receiver) = mpsc::channel(16);
-    std::thread::spawn(
-        move || while event::read().is_ok_and(|it| sender.blocking_send(it).is_ok()) {},
-    );
+    std::thread::spawn(move || {
+        while event::read().is_ok_and(|event| sender.blocking_send(event).is_ok()) {}
+    });
     receiver
 }

@@ -1,5 +1,11 @@
 //! Draws one screen of `top`.
 
+use mountscope_model::{
+    answers::Status,
+    event::{Operation, Time},
+    units::{count, counted, duration},
+};
+use mountscope_profile::Summary;
 use ratatui::{
     Frame,
     layout::{Constraint, Layout},
@@ -10,15 +16,9 @@ use ratatui::{
 use unicode_width::UnicodeWidthStr;
 
 use super::window::Sums;
-use crate::{
-    answers::Status,
-    cli::{
-        describe,
-        output::{harmless, or_dash, table},
-    },
-    event::{Operation, Time},
-    profile::Summary,
-    units::{count, counted, duration},
+use crate::cli::{
+    describe,
+    output::{harmless, or_dash, table},
 };
 
 const LATENCY: [&str; 6] = [">PER SEC", ">COUNT", ">ERRORS", ">P50", ">P99", ">MAX"];
@@ -82,7 +82,7 @@ impl View {
             [self.alerts(width), self.in_flight(), self.operations(), self.callers(), self.queue()];
         let heights = share(usize::from(middle.height).saturating_sub(panels.len()), &panels);
         let lines =
-            panels.iter().zip(heights).flat_map(|(it, height)| self.lines(it, height, width));
+            panels.iter().zip(heights).flat_map(|(panel, height)| self.lines(panel, height, width));
         frame.render_widget(Paragraph::new(lines.collect::<Vec<_>>()), middle);
         let pause = if paused { "PAUSED: space resumes" } else { "space pause" };
         let keys = format!(" q quit   p processes or pods   {pause}");
@@ -115,7 +115,8 @@ impl View {
     }
 
     fn summary(&self) -> Vec<Line<'static>> {
-        let (status, Sums { total, period, .. }) = (&self.status, &self.sums);
+        let status = &self.status;
+        let Sums { total, period, .. } = &self.sums;
         let first = format!(
             "mountscope on {}: {}, {} lost",
             harmless(&status.node),
@@ -135,7 +136,8 @@ impl View {
 
     fn alerts(&self, width: usize) -> Panel {
         let alerts = &self.status.alerts;
-        let texts = alerts.iter().map(|it| harmless(&format!("{}: {}", it.alert.kind, it.message)));
+        let texts =
+            alerts.iter().map(|open| harmless(&format!("{}: {}", open.alert.kind, open.message)));
         Panel {
             title: "Alerts".to_owned(),
             items: alerts.len(),
@@ -159,12 +161,15 @@ impl View {
         Panel { colour: Color::Yellow, ..Panel::table("Calls in flight", &header, rows) }
     }
 
-    fn latency(&self, name: &str, it: &Summary) -> Vec<String> {
+    fn latency(&self, name: &str, latency: &Summary) -> Vec<String> {
         let name: String = name.chars().take(NAME_WIDTH).collect();
-        let rate = describe::rate(it.count as f64 / self.sums.period.as_secs_f64());
+        let rate = describe::rate(latency.count as f64 / self.sums.period.as_secs_f64());
         let mut cells =
-            vec![format!("{name:NAME_WIDTH$}"), rate, count(it.count), count(it.errors)];
-        cells.extend([it.p50_ns, it.p99_ns, it.max_ns].map(|it| format!("{:>6}", duration(it))));
+            vec![format!("{name:NAME_WIDTH$}"), rate, count(latency.count), count(latency.errors)];
+        cells.extend(
+            [latency.p50_ns, latency.p99_ns, latency.max_ns]
+                .map(|time| format!("{:>6}", duration(time))),
+        );
         cells
     }
 
@@ -177,8 +182,11 @@ impl View {
     }
 
     fn callers(&self) -> Panel {
-        let rows =
-            self.sums.callers.iter().map(|it| self.latency(&it.name.to_string(), &it.latency));
+        let rows = self
+            .sums
+            .callers
+            .iter()
+            .map(|caller| self.latency(&caller.name.to_string(), &caller.latency));
         let title = format!("Busiest callers, by {}", self.sums.by);
         Panel::table(&title, &[&["NAME"][..], &LATENCY].concat(), rows)
     }
@@ -186,7 +194,8 @@ impl View {
     fn queue(&self) -> Panel {
         let rows = self.queue.iter().map(|operation| {
             let waits_for = operation.blocked_by.first().cloned();
-            let retry = operation.retry_after_ms.map(|it| duration(it.saturating_mul(1_000_000)));
+            let retry =
+                operation.retry_after_ms.map(|wait_ms| duration(wait_ms.saturating_mul(1_000_000)));
             vec![
                 operation.id.clone(),
                 operation.kind.to_string(),
@@ -204,11 +213,13 @@ impl View {
 /// Divides the screen's rows among the panels. Each gets one row in turn until it has enough, so
 /// that no panel crowds out the rest.
 fn share<const N: usize>(rows: usize, panels: &[Panel; N]) -> [usize; N] {
-    let (mut heights, mut left) = ([0; N], rows);
+    let mut heights = [0; N];
+    let mut left = rows;
     for round in 0..rows {
         for (height, panel) in heights.iter_mut().zip(panels) {
             if left > 0 && round < panel.lines.len() {
-                (*height, left) = (*height + 1, left - 1);
+                *height += 1;
+                left -= 1;
             }
         }
     }

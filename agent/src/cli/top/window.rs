@@ -5,16 +5,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{
-    cli::live::records,
-    profile::{
-        Action, Actions, By, Joiner, Summary,
-        report::{GroupRow, OperationRow},
-    },
+use mountscope_profile::{
+    Action, Actions, By, Joiner, Summary,
+    report::{GroupRow, OperationRow},
 };
 
+use crate::cli::live::records;
+
 /// The most actions that are kept. On a node with more, the window is shorter than was asked for.
-const MOST_ACTIONS: usize = 20_000;
+const MAX_ACTIONS: usize = 20_000;
 
 pub struct Window {
     length: Duration,
@@ -38,14 +37,15 @@ impl Window {
 
     /// Adds the actions that these lines of events complete.
     pub fn add(&mut self, lines: &[u8], joiner: &mut Joiner) {
-        let actions = records(lines).filter_map(|(_, it)| joiner.push(&it, it.call.as_ref()?));
+        let actions =
+            records(lines).filter_map(|(_, record)| joiner.push(&record, record.call.as_ref()?));
         self.extend(actions, Instant::now());
     }
 
     pub fn extend(&mut self, actions: impl IntoIterator<Item = Action>, now: Instant) {
         self.actions.extend(actions.into_iter().map(|action| (now, action)));
         while let Some((time, _)) = self.actions.front()
-            && (now - *time > self.length || self.actions.len() > MOST_ACTIONS)
+            && (now - *time > self.length || self.actions.len() > MAX_ACTIONS)
         {
             self.since = *time;
             self.actions.pop_front();

@@ -1,13 +1,16 @@
 //! The filter options of `trace`, which decide which actions and events it shows.
 
+use clap::builder::NonEmptyStringValueParser;
+
 use std::time::Duration;
 
-use crate::{
-    cli::values,
+use mountscope_model::{
     event::{AlertKind, Pod, Process, Text},
-    profile::{Action, Record, pod_name},
     table::path,
 };
+use mountscope_profile::{Action, Record, pod_name};
+
+use crate::cli::values;
 
 /// The kernel keeps this much of a program's name.
 const COMM_BYTES: usize = 15;
@@ -22,9 +25,10 @@ pub struct Filter {
     types: Vec<String>,
     /// Only actions by a process with this name or pid
     #[arg(long, short = 'p', visible_alias = "pid", value_name = "NAME|PID")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
     process: Option<String>,
     /// Only actions for this pod, given as its name, NAMESPACE/NAME or uid
-    #[arg(long)]
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     pod: Option<String>,
     /// Only failures and alerts
     #[arg(long)]
@@ -74,7 +78,11 @@ impl<'a> Subject<'a> {
     pub fn of_record(record: &'a Record) -> Self {
         let place = record.mount.as_ref().or(record.operation.as_ref());
         let mut subject = Self {
-            paths: place.into_iter().chain(&record.previous).flat_map(|it| &it.target).collect(),
+            paths: place
+                .into_iter()
+                .chain(&record.previous)
+                .flat_map(|place| &place.target)
+                .collect(),
             fstype: place.and_then(|place| place.fstype.as_ref()),
             processes: record.process.iter().map(identity).collect(),
             family: match record.alert.as_ref().and_then(|alert| alert.kind.known()) {
@@ -89,15 +97,16 @@ impl<'a> Subject<'a> {
         };
         if let Some(helper) = &record.helper {
             subject.processes.push((helper.pid, Some(&helper.name)));
-            (subject.failed, subject.duration_ns) =
-                (helper.exit_code != Some(0), helper.duration_ns);
+            subject.failed = helper.exit_code != Some(0);
+            subject.duration_ns = helper.duration_ns;
         }
         if let Some(alert) = &record.alert {
             subject.paths.extend(alert.target.iter().chain(alert.targets.iter().flatten()));
             subject.pods.extend(alert.pods.iter().flatten());
             // An alert passes `--failed` and any `--slower`, because whoever looks for slow calls
             // wants to hear of one that does not return.
-            (subject.failed, subject.duration_ns) = (true, u64::MAX);
+            subject.failed = true;
+            subject.duration_ns = u64::MAX;
         }
         subject
     }
@@ -115,7 +124,7 @@ impl Filter {
         Subject::of_record(record)
             .paths
             .into_iter()
-            .find(|it| path::is_at_or_under(it, top))
+            .find(|named| path::is_at_or_under(named, top))
             .cloned()
     }
 
@@ -127,7 +136,8 @@ impl Filter {
     }
 
     pub fn passes_whatever_its_pod(&self, subject: &Subject<'_>) -> bool {
-        let is_under = |top: &Text| subject.paths.iter().any(|it| path::is_at_or_under(it, top));
+        let is_under =
+            |top: &Text| subject.paths.iter().any(|named| path::is_at_or_under(named, top));
         let has_type = |wanted: &String| {
             let rest = subject.fstype.and_then(|fstype| fstype.strip_prefix(wanted.as_bytes()));
             matches!(rest, Some([] | [b'.', ..]))
@@ -145,6 +155,6 @@ impl Filter {
             && (self.types.is_empty() || self.types.iter().any(has_type))
             && self.process.as_ref().is_none_or(is_by)
             && (subject.failed || !self.failed)
-            && self.slower.is_none_or(|least| u128::from(subject.duration_ns) >= least.as_nanos())
+            && self.slower.is_none_or(|min| u128::from(subject.duration_ns) >= min.as_nanos())
     }
 }

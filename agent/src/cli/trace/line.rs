@@ -1,16 +1,16 @@
 //! Formats one line of a trace. The columns have fixed widths, because each line is printed before
 //! the next is known.
 
+use mountscope_model::{
+    event::{Helper, Process, Text},
+    units,
+};
+use mountscope_profile::{Action, EventType, Record, pod_name};
 use unicode_width::UnicodeWidthStr;
 
-use crate::{
-    cli::{
-        describe,
-        output::{Ink, Paint, harmless, joined, or_dash},
-    },
-    event::{Helper, Process, Text},
-    profile::{Action, EventType, Record, pod_name},
-    units,
+use crate::cli::{
+    describe,
+    output::{Ink, Paint, harmless, joined, or_dash},
 };
 
 /// An action that takes at least this long is coloured, and its line says where the time went.
@@ -25,13 +25,16 @@ pub struct Effects {
     pub matching: Option<Text>,
 }
 
-/// The cells of a line, in the order of [`Line::header`], and its colour.
-pub struct Line([String; 7], Ink);
+pub struct Line {
+    /// The cells, in the order of [`Line::header`].
+    cells: [String; 7],
+    ink: Ink,
+}
 
 impl Line {
     pub fn header() -> Self {
         let titles = ["TIME (UTC)", "PROCESS", "ACTION", "TYPE", "TOOK", "RESULT", "WHAT"];
-        Self(titles.map(str::to_owned), Ink::Bold)
+        Self { cells: titles.map(str::to_owned), ink: Ink::Bold }
     }
 
     pub fn action(action: &Action, effects: &Effects) -> Self {
@@ -68,7 +71,7 @@ impl Line {
             None if is_slow || action.abandoned => Ink::Yellow,
             None => Ink::Plain,
         };
-        Self(cells, ink)
+        Self { cells, ink }
     }
 
     pub fn helper(record: &Record, helper: &Helper) -> Self {
@@ -76,7 +79,9 @@ impl Line {
         let (result, ink) =
             if helper.exit_code == Some(0) { ("ok", Ink::Dim) } else { ("failed", Ink::Red) };
         let mut line = Self::event(record, "helper", what, ink);
-        (line.0[4], line.0[5]) = (units::duration(helper.duration_ns), result.to_owned());
+        let [.., took_cell, result_cell, _] = &mut line.cells;
+        *took_cell = units::duration(helper.duration_ns);
+        *result_cell = result.to_owned();
         line
     }
 
@@ -110,21 +115,24 @@ impl Line {
             "-".to_owned(),
             what,
         ];
-        Self(cells, ink)
+        Self { cells, ink }
     }
 
     /// Adds who is behind a process: the one that asked the executor, or else its parent.
     pub fn with_origin(mut self, process: Option<&Process>, requester: Option<&Process>) -> Self {
         let parent = || Some(format!("; run by {}", process?.parent.as_ref()?));
-        self.0[6].extend(requester.map(|it| format!("; for {}", it.with_parent())).or_else(parent));
+        let requester = requester.map(|requester| format!("; for {}", requester.with_parent()));
+        let [.., what] = &mut self.cells;
+        what.extend(requester.or_else(parent));
         self
     }
 
     pub fn render(self, paint: Paint) -> String {
-        let [time, process, action, fstype, took, result, what] = self.0.map(|it| harmless(&it));
+        let [time, process, action, fstype, took, result, what] =
+            self.cells.map(|cell| harmless(&cell));
         let process = format!("{process}{}", " ".repeat(24_usize.saturating_sub(process.width())));
         let text =
             format!("{time:12} {process} {action:11} {fstype:8} {took:>7} {result:9} {what}");
-        paint.with(self.1, text) + "\n"
+        paint.with(self.ink, text) + "\n"
     }
 }

@@ -8,15 +8,15 @@ mod tracer;
 use std::{ffi::OsString, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Result, bail};
+use mountscope_model::{event::Time, requests::StreamRequest, units};
 
 use self::{filter::Filter, tracer::Tracer};
 use super::{
     Client, block_on,
-    live::{Live, Step},
-    output::{self, Closed, Paint},
+    live::{Live, Step, Traced},
+    output::{self, Closed, Format, Paint},
     saved, values,
 };
-use crate::{event::Time, services::StreamRequest, units};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -31,7 +31,7 @@ pub struct Arguments {
     #[arg(long = "for", value_name = "DURATION", value_parser = values::duration, conflicts_with = "command")]
     period: Option<Duration>,
     /// Begin with the events of this long ago that the daemon remembers
-    #[arg(long, value_name = "DURATION", value_parser = values::duration, conflicts_with = "command")]
+    #[arg(long, value_name = "DURATION", value_parser = values::positive_duration, conflicts_with = "command")]
     since: Option<Duration>,
     /// Read saved events, plain or gzipped, also inside a container's log or the journal;
     /// `-` is stdin
@@ -51,8 +51,10 @@ pub fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     if arguments.from.is_empty() {
         return block_on(follow(arguments, client))?;
     }
-    let mut tracer = Tracer::new(arguments.filter, arguments.json, Paint::for_stdout());
-    (tracer.may_lack_calls, tracer.names_origins) = (true, true);
+    let format = Format::from_json_flag(arguments.json);
+    let mut tracer = Tracer::new(arguments.filter, format, Paint::for_stdout());
+    tracer.may_lack_calls = true;
+    tracer.names_origins = true;
     let since = arguments.since.map(|duration| Time::now().before(duration));
     let (tally, mut notes) = saved::read("trace", &arguments.from, |line, record| {
         if since.is_none_or(|since| record.time >= since) {
@@ -71,19 +73,21 @@ pub fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
 async fn follow(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     let has_command = !arguments.command.is_empty();
     let wanted = StreamRequest { since: arguments.since, ..StreamRequest::default() };
-    let mut live = Live::start(client, has_command, wanted).await?;
+    let traced = if has_command { Traced::Command } else { Traced::Node };
+    let mut live = Live::start(client, traced, wanted).await?;
     match live.status.history.filter(|_| live.backend.engine().is_none()) {
         _ if arguments.since.is_none() => {}
         Some(reach) => output::warn(format_args!("the daemon's history reaches {reach}")),
         None => bail!("--since needs a running daemon: without one, use --from with its saved log"),
     }
-    let mut tracer = Tracer::new(arguments.filter, arguments.json, Paint::for_stdout());
+    let format = Format::from_json_flag(arguments.json);
+    let mut tracer = Tracer::new(arguments.filter, format, Paint::for_stdout());
     tracer.names_origins = arguments.since.is_some();
     if !has_command && arguments.period != Some(Duration::ZERO) {
         output::warn(format_args!("tracing {}; Ctrl-C stops", live.describe()));
     }
     live.end_after(arguments.period);
-    if let Err(code) = live.spawn(&arguments.command, arguments.json) {
+    if let Err(code) = live.spawn(&arguments.command, format) {
         return Ok(code);
     }
     // If stdout is closed while a command is being traced, the trace goes on, so that the command

@@ -2,25 +2,27 @@
 
 use std::collections::VecDeque;
 
+use mountscope_model::event::{CallId, Pod, Text, Time};
+use mountscope_profile::{Action, EventType, Joiner, Recent, Record};
+
 use super::{
     filter::{Filter, Subject},
     line::{Effects, Line},
 };
-use crate::{
-    cli::{describe, live, output::Paint},
-    event::{CallId, Pod, Text, Time},
-    profile::{Action, EventType, Joiner, Recent, Record},
+use crate::cli::{
+    describe, live,
+    output::{Format, Paint},
 };
 
-const MOST_HELD: usize = 1024;
+const MAX_HELD: usize = 1024;
 /// A call that has not come this many nanoseconds after its change is taken to be missing.
-const CALL_FOLLOWS: i64 = 100_000_000;
+const MAX_CALL_DELAY_NS: i64 = 100_000_000;
 
 #[derive(Default)]
 pub struct Tracer {
     pub joiner: Joiner,
     filter: Filter,
-    json: bool,
+    format: Format,
     paint: Paint,
     /// How many mounts each call has made and removed. The events for those changes arrive before
     /// the call's own, so they are counted here until it comes.
@@ -47,8 +49,8 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    pub fn new(filter: Filter, json: bool, paint: Paint) -> Self {
-        Self { filter, json, paint, ..Self::default() }
+    pub fn new(filter: Filter, format: Format, paint: Paint) -> Self {
+        Self { filter, format, paint, ..Self::default() }
     }
 
     pub fn take_output(&mut self) -> Vec<u8> {
@@ -70,7 +72,7 @@ impl Tracer {
             self.name(pod);
         }
         match &record.call {
-            _ if !self.json => self.add_record(record),
+            _ if self.format == Format::Text => self.add_record(record),
             Some(call) => self.offer(&Action::new(&record, call), None, || line.to_vec()),
             None if self.wants(&record) => self.write(line),
             None => {}
@@ -86,7 +88,8 @@ impl Tracer {
 
     /// A filtered stream has changes without the calls that made them. Those are shown by themselves.
     fn show_changes_without_calls(&mut self, is_overdue: impl Fn(&Record) -> bool) {
-        while let Some((first, count)) = self.awaiting_calls.pop_front_if(|(it, _)| is_overdue(it))
+        while let Some((first, count)) =
+            self.awaiting_calls.pop_front_if(|(first, _)| is_overdue(first))
         {
             if self.wants(&first) {
                 self.show_changes(&first, count);
@@ -122,9 +125,9 @@ impl Tracer {
 
     fn add_record(&mut self, record: Record) {
         self.latest_time = record.time;
-        let is_crowded = self.awaiting_calls.len() >= MOST_HELD;
+        let is_full = self.awaiting_calls.len() >= MAX_HELD;
         self.show_changes_without_calls(|first| {
-            is_crowded || record.time.0 - first.time.0 > CALL_FOLLOWS
+            is_full || record.time.0 - first.time.0 > MAX_CALL_DELAY_NS
         });
         if let Some(call) = &record.call {
             self.awaiting_calls.retain(|(first, _)| first.call_id != Some(call.id));
@@ -170,7 +173,8 @@ impl Tracer {
     }
 
     fn show_action(&mut self, action: &Action, effects: Effects) {
-        let (paint, names_origins) = (self.paint, self.names_origins);
+        let paint = self.paint;
+        let names_origins = self.names_origins;
         self.offer(action, effects.matching.as_ref(), || {
             let mut line = Line::action(action, &effects);
             if names_origins {
@@ -197,7 +201,7 @@ impl Tracer {
         } else if let Some(pod) = action.pod.as_ref().filter(|pod| pod.name.is_none())
             && self.filter.passes_whatever_its_pod(&subject)
         {
-            if self.held.len() >= MOST_HELD {
+            if self.held.len() >= MAX_HELD {
                 self.held.pop_front();
             }
             self.held.push_back((pod.uid.clone(), line()));
@@ -216,11 +220,11 @@ impl Tracer {
 
     fn write(&mut self, line: &[u8]) {
         self.end_run();
-        if !self.json && !std::mem::replace(&mut self.has_header, true) {
+        if self.format == Format::Text && !std::mem::replace(&mut self.has_header, true) {
             self.output.extend(Line::header().render(self.paint).bytes());
         }
         // A line has only the time of day, which could be taken for today's.
-        if self.names_origins && !self.json {
+        if self.names_origins && self.format == Format::Text {
             let day_of = |time| describe::date(time).get(..10).unwrap_or_default().to_owned();
             let day = day_of(self.latest_time);
             if self.day.replace(day.clone()).unwrap_or_else(|| day_of(Time::now())) != day {
@@ -235,8 +239,8 @@ impl Tracer {
 mod tests {
     use clap::Parser;
 
-    use super::{Filter, Paint, Tracer};
-    use crate::profile::tests::incident;
+    use super::{Filter, Format, Paint, Tracer};
+    use mountscope_testing::streams::incident;
 
     #[derive(Parser)]
     struct Flags {
@@ -246,7 +250,7 @@ mod tests {
 
     fn trace(flags: &str) -> String {
         let filter = Flags::parse_from(format!("trace {flags}").split_whitespace()).filter;
-        let mut tracer = Tracer::new(filter, false, Paint::default());
+        let mut tracer = Tracer::new(filter, Format::Text, Paint::default());
         tracer.add(incident().as_bytes());
         tracer.show_rest();
         String::from_utf8(tracer.take_output()).unwrap()

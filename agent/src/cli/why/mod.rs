@@ -6,6 +6,15 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use bytes::Bytes;
+use mountscope_model::{
+    answers::{
+        self,
+        why::{DEFAULT_TIMEOUT, Question},
+    },
+    event::Text,
+    table::Dev,
+    units,
+};
 
 use super::{
     Client,
@@ -13,13 +22,6 @@ use super::{
     client,
     output::Json,
     values,
-};
-use crate::{
-    answers,
-    event::Text,
-    inspect::{DEFAULT_TIMEOUT, Question},
-    table::Dev,
-    units,
 };
 
 #[derive(clap::Args)]
@@ -53,14 +55,15 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
     // A daemon of an earlier release refuses the parameters that it does not know.
     let mut route = format!("/v1/why?probe={}", !no_probe);
     route.extend(timeout.map(|timeout| format!("&timeout={}ms", timeout.as_millis())));
-    let (may_probe, timeout) = (!no_probe, timeout.unwrap_or(DEFAULT_TIMEOUT));
+    let may_ask = !no_probe;
+    let timeout = timeout.unwrap_or(DEFAULT_TIMEOUT);
     if let Some(pod) = pod {
         let route = format!("{route}&pod={}", client::encoded(&pod));
-        let body = match client.investigate_if_ours(&route, timeout).await? {
+        let body = match client.get_slow_if_ours(&route, timeout).await? {
             Some(body) => body,
-            None => encode(
-                &start_locally(Needs::Health).await?.why_pod(&pod, may_probe, timeout).await?,
-            ),
+            None => {
+                encode(&start_locally(Needs::Health).await?.why_pod(&pod, may_ask, timeout).await?)
+            }
         };
         return json.print(&body, text::of_pod);
     }
@@ -74,12 +77,12 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
     };
     route.extend(pid.map(|pid| format!("&pid={pid}")));
     let route = format!("{route}&path={}", client::encoded(&path));
-    let body = match client.investigate_if_ours(&route, timeout).await? {
+    let body = match client.get_slow_if_ours(&route, timeout).await? {
         Some(body) => body,
         None => encode(
             &start_locally(Needs::Health)
                 .await?
-                .why(Question { path, pid, may_probe, timeout })
+                .why(Question { path, pid, may_ask, timeout })
                 .await?,
         ),
     };

@@ -1,19 +1,19 @@
 //! Prints the answer of `why` for people.
 
-use crate::{
-    cli::{
-        findings,
-        output::{Paint, columns, harmless, joined, or_dash},
-    },
+use mountscope_model::{
+    answers::why::{Change, PodWhy, Step, Why},
     event::{Health, Mount, Text, Volume},
-    inspect::{Change, Step, Why},
-    services::PodWhy,
+};
+
+use crate::cli::{
+    findings,
+    output::{Paint, columns, harmless, joined, or_dash},
 };
 
 /// How many rows of a list are printed. `--json` has them all.
-const MOST_ROWS: usize = 25;
+const MAX_ROWS: usize = 25;
 /// The same for the holders of a mount that the path is merely inside.
-const MOST_ROWS_AROUND: usize = 5;
+const MAX_ROWS_AROUND: usize = 5;
 
 pub fn of_pod(answer: PodWhy) -> String {
     let mut text =
@@ -26,7 +26,7 @@ pub fn of_pod(answer: PodWhy) -> String {
         answer
             .findings
             .iter()
-            .map(|it| format!("\n{}", findings::finding(it, Paint::for_stdout()))),
+            .map(|finding| format!("\n{}", findings::finding(finding, Paint::for_stdout()))),
     );
     text + &findings::unchecked(&answer.unchecked)
 }
@@ -50,8 +50,7 @@ pub fn of_path(why: &Why) -> String {
         }
         Some(mount) => {
             if is_around {
-                let history =
-                    if why.history.is_empty() { String::new() } else { history(why, true) };
+                let history = history(why, IfEmpty::PrintNothing);
                 let gap =
                     if history.is_empty() { " ".to_owned() } else { format!("\n{history}\n") };
                 text.push_str(&format!("{path} is not a mount point.{gap}It is in:\n\n"));
@@ -61,10 +60,10 @@ pub fn of_path(why: &Why) -> String {
     }
     if !why.covered.is_empty() {
         text.push_str("\nCovered, so that this path does not lead to them until what is on top is unmounted\n");
-        text.push_str(&some(
+        text.push_str(&first_rows(
             ["TARGET", "TYPE", "SOURCE"],
             why.covered.iter().rev(),
-            MOST_ROWS,
+            MAX_ROWS,
             |mount| {
                 [mount.target.to_string(), mount.fstype.to_string(), or_dash(mount.source.as_ref())]
             },
@@ -72,17 +71,16 @@ pub fn of_path(why: &Why) -> String {
     }
     text.push_str(use_in_a_sentence(why));
     if !why.holders.is_empty() {
-        let most = if is_around { MOST_ROWS_AROUND } else { MOST_ROWS };
+        let max_rows = if is_around { MAX_ROWS_AROUND } else { MAX_ROWS };
         text.push_str("\nHeld by\n");
-        text.push_str(&some(
+        text.push_str(&first_rows(
             ["KIND", ">PID", "NAME", "POD", "PATH"],
             why.holders.iter(),
-            most,
+            max_rows,
             |row| {
-                let (holder, pod) = (
-                    &row.item,
-                    findings::workload(row.workload.pod.as_ref(), row.workload.container.as_ref()),
-                );
+                let holder = &row.item;
+                let pod =
+                    findings::workload(row.workload.pod.as_ref(), row.workload.container.as_ref());
                 [
                     holder.kind.to_string(),
                     or_dash(holder.pid),
@@ -95,15 +93,14 @@ pub fn of_path(why: &Why) -> String {
     }
     if !why.elsewhere.is_empty() {
         text.push_str("\nMounted in other namespaces\n");
-        text.push_str(&some(
+        text.push_str(&first_rows(
             ["NAMESPACE", ">PID", "NAME", "POD", "TARGET"],
             why.elsewhere.iter(),
-            MOST_ROWS,
+            MAX_ROWS,
             |row| {
-                let (copy, pod) = (
-                    &row.item,
-                    findings::workload(row.workload.pod.as_ref(), row.workload.container.as_ref()),
-                );
+                let copy = &row.item;
+                let pod =
+                    findings::workload(row.workload.pod.as_ref(), row.workload.container.as_ref());
                 [
                     copy.mnt_ns.to_string(),
                     copy.pid.to_string(),
@@ -115,7 +112,9 @@ pub fn of_path(why: &Why) -> String {
         ));
     }
     if !is_around || why.history.is_empty() || why.exists == Some(false) {
-        text.push_str(&history(why, is_around || why.mount.is_none()));
+        let is_unmounted = is_around || why.mount.is_none();
+        let if_empty = if is_unmounted { IfEmpty::SaySo } else { IfEmpty::PrintNothing };
+        text.push_str(&history(why, if_empty));
     }
     if !why.complete && why.unchecked.is_empty() {
         text.push_str(
@@ -125,12 +124,19 @@ pub fn of_path(why: &Why) -> String {
     text + &findings::unchecked(&why.unchecked)
 }
 
-/// Lists the changes to the path. If there are none, that is worth saying only if it `is_unmounted`.
-fn history(why: &Why, is_unmounted: bool) -> String {
+/// What to print for a path whose history has no change.
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum IfEmpty {
+    SaySo,
+    PrintNothing,
+}
+
+/// Lists the changes to the path.
+fn history(why: &Why, if_empty: IfEmpty) -> String {
     let Some(reach) = why.history_reach else { return String::new() };
     let is_plain = |step: &Step| step.change == Change::Mounted && step.requested_by.is_none();
     let only_mounted = matches!(&why.history[..], [only] if is_plain(only));
-    if why.history.is_empty() && is_unmounted {
+    if why.history.is_empty() && if_empty == IfEmpty::SaySo {
         return format!("\nNo change to it is remembered. The history reaches {reach}.\n");
     } else if why.history.is_empty() || only_mounted && why.mounted_by.is_some() {
         return String::new();
@@ -157,11 +163,11 @@ fn summary(why: &Why, first: &Mount) -> String {
             joined(options, ",")
         )
     };
-    let mut text: String = mounts.iter().take(MOST_ROWS).map(line).collect();
-    text.push_str(&more(mounts.len(), MOST_ROWS));
+    let mut text: String = mounts.iter().take(MAX_ROWS).map(line).collect();
+    text.push_str(&more(mounts.len(), MAX_ROWS));
     text.push_str(&match &why.mounted_by {
         Some(by) => {
-            let parent = by.process.parent.as_ref().map(|it| format!(", run by {it}"));
+            let parent = by.process.parent.as_ref().map(|parent| format!(", run by {parent}"));
             format!(
                 "Mounted  by {} at {}{}\n",
                 by.process,
@@ -177,7 +183,8 @@ fn summary(why: &Why, first: &Mount) -> String {
         text.push_str(&format!("Pod      {name}({})\n", harmless(&pod.uid)));
     }
     if let Some(Volume { name, plugin, driver, claim }) = &why.workload.volume {
-        let provider = driver.as_ref().or(plugin.as_ref()).map(|it| format!(", from {it}"));
+        let provider =
+            driver.as_ref().or(plugin.as_ref()).map(|provider| format!(", from {provider}"));
         let claim = claim.as_ref().map(|claim| format!(", for the claim {claim}"));
         let name = name.as_deref().unwrap_or("of unknown name");
         let words = [name, &provider.unwrap_or_default(), &claim.unwrap_or_default()].concat();
@@ -196,7 +203,7 @@ fn summary(why: &Why, first: &Mount) -> String {
 fn health(why: &Why) -> String {
     let detail = why.health_detail.as_ref().map(|detail| format!(": {}", harmless(detail)));
     let mut text = format!("Health   {}{}\n", why.health, detail.unwrap_or_default());
-    text.extend(why.remedy.as_ref().map(|remedy| format!("To mend  {}\n", harmless(remedy))));
+    text.extend(why.remedy.as_ref().map(|remedy| format!("To fix   {}\n", harmless(remedy))));
     text
 }
 
@@ -218,19 +225,19 @@ fn use_in_a_sentence(why: &Why) -> &'static str {
     }
 }
 
-fn some<T, const N: usize>(
+fn first_rows<T, const N: usize>(
     header: [&str; N],
     items: impl ExactSizeIterator<Item = T>,
-    most: usize,
+    max_rows: usize,
     row: impl Fn(T) -> [String; N],
 ) -> String {
-    let rest = more(items.len(), most);
-    columns(header, items.take(most).map(row)) + &rest
+    let rest = more(items.len(), max_rows);
+    columns(header, items.take(max_rows).map(row)) + &rest
 }
 
-fn more(count: usize, most: usize) -> String {
-    if count > most {
-        format!("and {} more, which --json lists\n", count - most)
+fn more(count: usize, max_rows: usize) -> String {
+    if count > max_rows {
+        format!("and {} more, which --json lists\n", count - max_rows)
     } else {
         String::new()
     }

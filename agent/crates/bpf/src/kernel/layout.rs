@@ -1,0 +1,232 @@
+//! Where the members are that we read, in the structs of the running kernel.
+//!
+//! Each is given as a query for [`Btf::query`]. A filesystem's structs are often in a module that is
+//! loaded after the daemon has started, so those are looked up when they are first needed.
+
+use std::cell::OnceCell;
+
+use mountscope_sys::{btf::Btf, sysfs};
+
+use crate::probes::ProbeError;
+
+pub trait Layout: Sized {
+    /// The module that has the structs, unless they are built in.
+    const MODULE: &str;
+
+    /// Fails with the first query that has no answer.
+    fn resolve(btf: &Btf<'_>) -> Result<Self, &'static str>;
+}
+
+/// Declares structs of offsets. The members after `optional` are those that only some kernels have.
+macro_rules! layouts {
+    ($(struct $name:ident in $module:literal {
+        $($member:ident = $query:literal,)*
+    } $(optional { $($optional:ident = $optional_query:literal,)* })?)*) => {$(
+        pub struct $name {
+            $(pub $member: u64,)*
+            $($(pub $optional: Option<u64>,)*)?
+        }
+
+        impl Layout for $name {
+            const MODULE: &str = $module;
+
+            fn resolve(btf: &Btf<'_>) -> Result<Self, &'static str> {
+                Ok(Self {
+                    $($member: btf.query($query).ok_or($query)?.into(),)*
+                    $($($optional: btf.query($optional_query).map(u64::from),)*)?
+                })
+            }
+        }
+    )*};
+}
+
+layouts! {
+    struct Core in "vmlinux" {
+        task_fs = "task_struct.fs",
+        task_sleeps = "task_struct.nvcsw",
+        fs_root = "fs_struct.root.mnt",
+        vfsmount_super = "vfsmount.mnt_sb",
+        dentry_super = "dentry.d_sb",
+        super_list = "super_block.s_list",
+        super_dev = "super_block.s_dev",
+        super_magic = "super_block.s_magic",
+        super_root = "super_block.s_root",
+        super_flags = "super_block.s_flags",
+        super_private = "super_block.s_fs_info",
+        super_user_ns = "super_block.s_user_ns",
+        super_frozen = "super_block.s_writers.frozen",
+        super_semaphores = "super_block.s_writers.rw_sem",
+        semaphore_size = "sizeof percpu_rw_semaphore",
+        semaphore_waiters = "percpu_rw_semaphore.waiters.head",
+        waiter_link = "wait_queue_entry.entry",
+        waiter_task = "wait_queue_entry.private",
+        user_ns_parent = "user_namespace.parent",
+        array_pointers = "bpf_array.pptrs",
+    }
+    struct Mounts in "vmlinux" {
+        super_mounts = "super_block.s_mounts",
+        id = "mount.mnt_id",
+        parent = "mount.mnt_parent",
+        point = "mount.mnt_mountpoint",
+        children = "mount.mnt_mounts",
+        group = "mount.mnt_group_id",
+        master = "mount.mnt_master",
+        namespace = "mount.mnt_ns",
+        namespace_inode = "mnt_namespace.ns.inum",
+        counters = "mount.mnt_pcp",
+        gets = "mnt_pcp.mnt_count|mnt_pcp.mnt_gets",
+    } optional {
+        puts = "mnt_pcp.mnt_puts",
+        list_member = "mount.mnt_instance",
+        next = "mount.mnt_next_for_sb",
+    }
+    struct Devices in "vmlinux" {
+        super_inodes = "super_block.s_inodes",
+        inode_list = "inode.i_sb_list",
+        inode_device = "inode.i_rdev",
+        wrapped_inode = "bdev_inode.vfs_inode",
+        holders = "bdev_inode.bdev.bd_holders",
+        openers = "bdev_inode.bdev.bd_openers",
+        disk = "bdev_inode.bdev.bd_disk",
+        disk_private = "gendisk.private_data",
+    }
+    struct Tmpfs in "vmlinux" {
+        max_blocks = "shmem_sb_info.max_blocks",
+        used_blocks = "shmem_sb_info.used_blocks.count",
+        max_inodes = "shmem_sb_info.max_inodes",
+        free_inodes = "shmem_sb_info.free_ispace|shmem_sb_info.free_inodes",
+    }
+    struct Writeback in "vmlinux" {
+        backing_device = "super_block.s_bdi",
+        dirty = "backing_dev_info.wb.b_dirty",
+        queued = "backing_dev_info.wb.b_io",
+        requeued = "backing_dev_info.wb.b_more_io",
+        dirty_link = "inode.i_io_list",
+        in_writeback = "super_block.s_inodes_wb",
+        writeback_link = "inode.i_wb_list",
+        inode_super = "inode.i_sb",
+        page_flags = "inode.i_data.i_pages.xa_flags",
+        error = "super_block.s_wb_err",
+    }
+    struct Nfs in "nfs" {
+        wrapped_inode = "nfs_inode.vfs_inode",
+        requests = "nfs_inode.nrequests",
+        client = "nfs_server.client",
+        tasks = "rpc_clnt.cl_tasks",
+        task_link = "rpc_task.tk_task",
+        task_procedure = "rpc_task.tk_msg.rpc_proc",
+        procedure_name = "rpc_procinfo.p_name",
+        transport = "rpc_clnt.cl_xprt",
+        address = "rpc_xprt.addr",
+        replies = "rpc_xprt.stat.recvs",
+    }
+    struct Ext4 in "ext4" {
+        flags = "ext4_sb_info.s_ext4_flags",
+        mount_flags = "ext4_sb_info.s_mount_flags",
+        state = "ext4_sb_info.s_mount_state",
+        journal = "ext4_sb_info.s_journal",
+        journal_flags = "journal_s.j_flags",
+        journal_errno = "journal_s.j_errno",
+    } optional {
+        aborted_bit = "enum EXT4_MF_FS_ABORTED",
+    }
+    struct Xfs in "xfs" {
+        state = "xfs_mount.m_opstate",
+    }
+    struct Btrfs in "btrfs" {
+        state = "btrfs_fs_info.fs_state",
+        members = "btrfs_fs_info.fs_devices",
+        member_list = "btrfs_fs_devices.devices",
+        member_link = "btrfs_device.dev_list",
+        member_device = "btrfs_device.bdev",
+        device_number = "block_device.bd_dev",
+    } optional {
+        error = "btrfs_fs_info.fs_error",
+        shutdown_bit = "enum BTRFS_FS_STATE_EMERGENCY_SHUTDOWN",
+    }
+    struct Overlay in "overlay" {
+        count = "ovl_fs.numlayer",
+        layers = "ovl_fs.layers",
+        layer_size = "sizeof ovl_layer",
+        layer_mount = "ovl_layer.mnt",
+    }
+    struct Fuse in "fuse" {
+        connection = "fuse_mount.fc",
+        connected = "fuse_conn.connected|fuse_chan.connected",
+    } optional {
+        channel = "fuse_conn.chan",
+    }
+    struct Smb in "cifs" {
+        link = "cifs_sb_info.master_tlink",
+        tree = "tcon_link.tl_tcon",
+        session = "cifs_tcon.ses",
+        server = "cifs_ses.server",
+        status = "TCP_Server_Info.tcpStatus",
+        in_flight = "TCP_Server_Info.in_flight",
+        last_reply = "TCP_Server_Info.lstrp",
+        good = "enum CifsGood",
+    }
+    struct DeviceMapper in "dm_mod" {
+        deferred = "mapped_device.deferred.head",
+    }
+}
+
+/// A layout whose module may not be loaded yet.
+pub struct Late<L>(OnceCell<Option<L>>);
+
+impl<L: Layout> Late<L> {
+    fn new(kernel: &Btf<'_>) -> Self {
+        let known = Self::in_module(kernel).or_else(|| L::resolve(kernel).ok());
+        Self(known.map_or_else(OnceCell::new, |known| OnceCell::from(Some(known))))
+    }
+
+    fn in_module(kernel: &Btf<'_>) -> Option<L> {
+        let file = (L::MODULE != "vmlinux").then(|| format!("kernel/btf/{}", L::MODULE))?;
+        L::resolve(&Btf::parse(&sysfs::read(&file).ok()?, Some(kernel)).ok()?).ok()
+    }
+
+    /// Call this only once the module must be loaded, since a failure is remembered.
+    pub fn get(&self) -> Option<&L> {
+        let resolve = || {
+            let kernel = sysfs::read("kernel/btf/vmlinux").ok()?;
+            Self::in_module(&Btf::parse(&kernel, None).ok()?)
+        };
+        self.0.get_or_init(resolve).as_ref()
+    }
+}
+
+pub struct Layouts {
+    pub core: Core,
+    pub mounts: Late<Mounts>,
+    pub devices: Late<Devices>,
+    pub tmpfs: Late<Tmpfs>,
+    pub writeback: Late<Writeback>,
+    pub nfs: Late<Nfs>,
+    pub ext4: Late<Ext4>,
+    pub xfs: Late<Xfs>,
+    pub btrfs: Late<Btrfs>,
+    pub overlay: Late<Overlay>,
+    pub fuse: Late<Fuse>,
+    pub smb: Late<Smb>,
+    pub device_mapper: Late<DeviceMapper>,
+}
+
+impl Layouts {
+    pub fn new(btf: &Btf<'_>) -> Result<Self, ProbeError> {
+        Ok(Self {
+            core: Core::resolve(btf).map_err(ProbeError::Missing)?,
+            mounts: Late::new(btf),
+            devices: Late::new(btf),
+            tmpfs: Late::new(btf),
+            writeback: Late::new(btf),
+            nfs: Late::new(btf),
+            ext4: Late::new(btf),
+            xfs: Late::new(btf),
+            btrfs: Late::new(btf),
+            overlay: Late::new(btf),
+            fuse: Late::new(btf),
+            smb: Late::new(btf),
+            device_mapper: Late::new(btf),
+        })
+    }
+}

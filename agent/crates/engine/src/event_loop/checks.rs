@@ -1,0 +1,75 @@
+//! The regular check: it measures what no record announces, such as a call that has not returned, and
+//! shows that to the detectors.
+
+use std::time::{Duration, Instant};
+
+use mountscope_sys::clock::Now;
+use tokio::sync::watch;
+
+use super::{Engine, Iteration, TICK};
+use crate::{detect::Observation, publisher::Reports, sources::Freshness};
+
+const MIN_PERIOD: Duration = Duration::from_millis(20);
+/// How long a reading of fs.mount-max is used before the file is read again.
+const LIMIT_LASTS: Duration = Duration::from_secs(10);
+
+pub struct Checks {
+    period: Duration,
+    next: Instant,
+    /// When fs.mount-max is next to be read.
+    next_limit_read: Instant,
+    /// Is sent after each check.
+    pub done: watch::Sender<()>,
+}
+
+impl Checks {
+    pub fn new(stuck_after: Duration) -> Self {
+        Self {
+            period: (stuck_after / 4).clamp(MIN_PERIOD, TICK),
+            next: Instant::now(),
+            next_limit_read: Instant::now(),
+            done: watch::Sender::new(()),
+        }
+    }
+}
+
+impl Engine {
+    /// Runs the check if its time has come, and gives the time of the next one.
+    pub(super) fn check_if_due(&mut self, now: Now) -> Instant {
+        let began = Instant::now();
+        if began < self.checks.next {
+            return self.checks.next;
+        }
+        if began >= self.checks.next_limit_read {
+            let limit = self.procfs.line("sys/fs/mount-max").ok();
+            self.detectors.settings.mount_max =
+                limit.and_then(|line| line.parse().ok()).unwrap_or(0);
+            self.checks.next_limit_read = began + LIMIT_LASTS;
+        }
+        self.tracer.forget_ended_calls();
+        self.take_in_dropped_calls(now);
+        self.publisher.report_suppressed(Reports::Due);
+        let in_flight = self.tracer.calls_in_flight();
+        self.observe(&Observation::Check(&in_flight), now);
+        self.check_optional_probes(now);
+        if self.detectors.take_request_for_complete_table() {
+            let freshness = Freshness { asked: Instant::now(), complete: true };
+            // If the source cannot do this at once, the request comes again with the next check.
+            self.settle(Some(freshness), now, &mut Iteration { next: began, not_before: None });
+            self.check_optional_probes(now);
+        }
+        self.checks.done.send_replace(());
+        self.checks.next = began + self.checks.period;
+        self.checks.next
+    }
+
+    fn check_optional_probes(&mut self, now: Now) {
+        self.tracer.attach_late(&self.features);
+        let mut findings = Vec::new();
+        self.tracer.measure(&self.procfs, |measurement| {
+            let seen = Observation::Measured(measurement);
+            findings.extend(self.detectors.observe(&seen, self.keeper.table(), now));
+        });
+        self.publish_all(findings);
+    }
+}

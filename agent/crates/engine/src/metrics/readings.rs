@@ -1,0 +1,85 @@
+//! The metrics that describe the daemon's present state. They are read at each scrape, whereas the
+//! others are counted from events.
+
+use std::net::SocketAddr;
+
+use mountscope_abi::Latency;
+use mountscope_model::{
+    event::{AlertKind, CallSource, OperationState, TableSource},
+    features::Feature,
+};
+use prometheus::{Registry, proto::MetricFamily};
+use strum::VariantArray;
+
+use super::families;
+
+/// The daemon's state at the moment of a scrape.
+pub struct Readings {
+    pub table_source: TableSource,
+    pub call_source: CallSource,
+    pub features: Vec<Feature>,
+    pub mounts: usize,
+    pub mount_max: u64,
+    pub stale: bool,
+    pub mountinfo_reads: u64,
+    pub calls_in_flight: usize,
+    pub open_alerts: Vec<AlertKind>,
+    /// The state of each of the executor's unfinished operations.
+    pub operations: Vec<OperationState>,
+    pub lost_by_sink: Vec<(&'static str, u64)>,
+    /// The latency of RPCs, for each server and procedure.
+    pub nfs: Vec<(SocketAddr, String, Latency)>,
+    pub cpu_seconds: f64,
+    pub resident_bytes: u64,
+}
+
+const UNFINISHED: [OperationState; 4] = [
+    OperationState::Waiting,
+    OperationState::Running,
+    OperationState::Backoff,
+    OperationState::Stuck,
+];
+
+impl Readings {
+    /// The gauges and counters. They go through a new registry at each scrape, so that a series
+    /// whose labels no longer apply, such as that of an earlier table source, disappears.
+    pub(super) fn families(&self) -> prometheus::Result<Vec<MetricFamily>> {
+        let registry = Registry::new();
+        let table = self.table_source.to_string();
+        let calls = self.call_source.to_string();
+        families::INFO
+            .gauges(&registry)?
+            .with_label_values(&[env!("CARGO_PKG_VERSION"), &table, &calls])
+            .set(1.0);
+
+        let features = families::FEATURE_ON.gauges(&registry)?;
+        for feature in &self.features {
+            features.with_label_values(&[&feature.name]).set(feature.on.into());
+        }
+
+        let alerts = families::ALERTS_OPEN.gauges(&registry)?;
+        for kind in AlertKind::VARIANTS {
+            alerts.with_label_values::<&str>(&[kind.into()]).set(count(&self.open_alerts, kind));
+        }
+
+        let operations = families::OPERATIONS_UNFINISHED.gauges(&registry)?;
+        for state in &UNFINISHED {
+            operations
+                .with_label_values::<&str>(&[state.into()])
+                .set(count(&self.operations, state));
+        }
+
+        families::MOUNTS.single(&registry, self.mounts as f64)?;
+        families::MOUNTS_LIMIT.single(&registry, self.mount_max as f64)?;
+        families::TABLE_STALE.single(&registry, self.stale.into())?;
+        families::MOUNTINFO_READS_TOTAL.single(&registry, self.mountinfo_reads as f64)?;
+        families::CALLS_IN_FLIGHT.single(&registry, self.calls_in_flight as f64)?;
+        families::PROCESS_CPU_SECONDS_TOTAL.single(&registry, self.cpu_seconds)?;
+        families::PROCESS_RESIDENT_MEMORY_BYTES.single(&registry, self.resident_bytes as f64)?;
+        Ok(registry.gather())
+    }
+}
+
+fn count<T: PartialEq>(items: &[T], wanted: &T) -> f64 {
+    items.iter().filter(|item| *item == wanted).count() as f64
+}

@@ -1,0 +1,282 @@
+//! The queue of events between the hub and the reader of one sink. It is bounded in bytes.
+//!
+//! When a queue is full it drops events, and remembers them as a *gap*. The hub reports the gap to
+//! that reader, as a `lost` event, once the queue has room again.
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use bytes::Bytes;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::Notify;
+
+use super::item::{Item, Published};
+
+/// Alerts and reports of loss may fill a queue this far beyond its capacity.
+const RESERVE_BYTES: usize = 1 << 20;
+/// Readers are normally woken at the end of an iteration of the event loop. In a long one, a reader is
+/// also woken each time that its queue grows by this much.
+const BURST_BYTES: usize = 256 * 1024;
+/// A group of queues is crowded while they hold this much together. Each may then use only one part
+/// in [`CROWDED_PARTS`] of its capacity, so that many stalled readers cannot use up the memory.
+const CROWDED_BYTES: usize = 64 << 20;
+const CROWDED_PARTS: usize = 8;
+
+/// A number of events, and the range of sequence numbers that they lie in.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub count: u64,
+    pub first_seq: u64,
+    pub last_seq: u64,
+}
+
+impl Span {
+    /// The one event that has this sequence number.
+    pub fn of(seq: u64) -> Self {
+        Self { count: 1, first_seq: seq, last_seq: seq }
+    }
+}
+
+/// How a queue treats an event when it is short of room.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Kind {
+    Ordinary,
+    /// An alert may use the reserve, so it is among the last events to be dropped.
+    Alert,
+    /// The report of a gap may use the reserve too. If it is lost, the events that it reports are
+    /// reported again, but are not counted as lost a second time.
+    Report,
+}
+
+/// An event in a queue, or taken from one.
+pub struct Queued<T> {
+    pub item: T,
+    /// How much of the queue's capacity it takes.
+    pub bytes: usize,
+    /// What to report if this is lost: the event itself, or for the report of a gap, that gap.
+    stands_for: Span,
+    kind: Kind,
+}
+
+struct State<T: Item> {
+    events: VecDeque<Queued<T>>,
+    storage: T::Storage,
+    bytes: usize,
+    /// The events that were lost since the last report.
+    gap: Option<Span>,
+    /// How many events the reader could not deliver, since the hub last asked.
+    undelivered: u64,
+    closed: bool,
+}
+
+impl<T: Item> State<T> {
+    fn lose(&mut self, lost: Span) {
+        self.gap = Some(self.gap.map_or(lost, |gap| Span {
+            count: gap.count + lost.count,
+            first_seq: gap.first_seq.min(lost.first_seq),
+            last_seq: gap.last_seq.max(lost.last_seq),
+        }));
+    }
+}
+
+/// The queue of one sink. It holds each event as a `T`, which by default is a line of JSON.
+pub struct Queue<T: Item = Bytes> {
+    capacity: usize,
+    /// How many bytes all the queues of its group hold together.
+    group_bytes: Arc<AtomicUsize>,
+    state: Mutex<State<T>>,
+    filled: Notify,
+}
+
+impl<T: Item> Drop for Queue<T> {
+    fn drop(&mut self) {
+        self.group_bytes.fetch_sub(self.lock().bytes, Ordering::Relaxed);
+    }
+}
+
+/// When a sink is told of the events that its full queue has dropped.
+#[derive(Clone, Copy)]
+pub(super) enum ReportGaps {
+    /// Once the queue is at most half full.
+    WhenThereIsRoom,
+    Now,
+}
+
+/// The hub's end of a [`Queue`], which is the same whatever the queue holds.
+pub(super) trait Producer: Send + Sync {
+    /// Returns false if the event was dropped. After that, every ordinary event is dropped until
+    /// the gap has been taken, so that the report stands where the events are missing.
+    fn push(&self, event: &Published<'_>, stands_for: Span, kind: Kind) -> bool;
+
+    /// Takes the gap, if there is one and it is to be reported now.
+    fn take_gap(&self, when: ReportGaps) -> Option<Span>;
+
+    /// How many events the reader has given up on since the last call.
+    fn take_undelivered(&self) -> u64;
+
+    /// Wakes the reader if there is anything to read.
+    fn wake(&self);
+
+    /// Ends the stream. The reader can still take what is queued.
+    fn close(&self);
+
+    /// The counter that a new queue must share in order to join this one's group.
+    fn group_bytes(&self) -> Arc<AtomicUsize>;
+}
+
+impl<T: Item> Producer for Queue<T> {
+    fn push(&self, event: &Published<'_>, stands_for: Span, kind: Kind) -> bool {
+        let mut state = self.lock();
+        let bytes = T::bytes(event);
+        let total = state.bytes + bytes;
+        let fits = if kind != Kind::Ordinary {
+            total <= self.capacity + RESERVE_BYTES
+        } else {
+            total <= self.room() && state.gap.is_none()
+        };
+        if !fits {
+            state.lose(stands_for);
+            return false;
+        }
+        if total / BURST_BYTES > state.bytes / BURST_BYTES {
+            self.filled.notify_one();
+        }
+        state.bytes = total;
+        self.group_bytes.fetch_add(bytes, Ordering::Relaxed);
+        let item = T::copy(event, &mut state.storage);
+        state.events.push_back(Queued { item, bytes, stands_for, kind });
+        true
+    }
+
+    fn take_gap(&self, when: ReportGaps) -> Option<Span> {
+        let mut state = self.lock();
+        let has_room = matches!(when, ReportGaps::Now) || state.bytes <= self.room() / 2;
+        state.gap.take_if(|_| has_room)
+    }
+
+    fn take_undelivered(&self) -> u64 {
+        std::mem::take(&mut self.lock().undelivered)
+    }
+
+    fn wake(&self) {
+        if !self.lock().events.is_empty() {
+            self.filled.notify_one();
+        }
+    }
+
+    fn close(&self) {
+        self.lock().closed = true;
+        self.filled.notify_one();
+    }
+
+    fn group_bytes(&self) -> Arc<AtomicUsize> {
+        self.group_bytes.clone()
+    }
+}
+
+impl<T: Item> Queue<T> {
+    pub(super) fn new(capacity: usize, in_group_with: Option<&dyn Producer>) -> Self {
+        let state = State {
+            events: VecDeque::new(),
+            storage: T::Storage::default(),
+            bytes: 0,
+            gap: None,
+            undelivered: 0,
+            closed: false,
+        };
+        let group_bytes = in_group_with.map(Producer::group_bytes).unwrap_or_default();
+        Self { capacity, group_bytes, state: Mutex::new(state), filled: Notify::new() }
+    }
+
+    /// How many bytes of ordinary events the queue may hold at this moment.
+    fn room(&self) -> usize {
+        let is_crowded = self.group_bytes.load(Ordering::Relaxed) >= CROWDED_BYTES;
+        if is_crowded { self.capacity / CROWDED_PARTS } else { self.capacity }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State<T>> {
+        self.state.lock()
+    }
+
+    /// Counts as lost some events that the reader took but could not deliver.
+    pub fn give_up_on(&self, taken: &[Queued<T>]) {
+        let mut state = self.lock();
+        taken.iter().for_each(|event| state.lose(event.stands_for));
+        state.undelivered += taken.iter().filter(|event| event.kind != Kind::Report).count() as u64;
+    }
+
+    /// As [`Self::give_up_on`], when `count` of the events were refused and it is not known which.
+    pub fn give_up_on_some(&self, taken: &[Queued<T>], count: u64) {
+        let events = || taken.iter().filter(|event| event.kind != Kind::Report);
+        let (Some(first), Some(last)) = (events().next(), events().next_back()) else { return };
+        let count = count.min(events().count() as u64);
+        let mut state = self.lock();
+        state.lose(Span { count, last_seq: last.stands_for.last_seq, ..first.stands_for });
+        state.undelivered += count;
+    }
+
+    /// Takes the oldest events, and stops as soon as they add up to `max_bytes` or more.
+    pub fn take(&self, max_bytes: usize) -> Vec<Queued<T>> {
+        let mut state = self.lock();
+        let mut taken = Vec::new();
+        let mut bytes = 0;
+        while bytes < max_bytes
+            && let Some(event) = state.events.pop_front()
+        {
+            bytes += event.bytes;
+            taken.push(event);
+        }
+        state.bytes -= bytes;
+        self.group_bytes.fetch_sub(bytes, Ordering::Relaxed);
+        taken
+    }
+
+    /// As [`Self::take`], but waits for an event. Returns `None` once the stream has ended.
+    pub async fn next(&self, max_bytes: usize) -> Option<Vec<Queued<T>>> {
+        self.has_more().await.then(|| self.take(max_bytes))
+    }
+
+    /// Waits until there is an event to take, or gives false once the stream has ended.
+    pub async fn has_more(&self) -> bool {
+        loop {
+            let (is_empty, is_closed) = {
+                let state = self.lock();
+                (state.events.is_empty(), state.closed)
+            };
+            if !is_empty || is_closed {
+                return !is_empty;
+            }
+            self.filled.notified().await;
+        }
+    }
+}
+
+/// Joins lines of JSON into one buffer, so that they can be written at once.
+pub fn concatenate(lines: &[Queued<Bytes>]) -> Vec<u8> {
+    lines.iter().map(|line| &*line.item).collect::<Vec<_>>().concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Kind, Producer, Published, Queue, Span};
+    use mountscope_model::event::{Event, Payload, Resync};
+
+    #[test]
+    fn stalled_readers_share_a_bound_and_leave_room_for_the_others() {
+        let event = Event::now(Payload::Resync { resync: Resync { reason: String::new() } });
+        let large = Published { event: &event, seq: 1, json: &vec![b'x'; 1 << 20] };
+        let fill = |queue: &Queue| {
+            (1..).take_while(|seq| queue.push(&large, Span::of(*seq), Kind::Ordinary)).count()
+        };
+        let first: Queue = Queue::new(16 << 20, None);
+        let mut others = Vec::from([(); 5].map(|()| Queue::new(16 << 20, Some(&first))));
+        assert_eq!(others.iter().map(fill).collect::<Vec<_>>(), [16, 16, 16, 16, 2]);
+        others.truncate(2);
+        assert_eq!(fill(&first), 16);
+    }
+}

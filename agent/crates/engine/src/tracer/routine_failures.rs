@@ -1,0 +1,127 @@
+//! Recognises the failures that are part of normal work, so that a healthy node logs no warning.
+//!
+//! Programs often try a call instead of asking first, since the answer could be out of date by the time
+//! that they act on it. Each pattern here goes by what the call does, and never by who makes it.
+
+use std::{hash::BuildHasher, time::Duration};
+
+use foldhash::{HashMap, fast::RandomState};
+use mountscope_model::event::{Call, Flag, Monotonic, Syscall, Text};
+use nix::errno::Errno;
+
+/// For this long after an unmount, another one of the same path is only making sure.
+const MAKING_SURE: Duration = Duration::from_secs(60);
+const MAX_REMEMBERED: usize = 4096;
+
+#[derive(Default)]
+pub struct Routine {
+    /// When each place was last unmounted, by a hash of its namespace and its path. The newer of the two
+    /// maps replaces the older when it is full.
+    unmounted: [HashMap<u64, Monotonic>; 2],
+    hasher: RandomState,
+}
+
+impl Routine {
+    /// Whether the call has failed as part of normal work. It must be shown every call, in order.
+    pub fn judge(&mut self, call: &Call) -> bool {
+        let place = || self.hasher.hash_one((call.mnt_ns, call.ns_born, call.place()));
+        let Some(error) = &call.error else {
+            if call.syscall == Syscall::Umount2 {
+                let place = place();
+                let [newer, older] = &mut self.unmounted;
+                if newer.len() >= MAX_REMEMBERED {
+                    std::mem::swap(newer, older);
+                    newer.clear();
+                }
+                newer.insert(place, call.id.started);
+            }
+            return false;
+        };
+        let was_just_unmounted = || {
+            let time = self.unmounted.iter().find_map(|map| map.get(&place()));
+            time.is_some_and(|time| call.id.started - *time < MAKING_SURE)
+        };
+        match (call.syscall, error.known()) {
+            (_, None) => false,
+            // Cleanup code unmounts until that fails, because mounts can be stacked.
+            (Syscall::Umount2, Some(Errno::EINVAL | Errno::ENOENT)) => {
+                let is_a_precaution =
+                    call.has_flag(Flag::MNT_DETACH) || call.has_flag(Flag::UMOUNT_NOFOLLOW);
+                was_just_unmounted() || is_a_precaution && call.is_part_of_a_start()
+            }
+            // The first such call only marks the mount as expired.
+            (Syscall::Umount2, Some(Errno::EAGAIN)) => call.has_flag(Flag::MNT_EXPIRE),
+            (Syscall::Mount, Some(errno)) => {
+                call.is_part_of_a_start() && prepares_a_root(call, errno)
+            }
+            (Syscall::Umount2 | Syscall::PivotRoot, _) => false,
+            (_, Some(errno)) => tests_the_kernel(call, errno),
+        }
+    }
+}
+
+/// Whether this is one of the tries with which a runtime sets up a container's root.
+fn prepares_a_root(call: &Call, errno: Errno) -> bool {
+    if !call.has_flag(Flag::MS_BIND) {
+        // It looks for the mount around a directory by trying that directory and each one above it.
+        return errno == Errno::EINVAL
+            && call.has_propagation_flag()
+            && !call.has_flag(Flag::MS_REMOUNT);
+    }
+    // A volume's target is given as a descriptor, and has been resolved. Its failure is a real one.
+    let is_plain = call.resolved_target.is_none() && !call.has_flag(Flag::MS_REMOUNT);
+    let masks = call.source.as_deref() == Some(b"/dev/null");
+    let protects = call.source == call.target && call.has_flag(Flag::MS_REC);
+    // The lists of paths to mask and to make read-only are the same for every kernel, so some of those
+    // paths do not exist. One that turns out to be a directory is masked with a tmpfs instead.
+    is_plain && (errno == Errno::ENOENT && (masks || protects) || errno == Errno::ENOTDIR && masks)
+}
+
+/// Whether a call of the new mount API was made only to see whether the kernel has some feature.
+fn tests_the_kernel(call: &Call, errno: Errno) -> bool {
+    let is_given = |text: &Option<Text>| text.as_ref().is_some_and(|text| !text.is_empty());
+    let names_nothing =
+        call.fd.is_none() && ![&call.source, &call.target, &call.fstype].into_iter().any(is_given);
+    // Giving an option a descriptor as its value shows whether a filesystem knows that option.
+    let tests_an_option =
+        call.has_flag(Flag::FSCONFIG_SET_FD) && matches!(errno, Errno::EINVAL | Errno::EOPNOTSUPP);
+    errno == Errno::ENOSYS || names_nothing || tests_an_option
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Duration, Flag, MAKING_SURE, Monotonic, Routine};
+    use mountscope_model::event::CallFlag;
+    use mountscope_testing::call;
+
+    #[test]
+    fn an_unmount_of_nothing_is_routine_only_soon_after_a_real_one() {
+        let mut routine = Routine::default();
+        let mut unmount = |target, error, seconds| {
+            routine.judge(&call("umount2", target, error, Duration::from_secs(seconds)))
+        };
+        assert!(!unmount("/a", Some("EINVAL"), 1));
+        unmount("/a", None, 2);
+        assert!(unmount("/a", Some("EINVAL"), 3));
+        assert!(!unmount("/a", Some("EBUSY"), 4));
+        assert!(!unmount("/b", Some("EINVAL"), 5));
+        assert!(!unmount("/a", Some("EINVAL"), 2 + MAKING_SURE.as_secs()));
+    }
+
+    #[test]
+    fn masking_a_missing_path_is_routine_only_while_a_container_starts() {
+        let judge = |source: &str, error, ns_born| {
+            let mut bind = call("mount", "/proc/kcore", Some(error), Duration::from_secs(6));
+            bind.source = Some(source.into());
+            bind.ns_born = ns_born;
+            bind.flags =
+                [Flag::MS_BIND, Flag::MS_REC].map(|flag| CallFlag::Set(flag.into())).into();
+            Routine::default().judge(&bind)
+        };
+        let new = Some(Monotonic::ZERO + Duration::from_secs(5));
+        let old = Some(Monotonic::from_nanos(1));
+        assert!(judge("/dev/null", "ENOENT", new) && judge("/proc/kcore", "ENOENT", new));
+        assert!(!judge("/dev/null", "ENOENT", old) && !judge("/dev/null", "ENOENT", None));
+        assert!(!judge("/dev/null", "EPERM", new) && !judge("/data", "ENOENT", new));
+    }
+}

@@ -1,0 +1,145 @@
+//! Lists this node's pods, and then follows their changes.
+
+use std::{
+    convert::Infallible,
+    pin::pin,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use foldhash::HashSet;
+use futures_util::TryStreamExt;
+use kube::core::{
+    Request, WatchEvent,
+    params::{ListParams, WatchParams},
+};
+use mountscope_engine::workload::{Cluster, Life};
+use mountscope_sys as sys;
+use tokio::{
+    sync::watch::Sender,
+    time::{sleep, timeout},
+};
+
+use super::{
+    connection::{ApiClient, TIMEOUT},
+    error::ApiServerError,
+    feature::ApiFeature,
+    objects::{Pod, PodList},
+};
+
+/// The server ends each watch after this many seconds. If it does not, we know that it has gone silent.
+const WATCH_SECONDS: u32 = 50;
+/// Watches begin at least this far apart, however quickly the server ends them.
+const MIN_WATCH_INTERVAL: Duration = Duration::from_secs(1);
+/// How many deleted pods are remembered. One that was deleted by force is unmounted afterwards, or never.
+const MAX_DELETED_PODS: usize = 512;
+
+pub async fn watch(
+    api: &ApiClient,
+    node: &str,
+    cluster: &Sender<Cluster>,
+    mut feature: ApiFeature,
+) {
+    loop {
+        let Err(failure) = follow(api, node, cluster, &mut feature).await;
+        // The status 410 only says that the server no longer has the changes since our list.
+        if failure.code() == Some(410) {
+            sleep(MIN_WATCH_INTERVAL).await;
+        } else {
+            cluster.send_if_modified(|cluster| std::mem::take(&mut cluster.is_current));
+            sleep(feature.report_failure(&failure)).await;
+        }
+    }
+}
+
+async fn follow(
+    api: &ApiClient,
+    node: &str,
+    cluster: &Sender<Cluster>,
+    feature: &mut ApiFeature,
+) -> Result<Infallible, ApiServerError> {
+    let pods = Request::new("/api/v1/pods");
+    let selector = format!("spec.nodeName={node}");
+    // `match_any` lets the server answer from its cache, which has an index by node.
+    let list: PodList =
+        api.request(pods.list(&ListParams::default().fields(&selector).match_any())?).await?;
+    let mut version = list.metadata.resource_version;
+    cluster.send_modify(|cluster| replace_all(cluster, list.items.unwrap_or_default()));
+    sys::release_free_memory();
+    if cluster.borrow().pods.is_empty() {
+        tracing::info!(
+            "the API server has no pod on a node named {node}; if it should, check --node"
+        );
+    }
+    let parameters = WatchParams::default().fields(&selector).timeout(WATCH_SECONDS);
+    loop {
+        let began = Instant::now();
+        let request = pods.watch(&parameters, &version)?;
+        let mut changes = pin!(api.watch::<Pod>(request).await?);
+        cluster.send_if_modified(|cluster| !std::mem::replace(&mut cluster.is_current, true));
+        feature.turn_on();
+        let apply_changes = async {
+            while let Some(change) = changes.try_next().await? {
+                version = apply(change, cluster)?;
+            }
+            Ok::<(), ApiServerError>(())
+        };
+        let limit = Duration::from_secs(WATCH_SECONDS.into()) + TIMEOUT;
+        timeout(limit, apply_changes).await.unwrap_or(Err(ApiServerError::TimedOut))?;
+        feature.reset_backoff();
+        sleep(MIN_WATCH_INTERVAL.saturating_sub(began.elapsed())).await;
+    }
+}
+
+/// Takes in one change, and gives the version from which a later watch must go on.
+fn apply(change: WatchEvent<Pod>, cluster: &Sender<Cluster>) -> Result<String, ApiServerError> {
+    let (life, pod) = match change {
+        WatchEvent::Added(pod) | WatchEvent::Modified(pod) => (pod.life(), pod),
+        WatchEvent::Deleted(pod) => (Life::Gone(Instant::now()), pod),
+        WatchEvent::Bookmark(bookmark) => return Ok(bookmark.metadata.resource_version),
+        WatchEvent::Error(status) => return Err(ApiServerError::Refused(status)),
+    };
+    cluster.send_if_modified(|cluster| {
+        let has_changed = put(cluster, &pod, life);
+        forget_oldest_deleted(cluster);
+        has_changed
+    });
+    Ok(pod.metadata.resource_version)
+}
+
+fn replace_all(cluster: &mut Cluster, pods: Vec<Pod>) {
+    let listed: HashSet<&str> = pods.iter().map(Pod::uid_on_node).collect();
+    for (uid, pod) in &mut cluster.pods {
+        if !listed.contains(&**uid) && !pod.is_gone() {
+            Arc::make_mut(pod).life = Life::Gone(Instant::now());
+        }
+    }
+    for pod in &pods {
+        put(cluster, pod, pod.life());
+    }
+    forget_oldest_deleted(cluster);
+}
+
+/// Says whether that has changed anything. A pod's name and volumes never change, so only its life can.
+fn put(cluster: &mut Cluster, pod: &Pod, life: Life) -> bool {
+    let uid = pod.uid_on_node();
+    if cluster.pods.get(uid).is_some_and(|known| known.life == life) {
+        return false;
+    }
+    let known = cluster.pods.entry(uid.to_owned()).or_insert_with(|| pod.to_known().into());
+    Arc::make_mut(known).life = life;
+    true
+}
+
+fn forget_oldest_deleted(cluster: &mut Cluster) {
+    let pods = cluster.pods.iter();
+    let mut gone: Vec<(Instant, &String)> = pods
+        .filter_map(|(uid, pod)| if let Life::Gone(at) = pod.life { Some((at, uid)) } else { None })
+        .collect();
+    gone.sort_unstable();
+    let oldest = gone.iter().rev().skip(MAX_DELETED_PODS);
+    let excess: Vec<String> = oldest.map(|(_, uid)| (*uid).clone()).collect();
+    for uid in excess {
+        cluster.pods.remove(&uid);
+    }
+}

@@ -1,0 +1,139 @@
+//! The question that `why` is asked, and its answer.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Position, Reach, Unchecked,
+    doctor::Finding,
+    holders::{Holder, MountElsewhere},
+};
+use crate::event::{CallId, Health, Mount, Pod, Process, Text, Time, Workload};
+
+/// Long enough to tell a stalled device from a busy one, with the default of `--stuck-after`.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Eq, Hash, PartialEq)]
+pub struct Question {
+    pub path: Text,
+    /// The process whose view of the path is wanted, unless it is ours.
+    pub pid: Option<u32>,
+    /// Whether the filesystem may be asked something.
+    pub may_ask: bool,
+    pub timeout: Duration,
+}
+
+/// A member that has `serde(default)` is missing from the answers of an older daemon.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Why {
+    pub path: Text,
+    /// Where the path leads, once its symlinks are followed.
+    #[serde(default)]
+    pub resolved: Option<Text>,
+    /// This is null if the path could not be looked up safely.
+    #[serde(default)]
+    pub exists: Option<bool>,
+    /// The number of the block device, if the path is one.
+    #[serde(default)]
+    pub device: Option<String>,
+    /// The mount on the path, the one that contains it, or the first one of the device.
+    pub mount: Option<Mount>,
+    /// All the mounts of the device.
+    #[serde(default)]
+    pub mounts: Vec<Mount>,
+    /// The mounts on the path that others hide.
+    #[serde(default)]
+    pub covered: Vec<Mount>,
+    /// Who made the mount. This is null for a mount that is older than the daemon.
+    pub mounted_by: Option<MountedBy>,
+    /// The recent changes to the path, oldest first, also if it is no longer mounted.
+    #[serde(default)]
+    pub history: Vec<Step>,
+    /// How far back those are known. This is null if no daemon has been watching.
+    #[serde(default)]
+    pub history_reach: Option<Reach>,
+    pub health: Health,
+    /// What is wrong, or why that is not known.
+    #[serde(default)]
+    pub health_detail: Option<String>,
+    #[serde(default)]
+    pub remedy: Option<String>,
+    /// Whether an unmount would fail with EBUSY, by the kernel's own count of references.
+    #[serde(default)]
+    pub busy: Option<bool>,
+    /// For a device, whether anything has it claimed, open or bound.
+    #[serde(default)]
+    pub in_use: Option<bool>,
+    pub holders: Vec<InWorkload<Holder>>,
+    pub elsewhere: Vec<InWorkload<MountElsewhere>>,
+    /// Whether the answer is whole. If it is not, `unchecked` says what is missing.
+    pub complete: bool,
+    #[serde(default)]
+    pub unchecked: Vec<Unchecked>,
+    #[serde(flatten)]
+    pub position: Position,
+    #[serde(flatten)]
+    pub workload: Workload,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct MountedBy {
+    pub time: Option<Time>,
+    pub call_id: Option<CallId>,
+    #[serde(flatten)]
+    pub process: Process,
+}
+
+/// Something with the pod and the container that it belongs to.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct InWorkload<T> {
+    #[serde(flatten)]
+    pub item: T,
+    #[serde(flatten)]
+    pub workload: Workload,
+}
+
+/// One thing that has happened to a path. It has the fields of the event that reported it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Step {
+    pub time: Time,
+    pub r#type: String,
+    pub change: Change,
+    pub target: Text,
+    /// Where a mount that was moved had been before.
+    pub from: Option<Text>,
+    /// This is null in another namespace than the daemon's, where only calls are known.
+    pub mount: Option<Mount>,
+    pub call_id: Option<CallId>,
+    pub process: Option<Process>,
+    pub requested_by: Option<Process>,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "lowercase")]
+pub enum Change {
+    Mounted,
+    Unmounted,
+    Moved,
+    #[strum(serialize = "made read-only")]
+    ReadOnly,
+    #[strum(serialize = "made writable")]
+    Writable,
+    Covered,
+    Uncovered,
+    #[serde(other)]
+    Changed,
+}
+
+/// The answer of `why --pod`.
+#[derive(Serialize, Deserialize)]
+pub struct PodWhy {
+    pub pod: Pod,
+    pub volumes: Vec<Why>,
+    /// The findings of `doctor` that concern this pod.
+    pub findings: Vec<Finding>,
+    pub unchecked: Vec<Unchecked>,
+    pub complete: bool,
+}

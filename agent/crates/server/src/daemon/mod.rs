@@ -1,0 +1,225 @@
+//! Builds the daemon's parts, runs them until a signal, and shuts down without waiting on anyone.
+
+pub mod anchor;
+mod host;
+mod log;
+pub mod plugin;
+mod signals;
+mod sinks;
+mod socket;
+
+use std::{
+    net::TcpListener,
+    os::unix::net::UnixListener,
+    path::PathBuf,
+    sync::{Arc, LazyLock},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use mountscope_engine::{self as engine, Handle, sinks::Hub};
+use mountscope_kubernetes::{self as kubernetes, Credentials};
+use mountscope_model::event::{CallFilter, Origin, Text};
+use mountscope_sys::{mount_api, outputs, procfs::Procfs};
+use mountscope_worker::Pool;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::{
+    sync::{oneshot, watch},
+    time::timeout,
+};
+use tracing::level_filters::LevelFilter;
+
+pub use self::host::enter_namespace;
+use self::{log::Log, plugin::Namespaces, signals::Signals, sinks::Sinks, socket::SocketLock};
+use crate::{
+    api, otlp,
+    services::{Services, Stage, Startup},
+};
+
+/// How long a reader that has stopped reading can hold up the exit.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Config {
+    pub socket: PathBuf,
+    pub mount_ns: Option<PathBuf>,
+    pub metrics: Option<String>,
+    pub otlp: otlp::Settings,
+    pub kubernetes: bool,
+    /// kubelet's root, if it was given or the plugin needs it. It must exist.
+    pub kubelet_root: Option<Text>,
+    pub plugin: Option<plugin::Config>,
+    pub node: Option<String>,
+    pub calls: CallFilter,
+    pub allow_under: Vec<Text>,
+    pub shares_cgroup: bool,
+    pub log_level: LevelFilter,
+    pub engine: engine::Options,
+}
+
+/// What has to be opened before the daemon has a second thread, or before it leaves its first namespace.
+struct Opened {
+    origin: Origin,
+    procfs: Procfs,
+    api_listener: UnixListener,
+    api_socket: SocketLock,
+    metrics: Option<TcpListener>,
+    kubernetes: Option<kubernetes::Config>,
+    namespaces: Namespaces,
+}
+
+pub fn run(config: Config) -> Result<()> {
+    let procfs = Procfs::open().context("cannot open /proc")?;
+    let metrics = config.metrics.as_deref().map(listen_for_scrapes).transpose()?;
+    let origin = origin(config.node.clone());
+    let mut kubernetes = config.kubernetes.then(|| kubernetes::Config {
+        credentials: Credentials::from_environment(),
+        // kubelet takes the host name in lower case.
+        node: origin.node.to_lowercase(),
+        first_namespace: None,
+    });
+    let mut namespaces = Namespaces::default();
+    if let Some(namespace) = &config.mount_ns {
+        if config.plugin.is_some() {
+            namespaces = Namespaces::open(namespace, &procfs).with_context(|| {
+                format!("cannot open the network namespace that goes with {}", namespace.display())
+            })?;
+        }
+        if let Some(kubernetes) = &mut kubernetes {
+            kubernetes.first_namespace = Some(procfs.file("self/ns/mnt")?);
+        }
+        enter_namespace(namespace)?;
+    }
+    config.kubelet_root.iter().try_for_each(host::require_kubelet_root)?;
+    let (api_listener, api_socket) = socket::listen(&config.socket, "--socket")?;
+    let mut sockets = vec![api_socket.clone()];
+    // Every connection and every worker takes descriptors.
+    let (_, max_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let _ = setrlimit(Resource::RLIMIT_NOFILE, max_files.min(65_536), max_files);
+    // A working directory would keep its filesystem busy.
+    std::env::set_current_dir("/")?;
+    if outputs::is_file(std::io::stdin()) {
+        let _ = outputs::let_go_of_stdin();
+    }
+    let log = Log::start(config.log_level)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(async {
+        let opened =
+            Opened { origin, procfs, api_listener, api_socket, metrics, kubernetes, namespaces };
+        let result = serve(config, opened, &mut sockets).await;
+        // The sockets are removed on another thread, since a path may by now lead into a hung filesystem.
+        let release = move || sockets.iter().for_each(SocketLock::release);
+        let _ = timeout(FLUSH_TIMEOUT, tokio::task::spawn_blocking(release)).await;
+        result
+    });
+    runtime.shutdown_background();
+    let result = result.map(|engine| engine.detach_probes());
+    log.flush(FLUSH_TIMEOUT / 4);
+    result.inspect_err(|_| outputs::restore_stderr())
+}
+
+pub fn origin(node: Option<String>) -> Origin {
+    let host_name =
+        || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+    let milliseconds = jiff::Timestamp::now().as_millisecond().unsigned_abs();
+    let instance = ulid::Ulid::from_parts(milliseconds, fastrand::u128(..));
+    Origin { node: node.unwrap_or_else(host_name), instance: instance.to_string() }
+}
+
+/// Opens the port for metrics. An address with only a port, such as `:9464`, means every IPv4 address.
+fn listen_for_scrapes(address: &str) -> Result<TcpListener> {
+    let listener = TcpListener::bind(if address.starts_with(':') {
+        format!("0.0.0.0{address}")
+    } else {
+        address.to_owned()
+    });
+    listener
+        .and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
+        .with_context(|| format!("cannot serve metrics on {address}"))
+}
+
+/// Runs the daemon, and gives its engine once that has finished. It adds the sockets that it makes to
+/// `sockets`, which has the API's already.
+async fn serve(config: Config, opened: Opened, sockets: &mut Vec<SocketLock>) -> Result<Handle> {
+    let Opened { origin, procfs, api_listener, api_socket, metrics, kubernetes, namespaces } =
+        opened;
+    let mut signals = Signals::catch()?;
+    let mut hub = Hub::new(origin);
+    let mut sinks = Sinks::start(&mut hub, config.calls, config.otlp)?;
+    if !config.allow_under.is_empty() || config.plugin.is_some() {
+        // This makes a mount call, which must come before the probes that would report it.
+        LazyLock::force(&mount_api::TRIAL);
+    }
+    let (stage, startup) = Startup::begin();
+    if let Some(listener) = metrics {
+        tracing::info!("serving metrics on {}", listener.local_addr()?);
+        tokio::spawn(api::serve_tcp(tokio::net::TcpListener::from_std(listener)?, startup.clone()));
+    }
+    let server = api::Server::new(startup.clone(), procfs.namespace("self", "mnt")?);
+    api_socket.serve(
+        Some(api_listener),
+        move |listener| server.clone().serve(listener),
+        || false,
+    )?;
+    let node = hub.origin.node.clone();
+    let plugin =
+        config.plugin.map(|plugin| plugin.serve(node, startup, &namespaces, &procfs, sockets));
+    let plugin = plugin.transpose()?;
+
+    let engine = start_engine(config.engine, procfs.clone(), hub, stage.clone()).await?;
+    let mut workers = Pool::new(procfs.clone());
+    if !config.shares_cgroup {
+        tokio::spawn(host::report_worker_cgroup(engine.clone(), workers.move_workers_out()));
+    }
+    workers.adopt_orphans()?;
+    plugin.iter().for_each(|plugin| plugin.show_in_status(&engine));
+    let allow_under = config.allow_under;
+    let kubelet = plugin.map(|plugin| plugin.setup);
+    let mut services =
+        Services::start(engine.clone(), workers, procfs, allow_under, kubelet, config.calls).await;
+    let boot_id = services.procfs.line("sys/kernel/random/boot_id")?;
+    services
+        .executor
+        .keep_records_in(api_socket.path().with_added_extension("records"), &boot_id)
+        .await;
+    if config.mount_ns.is_none() {
+        let roots = [services.executor.roots(), services.executor.pod_roots()];
+        host::warn_if_mounts_cannot_reach_host(
+            &engine,
+            &services.procfs,
+            &roots.map(|roots| &roots.real[..]).concat(),
+        );
+    }
+    sinks.show_in_status(&engine);
+    services.start_naming(kubernetes)?;
+    engine.stream().announce_ready(config.calls);
+    tracing::info!("listening on {}", config.socket.display());
+
+    services.start_watching();
+    tokio::spawn(host::report_to_systemd(engine.clone()));
+    stage.send_replace(Stage::Running(services.into()));
+    let result = tokio::select! {
+        Err(error) = engine.run() => Err(error).context("cannot wait for the probes"),
+        () = signals.end() => Ok(()),
+    };
+    engine.finish().await;
+    sinks.flush(FLUSH_TIMEOUT).await;
+    result.map(|()| engine)
+}
+
+/// Starts the engine on a thread of its own, so that requests are answered meanwhile.
+async fn start_engine(
+    options: engine::Options,
+    procfs: Procfs,
+    hub: Hub,
+    stage: watch::Sender<Stage>,
+) -> Result<Handle> {
+    let (done, started) = oneshot::channel();
+    let loading = move |status| drop(stage.send_replace(Stage::LoadingTable(Arc::new(status))));
+    let thread = thread::Builder::new()
+        .name("start".to_owned())
+        .spawn(move || drop(done.send(Handle::start(&options, procfs, hub, loading))))?;
+    let engine = started.await?;
+    let _ = thread.join();
+    Ok(engine?)
+}

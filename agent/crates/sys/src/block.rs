@@ -1,0 +1,93 @@
+//! Block devices: loop devices, and whether a filesystem is active on a device.
+//! Needs Linux 5.8.
+
+use std::{
+    ffi::CString,
+    os::fd::{AsRawFd, OwnedFd},
+};
+
+use linux_raw_sys::loop_device::{
+    LO_FLAGS_AUTOCLEAR, LOOP_CONFIGURE, LOOP_CTL_GET_FREE, LOOP_GET_STATUS64, loop_config,
+    loop_info64,
+};
+use rustix::{
+    fs::{Mode, OFlags, major, minor, open},
+    io::Errno,
+};
+
+use super::checked;
+
+pub struct LoopSetup<'a> {
+    pub file: &'a OwnedFd,
+    pub offset: u64,
+    /// How many bytes of the file the device shows. Zero stands for all from `offset` on.
+    pub size_limit: u64,
+}
+
+pub struct LoopStatus {
+    /// The major and minor number of the filesystem that the device's file is on.
+    pub file_dev: (u32, u32),
+    pub inode: u64,
+    pub offset: u64,
+    pub size_limit: u64,
+}
+
+/// Puts a file behind a free loop device, which detaches itself when its last user has gone. Gives
+/// the device's path and a handle. Fails with EBUSY if another program took that device first.
+pub fn attach_loop(setup: &LoopSetup<'_>) -> Result<(String, OwnedFd), Errno> {
+    let flags = OFlags::RDWR | OFlags::CLOEXEC;
+    let control = open("/dev/loop-control", flags, Mode::empty())?;
+    // SAFETY: this request takes no argument.
+    let number =
+        checked(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE as _) }.into())?;
+    let path = format!("/dev/loop{number}");
+    let device = open(&path, flags, Mode::empty())?;
+    // SAFETY: the struct holds only numbers, so all zeros is a valid value.
+    let mut config: loop_config = unsafe { std::mem::zeroed() };
+    config.fd = setup.file.as_raw_fd().unsigned_abs();
+    config.info.lo_offset = setup.offset;
+    config.info.lo_sizelimit = setup.size_limit;
+    config.info.lo_flags = LO_FLAGS_AUTOCLEAR as u32;
+    // SAFETY: this request reads one `loop_config`.
+    let result = unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE as _, &raw const config) };
+    checked(result.into())?;
+    // A descriptor that is open for writing keeps some kernels from mounting the device.
+    Ok((path.clone(), open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?))
+}
+
+pub fn loop_status(device: &OwnedFd) -> Result<LoopStatus, Errno> {
+    // SAFETY: the struct holds only numbers, so all zeros is a valid value.
+    let mut info: loop_info64 = unsafe { std::mem::zeroed() };
+    // SAFETY: this request writes one `loop_info64`.
+    let result = unsafe { libc::ioctl(device.as_raw_fd(), LOOP_GET_STATUS64 as _, &raw mut info) };
+    checked(result.into())?;
+    Ok(LoopStatus {
+        file_dev: (major(info.lo_device), minor(info.lo_device)),
+        inode: info.lo_inode,
+        offset: info.lo_offset,
+        size_limit: info.lo_sizelimit,
+    })
+}
+
+/// Whether the kernel has a superblock on this device, in any namespace or in none.
+///
+/// quotactl(2) begins by looking that superblock up, and fails with ENODEV if there is none. Unlike
+/// opening the device exclusively, that disturbs nobody. It does not find btrfs.
+pub fn has_superblock(node: &[u8]) -> Result<bool, Errno> {
+    let ask = |node: *const libc::c_char| {
+        let command = libc::QCMD(libc::Q_GETFMT, 0);
+        let mut format = 0u32;
+        // SAFETY: `node` is null or a C string, and this command writes one `u32`.
+        checked(unsafe { libc::quotactl(command, node, 0, (&raw mut format).cast()) }.into())
+    };
+    // ENOSYS can mean a kernel without quotas, which looks nothing up, or a filesystem without them,
+    // which proves a superblock. A first call that names no device rules the former out.
+    if let Err(errno @ (Errno::NOSYS | Errno::PERM)) = ask(std::ptr::null()) {
+        return Err(errno);
+    }
+    match ask(CString::new(node).map_err(|_| Errno::INVAL)?.as_ptr()) {
+        Err(Errno::NODEV) => Ok(false),
+        Ok(_) | Err(Errno::SRCH | Errno::NOSYS | Errno::INVAL) => Ok(true),
+        Err(errno) => Err(errno),
+    }
+}

@@ -1,0 +1,4 @@
+//! Reads what kubelet and the container runtimes keep on this node about their pods.
+
+pub mod pod_cgroups;
+pub mod pods;

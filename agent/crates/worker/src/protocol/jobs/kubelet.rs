@@ -1,0 +1,23 @@
+//! The jobs that read what kubelet and the container runtimes know of pods.
+
+use mountscope_model::event::Text;
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub struct FindKubelet;
+
+/// Lists the pods under this root directory of kubelet.
+#[derive(Serialize, Deserialize)]
+pub struct ListPods(pub Text);
+
+/// Lists the uids of the pods that have a cgroup.
+#[derive(Serialize, Deserialize)]
+pub struct FindPodCgroups;
+
+/// Reads these `vol_data.json` files, in which kubelet describes CSI volumes.
+#[derive(Serialize, Deserialize)]
+pub struct ReadVolumeFiles(pub Vec<Text>);
+
+/// Reads what each of these containers was to have bound into it. Each is given by its first process.
+#[derive(Serialize, Deserialize)]
+pub struct ReadBinds(pub Vec<u32>);

@@ -1,0 +1,80 @@
+//! The list of jobs. Each job's input is declared in the file of its subject.
+
+mod health;
+mod holders;
+mod kubelet;
+mod lookup;
+mod mounting;
+mod nfs;
+mod processes;
+mod unmounting;
+
+use mountscope_model::{answers::holders::Holder, event::Text, kubelet::VolumeFile};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+pub use self::{
+    health::*, holders::*, kubelet::*, lookup::*, mounting::*, nfs::*, processes::*, unmounting::*,
+};
+use super::JobError;
+use crate::findings::{
+    Bind, Kubelet, Lookup, Namespaces, PodDirectory, SleepingCall, Space, WalkEnd,
+};
+
+/// A piece of work for a worker. `crate::jobs` implements each one.
+pub trait Job: Into<AnyJob> {
+    type Answer: Serialize + DeserializeOwned + Send + 'static;
+}
+
+/// Lists every job with the type of its answer.
+macro_rules! jobs {
+    ($($job:ident => $answer:ty,)*) => {
+        #[derive(Serialize, Deserialize)]
+        pub enum AnyJob {
+            $($job($job),)*
+        }
+
+        $(
+            impl Job for $job {
+                type Answer = $answer;
+            }
+
+            impl From<$job> for AnyJob {
+                fn from(job: $job) -> Self {
+                    Self::$job(job)
+                }
+            }
+        )*
+    };
+}
+
+jobs! {
+    Follow => Text,
+    Confirm => (),
+    Examine => Examination,
+    Mount => Mounted,
+    Adjust => (),
+    Remount => (),
+    Unmount => Vec<FlushFailure>,
+    Flush => Option<JobError>,
+    PingNfsServer => bool,
+    IsSendingTo => bool,
+    IsInUse => bool,
+    Remove => bool,
+    HealthCheck => Space,
+    Measure => Vec<Result<Space, JobError>>,
+    LookUp => Lookup,
+    Locate => WalkEnd,
+    FindOpenFiles => Vec<u32>,
+    FindMappedFiles => Vec<u32>,
+    FindLoopsAndSwaps => Vec<Holder>,
+    FindCopies => Namespaces,
+    FindNamespaces => Namespaces,
+    ReadMountinfo => Vec<Option<Text>>,
+    FindSleepingCalls => Vec<SleepingCall>,
+    FindKubelet => Option<Kubelet>,
+    ListPods => Vec<PodDirectory>,
+    FindPodCgroups => Vec<Text>,
+    ReadVolumeFiles => Vec<Option<VolumeFile>>,
+    ReadBinds => Vec<Vec<Bind>>,
+    FindRpcWaiters => bool,
+}

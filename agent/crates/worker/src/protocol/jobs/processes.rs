@@ -1,0 +1,20 @@
+//! The jobs that describe other processes and their mount namespaces.
+
+use serde::{Deserialize, Serialize};
+
+/// Finds the other mount namespaces that have a process.
+#[derive(Serialize, Deserialize)]
+pub struct FindNamespaces;
+
+/// Reads the mountinfo of the first few of these threads. Closing that file can tear down a namespace
+/// and its filesystems, so the daemon does not read it itself.
+#[derive(Serialize, Deserialize)]
+pub struct ReadMountinfo(pub Vec<u32>);
+
+/// Finds the threads that are asleep in a mount call.
+#[derive(Serialize, Deserialize)]
+pub struct FindSleepingCalls;
+
+/// Says whether any thread may be waiting for an NFS server.
+#[derive(Serialize, Deserialize)]
+pub struct FindRpcWaiters;

@@ -1,0 +1,11 @@
+//! What every kind of probe may use. Nothing here imports from a kind.
+
+pub mod functions;
+pub mod in_flight;
+pub mod kernel;
+pub mod loops;
+pub mod mounts;
+pub mod output;
+mod startup;
+pub mod syscall;
+pub mod task;
