@@ -16,14 +16,26 @@ fn read(clock: ClockId) -> f64 {
     Duration::from(clock.now().unwrap()).as_secs_f64() * 1e6
 }
 
-/// The CPU time of a process and its living children, in whichever cgroup they are.
+/// The CPU time of a process, its writers and its living children, in whichever cgroup they are.
 pub fn of_family(pid: u32) -> f64 {
     let of = |pid: u32| {
         let time = clock_getcpuclockid(Pid::from_raw(pid as i32)).and_then(ClockId::now).ok()?;
         Some(Duration::from(time).as_secs_f64() * 1e6)
     };
     // A child may exit while they are counted, as the drain of a helper's output does.
-    of(pid).unwrap() + processes::children(pid).into_iter().filter_map(of).sum::<f64>()
+    of(pid).unwrap()
+        + processes::children(pid)
+            .into_iter()
+            .chain(processes::log_writers(pid))
+            .filter_map(of)
+            .sum::<f64>()
+}
+
+/// As [`of_family`], with the children that it has reaped, which the kernel counts in hundredths of a second.
+pub fn of_family_and_reaped(pid: u32) -> f64 {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+    let ticks = stat.rsplit_once(") ").unwrap().1.split(' ').skip(13).take(2);
+    of_family(pid) + ticks.map(|ticks| ticks.parse::<f64>().unwrap() * 1e4).sum::<f64>()
 }
 
 /// The CPU time of the children that this process has reaped.

@@ -38,6 +38,12 @@ enum Measure {
     CsiMemory,
     /// `doctor` on a large node
     Doctor,
+    /// Keeping the findings current on a large node
+    LargeNode,
+    /// The same beside many hung mounts and failed disks
+    SickNode,
+    /// Ten minutes of containers that start and stop, which must raise nothing
+    Quiet,
     /// Resident memory, up to 90,000 mounts
     Memory,
     /// CPU while nothing happens
@@ -80,6 +86,9 @@ fn main() {
             Measure::Csi => measures::csi::cost,
             Measure::CsiMemory => measures::csi::memory,
             Measure::Doctor => measures::doctor::run,
+            Measure::LargeNode => measures::findings::large_node,
+            Measure::SickNode => measures::findings::sick_node,
+            Measure::Quiet => measures::findings::quiet,
             Measure::Memory => measures::footprint::memory,
             Measure::Idle => measures::footprint::idle,
             Measure::Stack => measures::abuse::stack,

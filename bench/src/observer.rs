@@ -116,6 +116,14 @@ impl Observer {
         cpu::of_family(self.pid()) - before
     }
 
+    /// The percentage of a core that it takes while nothing happens, with the workers that come and go meanwhile.
+    pub fn idle_percentage(&self, time: Duration) -> f64 {
+        self.settle();
+        let before = cpu::of_family_and_reaped(self.pid());
+        thread::sleep(time);
+        100.0 * (cpu::of_family_and_reaped(self.pid()) - before) / time.as_micros() as f64
+    }
+
     /// Stops the observer, and returns all that it printed.
     pub fn into_lines(mut self) -> impl Iterator<Item = String> {
         kill(Pid::from_raw(self.pid() as i32), self.ended_by).unwrap();

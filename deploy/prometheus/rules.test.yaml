@@ -14,7 +14,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: n1, severity: critical, kind: nfs_unresponsive}
             exp_annotations:
-              summary: An NFS, SMB or FUSE server does not answer, and whatever touches its mounts hangs.
+              summary: A filesystem's server does not answer, and whatever touches its mounts hangs.
               description: Run `mountscope status` on n1.
   - interval: 1m
     input_series:
@@ -168,7 +168,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: n1, severity: critical, kind: fuse_disconnected}
             exp_annotations:
-              summary: A FUSE server has exited, and its mount is still there.
+              summary: A FUSE server has exited, and the host or a container still has its mount.
               description: Run `mountscope doctor` on n1.
   - interval: 1m
     input_series:
@@ -182,7 +182,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: n1, severity: warning, kind: mount_leak}
             exp_annotations:
-              summary: A program keeps making mounts on new paths, and unmounts none.
+              summary: A program keeps making mounts on new paths, and leaves them behind.
               description: Run `mountscope doctor` on n1.
   - interval: 1m
     input_series:
@@ -196,7 +196,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: n1, severity: critical, kind: smb_unresponsive}
             exp_annotations:
-              summary: An NFS, SMB or FUSE server does not answer, and whatever touches its mounts hangs.
+              summary: A filesystem's server does not answer, and whatever touches its mounts hangs.
               description: Run `mountscope status` on n1.
   - interval: 1m
     input_series:
@@ -229,4 +229,144 @@ tests:
           - exp_labels: {instance: n1, severity: warning, feature: kubernetes_events}
             exp_annotations:
               summary: The API server is out of reach or refuses the daemon, so Events or claims are missing.
+              description: Run `mountscope status` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="stale"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeStaleHandle
+        eval_time: 2m
+      - alertname: MountscopeStaleHandle
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: critical, kind: stale}
+            exp_annotations:
+              summary: A server no longer has a mounted directory, so every access fails.
+              description: Run `mountscope doctor` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="full"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeFilesystemFull
+        eval_time: 2m
+      - alertname: MountscopeFilesystemFull
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: critical, kind: full}
+            exp_annotations:
+              summary: A filesystem, or the quota of a volume, has no room left, so writes fail.
+              description: Run `mountscope doctor` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="io_errors"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeFilesystemErrors
+        eval_time: 2m
+      - alertname: MountscopeFilesystemErrors
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: critical, kind: io_errors}
+            exp_annotations:
+              summary: A filesystem has recorded damage, so some of its files may not work.
+              description: Run `mountscope doctor` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="unbacked"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeVolumeUnbacked
+        eval_time: 2m
+      - alertname: MountscopeVolumeUnbacked
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: critical, kind: unbacked}
+            exp_annotations:
+              summary: A pod's volume is a bare directory, so its data goes to the node's own disk.
+              description: Run `mountscope doctor` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="replaced"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeMountReplaced
+        eval_time: 2m
+      - alertname: MountscopeMountReplaced
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: critical, kind: replaced}
+            exp_annotations:
+              summary: A container still has an old mount, although the host has mounted something else there.
+              description: Run `mountscope doctor` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="source_deleted"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeSourceDeleted
+        eval_time: 2m
+      - alertname: MountscopeSourceDeleted
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning, kind: source_deleted}
+            exp_annotations:
+              summary: The source of a bind or a layer of an overlay has been deleted.
+              description: Run `mountscope doctor` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="orphaned"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeOrphanedMounts
+        eval_time: 2m
+      - alertname: MountscopeOrphanedMounts
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning, kind: orphaned}
+            exp_annotations:
+              summary: A pod has ended or gone, and still has mounts.
+              description: Run `mountscope doctor` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="unresponsive"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeServerUnresponsive
+        eval_time: 2m
+      - alertname: MountscopeServerUnresponsive
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: critical, kind: unresponsive}
+            exp_annotations:
+              summary: A filesystem's server does not answer, and whatever touches its mounts hangs.
+              description: Run `mountscope status` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="fuse_unresponsive"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeServerUnresponsive
+        eval_time: 2m
+      - alertname: MountscopeServerUnresponsive
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: critical, kind: fuse_unresponsive}
+            exp_annotations:
+              summary: A filesystem's server does not answer, and whatever touches its mounts hangs.
+              description: Run `mountscope status` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="mount_pileup"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeCallerMisbehaves
+        eval_time: 2m
+      - alertname: MountscopeCallerMisbehaves
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning, kind: mount_pileup}
+            exp_annotations:
+              summary: A program retries a failing mount without backoff, or piles up mounts.
               description: Run `mountscope status` on n1.

@@ -2,12 +2,12 @@ groups:
   - name: mountscope
     rules:
       - alert: MountscopeServerUnresponsive
-        expr: mountscope_alerts_open{kind=~"nfs_unresponsive|fuse_unresponsive|smb_unresponsive"} > 0
+        expr: mountscope_alerts_open{kind=~"unresponsive|nfs_unresponsive|fuse_unresponsive|smb_unresponsive"} > 0
         for: 1m
         labels:
           severity: critical
         annotations:
-          summary: An NFS, SMB or FUSE server does not answer, and whatever touches its mounts hangs.
+          summary: A filesystem's server does not answer, and whatever touches its mounts hangs.
           description: Run `mountscope status` on {{ $labels.instance }}.
       - alert: MountscopeVolumeUnhealthy
         expr: mountscope_volume_health{health!~"ok|unknown"} > 0
@@ -47,7 +47,63 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: A FUSE server has exited, and its mount is still there.
+          summary: A FUSE server has exited, and the host or a container still has its mount.
+          description: Run `mountscope doctor` on {{ $labels.instance }}.
+      - alert: MountscopeStaleHandle
+        expr: mountscope_alerts_open{kind="stale"} > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: A server no longer has a mounted directory, so every access fails.
+          description: Run `mountscope doctor` on {{ $labels.instance }}.
+      - alert: MountscopeFilesystemFull
+        expr: mountscope_alerts_open{kind="full"} > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: A filesystem, or the quota of a volume, has no room left, so writes fail.
+          description: Run `mountscope doctor` on {{ $labels.instance }}.
+      - alert: MountscopeFilesystemErrors
+        expr: mountscope_alerts_open{kind="io_errors"} > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: A filesystem has recorded damage, so some of its files may not work.
+          description: Run `mountscope doctor` on {{ $labels.instance }}.
+      - alert: MountscopeVolumeUnbacked
+        expr: mountscope_alerts_open{kind="unbacked"} > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: A pod's volume is a bare directory, so its data goes to the node's own disk.
+          description: Run `mountscope doctor` on {{ $labels.instance }}.
+      - alert: MountscopeMountReplaced
+        expr: mountscope_alerts_open{kind="replaced"} > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: A container still has an old mount, although the host has mounted something else there.
+          description: Run `mountscope doctor` on {{ $labels.instance }}.
+      - alert: MountscopeSourceDeleted
+        expr: mountscope_alerts_open{kind="source_deleted"} > 0
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: The source of a bind or a layer of an overlay has been deleted.
+          description: Run `mountscope doctor` on {{ $labels.instance }}.
+      - alert: MountscopeOrphanedMounts
+        expr: mountscope_alerts_open{kind="orphaned"} > 0
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: A pod has ended or gone, and still has mounts.
           description: Run `mountscope doctor` on {{ $labels.instance }}.
       - alert: MountscopeMountLeak
         expr: mountscope_alerts_open{kind="mount_leak"} > 0
@@ -55,7 +111,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: A program keeps making mounts on new paths, and unmounts none.
+          summary: A program keeps making mounts on new paths, and leaves them behind.
           description: Run `mountscope doctor` on {{ $labels.instance }}.
       - alert: MountscopeCallStuck
         expr: mountscope_alerts_open{kind="call_stuck"} > 0

@@ -47,6 +47,22 @@ impl Container {
         });
         Self { pid, child, removal: Some(vec![state, "delete".into(), "--force".into(), name]) }
     }
+
+    /// Whether a shell script succeeds in it.
+    pub fn can(&self, script: &str) -> bool {
+        let mut command = Command::new("nsenter");
+        command.args([
+            "--target",
+            &self.pid.to_string(),
+            "--mount",
+            "--root",
+            "--wd",
+            "/bin/sh",
+            "-ec",
+            script,
+        ]);
+        command.output().unwrap().status.success()
+    }
 }
 
 impl Drop for Container {

@@ -28,6 +28,7 @@ pub const SOURCE: &str = "scenario";
 pub const CONTENT: &[u8] = b"served\n";
 /// A file to append to. Closing it asks the server, so open it only from a child process.
 pub const LOG: &str = "dir/inner/log";
+const FOR_EVERYONE: &str = "user_id=0,group_id=0,allow_other";
 const LOG_NODE: u64 = 5;
 const WRITE: u32 = 16;
 /// Where the data of a request to write begins.
@@ -74,20 +75,26 @@ impl Fuse {
     /// is told otherwise.
     #[track_caller]
     pub fn mount(target: impl AsRef<Path>) -> Self {
-        Self::mount_with(SOURCE, target, FSTYPE, "user_id=0,group_id=0,allow_other")
+        Self::mount_with(SOURCE, target, FSTYPE, FOR_EVERYONE)
+    }
+
+    /// Mounts it on top of a dead mount, which cannot even be looked at.
+    #[track_caller]
+    pub fn mount_over(target: impl AsRef<Path>) -> Self {
+        Self::mount_on_existing(SOURCE, target.as_ref().to_owned(), FSTYPE, FOR_EVERYONE)
     }
 
     /// Mounts it with this as its source.
     #[track_caller]
     pub fn mount_named(source: &str, target: impl AsRef<Path>) -> Self {
-        Self::mount_with(source, target, FSTYPE, "user_id=0,group_id=0,allow_other")
+        Self::mount_with(source, target, FSTYPE, FOR_EVERYONE)
     }
 
     /// Mounts it as `fuseblk` on a block device. Unlike plain FUSE, its teardown waits for an
     /// answer from the server.
     #[track_caller]
     pub fn mount_on_device(device: &str, target: impl AsRef<Path>) -> Self {
-        Self::mount_with(device, target, "fuseblk", "user_id=0,group_id=0,allow_other")
+        Self::mount_with(device, target, "fuseblk", FOR_EVERYONE)
     }
 
     /// Mounts it for another user, so that even root may not look at it.
@@ -98,8 +105,12 @@ impl Fuse {
 
     #[track_caller]
     fn mount_with(source: &str, target: impl AsRef<Path>, fstype: &str, owner: &str) -> Self {
-        let target = target.as_ref().to_owned();
         fs::create_dir_all(&target).unwrap();
+        Self::mount_on_existing(source, target.as_ref().to_owned(), fstype, owner)
+    }
+
+    #[track_caller]
+    fn mount_on_existing(source: &str, target: PathBuf, fstype: &str, owner: &str) -> Self {
         let mut opener = File::options();
         opener.read(true).write(true).custom_flags(libc::O_NONBLOCK);
         let device = Arc::new(opener.open("/dev/fuse").unwrap());

@@ -37,6 +37,17 @@ pub fn unmount(target: impl AsRef<Path>) {
     rustix::mount::unmount(target.as_ref(), UnmountFlags::empty()).unwrap();
 }
 
+/// Mounts an overlay whose `upper` and `work` directories are made in `writable`.
+#[track_caller]
+pub fn overlay(lower: &str, writable: &str, target: &str) {
+    let [upper, work] = ["upper", "work"].map(|name| format!("{writable}/{name}"));
+    [&upper, &work, target]
+        .into_iter()
+        .for_each(|directory| fs::create_dir_all(directory).unwrap());
+    let layers = CString::new(format!("lowerdir={lower},upperdir={upper},workdir={work}")).unwrap();
+    mount("layers", target, "overlay", MountFlags::empty(), &*layers).unwrap();
+}
+
 /// Makes a tall stack of mounts, and returns the directory that they are on. It mounts a shared
 /// tmpfs, and binds a directory in it onto itself again and again. Each bind doubles the stack.
 #[track_caller]

@@ -22,12 +22,26 @@ pub fn is_alive(pid: u32) -> bool {
     field(pid, "State").is_some_and(|state| state != "Z")
 }
 
+fn all() -> impl Iterator<Item = u32> {
+    fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
 /// The pids of a process's children, zombies included.
 pub fn children(parent: u32) -> Vec<u32> {
-    let pids = fs::read_dir("/proc").unwrap().flatten();
-    pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .filter(|pid| field(*pid, "PPid") == Some(parent.to_string()))
-        .collect()
+    all().filter(|pid| field(*pid, "PPid") == Some(parent.to_string())).collect()
+}
+
+pub fn is_log_writer(pid: u32) -> bool {
+    name(pid).is_some_and(|name| name == "mountscope-log")
+}
+
+/// The processes that write a daemon's output to files. They are no children of it, but share its namespace.
+pub fn log_writers(daemon: u32) -> Vec<u32> {
+    let namespace = |pid: u32| fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
+    all().filter(|pid| is_log_writer(*pid) && namespace(*pid) == namespace(daemon)).collect()
 }
 
 pub fn threads(pid: u32) -> usize {

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use futures_util::{FutureExt, stream::BoxStream};
+use mountscope_diagnosis::Reach;
 use mountscope_engine::{Descendants, Handle, Options, sinks::Hub};
 use mountscope_model::{
     answers::{Counters, Operations, Status},
@@ -23,7 +24,10 @@ use super::{client::Client, output};
 pub enum Needs {
     /// The table, and the kernel's memory if that can be read. It works without privileges too.
     Health,
+    /// Calls, and the findings of our own namespace.
     Calls,
+    /// Calls, and the findings of the whole node.
+    CallsAndFindings,
     /// Calls, with those of this process's descendants marked.
     CallsOfDescendants,
 }
@@ -36,6 +40,10 @@ pub enum Backend {
 /// Starts an engine and its services in this process.
 pub async fn start_locally(needs: Needs) -> Result<Box<Services>> {
     let procfs = Procfs::open().context("cannot open /proc")?;
+    // A traced command would inherit the higher limit.
+    if needs != Needs::CallsOfDescendants {
+        mountscope_sys::allow_more_open_files();
+    }
     let defaults = Options::default();
     let options = Options {
         traces: needs != Needs::Health,
@@ -55,10 +63,16 @@ pub async fn start_locally(needs: Needs) -> Result<Box<Services>> {
         bail!("cannot trace calls: {reason}. To do so, {remedy}");
     }
     let workers = Pool::new(procfs.clone());
-    let mut services =
-        Services::start(engine.clone(), workers, procfs, Vec::new(), None, CallFilter::All).await;
+    let reach = if matches!(needs, Needs::Health | Needs::CallsAndFindings) {
+        Reach::Node
+    } else {
+        Reach::Home
+    };
+    let services =
+        Services::start(engine.clone(), workers, procfs, Vec::new(), None, CallFilter::All, reach)
+            .await;
     if needs != Needs::Health {
-        services.start_watching();
+        services.start_monitoring();
         tokio::spawn(async move { engine.run().await });
     }
     Ok(services.into())

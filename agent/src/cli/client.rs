@@ -36,6 +36,11 @@ pub struct Client {
     socket: PathBuf,
 }
 
+/// The daemon has understood a request, and has answered it with this error.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refusal(String);
+
 /// What a command can answer if it has to work without a daemon.
 #[derive(Clone, Copy, Eq, PartialEq)]
 enum WithoutDaemon {
@@ -206,5 +211,6 @@ pub async fn successful_body(response: Response<Incoming>) -> Result<Bytes> {
 }
 
 fn refusal(body: &[u8]) -> anyhow::Error {
-    output::parse::<ErrorBody>(body).map_or_else(|error| error, |body| anyhow!(body.error.message))
+    output::parse::<ErrorBody>(body)
+        .map_or_else(|error| error, |body| Refusal(body.error.message).into())
 }

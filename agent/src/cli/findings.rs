@@ -1,13 +1,9 @@
 //! Prints findings, and what went unchecked, for people. `doctor`, `why` and `status` share this.
 
 use mountscope_model::{
-    answers::{
-        Unchecked,
-        doctor::{ContainerMount, Finding},
-    },
-    event::{Container, Level, Pod},
+    answers::{Finding, Unchecked},
+    event::{Container, ContainerMount, Level, Pod},
 };
-use mountscope_profile as profile;
 
 use super::output::{Ink, Paint, harmless, or_dash};
 
@@ -17,7 +13,7 @@ const MAX_SHOWN: usize = 6;
 const SHORT_ID: usize = 12;
 
 pub fn pod_name(pod: &Pod) -> String {
-    harmless(&profile::pod_name(pod))
+    harmless(&pod.to_string())
 }
 
 /// Names a pod and a container, as far as they are known.
@@ -60,15 +56,10 @@ pub fn finding(finding: &Finding, paint: Paint) -> String {
     let ink = if finding.level == Level::Error { Ink::Red } else { Ink::Yellow };
     [
         format!("{}: {}\n", paint.with(ink, finding.kind), harmless(&finding.message)),
+        labelled("Since", finding.since.map(|since| since.to_the_second()).into_iter()),
         labelled("Mounts", finding.targets.iter().map(ToString::to_string)),
         labelled("Pods", finding.pods.iter().map(pod_name)),
-        labelled(
-            "Claims",
-            finding
-                .claims
-                .iter()
-                .map(|claim| harmless(&format!("{}/{}", claim.namespace, claim.name))),
-        ),
+        labelled("Claims", finding.claims.iter().map(|claim| harmless(&claim.to_string()))),
         labelled("Containers", finding.containers.iter().map(container)),
         labelled("To fix", [harmless(&finding.remedy)].into_iter()),
     ]

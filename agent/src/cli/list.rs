@@ -22,9 +22,12 @@ use mountscope_sys::procfs::Procfs;
 use mountscope_worker::Pool;
 
 use super::{
-    Client, client,
+    Client,
+    backend::{Needs, start_locally},
+    client,
     output::{self, Json, columns, joined, or_dash},
     values,
+    workload::{self, WorkloadFlags},
 };
 
 /// The largest file that `--from` reads. A table of 100,000 mounts with long lines is half as
@@ -46,6 +49,7 @@ enum Format {
 #[command(after_help = "Examples:
   mountscope list /var/lib/kubelet      The mounts at and under a path
   mountscope list --refs /mnt/data      Where else the same data is mounted
+  mountscope list --pod db-0            The volumes of a pod
   mountscope list --from saved.txt      A mountinfo file from another machine")]
 pub struct Arguments {
     /// List only the mounts at and under this path; its symlinks are followed, except with --from
@@ -58,11 +62,13 @@ pub struct Arguments {
     #[arg(long, requires = "path")]
     refs: bool,
     /// List the mounts in the mount namespace of the process with this PID
-    #[arg(long, conflicts_with = "from")]
+    #[arg(long, conflicts_with_all = ["from", "workload"])]
     pid: Option<u32>,
     /// List the mounts in a saved copy of /proc/PID/mountinfo; `-` is stdin
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with = "workload")]
     from: Option<PathBuf>,
+    #[command(flatten)]
+    workload: WorkloadFlags,
     #[command(flatten)]
     json: Json,
 }
@@ -84,6 +90,8 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
         let selection = resolve_selection(selection, &locator).await;
         anyhow::Ok(encode(&table, selection))
     };
+    let name = arguments.workload.name();
+    let route = route(&selection, encoding) + &workload::parameter(name.as_ref());
     let body = match (&arguments.from, arguments.pid) {
         (Some(file), _) => encode(&read_saved(file)?, selection),
         (None, Some(pid)) => {
@@ -91,9 +99,15 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
                 .with_context(|| format!("cannot list the mounts of process {pid}"))?;
             encode_live(table, selection).await?
         }
-        (None, None) => match client.get_if_ours(&route(&selection, encoding)).await? {
-            Some(body) => body,
-            None => encode_live(read_live("self")?, selection).await?,
+        (None, None) => match (client.get_if_ours(&route).await?, name) {
+            (Some(body), _) => body,
+            (None, Some(name)) => {
+                let services = start_locally(Needs::Health).await?;
+                let (entries, position) =
+                    services.mounts_of(&name, &services.resolve(selection).await).await?;
+                encoding.encode(&entries, position).into()
+            }
+            (None, None) => encode_live(read_live("self")?, selection).await?,
         },
     };
     Json { json: arguments.json.json || arguments.format != Format::Tree }.print(&body, render)?;

@@ -59,6 +59,8 @@ pub enum Step {
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Traced {
     Node,
+    /// The same, with the findings of every container kept current even if no daemon runs.
+    NodeWithFindings,
     /// The command that this process runs, and that command's descendants.
     Command,
 }
@@ -91,7 +93,14 @@ impl Live {
         } else if traces_calls(daemon).await? {
             Backend::Daemon(daemon.clone())
         } else {
-            Backend::Local(start_locally(Needs::Calls).await?)
+            Backend::Local(
+                start_locally(if traced == Traced::Node {
+                    Needs::Calls
+                } else {
+                    Needs::CallsAndFindings
+                })
+                .await?,
+            )
         };
         let status = backend.status().await?;
         let calls = Some(CallFilter::All);

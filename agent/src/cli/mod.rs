@@ -19,6 +19,7 @@ mod top;
 mod trace;
 mod values;
 mod why;
+mod workload;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
@@ -56,7 +57,7 @@ enum Command {
     Run(run::Arguments),
     /// Find every unhealthy volume on this node, also inside containers, and say how to fix it
     Doctor(doctor::Arguments),
-    /// Show the daemon's features, counters, open alerts and calls in flight
+    /// Show the open findings, the calls in flight, and the daemon's features and counters
     Status(output::Json),
     /// List the mounts, or those at and under PATH
     List(list::Arguments),
@@ -68,7 +69,7 @@ enum Command {
     Trace(trace::Arguments),
     /// Report how long mounts take: over a period, for a command, or from a saved stream
     Profile(profile::Arguments),
-    /// Watch alerts, calls in flight, rates and latencies in the terminal
+    /// Watch findings, calls in flight, rates and latencies in the terminal
     Top(top::Arguments),
     /// Ask the daemon to mount something (it must run with --allow-under)
     Mount(operations::MountArguments),

@@ -14,7 +14,6 @@ use mountscope_model::{
     requests::{MountBody, UnmountBody},
     secrets, units,
 };
-use mountscope_profile::pod_name;
 use mountscope_worker::spec::tag_in;
 use serde::Serialize;
 
@@ -294,7 +293,7 @@ pub fn render_list(operations: &[NamedOperation]) -> String {
         return "No operations are running, waiting or backing off.\n".to_owned();
     }
     let row = |NamedOperation { operation, pod, claim }: &NamedOperation| {
-        let pod = pod.as_ref().map(|pod| format!("for the pod {}", pod_name(pod)));
+        let pod = pod.as_ref().map(|pod| format!("for the pod {pod}"));
         let claim =
             claim.as_ref().map(|claim| format!(" and its claim {claim}")).unwrap_or_default();
         let waits = (!operation.blocked_by.is_empty())

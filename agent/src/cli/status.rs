@@ -1,33 +1,26 @@
-//! `mountscope status`: prints the daemon's features, counters, open alerts and calls in flight.
+//! `mountscope status`: prints the open findings and the calls in flight, and then the daemon's own state.
 
-use std::fmt::{Display, Write};
+use std::fmt::Write;
 
 use anyhow::Result;
 use mountscope_model::{answers::Status, units};
 
 use super::{
-    Client,
-    output::{Json, columns, harmless, or_dash},
+    Client, findings,
+    output::{Json, Paint, columns, harmless, or_dash},
 };
-
-/// How many of an alert's mounts or waiting processes are printed. `--json` shows more.
-const MAX_SHOWN: usize = 8;
 
 pub async fn run(json: Json, client: &Client) -> Result<()> {
     json.print(&client.get("/v1/status").await?, render)
 }
 
-/// Formats a labelled line with the first few items of a list, or nothing if the list is empty.
-fn some_of(label: &str, all: Option<&[impl Display]>) -> String {
-    let Some(all @ [_, ..]) = all else { return String::new() };
-    let mut names: Vec<String> = all.iter().take(MAX_SHOWN).map(ToString::to_string).collect();
-    names.extend((all.len() > MAX_SHOWN).then(|| format!("and {} more", all.len() - MAX_SHOWN)));
-    format!("  {label:<8} {}\n", harmless(&names.join(", ")))
-}
-
 fn render(status: Status) -> String {
-    let mut text = format!(
-        "mountscope {} on {}, pid {}\n\n",
+    let mut text = list_findings(&status)
+        + &findings::unchecked(&status.unchecked)
+        + &calls_in_flight(&status);
+    let _ = writeln!(
+        text,
+        "\nmountscope {} on {}, pid {}",
         status.version,
         harmless(&status.node),
         status.pid
@@ -65,38 +58,38 @@ fn render(status: Status) -> String {
         );
         let _ = writeln!(text, "         To get it, {}.", or_dash(feature.remedy.as_ref()));
     }
-    text.push_str(if status.alerts.is_empty() { "\nNo alerts are open.\n" } else { "\nAlerts\n" });
-    for open in &status.alerts {
-        let _ = writeln!(
-            text,
-            "{}, since {}\n  {}",
-            open.alert.kind,
-            open.since,
-            harmless(&open.message)
-        );
-        let facts = &open.alert.facts;
-        text.push_str(&some_of("Mounts", facts.targets.as_deref()));
-        let pods: Vec<String> =
-            facts.pods.iter().flatten().map(super::findings::pod_name).collect();
-        text.push_str(&some_of("Pods", Some(&pods)));
-        text.push_str(&some_of("Waiting", facts.waiters.as_deref()));
-    }
-    text.push_str(&super::findings::unchecked(&status.unchecked));
-    if !status.in_flight.is_empty() {
-        let rows = status.in_flight.iter().map(|call| {
-            [
-                units::duration(call.age_ns),
-                call.syscall.to_string(),
-                call.phase.clone(),
-                call.process.to_string(),
-                or_dash(call.target.as_ref()),
-            ]
-        });
-        let _ = write!(
-            text,
-            "\nCalls in flight\n{}",
-            columns([">AGE", "CALL", "PHASE", "PROCESS", "TARGET"], rows)
-        );
-    }
     text
+}
+
+fn list_findings(status: &Status) -> String {
+    let mut entries: Vec<String> = status
+        .findings
+        .iter()
+        .map(|finding| findings::finding(finding, Paint::for_stdout()))
+        .collect();
+    // An older daemon has alerts only.
+    let alerts = status.alerts.iter().filter(|open| open.alert.facts.finding.is_none());
+    entries
+        .extend(alerts.map(|open| format!("{}: {}\n", open.alert.kind, harmless(&open.message))));
+    match entries.len() {
+        0 if status.loading => "Nothing has been checked yet.\n".to_owned(),
+        0 => "No findings are open.\n".to_owned(),
+        _ => entries.join("\n"),
+    }
+}
+
+fn calls_in_flight(status: &Status) -> String {
+    if status.in_flight.is_empty() {
+        return String::new();
+    }
+    let rows = status.in_flight.iter().map(|call| {
+        [
+            units::duration(call.age_ns),
+            call.syscall.to_string(),
+            call.phase.clone(),
+            call.process.to_string(),
+            or_dash(call.target.as_ref()),
+        ]
+    });
+    format!("\nCalls in flight\n{}", columns([">AGE", "CALL", "PHASE", "PROCESS", "TARGET"], rows))
 }

@@ -1,11 +1,10 @@
 //! What the daemon takes from a node on which nothing happens.
 
-use std::{thread, time::Duration};
+use std::time::Duration;
 
 use mountscope_tests::{Api, Sandbox, processes};
 
 use crate::{
-    cpu,
     load::Standing,
     observer::Observer,
     report::{at_most, figure, heading},
@@ -53,11 +52,7 @@ pub fn idle(sandbox: &Sandbox, _: usize) {
     let mut standing = Standing::new(sandbox, 0);
     for (count, time) in IDLE {
         standing.grow_to(count);
-        let daemon = Observer::mountscope(sandbox, &[]);
-        daemon.settle();
-        let before = cpu::of_family(daemon.pid());
-        thread::sleep(time);
-        let share = (cpu::of_family(daemon.pid()) - before) / time.as_micros() as f64;
-        at_most(&format!("% of a core, with {count} mounts, over {time:?}"), 100.0 * share, 0.15);
+        let percentage = Observer::mountscope(sandbox, &[]).idle_percentage(time);
+        at_most(&format!("% of a core, with {count} mounts, over {time:?}"), percentage, 0.15);
     }
 }

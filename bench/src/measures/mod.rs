@@ -4,6 +4,7 @@ pub mod csi;
 pub mod doctor;
 pub mod executor;
 pub mod exit;
+pub mod findings;
 pub mod flood;
 pub mod footprint;
 pub mod paced;

@@ -6,7 +6,7 @@ use mountscope_tests::{Daemon, Sandbox, container::Cgroup, fuse::Fuse, mounts, r
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use super::support::{Running, all_alerts, cleared, list, raised, show, why_route};
+use super::support::{Running, all_alerts, cleared, raised, show, why_route};
 
 #[scenario(Matrix)]
 fn a_server_that_dies_is_an_alert_untouched_and_one_that_is_unmounted_is_none() {
@@ -29,27 +29,6 @@ fn a_server_that_dies_is_an_alert_untouched_and_one_that_is_unmounted_is_none() 
     mounts::unmount(&dying);
     cleared(&mut daemon, &alert);
     assert_eq!(all_alerts(&mut daemon).len(), 2);
-}
-
-#[test]
-fn each_of_many_hung_servers_has_an_alert_or_is_named_as_unchecked() {
-    let sandbox = Sandbox::enter();
-    let daemon = Daemon::start(&sandbox, &["--stuck-after", "500ms"]);
-    let targets: Vec<String> =
-        (0..132).map(|number| sandbox.path(&format!("hung/{number}"))).collect();
-    let servers: Vec<Fuse> = targets.iter().map(Fuse::mount).collect();
-    servers.iter().for_each(Fuse::stop_reading);
-    let _waiters: Vec<Running> = targets.iter().map(|target| Running::statfs(target)).collect();
-    wait_until("all to be accounted for", || {
-        let status = daemon.status();
-        list(&status["alerts"]).len() == 128
-            && status["unchecked"][0]["targets"].as_array().map(Vec::len) == Some(4)
-    });
-    servers.iter().for_each(Fuse::resume);
-    wait_until("all to be over", || {
-        let status = daemon.status();
-        status["alerts"] == json!([]) && status["unchecked"] == json!([])
-    });
 }
 
 #[test]

@@ -122,7 +122,7 @@ fn a_fault_that_is_older_than_the_daemon_is_found_and_so_is_a_fault_without_one(
         assert_eq!(why_alone(&sandbox, &[path])["health"], "read_only");
     }
     let mut daemon = Daemon::start(&sandbox, &[]);
-    raised(&mut daemon, "filesystem_failed", |alert| alert["targets"] == json!([target]));
+    raised(&mut daemon, "filesystem_failed", |alert| alert["targets"] == json!([target, merged]));
 }
 
 #[test]
@@ -155,10 +155,11 @@ fn full_needs_a_writable_filesystem_and_read_only_needs_an_error() {
     faults::ext4_error(&other);
     let answer = daemon.get(&why_route(&carrying_on));
     assert!(
-        answer["health"] == "ok" && answer["health_detail"].to_string().contains("has met errors"),
+        answer["health"] == "io_errors" && answer["findings"][0]["kind"] == "io_errors",
         "{answer}"
     );
-    assert_eq!(all_alerts(&mut daemon), [] as [Value; 0]);
+    raised(&mut daemon, "full", |alert| alert["targets"] == json!([few]));
+    assert!(all_alerts(&mut daemon).iter().all(|alert| alert["kind"] != "filesystem_failed"));
 }
 
 #[test]

@@ -53,7 +53,8 @@ fn a_hung_server_is_one_alert_and_a_busy_or_unasked_one_is_none() {
     let forbidden_server = Fuse::mount_forbidden(&forbidden);
     forbidden_server.stop_reading();
     assert_health(&daemon, &forbidden, "unknown");
-    assert_eq!(all_alerts(&mut daemon).len(), 2);
+    raised(&mut daemon, "fuse_disconnected", |alert| alert["targets"] == json!([dying]));
+    assert_eq!(all_alerts(&mut daemon).len(), 3);
 }
 
 #[test]

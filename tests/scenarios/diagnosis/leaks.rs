@@ -11,7 +11,7 @@ use serde_json::json;
 use super::support::{all_alerts, cleared, doctor, list, raised};
 
 #[test]
-fn mounts_that_only_grow_are_a_leak_and_those_that_come_and_go_are_not() {
+fn mounts_that_mostly_stay_are_a_leak_and_those_that_come_and_go_are_not() {
     alone(|| {
         let sandbox = Sandbox::enter();
         let mut daemon = Daemon::start(&sandbox, &[]);
@@ -23,7 +23,10 @@ fn mounts_that_only_grow_are_a_leak_and_those_that_come_and_go_are_not() {
             [leaked(number), tidy(2 * number), tidy(2 * number + 1)]
                 .into_iter()
                 .for_each(mounts::tmpfs);
-            mounts::unmount(tidy(number));
+            [tidy(2 * number), tidy(2 * number + 1)].into_iter().for_each(mounts::unmount);
+            if number % 10 == 0 {
+                mounts::unmount(leaked(number));
+            }
             // This keeps the pace down to what the daemon can follow.
             daemon.check("/");
             std::thread::sleep(std::time::Duration::from_millis(20));
@@ -44,8 +47,13 @@ fn mounts_that_only_grow_are_a_leak_and_those_that_come_and_go_are_not() {
         let alert = raised(&mut daemon, "mount_leak", |_| true);
         assert_eq!(alert["process"]["pid"], process::id());
         assert!(alert["alert"]["pattern"].as_str().unwrap().ends_with("/work/jobs/*/*"), "{alert}");
-        assert_eq!(daemon.status()["alerts"][0]["count"], json!(made.into_inner()));
-        mounts::unmount(leaked(0));
+        let made = made.into_inner();
+        assert_eq!(daemon.status()["alerts"][0]["count"], json!(made - made.div_ceil(10)));
+        mounts::unmount(leaked(1));
+        assert_eq!(doctor(&sandbox, &[]).1["findings"][0]["kind"], "leak");
+        (2..made)
+            .filter(|number| number % 10 != 0)
+            .for_each(|number| mounts::unmount(leaked(number)));
         cleared(&mut daemon, &alert);
         assert_eq!(all_alerts(&mut daemon).len(), 1);
     });

@@ -5,6 +5,7 @@ mod dead_fuse;
 mod disks;
 mod doctor;
 mod evidence;
+mod findings;
 mod fuse;
 mod healthy;
 mod holders;

@@ -7,7 +7,7 @@ use std::{
 };
 
 use mountscope_tests::{Daemon, Sandbox, encoded, eventually, host};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// The default of `--stuck-after`.
 pub const STUCK_AFTER: Duration = Duration::from_secs(3);
@@ -165,4 +165,14 @@ impl Drop for Running {
         let _ = self.0.kill();
         let _ = self.0.wait();
     }
+}
+
+/// Each finding as its kind, its targets, and the target in each container.
+pub fn summary(report: &Value) -> Value {
+    let summarise = |finding: &Value| {
+        let inside: Vec<&Value> =
+            list(&finding["containers"]).iter().map(|mount| &mount["target"]).collect();
+        json!([finding["kind"], finding["targets"], inside])
+    };
+    list(&report["findings"]).iter().map(summarise).collect()
 }

@@ -117,9 +117,15 @@ fn leaves_no_zombie(rig: &Rig, daemon: u32) {
     rig.helper("parent", "land; sh -c 'sleep 0.1; kill -40 $$' & hold go &");
     rig.mount(&of_type("parent", &rig.path("target"))).expect(200);
     assert_eq!(count_at(&rig.path("target")), 1);
-    assert!(children(daemon).len() > 2, "the helper's child was not adopted");
+    let adopted = || {
+        children(daemon)
+            .into_iter()
+            .filter(|pid| !mountscope_tests::processes::is_log_writer(*pid))
+            .count()
+    };
+    assert!(adopted() > 2, "the helper's child was not adopted");
     rig.release("go");
-    wait_until("only the worker to be left", || children(daemon).len() == 1);
+    wait_until("only the worker to be left", || adopted() == 1);
 }
 
 #[test]

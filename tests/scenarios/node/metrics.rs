@@ -80,3 +80,25 @@ fn every_call_is_counted_under_bounded_labels_and_tcp_serves_nothing_else() {
     assert!(get(&address, "/v1/status").starts_with("HTTP/1.1 404"));
     assert_eq!(["/healthz", "/metrics"].map(|route| daemon.api().get(route).status), [200, 200]);
 }
+
+#[test]
+fn every_kind_of_alert_has_a_tested_rule_and_a_section_in_the_runbook() {
+    let sandbox = Sandbox::enter();
+    let metrics =
+        String::from_utf8(Daemon::start(&sandbox, &[]).api().get("/metrics").body).unwrap();
+    let series =
+        metrics.lines().filter_map(|line| line.strip_prefix("mountscope_alerts_open{kind=\""));
+    let kinds: Vec<&str> = series.map(|rest| rest.split('"').next().unwrap()).collect();
+    assert!(kinds.contains(&"full") && kinds.contains(&"nfs_unresponsive"), "{kinds:?}");
+    for kind in kinds {
+        assert!(
+            include_str!("../../../deploy/prometheus/rules.test.yaml")
+                .contains(&format!("kind: {kind}}}")),
+            "{kind}"
+        );
+        assert!(
+            include_str!("../../../docs/runbook.md").contains(&format!("\n### {kind}\n")),
+            "{kind}"
+        );
+    }
+}

@@ -86,7 +86,9 @@ fn a_log_at_its_size_limit_costs_only_counted_events() {
     let sandbox = Sandbox::enter();
     let daemon = Daemon::start(&sandbox, &[]);
     let length = daemon.stream_path.metadata().unwrap().len();
-    run(&["prlimit", &format!("--pid={}", daemon.pid()), &format!("--fsize={length}")]);
+    for writer in processes::log_writers(daemon.pid()) {
+        run(&["prlimit", &format!("--pid={writer}"), &format!("--fsize={length}")]);
+    }
     mounts::tmpfs(sandbox.path("a"));
     wait_until("the loss of a change and a call", || daemon.status()["lost"] == 2);
 }

@@ -37,7 +37,7 @@ fn it_shows_what_happens_and_gives_the_terminal_back() {
             String::from_utf8_lossy(&drawn).contains(word)
         })
     };
-    wait_for("Alerts");
+    wait_for("Findings");
     mounts::tmpfs(sandbox.path("a"));
     wait_for("tmpfs");
     master.write_all(b"q").unwrap();

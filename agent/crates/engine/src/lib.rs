@@ -1,12 +1,12 @@
 //! Follows what happens to mounts as it happens: it keeps the mount table, turns the probes' records into events,
-//! raises alerts and hands all of that to the sinks. Other crates reach it through a [`Handle`].
+//! keeps the open findings and hands all of that to the sinks. Other crates reach it through a [`Handle`].
 //!
 //! The engine must never wait for a filesystem. It therefore knows nothing of workers, and nothing of who asks it.
 
 pub mod detect;
 mod event_loop;
+pub mod findings;
 pub mod metrics;
-pub mod passive_checks;
 pub mod publisher;
 pub mod sinks;
 pub mod sources;
@@ -16,5 +16,5 @@ pub mod workload;
 
 pub use event_loop::{
     Descendants, Fields, Handle, Options, ProbeFamily, RETURN_INSTANCES, Scope, SetupError,
-    Subscription, View,
+    Subscription, TableChanges, View,
 };

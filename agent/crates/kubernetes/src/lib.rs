@@ -17,16 +17,19 @@ mod pods;
 use std::{fs::File, io, sync::Arc, thread};
 
 pub use connection::Credentials;
-use mountscope_diagnosis::health::HealthChecker;
+use mountscope_diagnosis::Diagnosis;
 use mountscope_engine::{
     Handle,
+    findings::AlertReport,
     metrics::{ClusterReadings, EventCounts},
-    sinks::{Numbered, Queue},
     workload::Cluster,
 };
 use mountscope_sys::process::enter_with_this_thread;
 use parking_lot::Mutex;
-use tokio::{runtime::Runtime, sync::watch};
+use tokio::{
+    runtime::Runtime,
+    sync::{mpsc, watch},
+};
 
 use self::{connection::ApiClient, feature::ApiFeature, health::ClaimHealth};
 
@@ -45,17 +48,17 @@ pub struct Kubernetes {
 }
 
 impl Kubernetes {
-    pub fn start(config: Config, engine: &Handle, checker: &HealthChecker) -> io::Result<Self> {
+    pub fn start(config: Config, engine: &Handle, diagnosis: &Arc<Diagnosis>) -> io::Result<Self> {
         let events = Arc::default();
-        let alerts = engine.alerts().follow("kubernetes");
-        let started = Self { health: ClaimHealth::start(engine, checker), events };
+        let alerts = engine.findings().follow_alerts();
+        let started = Self { health: ClaimHealth::start(engine, diagnosis), events };
         let pods = ApiFeature::pods(engine);
         pods.turn_off("the API server has not answered yet", "wait a moment");
         let engine = engine.clone();
         let counts = started.events.clone();
         thread::Builder::new().name("kubernetes".to_owned()).spawn(move || {
             match runtime_in(config.first_namespace.as_ref()) {
-                Ok(runtime) => runtime.block_on(run(config, &engine, pods, &alerts, &counts)),
+                Ok(runtime) => runtime.block_on(run(config, &engine, pods, alerts, &counts)),
                 Err(error) => {
                     pods.turn_off(
                         &format!("its thread cannot start: {error}"),
@@ -84,7 +87,7 @@ async fn run(
     Config { credentials, node, .. }: Config,
     engine: &Handle,
     pods: ApiFeature,
-    alerts: &Queue<Numbered>,
+    alerts: mpsc::Receiver<AlertReport>,
     counts: &Mutex<EventCounts>,
 ) {
     let api = ApiClient::new(credentials);

@@ -2,6 +2,7 @@
 //! larger, is skipped when an answer is parsed.
 
 use mountscope_engine::workload::{Backing, Claim, KnownPod, KnownVolume, Life, digest_of};
+use mountscope_model::table::path;
 use serde::{Deserialize, de::IgnoredAny};
 
 #[derive(Clone, Default, Deserialize)]
@@ -81,8 +82,11 @@ struct Container {
 }
 
 #[derive(Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct VolumeMount {
     name: String,
+    #[serde(default)]
+    mount_path: String,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -179,13 +183,17 @@ impl Pod {
 
     fn volume(&self, volume: &PodVolume) -> Option<KnownVolume> {
         let containers = self.spec.containers.iter().chain(&self.spec.init_containers);
-        let is_mounted = containers
-            .flat_map(|container| &container.volume_mounts)
-            .any(|mount| mount.name == volume.name);
+        let mounts = containers.flat_map(|container| &container.volume_mounts);
+        let mounts: Vec<&VolumeMount> = mounts.filter(|mount| mount.name == volume.name).collect();
+        let mount_paths = mounts
+            .iter()
+            .filter_map(|mount| path::normalize(mount.mount_path.as_bytes()).ok())
+            .collect();
         let named = volume.persistent_volume_claim.as_ref().map(|source| source.claim_name.clone());
         // Kubernetes names the claim of an ephemeral volume after the pod and the volume.
         let made = volume.ephemeral.map(|_| format!("{}-{}", self.metadata.name, volume.name));
-        let known = KnownVolume { is_mounted, ..KnownVolume::default() };
+        let known =
+            KnownVolume { is_mounted: !mounts.is_empty(), mount_paths, ..KnownVolume::default() };
         match (named.or(made), volume.source.backing()) {
             (Some(name), _) => {
                 let claim = Claim { namespace: self.metadata.namespace.clone(), name, uid: None };

@@ -30,6 +30,13 @@ impl Selection {
     }
 }
 
+/// A pod or a claim, as a person has written it: as `NAMESPACE/NAME`, as a bare name, or for a pod as its uid.
+#[derive(Clone)]
+pub enum WorkloadName {
+    Pod(Text),
+    Claim(Text),
+}
+
 /// The format of a list of mounts.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Encoding {

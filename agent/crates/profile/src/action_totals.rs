@@ -9,7 +9,6 @@ use super::{
     Action, By, Kind,
     bounded::{Groups, Recent},
     latency::{Heat, Latency},
-    pod_name,
     report::{FailureRow, GroupRow, OTHERS, OperationRow},
 };
 
@@ -105,7 +104,7 @@ impl Actions {
         let rows = std::mem::take(&mut self.groups).into_rows().map(|(key, (latency, pod))| {
             let (name, pod_uid) = match (key, pod) {
                 (None, _) => (OTHERS.into(), None),
-                (Some(uid), Some(pod)) => (pod_name(&pod).into(), uid),
+                (Some(uid), Some(pod)) => (pod.to_string().into(), uid),
                 (Some(name), None) => (name.unwrap_or(nameless.into()), None),
             };
             GroupRow { name, pod_uid, latency: latency.summary() }

@@ -27,7 +27,7 @@ use mountscope_model::{
     answers::{Counters, InFlight},
     event::{Text, Time},
 };
-pub use record::{EventType, Record, pod_name};
+pub use record::{EventType, Record};
 pub use report::{By, Report};
 
 use self::{

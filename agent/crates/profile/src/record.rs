@@ -125,12 +125,3 @@ impl Record {
         foldhash::quality::FixedState::default().hash_one((&self.node, &self.instance))
     }
 }
-
-/// `namespace/name`, or the uid while those are unknown.
-pub fn pod_name(pod: &Pod) -> String {
-    match (&pod.namespace, &pod.name) {
-        (Some(namespace), Some(name)) => format!("{namespace}/{name}"),
-        (None, Some(name)) => name.clone(),
-        (_, None) => pod.uid.clone(),
-    }
-}

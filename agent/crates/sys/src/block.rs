@@ -1,4 +1,4 @@
-//! Block devices: loop devices, and whether a filesystem is active on a device.
+//! Block devices: loop devices, whether a filesystem is active on a device, and its quotas.
 //! Needs Linux 5.8.
 
 use std::{
@@ -90,4 +90,49 @@ pub fn has_superblock(node: &[u8]) -> Result<bool, Errno> {
         Ok(_) | Err(Errno::SRCH | Errno::NOSYS | Errno::INVAL) => Ok(true),
         Err(errno) => Err(errno),
     }
+}
+
+/// The limits and the usage of one project on a filesystem, for blocks of 512 bytes or for inodes.
+#[derive(Clone, Copy)]
+pub struct Quota {
+    /// Each limit is zero if there is none.
+    pub hard_limit: u64,
+    pub soft_limit: u64,
+    pub used: u64,
+    /// When the soft limit begins to be enforced, in seconds since 1970, or zero if it is not exceeded.
+    pub grace_ends: u32,
+}
+
+/// A project's quotas on blocks and on inodes. This goes by the device, and so holds no mount. It uses the
+/// command that was made for XFS, which ext4 has too, since the other one waits for a frozen filesystem.
+pub fn project_quotas(node: &str, project: u32) -> Result<[Quota; 2], Errno> {
+    const Q_XGETQUOTA: libc::c_int = 0x5803;
+    const PRJQUOTA: libc::c_int = 2;
+
+    let node = CString::new(node).map_err(|_| Errno::INVAL)?;
+    let command = libc::QCMD(Q_XGETQUOTA, PRJQUOTA);
+    let mut words = [0u64; 14];
+    // SAFETY: `node` is a C string, and this command writes one `fs_disk_quota`, which has 112 bytes.
+    checked(
+        unsafe {
+            libc::quotactl(command, node.as_ptr(), project.cast_signed(), words.as_mut_ptr().cast())
+        }
+        .into(),
+    )?;
+    let [_, hard_blocks, soft_blocks, hard_inodes, soft_inodes, blocks, inodes, timers, ..] = words;
+    let [inode_timer, block_timer]: [u32; 2] = bytemuck::cast(timers);
+    Ok([
+        Quota {
+            hard_limit: hard_blocks,
+            soft_limit: soft_blocks,
+            used: blocks,
+            grace_ends: block_timer,
+        },
+        Quota {
+            hard_limit: hard_inodes,
+            soft_limit: soft_inodes,
+            used: inodes,
+            grace_ends: inode_timer,
+        },
+    ])
 }

@@ -1,18 +1,32 @@
-//! The kernel's log, as `dmesg` shows it.
+//! Follows the kernel's log, from the oldest line that it still has.
 
-use nix::errno::Errno;
+use std::{
+    fs::File,
+    io::{self, Read},
+    os::unix::fs::OpenOptionsExt,
+};
 
-const SYSLOG_ACTION_READ_ALL: libc::c_int = 3;
-/// If the log is longer, the kernel gives its end.
-const MAX_BYTES: usize = 1 << 20;
+/// No record is longer than this, with all its escapes.
+const MAX_RECORD_BYTES: usize = 8192;
 
-/// The latest lines, each as `<PRIORITY>[TIME] TEXT`. Reading them does not consume them.
-pub fn read() -> Result<Vec<u8>, Errno> {
-    let mut log = vec![0u8; MAX_BYTES];
-    // SAFETY: the kernel writes no more than the length that it is given.
-    let length = Errno::result(unsafe {
-        libc::klogctl(SYSLOG_ACTION_READ_ALL, log.as_mut_ptr().cast(), MAX_BYTES as libc::c_int)
-    })?;
-    log.truncate(length as usize);
-    Ok(log)
+pub struct KernelLog(File);
+
+impl KernelLog {
+    pub fn open() -> io::Result<Self> {
+        File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg").map(Self)
+    }
+
+    /// The next record, as `PRIORITY,NUMBER,TIME,FLAGS;TEXT`, or `None` if there is none yet. Reading it does not
+    /// take it from other readers.
+    pub fn next_record(&mut self) -> Option<String> {
+        let mut record = [0; MAX_RECORD_BYTES];
+        loop {
+            match self.0.read(&mut record) {
+                // The kernel has overwritten some records, and goes on with the oldest that is left.
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
+                Ok(0) | Err(_) => return None,
+                Ok(length) => return Some(String::from_utf8_lossy(&record[..length]).into_owned()),
+            }
+        }
+    }
 }

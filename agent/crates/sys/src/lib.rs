@@ -17,6 +17,7 @@ pub mod mapped_memory;
 pub mod mount_api;
 pub mod outputs;
 pub mod panics;
+pub mod private_file;
 pub mod process;
 pub mod procfs;
 pub mod reader;
@@ -97,5 +98,13 @@ pub fn release_free_memory() {
     // SAFETY: it touches only the allocator's own lists, under their locks.
     unsafe {
         libc::malloc_trim(0);
+    }
+}
+
+/// Raises the limit on open files as far as is allowed. Every connection and every worker takes some.
+pub fn allow_more_open_files() {
+    use nix::sys::resource::{Resource, getrlimit, setrlimit};
+    if let Ok((_, hard_limit)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard_limit.min(65_536), hard_limit);
     }
 }

@@ -3,7 +3,8 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use mountscope_model::{
-    event::{Process, Syscall, Text},
+    event::{Monotonic, Process, Syscall, Text},
+    space::Space,
     table::{Dev, Mount, path},
 };
 use serde::{Deserialize, Serialize};
@@ -109,22 +110,12 @@ impl Place {
     }
 }
 
-/// What `statfs` has said.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Space {
-    pub block_bytes: u64,
-    /// Whether it was all zeros, as when the kernel answers in the place of a FUSE server.
-    pub is_blank: bool,
-    pub bytes: Usage,
-    pub inodes: Usage,
-}
-
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Usage {
-    pub total: u64,
-    pub used: u64,
-    /// What a plain user can still take. Some of the rest may be reserved for root.
-    pub available: u64,
+/// How a health check has ended.
+#[derive(Serialize, Deserialize)]
+pub enum Checked {
+    Answered(Space),
+    /// A worker of another process is waiting for this filesystem already, as a progress message has said.
+    LeftToAnother,
 }
 
 /// Where a walk along some names has ended.
@@ -176,6 +167,8 @@ pub struct Namespaces {
     pub views: Vec<NamespaceView>,
     /// The processes that may not be looked at, and whose namespaces are not among those above.
     pub denied: Vec<u32>,
+    /// The filesystems for whose answer a worker of any process is waiting, and since when.
+    pub unanswered_checks: Vec<(Dev, Monotonic)>,
 }
 
 impl Namespaces {
@@ -203,7 +196,7 @@ impl Namespaces {
 }
 
 /// A mount call in which a thread is asleep.
-#[derive(Eq, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Eq, PartialEq, Serialize, Deserialize)]
 pub struct SleepingCall {
     pub process: Process,
     pub syscall: Syscall,
@@ -215,14 +208,14 @@ pub struct SleepingCall {
 
 #[derive(Serialize, Deserialize)]
 pub struct Kubelet {
-    pub root: Text,
-    pub mnt_ns: Option<u32>,
+    /// Its root directory. This is `None` if its pods' directories or their mounts are not in our namespace.
+    pub root: Option<Text>,
     /// The cgroups that have a process, which tell which pods run.
     pub cgroups: Vec<Text>,
 }
 
 /// kubelet's directory for one pod.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct PodDirectory {
     pub path: Text,
     /// The paths on which its CSI and network volumes should be mounted.

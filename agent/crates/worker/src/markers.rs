@@ -56,3 +56,12 @@ pub fn asking_since(procfs: &Procfs, worker: u32) -> Option<Monotonic> {
         |text: Vec<u8>| str::from_utf8(text.strip_prefix(b"asking since ")?).ok()?.parse().ok();
     of(procfs, worker).into_iter().find_map(time).map(Monotonic::from_nanos)
 }
+
+/// The filesystems for whose answer some worker is waiting, and since when.
+pub fn unanswered_checks(procfs: &Procfs) -> Vec<(Dev, Monotonic)> {
+    let dev = |text: Vec<u8>| Dev::parse(str::from_utf8(text.strip_prefix(b"probing ")?).ok()?);
+    let check = |worker: u32| {
+        Some((of(procfs, worker).into_iter().find_map(dev)?, asking_since(procfs, worker)?))
+    };
+    workers(procfs).into_iter().filter_map(check).collect()
+}

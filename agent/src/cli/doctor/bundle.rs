@@ -1,18 +1,22 @@
 //! Writes the file that `doctor --bundle` makes. All of it has passed through the masking of secrets.
 
-use std::{path::Path, thread, time::Duration};
+use std::{os::unix::ffi::OsStrExt, path::Path, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use flate2::{Compression, write::GzEncoder};
 use mountscope_model::{
     answers,
+    event::Text,
     requests::{Encoding, Selection},
 };
-use mountscope_sys::procfs::Procfs;
-use tokio::{sync::oneshot, time::timeout};
+use mountscope_sys::{private_file, procfs::Procfs};
+use mountscope_worker::{
+    Pool, WorkerError,
+    protocol::{WriteFile, Written},
+};
+use tokio::{task::spawn_blocking, time::timeout};
 
-use super::private_file;
 use crate::cli::backend::Backend;
 
 /// The file may be meant for the very filesystem that hangs.
@@ -39,16 +43,25 @@ pub async fn write(file: &Path, backend: &Backend, report: Bytes, text: String) 
         ("events.jsonl", &events),
         ("kernel.txt", &Procfs::open()?.read("version")?),
     ])?;
-    let (sender, written) = oneshot::channel();
-    let path = file.to_owned();
-    thread::Builder::new().spawn(move || {
-        let _ = sender.send(private_file::write(&path, &archive));
-    })?;
-    let written =
-        timeout(WRITE_TIMEOUT, written).await.map_err(|_| anyhow!("its filesystem hangs"));
-    written
-        .and_then(|result| Ok(result??))
-        .with_context(|| format!("cannot write {}", file.display()))
+    save(file, archive).await.with_context(|| format!("cannot write {}", file.display()))
+}
+
+async fn save(file: &Path, contents: Vec<u8>) -> Result<()> {
+    let path = std::path::absolute(file)?;
+    // What these lead to depends on the process that opens them.
+    if !["/dev", "/proc"].iter().any(|directory| path.starts_with(directory)) {
+        let job =
+            WriteFile { path: Text::copy(path.as_os_str().as_bytes()), contents: contents.clone() };
+        match Pool::new(Procfs::open()?).run_for(job, WRITE_TIMEOUT).await {
+            Ok(Written::Done) => return Ok(()),
+            Ok(Written::IsDescriptor) => {}
+            Ok(Written::Failed(reason)) => bail!(reason),
+            Err(WorkerError::Stopped) => bail!("its filesystem hangs"),
+            Err(error) => return Err(error.into()),
+        }
+    }
+    let written = spawn_blocking(move || private_file::write(&path, &contents));
+    Ok(timeout(WRITE_TIMEOUT, written).await.map_err(|_| anyhow!("nothing reads it"))???)
 }
 
 fn pack(files: &[(&str, &[u8])]) -> Result<Vec<u8>> {

@@ -1,7 +1,6 @@
 //! `mountscope doctor`: finds every unhealthy volume on the node, and says how to fix it.
 
 mod bundle;
-mod private_file;
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -17,14 +16,17 @@ use mountscope_model::{
         self,
         doctor::{DEFAULT_TIMEOUT, Report},
     },
+    requests::WorkloadName,
     units,
 };
 
 use super::{
     Client,
     backend::{Backend, Needs, start_locally},
+    client::Refusal,
     findings,
     output::{self, Json, Paint},
+    workload::{self, WorkloadFlags},
 };
 
 const HAS_FINDINGS: u8 = 32;
@@ -44,12 +46,14 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     bundle: Option<PathBuf>,
     #[command(flatten)]
+    workload: WorkloadFlags,
+    #[command(flatten)]
     json: Json,
 }
 
 pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     let timeout = arguments.timeout.unwrap_or(DEFAULT_TIMEOUT);
-    let (backend, body) = examine(client, timeout).await?;
+    let (backend, body) = examine(client, arguments.workload.name(), timeout).await?;
     let report: Report = output::parse(&body)?;
     let printed = arguments.json.print(&body, |report| render(&report, Paint::for_stdout()));
     // The exit code is the answer, even if nobody reads the text.
@@ -65,11 +69,21 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     })
 }
 
-async fn examine(client: &Client, timeout: Duration) -> Result<(Backend, Bytes)> {
+async fn examine(
+    client: &Client,
+    name: Option<WorkloadName>,
+    timeout: Duration,
+) -> Result<(Backend, Bytes)> {
     if client.is_ours(timeout).await {
-        let route = format!("/v1/doctor?timeout={}ms", timeout.as_millis());
+        let route = format!(
+            "/v1/doctor?timeout={}ms{}",
+            timeout.as_millis(),
+            workload::parameter(name.as_ref())
+        );
         match with_progress(client.get_slow(&route, timeout)).await {
             Ok(body) => return Ok((Backend::Daemon(client.clone()), body)),
+            // The daemon knows every name that we could learn by ourselves.
+            Err(error) if error.is::<Refusal>() && name.is_some() => return Err(error),
             // That includes a daemon of an earlier release, which has no such route.
             Err(error) => output::warn(format_args!(
                 "the daemon could not examine the node ({error:#}); working without it"
@@ -77,7 +91,10 @@ async fn examine(client: &Client, timeout: Duration) -> Result<(Backend, Bytes)>
         }
     }
     let services = start_locally(Needs::Health).await?;
-    let report = with_progress(services.doctor(timeout)).await;
+    let report = match &name {
+        Some(name) => with_progress(services.doctor_of(name, timeout)).await?,
+        None => with_progress(services.doctor(timeout)).await,
+    };
     Ok((Backend::Local(services), answers::json(&report).into()))
 }
 

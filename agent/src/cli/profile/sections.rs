@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use mountscope_model::units::{count, counted, duration};
-use mountscope_profile::{Action, Buckets, EDGES_NS, Report, Summary, pod_name, report::OTHERS};
+use mountscope_profile::{Action, Buckets, EDGES_NS, Report, Summary, report::OTHERS};
 
 use super::table_cost;
 use crate::cli::{
@@ -167,7 +167,7 @@ fn slowest(report: &Report) -> Section {
             shown(action.fstype.as_ref()),
             shown(Some(describe::result(action)).filter(|result| *result != "ok")),
             shown(action.process.as_ref()),
-            shown(action.pod.as_ref().map(pod_name)),
+            shown(action.pod.as_ref().map(ToString::to_string)),
             shown(action.target.as_ref().or(action.source.as_ref())),
             describe::phases(action),
         ]

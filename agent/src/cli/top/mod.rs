@@ -50,7 +50,7 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
         "top needs a terminal: for a script, pass --json, or use `mountscope profile --for 5s --json`"
     );
     let only_calls = StreamRequest { types: Some(vec!["call"]), ..StreamRequest::default() };
-    let mut live = Live::start(client, Traced::Node, only_calls).await?;
+    let mut live = Live::start(client, Traced::NodeWithFindings, only_calls).await?;
     live.end_after(arguments.period);
     if arguments.json {
         return print_views(&mut live, arguments.window).await.and(live.exit_code().map(drop));

@@ -41,6 +41,7 @@ impl View {
             "node": status.node,
             "mounts": status.mounts,
             "lost": status.lost,
+            "findings": status.findings,
             "alerts": status.alerts,
             "in_flight": status.in_flight,
             "queue": queue,
@@ -78,8 +79,13 @@ impl View {
                 .areas(frame.area());
         frame.render_widget(Paragraph::new(self.summary()), top);
         let width = usize::from(middle.width);
-        let panels =
-            [self.alerts(width), self.in_flight(), self.operations(), self.callers(), self.queue()];
+        let panels = [
+            self.findings(width),
+            self.in_flight(),
+            self.operations(),
+            self.callers(),
+            self.queue(),
+        ];
         let heights = share(usize::from(middle.height).saturating_sub(panels.len()), &panels);
         let lines =
             panels.iter().zip(heights).flat_map(|(panel, height)| self.lines(panel, height, width));
@@ -134,13 +140,14 @@ impl View {
         vec![Line::styled(first, Style::new().bold()), Line::from(second)]
     }
 
-    fn alerts(&self, width: usize) -> Panel {
-        let alerts = &self.status.alerts;
-        let texts =
-            alerts.iter().map(|open| harmless(&format!("{}: {}", open.alert.kind, open.message)));
+    fn findings(&self, width: usize) -> Panel {
+        let findings = &self.status.findings;
+        let texts = findings
+            .iter()
+            .map(|finding| harmless(&format!("{}: {}", finding.kind, finding.message)));
         Panel {
-            title: "Alerts".to_owned(),
-            items: alerts.len(),
+            title: "Findings".to_owned(),
+            items: findings.len(),
             has_header: false,
             lines: texts.flat_map(|text| wrap(&text, width)).collect(),
             colour: Color::Red,

@@ -5,10 +5,10 @@ use clap::builder::NonEmptyStringValueParser;
 use std::time::Duration;
 
 use mountscope_model::{
-    event::{AlertKind, Pod, Process, Text},
+    event::{AlertKind, FindingKind, Pod, Process, Text},
     table::path,
 };
-use mountscope_profile::{Action, Record, pod_name};
+use mountscope_profile::{Action, Record};
 
 use crate::cli::values;
 
@@ -88,7 +88,7 @@ impl<'a> Subject<'a> {
             family: match record.alert.as_ref().and_then(|alert| alert.kind.known()) {
                 Some(AlertKind::NfsUnresponsive) => Some("nfs"),
                 Some(AlertKind::FuseUnresponsive) => Some("fuse"),
-                Some(AlertKind::CallStuck) => Some(""),
+                Some(AlertKind::Of(FindingKind::CallStuck)) => Some(""),
                 _ => record.nfs.as_ref().map(|_| "nfs"),
             },
             pods: record.pod.iter().collect(),
@@ -131,7 +131,7 @@ impl Filter {
     /// Whether this is the pod that was asked for.
     pub fn names(&self, pod: &Pod) -> bool {
         self.pod.as_ref().is_some_and(|wanted| {
-            pod.uid == *wanted || pod.name.as_ref() == Some(wanted) || pod_name(pod) == *wanted
+            pod.uid == *wanted || pod.name.as_ref() == Some(wanted) || pod.to_string() == *wanted
         })
     }
 

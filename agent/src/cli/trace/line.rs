@@ -5,7 +5,7 @@ use mountscope_model::{
     event::{Helper, Process, Text},
     units,
 };
-use mountscope_profile::{Action, EventType, Record, pod_name};
+use mountscope_profile::{Action, EventType, Record};
 use unicode_width::UnicodeWidthStr;
 
 use crate::cli::{
@@ -49,7 +49,7 @@ impl Line {
         for (verb, mounts) in [("made", effects.made), ("removed", effects.removed)] {
             parts.extend((mounts > 1).then(|| format!("{verb} {} mounts", units::count(mounts))));
         }
-        parts.extend(action.pod.as_ref().map(|pod| format!("pod {}", pod_name(pod))));
+        parts.extend(action.pod.as_ref().map(|pod| format!("pod {pod}")));
         if action.calls > 1 && action.error.is_some() {
             parts.push(format!("failed in {}", action.syscall));
         } else if action.abandoned {

@@ -30,9 +30,9 @@ pub struct Arguments {
     /// Stop after this long
     #[arg(long = "for", value_name = "DURATION", value_parser = values::duration, conflicts_with = "command")]
     period: Option<Duration>,
-    /// Begin with the events of this long ago that the daemon remembers
-    #[arg(long, value_name = "DURATION", value_parser = values::positive_duration, conflicts_with = "command")]
-    since: Option<Duration>,
+    /// Begin with the past events since then: a duration such as 1h, the latest 19:00 in UTC, or a time in RFC 3339
+    #[arg(long, value_name = "DURATION|TIME", value_parser = values::past_time, conflicts_with = "command")]
+    since: Option<Time>,
     /// Read saved events, plain or gzipped, also inside a container's log or the journal;
     /// `-` is stdin
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["command", "period"])]
@@ -55,7 +55,7 @@ pub fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     let mut tracer = Tracer::new(arguments.filter, format, Paint::for_stdout());
     tracer.may_lack_calls = true;
     tracer.names_origins = true;
-    let since = arguments.since.map(|duration| Time::now().before(duration));
+    let since = arguments.since;
     let (tally, mut notes) = saved::read("trace", &arguments.from, |line, record| {
         if since.is_none_or(|since| record.time >= since) {
             tracer.add_event(&[line.trim_ascii_end(), b"\n"].concat(), record);
@@ -72,7 +72,10 @@ pub fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
 
 async fn follow(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     let has_command = !arguments.command.is_empty();
-    let wanted = StreamRequest { since: arguments.since, ..StreamRequest::default() };
+    let age = |since: Time| {
+        Duration::from_nanos(Time::now().0.saturating_sub(since.0).max(1_000_000).unsigned_abs())
+    };
+    let wanted = StreamRequest { since: arguments.since.map(age), ..StreamRequest::default() };
     let traced = if has_command { Traced::Command } else { Traced::Node };
     let mut live = Live::start(client, traced, wanted).await?;
     match live.status.history.filter(|_| live.backend.engine().is_none()) {

@@ -22,6 +22,7 @@ use super::{
     client,
     output::Json,
     values,
+    workload::{self, WorkloadFlags},
 };
 
 #[derive(clap::Args)]
@@ -29,17 +30,17 @@ use super::{
   mountscope why /mnt/data          umount says that the target is busy, or df hangs
   mountscope why /dev/sdb1          A disk is unmounted, and still in use
   mountscope why --pid 4711 /data   A container has trouble with a path of its own
-  mountscope why --pod shop/db-0    A pod has trouble with one of its volumes")]
+  mountscope why --pod db-0         A pod has trouble with one of its volumes
+  mountscope why --pvc shop/data    An alert names a claim")]
 pub struct Arguments {
     /// A path, a device, or a device's number such as 8:17
-    #[arg(value_name = "PATH|DEVICE", value_parser = values::text(), required_unless_present = "pod")]
+    #[arg(value_name = "PATH|DEVICE", value_parser = values::text(), required_unless_present = "workload", conflicts_with = "workload")]
     path: Option<Text>,
     /// Look at the path as this process sees it
-    #[arg(long)]
+    #[arg(long, conflicts_with = "workload")]
     pid: Option<u32>,
-    /// Explain each volume of this pod, which can also be given by its uid
-    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = values::text(), conflicts_with_all = ["path", "pid"])]
-    pod: Option<Text>,
+    #[command(flatten)]
+    workload: WorkloadFlags,
     /// Do not ask the filesystem whether its server answers or whether it is full
     #[arg(long)]
     no_probe: bool,
@@ -51,21 +52,21 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
-    let Arguments { path, pid, pod, no_probe, timeout, json } = arguments;
+    let Arguments { path, pid, workload, no_probe, timeout, json } = arguments;
     // A daemon of an earlier release refuses the parameters that it does not know.
     let mut route = format!("/v1/why?probe={}", !no_probe);
     route.extend(timeout.map(|timeout| format!("&timeout={}ms", timeout.as_millis())));
     let may_ask = !no_probe;
     let timeout = timeout.unwrap_or(DEFAULT_TIMEOUT);
-    if let Some(pod) = pod {
-        let route = format!("{route}&pod={}", client::encoded(&pod));
+    if let Some(name) = workload.name() {
+        let route = route + &workload::parameter(Some(&name));
         let body = match client.get_slow_if_ours(&route, timeout).await? {
             Some(body) => body,
-            None => {
-                encode(&start_locally(Needs::Health).await?.why_pod(&pod, may_ask, timeout).await?)
-            }
+            None => encode(
+                &start_locally(Needs::Health).await?.why_workload(&name, may_ask, timeout).await?,
+            ),
         };
-        return json.print(&body, text::of_pod);
+        return json.print(&body, text::of_workload);
     }
     let written = path.unwrap_or_default();
     let path = match Dev::parse(&written.encode()) {

@@ -1,8 +1,11 @@
 //! Prints the answer of `why` for people.
 
 use mountscope_model::{
-    answers::why::{Change, PodWhy, Step, Why},
-    event::{Health, Mount, Text, Volume},
+    answers::{
+        Finding,
+        why::{Change, Step, Why, WorkloadWhy},
+    },
+    event::{FindingKind, Health, Mount, Pod, Text, Volume},
 };
 
 use crate::cli::{
@@ -15,23 +18,43 @@ const MAX_ROWS: usize = 25;
 /// The same for the holders of a mount that the path is merely inside.
 const MAX_ROWS_AROUND: usize = 5;
 
-pub fn of_pod(answer: PodWhy) -> String {
-    let mut text =
-        format!("Pod {} ({})\n", findings::pod_name(&answer.pod), harmless(&answer.pod.uid));
+pub fn of_workload(answer: WorkloadWhy) -> String {
+    let mut text = String::new();
+    text.extend(
+        answer.claim.iter().map(|claim| format!("Claim {}\n", harmless(&claim.to_string()))),
+    );
+    let pod_line =
+        |pod: &Pod| format!("Pod {} ({})\n", findings::pod_name(pod), harmless(&pod.uid));
+    text.extend(answer.pod.iter().chain(&answer.pods).map(pod_line));
+    text.push_str(&list_findings(&answer.findings));
     if answer.volumes.is_empty() {
         text.push_str("\nNo volume of it is mounted in this namespace.\n");
     }
-    text.extend(answer.volumes.iter().map(|volume| format!("\n{}", of_path(volume))));
     text.extend(
-        answer
-            .findings
-            .iter()
-            .map(|finding| format!("\n{}", findings::finding(finding, Paint::for_stdout()))),
+        answer.volumes.iter().map(|volume| {
+            format!("\n{}{}", describe(volume), findings::unchecked(&volume.unchecked))
+        }),
     );
     text + &findings::unchecked(&answer.unchecked)
 }
 
 pub fn of_path(why: &Why) -> String {
+    // The line on its health has already said all that there is to a finding with no container.
+    let is_news = |finding: &&Finding| {
+        Health::of(finding.kind) != Some(why.health) || !finding.containers.is_empty()
+    };
+    describe(why)
+        + &list_findings(why.findings.iter().filter(is_news))
+        + &findings::unchecked(&why.unchecked)
+}
+
+fn list_findings<'a>(all: impl IntoIterator<Item = &'a Finding>) -> String {
+    all.into_iter()
+        .map(|finding| format!("\n{}", findings::finding(finding, Paint::for_stdout())))
+        .collect()
+}
+
+fn describe(why: &Why) -> String {
     let path = why.resolved.as_ref().unwrap_or(&why.path);
     let is_around =
         why.device.is_none() && why.mount.as_ref().is_some_and(|mount| mount.target != *path);
@@ -121,7 +144,7 @@ pub fn of_path(why: &Why) -> String {
             "\nThe search failed, timed out or found too much to list, so there may be more.\n",
         );
     }
-    text + &findings::unchecked(&why.unchecked)
+    text
 }
 
 /// What to print for a path whose history has no change.
@@ -216,8 +239,11 @@ fn use_in_a_sentence(why: &Why) -> &'static str {
             "\nIt is not in use: the kernel has it neither claimed nor open.\n"
         }
         _ if !why.holders.is_empty() => "",
+        (_, Some(false)) if !why.elsewhere.is_empty() => {
+            "\nIt can be unmounted here. The processes below use it through mounts of their own, and would keep those.\n"
+        }
         (_, Some(false)) if why.complete => "\nNothing holds it.\n",
-        (_, Some(true)) if why.health == Health::Unresponsive => {
+        (_, Some(true)) if why.health == Health::Faulty(FindingKind::Unresponsive) => {
             "\nSomething unseen holds it, most likely a call that waits for its server.\n"
         }
         (_, Some(true)) => "\nSomething unseen holds it.\n",

@@ -82,7 +82,7 @@ fn each_sick_filesystem_is_one_finding_and_the_worst_comes_first() {
         let layers = format!("lowerdir={},upperdir={upper},workdir={work}", sandbox.dir("lower"));
         run(&["mount", "-t", "overlay", "-o", &layers, "x", &merged]);
         let [mut dead_server, hung_server] = [&dead, &hung].map(Fuse::mount);
-        mounts::tmpfs_with(sandbox.path("hung/dir"), "size=4k");
+        let _behind = Fuse::mount(sandbox.path("hung/dir/inner"));
         let container = Container::runc(&sandbox, &[(&failed, "/data"), (&dead, "/bucket")]);
 
         faults::fill(&full);
@@ -109,7 +109,7 @@ fn each_sick_filesystem_is_one_finding_and_the_worst_comes_first() {
         );
         assert_eq!(
             report["unchecked"][0]["targets"],
-            json!([sandbox.path("hung/dir")]),
+            json!([sandbox.path("hung/dir/inner")]),
             "{report}"
         );
         assert_eq!(hung_server.withheld(), 1);

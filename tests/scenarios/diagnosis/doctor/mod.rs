@@ -9,17 +9,7 @@ mod unchecked;
 use mountscope_tests::{Daemon, Sandbox};
 use serde_json::{Value, json};
 
-use super::support::{doctor, list};
-
-/// Each finding as its kind, its targets, and the target in each container.
-fn summary(report: &Value) -> Value {
-    let summarise = |finding: &Value| {
-        let inside: Vec<&Value> =
-            list(&finding["containers"]).iter().map(|mount| &mount["target"]).collect();
-        json!([finding["kind"], finding["targets"], inside])
-    };
-    list(&report["findings"]).iter().map(summarise).collect()
-}
+use super::support::{doctor, summary};
 
 /// Examines the node without a daemon and then with a new one. Both must find what is `expected`.
 #[track_caller]

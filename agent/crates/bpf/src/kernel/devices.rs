@@ -54,3 +54,18 @@ pub fn deferred_request(
     let first = reading.follow(device, &[layout.disk, layout.disk_private, mapper.deferred]);
     (!first.is_null()).then_some(Waiter::new(first.0, 0))
 }
+
+/// Watches what can happen to a `struct block_device` without showing in its statistics: it can lose its size,
+/// and the device mapper can suspend it.
+pub fn watch(device: Address, layouts: &Layouts, reading: &mut Reading<'_>) {
+    let Some(layout) = layouts.devices.get().filter(|_| !device.is_null()) else { return };
+    if let Some(sectors) = layout.device_sectors {
+        reading.watched(device.plus(sectors));
+    }
+    let disk = reading.pointer(device.plus(layout.device_disk));
+    let is_mapped = reading.int(disk.plus(layout.disk_name)).to_le_bytes().starts_with(b"dm-");
+    if is_mapped && let Some(mapper) = layouts.device_mapper.get() {
+        let mapped = reading.pointer(disk.plus(layout.disk_private));
+        reading.watched(mapped.plus(mapper.flags));
+    }
+}

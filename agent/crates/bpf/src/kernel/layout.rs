@@ -62,10 +62,33 @@ layouts! {
         waiter_task = "wait_queue_entry.private",
         user_ns_parent = "user_namespace.parent",
         array_pointers = "bpf_array.pptrs",
+        super_block_bytes = "super_block.s_blocksize",
+        super_device = "super_block.s_bdev",
+        vfsmount_root = "vfsmount.mnt_root",
+        dentry_hash = "dentry.d_hash.pprev",
+        dentry_parent = "dentry.d_parent",
+        dentry_inode = "dentry.d_inode",
+        counter_sum = "percpu_counter.count",
+    } optional {
+        counter_parts = "percpu_counter.counters",
+        super_quota_flags = "super_block.s_dquot.flags",
+    }
+    struct Tasks in "vmlinux" {
+        leader = "task_struct.group_leader",
+        list = "task_struct.tasks",
+        pid = "task_struct.tgid",
+        started = "task_struct.start_time",
+        namespaces = "task_struct.nsproxy",
+        mount_namespace = "nsproxy.mnt_ns",
+        namespace_inode = "mnt_namespace.ns.inum",
+        namespace_changes = "mnt_namespace.event",
     }
     struct Mounts in "vmlinux" {
         super_mounts = "super_block.s_mounts",
         id = "mount.mnt_id",
+        root = "mount.mnt.mnt_root",
+        flags = "mount.mnt.mnt_flags",
+        expiry_mark = "mount.mnt_expiry_mark",
         parent = "mount.mnt_parent",
         point = "mount.mnt_mountpoint",
         children = "mount.mnt_mounts",
@@ -89,12 +112,20 @@ layouts! {
         openers = "bdev_inode.bdev.bd_openers",
         disk = "bdev_inode.bdev.bd_disk",
         disk_private = "gendisk.private_data",
+        disk_name = "gendisk.disk_name",
+        device_disk = "block_device.bd_disk",
+    } optional {
+        device_sectors = "block_device.bd_nr_sectors",
     }
     struct Tmpfs in "vmlinux" {
         max_blocks = "shmem_sb_info.max_blocks",
-        used_blocks = "shmem_sb_info.used_blocks.count",
+        used_blocks = "shmem_sb_info.used_blocks",
         max_inodes = "shmem_sb_info.max_inodes",
         free_inodes = "shmem_sb_info.free_ispace|shmem_sb_info.free_inodes",
+        wrapped_inode = "shmem_inode_info.vfs_inode",
+    } optional {
+        free_inode_bytes = "shmem_sb_info.free_ispace",
+        created = "shmem_inode_info.i_crtime",
     }
     struct Writeback in "vmlinux" {
         backing_device = "super_block.s_bdi",
@@ -129,9 +160,44 @@ layouts! {
         journal_errno = "journal_s.j_errno",
     } optional {
         aborted_bit = "enum EXT4_MF_FS_ABORTED",
+        last_error_time = "ext4_sb_info.s_last_error_time",
+    }
+    struct Ext4Space in "ext4" {
+        on_disk = "ext4_sb_info.s_es",
+        free_clusters = "ext4_sb_info.s_freeclusters_counter",
+        dirty_clusters = "ext4_sb_info.s_dirtyclusters_counter",
+        free_inodes = "ext4_sb_info.s_freeinodes_counter",
+        reserved_clusters = "ext4_sb_info.s_resv_clusters",
+        overhead = "ext4_sb_info.s_overhead",
+        cluster_bits = "ext4_sb_info.s_cluster_bits",
+        blocks = "ext4_super_block.s_blocks_count_lo",
+        blocks_high = "ext4_super_block.s_blocks_count_hi",
+        root_blocks = "ext4_super_block.s_r_blocks_count_lo",
+        root_blocks_high = "ext4_super_block.s_r_blocks_count_hi",
+        inodes = "ext4_super_block.s_inodes_count",
+        wrapped_inode = "ext4_inode_info.vfs_inode",
+        inode_flags = "ext4_inode_info.i_flags",
+        project = "ext4_inode_info.i_projid",
     }
     struct Xfs in "xfs" {
         state = "xfs_mount.m_opstate",
+    }
+    struct XfsSpace in "xfs" {
+        blocks = "xfs_mount.m_sb.sb_dblocks",
+        log_start = "xfs_mount.m_sb.sb_logstart",
+        log_blocks = "xfs_mount.m_sb.sb_logblocks",
+        inodes_in_block = "xfs_mount.m_sb.sb_inopblock",
+        // The first member of the array `m_free` counts the data blocks, and begins with its counter.
+        free_blocks = "xfs_mount.m_fdblocks|xfs_mount.m_free",
+        set_aside = "xfs_mount.m_alloc_set_aside",
+        tree_blocks = "xfs_mount.m_allocbt_blks",
+        inodes = "xfs_mount.m_icount",
+        free_inodes = "xfs_mount.m_ifree",
+        max_inodes = "xfs_mount.m_ino_geo.maxicount",
+        quota_flags = "xfs_mount.m_qflags",
+        wrapped_inode = "xfs_inode.i_vnode",
+        inode_flags = "xfs_inode.i_diflags",
+        project = "xfs_inode.i_projid",
     }
     struct Btrfs in "btrfs" {
         state = "btrfs_fs_info.fs_state",
@@ -144,6 +210,19 @@ layouts! {
         error = "btrfs_fs_info.fs_error",
         shutdown_bit = "enum BTRFS_FS_STATE_EMERGENCY_SHUTDOWN",
     }
+    struct BtrfsSpace in "btrfs" {
+        spaces = "btrfs_fs_info.space_info",
+        reserve = "btrfs_fs_info.global_block_rsv.size",
+        link = "btrfs_space_info.list",
+        flags = "btrfs_space_info.flags",
+        total = "btrfs_space_info.total_bytes",
+        used = "btrfs_space_info.bytes_used",
+        read_only = "btrfs_space_info.bytes_readonly",
+        disk_total = "btrfs_space_info.disk_total",
+        disk_used = "btrfs_space_info.disk_used",
+        device_total = "btrfs_device.total_bytes",
+        device_used = "btrfs_device.bytes_used",
+    }
     struct Overlay in "overlay" {
         count = "ovl_fs.numlayer",
         layers = "ovl_fs.layers",
@@ -153,6 +232,7 @@ layouts! {
     struct Fuse in "fuse" {
         connection = "fuse_mount.fc",
         connected = "fuse_conn.connected|fuse_chan.connected",
+        waiting = "fuse_conn.num_waiting|fuse_chan.num_waiting",
     } optional {
         channel = "fuse_conn.chan",
     }
@@ -168,6 +248,7 @@ layouts! {
     }
     struct DeviceMapper in "dm_mod" {
         deferred = "mapped_device.deferred.head",
+        flags = "mapped_device.flags",
     }
 }
 
@@ -197,6 +278,7 @@ impl<L: Layout> Late<L> {
 
 pub struct Layouts {
     pub core: Core,
+    pub tasks: Late<Tasks>,
     pub mounts: Late<Mounts>,
     pub devices: Late<Devices>,
     pub tmpfs: Late<Tmpfs>,
@@ -205,6 +287,9 @@ pub struct Layouts {
     pub ext4: Late<Ext4>,
     pub xfs: Late<Xfs>,
     pub btrfs: Late<Btrfs>,
+    pub ext4_space: Late<Ext4Space>,
+    pub xfs_space: Late<XfsSpace>,
+    pub btrfs_space: Late<BtrfsSpace>,
     pub overlay: Late<Overlay>,
     pub fuse: Late<Fuse>,
     pub smb: Late<Smb>,
@@ -215,6 +300,7 @@ impl Layouts {
     pub fn new(btf: &Btf<'_>) -> Result<Self, ProbeError> {
         Ok(Self {
             core: Core::resolve(btf).map_err(ProbeError::Missing)?,
+            tasks: Late::new(btf),
             mounts: Late::new(btf),
             devices: Late::new(btf),
             tmpfs: Late::new(btf),
@@ -223,6 +309,9 @@ impl Layouts {
             ext4: Late::new(btf),
             xfs: Late::new(btf),
             btrfs: Late::new(btf),
+            ext4_space: Late::new(btf),
+            xfs_space: Late::new(btf),
+            btrfs_space: Late::new(btf),
             overlay: Late::new(btf),
             fuse: Late::new(btf),
             smb: Late::new(btf),

@@ -8,18 +8,26 @@
 mod devices;
 mod layout;
 mod mounts;
+mod namespaces;
+mod projects;
 mod reading;
+mod space;
 mod superblock_state;
 mod superblocks;
 mod writes;
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Instant, SystemTime},
+};
 
 use foldhash::HashMap;
 pub use mounts::{KernelMount, Whereabouts};
-use mountscope_model::table::Dev;
+use mountscope_model::{fstype::Class, table::Dev};
 use mountscope_sys::btf::Btf;
-use parking_lot::Mutex;
+pub use namespaces::NamespaceState;
+use parking_lot::{Mutex, MutexGuard};
+pub use reading::Watch;
 pub use superblock_state::{SuperblockFault, SuperblockState, Waiter};
 pub use writes::{NfsTransport, Writes};
 
@@ -30,7 +38,11 @@ use crate::probes::{ProbeError, memory::KernelMemory};
 const MAX_REMEMBERED: usize = 4096;
 
 #[derive(Clone)]
-pub struct Kernel(Arc<Mutex<State>>);
+pub struct Kernel {
+    state: Arc<Mutex<State>>,
+    /// See [`Self::as_of`].
+    were_there_at: Option<Instant>,
+}
 
 struct State {
     memory: KernelMemory,
@@ -49,35 +61,94 @@ impl Kernel {
         let cpu_offsets = memory.cpu_offsets(layouts.core.array_pointers).unwrap_or_default();
         let superblocks = Superblocks::default();
         let addresses = HashMap::default();
-        Ok(Self(Arc::new(Mutex::new(State {
-            memory,
-            layouts,
-            superblocks,
-            addresses,
-            cpu_offsets,
-        }))))
+        let state = State { memory, layouts, superblocks, addresses, cpu_offsets };
+        Ok(Self { state: Arc::new(Mutex::new(state)), were_there_at: None })
+    }
+
+    /// A reader for asking about many filesystems that were all mounted by this time. It searches the kernel's list
+    /// of superblocks once at most, however many of them have gone.
+    pub fn as_of(&self, time: Instant) -> Self {
+        Self { state: self.state.clone(), were_there_at: Some(time) }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        state.superblocks.were_there_at = self.were_there_at;
+        state
     }
 
     /// The state of the superblock of the filesystem with this device number.
     pub fn superblock_state(&self, dev: Dev) -> Option<SuperblockState> {
-        let State { memory, layouts, superblocks, addresses, .. } = &mut *self.0.lock();
+        let State { memory, layouts, superblocks, addresses, cpu_offsets } = &mut *self.lock();
         if addresses.len() >= MAX_REMEMBERED {
             addresses.clear();
         }
         let mut reading = Reading::expecting(memory, addresses.remove(&dev).unwrap_or_default());
         let superblock = superblocks.find(dev, &layouts.core, &mut reading)?;
-        let superblock_state = superblock_state::read(superblock, layouts, &mut reading);
-        addresses.insert(dev, reading.finish()?);
-        superblock_state
+        let state = superblock_state::read(superblock, layouts, cpu_offsets, &mut reading);
+        let used = reading.finish()?;
+        // There can be thousands in memory, and few of them are ever looked at again.
+        if state.as_ref()?.fs_type.is_none_or(|fs_type| fs_type.class != Class::Memory) {
+            addresses.insert(dev, used);
+        }
+        state
     }
 
-    /// Whether this tmpfs certainly has room for more data and more files.
-    pub fn tmpfs_has_room(&self, dev: Dev) -> bool {
-        let has_room = self.look(|layouts, superblocks, reading, _| {
+    /// Whether anything has changed under each of these watches.
+    pub fn have_changed(&self, watches: &[&Watch]) -> Vec<bool> {
+        let addresses: Vec<u64> =
+            watches.iter().flat_map(|watch| &watch.0).map(|(address, _)| *address).collect();
+        let mut words = self.lock().memory.read(&addresses).unwrap_or_default().into_iter();
+        let has_changed = |watch: &&Watch| {
+            watch.0.iter().filter(|(_, word)| words.next() != Some(*word)).count() > 0
+        };
+        watches.iter().map(has_changed).collect()
+    }
+
+    /// When this filesystem was made, if it is a tmpfs.
+    pub fn tmpfs_birth(&self, dev: Dev) -> Option<SystemTime> {
+        self.look(|layouts, superblocks, reading, _| {
+            superblock_state::tmpfs_birth(
+                superblocks.find(dev, &layouts.core, reading)?,
+                layouts,
+                reading,
+            )
+        })
+    }
+
+    /// The mount namespaces that have a process, by their inodes.
+    pub fn mount_namespaces(&self) -> Option<HashMap<u32, NamespaceState>> {
+        self.look(|layouts, _, reading, _| namespaces::of_processes(layouts, reading))
+    }
+
+    /// The project of each mount of a filesystem that has one, by the mount's id.
+    pub fn projects(&self, dev: Dev) -> Option<HashMap<u32, u32>> {
+        self.look(|layouts, superblocks, reading, _| {
+            projects::of_mounts(superblocks.find(dev, &layouts.core, reading)?, layouts, reading)
+        })
+    }
+
+    /// The ids of those mounts of a filesystem, in any namespace, whose source has been deleted.
+    pub fn mounts_of_deleted(&self, dev: Dev) -> Option<Vec<u32>> {
+        self.look(|layouts, superblocks, reading, _| {
             let superblock = superblocks.find(dev, &layouts.core, reading)?;
-            superblock_state::tmpfs_has_room(superblock, layouts, reading)
-        });
-        has_room == Some(true)
+            let (ids, roots) = mounts::ids_and_roots(superblock, layouts, reading)?;
+            let are_deleted = mounts::are_deleted(&roots, &layouts.core, reading);
+            Some(
+                ids.into_iter()
+                    .zip(are_deleted)
+                    .filter_map(|(id, is_deleted)| is_deleted.then_some(id))
+                    .collect(),
+            )
+        })
+    }
+
+    /// Whether the mount `id` of a filesystem is idle, and will go by itself if it stays so.
+    pub fn is_expiring(&self, dev: Dev, id: u32, is_under_automounter: bool) -> Option<bool> {
+        self.look(|layouts, superblocks, reading, cpu_offsets| {
+            let superblock = superblocks.find(dev, &layouts.core, reading)?;
+            mounts::is_expiring(superblock, id, is_under_automounter, cpu_offsets, layouts, reading)
+        })
     }
 
     /// The writes that a filesystem with a server has not got rid of yet.
@@ -171,7 +242,7 @@ impl Kernel {
         &self,
         at: impl FnOnce(&Layouts, &mut Superblocks, &mut Reading<'_>, &[u64]) -> Option<T>,
     ) -> Option<T> {
-        let State { memory, layouts, superblocks, cpu_offsets, .. } = &mut *self.0.lock();
+        let State { memory, layouts, superblocks, cpu_offsets, .. } = &mut *self.lock();
         let mut reading = Reading::expecting(memory, Vec::new());
         let found = at(layouts, superblocks, &mut reading, cpu_offsets);
         reading.finish().and(found)

@@ -2,7 +2,7 @@
 //! fails with EBUSY.
 
 use super::{
-    layout::{Layouts, Mounts},
+    layout::{Core, Layouts, Mounts},
     reading::{Address, Reading},
 };
 
@@ -60,6 +60,52 @@ pub fn of(
         },
     };
     Some((0..mounts.len()).map(mount).collect())
+}
+
+/// The id of each mount of a superblock, and the dentry that is its root.
+pub fn ids_and_roots(
+    superblock: Address,
+    layouts: &Layouts,
+    reading: &mut Reading<'_>,
+) -> Option<(Vec<u32>, Vec<Address>)> {
+    let layout = layouts.mounts.get()?;
+    let mounts = addresses(superblock, layout, reading)?;
+    let ids = reading.each(&mounts, layout.id).into_iter().map(|id| id as u32).collect();
+    Some((ids, reading.pointers(&mounts, layout.root)))
+}
+
+/// Whether each of these dentries has been deleted, by the test after which mountinfo prints `//deleted`.
+pub fn are_deleted(dentries: &[Address], core: &Core, reading: &mut Reading<'_>) -> Vec<bool> {
+    let links =
+        reading.all_watched(dentries.iter().map(|dentry| dentry.plus(core.dentry_hash)).collect());
+    // The root of a filesystem is never in the hash table, and is its own parent.
+    let parents = reading.pointers(dentries, core.dentry_parent);
+    let is_deleted = |index: usize| {
+        links[index] == 0 && !parents[index].is_null() && parents[index] != dentries[index]
+    };
+    (0..dentries.len()).map(is_deleted).collect()
+}
+
+/// Whether a mount is one that goes away by itself when nobody has used it for a while, and nobody uses it now.
+/// The kernel flags those that it has made itself. A program marks one by asking for it to expire.
+pub fn is_expiring(
+    superblock: Address,
+    id: u32,
+    is_under_automounter: bool,
+    cpu_offsets: &[u64],
+    layouts: &Layouts,
+    reading: &mut Reading<'_>,
+) -> Option<bool> {
+    const MNT_SHRINKABLE: u32 = 0x100;
+
+    let layout = layouts.mounts.get()?;
+    let mounts = addresses(superblock, layout, reading)?;
+    let ids = reading.each(&mounts, layout.id);
+    let mount = mounts[ids.iter().position(|other| *other as u32 == id)?];
+    let can_expire = is_under_automounter
+        || reading.int(mount.plus(layout.flags)) & MNT_SHRINKABLE != 0
+        || reading.int(mount.plus(layout.expiry_mark)) != 0;
+    Some(can_expire && is_used(mount, cpu_offsets, layout, reading) != Some(true))
 }
 
 /// This follows the kernel's `propagate_mount_busy`.

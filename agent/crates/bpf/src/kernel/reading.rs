@@ -41,11 +41,17 @@ impl Address {
     }
 }
 
+/// The words on which an answer rests and that can change, each with its address. While they keep their
+/// values, the answer still holds. Comparing them costs far less than working the answer out again.
+#[derive(Clone, Debug, Default)]
+pub struct Watch(pub(super) Box<[(u64, u64)]>);
+
 pub struct Reading<'a> {
     memory: &'a mut KernelMemory,
     /// The words that were fetched at the start, with their addresses.
     fetched: Vec<(u64, u64)>,
     used: Vec<u64>,
+    watched: Vec<(u64, u64)>,
     has_failed: bool,
 }
 
@@ -54,7 +60,7 @@ impl<'a> Reading<'a> {
     pub fn expecting(memory: &'a mut KernelMemory, expected: Vec<u64>) -> Self {
         let values = memory.read(&expected).unwrap_or_default();
         let fetched = expected.into_iter().zip(values).collect();
-        Self { memory, fetched, used: Vec::new(), has_failed: false }
+        Self { memory, fetched, used: Vec::new(), watched: Vec::new(), has_failed: false }
     }
 
     /// Gives the addresses that were used, for the next look to expect. This is `None` if a syscall
@@ -64,13 +70,38 @@ impl<'a> Reading<'a> {
     }
 
     pub fn long(&mut self, at: Address) -> u64 {
-        if self.used.len() < MAX_EXPECTED && !self.used.contains(&at.word()) {
-            self.used.push(at.word());
+        at.pick(self.word_at(at.word()))
+    }
+
+    fn word_at(&mut self, address: u64) -> u64 {
+        if self.used.len() < MAX_EXPECTED && !self.used.contains(&address) {
+            self.used.push(address);
         }
-        match self.fetched.iter().find(|(address, _)| *address == at.word()) {
-            Some((_, word)) => at.pick(*word),
-            None => self.all([at])[0],
+        match self.fetched.iter().find(|(fetched, _)| *fetched == address) {
+            Some((_, word)) => *word,
+            None => self.all([Address(address)])[0],
         }
+    }
+
+    /// As [`Self::long`], and the word becomes part of the [`Watch`].
+    pub fn watched(&mut self, at: Address) -> u64 {
+        let word = self.word_at(at.word());
+        self.watched.push((at.word(), word));
+        at.pick(word)
+    }
+
+    /// As [`Self::all`], for members that fill their words, and those become part of the [`Watch`].
+    pub fn all_watched(&mut self, members: Vec<Address>) -> Vec<u64> {
+        let words = self.all(members.iter().copied());
+        self.watched.extend(members.iter().map(|at| at.word()).zip(words.iter().copied()));
+        words
+    }
+
+    pub fn take_watch(&mut self) -> Watch {
+        let mut words = std::mem::take(&mut self.watched);
+        words.sort_by_key(|(address, _)| *address);
+        words.dedup_by_key(|(address, _)| *address);
+        Watch(words.into())
     }
 
     pub fn int(&mut self, at: Address) -> u32 {
@@ -111,6 +142,11 @@ impl<'a> Reading<'a> {
     /// Reads the member with this offset of each of the structs.
     pub fn each(&mut self, structs: &[Address], offset: u64) -> Vec<u64> {
         self.all(structs.iter().map(|start| start.plus(offset)))
+    }
+
+    /// As [`Self::each`], for a member that is a pointer.
+    pub fn pointers(&mut self, structs: &[Address], offset: u64) -> Vec<Address> {
+        self.each(structs, offset).into_iter().map(Address).collect()
     }
 
     /// The nodes after `start` in a list whose nodes have their link at the offset `link`.

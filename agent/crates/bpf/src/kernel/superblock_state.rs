@@ -1,22 +1,29 @@
 //! Reads what shows of health in a superblock, and in the private structs of the common filesystems.
 
-use mountscope_model::table::Dev;
+use std::time::{Duration, SystemTime};
+
+use mountscope_model::{fstype::FsType, space::Space, table::Dev};
 
 use super::{
+    devices,
     layout::{Btrfs, Core, Ext4, Fuse, Layouts, Overlay, Smb},
-    reading::{Address, Reading},
+    mounts, projects,
+    reading::{Address, Reading, Watch},
+    space::Counters,
 };
 
 // The values of `s_magic`.
 pub const BTRFS: u64 = 0x9123_683e;
 pub const OVERLAY: u64 = 0x794c_7630;
-const EXT4: u64 = 0xef53;
-const XFS: u64 = 0x5846_5342;
+pub const TMPFS: u64 = 0x0102_1994;
+pub const EXT4: u64 = 0xef53;
+pub const XFS: u64 = 0x5846_5342;
 const FUSE: u64 = 0x6573_5546;
 const CIFS: u64 = 0xff53_4d42;
 const SMB2: u64 = 0xfe53_4d42;
 
 const SB_RDONLY: u64 = 1;
+const SB_BORN: u64 = 1 << 29;
 /// A freeze stops writes, page faults and the filesystem's own work, each with a semaphore.
 const FREEZE_LEVELS: u64 = 3;
 /// `OVL_MAX_STACK` lower layers, and the upper one.
@@ -61,9 +68,17 @@ pub struct SmbConnection {
 pub struct SuperblockState {
     /// Whether we know this kind of filesystem, so that `fault` would show a fault.
     pub is_understood: bool,
+    /// Its type, if that is one of those that have a reader here.
+    pub fs_type: Option<FsType>,
     pub fault: Option<SuperblockFault>,
-    /// Whether it has met an error, and was told to carry on.
+    /// Whether it is marked as needing a check, after an error in this mount or in an earlier one.
     pub has_errors: bool,
+    /// Whether it has met such an error since it was mounted.
+    pub has_new_errors: bool,
+    /// What `statfs` would say, if that shows in its counters. The figures are exact once little is left.
+    pub space: Option<Space>,
+    /// Whether it enforces quotas on projects, so that one of its directories can be full.
+    pub has_project_quotas: bool,
     pub is_read_only: bool,
     pub is_frozen: bool,
     /// The writer that has waited longest for it to be thawed.
@@ -75,40 +90,78 @@ pub struct SuperblockState {
     /// For an overlay, the filesystems that its layers are on.
     pub upper_layer: Option<Dev>,
     pub lower_layers: Vec<Dev>,
+    /// For an overlay, whether the directory of its upper layer, or that of a lower one, has been deleted.
+    pub has_lost_upper_layer: bool,
+    pub has_lost_lower_layer: bool,
+    /// For FUSE, how many requests wait for the server.
+    pub waiting_requests: Option<u32>,
     pub connection: Option<SmbConnection>,
+    /// Tells when any of this may have changed, apart from `waiter`.
+    pub watch: Watch,
 }
 
 pub fn read(
     superblock: Address,
     layouts: &Layouts,
+    cpu_offsets: &[u64],
     reading: &mut Reading<'_>,
 ) -> Option<SuperblockState> {
     let core = &layouts.core;
-    let is_frozen = reading.short(superblock.plus(core.super_frozen)) != 0;
-    let mut superblock_state = SuperblockState {
-        is_read_only: reading.long(superblock.plus(core.super_flags)) & SB_RDONLY != 0,
-        is_frozen,
-        waiter: is_frozen.then(|| first_waiter(superblock, core, reading)).flatten(),
-        is_unprivileged: !reading
-            .follow(superblock, &[core.super_user_ns, core.user_ns_parent])
-            .is_null(),
-        ..SuperblockState::default()
-    };
+    let identity = [core.super_root, core.super_private, core.super_flags]
+        .map(|member| superblock.plus(member));
+    let before = reading.all(identity);
+    // ext4 has a root before it has counted its free blocks.
+    if before[0] == 0 || before[2] & SB_BORN == 0 {
+        return None;
+    }
+    let magic = reading.long(superblock.plus(core.super_magic));
     let own = reading.pointer(superblock.plus(core.super_private));
-    let into = &mut superblock_state;
-    let understood = match reading.long(superblock.plus(core.super_magic)) {
+    let mut state =
+        SuperblockState { fs_type: name_of(magic).map(FsType::named), ..Default::default() };
+    // A node can have thousands of tmpfs, which can only be full, so nothing else of them is watched.
+    if magic != TMPFS {
+        state.is_read_only = reading.watched(superblock.plus(core.super_flags)) & SB_RDONLY != 0;
+        state.is_frozen = reading.watched(superblock.plus(core.super_frozen)) as u16 != 0;
+        state.waiter = state.is_frozen.then(|| first_waiter(superblock, core, reading)).flatten();
+        state.is_unprivileged =
+            !reading.follow(superblock, &[core.super_user_ns, core.user_ns_parent]).is_null();
+        state.has_project_quotas = projects::are_enforced(superblock, magic, layouts, reading);
+        devices::watch(reading.pointer(superblock.plus(core.super_device)), layouts, reading);
+    }
+    let into = &mut state;
+    let mut members = Vec::new();
+    let understood = match magic {
         EXT4 => layouts.ext4.get().map(|layout| ext4(own, layout, reading, into)),
         XFS => layouts.xfs.get().map(|layout| xfs(own.plus(layout.state), reading, into)),
-        BTRFS => layouts.btrfs.get().and_then(|layout| btrfs(own, layout, reading, into)),
+        BTRFS => layouts.btrfs.get().and_then(|layout| {
+            btrfs(own, layout, layouts, reading, into).map(|found| members = found)
+        }),
         OVERLAY => layouts.overlay.get().map(|layout| overlay(own, layout, core, reading, into)),
         FUSE => layouts.fuse.get().map(|layout| fuse(own, layout, reading, into)),
         CIFS | SMB2 => layouts.smb.get().map(|layout| smb(own, layout, reading, into)),
         _ => None,
     };
-    superblock_state.is_understood = understood.is_some();
+    state.is_understood = understood.is_some();
+    let block_bytes = reading.long(superblock.plus(core.super_block_bytes));
+    state.space =
+        Counters { layouts, cpu_offsets, reading, block_bytes }.space(magic, own, &members);
+    state.watch = reading.take_watch();
     // If it was unmounted meanwhile, all of that may have been read from freed memory.
-    let root = reading.all([superblock.plus(core.super_root)]);
-    (root[0] != 0).then_some(superblock_state)
+    let after = reading.all(identity);
+    (after[..2] == before[..2] && after[2] & SB_BORN != 0).then_some(state)
+}
+
+fn name_of(magic: u64) -> Option<&'static str> {
+    Some(match magic {
+        BTRFS => "btrfs",
+        CIFS | SMB2 => "cifs",
+        EXT4 => "ext4",
+        FUSE => "fuse",
+        OVERLAY => "overlay",
+        TMPFS => "tmpfs",
+        XFS => "xfs",
+        _ => return None,
+    })
 }
 
 fn first_waiter(superblock: Address, core: &Core, reading: &mut Reading<'_>) -> Option<Waiter> {
@@ -134,13 +187,16 @@ fn ext4(
     const EXT4_ERROR_FS: u16 = 2;
     const JBD2_ABORT: u64 = 2;
 
-    let flags = reading.long(info.plus(layout.flags));
-    let mount_flags = reading.long(info.plus(layout.mount_flags));
-    superblock_state.has_errors = reading.short(info.plus(layout.state)) & EXT4_ERROR_FS != 0;
+    let flags = reading.watched(info.plus(layout.flags));
+    let mount_flags = reading.watched(info.plus(layout.mount_flags));
+    superblock_state.has_errors =
+        reading.watched(info.plus(layout.state)) as u16 & EXT4_ERROR_FS != 0;
+    superblock_state.has_new_errors =
+        layout.last_error_time.is_some_and(|at| reading.watched(info.plus(at)) != 0);
     let journal = reading.pointer(info.plus(layout.journal));
     // The ioctl aborts the journal with ESHUTDOWN or not at all, and an error aborts it otherwise.
     let has_journal_failed = !journal.is_null()
-        && reading.long(journal.plus(layout.journal_flags)) & JBD2_ABORT != 0
+        && reading.watched(journal.plus(layout.journal_flags)) & JBD2_ABORT != 0
         && reading.int(journal.plus(layout.journal_errno)).cast_signed() != -libc::ESHUTDOWN;
     superblock_state.fault = if flags & SHUTDOWN != 0 {
         let is_by_error = superblock_state.has_errors
@@ -157,30 +213,35 @@ fn ext4(
 fn xfs(state: Address, reading: &mut Reading<'_>, superblock_state: &mut SuperblockState) {
     const XFS_OPSTATE_SHUTDOWN: u64 = 1 << 2;
     superblock_state.fault =
-        (reading.long(state) & XFS_OPSTATE_SHUTDOWN != 0).then_some(SuperblockFault::ShutDown);
+        (reading.watched(state) & XFS_OPSTATE_SHUTDOWN != 0).then_some(SuperblockFault::ShutDown);
 }
 
+/// Gives the address of each of its devices.
 fn btrfs(
     info: Address,
     layout: &Btrfs,
+    layouts: &Layouts,
     reading: &mut Reading<'_>,
     superblock_state: &mut SuperblockState,
-) -> Option<()> {
-    let state = reading.long(info.plus(layout.state));
+) -> Option<Vec<Address>> {
+    let state = reading.watched(info.plus(layout.state));
     // Before `fs_error`, the first bit of the state said that there had been an error.
-    let has_failed = layout.error.map_or(state & 1 != 0, |at| reading.int(info.plus(at)) != 0);
+    let has_failed =
+        layout.error.map_or(state & 1 != 0, |at| reading.watched(info.plus(at)) as u32 != 0);
     let is_shut_down = layout.shutdown_bit.is_some_and(|bit| state >> bit & 1 != 0);
     superblock_state.fault = is_shut_down
         .then_some(SuperblockFault::ShutDown)
         .or(has_failed.then_some(SuperblockFault::ReadOnly));
     let head = reading.pointer(info.plus(layout.members)).plus(layout.member_list);
-    for member in reading.list(head, layout.member_link)? {
+    let members = reading.list(head, layout.member_link)?;
+    for member in &members {
         let device = reading.pointer(member.plus(layout.member_device));
         if !device.is_null() {
             superblock_state.devices.push(reading.dev(device.plus(layout.device_number)));
+            devices::watch(device, layouts, reading);
         }
     }
-    Some(())
+    Some(members)
 }
 
 fn overlay(
@@ -193,10 +254,15 @@ fn overlay(
     let count = reading.int(fs.plus(layout.count));
     let layers = reading.pointer(fs.plus(layout.layers));
     let layer = |index: u32| layers.plus(u64::from(index) * layout.layer_size);
-    let mut chain: Vec<Address> = (0..count.min(MAX_LAYERS)).map(layer).collect();
-    for offset in [layout.layer_mount, core.vfsmount_super, core.super_dev] {
-        chain = reading.each(&chain, offset).into_iter().map(Address).collect();
-    }
+    let layers: Vec<Address> = (0..count.min(MAX_LAYERS)).map(layer).collect();
+    let mounts = reading.pointers(&layers, layout.layer_mount);
+    let superblocks = reading.pointers(&mounts, core.vfsmount_super);
+    let chain = reading.pointers(&superblocks, core.super_dev);
+    let roots = reading.pointers(&mounts, core.vfsmount_root);
+    let are_deleted = mounts::are_deleted(&roots, core, reading);
+    superblock_state.has_lost_upper_layer = are_deleted.first() == Some(&true);
+    superblock_state.has_lost_lower_layer =
+        are_deleted.iter().skip(1).any(|is_deleted| *is_deleted);
     // The first layer is the upper one. If there is none, it has no mount, and reads as zero.
     let dev = |value: &Address| (value.0 as u32 != 0).then(|| Dev::from_kernel(value.0 as u32));
     superblock_state.upper_layer = chain.first().and_then(dev);
@@ -213,7 +279,8 @@ fn fuse(
 ) {
     let connection = reading.pointer(mount.plus(layout.connection));
     let channel = layout.channel.map_or(connection, |at| reading.pointer(connection.plus(at)));
-    let is_connected = reading.int(channel.plus(layout.connected)) != 0;
+    let is_connected = reading.watched(channel.plus(layout.connected)) as u32 != 0;
+    superblock_state.waiting_requests = Some(reading.watched(channel.plus(layout.waiting)) as u32);
     superblock_state.fault = (!is_connected).then_some(SuperblockFault::Disconnected);
 }
 
@@ -225,30 +292,24 @@ fn smb(
 ) {
     let server = reading.follow(info, &[layout.link, layout.tree, layout.session, layout.server]);
     superblock_state.connection = Some(SmbConnection {
-        is_up: u64::from(reading.int(server.plus(layout.status))) == layout.good,
-        in_flight: reading.int(server.plus(layout.in_flight)),
+        is_up: u64::from(reading.watched(server.plus(layout.status)) as u32) == layout.good,
+        in_flight: reading.watched(server.plus(layout.in_flight)) as u32,
         last_reply: reading.long(server.plus(layout.last_reply)),
     });
 }
 
-/// The count of a tmpfs's blocks is spread over the CPUs, and only its common part is read. So this
-/// says no for one that is nearly full, which must then be asked with `statfs`.
-pub fn tmpfs_has_room(
+/// When a tmpfs was made, by the kernel's coarse clock. Linux knows that from 5.18 on.
+pub fn tmpfs_birth(
     superblock: Address,
     layouts: &Layouts,
     reading: &mut Reading<'_>,
-) -> Option<bool> {
-    /// What one file takes of `free_ispace`. Older kernels count it as one.
-    const INODE_SPACE: u64 = 1024;
-
-    let layout = layouts.tmpfs.get()?;
-    let info = reading.pointer(superblock.plus(layouts.core.super_private));
-    let members = [layout.max_blocks, layout.used_blocks, layout.max_inodes, layout.free_inodes];
-    let [max_blocks, used_blocks, max_inodes, free_inodes] =
-        reading.all(members.map(|member| info.plus(member))).try_into().ok()?;
-    // Each CPU keeps up to `percpu_counter_batch` to itself.
-    let cpus = mountscope_sys::cpus_online();
-    let uncounted = cpus * (2 * cpus).max(32);
-    let has_blocks = max_blocks == 0 || used_blocks.wrapping_add(uncounted) < max_blocks;
-    Some(!info.is_null() && has_blocks && (max_inodes == 0 || free_inodes >= INODE_SPACE))
+) -> Option<SystemTime> {
+    let core = &layouts.core;
+    let layout =
+        layouts.tmpfs.get().filter(|_| reading.long(superblock.plus(core.super_magic)) == TMPFS)?;
+    let root = reading.follow(superblock, &[core.super_root, core.dentry_inode]);
+    let created = root.container(layout.wrapped_inode).plus(layout.created?);
+    let seconds = Duration::from_secs(reading.long(created));
+    let nanoseconds = Duration::from_nanos(reading.long(created.plus(8)));
+    SystemTime::UNIX_EPOCH.checked_add(seconds.checked_add(nanoseconds)?)
 }

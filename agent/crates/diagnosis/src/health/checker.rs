@@ -1,23 +1,19 @@
 //! Gives the verdict on filesystems. It starts from passive checks, which touch nothing, and sends a
-//! health check only for what those cannot show: whether a server answers, and whether there is room.
+//! health check only for what those cannot show, such as whether a server answers.
 
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
-use futures_util::future::join_all;
-use mountscope_engine::{
-    Handle,
-    passive_checks::{Condition, UnknownReason},
-};
+use futures_util::future::{FutureExt, join_all};
+use mountscope_engine::{Handle, detect::SilentServer};
 use mountscope_model::{
-    event::Health,
     fstype::Class,
     table::{Dev, Mount},
 };
-use mountscope_sys::procfs::Procfs;
+use mountscope_sys::{clock::Monotonic, procfs::Procfs};
 use mountscope_worker::{
     Pool,
     findings::Place,
-    protocol::{HealthCheck, Measure},
+    protocol::{Access, HealthCheck, Measure},
 };
 use tokio::{
     sync::Semaphore,
@@ -26,15 +22,17 @@ use tokio::{
 };
 
 use super::{
-    filesystem::FilesystemToCheck,
+    Fault,
+    filesystem::{FilesystemToCheck, Holding, Part, Projects, obstacle_to_check},
+    passive::{Condition, PassiveChecks, UnknownReason},
     plan::{CheckPlan, NextStep},
     reply::Reply,
-    statfs::StatfsCaller,
+    statfs::{Question, StatfsCaller},
     unflushed::WriteWatch,
-    verdict::{SILENT, Verdict},
+    verdict::{Verdict, needs_asking},
 };
 
-/// A server that has left a check unanswered for this long is called `unresponsive`.
+/// A person who asks is told that a server is `unresponsive` once it has left a check unanswered for this long.
 pub const SILENCE_TIMEOUT: Duration = Duration::from_millis(1400);
 /// The pause between two checks of a server that is watched for falling silent.
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -43,14 +41,9 @@ const PROGRESS_CHECK_PERIOD: Duration = Duration::from_millis(10);
 /// How many checks one examination has under way, not counting those that are slow. Healthy filesystems
 /// then share a few workers, and a hung one holds up the others only briefly.
 const MAX_CONCURRENT_CHECKS: usize = 6;
-const SLOW_CHECK: Duration = Duration::from_millis(100);
+const SLOW_CHECK: Duration = Duration::from_millis(50);
 /// The event loop gets to run after this many filesystems.
 const BATCH: usize = 256;
-
-fn check_of(mount: &Mount, thread: Option<u32>) -> HealthCheck {
-    // `statfs` on a local filesystem that has passed its passive check returns at once, so it may hold the mount.
-    HealthCheck { place: Place::of(mount, thread), dev: mount.dev, may_hold: !mount.is_remote() }
-}
 
 /// How far an examination may go.
 #[derive(Clone, Copy)]
@@ -58,55 +51,140 @@ pub struct CheckOptions {
     pub deadline: Instant,
     /// Whether a mount may be opened, to ask its filesystem something.
     pub may_ask: bool,
+    /// How long a server may take to answer.
+    pub silence: Duration,
+}
+
+impl CheckOptions {
+    pub fn for_a_person(deadline: Instant, may_ask: bool) -> Self {
+        Self { deadline, may_ask, silence: SILENCE_TIMEOUT }
+    }
 }
 
 #[derive(Clone)]
 pub struct HealthChecker {
     engine: Handle,
     workers: Pool,
-    pub(super) statfs: StatfsCaller,
+    pub(crate) passive: PassiveChecks,
+    pub(crate) statfs: StatfsCaller,
     pub writes: WriteWatch,
 }
 
+/// Verdicts from what is known already. These touch nothing, and never wait.
 impl HealthChecker {
     pub fn new(engine: Handle, workers: Pool, procfs: Procfs) -> Self {
-        let statfs = StatfsCaller::new(engine.clone(), workers.clone(), procfs);
-        Self { statfs, writes: WriteWatch::new(engine.clone(), workers.clone()), engine, workers }
+        let kernel = engine.kernel().cloned();
+        Self {
+            passive: PassiveChecks::new(
+                kernel.clone(),
+                engine.stuck_after(),
+                engine.features().clone(),
+            ),
+            statfs: StatfsCaller::new(kernel, workers.clone(), procfs),
+            writes: WriteWatch::new(engine.clone(), workers.clone()),
+            engine,
+            workers,
+        }
     }
 
-    /// The verdict on a mount, if a passive check shows a fault. This takes microseconds and touches nothing.
+    /// The verdict on a filesystem in this condition, with whatever it has answered so far.
+    pub(crate) fn verdict(&self, filesystem: &FilesystemToCheck, condition: &Condition) -> Verdict {
+        if !needs_asking(filesystem, condition) {
+            return Verdict::of_condition(condition, filesystem.is_writable);
+        }
+        let mount = &filesystem.mount;
+        let mut answers = self.statfs.answers(mount.dev, &filesystem.part);
+        answers.silent_since = self.silent_since(mount);
+        Verdict::of_answers(filesystem, condition, answers)
+    }
+
+    /// The verdict on a mount, if it is known to have a fault. An earlier answer does not count here, since it may be
+    /// that of another filesystem which had the same number a moment ago.
     pub fn known_fault(&self, mount: &Mount) -> Option<Verdict> {
         let can_show_fault = mount.is_on_disk() || mount.is_fuse() || mount.is_overlay();
-        Verdict::of_fault(
-            &can_show_fault.then(|| self.engine.passive_checks().condition(mount))?,
-            &mount.target,
-        )
+        let condition =
+            if can_show_fault { self.passive.condition(mount) } else { Condition::default() };
+        let mut verdict = Verdict::of_condition(&condition, mount.is_writable());
+        let is_asked = self.statfs.is_pending(mount.dev) || self.silent_server_of(mount).is_some();
+        if verdict.faults.is_empty()
+            && mount.is_remote()
+            && is_asked
+            && self.silent_since(mount).is_some()
+        {
+            verdict.faults.push(Fault::Silent);
+        }
+        (!verdict.faults.is_empty()).then_some(verdict)
     }
 
     /// The verdict on a filesystem that is alive on this device without a mount, if a passive check shows a fault.
     pub fn known_fault_on(&self, device: Dev) -> Option<Verdict> {
-        let verdict = Verdict::of_fault(
-            &self.engine.passive_checks().condition_of(device),
-            &"DIRECTORY".into(),
-        )?;
-        let is_frozen = self.engine.kernel()?.superblock_state(device)?.is_frozen;
-        let first = if is_frozen { "mount it on a DIRECTORY again, and then, " } else { "" };
-        Some(Verdict { remedy: format!("{first}{}", verdict.remedy), ..verdict })
+        self.engine.kernel()?;
+        let verdict = Verdict::of_condition(&self.passive.own_condition(device, None), false);
+        (!verdict.faults.is_empty()).then_some(verdict)
     }
 
+    /// The server of an NFS mount. Its port is zero if that is not known.
+    pub(crate) fn nfs_server_of(&self, mount: &Mount) -> Option<SocketAddr> {
+        mount.is_nfs().then(|| self.writes.server_of(mount.dev).or_else(|| mount.nfs_server()))?
+    }
+
+    /// The server of an NFS mount, if the probes have seen it answer nothing.
+    pub(crate) fn silent_server_of(&self, mount: &Mount) -> Option<SilentServer> {
+        let silent = mount
+            .is_nfs()
+            .then(|| self.engine.findings().silent_servers())
+            .filter(|all| !all.is_empty())?;
+        let own = self.nfs_server_of(mount)?;
+        // Another network namespace can have another server at the same address.
+        let answered = self.statfs.answered(mount.dev);
+        silent
+            .into_iter()
+            .find(|server| is_same_server(own, server.address) && answered < Some(server.since))
+    }
+
+    fn silent_since(&self, mount: &Mount) -> Option<Monotonic> {
+        let by_checks = self.statfs.settle_silence(mount.dev, self.engine.stuck_after());
+        by_checks.into_iter().chain(self.silent_server_of(mount).map(|server| server.since)).min()
+    }
+
+    /// The projects of a filesystem's mounts, if it enforces their quotas.
+    pub(crate) fn projects(&self, dev: Dev, condition: &Condition) -> Option<Projects> {
+        condition.superblock_state.as_ref().filter(|state| state.has_project_quotas)?;
+        self.engine.kernel()?.projects(dev)
+    }
+}
+
+/// `own` is a mount's idea of its server, whose port may be zero.
+pub fn is_same_server(own: SocketAddr, other: SocketAddr) -> bool {
+    own.ip() == other.ip() && [0, other.port()].contains(&own.port())
+}
+
+/// Health checks.
+impl HealthChecker {
     /// Waits for a reply from a mount's server until the future that `deadline` makes has resolved.
+    ///
+    /// A check normally waits on a clone of the mount, and an unbindable mount cannot be cloned. A check that
+    /// this starts is killed at the deadline, so it can be allowed to hold such a mount itself.
     pub async fn ask_until<F>(&self, mount: &Mount, deadline: impl Fn() -> F) -> Reply
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        self.statfs.ask_until(mount, deadline).await
+        if let Some(reason) = obstacle_to_check(mount, Holding::Allowed) {
+            return Reply::Inconclusive(reason.to_owned());
+        }
+        let question = request_about(mount, Access::CloneOrMount);
+        tokio::select! {
+            biased;
+            () = deadline() => Reply::TooLate,
+            reply = self.statfs.await_reply(&question, || deadline().boxed()) => reply,
+        }
     }
 
     /// Waits this long at most for a reply from a mount's filesystem. An earlier check that has waited as
     /// long ends the wait at once.
     pub async fn ask_for(&self, mount: &Mount, timeout: Duration) -> Reply {
         let deadline = Instant::now() + timeout + CHECK_INTERVAL;
-        self.statfs.ask(check_of(mount, None), timeout, deadline).await
+        self.statfs.ask(&request_about(mount, usual_access(mount)), timeout, deadline).await
     }
 
     /// Resolves once a mount's server has given no sign of life for this long. It is not asked anything
@@ -117,7 +195,7 @@ impl HealthChecker {
             && last_reply.elapsed() < timeout
         {
             sleep(CHECK_INTERVAL).await;
-            if let Reply::Alive(_) | Reply::Dead(Health::Stale, _) =
+            if let Reply::Alive(_) | Reply::Dead(Fault::Stale, _) =
                 self.ask_for(mount, timeout).await
             {
                 last_reply = Instant::now();
@@ -125,14 +203,7 @@ impl HealthChecker {
         }
     }
 
-    /// Whether a filesystem is one in memory that can be seen at once to have nothing wrong.
-    pub fn is_obviously_fine(&self, mount: &Mount, is_writable: bool) -> bool {
-        let has_room =
-            || self.engine.kernel().is_some_and(|kernel| kernel.tmpfs_has_room(mount.dev));
-        mount.is_virtual() || mount.fs_type().class == Class::Memory && (!is_writable || has_room())
-    }
-
-    /// Gives a verdict on each filesystem, in their order, by the deadline.
+    /// Gives a fresh verdict on each filesystem, in their order, by the deadline.
     ///
     /// A walk through a hung filesystem hangs too. So a filesystem waits for the verdicts on those that it
     /// is behind, and is not opened unless they are among `filesystems` and are healthy.
@@ -141,12 +212,11 @@ impl HealthChecker {
         filesystems: &[FilesystemToCheck],
         options: CheckOptions,
     ) -> Vec<Verdict> {
+        let passive = self.passive.as_of(std::time::Instant::now());
         let mut verdicts = Vec::with_capacity(filesystems.len());
         for batch in filesystems.chunks(BATCH) {
-            for filesystem in batch {
-                let is_fine = self.is_obviously_fine(&filesystem.mount, filesystem.is_writable);
-                verdicts.push(is_fine.then(Verdict::ok));
-            }
+            verdicts
+                .extend(batch.iter().map(|filesystem| verdict_at_a_glance(filesystem, &passive)));
             yield_now().await;
         }
         let slots = Semaphore::new(MAX_CONCURRENT_CHECKS);
@@ -159,8 +229,9 @@ impl HealthChecker {
             let (in_memory, others): (Vec<usize>, Vec<usize>) =
                 round.into_iter().partition(|index| plan.can_share_worker(&filesystems[*index]));
             let together = in_memory.iter().map(|index| &filesystems[*index]).collect();
-            let one_by_one =
-                others.iter().map(|index| self.examine_one(&filesystems[*index], &plan, &slots));
+            let one_by_one = others
+                .iter()
+                .map(|index| self.examine_one(&filesystems[*index], &passive, &plan, &slots));
             let (measured, examined) =
                 tokio::join!(self.measure(together, options), join_all(one_by_one));
             let measured = in_memory.into_iter().zip(measured);
@@ -191,7 +262,8 @@ impl HealthChecker {
             Err(error) => vec![Reply::of(Err(error)); filesystems.len()],
         };
         let judge = |(filesystem, reply): (&FilesystemToCheck, Reply)| {
-            Verdict::of_reply(reply, filesystem, &Condition::default())
+            self.statfs.record(filesystem.mount.dev, &filesystem.part, &reply);
+            self.verdict(filesystem, &Condition::default())
         };
         filesystems.into_iter().zip(replies).map(judge).collect()
     }
@@ -199,64 +271,107 @@ impl HealthChecker {
     async fn examine_one(
         &self,
         filesystem: &FilesystemToCheck,
+        passive: &PassiveChecks,
         plan: &CheckPlan,
         slots: &Semaphore,
     ) -> Verdict {
         let mount = &filesystem.mount;
-        let deadline = plan.options.deadline;
-        let condition = self.settled_condition(mount, deadline).await;
-        let verdict = match plan.next_step(filesystem, &condition) {
+        let CheckOptions { deadline, may_ask, silence } = plan.options;
+        let condition = settled_condition(mount, passive, deadline).await;
+        let mut filesystem = filesystem.clone();
+        if !matches!(filesystem.part, Part::Project(_)) {
+            filesystem.part = Part::of(mount, self.projects(mount.dev, &condition).as_ref());
+        }
+        let reply = match plan.next_step(&filesystem, &condition) {
             NextStep::Done(verdict) => return verdict,
-            NextStep::CannotAsk(reason) => Verdict::unknown(reason),
-            NextStep::Ask => {
-                let replies = self.nfs_replies(mount);
-                let reply = self.ask_with_slot(filesystem, deadline, slots).await;
-                if matches!(reply, Reply::Silent) && self.nfs_replies(mount) != replies {
-                    return Verdict::unknown(
-                        "its server is completing other requests, and has not got to ours in time",
-                    );
+            NextStep::CannotAsk(reason) if !may_ask => {
+                let known = self.verdict(&filesystem, &condition);
+                return if known.faults.is_empty() { Verdict::unknown(reason) } else { known };
+            }
+            NextStep::CannotAsk(reason) => Reply::Inconclusive(reason.to_owned()),
+            NextStep::Ask => match self
+                .ask_with_slot(&filesystem, &condition, plan.options, slots)
+                .await
+            {
+                Reply::Silent
+                    if mount.is_nfs()
+                        && self.statfs.settle_silence(mount.dev, silence).is_none() =>
+                {
+                    Reply::Inconclusive(
+                        "its server is completing other requests, and has not got to ours in time"
+                            .to_owned(),
+                    )
                 }
-                Verdict::of_reply(reply, filesystem, &condition)
-            }
+                reply => reply,
+            },
         };
-        if verdict.health == Health::Unknown && self.engine.alerts().is_unresponsive(mount) {
-            return Verdict::unresponsive(SILENT, mount);
-        }
-        verdict
-    }
-
-    /// How many replies have come on the connection of an NFS mount.
-    fn nfs_replies(&self, mount: &Mount) -> Option<u64> {
-        let kernel = self.engine.kernel().filter(|_| mount.is_nfs())?;
-        Some(kernel.nfs_transport(mount.dev)?.replies)
-    }
-
-    /// A device that is busy may be working or stuck, and only time tells which.
-    async fn settled_condition(&self, mount: &Mount, deadline: Instant) -> Condition {
-        loop {
-            let condition = self.engine.passive_checks().condition(mount);
-            let is_undecided = condition.fault.is_none()
-                && condition.unknown_reason == Some(UnknownReason::Waiting);
-            if !is_undecided || Instant::now() + PROGRESS_CHECK_PERIOD >= deadline {
-                return condition;
-            }
-            sleep(PROGRESS_CHECK_PERIOD).await;
-        }
+        self.statfs.record(mount.dev, &filesystem.part, &reply);
+        self.statfs.settle_silence(mount.dev, silence);
+        self.verdict(&filesystem, &condition)
     }
 
     async fn ask_with_slot(
         &self,
         filesystem: &FilesystemToCheck,
-        deadline: Instant,
+        condition: &Condition,
+        CheckOptions { deadline, silence, .. }: CheckOptions,
         slots: &Semaphore,
     ) -> Reply {
         let Ok(slot) = timeout_at(deadline, slots.acquire()).await else { return Reply::TooLate };
-        let check = check_of(&filesystem.mount, filesystem.thread);
-        let mut reply = std::pin::pin!(self.statfs.ask(check, SILENCE_TIMEOUT, deadline));
+        let mount = &filesystem.mount;
+        let access = match (&filesystem.part, &condition.device) {
+            (Part::Project(project), Some(device)) => {
+                Access::Quota { device: device.clone(), project: *project }
+            }
+            _ => usual_access(mount),
+        };
+        let check =
+            HealthCheck { place: Place::of(mount, filesystem.thread), dev: mount.dev, access };
+        let question = Question {
+            check,
+            part: filesystem.part.clone(),
+            is_nfs: mount.is_nfs(),
+            is_for_request: false,
+        };
+        let mut reply = std::pin::pin!(self.statfs.ask(&question, silence, deadline));
         if let Ok(reply) = time::timeout(SLOW_CHECK, &mut reply).await {
             return reply;
         }
         drop(slot);
         reply.await
+    }
+}
+
+/// `statfs` on a local filesystem that has passed its passive check returns at once, so it may hold the mount.
+fn usual_access(mount: &Mount) -> Access {
+    if mount.is_remote() { Access::Clone } else { Access::Mount }
+}
+
+fn request_about(mount: &Mount, access: Access) -> Question {
+    let check = HealthCheck { place: Place::of(mount, None), dev: mount.dev, access };
+    Question { check, part: Part::of(mount, None), is_nfs: mount.is_nfs(), is_for_request: true }
+}
+
+/// The verdict on a view of the kernel, or on a filesystem in memory whose counters tell enough.
+fn verdict_at_a_glance(filesystem: &FilesystemToCheck, passive: &PassiveChecks) -> Option<Verdict> {
+    let mount = &filesystem.mount;
+    if mount.is_virtual() {
+        return Some(Verdict::ok());
+    }
+    let condition = (mount.fs_type().class == Class::Memory).then(|| passive.condition(mount))?;
+    (!needs_asking(filesystem, &condition))
+        .then(|| Verdict::of_condition(&condition, filesystem.is_writable))
+}
+
+/// A device that is busy may be working or stuck, and only time tells which.
+async fn settled_condition(mount: &Mount, passive: &PassiveChecks, deadline: Instant) -> Condition {
+    loop {
+        let condition = passive.condition(mount);
+        let is_undecided =
+            condition.fault.is_none() && condition.unknown_reason == Some(UnknownReason::Waiting);
+        if !is_undecided || Instant::now() + PROGRESS_CHECK_PERIOD >= deadline {
+            return condition;
+        }
+        sleep(PROGRESS_CHECK_PERIOD).await;
     }
 }

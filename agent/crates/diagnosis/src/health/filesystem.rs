@@ -2,14 +2,45 @@
 
 use std::sync::Arc;
 
-use mountscope_model::table::{Dev, Entry, Mount, Table};
+use foldhash::HashMap;
+use mountscope_model::{
+    event::Text,
+    table::{Dev, Entry, Mount, Table, path},
+};
 
-use super::statfs::{Holding, obstacle_to_check};
+/// What of a filesystem one verdict is about.
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub enum Part {
+    Whole,
+    /// One directory, which on NFS can be stale while the others are not.
+    Directory(Text),
+    /// The directories that share this project's quota.
+    Project(u32),
+}
+
+/// The project of each mount of one filesystem, by the mount's id.
+pub type Projects = HashMap<u32, u32>;
+
+impl Part {
+    /// `projects` are those of its filesystem, if that is known to enforce their quotas.
+    pub fn of(mount: &Mount, projects: Option<&Projects>) -> Self {
+        match projects {
+            Some(projects) => {
+                projects.get(&mount.id).map_or(Self::Whole, |project| Self::Project(*project))
+            }
+            None if mount.is_nfs() || mount.has_super_option(b"prjquota") == Some(true) => {
+                Self::Directory(mount.directory())
+            }
+            None => Self::Whole,
+        }
+    }
+}
 
 /// A filesystem to examine, with one of its mounts.
 #[derive(Clone)]
 pub struct FilesystemToCheck {
     pub mount: Arc<Mount>,
+    pub part: Part,
     /// The thread that sees the mount at its target, unless it is in our own namespace.
     pub thread: Option<u32>,
     pub is_covered: bool,
@@ -17,16 +48,26 @@ pub struct FilesystemToCheck {
     pub is_writable: bool,
     /// The remote filesystems that the path to the mount leads through.
     pub behind: Vec<Dev>,
+    pub is_under_automounter: bool,
+}
+
+/// Whether a health check may open a mount that cannot be cloned. Nobody can unmount it meanwhile.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Holding {
+    Allowed,
+    Forbidden,
 }
 
 impl FilesystemToCheck {
     pub fn new(entry: &Entry, table: &Table, thread: Option<u32>) -> Self {
         Self {
             mount: entry.mount.clone(),
+            part: Part::of(&entry.mount, None),
             thread,
             is_covered: entry.covered,
             is_writable: entry.mount.is_writable(),
             behind: table.remote_above(&entry.mount).map(|above| above.dev).collect(),
+            is_under_automounter: table.is_under_automounter(&entry.mount),
         }
     }
 
@@ -36,12 +77,36 @@ impl FilesystemToCheck {
         [entry].into_iter().chain(&above).map(|entry| Self::new(entry, table, thread)).collect()
     }
 
-    /// Filesystems that are easier to reach sort first.
-    pub fn difficulty(&self) -> impl Ord + use<> {
-        (
-            self.is_covered,
-            obstacle_to_check(&self.mount, Holding::Forbidden).is_some(),
-            self.behind.len(),
-        )
+    /// Filesystems that are easier to reach sort first. The easiest have the default value.
+    pub fn difficulty(&self) -> (bool, bool, usize, bool) {
+        let is_barred =
+            self.mount.is_remote() && obstacle_to_check(&self.mount, Holding::Forbidden).is_some();
+        (self.is_covered, is_barred, self.behind.len(), self.is_under_automounter)
     }
+
+    /// The path by which root on the host reaches the mount, whichever namespace it is in.
+    pub fn path_from_host(&self) -> Text {
+        match self.thread {
+            Some(thread) => path::join(
+                format!("/proc/{thread}/root").as_bytes(),
+                path::components(&self.mount.target),
+            ),
+            None => self.mount.target.clone(),
+        }
+    }
+}
+
+/// Why a remote mount cannot be checked, if it cannot.
+pub fn obstacle_to_check(mount: &Mount, holding: Holding) -> Option<&'static str> {
+    // The kernel itself answers for another user's FUSE mount, whatever state its server is in.
+    let is_private = mount.is_fuse()
+        && mount.has_super_option(b"allow_other") == Some(false)
+        && mount.has_super_option(b"user_id=0") == Some(false);
+    if is_private {
+        return Some(
+            "it is another user's FUSE mount without allow_other, whose server only that user can ask",
+        );
+    }
+    (holding == Holding::Forbidden && mount.propagation.ends_with(b"unbindable"))
+        .then_some("it is unbindable, so asking its server could make somebody's unmount fail")
 }

@@ -1,19 +1,25 @@
-//! Whether a mounted filesystem works. The executor, `why` and `doctor` all take their verdict from
-//! the one [`HealthChecker`] here, and the alerts rest on the same evidence.
+//! Whether a mounted filesystem works. The findings, `why` and the executor all take their verdict from the one
+//! [`HealthChecker`] here.
 
 mod checker;
+mod fault;
 mod filesystem;
+pub(crate) mod passive;
 mod plan;
 mod reply;
 mod space;
 mod statfs;
 mod unflushed;
 mod verdict;
-mod watch;
 
+pub(crate) use checker::is_same_server;
 pub use checker::{CheckOptions, HealthChecker, SILENCE_TIMEOUT};
-pub use filesystem::FilesystemToCheck;
+pub(crate) use fault::revive_server;
+pub use fault::{Fault, Situation};
+pub use filesystem::{FilesystemToCheck, Part, Projects};
 pub use reply::Reply;
+pub use space::Shortage;
+pub(crate) use unflushed::{LostWrites, WaitingWrites};
 pub use unflushed::{UnflushedFilesystem, WriteWatch};
 pub use verdict::Verdict;
-pub use watch::start_watching;
+pub(crate) use verdict::needs_asking;

@@ -4,14 +4,13 @@
 //! behind, and is not opened unless they are all safe to enter.
 
 use foldhash::HashMap;
-use mountscope_engine::passive_checks::{Condition, UnknownReason};
 use mountscope_model::{fstype::Class, table::Dev};
 
 use super::{
     checker::CheckOptions,
-    filesystem::FilesystemToCheck,
-    statfs::{Holding, obstacle_to_check},
-    verdict::Verdict,
+    filesystem::{FilesystemToCheck, Holding, obstacle_to_check},
+    passive::Condition,
+    verdict::{Verdict, needs_asking},
 };
 
 /// What is left to do about a filesystem after its passive check.
@@ -64,14 +63,8 @@ impl CheckPlan {
 
     pub fn next_step(&self, filesystem: &FilesystemToCheck, condition: &Condition) -> NextStep {
         let mount = &filesystem.mount;
-        if let Some(verdict) = Verdict::of_fault(condition, &mount.target) {
-            return NextStep::Done(verdict);
-        }
-        // Of a local filesystem, a health check can only learn whether it is full. That does not matter if
-        // it is read-only, or if no path leads to it.
-        let needs_check = mount.is_remote() || filesystem.is_writable && !filesystem.is_covered;
-        if !needs_check || condition.unknown_reason == Some(UnknownReason::Waiting) {
-            return NextStep::Done(Verdict::without_reply(condition));
+        if !needs_asking(filesystem, condition) {
+            return NextStep::Done(Verdict::of_condition(condition, filesystem.is_writable));
         }
         if !self.options.may_ask {
             return NextStep::CannotAsk("it was not asked, as requested");
@@ -93,12 +86,13 @@ impl CheckPlan {
 
 #[cfg(test)]
 mod tests {
-    use mountscope_engine::passive_checks::Fault;
-    use mountscope_model::event::Health;
     use tokio::time::Instant;
 
-    use super::{CheckOptions, CheckPlan, Condition, FilesystemToCheck, NextStep, UnknownReason};
-    use crate::fixtures::{assert_says, dev, entry, filesystem, table, verdict};
+    use super::{CheckOptions, CheckPlan, Condition, FilesystemToCheck, NextStep};
+    use crate::{
+        fixtures::{assert_says, dev, entry, filesystem, table, verdict},
+        health::{Fault, passive::UnknownReason},
+    };
 
     const DISK: &str = "2 1 8:16 / /data rw - ext4 /dev/sdb rw";
     const NFS: &str = "2 1 0:50 / /data rw - nfs4 server:/export rw";
@@ -108,12 +102,12 @@ mod tests {
         ["3 1 0:50 / /nfs rw - nfs4 server:/export rw", "2 3 0:51 / /nfs/tmp rw - tmpfs tmpfs rw"];
 
     fn plan() -> CheckPlan {
-        CheckPlan::new(CheckOptions { deadline: Instant::now(), may_ask: true })
+        CheckPlan::new(CheckOptions::for_a_person(Instant::now(), true))
     }
 
     fn next_step(plan: &CheckPlan, mounts: &[&str], condition: &Condition) -> String {
         match plan.next_step(&filesystem(mounts), condition) {
-            NextStep::Done(verdict) => format!("done: {}", verdict.health),
+            NextStep::Done(verdict) => format!("done: {}", verdict.health()),
             NextStep::CannotAsk(reason) => format!("cannot ask: {reason}"),
             NextStep::Ask => "send a check".to_owned(),
         }
@@ -172,19 +166,19 @@ mod tests {
     #[test]
     fn a_mount_behind_a_server_is_opened_only_if_each_verdict_on_that_is_safe() {
         #[rustfmt::skip]
-        let cases: &[(&[Health], bool)] = &[
+        let cases: &[(&[&str], bool)] = &[
             (&[], false),
-            (&[Health::Ok], true),
-            (&[Health::Full], true),
-            (&[Health::ReadOnly], true),
-            (&[Health::Unresponsive], false),
-            (&[Health::Disconnected], false),
-            (&[Health::Unknown], false),
-            (&[Health::Stale, Health::Ok], false),
+            (&["ok"], true),
+            (&["full"], true),
+            (&["read_only"], true),
+            (&["unresponsive"], false),
+            (&["disconnected"], false),
+            (&["unknown"], false),
+            (&["stale", "ok"], false),
         ];
         for (healths, is_opened) in cases {
             let mut plan = plan();
-            healths.iter().for_each(|health| plan.record(dev("0:50"), &verdict(*health)));
+            healths.iter().for_each(|health| plan.record(dev("0:50"), &verdict(health)));
             let step = next_step(&plan, &BEHIND_NFS, &Condition::default());
             assert_says(
                 &step,
@@ -220,8 +214,8 @@ mod tests {
                 let round = plan.next_round(&filesystems, &verdicts);
                 assert_eq!(Vec::from_iter(round.iter().map(|index| ids[*index])), *expected);
                 for index in round {
-                    plan.record(filesystems[index].mount.dev, &verdict(Health::Ok));
-                    verdicts[index] = Some(verdict(Health::Ok));
+                    plan.record(filesystems[index].mount.dev, &verdict("ok"));
+                    verdicts[index] = Some(verdict("ok"));
                 }
             }
             assert!(plan.next_round(&filesystems, &verdicts).is_empty());

@@ -1,8 +1,10 @@
 //! What the result of a health check means.
 
-use mountscope_model::event::Health;
-use mountscope_worker::{WorkerError, findings::Space};
+use mountscope_model::space::Space;
+use mountscope_worker::WorkerError;
 use rustix::io::Errno;
+
+use super::Fault;
 
 /// How a health check ended.
 #[derive(Clone)]
@@ -10,7 +12,7 @@ pub enum Reply {
     /// The filesystem has answered.
     Alive(Space),
     /// The check failed in a way that shows the mount to be dead. The text is that error.
-    Dead(Health, String),
+    Dead(Fault, String),
     /// The filesystem was asked, and has not answered in the time that it is given.
     Silent,
     /// The mount cannot be checked, or the check failed in a way that says nothing about it. The text
@@ -29,16 +31,16 @@ impl Reply {
             Ok(space) => return Self::Alive(space),
             Err(error) => error,
         };
-        let health = match (&error, error.errno()) {
+        let fault = match (&error, error.errno()) {
             (WorkerError::Spawn(_), _) => return Self::NoWorker(error.to_string()),
             (WorkerError::Died, _) => return Self::WorkerDied,
             (WorkerError::Stopped | WorkerError::Left, _) => return Self::TooLate,
             // With ENOSYS, a FUSE server has answered that it does not implement statfs.
             (_, Some(Errno::NOSYS)) => return Self::Alive(Space::default()),
-            (_, Some(Errno::NOTCONN | Errno::CONNABORTED)) => Health::Disconnected,
-            (_, Some(Errno::STALE)) => Health::Stale,
+            (_, Some(Errno::NOTCONN | Errno::CONNABORTED)) => Fault::Disconnected,
+            (_, Some(Errno::STALE)) => Fault::Stale,
             (_, Some(Errno::TIMEDOUT | Errno::IO | Errno::HOSTDOWN | Errno::CONNREFUSED)) => {
-                Health::Unresponsive
+                Fault::ServerError(error.to_string())
             }
             (_, Some(Errno::PERM)) if !rustix::process::geteuid().is_root() => {
                 return Self::Inconclusive(
@@ -47,7 +49,20 @@ impl Reply {
             }
             _ => return Self::Inconclusive(error.to_string()),
         };
-        Self::Dead(health, error.to_string())
+        Self::Dead(fault, error.to_string())
+    }
+
+    /// Why this says nothing of the filesystem, if it does not.
+    pub(super) fn obstacle(&self) -> Option<String> {
+        Some(match self {
+            Self::Alive(_) | Self::Dead(..) => return None,
+            Self::Silent => {
+                "it did not answer `statfs` in time, and shows no reason for that".to_owned()
+            }
+            Self::Inconclusive(reason) | Self::NoWorker(reason) => reason.clone(),
+            Self::TooLate => "the time ran out before it could be asked or had answered".to_owned(),
+            Self::WorkerDied => "the process that was to ask it died".to_owned(),
+        })
     }
 }
 
@@ -60,7 +75,7 @@ mod tests {
     fn meaning(result: Result<Space, WorkerError>) -> String {
         match Reply::of(result) {
             Reply::Alive(_) => "alive",
-            Reply::Dead(health, _) => return health.to_string(),
+            Reply::Dead(fault, _) => return fault.kind().to_string(),
             Reply::Silent => "silent",
             Reply::Inconclusive(_) => "inconclusive",
             Reply::TooLate => "too late",

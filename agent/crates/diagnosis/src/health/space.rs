@@ -5,9 +5,8 @@
 
 use mountscope_model::{
     fstype::{Class, Driver, FsType},
-    table::Mount,
+    space::Space,
 };
-use mountscope_worker::findings::Space;
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -19,30 +18,30 @@ const MAX_UNUSABLE_SHARE: u64 = 10;
 /// No filesystem keeps an inode in fewer bytes.
 const MIN_INODE_BYTES: u64 = 32;
 
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Shortage {
     Blocks,
     Inodes,
 }
 
 impl Shortage {
-    pub fn of(space: &Space, mount: &Mount) -> Option<Self> {
-        let blocks = lacks_blocks(space, mount).then_some(Self::Blocks);
-        blocks.or(lacks_inodes(space, mount).then_some(Self::Inodes))
+    pub fn of(space: &Space, fs_type: FsType) -> Option<Self> {
+        let blocks = lacks_blocks(space, fs_type).then_some(Self::Blocks);
+        blocks.or(lacks_inodes(space, fs_type).then_some(Self::Inodes))
     }
 }
 
-fn lacks_blocks(space: &Space, mount: &Mount) -> bool {
+fn lacks_blocks(space: &Space, fs_type: FsType) -> bool {
     let bytes = space.bytes;
     // A server that has nothing in use and nothing available has left that count unset.
-    let is_made_up = mount.is_remote() && bytes.used == 0;
-    let unusable = unusable_bytes(space, mount).min(bytes.total / MAX_UNUSABLE_SHARE);
+    let is_made_up = fs_type.is_remote() && bytes.used == 0;
+    let unusable = unusable_bytes(space, fs_type).min(bytes.total / MAX_UNUSABLE_SHARE);
     bytes.total != 0 && !is_made_up && (bytes.available == 0 || bytes.available < unusable)
 }
 
 /// How much a filesystem can still report as available when it refuses writes.
-fn unusable_bytes(space: &Space, mount: &Mount) -> u64 {
-    let FsType { class, driver } = mount.fs_type();
+fn unusable_bytes(space: &Space, fs_type: FsType) -> u64 {
+    let FsType { class, driver } = fs_type;
     match driver {
         _ if class == Class::Memory => 0,
         // A new file reserves up to 48 blocks.
@@ -53,17 +52,17 @@ fn unusable_bytes(space: &Space, mount: &Mount) -> u64 {
     }
 }
 
-fn lacks_inodes(space: &Space, mount: &Mount) -> bool {
+fn lacks_inodes(space: &Space, fs_type: FsType) -> bool {
     // Most FUSE servers have no inodes to count, and what they invent can look like any real count.
-    let is_made_up = mount.is_fuse()
-        || mount.is_remote() && space.inodes.total > space.bytes.total / MIN_INODE_BYTES;
+    let is_made_up = fs_type.driver == Driver::Fuse
+        || fs_type.is_remote() && space.inodes.total > space.bytes.total / MIN_INODE_BYTES;
     space.inodes.total != 0 && space.inodes.available == 0 && !is_made_up
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{KIB, MIB, Mount, Shortage, Space};
-    use mountscope_worker::findings::Usage;
+    use super::{FsType, KIB, MIB, Shortage, Space};
+    use mountscope_model::space::Usage;
 
     fn usage(total: u64, available: u64) -> Usage {
         Usage { total, used: total - available, available }
@@ -71,7 +70,7 @@ mod tests {
 
     fn shortage(fstype: &str, block_bytes: u64, bytes: Usage, inodes: Usage) -> Option<Shortage> {
         let space = Space { block_bytes, bytes, inodes, is_blank: false };
-        Shortage::of(&space, &Mount { fstype: fstype.into(), ..Mount::default() })
+        Shortage::of(&space, FsType::named(fstype))
     }
 
     #[test]

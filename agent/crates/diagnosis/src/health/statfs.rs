@@ -1,65 +1,98 @@
-//! Sends health checks: a worker calls `statfs` on a mount, which its filesystem has to answer.
+//! Sends health checks, and remembers how they have ended. In a check, a worker calls `statfs` on a mount, which its
+//! filesystem has to answer.
 //!
 //! A worker that is stuck on a dead server may be impossible to kill. So a filesystem has one check at
 //! a time, and everyone who asks meanwhile waits for that one.
 
-use std::{collections::HashMap, future::pending, sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
+use foldhash::{HashMap, HashSet};
 use futures_util::future::{BoxFuture, FutureExt};
-use mountscope_engine::{Handle, detect::CheckState};
-use mountscope_model::{
-    event::Health,
-    table::{Dev, Mount, Table},
+use mountscope_bpf::kernel::Kernel;
+use mountscope_model::{backoff::Backoff, table::Dev};
+use mountscope_sys::{
+    clock::{self, Monotonic},
+    procfs::Procfs,
 };
-use mountscope_sys::{clock, procfs::Procfs};
 use mountscope_worker::{
     Pool, Supervision,
-    findings::Place,
+    findings::Checked,
     markers,
     protocol::{HealthCheck, ProgressMessage},
 };
 use parking_lot::Mutex;
 use tokio::{
-    sync::watch,
+    sync::{Notify, watch},
     time::{Instant, sleep},
 };
 
-use super::reply::Reply;
+use super::{Fault, Part, reply::Reply};
 
 /// A caller gives up on a check that has not even called `statfs` in this time.
 const START_TIMEOUT: Duration = Duration::from_secs(3);
-/// While this many checks wait, only the executor can start another. Each is a process.
-const MAX_PENDING_CHECKS: usize = 128;
-/// How often a waiting check confirms that its filesystem is still mounted.
-const MOUNT_CHECK_PERIOD: Duration = Duration::from_millis(250);
+/// While this many checks wait, only the executor and the CSI plugin can start another. Each is a process.
+const MAX_PENDING_CHECKS: usize = 1024;
 /// How often a caller looks at how long the check has been waiting.
 const SILENCE_CHECK_PERIOD: Duration = Duration::from_millis(20);
-/// A check of a filesystem that only another namespace has is killed after this long, since no table says
-/// when its mount goes.
+/// A check through another namespace is not abandoned before this, since that namespace may not have been read yet.
 const FOREIGN_CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A future that resolves when a check's worker is to be killed.
-type Deadline = BoxFuture<'static, ()>;
+pub type Deadline = BoxFuture<'static, ()>;
+
+/// A question to one part of a filesystem.
+#[derive(Clone)]
+pub struct Question {
+    pub check: HealthCheck,
+    pub part: Part,
+    pub is_nfs: bool,
+    /// Whether a request of kubelet or of the executor waits for it, so that it is sent however many others hang.
+    pub is_for_request: bool,
+}
+
+/// What one part of a filesystem has answered so far.
+#[derive(Default)]
+pub struct Answers {
+    /// The latest reply that said something of it.
+    pub reply: Option<Reply>,
+    /// Why the latest check told nothing, if it did not.
+    pub obstacle: Option<String>,
+    /// Since when its server has been silent, once that has lasted long enough to count.
+    pub silent_since: Option<Monotonic>,
+}
 
 /// A check that has been sent and has not ended.
 struct Pending {
     /// The id of the mount through which it asks.
     through: u32,
     /// Once `statfs` has been called: the pid of the worker that waits, and since when.
-    asking: Option<(u32, clock::Monotonic)>,
+    asking: Option<(u32, Monotonic)>,
     reply: watch::Receiver<Option<Reply>>,
+    may_be_abandoned_from: Instant,
+    abandon: Arc<Notify>,
+}
+
+#[derive(Default)]
+struct History {
+    /// The latest conclusive reply of each part, and the obstacle that a later check has met.
+    parts: HashMap<Part, (Option<Reply>, Option<String>)>,
+    silent_since: Option<Monotonic>,
+    answered: Monotonic,
+    /// For NFS: how many replies its connection has had, and when that number was first seen.
+    nfs_replies: Option<(u64, Monotonic)>,
 }
 
 #[derive(Default)]
 struct State {
     pending: HashMap<Dev, Pending>,
-    /// How the latest check ended of each filesystem that the detectors watch.
-    outcomes: HashMap<Dev, Reply>,
+    histories: HashMap<Dev, History>,
+    /// The filesystems of which a check has begun or ended since this was last taken.
+    have_news: HashSet<Dev>,
 }
 
 #[derive(Clone)]
 pub struct StatfsCaller {
-    engine: Handle,
+    kernel: Option<Kernel>,
     workers: Pool,
     procfs: Procfs,
     state: Arc<Mutex<State>>,
@@ -80,24 +113,125 @@ impl Extend<ProgressMessage> for ProgressListener<'_> {
     }
 }
 
+/// What the checks have found.
 impl StatfsCaller {
-    pub fn new(engine: Handle, workers: Pool, procfs: Procfs) -> Self {
-        Self { engine, workers, procfs, state: Arc::default() }
+    pub fn new(kernel: Option<Kernel>, workers: Pool, procfs: Procfs) -> Self {
+        Self { kernel, workers, procfs, state: Arc::default() }
     }
 
+    pub fn answers(&self, dev: Dev, part: &Part) -> Answers {
+        let state = self.state.lock();
+        let Some(history) = state.histories.get(&dev) else { return Answers::default() };
+        let (reply, obstacle) = history.parts.get(part).cloned().unwrap_or_default();
+        Answers { reply, obstacle, silent_since: history.silent_since }
+    }
+
+    /// When a filesystem last answered a check.
+    pub fn answered(&self, dev: Dev) -> Option<Monotonic> {
+        Some(self.state.lock().histories.get(&dev)?.answered)
+    }
+
+    pub fn is_pending(&self, dev: Dev) -> bool {
+        self.state.lock().pending.contains_key(&dev)
+    }
+
+    pub fn take_news(&self) -> HashSet<Dev> {
+        std::mem::take(&mut self.state.lock().have_news)
+    }
+
+    pub fn record(&self, dev: Dev, part: &Part, reply: &Reply) {
+        let state = &mut *self.state.lock();
+        state.have_news.insert(dev);
+        let history = state.histories.entry(dev).or_default();
+        let (conclusive, obstacle) = history.parts.entry(part.clone()).or_default();
+        *obstacle = reply.obstacle();
+        if obstacle.is_none() {
+            *conclusive = Some(reply.clone());
+            history.silent_since = None;
+            if !matches!(reply, Reply::Dead(Fault::ServerError(_), _)) {
+                history.answered = clock::monotonic();
+            }
+        }
+    }
+
+    /// Takes note that a worker of some process has been waiting for this filesystem since then.
+    pub fn record_silence(&self, dev: Dev, since: Monotonic) {
+        self.state.lock().histories.entry(dev).or_default().silent_since.get_or_insert(since);
+    }
+
+    /// Decides whether a filesystem's server counts as silent, which it does once a check has waited for `timeout`.
+    /// An NFS server that completes other requests meanwhile is only busy.
+    pub fn settle_silence(&self, dev: Dev, timeout: Duration) -> Option<Monotonic> {
+        let (was_silent, counted) = {
+            let state = self.state.lock();
+            let history = state.histories.get(&dev)?;
+            (history.silent_since, history.nfs_replies)
+        };
+        let since = was_silent.or_else(|| self.waiting_since(dev, timeout))?;
+        let now = clock::monotonic();
+        let counted = counted.map(|(replies, seen)| match self.nfs_replies(dev) {
+            Some(latest) if latest != replies => (latest, now),
+            _ => (replies, seen),
+        });
+        let since = counted.map_or(since, |(_, seen)| since.max(seen));
+        let is_silent = was_silent == Some(since) || now - since >= timeout;
+        let state = &mut *self.state.lock();
+        let history = state.histories.get_mut(&dev)?;
+        history.nfs_replies = counted;
+        history.silent_since = is_silent.then_some(since);
+        if history.silent_since != was_silent {
+            state.have_news.insert(dev);
+        }
+        history.silent_since
+    }
+
+    /// Kills the check of a filesystem that has no mount any more, since the check keeps it alive.
+    pub fn abandon(&self, dev: Dev) {
+        let state = self.state.lock();
+        if let Some(pending) = state
+            .pending
+            .get(&dev)
+            .filter(|pending| Instant::now() >= pending.may_be_abandoned_from)
+        {
+            pending.abandon.notify_one();
+        }
+    }
+
+    /// Forgets a filesystem that has gone. The kernel gives its number to the next.
+    pub fn forget(&self, dev: Dev) {
+        self.state.lock().histories.remove(&dev);
+    }
+
+    fn nfs_replies(&self, dev: Dev) -> Option<u64> {
+        Some(self.kernel.as_ref()?.nfs_transport(dev)?.replies)
+    }
+
+    /// When a filesystem was asked, if that is at least `timeout` ago and it has still not answered. A
+    /// worker that has its answer, and only waits for a CPU, does not count.
+    pub fn waiting_since(&self, dev: Dev, timeout: Duration) -> Option<Monotonic> {
+        let (worker, since) = self.state.lock().pending.get(&dev)?.asking?;
+        let is_waiting = clock::monotonic() - since >= timeout
+            && self.procfs.is_asleep(worker)
+            && markers::asking_since(&self.procfs, worker) == Some(since);
+        is_waiting.then_some(since)
+    }
+}
+
+/// The sending of checks.
+impl StatfsCaller {
     /// Waits for a filesystem's reply, until it has been silent for `timeout` or `deadline` has come.
     ///
     /// Only the time counts in which the question was really with the filesystem. On an overloaded node
     /// it can take seconds to start a worker, and that says nothing about a server.
-    pub async fn ask(&self, check: HealthCheck, timeout: Duration, deadline: Instant) -> Reply {
-        let dev = check.dev;
+    pub async fn ask(&self, question: &Question, timeout: Duration, deadline: Instant) -> Reply {
+        let dev = question.check.dev;
         let began = Instant::now();
         let silence = async {
             loop {
                 match self.waiting_since(dev, timeout) {
                     Some(_) => return Reply::Silent,
                     None if Instant::now() >= deadline => return Reply::TooLate,
-                    None if began.elapsed() >= START_TIMEOUT && !self.has_called_statfs(dev) => {
+                    None if began.elapsed() >= START_TIMEOUT && self.asking(dev).is_none() => {
                         return Reply::TooLate;
                     }
                     None => sleep(SILENCE_CHECK_PERIOD).await,
@@ -106,37 +240,16 @@ impl StatfsCaller {
         };
         tokio::select! {
             biased;
-            reply = self.await_reply(&check, || None) => reply,
+            reply = self.await_reply(question, || pending().boxed()) => reply,
             reply = silence => reply,
         }
     }
 
-    /// Waits for a reply from a mount's server until the future that `deadline` makes has resolved.
-    ///
-    /// A check normally waits on a clone of the mount, and an unbindable mount cannot be cloned. A check that
-    /// this starts is killed at the deadline, so it can be allowed to hold such a mount itself.
-    pub async fn ask_until<F>(&self, mount: &Mount, deadline: impl Fn() -> F) -> Reply
-    where
-        F: Future<Output = ()> + Send + 'static,
-    {
-        if let Some(reason) = obstacle_to_check(mount, Holding::Allowed) {
-            return Reply::Inconclusive(reason.to_owned());
-        }
-        let check = HealthCheck { place: Place::of(mount, None), dev: mount.dev, may_hold: true };
-        tokio::select! {
-            biased;
-            () = deadline() => Reply::TooLate,
-            reply = self.await_reply(&check, || Some(deadline().boxed())) => reply,
-        }
-    }
-
-    async fn await_reply(
-        &self,
-        check: &HealthCheck,
-        deadline: impl Fn() -> Option<Deadline>,
-    ) -> Reply {
+    /// Waits for a filesystem's reply. A check that this starts is killed when the future of `deadline` resolves.
+    pub async fn await_reply(&self, question: &Question, deadline: impl Fn() -> Deadline) -> Reply {
+        let HealthCheck { place, dev, .. } = &question.check;
         loop {
-            let is_ours = match self.start(check, deadline()) {
+            let is_ours = match self.start(question, deadline()) {
                 Ok(is_ours) => is_ours,
                 Err(refusal) => return refusal,
             };
@@ -144,7 +257,7 @@ impl StatfsCaller {
                 .state
                 .lock()
                 .pending
-                .get(&check.dev)
+                .get(dev)
                 .map(|running| (running.through, running.reply.clone()));
             let Some((through, mut reply)) = running else { continue };
             let reply = reply.wait_for(Option::is_some).await.ok().and_then(|reply| reply.clone());
@@ -152,7 +265,7 @@ impl StatfsCaller {
             let holds_for_this_mount = match reply {
                 // A server is dead for all its mounts, but a directory that has gone from it makes
                 // only the mounts of that directory stale.
-                Reply::Alive(_) | Reply::Dead(Health::Stale, _) => through == check.place.id,
+                Reply::Alive(_) | Reply::Dead(Fault::Stale, _) => through == place.id,
                 Reply::Dead(..) => true,
                 _ => false,
             };
@@ -162,168 +275,78 @@ impl StatfsCaller {
         }
     }
 
-    fn has_called_statfs(&self, dev: Dev) -> bool {
-        self.state.lock().pending.get(&dev).is_some_and(|pending| pending.asking.is_some())
+    fn asking(&self, dev: Dev) -> Option<(u32, Monotonic)> {
+        self.state.lock().pending.get(&dev)?.asking
     }
 
-    /// When a filesystem was asked, if that is at least `timeout` ago and it has still not answered. A
-    /// worker that has its answer, and only waits for a CPU, does not count.
-    pub(super) fn waiting_since(&self, dev: Dev, timeout: Duration) -> Option<clock::Monotonic> {
-        let (worker, since) = self.state.lock().pending.get(&dev)?.asking?;
-        let is_waiting = clock::monotonic() - since >= timeout
-            && self.procfs.is_asleep(worker)
-            && markers::asking_since(&self.procfs, worker) == Some(since);
-        is_waiting.then_some(since)
-    }
-
-    /// How the health check of a filesystem stands, for the detectors.
-    pub(super) fn check_state(&self, dev: Dev) -> CheckState {
-        if let Some(since) = self.waiting_since(dev, Duration::ZERO) {
-            return CheckState::Waiting { since };
-        }
-        let state = self.state.lock();
-        match state.outcomes.get(&dev) {
-            _ if state.pending.contains_key(&dev) => CheckState::Starting,
-            Some(Reply::Dead(Health::Unresponsive, _)) => CheckState::Failed,
-            _ => CheckState::Idle,
-        }
-    }
-
-    /// Why the latest check of a filesystem could not be sent, if it could not.
-    pub(super) fn obstacle(&self, dev: Dev) -> Option<String> {
-        match self.state.lock().outcomes.get(&dev)? {
-            Reply::Inconclusive(reason) | Reply::NoWorker(reason) => Some(reason.clone()),
-            _ => None,
-        }
-    }
-
-    pub(super) fn forget_unmounted(&self, is_mounted: impl Fn(&Dev) -> bool) {
-        self.state.lock().outcomes.retain(|dev, _| is_mounted(dev));
-    }
-
-    /// Sends a check whose reply nobody waits for. It gives the detectors a request to watch.
-    pub(super) fn check_in_background(&self, dev: Dev) {
-        let started = self
-            .engine
-            .last_table(|table| mount_to_check(table, dev))
-            .and_then(|place| self.start(&HealthCheck { place, dev, may_hold: false }, None));
+    /// Starts a check, or gives false if the filesystem has one already.
+    fn start(&self, question: &Question, deadline: Deadline) -> Result<bool, Reply> {
         let mut state = self.state.lock();
-        match started {
-            Err(refusal) => drop(state.outcomes.insert(dev, refusal)),
-            // An entry makes each later check of this filesystem leave its outcome here. Until then it holds
-            // a value that means nothing to the detectors.
-            Ok(_) => drop(state.outcomes.entry(dev).or_insert(Reply::TooLate)),
-        }
-    }
-
-    /// Starts a check, or gives false if the filesystem has one already. Only the executor gives a deadline.
-    fn start(&self, check: &HealthCheck, deadline: Option<Deadline>) -> Result<bool, Reply> {
-        let mut state = self.state.lock();
-        let dev = check.dev;
+        let HealthCheck { place, dev, .. } = &question.check;
+        let dev = *dev;
         if state.pending.contains_key(&dev) {
             return Ok(false);
         }
-        if deadline.is_none() && state.pending.len() >= MAX_PENDING_CHECKS {
+        if !question.is_for_request && state.pending.len() >= MAX_PENDING_CHECKS {
             let reason = format!(
                 "{MAX_PENDING_CHECKS} other filesystems have a health check that is unanswered"
             );
             return Err(Reply::Inconclusive(reason));
         }
         let (sender, reply) = watch::channel(None);
-        state.pending.insert(dev, Pending { through: check.place.id, asking: None, reply });
+        let abandon = Arc::new(Notify::new());
+        let grace = if place.thread.is_some() { FOREIGN_CHECK_TIMEOUT } else { Duration::ZERO };
+        let may_be_abandoned_from = Instant::now() + grace;
+        let pending = Pending {
+            through: place.id,
+            asking: None,
+            reply,
+            may_be_abandoned_from,
+            abandon: abandon.clone(),
+        };
+        state.pending.insert(dev, pending);
+        state.have_news.insert(dev);
+        let history = state.histories.entry(dev).or_default();
+        if question.is_nfs && history.silent_since.is_none() {
+            history.nfs_replies =
+                self.nfs_replies(dev).map(|replies| (replies, clock::monotonic()));
+        }
         let statfs = self.clone();
-        let check = check.clone();
+        let Question { check, part, .. } = question.clone();
         tokio::spawn(async move {
-            let reply = statfs.run(check, deadline.unwrap_or_else(|| pending().boxed())).await;
-            let mut state = statfs.state.lock();
-            state.pending.remove(&dev);
-            state.outcomes.entry(dev).and_modify(|outcome| *outcome = reply.clone());
+            let reply = tokio::select! {
+                reply = statfs.run(check, deadline) => reply,
+                () = abandon.notified() => Reply::Inconclusive("it was unmounted, or it did not answer in time".to_owned()),
+            };
+            statfs.state.lock().pending.remove(&dev);
+            statfs.record(dev, &part, &reply);
             sender.send_replace(Some(reply));
         });
         Ok(true)
     }
 
-    async fn run(&self, check: HealthCheck, stop: Deadline) -> Reply {
+    async fn run(&self, check: HealthCheck, mut stop: Deadline) -> Reply {
         let dev = check.dev;
-        let is_foreign = check.place.thread.is_some();
-        // A check keeps its filesystem alive, so it is killed when the last mount has gone.
-        let unwanted = async {
-            if is_foreign {
-                sleep(FOREIGN_CHECK_TIMEOUT).await;
+        loop {
+            let supervision = Supervision {
+                stop: &mut stop,
+                leave: pending(),
+                progress: &mut ProgressListener(self, dev),
+            };
+            match self.workers.supervise(check.clone(), supervision).await {
+                Ok(Checked::Answered(space)) => return Reply::Alive(space),
+                Ok(Checked::LeftToAnother) => {}
+                Err(error) => return Reply::of(Err(error)),
             }
-            while self.engine.last_table(|table| table.of_dev(dev).next().is_some()) {
-                sleep(MOUNT_CHECK_PERIOD).await;
-            }
-        };
-        let supervision =
-            Supervision { stop, leave: pending(), progress: &mut ProgressListener(self, dev) };
-        tokio::select! {
-            result = self.workers.supervise(check, supervision) => Reply::of(result),
-            () = unwanted => Reply::Inconclusive("it was unmounted, or it did not answer in time".to_owned()),
-        }
-    }
-}
-
-/// Whether a health check may open a mount that cannot be cloned. Nobody can unmount it meanwhile.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Holding {
-    Allowed,
-    Forbidden,
-}
-
-/// Why a remote mount cannot be checked, if it cannot.
-pub fn obstacle_to_check(mount: &Mount, holding: Holding) -> Option<&'static str> {
-    // The kernel itself answers for another user's FUSE mount, whatever state its server is in.
-    let is_private = mount.is_fuse()
-        && mount.has_super_option(b"allow_other") == Some(false)
-        && mount.has_super_option(b"user_id=0") == Some(false);
-    if is_private {
-        return Some(
-            "it is another user's FUSE mount without allow_other, whose server only that user can ask",
-        );
-    }
-    (holding == Holding::Forbidden && mount.propagation.ends_with(b"unbindable"))
-        .then_some("it is unbindable, so asking its server could make somebody's unmount fail")
-}
-
-/// Chooses the mount through which a filesystem is checked.
-fn mount_to_check(table: &Table, dev: Dev) -> Result<Place, Reply> {
-    let mut reason = "other mounts cover all of its mounts";
-    for mount in table.of_dev(dev).filter_map(|uid| table.get(uid)) {
-        if table.visible_at(&mount.target).is_some_and(|top| top.mount.uid == mount.uid) {
-            match obstacle_to_check(mount, Holding::Forbidden) {
-                None => return Ok(Place::of(mount, None)),
-                Some(obstacle) => reason = obstacle,
-            }
-        }
-    }
-    Err(Reply::Inconclusive(reason.to_owned()))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::{Reply, mount_to_check};
-    use crate::fixtures::{assert_says, dev, table};
-
-    #[test]
-    fn a_background_check_goes_through_a_mount_that_it_can_reach_and_clone() {
-        let first = "2 1 0:50 / /first rw - nfs4 server:/export rw";
-        let unbindable = "2 1 0:50 / /first rw unbindable - nfs4 server:/export rw";
-        let second = "3 1 0:50 / /second rw - nfs4 server:/export rw";
-        let cover = "4 2 0:60 / /first rw - tmpfs tmpfs rw";
-        #[rustfmt::skip]
-        let cases: &[(&[&str], &str)] = &[
-            (&[first, second], "/first"),
-            (&[first, second, cover], "/second"),
-            (&[unbindable, second], "/second"),
-            (&[first, cover], "cover all of its mounts"),
-            (&[unbindable], "it is unbindable"),
-        ];
-        for (mounts, expected) in cases {
-            match mount_to_check(&table(mounts), dev("0:50")) {
-                Ok(place) => assert_eq!(place.target.to_string(), *expected),
-                Err(Reply::Inconclusive(reason)) => assert_says(&reason, expected),
-                Err(_) => panic!("{mounts:?} gave a conclusive reply without a check"),
+            // The other worker's wait is as good as ours. It may be that of an earlier daemon, and last for days.
+            let mut backoff = Backoff::new(SILENCE_CHECK_PERIOD, Duration::from_secs(3));
+            let is_waiting =
+                |(worker, since)| markers::asking_since(&self.procfs, worker) == Some(since);
+            while self.asking(dev).is_some_and(is_waiting) {
+                tokio::select! {
+                    () = &mut stop => return Reply::TooLate,
+                    () = sleep(backoff.next_delay()) => {}
+                }
             }
         }
     }

@@ -13,18 +13,21 @@ use std::{
 
 use futures_util::future::join_all;
 use mountscope_bpf::kernel::{Kernel, Whereabouts, Writes};
-use mountscope_engine::{
-    Handle,
-    detect::{Observation, UnflushedWrites},
-};
+use mountscope_engine::{Handle, detect::BRIEF_FINDING_LASTS};
 use mountscope_model::{
     event::Text,
     table::{Dev, Table},
 };
-use mountscope_sys::{clock, sysfs};
+use mountscope_sys::{
+    clock::{self, Monotonic},
+    procfs::Procfs,
+    sysfs,
+};
 use mountscope_worker::{Pool, protocol::PingNfsServer};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
+
+use super::SILENCE_TIMEOUT;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// How often all of the kernel's superblocks are searched, for those that the table has never had.
@@ -48,8 +51,27 @@ pub struct UnflushedFilesystem {
 pub struct WriteWatch {
     engine: Handle,
     workers: Pool,
-    /// The filesystems that have an alert.
+    /// The filesystems whose writes are being followed.
     open: Arc<Mutex<BTreeMap<Dev, Outage>>>,
+    lost: Arc<Mutex<Vec<LostWrites>>>,
+}
+
+/// Writes that wait for a server, of a filesystem that is to go or has gone.
+#[derive(Clone, PartialEq)]
+pub struct WaitingWrites {
+    pub dev: Dev,
+    pub server: Option<SocketAddr>,
+    /// The mount points that they may have gone through, as far as those are known.
+    pub targets: BTreeSet<Text>,
+    pub is_server_back: bool,
+}
+
+/// The executor has unpublished a volume whose writes had failed.
+#[derive(Clone, PartialEq)]
+pub struct LostWrites {
+    pub target: Text,
+    pub warning: String,
+    pub time: Monotonic,
 }
 
 #[derive(Default)]
@@ -82,7 +104,7 @@ impl Outage {
 
 impl WriteWatch {
     pub fn new(engine: Handle, workers: Pool) -> Self {
-        Self { engine, workers, open: Arc::default() }
+        Self { engine, workers, open: Arc::default(), lost: Arc::default() }
     }
 
     /// The unflushed writes of a filesystem, or `None` if the kernel's memory does not tell.
@@ -143,40 +165,74 @@ impl WriteWatch {
         Some(UnflushedFilesystem { dev, server: transport.server, writes })
     }
 
-    /// Raises the alert for a volume that could not be flushed.
+    /// Takes note of a volume that could not be flushed.
     pub fn report_unflushed(&self, dev: Dev, target: &Text) {
         let server = self.server_of(dev);
         let mut open = self.open.lock();
         let outage = open.entry(dev).or_default();
         outage.server = server.or(outage.server);
         outage.targets.insert(target.clone());
-        drop(open);
-        self.publish();
     }
 
-    /// Clears the alerts of a filesystem whose server has just taken all its writes.
+    /// Takes note that a filesystem's server has just taken all its writes.
     pub fn report_flushed(&self, dev: Dev) {
-        if self.open.lock().remove(&dev).is_some() {
-            self.publish();
-        }
+        self.open.lock().remove(&dev);
     }
 
-    fn publish(&self) {
-        let mut all = Vec::new();
-        for (dev, outage) in &*self.open.lock() {
-            let targets = outage.targets.iter().cloned().map(Some);
-            let unnamed = outage.targets.is_empty().then_some(None);
-            all.extend(targets.chain(unnamed).map(|target| UnflushedWrites {
-                dev: *dev,
-                server: outage.server,
-                target,
-            }));
-        }
-        self.engine.alerts().observe(&Observation::Unflushed(&all));
+    /// Takes note of a volume that was let go although its writes had failed. The warning says why.
+    pub fn report_lost(&self, target: &Text, warning: &str) {
+        self.lost.lock().push(LostWrites {
+            target: target.clone(),
+            warning: warning.to_owned(),
+            time: clock::monotonic(),
+        });
     }
 
-    /// Raises the alerts for detached filesystems, and clears all alerts once their writes are written.
-    pub(super) async fn keep_watching(self) {
+    pub(crate) fn waiting(&self) -> Vec<WaitingWrites> {
+        let describe = |(dev, outage): (&Dev, &Outage)| WaitingWrites {
+            dev: *dev,
+            server: outage.server,
+            targets: outage.targets.clone(),
+            is_server_back: outage.recovery.is_some(),
+        };
+        self.open.lock().iter().map(describe).collect()
+    }
+
+    pub(crate) fn lately_lost(&self) -> Vec<LostWrites> {
+        let mut lost = self.lost.lock();
+        lost.retain(|lost| clock::monotonic() - lost.time < BRIEF_FINDING_LASTS);
+        lost.clone()
+    }
+
+    /// Looks now for detached filesystems whose writes wait. The error says why that could not be ruled out.
+    pub(crate) async fn search(
+        &self,
+        procfs: &Procfs,
+        deadline: Instant,
+    ) -> Result<(), &'static str> {
+        const UNREADABLE: &str = "whether a detached NFS mount has unflushed writes shows only to the probes, which \
+                                  need root and Linux 5.11 with BTF";
+        let mut listed = listed_in_procfs(procfs);
+        self.engine.last_table(|table| listed.retain(|dev| !is_mounted(*dev, table)));
+        let filesystems = self.detached().unwrap_or_default();
+        if deadline < Instant::now() + SILENCE_TIMEOUT
+            && filesystems.iter().any(|dev| self.has_unflushed(*dev))
+        {
+            return Err(
+                "an NFS filesystem that is not mounted here has unflushed writes, and there was no time to \
+                        see whether its server takes them",
+            );
+        }
+        self.update(self.unflushed_among(&filesystems, SILENCE_TIMEOUT).await);
+        let is_unreadable = |dev: &Dev| {
+            self.engine.kernel().is_none()
+                || filesystems.contains(dev) && self.writes_of(*dev).is_none()
+        };
+        if listed.iter().any(is_unreadable) { Err(UNREADABLE) } else { Ok(()) }
+    }
+
+    /// Finds the detached filesystems whose writes wait, and follows all such writes until they are written.
+    pub(crate) async fn keep_watching(self) {
         let mut detached = BTreeSet::new();
         let mut next_search = Instant::now();
         let mut last_poll = clock::Monotonic::ZERO;
@@ -198,8 +254,7 @@ impl WriteWatch {
             detached.retain(|dev| self.server_of(*dev).is_some());
             let is_new = |dev: &Dev| !self.open.lock().contains_key(dev);
             let suspects: Vec<Dev> = detached.iter().copied().filter(is_new).collect();
-            let unflushed =
-                self.unflushed_among(&suspects, self.engine.passive_checks().stuck_after()).await;
+            let unflushed = self.unflushed_among(&suspects, self.engine.stuck_after()).await;
             self.update(unflushed);
             sleep(POLL_INTERVAL).await;
         }
@@ -220,7 +275,6 @@ impl WriteWatch {
             );
         }
         *self.open.lock() = open;
-        self.publish();
     }
 
     fn outage_continues(&self, dev: Dev, outage: &mut Outage) -> bool {
@@ -228,7 +282,7 @@ impl WriteWatch {
         let Some((writes, transport)) =
             kernel.and_then(|kernel| kernel.writes(dev).zip(kernel.nfs_transport(dev)))
         else {
-            // Without evidence, the alert lasts for as long as the filesystem is known to exist.
+            // Without evidence, the finding lasts for as long as the filesystem is known to exist.
             return self.engine.last_table(|table| is_mounted(dev, table))
                 || self.server_of(dev).is_some();
         };
@@ -238,6 +292,16 @@ impl WriteWatch {
 
 fn is_mounted(dev: Dev, table: &Table) -> bool {
     table.of_dev(dev).next().is_some()
+}
+
+/// The NFS filesystems that were mounted from our network namespace. Any user may read this list.
+fn listed_in_procfs(procfs: &Procfs) -> Vec<Dev> {
+    parse_volumes(&procfs.line("self/net/nfsfs/volumes").unwrap_or_default())
+}
+
+/// Reads the fourth column of `nfsfs/volumes`, which has the device numbers.
+fn parse_volumes(text: &str) -> Vec<Dev> {
+    text.lines().filter_map(|line| Dev::parse(line.split_whitespace().nth(3)?)).collect()
 }
 
 /// Searching all superblocks takes milliseconds, which a node without the NFS client is spared.
@@ -283,5 +347,14 @@ mod tests {
             }
             assert_eq!(continues, *expected, "{name}");
         }
+    }
+
+    #[test]
+    fn the_kernels_list_of_nfs_volumes_gives_their_device_numbers() {
+        let text = "NV SERVER   PORT DEV          FSID                              FSC\n\
+                    v4 c0000201  801 0:53         8f3a:0                            no\n\
+                    v3 c0000202  801 0:1054       1:0                               no\n\
+                    v4\n";
+        assert_eq!(super::parse_volumes(text), ["0:53", "0:1054"].map(crate::fixtures::dev));
     }
 }

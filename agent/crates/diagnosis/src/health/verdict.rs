@@ -1,158 +1,193 @@
-//! The judgement on one filesystem, in words for an operator.
+//! The judgement on one filesystem, from its passive check and from what it has answered. No I/O happens here.
 
-use mountscope_engine::passive_checks::Condition;
-use mountscope_model::{
-    event::{Health, Text},
-    table::{Dev, Mount},
+use mountscope_model::{event::Health, fstype::Driver, table::Dev};
+use mountscope_sys::clock::Monotonic;
+
+use super::{
+    Fault, FilesystemToCheck, Part, Reply, Shortage,
+    passive::{Condition, Room, UnknownReason},
+    statfs::Answers,
 };
 
-use super::{filesystem::FilesystemToCheck, reply::Reply, space::Shortage};
+const HAS_OLD_ERRORS: &str = "it works, but had errors before it was mounted, so plan an fsck";
 
-pub(super) const SILENT: &str = "its server does not answer, so whatever touches it will hang";
-const CARRIES_ON: &str =
-    "it works, but has met errors and was told to carry on: see `dmesg`, and plan an fsck";
-
-#[derive(Clone)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
-    pub health: Health,
-    /// What is wrong, or why that is not known, as a clause about "it". It may be empty for `ok`.
-    pub detail: String,
-    /// What fixes it. This is empty unless something is wrong.
-    pub remedy: String,
-    /// The filesystem whose passive check shows the fault. For an overlay, that is one of its layers.
-    pub origin: Option<Dev>,
+    /// The gravest comes first.
+    pub faults: Vec<Fault>,
+    /// Why it cannot be called healthy, although it may show no fault.
+    pub unknown: Option<String>,
+    pub has_old_errors: bool,
+    /// The filesystem that has the faults. For an overlay, that can be one of its layers.
+    pub origin: Dev,
+    pub driver: Driver,
+    /// The path of its block device.
+    pub device: Option<String>,
+    /// What the kernel has logged of a failure or of damage.
+    pub logged: Option<String>,
+    /// Since when something has been waiting for its device or its server.
+    pub waiting_since: Option<Monotonic>,
+}
+
+/// Whether a health check could tell anything that the passive check has not. Of a local filesystem it can
+/// only learn whether there is room, which does not matter if it is read-only or if no path leads to it.
+pub fn needs_asking(filesystem: &FilesystemToCheck, condition: &Condition) -> bool {
+    let may_be_full = match condition.room {
+        Room::Unknown => true,
+        Room::Enough => filesystem.part != Part::Whole,
+        Room::Lacking(_) => false,
+    };
+    condition.fault.is_none()
+        && condition.unknown_reason != Some(UnknownReason::Waiting)
+        && (filesystem.mount.is_remote()
+            || filesystem.is_writable && !filesystem.is_covered && may_be_full)
 }
 
 impl Verdict {
-    pub(super) fn ok() -> Self {
-        Self { health: Health::Ok, detail: String::new(), remedy: String::new(), origin: None }
+    pub fn ok() -> Self {
+        Self {
+            faults: Vec::new(),
+            unknown: None,
+            has_old_errors: false,
+            origin: Dev::default(),
+            driver: Driver::Other,
+            device: None,
+            logged: None,
+            waiting_since: None,
+        }
     }
 
     pub fn unknown(reason: impl ToString) -> Self {
-        Self { health: Health::Unknown, detail: reason.to_string(), ..Self::ok() }
+        Self { unknown: Some(reason.to_string()), ..Self::ok() }
+    }
+
+    pub fn health(&self) -> Health {
+        match (self.faults.first(), &self.unknown) {
+            (Some(fault), _) => Health::Faulty(fault.kind()),
+            (None, Some(_)) => Health::Unknown,
+            (None, None) => Health::Ok,
+        }
+    }
+
+    /// What is wrong, or why that is not known, as a clause about "it".
+    pub fn detail(&self) -> Option<String> {
+        let problem = self.faults.first().map(|fault| fault.problem(self, "its server"));
+        problem.or(self.unknown.clone()).or(self.has_old_errors.then(|| HAS_OLD_ERRORS.to_owned()))
     }
 
     /// Whether a path can be looked up in the filesystem without a risk of hanging.
     pub fn is_safe_to_enter(&self) -> bool {
-        matches!(self.health, Health::Ok | Health::Full | Health::ReadOnly)
+        self.faults.first().map_or(self.unknown.is_none(), Fault::allows_lookups)
     }
 
-    /// The verdict that a condition gives by itself, if it shows a fault.
-    pub(super) fn of_fault(condition: &Condition, target: &Text) -> Option<Self> {
-        let health = condition.fault.as_ref()?.health();
-        let detail = condition.problem();
-        let remedy = condition.remedy(target);
-        Some(Self { health, detail, remedy, origin: Some(condition.dev) })
+    /// The verdict of the passive check alone.
+    pub fn of_condition(condition: &Condition, is_writable: bool) -> Self {
+        let mut faults = Vec::from_iter(condition.fault.clone());
+        if let Room::Lacking(shortage) = condition.room
+            && is_writable
+            && !faults.iter().any(Fault::is_failure)
+        {
+            faults.push(Fault::Full(shortage));
+        }
+        faults.extend(condition.is_damaged.then_some(Fault::Damaged));
+        Self {
+            faults,
+            unknown: condition.unknown_reason.map(|reason| reason.to_string()),
+            has_old_errors: condition
+                .superblock_state
+                .as_ref()
+                .is_some_and(|state| state.has_errors),
+            origin: condition.dev,
+            driver: condition.fs_type.map_or(Driver::Other, |fs_type| fs_type.driver),
+            device: condition.device.clone(),
+            logged: condition.logged.clone(),
+            waiting_since: condition.waiting_since,
+        }
     }
 
-    pub(super) fn unresponsive(detail: &str, mount: &Mount) -> Self {
-        let first =
-            if mount.is_fuse() { "restart its server" } else { "check the server and the network" };
-        let remedy = format!(
-            "{first}, or get rid of the mount with `umount --lazy \
-             --no-canonicalize {}`",
-            mount.target.for_shell()
-        );
-        Self { health: Health::Unresponsive, detail: detail.to_owned(), remedy, origin: None }
-    }
-
-    /// The verdict on a filesystem whose condition shows no fault, from its reply to a check.
-    pub(super) fn of_reply(
-        reply: Reply,
+    /// The verdict on a filesystem that [needs asking](needs_asking), from what it has answered so far.
+    pub fn of_answers(
         filesystem: &FilesystemToCheck,
         condition: &Condition,
+        answers: Answers,
     ) -> Self {
         let mount = &*filesystem.mount;
-        let faulty = |health, detail: &str, remedy: &str| Self {
-            health,
-            detail: detail.to_owned(),
-            remedy: remedy.to_owned(),
-            origin: None,
-        };
-        let remount = "unmount it and mount it again, and then restart the containers that use it";
+        let mut verdict = Self::of_condition(condition, filesystem.is_writable);
         let is_unprivileged =
             condition.superblock_state.as_ref().is_some_and(|state| state.is_unprivileged);
-        match reply {
-            Reply::Alive(space) => {
-                match Shortage::of(&space, mount).filter(|_| filesystem.is_writable) {
-                    Some(Shortage::Blocks) => faulty(
-                        Health::Full,
-                        "it has no space left",
-                        "delete files from it, or enlarge it",
-                    ),
-                    Some(Shortage::Inodes) => faulty(
-                        Health::Full,
-                        "it has used up its inodes, so no file can be made",
-                        "delete files from it, or give it more inodes",
-                    ),
-                    None if mount.is_fuse() && space.is_blank && is_unprivileged => Self::unknown(
-                        "it was mounted in a user namespace, and its server cannot be asked from outside",
-                    ),
-                    None => Self::without_reply(condition),
-                }
+        let unknown = |reason: &str| Err(reason.to_owned());
+        let found = match answers.reply {
+            _ if answers.silent_since.is_some() && mount.is_remote() => Ok(Some(Fault::Silent)),
+            Some(Reply::Alive(space)) if mount.is_fuse() && space.is_blank && is_unprivileged => {
+                unknown(
+                    "it was mounted in a user namespace, and its server cannot be asked from outside",
+                )
             }
-            Reply::Dead(_, error) if !mount.is_remote() => Self::unknown(error),
-            Reply::Silent if !mount.is_remote() => {
-                Self::unknown("it did not answer `statfs` in time, and shows no reason for that")
+            Some(Reply::Alive(space)) => {
+                let is_quota = matches!(filesystem.part, Part::Project(_));
+                let shortage =
+                    Shortage::of(&space, mount.fs_type()).filter(|_| filesystem.is_writable);
+                Ok(shortage.map(if is_quota { Fault::OverQuota } else { Fault::Full }))
             }
-            Reply::Dead(Health::Disconnected, _) => {
-                faulty(Health::Disconnected, "its server has exited", remount)
+            Some(Reply::Dead(_, error)) if !mount.is_remote() => Err(error),
+            Some(Reply::Dead(fault, _)) => Ok(Some(fault)),
+            _ => unknown("it has not been asked yet"),
+        };
+        // A fault lasts until the filesystem has answered well. Good news lasts only until a check fails.
+        match found {
+            Ok(Some(fault)) => {
+                verdict.faults.insert(0, fault);
+                verdict.waiting_since = answers.silent_since;
             }
-            Reply::Dead(Health::Stale, _) => {
-                faulty(Health::Stale, "its server no longer has this directory", remount)
-            }
-            Reply::Dead(_, error) => {
-                Self::unresponsive(&format!("its server does not work ({error})"), mount)
-            }
-            Reply::Silent => Self::unresponsive(SILENT, mount),
-            Reply::Inconclusive(reason) | Reply::NoWorker(reason) => Self::unknown(reason),
-            Reply::TooLate => {
-                Self::unknown("the time ran out before it could be asked or had answered")
-            }
-            Reply::WorkerDied => Self::unknown("the process that was to ask it died"),
+            Ok(None) => verdict.unknown = answers.obstacle.or(verdict.unknown),
+            Err(reason) => verdict.unknown = answers.obstacle.or(Some(reason)),
         }
-    }
-
-    /// The verdict on a filesystem whose condition shows no fault, and that need not be asked more.
-    pub(super) fn without_reply(condition: &Condition) -> Self {
-        match (condition.unknown_reason, &condition.superblock_state) {
-            (Some(reason), _) => Self::unknown(reason),
-            (None, Some(state)) if state.has_errors => {
-                Self { detail: CARRIES_ON.to_owned(), ..Self::ok() }
-            }
-            (None, _) => Self::ok(),
-        }
+        verdict
     }
 }
 
 #[cfg(test)]
 mod tests {
     use mountscope_bpf::kernel::SuperblockState;
-    use mountscope_engine::passive_checks::{Fault, UnknownReason};
-    use mountscope_worker::findings::{Space, Usage};
+    use mountscope_model::space::{Space, Usage};
 
-    use super::{Condition, Health, Reply, Verdict};
-    use crate::fixtures::{assert_says, dev, filesystem};
+    use super::{
+        Answers, Condition, Fault, Monotonic, Reply, Room, Shortage, UnknownReason, Verdict,
+    };
+    use crate::fixtures::{assert_says, filesystem};
 
     const DISK: &str = "2 1 8:16 / /data rw - ext4 /dev/sdb rw";
     const READ_ONLY_DISK: &str = "2 1 8:16 / /data ro - ext4 /dev/sdb rw";
-    const NFS: &str = r"2 1 0:50 / /my\040data rw - nfs4 server:/export rw";
+    const NFS: &str = "2 1 0:50 / /data rw - nfs4 server:/export rw";
     const FUSE: &str = "2 1 0:51 / /data rw - fuse.sshfs server:/ rw";
     const UNKNOWN_TYPE: &str = "2 1 0:52 / /data rw - wekafs default rw";
 
-    /// The reply of a filesystem of 1 GiB and 1,000 inodes, which has this much left.
-    fn alive(bytes: u64, inodes: u64) -> Reply {
-        let usage = |total, available| Usage { total, used: total - available, available };
-        Reply::Alive(Space {
-            block_bytes: 4096,
-            is_blank: false,
-            bytes: usage(1 << 30, bytes),
-            inodes: usage(1000, inodes),
-        })
+    fn replied(reply: Reply) -> Answers {
+        Answers { reply: Some(reply), ..Answers::default() }
     }
 
-    fn dead(health: Health) -> Reply {
-        Reply::Dead(health, "ERROR".to_owned())
+    /// The answer of a filesystem of 1 GiB and 1,000 inodes, which has this much left.
+    fn alive(bytes: u64, inodes: u64) -> Answers {
+        let usage = |total, available| Usage::of(1, total, available, available);
+        let bytes = usage(1 << 30, bytes);
+        replied(Reply::Alive(Space {
+            block_bytes: 4096,
+            is_blank: false,
+            bytes,
+            inodes: usage(1000, inodes),
+        }))
+    }
+
+    fn dead(fault: Fault) -> Answers {
+        replied(Reply::Dead(fault, "ERROR".to_owned()))
+    }
+
+    fn silent() -> Answers {
+        Answers { silent_since: Some(Monotonic::ZERO), ..alive(1 << 29, 500) }
+    }
+
+    fn then_failed(answers: Answers) -> Answers {
+        Answers { obstacle: Some("REASON".to_owned()), ..answers }
     }
 
     fn with_state(state: SuperblockState) -> Condition {
@@ -160,43 +195,37 @@ mod tests {
     }
 
     #[test]
-    fn a_reply_gives_a_health_and_a_remedy() {
-        use Health::{Disconnected, Full, Ok, Stale, Unknown, Unresponsive};
+    fn the_answers_give_a_health() {
         #[rustfmt::skip]
         let cases = [
-            ("room", DISK, alive(1 << 29, 500), Ok, ""),
-            ("no blocks", DISK, alive(0, 500), Full, "enlarge it"),
-            ("no inodes", DISK, alive(1 << 29, 0), Full, "more inodes"),
-            ("neither", DISK, alive(0, 0), Full, "enlarge it"),
-            ("full and read-only", READ_ONLY_DISK, alive(0, 0), Ok, ""),
-            ("FUSE makes its inodes up", FUSE, alive(1 << 29, 0), Ok, ""),
-            ("a server has left its counts unset", NFS, Reply::Alive(Space::default()), Ok, ""),
-            ("a disk has no server to be silent", DISK, Reply::Silent, Unknown, ""),
-            ("a disk has no server to be dead", DISK, dead(Unresponsive), Unknown, ""),
-            ("silent NFS", NFS, Reply::Silent, Unresponsive, "check the server and the network"),
-            ("a path is quoted", NFS, Reply::Silent, Unresponsive, "--lazy --no-canonicalize '/my data'"),
-            ("silent FUSE", FUSE, Reply::Silent, Unresponsive, "restart its server"),
-            ("an unknown type may hang", UNKNOWN_TYPE, Reply::Silent, Unresponsive, "check the server"),
-            ("a soft timeout", NFS, dead(Unresponsive), Unresponsive, "check the server"),
-            ("a removed export", NFS, dead(Stale), Stale, "mount it again"),
-            ("an exited server", FUSE, dead(Disconnected), Disconnected, "restart the containers"),
-            ("our deadline", NFS, Reply::TooLate, Unknown, ""),
-            ("our worker died", NFS, Reply::WorkerDied, Unknown, ""),
-            ("no worker", NFS, Reply::NoWorker("REASON".to_owned()), Unknown, ""),
-            ("inconclusive", NFS, Reply::Inconclusive("REASON".to_owned()), Unknown, ""),
+            ("room", DISK, alive(1 << 29, 500), "ok"),
+            ("no blocks", DISK, alive(0, 500), "full"),
+            ("no inodes", DISK, alive(1 << 29, 0), "full"),
+            ("full and read-only", READ_ONLY_DISK, alive(0, 0), "ok"),
+            ("FUSE makes its inodes up", FUSE, alive(1 << 29, 0), "ok"),
+            ("a server has left its counts unset", NFS, replied(Reply::Alive(Space::default())), "ok"),
+            ("a disk has no server to be silent", DISK, then_failed(silent()), "unknown"),
+            ("a disk has no server to be dead", DISK, dead(Fault::Stale), "unknown"),
+            ("silent NFS", NFS, silent(), "unresponsive"),
+            ("an unknown type may hang", UNKNOWN_TYPE, silent(), "unresponsive"),
+            ("a soft timeout", NFS, dead(Fault::ServerError(String::new())), "unresponsive"),
+            ("a removed export", NFS, dead(Fault::Stale), "stale"),
+            ("an exited server", FUSE, dead(Fault::Disconnected), "disconnected"),
+            ("never asked", NFS, Answers::default(), "unknown"),
+            ("good news is out of date", NFS, then_failed(alive(1 << 29, 500)), "unknown"),
+            ("bad news is not", NFS, then_failed(dead(Fault::Stale)), "stale"),
         ];
-        for (name, mount, reply, health, remedy) in cases {
-            let verdict = Verdict::of_reply(reply, &filesystem(&[mount]), &Condition::default());
-            assert_eq!(verdict.health, health, "{name}");
-            assert_says(&verdict.remedy, remedy);
-            assert_eq!(verdict.remedy.is_empty(), remedy.is_empty(), "{name}");
-            assert_eq!(verdict.detail.is_empty(), health == Ok, "{name}");
+        for (name, mount, answers, health) in cases {
+            let verdict =
+                Verdict::of_answers(&filesystem(&[mount]), &Condition::default(), answers);
+            assert_eq!(verdict.health().as_str(), health, "{name}");
+            assert_eq!(verdict.detail().is_none(), health == "ok", "{name}");
         }
     }
 
     #[test]
     fn a_good_reply_does_not_overrule_what_the_passive_check_left_open() {
-        let blank = || Reply::Alive(Space { is_blank: true, ..Space::default() });
+        let blank = || replied(Reply::Alive(Space { is_blank: true, ..Space::default() }));
         let unprivileged =
             || with_state(SuperblockState { is_unprivileged: true, ..Default::default() });
         let with_errors = with_state(SuperblockState { has_errors: true, ..Default::default() });
@@ -204,38 +233,37 @@ mod tests {
             Condition { unknown_reason: Some(UnknownReason::NoProbes), ..Default::default() };
         #[rustfmt::skip]
         let cases = [
-            (DISK, alive(1 << 29, 500), no_probes, Health::Unknown, "need root"),
-            (DISK, alive(1 << 29, 500), with_errors, Health::Ok, "plan an fsck"),
-            (FUSE, blank(), unprivileged(), Health::Unknown, "user namespace"),
-            (FUSE, blank(), Condition::default(), Health::Ok, ""),
-            (FUSE, alive(1 << 29, 500), unprivileged(), Health::Ok, ""),
+            (DISK, alive(1 << 29, 500), no_probes, "unknown", "need root"),
+            (DISK, alive(1 << 29, 500), with_errors, "ok", "plan an fsck"),
+            (FUSE, blank(), unprivileged(), "unknown", "user namespace"),
+            (FUSE, blank(), Condition::default(), "ok", ""),
+            (FUSE, alive(1 << 29, 500), unprivileged(), "ok", ""),
         ];
-        for (mount, reply, condition, health, detail) in cases {
-            let verdict = Verdict::of_reply(reply, &filesystem(&[mount]), &condition);
-            assert_eq!(verdict.health, health, "{mount} with {condition:?}");
-            assert_says(&verdict.detail, detail);
+        for (mount, answers, condition, health, detail) in cases {
+            let verdict = Verdict::of_answers(&filesystem(&[mount]), &condition, answers);
+            assert_eq!(verdict.health().as_str(), health, "{mount} with {condition:?}");
+            assert_says(&verdict.detail().unwrap_or_default(), detail);
         }
     }
 
     #[test]
-    fn a_fault_gives_a_verdict_that_names_its_filesystem() {
+    fn a_filesystem_can_have_several_faults_unless_it_has_failed() {
+        let full = Fault::Full(Shortage::Blocks);
         #[rustfmt::skip]
         let cases = [
-            (Fault::DeviceGone, Health::Failed, "attach the disk again"),
-            (Fault::ShutDown, Health::Failed, "fsck"),
-            (Fault::ReadOnly, Health::ReadOnly, "fsck"),
-            (Fault::Suspended("pool".to_owned()), Health::Stalled, "dmsetup resume pool"),
-            (Fault::NoProgress, Health::Stalled, "dmesg"),
-            (Fault::Frozen, Health::Stalled, "fsfreeze --unfreeze /data"),
-            (Fault::Disconnected, Health::Disconnected, "mount it again"),
+            (None, true, true, vec![full.clone(), Fault::Damaged]),
+            (None, true, false, vec![Fault::Damaged]),
+            (Some(Fault::Frozen), false, true, vec![Fault::Frozen, full]),
+            (Some(Fault::ShutDown), false, true, vec![Fault::ShutDown]),
         ];
-        for (fault, health, remedy) in cases {
-            let condition =
-                Condition { dev: dev("8:16"), fault: Some(fault), ..Condition::default() };
-            let verdict = Verdict::of_fault(&condition, &"/data".into()).unwrap();
-            assert_eq!((verdict.health, verdict.origin), (health, Some(dev("8:16"))));
-            assert_says(&verdict.remedy, remedy);
+        for (fault, is_damaged, is_writable, expected) in cases {
+            let condition = Condition {
+                fault,
+                is_damaged,
+                room: Room::Lacking(Shortage::Blocks),
+                ..Condition::default()
+            };
+            assert_eq!(Verdict::of_condition(&condition, is_writable).faults, expected);
         }
-        assert!(Verdict::of_fault(&Condition::default(), &"/data".into()).is_none());
     }
 }

@@ -163,7 +163,11 @@ impl Device {
         let overlays =
             self.filesystems.iter().filter_map(|dev| kernel.filesystems_on(*dev, Stacked::Overlay));
         for overlay in overlays.flatten() {
-            let target = table.targets_of(overlay, 1).pop().unwrap_or_else(|| self.path.clone());
+            let target = table
+                .entries_of_dev(overlay)
+                .next()
+                .map_or(&self.path, |entry| &entry.mount.target)
+                .clone();
             found.holders.push(Holder::without_process(HolderKind::Overlay, &target));
         }
     }

@@ -10,6 +10,8 @@ use mountscope_model::{
         why::{InWorkload, MountedBy, Question, Step, Why},
     },
     event::{Text, Workload},
+    fstype::Driver,
+    remedy,
     table::{Dev, Entry, path},
 };
 use mountscope_sys::procfs::Procfs;
@@ -30,7 +32,7 @@ use super::{
     resolve::{Existence, Resolver},
     search::{Search, SearchResults},
 };
-use crate::health::{CheckOptions, FilesystemToCheck, HealthChecker, Verdict};
+use crate::health::{CheckOptions, FilesystemToCheck, HealthChecker, Situation, Verdict};
 
 /// What every question works with.
 #[derive(Clone)]
@@ -77,7 +79,7 @@ impl Context {
                 }
                 None => MountNamespace::Home(engine.clone()),
             },
-            options: CheckOptions { deadline, may_ask: question.may_ask },
+            options: CheckOptions::for_a_person(deadline, question.may_ask),
             search: Search { workers: &self.workers, slots: &self.searches, deadline },
         };
         let (resolved, mut existence) = explanation.resolve(&path).await;
@@ -102,7 +104,7 @@ impl Context {
 
 /// `/proc/PID/root/PATH` is another way to ask for that process's view. Its link cannot be followed by
 /// its text, which is `/`.
-fn through_procfs(question: &Question) -> Option<(Option<u32>, Text)> {
+pub(super) fn through_procfs(question: &Question) -> Option<(Option<u32>, Text)> {
     let mut names = path::components(question.path.strip_prefix(b"/proc/")?);
     let pid = str::from_utf8(names.next()?).ok()?.parse().ok()?;
     (question.pid.is_none() && names.next()? == b"root")
@@ -145,7 +147,7 @@ impl Explanation<'_> {
         verdicts
             .into_iter()
             .filter_map(|group| group.into_iter().next())
-            .min_by_key(|verdict| verdict.health)
+            .min_by_key(|verdict| verdict.health())
     }
 
     async fn find_copies(&self, wanted: MountQuery, found: &mut SearchResults) {
@@ -247,6 +249,26 @@ impl Explanation<'_> {
         (steps, Some(reach).filter(|_| engine.coverage().includes(mnt_ns)))
     }
 
+    /// What a remedy must allow for, as far as one mount shows it. The finding's own remedy knows all the others.
+    fn situation(&self, entry: Option<&Entry>, verdict: &Verdict) -> Situation {
+        let thread = self.namespace.thread();
+        let own = entry.filter(|entry| entry.mount.dev == verdict.origin);
+        Situation {
+            targets: Vec::from_iter(
+                entry.filter(|_| thread.is_none()).map(|entry| entry.mount.target.clone()),
+            ),
+            has_containers: thread.is_some(),
+            own_path: own.map(|entry| {
+                self.namespace.with_table(|table| {
+                    FilesystemToCheck::new(entry, table, thread).path_from_host()
+                })
+            }),
+            has_unflushed_writes: verdict.driver == Driver::Nfs
+                && self.context.checker.writes.has_unflushed(verdict.origin),
+            ..Situation::default()
+        }
+    }
+
     fn answer(
         &self,
         question: &Question,
@@ -289,6 +311,10 @@ impl Explanation<'_> {
             item,
         };
         let verdict = verdict.unwrap_or_else(|| Verdict::unknown(""));
+        let remedies = verdict
+            .faults
+            .first()
+            .map(|fault| fault.remedies(&verdict, &self.situation(first, &verdict)));
         let device = if let Existence::Exists(number) = existence { *number } else { None };
         let (history, reach) = self.history(&resolved, first.filter(|_| device.is_none()));
         Why {
@@ -315,9 +341,10 @@ impl Explanation<'_> {
             ),
             resolved: Some(resolved),
             mounted_by,
-            health: verdict.health,
-            health_detail: Some(verdict.detail).filter(|text| !text.is_empty()),
-            remedy: Some(verdict.remedy).filter(|text| !text.is_empty()),
+            health: verdict.health(),
+            health_detail: verdict.detail().filter(|text| !text.is_empty()),
+            remedy: remedies.map(|remedies| remedy::in_a_sentence(&remedies)),
+            findings: Vec::new(),
             busy,
             in_use,
             holders: found.holders.into_iter().map(holder_in_workload).collect(),

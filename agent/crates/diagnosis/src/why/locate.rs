@@ -7,7 +7,9 @@
 use std::{sync::Arc, time::Duration};
 
 use foldhash::HashMap;
+use mountscope_engine::findings::Draft;
 use mountscope_engine::{Fields, Handle};
+use mountscope_model::event::FindingKind;
 use mountscope_model::{
     answers::{Check, Position},
     event::Text,
@@ -250,7 +252,11 @@ impl Locator {
         let is_paused = Instant::now() < *queue.paused_until.lock();
         let (thread, is_unresponsive) = match &self.tables {
             Tables::Kept(engine) => {
-                (None, mount.is_remote() && engine.alerts().is_unresponsive(mount))
+                let is_silent = |draft: &Draft| {
+                    draft.kind == FindingKind::Unresponsive
+                        && draft.affected.filesystem == Some(mount.dev)
+                };
+                (None, mount.is_remote() && engine.findings().any(is_silent))
             }
             Tables::JustRead(_, thread) => (*thread, false),
         };

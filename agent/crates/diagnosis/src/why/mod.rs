@@ -6,6 +6,7 @@
 mod device;
 mod error;
 mod explain;
+mod findings;
 mod history;
 mod links;
 pub mod locate;

@@ -4,7 +4,7 @@
 //! any lookup. Only the names below that are looked up, and only if that mount is healthy.
 
 use mountscope_model::{
-    event::{Health, Text},
+    event::{FindingKind, Health, Text},
     table::Dev,
 };
 use mountscope_worker::{
@@ -91,18 +91,19 @@ impl Resolver<'_> {
 fn obstacle_to_lookup(filesystems: &[FilesystemToCheck], verdicts: &[Verdict]) -> Option<String> {
     let (filesystem, verdict) =
         filesystems.iter().zip(verdicts).find(|(filesystem, verdict)| {
-            verdict.health == Health::Stalled
+            verdict.health() == Health::Faulty(FindingKind::Stalled)
                 || filesystem.mount.is_remote() && !verdict.is_safe_to_enter()
         })?;
     Some(format!(
         "it leads through {}, whose health is {}",
-        filesystem.mount.target, verdict.health
+        filesystem.mount.target,
+        verdict.health()
     ))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{FilesystemToCheck, Health, obstacle_to_lookup};
+    use super::{FilesystemToCheck, obstacle_to_lookup};
     use crate::fixtures::{entry, table, verdict};
 
     #[test]
@@ -114,12 +115,12 @@ mod tests {
         let filesystems = FilesystemToCheck::with_those_above(&entry(&table, 3), &table, None);
         #[rustfmt::skip]
         let cases = [
-            (Health::Ok, Health::Ok, None),
-            (Health::Unknown, Health::Full, None),
-            (Health::Failed, Health::Ok, None),
-            (Health::Stalled, Health::Ok, Some("it leads through /nfs/disk, whose health is stalled")),
-            (Health::Unknown, Health::Unresponsive, Some("it leads through /nfs, whose health is unresponsive")),
-            (Health::Ok, Health::Unknown, Some("it leads through /nfs, whose health is unknown")),
+            ("ok", "ok", None),
+            ("unknown", "full", None),
+            ("failed", "ok", None),
+            ("stalled", "ok", Some("it leads through /nfs/disk, whose health is stalled")),
+            ("unknown", "unresponsive", Some("it leads through /nfs, whose health is unresponsive")),
+            ("ok", "unknown", Some("it leads through /nfs, whose health is unknown")),
         ];
         for (disk, nfs, expected) in cases {
             let obstacle = obstacle_to_lookup(&filesystems, &[verdict(disk), verdict(nfs)]);

@@ -6,38 +6,24 @@ use mountscope_bpf::probes::{
     Measurement, Report,
     calls::{CallInFlight, DroppedCalls, TracedCall},
 };
-use mountscope_model::{
-    event::Text,
-    table::{Cause, Dev, Mount, Table},
-};
-use mountscope_sys::clock::{Monotonic, Now};
+use mountscope_model::table::{Cause, Mount, Table};
+use mountscope_sys::clock::Now;
 
-use super::{open_alerts::OpenAlerts, unflushed::UnflushedWrites};
-use crate::passive_checks::Condition;
+use crate::findings::Findings;
 
-/// An alert about something that is over at once stays open this long, so that `status` and the metrics
+/// A finding about something that is over at once stays open this long, so that `status` and the metrics
 /// show it.
-pub const BRIEF_ALERT_LASTS: Duration = Duration::from_secs(10);
-/// The most mounts, and the most processes, that one alert lists.
+pub const BRIEF_FINDING_LASTS: Duration = Duration::from_secs(10);
+/// The most mounts, and the most processes, that a detector keeps for one finding.
 pub const MAX_NAMED: usize = 100;
 
-/// Watches for one kind of fault, and raises and clears its alerts in the [`OpenAlerts`].
+/// Watches for one kind of fault, and opens and ends its findings.
 ///
 /// A detector runs on the event loop. It must therefore do no I/O, must be quick, and must bound
 /// whatever it remembers. It takes the time from the [`Context`], so that a test can set the clock.
 pub trait Detector: Send {
     /// Is called with every observation. A detector matches those that it needs and ignores the rest.
-    fn observe(
-        &mut self,
-        seen: &Observation<'_>,
-        context: &Context<'_>,
-        open_alerts: &mut OpenAlerts,
-    );
-
-    /// The id of this detector's open alert about the filesystem of `mount`, if it has one.
-    fn alert_about(&self, _mount: &Mount) -> Option<u64> {
-        None
-    }
+    fn observe(&mut self, seen: &Observation<'_>, context: &Context<'_>, findings: &mut Findings);
 }
 
 /// Something that has happened, or that has been measured.
@@ -58,45 +44,8 @@ pub enum Observation<'a> {
     Check(&'a [CallInFlight]),
     /// What one kind of probe has in its maps. This follows each check while that kind is attached.
     Measured(&'a Measurement<'a>),
-    /// The condition of each filesystem that is on a disk, is FUSE or is SMB. This follows each check.
-    Filesystems(&'a [Condition]),
-    /// The state of each connection to a FUSE or an SMB server. This follows each check.
-    Connections(&'a [ServerConnection]),
-    /// All the writes that are known to wait for a server, whenever that may have changed.
-    Unflushed(&'a [UnflushedWrites]),
-    /// The executor has unpublished a volume whose writes have failed. The warning says why.
-    WritesLost { target: &'a Text, warning: &'a str },
     /// The daemon is stopping, so a detector must now report whatever it has held back.
     End,
-}
-
-/// One look at a filesystem's connection to its server.
-pub struct ServerConnection {
-    pub dev: Dev,
-    pub protocol: Protocol,
-    /// How many requests wait for the server. The request of our own health check is among them.
-    pub waiting: u32,
-    pub health_check: CheckState,
-}
-
-#[derive(Clone, Copy, Eq, PartialEq)]
-pub enum Protocol {
-    Fuse,
-    Smb,
-}
-
-/// How our own health check of a filesystem stands.
-#[derive(Clone, Copy, Eq, PartialEq)]
-pub enum CheckState {
-    /// None is under way.
-    Idle,
-    /// None is under way, and the latest ended with an error that says that the server does not work.
-    Failed,
-    /// One is under way, and is waiting for something other than the server, such as a CPU.
-    Starting,
-    Waiting {
-        since: Monotonic,
-    },
 }
 
 /// What a detector may look at while it handles an observation.
@@ -112,8 +61,6 @@ pub struct Settings {
     pub stuck_after: Duration,
     /// The inode of the mount namespace that the table is of.
     pub home_ns: u32,
-    /// Whether a fault that does not touch the home namespace is to be ignored.
-    pub home_only: bool,
     /// The value of fs.mount-max, or zero if it could not be read.
     pub mount_max: u64,
 }

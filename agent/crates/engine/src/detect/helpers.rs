@@ -11,15 +11,15 @@ use mountscope_bpf::probes::{
     Report,
     helpers::{HelperExit, HelperReport, Wait},
 };
-use mountscope_model::event::{
-    AlertKind, Event, Facts, Helper, Level, Payload, Process, TheftCause,
-};
+use mountscope_model::event::{Event, Facts, FindingKind, Helper, Payload, Process, TheftCause};
+use mountscope_model::remedy::Remedy;
 use mountscope_sys::clock::{Monotonic, Now};
 
 use super::{
-    detector::{BRIEF_ALERT_LASTS, Context, Detector, Observation},
-    open_alerts::{Alerts, NewAlert, OpenAlerts},
+    detector::{BRIEF_FINDING_LASTS, Context, Detector, Observation},
+    opened::Opened,
 };
+use crate::findings::{Draft, Findings};
 
 /// A helper's event waits this long for the name of its reaper, and is then written without one.
 const REAP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -45,96 +45,95 @@ impl Child {
     }
 
     /// Writes the helper's event, unless that has been done.
-    fn report(&mut self, now: Now, open_alerts: &mut OpenAlerts) {
+    fn report(&mut self, now: Now, findings: &mut Findings) {
         if !mem::replace(&mut self.is_reported, true) {
             let time = now.wall_time_of(self.exit.exited).into();
             let helper = self.helper();
             let parent = self.exit.parent.clone();
-            open_alerts.report(Event::new(time, Payload::Helper { helper }).by(Some(parent)));
+            findings.report(Event::new(time, Payload::Helper { helper }).by(Some(parent)));
         }
     }
 
-    fn theft(&self) -> Option<NewAlert> {
+    fn theft(&self) -> Option<Draft> {
         let victim = self.victim.as_ref()?;
         let helper = self.helper();
-        let (cause, explanation) = match &self.reaper {
+        let (cause, explanation, advice) = match &self.reaper {
             // A thread that asked for this very child and got its status loses nothing by asking again.
             Some(reaper) if reaper.by_name && reaper.thread == victim.thread => return None,
             Some(reaper) => {
                 let thread = reaper.waiter.tid.map(|tid| format!("thread {tid}"));
                 let explanation = format!(
-                    "{} of the same process took the status first, so make its reaper leave other \
-                     code's children alone",
+                    "{} of the same process took the status first",
                     thread.as_deref().unwrap_or("another thread")
                 );
-                (TheftCause::CompetingWait, explanation)
+                (
+                    TheftCause::CompetingWait,
+                    explanation,
+                    "make that program's reaper leave other code's children alone",
+                )
             }
             None if self.exit.auto_reaped => {
                 let explanation = "the kernel discarded the status because SIGCHLD is ignored or has \
-                                   SA_NOCLDWAIT, so reset that signal";
-                (TheftCause::SigchldIgnored, explanation.to_owned())
+                                   SA_NOCLDWAIT";
+                (
+                    TheftCause::SigchldIgnored,
+                    explanation.to_owned(),
+                    "have that program reset SIGCHLD when it starts",
+                )
             }
             None => return None,
         };
-        Some(NewAlert {
-            message: format!(
-                "{} {}, but {} got \"no child processes\" when it waited: {explanation}",
-                helper.name,
-                helper.outcome(),
-                victim.waiter
-            ),
+        let problem = format!(
+            "{} {}, but {} got \"no child processes\" when it waited: {explanation}",
+            helper.name,
+            helper.outcome(),
+            victim.waiter
+        );
+        Some(Draft {
+            remedies: vec![Remedy::advice(advice)],
             facts: Facts { helper: Some(helper), cause: Some(cause), ..Facts::default() },
             process: Some(victim.waiter.clone()),
+            ..Draft::new(FindingKind::ChildStolen, (self.exit.child, self.exit.exited), problem)
         })
     }
 }
 
+#[derive(Default)]
 pub struct Helpers {
     /// The helpers that have exited lately, by the key that the probes give each child.
     children: HashMap<u64, Child>,
-    /// The subject of an alert is a child's key and the time of its exit.
-    alerts: Alerts<(u64, Monotonic)>,
+    /// The subject of a finding is a child's key and the time of its exit.
+    opened: Opened<(u64, Monotonic)>,
 }
 
 impl Detector for Helpers {
-    fn observe(
-        &mut self,
-        seen: &Observation<'_>,
-        context: &Context<'_>,
-        open_alerts: &mut OpenAlerts,
-    ) {
+    fn observe(&mut self, seen: &Observation<'_>, context: &Context<'_>, findings: &mut Findings) {
         let now = context.now;
         match *seen {
             Observation::Reported(Report::Helper(report)) => match report {
-                HelperReport::Exited(exit) => self.exited(exit, now, open_alerts),
-                HelperReport::Reaped(wait) => self.reaped(wait, now, open_alerts),
-                HelperReport::Missed(wait) => self.missed(wait, now, open_alerts),
+                HelperReport::Exited(exit) => self.exited(exit, now, findings),
+                HelperReport::Reaped(wait) => self.reaped(wait, now, findings),
+                HelperReport::Missed(wait) => self.missed(wait, now, findings),
             },
             Observation::Check(_) => {
-                self.report_until(now.monotonic - REAP_TIMEOUT, now, open_alerts);
-                self.forget_until(now.monotonic - REMEMBERED_FOR, now, open_alerts);
+                self.report_until(now.monotonic - REAP_TIMEOUT, now, findings);
+                self.forget_until(now.monotonic - REMEMBERED_FOR, now, findings);
                 let why = "it happened once, ten seconds ago";
-                self.alerts
-                    .clear_if(now.monotonic, open_alerts, why, |_, age| age >= BRIEF_ALERT_LASTS);
+                self.opened.end_if(now, findings, why, |_, age| age >= BRIEF_FINDING_LASTS);
             }
-            Observation::End => self.report_until(Monotonic::MAX, now, open_alerts),
+            Observation::End => self.report_until(Monotonic::MAX, now, findings),
             _ => {}
         }
     }
 }
 
 impl Helpers {
-    pub fn new() -> Self {
-        let alerts = Alerts::new(AlertKind::ChildStolen, Level::Warn);
-        Self { children: HashMap::default(), alerts }
-    }
-
-    fn exited(&mut self, exit: &HelperExit, now: Now, open_alerts: &mut OpenAlerts) {
+    fn exited(&mut self, exit: &HelperExit, now: Now, findings: &mut Findings) {
         if self.children.len() >= MAX_REMEMBERED {
             let mut times: Vec<Monotonic> =
                 self.children.values().map(|child| child.exit.exited).collect();
             let median = *times.select_nth_unstable(MAX_REMEMBERED / 2).1;
-            self.forget_until(median, now, open_alerts);
+            self.forget_until(median, now, findings);
         }
         // When several threads of a helper exit together, each of them reports the exit.
         let started = exit.exited - Duration::from_nanos(exit.helper.duration_ns);
@@ -144,14 +143,14 @@ impl Helpers {
         let mut child =
             Child { exit: exit.clone(), reaper: None, victim: None, is_reported: false };
         if exit.auto_reaped {
-            child.report(now, open_alerts);
+            child.report(now, findings);
         }
         if let Some(mut earlier) = self.children.insert(exit.child, child) {
-            earlier.report(now, open_alerts);
+            earlier.report(now, findings);
         }
     }
 
-    fn reaped(&mut self, wait: &Wait, now: Now, open_alerts: &mut OpenAlerts) {
+    fn reaped(&mut self, wait: &Wait, now: Now, findings: &mut Findings) {
         let Some(child) = self.children.get_mut(&wait.child) else { return };
         if child.reaper.is_some() {
             // The helper was reaped before, so this wait was for a later process with the same pid.
@@ -159,35 +158,35 @@ impl Helpers {
             return;
         }
         child.reaper = Some(wait.clone());
-        child.report(now, open_alerts);
-        self.judge(wait.child, now, open_alerts);
+        child.report(now, findings);
+        self.judge(wait.child, now, findings);
     }
 
-    fn missed(&mut self, wait: &Wait, now: Now, open_alerts: &mut OpenAlerts) {
+    fn missed(&mut self, wait: &Wait, now: Now, findings: &mut Findings) {
         self.children.entry(wait.child).and_modify(|child| child.victim = Some(wait.clone()));
-        self.judge(wait.child, now, open_alerts);
+        self.judge(wait.child, now, findings);
     }
 
-    /// Raises the alert if this child's status is now known to have been stolen.
-    fn judge(&mut self, key: u64, now: Now, open_alerts: &mut OpenAlerts) {
+    /// Opens the finding if this child's status is now known to have been stolen.
+    fn judge(&mut self, key: u64, now: Now, findings: &mut Findings) {
         if let Some((exited, finding)) =
             self.children.get(&key).and_then(|child| Some((child.exit.exited, child.theft()?)))
         {
             self.children.remove(&key);
-            self.alerts.raise((key, exited), now.monotonic, open_alerts, || finding);
+            self.opened.open((key, exited), now, findings, || finding);
         }
     }
 
     /// Writes the events of the helpers that had exited by `time`, without waiting for their reapers.
-    fn report_until(&mut self, time: Monotonic, now: Now, open_alerts: &mut OpenAlerts) {
+    fn report_until(&mut self, time: Monotonic, now: Now, findings: &mut Findings) {
         for child in self.children.values_mut().filter(|child| child.exit.exited <= time) {
-            child.report(now, open_alerts);
+            child.report(now, findings);
         }
     }
 
-    fn forget_until(&mut self, time: Monotonic, now: Now, open_alerts: &mut OpenAlerts) {
+    fn forget_until(&mut self, time: Monotonic, now: Now, findings: &mut Findings) {
         for (_, mut child) in self.children.extract_if(|_, child| child.exit.exited <= time) {
-            child.report(now, open_alerts);
+            child.report(now, findings);
         }
     }
 }
@@ -211,7 +210,7 @@ mod tests {
     }
 
     fn exited(auto_reaped: bool) -> Trial<Helpers> {
-        let mut trial = Trial::new(Helpers::new(), Settings::default());
+        let mut trial = Trial::new(Helpers::default(), Settings::default());
         let exit = HelperExit {
             child: 7,
             helper: Helper { exit_code: Some(0), ..Helper::default() },

@@ -1,78 +1,109 @@
 //! `call_stuck`: a mount call has kept its caller waiting for too long, in its teardown or before.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use mountscope_bpf::probes::calls::CallInFlight;
 use mountscope_model::{
-    event::{AlertKind, CallId, CurrentPhase, Facts, Level, Phase},
+    event::{CallId, CurrentPhase, Facts, FindingKind, Phase, Process, Syscall, Text},
+    remedy::Remedy,
     units,
 };
 
 use super::{
     detector::{Context, Detector, Observation},
-    open_alerts::{Alerts, NewAlert, OpenAlerts},
+    opened::Opened,
 };
+use crate::findings::{Affected, Draft, Findings};
 
-pub struct StuckCalls(Alerts<CallId>);
-
-impl StuckCalls {
-    pub fn new() -> Self {
-        Self(Alerts::new(AlertKind::CallStuck, Level::Error))
-    }
-}
+#[derive(Default)]
+pub(super) struct StuckCalls(Opened<CallId>);
 
 impl Detector for StuckCalls {
-    fn observe(
-        &mut self,
-        seen: &Observation<'_>,
-        context: &Context<'_>,
-        open_alerts: &mut OpenAlerts,
-    ) {
+    fn observe(&mut self, seen: &Observation<'_>, context: &Context<'_>, findings: &mut Findings) {
         let Observation::Check(in_flight) = seen else { return };
-        let now = context.now.monotonic;
-        self.0.clear_if(now, open_alerts, "the call has returned", |id, _| {
+        let now = context.now;
+        self.0.end_if(now, findings, "the call has returned", |id, _| {
             in_flight.binary_search_by_key(id, |call| call.id).is_err()
         });
         for call in *in_flight {
-            let age = now - call.id.started;
+            let age = now.monotonic - call.id.started;
             if age >= context.settings.stuck_after {
-                self.0.raise(call.id, now, open_alerts, || describe(call, age));
+                let describe = || Draft {
+                    began: Some(call.id.started),
+                    ..StuckCall::from(call).finding(age, context.settings.home_ns)
+                };
+                self.0.amend(&call.id, findings, |draft| *draft = describe());
+                self.0.open(call.id, now, findings, describe);
             }
         }
     }
 }
 
-fn describe(call: &CallInFlight, age: Duration) -> NewAlert {
-    let advice = match call.phase {
-        CurrentPhase::In(Phase::Teardown) => {
-            "the mount has left the table but its filesystem is still being flushed or waits for its \
-             server, so do not detach its disk yet"
-        }
-        CurrentPhase::In(Phase::LockWait) => {
-            "it waits for a lock, so look for an older call in `mountscope status`"
-        }
-        CurrentPhase::In(Phase::FsSetup) => {
-            "the filesystem is being set up, so check its device or its server, and dmesg"
-        }
-        _ => "check its device or server, and run `mountscope why` on the mounts along its path",
-    };
-    let place = call.target.as_ref().map(|target| format!(" on {target}")).unwrap_or_default();
-    NewAlert {
-        facts: Facts {
-            syscall: Some(call.syscall),
+/// A call that has not returned, as the probes or procfs show it.
+pub struct StuckCall {
+    pub thread: u32,
+    pub process: Arc<Process>,
+    pub syscall: Syscall,
+    pub target: Option<Text>,
+    pub mnt_ns: u32,
+    /// Only the probes know this.
+    pub phase: Option<CurrentPhase>,
+}
+
+impl From<&CallInFlight> for StuckCall {
+    fn from(call: &CallInFlight) -> Self {
+        Self {
+            thread: call.process.tid.unwrap_or(call.id.thread),
+            process: call.process.clone(),
+            syscall: call.syscall,
             target: call.target.clone(),
-            phase: Some(call.phase.into()),
-            age_ns: Some(units::nanoseconds(age)),
-            mnt_ns: Some(call.mnt_ns),
-            ..Facts::default()
-        },
-        process: Some(call.process.clone()),
-        message: format!(
-            "{}{place} by {} has not returned for {}: {advice}",
-            call.syscall,
-            call.process,
+            mnt_ns: call.mnt_ns,
+            phase: Some(call.phase),
+        }
+    }
+}
+
+impl StuckCall {
+    pub fn finding(self, age: Duration, home_ns: u32) -> Draft {
+        let Self { thread, process, syscall, target, mnt_ns, phase } = self;
+        let (state, advice) = match phase {
+            Some(CurrentPhase::In(Phase::Teardown)) => (
+                ". The mount has left the table, but its filesystem is still being flushed or waits for its server",
+                "check its device or its server, and do not detach its disk yet",
+            ),
+            Some(CurrentPhase::In(Phase::LockWait)) => (
+                ", and waits for a lock",
+                "look for an older call that is stuck, and fix what that waits for",
+            ),
+            Some(CurrentPhase::In(Phase::FsSetup)) => (
+                ", while the filesystem is being set up",
+                "check its device or its server, and the kernel's log",
+            ),
+            _ => (
+                "",
+                "fix the filesystem, device or server that it waits for, which another finding may name; do not \
+                 detach a disk whose unmount has not returned",
+            ),
+        };
+        let place = target.as_ref().map(|target| format!(" on {target}")).unwrap_or_default();
+        let bound = if phase.is_some() { "" } else { "at least " };
+        let problem = format!(
+            "{syscall}{place} by {process} has not returned for {bound}{}{state}",
             units::elapsed(age)
-        ),
+        );
+        Draft {
+            remedies: vec![Remedy::advice(advice)],
+            affected: Affected::by_call(target.as_ref(), mnt_ns, &process, home_ns),
+            facts: Facts {
+                syscall: Some(syscall),
+                target,
+                phase: phase.map(Into::into),
+                mnt_ns: Some(mnt_ns),
+                ..Facts::default()
+            },
+            process: Some(process),
+            ..Draft::new(FindingKind::CallStuck, thread, problem)
+        }
     }
 }
 
@@ -96,7 +127,7 @@ mod tests {
             phase: CurrentPhase::In(Phase::Teardown),
         }];
         let settings = Settings { stuck_after: 30 * SECOND, ..Settings::default() };
-        let mut trial = Trial::new(StuckCalls::new(), settings);
+        let mut trial = Trial::new(StuckCalls::default(), settings);
         trial.show(129 * SECOND, Observation::Check(&calls));
         assert!(trial.take_types().is_empty());
         for (calls, now) in [(&calls[..], 130), (&calls, 140), (&[], 150), (&[], 160)] {

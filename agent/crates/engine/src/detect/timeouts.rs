@@ -7,10 +7,8 @@ use mountscope_bpf::probes::Report;
 use mountscope_model::event::{Event, NfsTimeout, Payload, TimeoutStage};
 use mountscope_sys::clock::Monotonic;
 
-use super::{
-    detector::{Context, Detector, Observation},
-    open_alerts::OpenAlerts,
-};
+use super::detector::{Context, Detector, Observation};
+use crate::findings::Findings;
 
 /// After a timeout has been reported, equal ones are gathered for this long.
 const FOLD_FOR: Duration = Duration::from_secs(5);
@@ -26,18 +24,13 @@ pub struct Timeouts {
 }
 
 impl Detector for Timeouts {
-    fn observe(
-        &mut self,
-        seen: &Observation<'_>,
-        context: &Context<'_>,
-        open_alerts: &mut OpenAlerts,
-    ) {
+    fn observe(&mut self, seen: &Observation<'_>, context: &Context<'_>, findings: &mut Findings) {
         match seen {
             Observation::Reported(Report::NfsTimeout(timeout)) => {
-                self.add(timeout, context.now.monotonic, open_alerts)
+                self.add(timeout, context.now.monotonic, findings)
             }
-            Observation::Check(_) => self.report_gathered(context.now.monotonic, open_alerts),
-            Observation::End => self.report_gathered(Monotonic::MAX, open_alerts),
+            Observation::Check(_) => self.report_gathered(context.now.monotonic, findings),
+            Observation::End => self.report_gathered(Monotonic::MAX, findings),
             _ => {}
         }
     }
@@ -45,7 +38,7 @@ impl Detector for Timeouts {
 
 impl Timeouts {
     /// The first timeout of its kind is reported at once.
-    fn add(&mut self, timeout: &NfsTimeout, now: Monotonic, open_alerts: &mut OpenAlerts) {
+    fn add(&mut self, timeout: &NfsTimeout, now: Monotonic, findings: &mut Findings) {
         let kind = (timeout.server.clone(), timeout.port, timeout.stage, timeout.procedure.clone());
         if let Some((_, gathered)) = self.recent.get_mut(&kind) {
             gathered.count += timeout.count;
@@ -54,16 +47,16 @@ impl Timeouts {
         if self.recent.len() < MAX_KINDS {
             self.recent.insert(kind, (now, NfsTimeout { count: 0, ..timeout.clone() }));
         }
-        open_alerts.report(event_of(timeout.clone()));
+        findings.report(event_of(timeout.clone()));
     }
 
     /// Reports the kinds that have been gathered for long enough, and forgets those that have stopped.
-    fn report_gathered(&mut self, now: Monotonic, open_alerts: &mut OpenAlerts) {
+    fn report_gathered(&mut self, now: Monotonic, findings: &mut Findings) {
         self.recent.retain(|_, (since, gathered)| {
             let is_due = now - *since >= FOLD_FOR;
             let has_repeated = gathered.count > 0;
             if is_due && has_repeated {
-                open_alerts.report(event_of(gathered.clone()));
+                findings.report(event_of(gathered.clone()));
                 *since = now;
                 gathered.count = 0;
             }
@@ -99,7 +92,7 @@ mod tests {
             Payload::NfsTimeout { nfs } => nfs.count,
             other => panic!("{other:?} is not a timeout"),
         };
-        trial.open_alerts.take_events().into_iter().map(|event| count(event.body.payload)).collect()
+        trial.take_events().into_iter().map(|event| count(event.body.payload)).collect()
     }
 
     #[test]

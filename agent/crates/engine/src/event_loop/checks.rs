@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use mountscope_sys::clock::Now;
 use tokio::sync::watch;
 
-use super::{Engine, Iteration, TICK};
-use crate::{detect::Observation, publisher::Reports, sources::Freshness};
+use super::{Engine, TICK};
+use crate::{detect::Observation, publisher::Reports};
 
 const MIN_PERIOD: Duration = Duration::from_millis(20);
 /// How long a reading of fs.mount-max is used before the file is read again.
@@ -52,12 +52,6 @@ impl Engine {
         let in_flight = self.tracer.calls_in_flight();
         self.observe(&Observation::Check(&in_flight), now);
         self.check_optional_probes(now);
-        if self.detectors.take_request_for_complete_table() {
-            let freshness = Freshness { asked: Instant::now(), complete: true };
-            // If the source cannot do this at once, the request comes again with the next check.
-            self.settle(Some(freshness), now, &mut Iteration { next: began, not_before: None });
-            self.check_optional_probes(now);
-        }
         self.checks.done.send_replace(());
         self.checks.next = began + self.checks.period;
         self.checks.next
@@ -65,11 +59,10 @@ impl Engine {
 
     fn check_optional_probes(&mut self, now: Now) {
         self.tracer.attach_late(&self.features);
-        let mut findings = Vec::new();
         self.tracer.measure(&self.procfs, |measurement| {
             let seen = Observation::Measured(measurement);
-            findings.extend(self.detectors.observe(&seen, self.keeper.table(), now));
+            self.detectors.observe(&seen, self.keeper.table(), now);
         });
-        self.publish_all(findings);
+        self.publish_news();
     }
 }

@@ -10,6 +10,7 @@ mod handle;
 mod options;
 mod pace;
 mod setup;
+mod table_changes;
 
 use std::time::{Duration, Instant};
 
@@ -29,10 +30,13 @@ use mountscope_model::{
 use mountscope_sys::{clock::Now, procfs::Procfs};
 pub use options::{Descendants, Options, ProbeFamily, RETURN_INSTANCES, Scope};
 
+pub use table_changes::TableChanges;
+use tokio::sync::mpsc;
+
 use self::{checks::Checks, pace::Pace};
 use crate::{
     detect::{Detectors, Observation},
-    passive_checks::PassiveChecks,
+    findings::{AlertReport, News},
     publisher::{Publisher, Reports},
     sources::Freshness,
     table_keeper::{Keeper, Resynced},
@@ -52,8 +56,10 @@ struct Engine {
     features: Features,
     procfs: Procfs,
     kernel: Option<Kernel>,
-    passive_checks: PassiveChecks,
-    /// What the regular checks of health have had to leave out, as of the latest.
+    table_changes: TableChanges,
+    /// Is sent each alert as it is raised.
+    alert_follower: Option<mpsc::Sender<AlertReport>>,
+    /// What the diagnosis has had to leave out, as of its latest look.
     unchecked: Vec<Unchecked>,
     checks: Checks,
     pace: Pace,
@@ -140,11 +146,11 @@ impl Engine {
             let table = self.keeper.table();
             let in_step = self.keeper.source().is_in_step();
             calls.locate(&mut traced, at_home.then_some(table), in_step);
-            let findings = self.detectors.observe(&Observation::Call(&traced), table, now);
+            self.detectors.observe(&Observation::Call(&traced), table, now);
             // An alert is published after the call that has caused it.
             let event = calls.exited(traced, now);
             self.publish_all(event);
-            self.publish_all(findings);
+            self.publish_news();
         }
     }
 
@@ -208,6 +214,7 @@ impl Engine {
         let (change, cause) = self.keeper.take_change(now)?;
         let call = cause.call;
         self.publisher.publish_change(&change, cause, now);
+        self.table_changes.note(&change);
         let seen = match &change {
             Change::Added(entry) => {
                 Observation::Mounted(&entry.mount, self.keeper.origin_of(entry.mount.uid))
@@ -215,8 +222,8 @@ impl Engine {
             Change::Removed(entry) => Observation::Unmounted(&entry.mount),
             Change::Changed { .. } => return Some((change, call)),
         };
-        let findings = self.detectors.observe(&seen, self.keeper.table(), now);
-        self.publish_all(findings);
+        self.detectors.observe(&seen, self.keeper.table(), now);
+        self.publish_news();
         Some((change, call))
     }
 
@@ -226,8 +233,29 @@ impl Engine {
 
     /// Shows the detectors an observation, and publishes what they find.
     fn observe(&mut self, seen: &Observation<'_>, now: Now) {
-        let findings = self.detectors.observe(seen, self.keeper.table(), now);
-        self.publish_all(findings);
+        self.detectors.observe(seen, self.keeper.table(), now);
+        self.publish_news();
+    }
+
+    /// Publishes the alerts that have been raised or cleared, and the detectors' other events.
+    fn publish_news(&mut self) {
+        for news in self.detectors.findings.take_news() {
+            let event = match news {
+                News::Event(event) => event,
+                News::Cleared(alert, why) => {
+                    alert.to_event(Some(why), &self.publisher.names.lock())
+                }
+                News::Raised(alert) => {
+                    let names = self.publisher.names.lock();
+                    if let Some(follower) = &self.alert_follower {
+                        // One that does not fit is still seen among the open alerts.
+                        let _ = follower.try_send(alert.to_report(&names));
+                    }
+                    alert.to_event(None, &names)
+                }
+            };
+            self.publisher.publish(event);
+        }
     }
 
     fn publish_all(&mut self, events: impl IntoIterator<Item = Event>) {

@@ -16,12 +16,11 @@ use mountscope_sys::{btf::Btf, clock::Now, procfs::Procfs};
 use tokio::sync::Notify;
 
 use super::{
-    Checks, Descendants, Engine, Options, Pace, ProbeFamily, Scope,
+    Checks, Descendants, Engine, Options, Pace, ProbeFamily, Scope, TableChanges,
     assembly::{Assembly, Off, SetupError, report},
 };
 use crate::{
     detect::{Detectors, Observation, Settings},
-    passive_checks::PassiveChecks,
     publisher::Publisher,
     sinks::Hub,
     sources::{Fanotify, Mountinfo, Rescan, Source},
@@ -85,6 +84,7 @@ pub(super) fn assemble(
         mounts: 0,
         mountinfo_reads: 0,
         lost: 0,
+        findings: Vec::new(),
         alerts: Vec::new(),
         in_flight: Vec::new(),
         features: assembly.features.list(),
@@ -118,10 +118,10 @@ pub(super) fn assemble(
     let mut tracer = Tracer::new(probes, coverage, optional_kinds);
     tracer.attach_late(&features);
     let names = Names::start(options.pod_logs.clone());
-    let mut detectors = Detectors::new(Settings { stuck_after, home_ns, home_only, mount_max: 0 });
+    let mut detectors = Detectors::new(Settings { stuck_after, home_ns, mount_max: 0 });
     let now = Now::read();
     for mount in table.uids().filter_map(|uid| table.get(uid)) {
-        detectors.observe_early(&Observation::Mounted(mount, None), &table, now);
+        detectors.observe(&Observation::Mounted(mount, None), &table, now);
     }
     Ok(Engine {
         tracer,
@@ -130,7 +130,8 @@ pub(super) fn assemble(
         publisher: Publisher::new(hub, names, home_ns, options.slow)?,
         features,
         procfs,
-        passive_checks: PassiveChecks::new(kernel.clone(), stuck_after),
+        table_changes: TableChanges { has_overflowed: true, ..TableChanges::default() },
+        alert_follower: None,
         kernel,
         unchecked: Vec::new(),
         checks: Checks::new(options.stuck_after),

@@ -53,7 +53,14 @@ mod tests {
         let claim = |number: usize| {
             let claim =
                 Claim { namespace: "shop".to_owned(), name: format!("c{number}"), uid: None };
-            (claim, if number == 1200 { Health::Stale } else { Health::Ok })
+            (
+                claim,
+                if number == 1200 {
+                    Health::Faulty(mountscope_model::event::FindingKind::Stale)
+                } else {
+                    Health::Ok
+                },
+            )
         };
         let readings = ClusterReadings {
             claims: (1..=1200).map(claim).collect(),

@@ -103,6 +103,8 @@ families! {
         "Alerts raised.";
     ALERTS_OPEN: Gauge "mountscope_alerts_open" ["kind"]
         "Alerts that are open.";
+    FINDINGS: Gauge "mountscope_findings" ["kind", "level", "namespace", "pod", "persistentvolumeclaim"]
+        "Findings that are open. One that concerns several pods or claims is counted for each.";
     OPERATIONS_TOTAL: Counter "mountscope_operations_total" ["kind", "outcome"]
         "Operations that the executor finished.";
     OPERATIONS_UNFINISHED: Gauge "mountscope_operations_unfinished" ["state"]
@@ -116,7 +118,7 @@ families! {
         "Events that were dropped.";
     // The first two labels are those of kubelet's own `kubelet_volume_stats_*`.
     VOLUME_HEALTH: Gauge "mountscope_volume_health" ["namespace", "persistentvolumeclaim", "health"]
-        "Always 1. The label `health` is that of a claim which is mounted on this node.";
+        "Always 1. The label `health` is the worst that the claim has on this node, in any container.";
     VOLUMES_OMITTED: Gauge "mountscope_volumes_omitted" []
         "Claims that are over the limit of mountscope_volume_health.";
     KUBERNETES_EVENTS_WAITING: Gauge "mountscope_kubernetes_events_waiting" []

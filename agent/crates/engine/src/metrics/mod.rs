@@ -94,13 +94,7 @@ impl Metrics {
             values.iter().for_each(|value| counter.with_label_values(&[value]).inc_by(0))
         };
         zero(&metrics.lost, &["kernel", "stdout", "otlp", "subscriber", "flood"]);
-        zero(
-            &metrics.alerts,
-            &<AlertKind as strum::VariantArray>::VARIANTS
-                .iter()
-                .map(Into::into)
-                .collect::<Vec<_>>(),
-        );
+        zero(&metrics.alerts, &Vec::from_iter(AlertKind::all().into_iter().map(AlertKind::as_str)));
         metrics.resyncs.with_label_values::<&str>(&[]).inc_by(0);
         Ok(metrics)
     }
@@ -146,9 +140,7 @@ impl Metrics {
                     .with_label_values(&[&*server, nfs.stage.into()])
                     .inc_by(nfs.count);
             }
-            Payload::Alert { alert } => {
-                self.alerts.with_label_values::<&str>(&[alert.kind.into()]).inc()
-            }
+            Payload::Alert { alert } => self.alerts.with_label_values(&[alert.kind.as_str()]).inc(),
             Payload::Operation { operation } if operation.changed.is_some() => self
                 .operations
                 .with_label_values::<&str>(&[operation.kind.into(), operation.state.into()])
@@ -217,8 +209,8 @@ fn fstype_label(fstype: Option<&Text>) -> &'static str {
 mod tests {
     use mountscope_abi::Latency;
 
-    use super::{AlertKind, Metrics, Readings};
-    use mountscope_model::event::{CallSource, OperationState, TableSource};
+    use super::{Metrics, Readings};
+    use mountscope_model::event::{CallSource, FindingKind, OperationState, TableSource};
 
     #[test]
     fn a_scrape_shows_the_present_state_and_nothing_of_an_earlier_one() {
@@ -233,7 +225,8 @@ mod tests {
             stale: true,
             mountinfo_reads: 4,
             calls_in_flight: 5,
-            open_alerts: vec![AlertKind::CallStuck; 2],
+            open_alerts: vec![FindingKind::CallStuck.alert(); 2],
+            findings: Vec::new(),
             operations: vec![OperationState::Stuck],
             lost_by_sink: vec![("stdout", 6)],
             nfs: vec![("127.0.0.1:2049".parse().unwrap(), "READ".to_owned(), latency)],

@@ -1,17 +1,20 @@
 //! The metrics that describe the daemon's present state. They are read at each scrape, whereas the
 //! others are counted from events.
 
-use std::net::SocketAddr;
+use std::{collections::BTreeSet, net::SocketAddr};
 
 use mountscope_abi::Latency;
 use mountscope_model::{
-    event::{AlertKind, CallSource, OperationState, TableSource},
+    event::{AlertKind, CallSource, Level, OperationState, TableSource},
     features::Feature,
 };
 use prometheus::{Registry, proto::MetricFamily};
-use strum::VariantArray;
 
 use super::families;
+use crate::{findings::FindingReport, workload::Owner};
+
+/// The most series that the findings get. The worst come first.
+const MAX_FINDING_SERIES: usize = 2000;
 
 /// The daemon's state at the moment of a scrape.
 pub struct Readings {
@@ -24,6 +27,7 @@ pub struct Readings {
     pub mountinfo_reads: u64,
     pub calls_in_flight: usize,
     pub open_alerts: Vec<AlertKind>,
+    pub findings: Vec<FindingReport>,
     /// The state of each of the executor's unfinished operations.
     pub operations: Vec<OperationState>,
     pub lost_by_sink: Vec<(&'static str, u64)>,
@@ -58,8 +62,13 @@ impl Readings {
         }
 
         let alerts = families::ALERTS_OPEN.gauges(&registry)?;
-        for kind in AlertKind::VARIANTS {
-            alerts.with_label_values::<&str>(&[kind.into()]).set(count(&self.open_alerts, kind));
+        for kind in AlertKind::all() {
+            alerts.with_label_values(&[kind.as_str()]).set(count(&self.open_alerts, &kind));
+        }
+
+        let findings = families::FINDINGS.gauges(&registry)?;
+        for labels in self.findings.iter().flat_map(labels_of).take(MAX_FINDING_SERIES) {
+            findings.with_label_values(&labels).inc();
         }
 
         let operations = families::OPERATIONS_UNFINISHED.gauges(&registry)?;
@@ -78,6 +87,22 @@ impl Readings {
         families::PROCESS_RESIDENT_MEMORY_BYTES.single(&registry, self.resident_bytes as f64)?;
         Ok(registry.gather())
     }
+}
+
+/// A finding has a series for each pod and claim that it concerns, or one without those labels.
+fn labels_of(FindingReport { finding, owners, .. }: &FindingReport) -> BTreeSet<[&str; 5]> {
+    let kind = finding.kind.into();
+    let level = if finding.level == Level::Error { "error" } else { "warn" };
+    let mut labels = BTreeSet::new();
+    for Owner { pod, claim, .. } in owners {
+        let namespace = pod.namespace.as_deref().unwrap_or_default();
+        let claim = claim.as_ref().map_or("", |claim| &claim.name);
+        labels.insert([kind, level, namespace, pod.name.as_ref().unwrap_or(&pod.uid), claim]);
+    }
+    if labels.is_empty() {
+        labels.insert([kind, level, "", "", ""]);
+    }
+    labels
 }
 
 fn count<T: PartialEq>(items: &[T], wanted: &T) -> f64 {

@@ -1,19 +1,9 @@
 //! Writes the event stream to standard output. It has a thread of its own, because a write blocks
 //! for as long as the reader does not read.
 
-use std::{
-    io,
-    os::fd::{AsFd, BorrowedFd},
-    sync::{Arc, mpsc},
-    thread,
-    time::Duration,
-};
+use std::{io, sync::Arc, thread, time::Duration};
 
-use mountscope_sys::outputs;
-use nix::{
-    errno::Errno,
-    poll::{PollFd, PollFlags, PollTimeout, poll},
-};
+use mountscope_sys::outputs::Output;
 use tokio::{runtime::Handle, sync::oneshot};
 
 use super::{Queue, concatenate};
@@ -23,12 +13,10 @@ const BATCH_BYTES: usize = 64 * 1024;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(200);
 
 /// Starts the thread. The receiver resolves when the stream has ended and everything is written.
-pub fn spawn(queue: Arc<Queue>) -> io::Result<oneshot::Receiver<()>> {
+pub fn spawn(queue: Arc<Queue>, mut stdout: Output) -> io::Result<oneshot::Receiver<()>> {
     let (done, finished) = oneshot::channel();
     let runtime = Handle::current();
-    let (tell, told) = mpsc::channel();
     thread::Builder::new().name("stdout".to_owned()).spawn(move || {
-        let _ = tell.send(outputs::is_file(io::stdout()).then(outputs::keep_in_this_thread));
         let mut failing = false;
         let mut mid_line = false;
         while let Some(lines) = runtime.block_on(queue.next(BATCH_BYTES)) {
@@ -37,7 +25,7 @@ pub fn spawn(queue: Arc<Queue>) -> io::Result<oneshot::Receiver<()>> {
             if mid_line {
                 batch.insert(0, b'\n');
             }
-            let (written, result) = write_all(io::stdout().as_fd(), &batch);
+            let (written, result) = stdout.write_counted(&batch);
             if let Err(errno) = result {
                 if !failing {
                     tracing::error!(
@@ -55,27 +43,5 @@ pub fn spawn(queue: Arc<Queue>) -> io::Result<oneshot::Receiver<()>> {
         }
         let _ = done.send(());
     })?;
-    if let Ok(Some(kept)) = told.recv()
-        && let Err(error) = kept.and_then(|()| outputs::let_go_of_stdout())
-    {
-        tracing::warn!("if the filesystem of stdout hangs, so may the daemon: {error}");
-    }
     Ok(finished)
-}
-
-/// Returns how many bytes were written, even if an error stopped it.
-fn write_all(out: BorrowedFd<'_>, bytes: &[u8]) -> (usize, Result<(), Errno>) {
-    let mut written = 0;
-    while written < bytes.len() {
-        match nix::unistd::write(out, &bytes[written..]) {
-            Ok(count) => written += count,
-            Err(Errno::EINTR) => {}
-            // Whoever shares the pipe may have made it non-blocking.
-            Err(Errno::EAGAIN) => {
-                let _ = poll(&mut [PollFd::new(out, PollFlags::POLLOUT)], PollTimeout::NONE);
-            }
-            Err(errno) => return (written, Err(errno)),
-        }
-    }
-    (written, Ok(()))
 }

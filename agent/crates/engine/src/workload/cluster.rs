@@ -3,7 +3,10 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
-use mountscope_model::{answers::Claim, digest::sha256};
+use mountscope_model::{
+    digest::sha256,
+    event::{Claim, Text},
+};
 
 use super::paths::VolumeClues;
 
@@ -45,6 +48,8 @@ pub struct KnownVolume {
     pub claim: Option<Claim>,
     /// Whether a container has it in `volumeMounts`. kubelet mounts no other volume.
     pub is_mounted: bool,
+    /// Where the containers have it.
+    pub mount_paths: Vec<Text>,
     /// For a claim, this is `None` until its PersistentVolume has been read.
     pub backing: Option<Backing>,
 }

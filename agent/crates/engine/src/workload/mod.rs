@@ -14,11 +14,11 @@ use std::{borrow::Cow, collections::BTreeSet, path::PathBuf, sync::Arc};
 
 pub use cluster::{Backing, Cluster, KnownPod, KnownVolume, Life, digest_of};
 pub use kubelet_names::KubeletNames;
-pub use mountscope_model::answers::Claim;
+pub use mountscope_model::event::Claim;
 use mountscope_model::{
     event::{Container, Event, Payload, Pod, Process, Text, Volume, Workload},
     kubelet::{VolumeFile, ids},
-    table::Table,
+    table::{Table, path},
 };
 pub use names::Names;
 use tokio::sync::Notify;
@@ -71,6 +71,14 @@ impl Owner {
     pub fn only(pod: Pod) -> Self {
         Self { pod, volume: None, claim: None, is_inside: false, is_gone: false }
     }
+}
+
+/// kubelet's root directory, if this is the path of a pod's volume under it.
+pub fn kubelet_root_of(target: &Text) -> Option<Text> {
+    let text = readable(target)?;
+    let Clues { pod: Some(_), volume: Some(volume), .. } = paths::read(&text) else { return None };
+    (volume.role != Role::Device)
+        .then(|| path::join(b"/", path::components(target).take(volume.root_depth)))
 }
 
 /// A target as text, unless it can be seen at once to tell nothing.
@@ -148,30 +156,40 @@ impl Workloads {
         }
     }
 
-    /// The uids of the pods that have had this name.
-    pub fn pods_named(&self, namespace: &str, name: &str) -> Vec<String> {
-        let names = self.names.lock().clone();
-        let logged = names.pods.iter().map(|(uid, (namespace, name))| (uid, namespace, name));
-        let listed = self.cluster.pods.iter().map(|(uid, pod)| (uid, &pod.namespace, &pod.name));
-        let pods = logged.chain(listed).filter(|(_, its_namespace, its_name)| {
-            *its_namespace == namespace && *its_name == name
-        });
-        Vec::from_iter(pods.map(|(uid, ..)| uid.clone()).collect::<BTreeSet<_>>())
+    /// Every pod whose name is known, once by itself and once with each of its claims.
+    pub fn known_owners(&self) -> BTreeSet<Owner> {
+        let logged: Vec<String> = self.names.lock().pods.keys().cloned().collect();
+        let uids = logged.into_iter().chain(self.cluster.pods.keys().cloned());
+        let mut owners: BTreeSet<Owner> = uids.map(|uid| Owner::only(self.pod(uid))).collect();
+        for (uid, pod) in &self.cluster.pods {
+            owners.extend(pod.volumes.iter().map(|volume| self.owner_by_spec(uid, pod, volume)));
+        }
+        owners
+    }
+
+    /// The volume that a pod's spec puts on this path in its containers, if that is only one.
+    pub fn owner_of_mount_path(&self, uid: &str, path: &Text) -> Option<Owner> {
+        let pod = self.cluster.pods.get(uid)?;
+        let mut volumes = pod.volumes.iter().filter(|volume| volume.mount_paths.contains(path));
+        let volume = volumes.next().filter(|_| volumes.next().is_none())?;
+        Some(self.owner_by_spec(uid, pod, volume))
+    }
+
+    fn owner_by_spec(&self, uid: &str, pod: &KnownPod, volume: &KnownVolume) -> Owner {
+        Owner {
+            volume: volume.name.clone(),
+            claim: volume.claim.clone(),
+            is_gone: pod.is_gone(),
+            ..Owner::only(self.pod(uid.to_owned()))
+        }
     }
 
     pub fn annotate(&mut self, event: &mut Event) {
-        let target = match &mut event.body.payload {
-            Payload::Alert { alert } | Payload::AlertCleared { alert } => {
-                let facts = &mut alert.facts;
-                let targets = facts.targets.iter().flatten().chain(&facts.target);
-                let pods: BTreeSet<Pod> =
-                    targets.flat_map(|target| self.owners(target)).map(|owner| owner.pod).collect();
-                facts.pods =
-                    (facts.targets.is_some() || !pods.is_empty()).then(|| Vec::from_iter(pods));
-                facts.target.as_ref()
-            }
-            other => other.target(),
-        };
+        // An alert comes with its names, which its finding has.
+        if matches!(event.body.payload, Payload::Alert { .. } | Payload::AlertCleared { .. }) {
+            return;
+        }
+        let target = event.body.payload.target();
         let process = event.body.process.as_deref();
         let cgroup = process.and_then(|process| process.cgroup.as_ref());
         let names = self.names.lock().clone();
@@ -242,7 +260,15 @@ impl Workloads {
         let is_inside = clues.volume.is_some_and(|volume| volume.role == Role::Inside);
         let owner = |pod| Owner { volume: volume.name.clone(), is_inside, ..Owner::only(pod) };
         if users.is_empty() {
-            return Vec::from_iter(self.of(Some(target), None).pod.map(owner));
+            // kubelet may have named the claim to our CSI plugin.
+            let with_claim = |pod: Pod| {
+                let names = pod.namespace.clone().zip(volume.claim.clone()).filter(|_| !is_inside);
+                Owner {
+                    claim: names.map(|(namespace, name)| Claim { namespace, name, uid: None }),
+                    ..owner(pod)
+                }
+            };
+            return Vec::from_iter(self.of(Some(target), None).pod.map(with_claim));
         }
         let of_user = |User { uid, is_gone, volume }: User<'_>| {
             let is_concerned =

@@ -1,6 +1,6 @@
 //! Lets any task ask for the names of pods and volumes, or add to them, without the engine's lock.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
 
 use mountscope_model::event::{Process, Text, Workload};
 use parking_lot::{Mutex, MutexGuard};
@@ -22,9 +22,9 @@ impl Names {
         self.0.lock()
     }
 
-    /// The uids of the pods that have had this name.
-    pub fn pods_named(&self, namespace: &str, name: &str) -> Vec<String> {
-        self.lock().pods_named(namespace, name)
+    /// Every pod whose name is known, once by itself and once with each of its claims.
+    pub fn known_owners(&self) -> BTreeSet<Owner> {
+        self.lock().known_owners()
     }
 
     /// Waits until the names of pods have been read for the first time, but only for a moment.

@@ -1,6 +1,6 @@
 //! Keeps the executor from saying "mounted" of a filesystem that is known not to work.
 
-use mountscope_model::{event::Health, options::Switches, table::Mount};
+use mountscope_model::{event::FindingKind, options::Switches, table::Mount};
 use mountscope_worker::spec::MountSpec;
 
 use super::{Attempt, Halt};
@@ -10,19 +10,21 @@ impl Attempt {
     /// Says why the filesystem of `mount` is of no use to this request, if a passive check shows that.
     fn why_unusable(&self, mount: &Mount, flags: Switches) -> Option<String> {
         let verdict = self.checker().known_fault(mount)?;
-        let state = match verdict.health {
-            Health::Failed => "has failed",
-            Health::Disconnected => "is dead",
-            Health::ReadOnly if !flags.asks_for_read_only() => "cannot be written to",
+        let state = match verdict.faults.first()?.kind() {
+            FindingKind::Failed => "has failed",
+            FindingKind::Disconnected => "is dead",
+            FindingKind::ReadOnly if !flags.asks_for_read_only() => "cannot be written to",
             _ => return None,
         };
-        Some(format!("{state} ({})", verdict.detail))
+        Some(format!("{state} ({})", verdict.detail()?))
     }
 
     /// Warns of a fault that is no reason to refuse, such as a stall, which can pass by itself.
     pub(super) fn warn_of_fault(&mut self, mount: &Mount) {
-        if let Some(verdict) = self.checker().known_fault(mount) {
-            self.warn(format!("{} is mounted, but {}", self.target, verdict.detail));
+        if let Some(problem) =
+            self.checker().known_fault(mount).and_then(|verdict| verdict.detail())
+        {
+            self.warn(format!("{} is mounted, but {problem}", self.target));
         }
     }
 

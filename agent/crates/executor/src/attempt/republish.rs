@@ -2,11 +2,8 @@
 //!
 //! kubelet never unmounts a volume in order to fix it, so a stale mount is replaced here.
 
-use mountscope_diagnosis::health::Reply;
-use mountscope_model::{
-    event::Health,
-    table::{Mount, Table},
-};
+use mountscope_diagnosis::health::{Fault, Reply};
+use mountscope_model::table::{Mount, Table};
 use mountscope_worker::{
     WorkerError,
     protocol::{JobError, Reason},
@@ -28,7 +25,7 @@ impl Attempt {
         };
         let cause = match reply {
             Reply::Alive(_) => return Ok(()),
-            Reply::Dead(Health::Stale, _) => return self.detach_stale(present).await,
+            Reply::Dead(Fault::Stale, _) => return self.detach_stale(present).await,
             Reply::WorkerDied => return Err(self.halt(WorkerError::Died)),
             Reply::Silent => format!("the server has not answered for {SERVER_TIMEOUT:?}"),
             Reply::TooLate => "the server could not be asked in time".to_owned(),

@@ -10,7 +10,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use mountscope_engine::detect::Observation;
 use mountscope_model::table::{Dev, Mount, Table};
 use mountscope_worker::{
     WorkerError,
@@ -191,8 +190,7 @@ impl Attempt {
     }
 
     fn warn_of_loss(&mut self, warning: String) {
-        let seen = Observation::WritesLost { target: &self.target, warning: &warning };
-        self.engine().alerts().observe(&seen);
+        self.checker().writes.report_lost(&self.target, &warning);
         self.warn(warning);
     }
 

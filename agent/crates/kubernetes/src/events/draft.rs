@@ -1,10 +1,9 @@
 //! Words an alert for those who look at one pod or one claim.
 
-use mountscope_engine::workload::Owner;
+use mountscope_engine::{findings::AlertReport, workload::Owner};
 use mountscope_model::{
-    answers::OpenAlert,
     errors::shortened,
-    event::{AlertKind, Facts, Health, Pod, Time, harmless},
+    event::{AlertKind, Pod, Time, harmless},
 };
 use serde::Serialize;
 
@@ -28,7 +27,7 @@ pub struct Subject {
     pub object: Object,
     pub kind: AlertKind,
     pub volume: Option<String>,
-    /// The server, the health or the error, where an alert has one.
+    /// The server, the finding or the error, where an alert has one.
     pub cause: String,
 }
 
@@ -45,11 +44,11 @@ pub struct Draft {
 /// The drafts for a pod and for its claim. There is none for a pod whose name is not known yet, or
 /// that has been deleted.
 pub fn for_owner(
-    open: &OpenAlert,
+    open: &AlertReport,
     owner: &Owner,
     node: &str,
 ) -> impl Iterator<Item = Draft> + use<> {
-    let facts = &open.alert.facts;
+    let facts = &open.facts;
     let Pod { uid, name, namespace } = owner.pod.clone();
     let object =
         |kind, namespace, name, uid| Object { api_version: "v1", kind, namespace, name, uid };
@@ -62,11 +61,11 @@ pub fn for_owner(
         Some(object("PersistentVolumeClaim", claim.namespace, claim.name, claim.uid?))
     });
     let cause =
-        format!("{:?}", (&facts.server, facts.port, facts.health, &facts.error, owner.is_inside));
-    let kind = open.alert.kind;
+        format!("{:?}", (&facts.server, facts.port, facts.finding, &facts.error, owner.is_inside));
+    let kind = open.kind;
     let volume = owner.volume.clone();
-    let raised = open.since;
-    let alert = open.alert.id.parse().unwrap_or_default();
+    let raised = open.raised;
+    let alert = open.id;
     let note = note(open, owner, node);
     pod.into_iter().chain(claim).map(move |object| Draft {
         subject: Subject { object, kind, volume: volume.clone(), cause: cause.clone() },
@@ -78,85 +77,39 @@ pub fn for_owner(
 
 /// The kind of an alert as Kubernetes writes reasons, such as `NfsUnresponsive`.
 pub fn reason(kind: AlertKind) -> String {
-    format!("{kind:?}")
+    match kind {
+        AlertKind::Of(finding) => format!("{finding:?}"),
+        _ => format!("{kind:?}"),
+    }
 }
 
-fn note(open: &OpenAlert, owner: &Owner, node: &str) -> String {
+fn note(open: &AlertReport, owner: &Owner, node: &str) -> String {
     let volume = match (&owner.claim, &owner.volume) {
         (Some(claim), _) => format!("Claim {}: ", claim.name),
         (None, Some(volume)) if owner.is_inside => format!("A mount inside the volume {volume}: "),
         (None, Some(volume)) => format!("Volume {volume}: "),
         (None, None) => String::new(),
     };
-    // The message of an alert about a filesystem names one of its mounts, which may be another tenant's.
-    let fault =
-        of_filesystem(open.alert.kind, &open.alert.facts).unwrap_or_else(|| open.message.clone());
     let end = harmless(&format!(". For more, run `mountscope doctor` on node {node:.253}."));
-    let text = harmless(&format!("{volume}{fault}"));
+    let text = harmless(&format!("{volume}{}", open.words));
     shortened(&text, MAX_NOTE_BYTES.saturating_sub(end.len())) + &end
-}
-
-/// Says what is wrong with a filesystem, and what the owner of a pod can do about it.
-fn of_filesystem(kind: AlertKind, facts: &Facts) -> Option<String> {
-    let device = facts.device.as_deref().unwrap_or("its device");
-    let server = facts.server.as_deref().unwrap_or("of this volume");
-    let port = facts.port.map(|port| format!(" (port {port})")).unwrap_or_default();
-    let logged = facts.reason.as_ref().map(|reason| format!(" (the kernel logged \"{reason}\")"));
-    let logged = logged.unwrap_or_default();
-    let hangs = "does not answer, so whatever touches the volume hangs";
-    let repair = "Stop the pods that use it, check the disk, repair the filesystem with fsck, and start \
-                  them again";
-    Some(match kind {
-        AlertKind::NfsUnresponsive => {
-            format!("the NFS server {server}{port} {hangs}. Check that server and the network")
-        }
-        AlertKind::SmbUnresponsive => {
-            format!("the SMB server {server} {hangs}. Check that server and the network")
-        }
-        AlertKind::FuseUnresponsive => format!(
-            "its FUSE server {hangs}. Check that server, which usually runs in the CSI driver's pod on \
-             this node, and restart it if it is stuck"
-        ),
-        AlertKind::FuseDisconnected => {
-            "its FUSE server has exited, so every access fails with \"Transport endpoint is not \
-             connected\". Delete the pods that use it, so that it is mounted afresh"
-                .to_owned()
-        }
-        AlertKind::FilesystemFailed if facts.health == Some(Health::ReadOnly) => format!(
-            "the kernel has made the filesystem on {device} read-only after an error{logged}. {repair}"
-        ),
-        AlertKind::FilesystemFailed => format!(
-            "the filesystem on {device} has failed, because it has shut down or its disk has \
-             gone{logged}. {repair}"
-        ),
-        AlertKind::FilesystemStalled => format!(
-            "the filesystem on {device} is stalled, because it is frozen or its disk finishes nothing, so \
-             writers hang. Unless a snapshot is under way, check the disk"
-        ),
-        _ => return None,
-    })
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{AlertKind, Facts, MAX_NOTE_BYTES, OpenAlert, Owner, Pod, Time, for_owner};
-    use mountscope_model::event::{Alert, Workload};
+    use mountscope_model::event::{Facts, FindingKind};
+
+    use super::{AlertReport, MAX_NOTE_BYTES, Owner, Pod, Time, for_owner};
 
     #[test]
     fn a_long_and_hostile_message_fits_and_keeps_its_remedy() {
-        let open = OpenAlert {
-            alert: Alert {
-                id: "1".to_owned(),
-                kind: AlertKind::CallStuck,
-                facts: Facts::default(),
-            },
-            since: Time(0),
-            message: format!(
-                "mount on /\u{1b}[2J\n{} is stuck: check the server",
-                "é".repeat(4000)
-            ),
-            process: None,
-            workload: Workload::default(),
+        let open = AlertReport {
+            id: 1,
+            kind: FindingKind::CallStuck.alert(),
+            raised: Time(0),
+            facts: Facts::default(),
+            words: format!("mount on /\u{1b}[2J\n{} is stuck: check the server", "é".repeat(4000)),
+            owners: Default::default(),
         };
         let named = Some("a".to_owned());
         let pod = Pod { uid: "u".to_owned(), name: named.clone(), namespace: named };

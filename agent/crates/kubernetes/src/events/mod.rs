@@ -12,17 +12,13 @@ use kube::core::{
     Request,
     params::{Patch, PatchParams, PostParams},
 };
-use mountscope_engine::{
-    Handle,
-    metrics::EventCounts,
-    sinks::{Numbered, Queue},
-};
-use mountscope_model::{answers::OpenAlert, event::Time};
+use mountscope_engine::{Handle, findings::AlertReport, metrics::EventCounts};
+use mountscope_model::event::Time;
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::{
-    sync::Notify,
+    sync::{Notify, mpsc},
     time::{Instant, sleep, timeout},
 };
 
@@ -40,28 +36,27 @@ pub async fn report(
     api: &ApiClient,
     node: &str,
     engine: &Handle,
-    raised: &Queue<Numbered>,
+    mut raised: mpsc::Receiver<AlertReport>,
     counts: &Mutex<EventCounts>,
 ) {
     let pending_events = RefCell::new(PendingEvents::new(Instant::now()));
     let has_work = Notify::new();
     let gather = async {
+        let mut alerts = Vec::new();
         loop {
             // An alert can be raised and cleared between two reviews, so those that were raised count too.
-            let new = raised.take(usize::MAX).into_iter().map(|queued| *queued.item.event);
-            let mut alerts: Vec<OpenAlert> = new.filter_map(OpenAlert::from_event).collect();
+            alerts.extend(std::iter::from_fn(|| raised.try_recv().ok()));
             let first_open = alerts.len();
-            alerts.extend(engine.alerts().open());
-            let owners = engine.alerts().owners(&alerts);
+            alerts.extend(engine.findings().open_alerts());
             let is_idle = {
                 let mut pending_events = pending_events.borrow_mut();
                 let now = Instant::now();
                 pending_events.begin_review(now);
-                for (index, (alert, owners)) in alerts.iter().zip(&owners).enumerate() {
+                for (index, alert) in alerts.iter().enumerate() {
                     let state =
                         if index < first_open { AlertState::Raised } else { AlertState::Open };
                     let drafts =
-                        owners.iter().flat_map(|owner| draft::for_owner(alert, owner, node));
+                        alert.owners.iter().flat_map(|owner| draft::for_owner(alert, owner, node));
                     drafts.for_each(|draft| pending_events.put(draft, state, now));
                 }
                 *counts.lock() = pending_events.counts();
@@ -70,8 +65,10 @@ pub async fn report(
             has_work.notify_one();
             sleep(BETWEEN_REVIEWS).await;
             let period = if is_idle { Duration::MAX } else { REVIEW_PERIOD };
-            if timeout(period, raised.has_more()).await == Ok(false) {
-                return;
+            alerts.clear();
+            match timeout(period, raised.recv()).await {
+                Ok(None) => return,
+                next => alerts.extend(next.ok().flatten()),
             }
         }
     };

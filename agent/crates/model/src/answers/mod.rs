@@ -1,17 +1,17 @@
 //! The answers that the daemon gives. The HTTP API sends them as JSON, and the commands read them back.
 
-mod claim;
 pub mod doctor;
+mod finding;
 pub mod holders;
 pub mod why;
 
-pub use claim::Claim;
+pub use finding::{Finding, Findings, RemedyStep};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     event::{
-        Alert, CallId, CallSource, Event, Mount, Operation, Payload, Pod, Process, Syscall,
-        TableSource, Text, Time, Workload,
+        Alert, CallId, CallSource, Mount, Operation, Pod, Process, Syscall, TableSource, Text,
+        Time, Workload,
     },
     features::Feature,
     table::{Entry, Pattern, Table},
@@ -41,10 +41,13 @@ pub struct Status {
     pub mounts: usize,
     pub mountinfo_reads: u64,
     pub lost: u64,
+    /// The open findings, the worst first. An older daemon does not say.
+    #[serde(default)]
+    pub findings: Vec<Finding>,
     pub alerts: Vec<OpenAlert>,
     pub in_flight: Vec<InFlight>,
     pub features: Vec<Feature>,
-    /// The filesystems that the alerts cannot watch at present.
+    /// What the daemon cannot watch at present.
     #[serde(default)]
     pub unchecked: Vec<Unchecked>,
     /// This is missing from the answer of an older daemon.
@@ -114,19 +117,6 @@ pub struct OpenAlert {
     pub process: Option<Process>,
     #[serde(flatten)]
     pub workload: Workload,
-}
-
-impl OpenAlert {
-    pub fn from_event(Event { time, body, .. }: Event) -> Option<Self> {
-        let Payload::Alert { alert } = body.payload else { return None };
-        Some(Self {
-            alert: *alert,
-            since: time,
-            message: body.message?,
-            process: body.process.as_deref().cloned(),
-            workload: std::sync::Arc::unwrap_or_clone(body.workload),
-        })
-    }
 }
 
 /// The sums that the probes keep in the kernel. Every number only grows, so the figures for a period

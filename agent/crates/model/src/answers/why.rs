@@ -5,11 +5,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Position, Reach, Unchecked,
-    doctor::Finding,
+    Finding, Position, Reach, Unchecked,
     holders::{Holder, MountElsewhere},
 };
-use crate::event::{CallId, Health, Mount, Pod, Process, Text, Time, Workload};
+use crate::event::{CallId, Claim, Health, Mount, Pod, Process, Text, Time, Workload};
 
 /// Long enough to tell a stalled device from a busy one, with the default of `--stuck-after`.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -59,6 +58,9 @@ pub struct Why {
     pub health_detail: Option<String>,
     #[serde(default)]
     pub remedy: Option<String>,
+    /// The open findings that concern the path, here or in the containers that were given it.
+    #[serde(default)]
+    pub findings: Vec<Finding>,
     /// Whether an unmount would fail with EBUSY, by the kernel's own count of references.
     #[serde(default)]
     pub busy: Option<bool>,
@@ -127,12 +129,20 @@ pub enum Change {
     Changed,
 }
 
-/// The answer of `why --pod`.
+/// The answer of `why --pod` and `why --pvc`.
 #[derive(Serialize, Deserialize)]
-pub struct PodWhy {
-    pub pod: Pod,
+pub struct WorkloadWhy {
+    /// The pod that was asked about.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Pod>,
+    /// The claim that was asked about.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claim: Option<Claim>,
+    /// The pods on this node that use that claim.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pods: Vec<Pod>,
     pub volumes: Vec<Why>,
-    /// The findings of `doctor` that concern this pod.
+    /// The findings that concern it.
     pub findings: Vec<Finding>,
     pub unchecked: Vec<Unchecked>,
     pub complete: bool,

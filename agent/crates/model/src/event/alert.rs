@@ -6,43 +6,51 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{CallError, CurrentPhase, Health, Helper, Named, Pod, Process, Syscall, Text};
+use strum::VariantArray;
 
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Eq,
-    Hash,
-    Ord,
-    PartialEq,
-    PartialOrd,
-    Serialize,
-    Deserialize,
-    JsonSchema,
-    strum::Display,
-    strum::EnumString,
-    strum::IntoStaticStr,
-    strum::VariantArray,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
+use super::{
+    CallError, Claim, ContainerMount, CurrentPhase, FindingKind, Health, Helper, Named, Pod,
+    Process, Syscall, Text, named::one_of_names,
+};
+
+/// Most alerts have the name of their finding. The others are older than findings, and keep their own.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub enum AlertKind {
-    CallStuck,
     NfsUnresponsive,
     FuseUnresponsive,
-    ChildStolen,
-    RetryStorm,
-    MountPileup,
+    SmbUnresponsive,
     FilesystemFailed,
     FilesystemStalled,
     FuseDisconnected,
-    SmbUnresponsive,
+    MountPileup,
     MountLeak,
-    WritesUnflushed,
+    Of(FindingKind),
 }
 
-crate::wire_name_from_strum!(AlertKind);
+impl AlertKind {
+    pub fn all() -> Vec<Self> {
+        let mut all = vec![Self::NfsUnresponsive, Self::FuseUnresponsive, Self::SmbUnresponsive];
+        all.extend(FindingKind::VARIANTS.iter().map(|kind| kind.alert()));
+        all.dedup();
+        all
+    }
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::NfsUnresponsive => "nfs_unresponsive",
+            Self::FuseUnresponsive => "fuse_unresponsive",
+            Self::SmbUnresponsive => "smb_unresponsive",
+            Self::FilesystemFailed => "filesystem_failed",
+            Self::FilesystemStalled => "filesystem_stalled",
+            Self::FuseDisconnected => "fuse_disconnected",
+            Self::MountPileup => "mount_pileup",
+            Self::MountLeak => "mount_leak",
+            Self::Of(kind) => kind.into(),
+        }
+    }
+}
+
+one_of_names!(AlertKind);
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Alert {
@@ -53,33 +61,27 @@ pub struct Alert {
     pub facts: Facts,
 }
 
-impl Alert {
-    /// The health of the filesystems that this is about, unless it is about something else.
-    pub fn health(&self) -> Option<Health> {
-        use AlertKind::{FuseUnresponsive, NfsUnresponsive, SmbUnresponsive};
-        match self.kind {
-            NfsUnresponsive | FuseUnresponsive | SmbUnresponsive => Some(Health::Unresponsive),
-            _ => self.facts.health,
-        }
-    }
-}
-
-/// Each kind of alert has some of these.
+/// Every alert has `finding`, `targets`, `pods`, `claims` and `containers`. Each kind has some of the others.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Facts {
+    /// The kind of the finding that the alert is for.
+    pub finding: Option<FindingKind>,
     pub syscall: Option<Syscall>,
     pub target: Option<Text>,
     /// Where a stuck call is: the name of a phase, or `syscall`.
     pub phase: Option<Named<CurrentPhase>>,
-    /// For how long there has been no answer.
+    /// For how long the fault has lasted.
     pub age_ns: Option<u64>,
     pub server: Option<String>,
     pub port: Option<u16>,
     /// The mounts that are affected, in the home namespace.
     pub targets: Option<Vec<Text>>,
-    /// The pods that those, or the target, belong to.
+    /// The pods that those, or the containers, belong to.
     pub pods: Option<Vec<Pod>>,
+    pub claims: Option<Vec<Claim>>,
+    /// The mounts that are affected in other namespaces.
+    pub containers: Option<Vec<ContainerMount>>,
     pub waiters: Option<Vec<Process>>,
     /// How many requests wait.
     pub waiting: Option<u32>,

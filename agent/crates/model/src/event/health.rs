@@ -1,41 +1,37 @@
-//! The health of a filesystem. The doc comments here are published in the JSON Schema of the events.
+//! The health of a mount or a volume: the kind of its worst finding, if it has one.
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use strum::VariantArray;
 
-/// If several apply, the first of these wins.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Eq,
-    Ord,
-    PartialEq,
-    PartialOrd,
-    Serialize,
-    Deserialize,
-    JsonSchema,
-    strum::Display,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
+use super::{FindingKind, named::one_of_names};
+
+/// The worse sorts first.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Health {
-    /// The filesystem has shut down, or its device has gone.
-    Failed,
-    /// The kernel has made it read-only after an error.
-    ReadOnly,
-    /// It is frozen, or its device is suspended or finishes nothing while requests wait.
-    Stalled,
-    /// It is writable, and has no room for more data or for more files.
-    Full,
-    /// Its FUSE server has exited.
-    Disconnected,
-    /// Its server does not answer.
-    Unresponsive,
-    /// Its server no longer has the mounted directory.
-    Stale,
+    Faulty(FindingKind),
     /// It could not be checked.
     Unknown,
     /// It was checked, and nothing is wrong.
     Ok,
 }
+
+impl Health {
+    /// The health that a finding of this kind gives its mounts, unless it is about something else.
+    pub fn of(kind: FindingKind) -> Option<Self> {
+        kind.properties().is_health.then_some(Self::Faulty(kind))
+    }
+
+    pub fn all() -> Vec<Self> {
+        let faulty = FindingKind::VARIANTS.iter().copied().filter_map(Self::of);
+        faulty.chain([Self::Unknown, Self::Ok]).collect()
+    }
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Faulty(kind) => kind.into(),
+            Self::Unknown => "unknown",
+            Self::Ok => "ok",
+        }
+    }
+}
+
+one_of_names!(Health);

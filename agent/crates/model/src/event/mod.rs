@@ -7,6 +7,7 @@
 mod alert;
 mod call;
 mod errno;
+mod finding;
 mod flag;
 mod health;
 mod helper;
@@ -26,6 +27,7 @@ use std::sync::{Arc, LazyLock};
 pub use alert::{Alert, AlertKind, Facts, TheftCause};
 pub use call::{Call, CallId, DurationBound};
 pub use errno::{CallError, Errno, error_hint};
+pub use finding::FindingKind;
 pub use flag::{CallFlag, Flag};
 pub use health::Health;
 pub use helper::Helper;
@@ -41,7 +43,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use text::{Text, harmless, push_octal, unescape};
 pub use time::Time;
-pub use workload::{Container, Pod, Volume, Workload};
+pub use workload::{Claim, Container, ContainerMount, Pod, Volume, Workload};
 
 /// The value of `v`. It changes only if a reader of earlier streams would break.
 pub const FORMAT_VERSION: u32 = 1;

@@ -31,6 +31,52 @@ macro_rules! wire_name_from_strum {
     };
 }
 
+/// Makes a type with the functions `all` and `as_str` one that is printed, written and read as its name.
+macro_rules! one_of_names {
+    ($type:ident) => {
+        impl $crate::event::WireName for $type {
+            fn name(self) -> &'static str {
+                self.as_str()
+            }
+
+            fn from_name(name: &str) -> Option<Self> {
+                Self::all().into_iter().find(|value| value.as_str() == name)
+            }
+        }
+
+        impl std::fmt::Display for $type {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                formatter.pad(self.as_str())
+            }
+        }
+
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_str(self.as_str())
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                let name = String::deserialize(deserializer)?;
+                $crate::event::WireName::from_name(&name)
+                    .ok_or_else(|| serde::de::Error::custom(format_args!("unknown name {name:?}")))
+            }
+        }
+
+        impl schemars::JsonSchema for $type {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($type).into()
+            }
+
+            fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                schemars::json_schema!({"type": "string", "enum": Self::all()})
+            }
+        }
+    };
+}
+pub(super) use one_of_names;
+
 /// A value of `T`, or a name that `T` has no value for. It is written, and sorted, as its name.
 #[derive(Clone, Debug, Eq, PartialEq, serde_with::DeserializeFromStr)]
 pub enum Named<T: WireName> {

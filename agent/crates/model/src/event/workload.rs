@@ -3,6 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::Text;
+
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Eq, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Workload {
@@ -28,6 +30,16 @@ impl Pod {
     }
 }
 
+/// `NAMESPACE/NAME`, or the uid if those are not known.
+impl std::fmt::Display for Pod {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match (&self.namespace, &self.name) {
+            (Some(namespace), Some(name)) => write!(formatter, "{namespace}/{name}"),
+            (_, name) => formatter.write_str(name.as_ref().unwrap_or(&self.uid)),
+        }
+    }
+}
+
 #[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Container {
     pub id: Option<String>,
@@ -47,4 +59,33 @@ pub struct Volume {
     /// The name of the PersistentVolumeClaim. Only the API server knows it, so it needs `--kubernetes`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim: Option<String>,
+}
+
+/// A PersistentVolumeClaim.
+#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize, Deserialize, JsonSchema)]
+pub struct Claim {
+    pub namespace: String,
+    pub name: String,
+    /// Null until the claim has been read from the API server.
+    pub uid: Option<String>,
+}
+
+impl std::fmt::Display for Claim {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{}/{}", self.namespace, self.name)
+    }
+}
+
+/// A mount in another namespace than the home one, and a process there.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ContainerMount {
+    pub mnt_ns: u32,
+    pub pid: u32,
+    /// The name of that process.
+    pub name: Option<Text>,
+    /// The mount's path, as that process sees it.
+    pub target: Text,
+    pub pod: Option<Pod>,
+    pub container: Option<Container>,
 }

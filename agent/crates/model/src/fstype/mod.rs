@@ -31,6 +31,7 @@ pub enum Driver {
     Btrfs,
     Ext4,
     Fuse,
+    Fusectl,
     Nfs,
     Nsfs,
     Overlay,
@@ -102,11 +103,12 @@ fn table_row(name: &[u8]) -> (Class, Driver) {
 
         b"autofs" => (Class::Automount, Driver::Other),
 
+        b"fusectl" => (Class::Virtual, Driver::Fusectl),
         b"nsfs" => (Class::Virtual, Driver::Nsfs),
         b"proc" => (Class::Virtual, Driver::Proc),
         // hugetlbfs is here because a pool of huge pages is used up by design.
         b"binder" | b"binfmt_misc" | b"bpf" | b"cgroup" | b"cgroup2" | b"configfs" | b"cpuset" | b"debugfs"
-        | b"devpts" | b"efivarfs" | b"fusectl" | b"hugetlbfs" | b"mqueue" | b"nfsd" | b"pidfs" | b"pstore"
+        | b"devpts" | b"efivarfs" | b"hugetlbfs" | b"mqueue" | b"nfsd" | b"pidfs" | b"pstore"
         | b"ramfs" | b"resctrl" | b"rpc_pipefs" | b"securityfs" | b"selinuxfs" | b"smackfs" | b"sysfs"
         | b"tracefs" | b"xenfs" => (Class::Virtual, Driver::Other),
 

@@ -88,8 +88,6 @@ pub struct Table {
     by_data: Index<(Dev, Option<Text>), Uid>,
     /// The mounts that depend on a server.
     remote: BTreeSet<Uid>,
-    /// The mounts whose health the daemon watches, by their filesystems.
-    watched: Index<Dev, Uid>,
     /// The members of each peer group.
     peers: Index<u32, Uid>,
     /// The slaves of each peer group: the mounts that name it in `master:` or `propagate_from:`.
@@ -214,9 +212,6 @@ impl Table {
         self.by_target.insert(mount.target.clone(), (entry.covered, uid));
         self.by_dev.insert(mount.dev, uid);
         self.remote.extend(mount.is_remote().then_some(uid));
-        if mount.is_on_disk() || mount.is_fuse() || mount.is_smb() {
-            self.watched.insert(mount.dev, uid);
-        }
         self.by_data.insert((mount.dev, mount.root.clone()), uid);
         if let Some(group) = mount.peer_group() {
             self.peers.insert(group, uid);
@@ -240,7 +235,6 @@ impl Table {
         self.by_target.remove(&mount.target, (entry.covered, uid));
         self.by_dev.remove(&mount.dev, uid);
         self.remote.remove(&uid);
-        self.watched.remove(&mount.dev, uid);
         self.by_data.remove(&(mount.dev, mount.root.clone()), uid);
         if let Some(group) = mount.peer_group() {
             self.peers.remove(&group, uid);

@@ -134,6 +134,11 @@ impl Mount {
         }
     }
 
+    /// The path in its filesystem that this bind shows, if that has been deleted since.
+    pub fn deleted_root(&self) -> Option<&[u8]> {
+        self.root.as_ref()?.strip_suffix(b"//deleted")
+    }
+
     /// Whether the fields that only the filesystem can print have all been read.
     pub fn is_complete(&self) -> bool {
         self.root.is_some() && self.source.is_some() && self.super_options.is_some()
@@ -179,24 +184,19 @@ impl Mount {
         self.fs_type().is_remote()
     }
 
-    /// Whether it is an NFS mount of this server, as far as its options have been read.
-    pub fn is_of_nfs_server(&self, server: SocketAddr) -> bool {
+    /// The server of an NFS mount, once its options have been read. The port is zero if they leave it open, as
+    /// those of version 3 do.
+    pub fn nfs_server(&self) -> Option<SocketAddr> {
         let option = |wanted: &[u8]| {
             let mut options = split_options(self.super_options.as_deref()?).map(split_option);
             let (_, value) = options.find(|(key, _)| *key == wanted)?;
             str::from_utf8(value?).ok()
         };
-        let address = || option(b"addr")?.split('%').next()?.parse::<IpAddr>().ok();
-        // If the options name no port, NFS version 4 uses 2049, and version 3 asks the server for one.
-        let port = || {
-            option(b"port")
-                .and_then(|port| port.parse().ok())
-                .filter(|port| *port != 0)
-                .or((*self.fstype == *b"nfs4").then_some(2049))
-        };
-        self.is_nfs()
-            && address() == Some(server.ip())
-            && port().is_none_or(|port| port == server.port())
+        let address = option(b"addr")?.split('%').next()?.parse::<IpAddr>().ok()?;
+        let named_port =
+            option(b"port").and_then(|port| port.parse().ok()).filter(|port| *port != 0);
+        let usual_port = if *self.fstype == *b"nfs4" { 2049 } else { 0 };
+        self.is_nfs().then(|| SocketAddr::new(address, named_port.unwrap_or(usual_port)))
     }
 
     pub fn to_event(&self, covered: bool) -> event::Mount {

@@ -2,7 +2,7 @@
 //! followed.
 
 use super::{Dev, Entry, Mount, Table, Uid, path};
-use crate::event::Text;
+use crate::{event::Text, fstype::Class};
 
 impl Table {
     pub fn len(&self) -> usize {
@@ -81,15 +81,47 @@ impl Table {
         self.remote.iter().filter_map(|uid| self.get(*uid))
     }
 
-    /// One mount of each filesystem that is on a disk, is FUSE or is SMB.
-    pub fn watched(&self) -> impl Iterator<Item = &Entry> {
-        self.watched.keys().filter_map(|dev| self.entries.get(&self.watched.get(dev).next()?))
+    /// Every filesystem that has a mount.
+    pub fn filesystems(&self) -> impl Iterator<Item = Dev> {
+        self.by_dev.keys().copied()
     }
 
-    /// The targets of a filesystem's first few mounts.
-    pub fn targets_of(&self, dev: Dev, limit: usize) -> Vec<Text> {
-        let mounts = self.of_dev(dev).filter_map(|uid| self.get(uid));
-        mounts.take(limit).map(|mount| mount.target.clone()).collect()
+    /// The filesystems of which some mount shows only a part, as most binds do.
+    pub fn partly_shown_filesystems(&self) -> impl Iterator<Item = Dev> {
+        let is_part = |root: &Option<Text>| root.as_ref().is_some_and(|root| **root != *b"/");
+        self.by_data.keys().filter(move |(_, root)| is_part(root)).map(|(dev, _)| *dev)
+    }
+
+    /// Every mount, in no particular order.
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.values()
+    }
+
+    /// The mounts of a filesystem, the oldest first.
+    pub fn entries_of_dev(&self, dev: Dev) -> impl Iterator<Item = &Entry> {
+        self.of_dev(dev).filter_map(|uid| self.entries.get(&uid))
+    }
+
+    /// Each mount that shows the path `inside` of a filesystem, with the path at which it does.
+    pub fn paths_to<'a>(
+        &'a self,
+        dev: Dev,
+        inside: &'a [u8],
+    ) -> impl Iterator<Item = (&'a Mount, Text)> {
+        path::ancestors(inside).flat_map(move |root| {
+            let below = path::below(inside, root).unwrap_or_default();
+            let uids: Vec<Uid> = self.by_data.get(&(dev, Some(Text::copy(root)))).collect();
+            let mounts = uids.into_iter().filter_map(|uid| self.get(uid));
+            mounts.map(move |mount| (mount, path::join(&mount.target, path::components(below))))
+        })
+    }
+
+    /// Whether an automounter has made this mount, or one that it lies in.
+    pub fn is_under_automounter(&self, mount: &Mount) -> bool {
+        let places = path::ancestors(&mount.target).filter(|_| !self.remote.is_empty());
+        let mut mounts =
+            places.flat_map(|place| self.all_at(place).take(2)).filter_map(|uid| self.get(uid));
+        mounts.any(|mount| mount.fs_type().class == Class::Automount)
     }
 
     /// The other filesystems with servers that a walk to this mount has to cross.

@@ -1,4 +1,4 @@
-//! The routes that explain: `why`, `doctor`, the latest events, and the sums that the probes keep.
+//! The routes that explain: `why`, `doctor`, the findings, the latest events, and the sums that the probes keep.
 
 use axum::{
     Extension,
@@ -13,7 +13,7 @@ use mountscope_model::answers::{
 };
 
 use super::{ApiError, json, query::Query};
-use crate::services::Services;
+use crate::services::{Services, WorkloadError};
 
 pub async fn why(
     State(services): State<Services>,
@@ -21,11 +21,11 @@ pub async fn why(
 ) -> Result<Response, ApiError> {
     let may_ask = query.flag("probe")?.unwrap_or(true);
     let timeout = query.timeout()?.unwrap_or(why::DEFAULT_TIMEOUT);
-    if let Some(pod) = query.one("pod")? {
+    if let Some(name) = query.workload()? {
         if query.one("path")?.or(query.one("pid")?).is_some() {
-            return Err(ApiError::malformed("`pod` cannot be given with `path` or `pid`"));
+            return Err(ApiError::malformed("`pod` or `pvc` cannot be given with `path` or `pid`"));
         }
-        return Ok(json(&services.why_pod(pod, may_ask, timeout).await?));
+        return Ok(json(&services.why_workload(&name, may_ask, timeout).await?));
     }
     let not_a_pid = |pid| ApiError::malformed(format!("`pid` is \"{pid}\", but must be a number"));
     let pid = query
@@ -42,7 +42,19 @@ impl From<WhyError> for ApiError {
             WhyError::Unreadable(..) => {
                 Self::new(StatusCode::UNPROCESSABLE_ENTITY, "refused", error.to_string())
             }
-            WhyError::NoProcess(_) | WhyError::NoPod(_) => {
+            WhyError::NoProcess(_) => {
+                Self::new(StatusCode::NOT_FOUND, "not_found", error.to_string())
+            }
+        }
+    }
+}
+
+impl From<WorkloadError> for ApiError {
+    fn from(error: WorkloadError) -> Self {
+        match error {
+            WorkloadError::Why(error) => error.into(),
+            WorkloadError::Ambiguous(..) => Self::malformed(error.to_string()),
+            WorkloadError::NoPod(_) | WorkloadError::NoClaim(_) => {
                 Self::new(StatusCode::NOT_FOUND, "not_found", error.to_string())
             }
         }
@@ -53,8 +65,15 @@ pub async fn doctor(
     State(services): State<Services>,
     Extension(query): Extension<Query>,
 ) -> Result<Response, ApiError> {
-    let timeout = query.timeout()?;
-    Ok(json(&services.doctor(timeout.unwrap_or(doctor::DEFAULT_TIMEOUT)).await))
+    let timeout = query.timeout()?.unwrap_or(doctor::DEFAULT_TIMEOUT);
+    Ok(json(&match query.workload()? {
+        Some(name) => services.doctor_of(&name, timeout).await?,
+        None => services.doctor(timeout).await,
+    }))
+}
+
+pub async fn findings(State(services): State<Services>) -> Response {
+    json(&services.findings())
 }
 
 pub async fn history(State(services): State<Services>) -> Response {

@@ -34,10 +34,11 @@ fn router(services: Services) -> Router {
     // Each route with the parameters that it takes. Any other is refused before its handler runs.
     let routes: [(&str, &[&str], MethodRouter<Services>); _] = [
         ("/v1/status", &[], get(table::status)),
-        ("/v1/mounts", &["under", "refs", "resolve", "format"], get(table::mounts)),
+        ("/v1/mounts", &["under", "refs", "resolve", "format", "pod", "pvc"], get(table::mounts)),
         ("/v1/check", &["path", "resolve"], get(table::check)),
-        ("/v1/why", &["path", "probe", "pid", "pod", "timeout"], get(diagnosis::why)),
-        ("/v1/doctor", &["timeout"], get(diagnosis::doctor)),
+        ("/v1/why", &["path", "probe", "pid", "pod", "pvc", "timeout"], get(diagnosis::why)),
+        ("/v1/doctor", &["timeout", "pod", "pvc"], get(diagnosis::doctor)),
+        ("/v1/findings", &[], get(diagnosis::findings)),
         ("/v1/history", &[], get(diagnosis::history)),
         ("/v1/counters", &[], get(diagnosis::counters)),
         (

@@ -7,6 +7,7 @@ use std::time::Duration;
 use axum::extract::Request;
 use mountscope_model::{
     event::{Text, unescape},
+    requests::WorkloadName,
     table::path,
 };
 use percent_encoding::percent_decode_str;
@@ -69,6 +70,14 @@ impl Query {
     pub fn required_path(&self, name: &str) -> Result<Text, ApiError> {
         self.path(name)?
             .ok_or_else(|| ApiError::malformed(format!("the parameter `{name}` is missing")))
+    }
+
+    /// The pod or the claim that the request is about, if it names one.
+    pub fn workload(&self) -> Result<Option<WorkloadName>, ApiError> {
+        match (self.one("pod")?.cloned(), self.one("pvc")?.cloned()) {
+            (Some(_), Some(_)) => Err(ApiError::malformed("give `pod` or `pvc`, not both")),
+            (pod, claim) => Ok(pod.map(WorkloadName::Pod).or(claim.map(WorkloadName::Claim))),
+        }
     }
 
     pub fn choice<T: Copy>(

@@ -33,7 +33,10 @@ pub async fn mounts(
         (Some(_), Some(_)) => return Err(ApiError::malformed("give `under` or `refs`, not both")),
     };
     let selection = if resolves(&query)? { services.resolve(selection).await } else { selection };
-    let (entries, position) = services.mounts(&selection).await;
+    let (entries, position) = match query.workload()? {
+        Some(name) => services.mounts_of(&name, &selection).await?,
+        None => services.mounts(&selection).await,
+    };
     let body = if entries.len() <= MAX_INLINE_MOUNTS {
         encoding.encode(&entries, position)
     } else {

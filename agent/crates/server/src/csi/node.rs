@@ -8,11 +8,11 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use mountscope_engine::metrics::CsiMethod;
 use mountscope_executor::{Failure, FailureKind, OLD_KERNEL, Publish};
+use mountscope_model::space::Usage;
 use mountscope_model::{
     errors::shortened,
     event::{CallError, Errno, Text, harmless},
 };
-use mountscope_worker::findings::Usage;
 use tokio::time::{Instant, timeout_at};
 use tonic::{Code, Status};
 

@@ -13,7 +13,6 @@ use std::{
     time::Duration,
 };
 
-use mountscope_sys::outputs;
 use tracing::level_filters::LevelFilter;
 use tracing_appender::non_blocking::{ErrorCounter, NonBlocking, NonBlockingBuilder};
 use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
@@ -27,10 +26,8 @@ pub struct Log {
 
 impl Log {
     /// Starts the log's thread, and sends it all that `tracing` logs at `level` or above.
-    pub fn start(level: LevelFilter) -> io::Result<Self> {
-        let (sender, receiver) = mpsc::channel();
-        let is_file = outputs::is_file(io::stderr());
-        let log = Self::writing_to(Stderr(is_file.then_some(sender)));
+    pub fn start(level: LevelFilter, stderr: impl Write + Send + 'static) -> io::Result<Self> {
+        let log = Self::writing_to(stderr);
         // At debug level, aya logs every relocation, and the HTTP clients would log their credentials.
         let quiet = ["aya", "rustls", "h2", "hyper", "tonic", "tower"];
         let targets = Targets::new()
@@ -46,13 +43,6 @@ impl Log {
             .with(targets)
             .try_init()
             .map_err(io::Error::other)?;
-        if is_file {
-            log.flush(Duration::from_secs(60));
-            let kept = receiver.try_recv().map_err(io::Error::other).flatten();
-            if let Err(error) = kept.and_then(|()| outputs::let_go_of_stderr()) {
-                tracing::warn!("if the filesystem of stderr hangs, so may the daemon: {error}");
-            }
-        }
         Ok(log)
     }
 
@@ -75,22 +65,6 @@ impl Log {
     pub fn flush(&self, timeout: Duration) {
         let _ = self.queue.clone().write(FLUSH_REQUEST);
         let _ = self.flushed.recv_timeout(timeout);
-    }
-}
-
-/// Writes to stderr. If it has a sender, its thread first takes stderr for itself, and reports on that.
-struct Stderr(Option<Sender<io::Result<()>>>);
-
-impl Write for Stderr {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        io::stderr().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        if let Some(sender) = self.0.take() {
-            let _ = sender.send(outputs::keep_in_this_thread());
-        }
-        Ok(())
     }
 }
 

@@ -18,12 +18,16 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use mountscope_diagnosis::Reach;
 use mountscope_engine::{self as engine, Handle, sinks::Hub};
 use mountscope_kubernetes::{self as kubernetes, Credentials};
 use mountscope_model::event::{CallFilter, Origin, Text};
-use mountscope_sys::{mount_api, outputs, procfs::Procfs};
+use mountscope_sys::{
+    mount_api,
+    outputs::{self, Output, Standard},
+    procfs::Procfs,
+};
 use mountscope_worker::Pool;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::{
     sync::{oneshot, watch},
     time::timeout,
@@ -66,10 +70,19 @@ struct Opened {
     metrics: Option<TcpListener>,
     kubernetes: Option<kubernetes::Config>,
     namespaces: Namespaces,
+    stdout: Output,
 }
 
 pub fn run(config: Config) -> Result<()> {
     let procfs = Procfs::open().context("cannot open /proc")?;
+    let stdout =
+        Output::take(Standard::Out, &procfs).context("cannot start the writer of stdout")?;
+    let stderr =
+        Output::take(Standard::Error, &procfs).context("cannot start the writer of stderr")?;
+    run_with(config, procfs, stdout, stderr).inspect_err(|_| outputs::restore_stderr())
+}
+
+fn run_with(config: Config, procfs: Procfs, stdout: Output, stderr: Output) -> Result<()> {
     let metrics = config.metrics.as_deref().map(listen_for_scrapes).transpose()?;
     let origin = origin(config.node.clone());
     let mut kubernetes = config.kubernetes.then(|| kubernetes::Config {
@@ -93,19 +106,25 @@ pub fn run(config: Config) -> Result<()> {
     config.kubelet_root.iter().try_for_each(host::require_kubelet_root)?;
     let (api_listener, api_socket) = socket::listen(&config.socket, "--socket")?;
     let mut sockets = vec![api_socket.clone()];
-    // Every connection and every worker takes descriptors.
-    let (_, max_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    let _ = setrlimit(Resource::RLIMIT_NOFILE, max_files.min(65_536), max_files);
+    mountscope_sys::allow_more_open_files();
     // A working directory would keep its filesystem busy.
     std::env::set_current_dir("/")?;
     if outputs::is_file(std::io::stdin()) {
         let _ = outputs::let_go_of_stdin();
     }
-    let log = Log::start(config.log_level)?;
+    let log = Log::start(config.log_level, stderr)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async {
-        let opened =
-            Opened { origin, procfs, api_listener, api_socket, metrics, kubernetes, namespaces };
+        let opened = Opened {
+            origin,
+            procfs,
+            api_listener,
+            api_socket,
+            metrics,
+            kubernetes,
+            namespaces,
+            stdout,
+        };
         let result = serve(config, opened, &mut sockets).await;
         // The sockets are removed on another thread, since a path may by now lead into a hung filesystem.
         let release = move || sockets.iter().for_each(SocketLock::release);
@@ -115,7 +134,7 @@ pub fn run(config: Config) -> Result<()> {
     runtime.shutdown_background();
     let result = result.map(|engine| engine.detach_probes());
     log.flush(FLUSH_TIMEOUT / 4);
-    result.inspect_err(|_| outputs::restore_stderr())
+    result
 }
 
 pub fn origin(node: Option<String>) -> Origin {
@@ -141,11 +160,19 @@ fn listen_for_scrapes(address: &str) -> Result<TcpListener> {
 /// Runs the daemon, and gives its engine once that has finished. It adds the sockets that it makes to
 /// `sockets`, which has the API's already.
 async fn serve(config: Config, opened: Opened, sockets: &mut Vec<SocketLock>) -> Result<Handle> {
-    let Opened { origin, procfs, api_listener, api_socket, metrics, kubernetes, namespaces } =
-        opened;
+    let Opened {
+        origin,
+        procfs,
+        api_listener,
+        api_socket,
+        metrics,
+        kubernetes,
+        namespaces,
+        stdout,
+    } = opened;
     let mut signals = Signals::catch()?;
     let mut hub = Hub::new(origin);
-    let mut sinks = Sinks::start(&mut hub, config.calls, config.otlp)?;
+    let mut sinks = Sinks::start(&mut hub, config.calls, config.otlp, stdout)?;
     if !config.allow_under.is_empty() || config.plugin.is_some() {
         // This makes a mount call, which must come before the probes that would report it.
         LazyLock::force(&mount_api::TRIAL);
@@ -175,8 +202,10 @@ async fn serve(config: Config, opened: Opened, sockets: &mut Vec<SocketLock>) ->
     plugin.iter().for_each(|plugin| plugin.show_in_status(&engine));
     let allow_under = config.allow_under;
     let kubelet = plugin.map(|plugin| plugin.setup);
+    let reach = if engine.coverage().home_only { Reach::Home } else { Reach::Node };
     let mut services =
-        Services::start(engine.clone(), workers, procfs, allow_under, kubelet, config.calls).await;
+        Services::start(engine.clone(), workers, procfs, allow_under, kubelet, config.calls, reach)
+            .await;
     let boot_id = services.procfs.line("sys/kernel/random/boot_id")?;
     services
         .executor
@@ -195,7 +224,7 @@ async fn serve(config: Config, opened: Opened, sockets: &mut Vec<SocketLock>) ->
     engine.stream().announce_ready(config.calls);
     tracing::info!("listening on {}", config.socket.display());
 
-    services.start_watching();
+    services.start_monitoring();
     tokio::spawn(host::report_to_systemd(engine.clone()));
     stage.send_replace(Stage::Running(services.into()));
     let result = tokio::select! {

@@ -9,6 +9,7 @@ use mountscope_engine::{
     sinks::{Filter, Hub, stdout},
 };
 use mountscope_model::{errors::one_line, event::CallFilter};
+use mountscope_sys::outputs::Output;
 use tokio::{
     sync::{oneshot, watch},
     time::{Instant, timeout_at},
@@ -25,9 +26,14 @@ pub struct Sinks {
 }
 
 impl Sinks {
-    pub fn start(hub: &mut Hub, calls: CallFilter, otlp: otlp::Settings) -> Result<Self> {
+    pub fn start(
+        hub: &mut Hub,
+        calls: CallFilter,
+        otlp: otlp::Settings,
+        output: Output,
+    ) -> Result<Self> {
         let written =
-            stdout::spawn(hub.add_sink("stdout", Filter::new(calls), stdout::QUEUE_BYTES))?;
+            stdout::spawn(hub.add_sink("stdout", Filter::new(calls), stdout::QUEUE_BYTES), output)?;
         let mut writers = vec![("stdout", written)];
         otlp.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let export = otlp.export.transpose();

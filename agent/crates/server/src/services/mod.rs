@@ -3,29 +3,32 @@
 
 mod listing;
 mod peer;
-mod pods;
 mod startup;
 mod stream;
 mod volume_files;
 mod volumes;
+mod workloads;
 
-use std::{io, time::Duration};
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 pub use listing::resolve_selection;
 use mountscope_diagnosis::{
-    doctor::{Doctor, Past},
-    health::{self, HealthChecker},
+    Diagnosis, Examination, Reach,
     why::{
         Inspector, WhyError,
         locate::{self, Locator, Tables},
     },
 };
-use mountscope_engine::{Fields, Handle, View, metrics::CsiMetrics};
+use mountscope_engine::{Fields, Handle, View, findings::Shown, metrics::CsiMetrics};
 use mountscope_executor::{Executor, KubeletSetup};
 use mountscope_kubernetes::{self as kubernetes, Kubernetes};
 use mountscope_model::{
     answers::{
-        Check, Counters, NamedOperation, Position, Status,
+        Check, Counters, Findings, NamedOperation, Position, Status,
         doctor::Report,
         why::{Question, Why},
     },
@@ -39,6 +42,7 @@ pub use peer::Peer;
 pub use startup::{Stage, Startup};
 pub use stream::TooManySubscribers;
 pub use volumes::UsageError;
+pub use workloads::WorkloadError;
 
 #[derive(Clone)]
 pub struct Services {
@@ -47,9 +51,7 @@ pub struct Services {
     pub procfs: Procfs,
     inspector: Inspector,
     locator: Locator,
-    doctor: Doctor,
-    past: Past,
-    checker: HealthChecker,
+    diagnosis: Arc<Diagnosis>,
     workers: Pool,
     kubernetes: Option<Kubernetes>,
     csi_metrics: CsiMetrics,
@@ -65,12 +67,13 @@ impl Services {
         allow_under: Vec<Text>,
         kubelet: Option<KubeletSetup>,
         calls: CallFilter,
+        reach: Reach,
     ) -> Self {
-        let checker = HealthChecker::new(engine.clone(), workers.clone(), procfs.clone());
+        let diagnosis = Diagnosis::new(engine.clone(), workers.clone(), procfs.clone(), reach);
+        let checker = &diagnosis.checker;
         let inspector =
             Inspector::new(engine.clone(), workers.clone(), checker.clone(), procfs.clone());
         let locator = Locator::new(Tables::Kept(engine.clone()), workers.clone());
-        let doctor = Doctor::new(engine.clone(), workers.clone(), checker.clone(), procfs.clone());
         let executor =
             Executor::start(allow_under, kubelet, engine.clone(), workers.clone(), checker.clone())
                 .await;
@@ -80,9 +83,7 @@ impl Services {
             procfs,
             inspector,
             locator,
-            doctor,
-            past: Past::Unknown,
-            checker,
+            diagnosis,
             workers,
             kubernetes: None,
             csi_metrics: CsiMetrics::default(),
@@ -90,17 +91,16 @@ impl Services {
         }
     }
 
-    /// Starts looking for unhealthy filesystems and dead servers. That needs the engine's loop to be running.
-    pub fn start_watching(&mut self) {
-        health::start_watching(&self.engine, &self.checker, &self.workers);
-        self.past = Past::Watched;
+    /// Starts keeping the findings current. That needs the engine's loop to be running.
+    pub fn start_monitoring(&self) {
+        self.diagnosis.start_monitoring();
     }
 
     /// Starts learning the names that paths do not have: from kubelet's files, and from the API server if
     /// that is configured.
     pub fn start_naming(&mut self, kubernetes: Option<kubernetes::Config>) -> io::Result<()> {
         tokio::spawn(volume_files::keep_reading(self.engine.clone(), self.workers.clone()));
-        let start = |config| Kubernetes::start(config, &self.engine, &self.checker);
+        let start = |config| Kubernetes::start(config, &self.engine, &self.diagnosis);
         self.kubernetes = kubernetes.map(start).transpose()?;
         Ok(())
     }
@@ -167,16 +167,43 @@ impl Services {
 
     /// Explains a path or a device.
     pub async fn why(&self, question: Question) -> Result<Why, WhyError> {
-        self.inspector.why(question).await
+        let began = Instant::now();
+        let mut why = self.inspector.why(question.clone()).await?;
+        self.diagnosis
+            .add_current_findings(
+                &mut why,
+                &question,
+                question.timeout.saturating_sub(began.elapsed()),
+            )
+            .await;
+        Ok(why)
+    }
+
+    /// The findings that are open now. This checks nothing.
+    pub fn findings(&self) -> Findings {
+        Findings {
+            findings: self
+                .engine
+                .findings()
+                .list(Shown::Open)
+                .into_iter()
+                .map(|report| report.finding)
+                .collect(),
+        }
     }
 
     /// Examines the whole node.
     pub async fn doctor(&self, timeout: Duration) -> Report {
-        self.doctor.examine(timeout, self.past).await
+        report_of(self.diagnosis.examine(timeout).await)
     }
 
     /// The remembered events as lines of JSON, oldest first.
     pub fn history(&self) -> Vec<u8> {
         self.engine.stream().history()
     }
+}
+
+fn report_of(Examination { findings, unchecked, checked }: Examination) -> Report {
+    let findings = findings.into_iter().map(|report| report.finding).collect();
+    Report { complete: unchecked.is_empty(), unchecked, findings, checked }
 }

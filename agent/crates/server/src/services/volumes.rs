@@ -4,8 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use mountscope_diagnosis::health::Reply;
 use mountscope_engine::{Fields, View, metrics::CsiMethod};
-use mountscope_model::{event::Text, table::Mount};
-use mountscope_worker::findings::Space;
+use mountscope_model::{event::Text, space::Space, table::Mount};
 use tokio::time::{Instant, timeout_at};
 
 use super::Services;
@@ -32,7 +31,7 @@ impl Services {
         let deadline = Instant::now() + timeout;
         let ask = async {
             let mount = self.mount_on(&target, Fields::Known).await.ok_or_else(not_mounted)?;
-            let reply = self.checker.ask_for(&mount, SERVER_TIMEOUT).await;
+            let reply = self.diagnosis.checker.ask_for(&mount, SERVER_TIMEOUT).await;
             // After an unmount, the answer could be that of the node's own disk.
             let now = self.mount_on(&target, Fields::Known).await;
             now.is_some_and(|now| now.uid == mount.uid).then_some(reply).ok_or_else(not_mounted)

@@ -11,6 +11,7 @@ mod kubelet;
 mod lookup;
 mod mounting;
 mod nfs;
+mod output;
 mod processes;
 mod program;
 mod unmounting;
@@ -25,7 +26,7 @@ use self::{
     devices::device,
     health::check,
     holders::{copies, files},
-    kubelet::{pod_cgroups, pods},
+    kubelet::{pod_cgroups, pods, root},
     lookup::{locate, paths, places, target},
     mounting::{examine, mount, remount},
     nfs::{rpc, sockets},
@@ -84,7 +85,7 @@ pub fn serve(leaves_cgroup: bool) -> io::Result<()> {
                 channel.answer(job, |job| Ok(copies::find(&job.0, procfs, channel)))
             }
             AnyJob::FindNamespaces(job) => {
-                channel.answer(job, |_| Ok(processes::namespaces(procfs)))
+                channel.answer(job, |job| Ok(processes::namespaces(procfs, job.among)))
             }
             AnyJob::ReadMountinfo(job) => {
                 channel.answer(job, |job| Ok(processes::mountinfo(&job.0)))
@@ -92,7 +93,9 @@ pub fn serve(leaves_cgroup: bool) -> io::Result<()> {
             AnyJob::FindSleepingCalls(job) => {
                 channel.answer(job, |_| Ok(processes::sleeping_calls(procfs)))
             }
-            AnyJob::FindKubelet(job) => channel.answer(job, |_| Ok(pods::find_kubelet(procfs))),
+            AnyJob::FindKubelet(job) => {
+                channel.answer(job, |job| Ok(root::find_kubelet(&job, procfs)))
+            }
             AnyJob::ListPods(job) => channel.answer(job, |job| Ok(pods::list(&job.0))),
             AnyJob::FindPodCgroups(job) => channel.answer(job, |_| Ok(pod_cgroups::find())),
             AnyJob::ReadVolumeFiles(job) => {
@@ -101,6 +104,7 @@ pub fn serve(leaves_cgroup: bool) -> io::Result<()> {
             AnyJob::ReadBinds(job) => channel.answer(job, |job| {
                 Ok(job.0.iter().map(|pid| pods::binds(*pid, procfs).unwrap_or_default()).collect())
             }),
+            AnyJob::WriteFile(job) => channel.answer(job, |job| Ok(output::write_file(&job))),
             AnyJob::FindRpcWaiters(job) => {
                 channel.answer(job, |_| Ok(processes::any_waits_for_rpc(procfs)))
             }

@@ -1,22 +1,27 @@
-//! Words the alerts of storms.
+//! Words the findings about storms.
 
 use std::{sync::Arc, time::Duration};
 
 use mountscope_model::{
-    event::{Call, CallError, Facts, Process, Syscall},
+    event::{Call, CallError, Facts, FindingKind, Process, Syscall},
+    remedy::Remedy,
     units,
 };
 
-use crate::detect::open_alerts::NewAlert;
+use super::streak::Attempted;
+use crate::findings::{Affected, Draft};
 
-/// The alert for one call that has failed `count` times.
+const ADVICE: &str = "remove the cause of that error, or stop the caller";
+
+/// The finding for one call that has failed `count` times.
 pub fn of_call(
     call: &Call,
     error: &CallError,
     process: &Arc<Process>,
     count: u64,
     interval: Duration,
-) -> NewAlert {
+    home_ns: u32,
+) -> Draft {
     let what = call
         .place()
         .or(call.source.as_ref())
@@ -24,13 +29,15 @@ pub fn of_call(
         .map(|what| format!(" of {what}"))
         .unwrap_or_default();
     let hint = call.hint().map(|hint| format!(" ({hint})")).unwrap_or_default();
-    NewAlert {
-        message: format!(
-            "{process} retries {}{what} every {} without backing off, and it has failed {count} \
-             times with {error}{hint}: fix that cause, or stop the caller",
-            call.syscall,
-            units::elapsed(interval)
-        ),
+    let problem = format!(
+        "{process} retries {}{what} every {} without backing off, and it has failed at least {count} times with \
+         {error}{hint}",
+        call.syscall,
+        units::elapsed(interval)
+    );
+    Draft {
+        remedies: vec![Remedy::advice(ADVICE)],
+        affected: Affected::by_call(call.place(), call.mnt_ns, process, home_ns),
         facts: Facts {
             syscall: Some(call.syscall),
             target: call.place().cloned(),
@@ -41,24 +48,21 @@ pub fn of_call(
             ..Facts::default()
         },
         process: Some(process.clone()),
+        ..Draft::new(FindingKind::RetryStorm, Attempted::by(call), problem)
     }
 }
 
-/// The alert for a caller that fails in many places. `syscall` and `error` are of its latest failure.
-pub fn of_caller(
-    process: &Arc<Process>,
-    syscall: Syscall,
-    error: &CallError,
-    count: u64,
-) -> NewAlert {
+/// The finding for a caller that fails in many places. `syscall` and `error` are of its latest failure.
+pub fn of_caller(process: &Arc<Process>, syscall: Syscall, error: &CallError, count: u64) -> Draft {
     let user = process.uid.map(|uid| format!(" of uid {uid}"));
-    NewAlert {
-        message: format!(
-            "{process}{} has made {} mount calls that failed, in many places and without backing \
-             off, such as {syscall} with {error}: fix that cause, or stop the caller",
-            user.unwrap_or_default(),
-            units::count(count)
-        ),
+    let problem = format!(
+        "{process}{} has made at least {} mount calls that failed, in many places and without backing off, such as \
+         {syscall} with {error}",
+        user.unwrap_or_default(),
+        units::count(count)
+    );
+    Draft {
+        remedies: vec![Remedy::advice(ADVICE)],
         facts: Facts {
             syscall: Some(syscall),
             error: Some(error.clone()),
@@ -66,5 +70,6 @@ pub fn of_caller(
             ..Facts::default()
         },
         process: Some(process.clone()),
+        ..Draft::new(FindingKind::RetryStorm, process.caller(), problem)
     }
 }

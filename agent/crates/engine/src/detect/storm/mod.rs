@@ -13,9 +13,8 @@ use std::{sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use mountscope_bpf::probes::calls::{DroppedCalls, TracedCall};
-use mountscope_model::event::{
-    AlertKind, CallError, Caller, Flag, Level, Monotonic, Process, Syscall,
-};
+use mountscope_model::event::{CallError, Caller, Flag, Monotonic, Process, Syscall};
+use mountscope_sys::clock::Now;
 
 use self::{
     offender::Offender,
@@ -23,8 +22,9 @@ use self::{
 };
 use super::{
     detector::{Context, Detector, Observation},
-    open_alerts::{Alerts, OpenAlerts},
+    opened::Opened,
 };
+use crate::findings::Findings;
 
 /// A storm is over when its call has not failed for this long.
 const OVER_AFTER: Duration = Duration::from_secs(5);
@@ -42,28 +42,24 @@ enum Subject {
     Caller(Caller),
 }
 
+#[derive(Default)]
 pub struct Storms {
     streaks: HashMap<Attempted, Streak>,
     offenders: HashMap<Caller, Offender>,
-    alerts: Alerts<Subject>,
+    opened: Opened<Subject>,
     /// When the offenders' successes last lost weight.
     faded: Monotonic,
 }
 
 impl Detector for Storms {
-    fn observe(
-        &mut self,
-        seen: &Observation<'_>,
-        context: &Context<'_>,
-        open_alerts: &mut OpenAlerts,
-    ) {
-        let now = context.now.monotonic;
+    fn observe(&mut self, seen: &Observation<'_>, context: &Context<'_>, findings: &mut Findings) {
+        let now = context.now;
         match seen {
-            Observation::Call(traced) => self.count(traced, now, open_alerts),
-            Observation::Flood(dropped) => self.count_flood(dropped, now, open_alerts),
+            Observation::Call(traced) => self.count(traced, context, findings),
+            Observation::Flood(dropped) => self.count_flood(dropped, now, findings),
             Observation::Check(_) => {
-                self.fade_successes(now);
-                self.clear_ended(now, open_alerts);
+                self.fade_successes(now.monotonic);
+                self.clear_ended(now, findings);
             }
             _ => {}
         }
@@ -71,17 +67,8 @@ impl Detector for Storms {
 }
 
 impl Storms {
-    pub fn new() -> Self {
-        let alerts = Alerts::new(AlertKind::RetryStorm, Level::Warn);
-        Self {
-            streaks: HashMap::default(),
-            offenders: HashMap::default(),
-            alerts,
-            faded: Monotonic::ZERO,
-        }
-    }
-
-    fn count(&mut self, traced: &TracedCall, now: Monotonic, open_alerts: &mut OpenAlerts) {
+    fn count(&mut self, traced: &TracedCall, context: &Context<'_>, findings: &mut Findings) {
+        let now = context.now;
         let TracedCall { call, process, .. } = traced;
         // Making sure of an unmount is routine, but doing so over and over is not.
         let is_harmless = traced.is_routine && call.syscall != Syscall::Umount2;
@@ -101,14 +88,14 @@ impl Storms {
                 offender.add_success(call.syscall);
             }
             if let Some(streak) = self.streaks.remove(&attempted) {
-                self.end(attempted, &streak, now, open_alerts, "the call has succeeded");
+                self.end(attempted, &streak, now, findings, "the call has succeeded");
             }
             return;
         };
         let caller = process.caller();
         let time = call.id.started;
         let has_room = self.streaks.len() < MAX_STREAKS;
-        let Some(places) = self.offend(&caller, 1, now, open_alerts) else { return };
+        let Some(places) = self.offend(&caller, 1, now, findings) else { return };
         if !self.streaks.contains_key(&attempted) {
             if !has_room || places >= MAX_STREAKS_OF_CALLER {
                 return;
@@ -122,15 +109,15 @@ impl Storms {
         streak.add_failure(time);
         let own = Subject::Call(attempted);
         let count = streak.count;
-        self.alerts.amend(&own, open_alerts, |facts| facts.count = Some(count));
-        let Some(interval) = streak.steady_interval().filter(|_| !self.alerts.is_open(&own)) else {
+        self.opened.amend(&own, findings, |draft| draft.facts.count = Some(count));
+        let Some(interval) = streak.steady_interval().filter(|_| !self.opened.is_open(&own)) else {
             return;
         };
-        if places > MAX_PLACES || self.alerts.is_open(&Subject::Caller(caller)) {
-            self.raise_for_caller(process, call.syscall, error, now, open_alerts);
-        } else if self.alerts.subjects().count() < MAX_ALERTS {
-            self.alerts.raise(own, now, open_alerts, || {
-                describe::of_call(call, error, process, count, interval)
+        if places > MAX_PLACES || self.opened.is_open(&Subject::Caller(caller)) {
+            self.raise_for_caller(process, call.syscall, error, now, findings);
+        } else if self.opened.count() < MAX_ALERTS {
+            self.opened.open(own, now, findings, || {
+                describe::of_call(call, error, process, count, interval, context.settings.home_ns)
             });
         }
     }
@@ -140,48 +127,42 @@ impl Storms {
         &mut self,
         caller: &Caller,
         count: u64,
-        now: Monotonic,
-        open_alerts: &mut OpenAlerts,
+        now: Now,
+        findings: &mut Findings,
     ) -> Option<usize> {
         if self.offenders.len() >= MAX_STREAKS && !self.offenders.contains_key(caller) {
             return None;
         }
         let offender = self.offenders.entry(caller.clone()).or_default();
         offender.count += count;
-        offender.latest = now;
+        offender.latest = now.monotonic;
         let subject = Subject::Caller(caller.clone());
-        self.alerts.amend(&subject, open_alerts, |facts| facts.count = Some(offender.count));
+        self.opened.amend(&subject, findings, |draft| draft.facts.count = Some(offender.count));
         Some(offender.places)
     }
 
     /// Counts failures whose places are not known. They get no second alert if the caller has one.
-    fn count_flood(
-        &mut self,
-        dropped: &DroppedCalls,
-        now: Monotonic,
-        open_alerts: &mut OpenAlerts,
-    ) {
+    fn count_flood(&mut self, dropped: &DroppedCalls, now: Now, findings: &mut Findings) {
         let Some(error) = &dropped.error else { return };
         let caller = dropped.process.caller();
-        let Some(places) = self.offend(&caller, dropped.count, now, open_alerts) else { return };
+        let Some(places) = self.offend(&caller, dropped.count, now, findings) else { return };
         let is_explained =
             self.offenders.get_mut(&caller).is_some_and(|offender| offender.explain(dropped));
         let alerted = self.streaks.iter_mut().filter(|(attempted, streak)| {
             streak.caller == caller
                 && attempted.syscall == dropped.syscall
-                && self.alerts.is_open(&Subject::Call((*attempted).clone()))
+                && self.opened.is_open(&Subject::Call((*attempted).clone()))
         });
         match alerted.max_by_key(|(_, streak)| streak.count).filter(|_| places <= MAX_PLACES) {
             Some((attempted, streak)) if places == 1 => {
                 streak.count += dropped.count;
                 let subject = Subject::Call(attempted.clone());
-                self.alerts.amend(&subject, open_alerts, |facts| facts.count = Some(streak.count));
+                self.opened
+                    .amend(&subject, findings, |draft| draft.facts.count = Some(streak.count));
             }
             Some(_) => {}
             None if is_explained => {}
-            None => {
-                self.raise_for_caller(&dropped.process, dropped.syscall, error, now, open_alerts)
-            }
+            None => self.raise_for_caller(&dropped.process, dropped.syscall, error, now, findings),
         }
     }
 
@@ -198,16 +179,16 @@ impl Storms {
         process: &Arc<Process>,
         syscall: Syscall,
         error: &CallError,
-        now: Monotonic,
-        open_alerts: &mut OpenAlerts,
+        now: Now,
+        findings: &mut Findings,
     ) {
         let Some(offender) = self.offenders.get_mut(&process.caller()) else { return };
-        offender.latest_storm = now;
-        if self.alerts.subjects().count() >= MAX_ALERTS {
+        offender.latest_storm = now.monotonic;
+        if self.opened.count() >= MAX_ALERTS {
             return;
         }
         let count = offender.count;
-        self.alerts.raise(Subject::Caller(process.caller()), now, open_alerts, || {
+        self.opened.open(Subject::Caller(process.caller()), now, findings, || {
             describe::of_caller(process, syscall, error, count)
         });
     }
@@ -216,26 +197,26 @@ impl Storms {
         &mut self,
         attempted: Attempted,
         streak: &Streak,
-        now: Monotonic,
-        open_alerts: &mut OpenAlerts,
-        why: &str,
+        now: Now,
+        findings: &mut Findings,
+        why: &'static str,
     ) {
-        self.alerts.clear(&Subject::Call(attempted), now, open_alerts, why);
+        self.opened.end(&Subject::Call(attempted), now, findings, why);
         if let Some(offender) = self.offenders.get_mut(&streak.caller) {
             offender.places -= 1;
         }
     }
 
-    fn clear_ended(&mut self, now: Monotonic, open_alerts: &mut OpenAlerts) {
+    fn clear_ended(&mut self, now: Now, findings: &mut Findings) {
         let why = "the retries have stopped or slowed down";
-        let is_over = |latest: Monotonic| now - latest >= OVER_AFTER;
+        let is_over = |latest: Monotonic| now.monotonic - latest >= OVER_AFTER;
         let ended = self.streaks.extract_if(|_, streak| streak.last_failure().is_none_or(is_over));
         for (attempted, streak) in Vec::from_iter(ended) {
-            self.end(attempted, &streak, now, open_alerts, why);
+            self.end(attempted, &streak, now, findings, why);
         }
         self.offenders.retain(|caller, offender| {
             if is_over(offender.latest_storm) {
-                self.alerts.clear(&Subject::Caller(caller.clone()), now, open_alerts, why);
+                self.opened.end(&Subject::Caller(caller.clone()), now, findings, why);
             }
             offender.places > 0 || !is_over(offender.latest)
         });

@@ -32,7 +32,7 @@ fn show(trial: &mut Trial<Storms>, call: Call) {
 
 /// Has a mount fail once before each pause. The pauses are in milliseconds.
 fn retry(pauses: impl Iterator<Item = u64>) -> Trial<Storms> {
-    let mut trial = Trial::new(Storms::new(), Settings::default());
+    let mut trial = Trial::new(Storms::default(), Settings::default());
     let mut now = Duration::ZERO;
     for pause in pauses {
         call(&mut trial, "mount", Some("ENODEV"), now);
@@ -64,7 +64,7 @@ fn backing_off_a_burst_and_a_slow_pace_are_no_storms() {
 
 #[test]
 fn a_new_namespace_with_an_old_number_begins_afresh() {
-    let mut trial = Trial::new(Storms::new(), Settings::default());
+    let mut trial = Trial::new(Storms::default(), Settings::default());
     for now in (0..100).map(|round| round * SECOND / 3) {
         let call = testing::call("mount", "/a", Some("ENOENT"), now);
         show(&mut trial, Call { ns_born: Some(at(now)), ..call });
@@ -74,7 +74,7 @@ fn a_new_namespace_with_an_old_number_begins_afresh() {
 
 #[test]
 fn retries_in_many_places_are_one_alert() {
-    let mut trial = Trial::new(Storms::new(), Settings::default());
+    let mut trial = Trial::new(Storms::default(), Settings::default());
     for round in 0..6000 {
         let target = format!("/{}", round % 300);
         let now = round * SECOND / 1000;
@@ -87,7 +87,7 @@ fn retries_in_many_places_are_one_alert() {
 
 #[test]
 fn a_success_in_between_ends_the_streak() {
-    let mut trial = Trial::new(Storms::new(), Settings::default());
+    let mut trial = Trial::new(Storms::default(), Settings::default());
     for round in 0..200 {
         call(&mut trial, "umount2", (round % 8 != 0).then_some("EBUSY"), round * SECOND / 10);
     }
@@ -97,7 +97,7 @@ fn a_success_in_between_ends_the_streak() {
 #[test]
 fn a_flood_is_a_storm_unless_recent_successes_of_its_syscall_explain_it() {
     let is_storm = |succeeding: &str, seconds_later: u32, count: u64| {
-        let mut trial = Trial::new(Storms::new(), Settings::default());
+        let mut trial = Trial::new(Storms::default(), Settings::default());
         call(&mut trial, "umount2", Some("EINVAL"), Duration::ZERO);
         (0..100).for_each(|_| call(&mut trial, succeeding, None, Duration::ZERO));
         for now in (1..=seconds_later).map(|seconds| seconds * SECOND) {

@@ -1,10 +1,10 @@
 //! Runs the engine's loop, and lets the rest of the program reach the engine between iterations.
 //!
 //! The engine is behind a lock that only the event loop's directory can take. A [`Handle`] itself answers
-//! about the table, and gives an object for each other subject, such as [`Alerts`] or [`Stream`].
+//! about the table, and gives an object for each other subject, such as [`Findings`] or [`Stream`].
 
-mod alerts;
 mod calls;
+mod findings;
 mod monitoring;
 mod stream;
 mod view;
@@ -32,12 +32,11 @@ use tokio::{
 };
 
 use self::{
-    alerts::Alerts, calls::Calls, monitoring::Monitoring, stream::Stream, volumes::Volumes,
+    calls::Calls, findings::Findings, monitoring::Monitoring, stream::Stream, volumes::Volumes,
 };
 pub use self::{stream::Subscription, view::View};
-use super::{Engine, Options, TICK, assembly::SetupError, pace::BATCH_DELAY, setup};
+use super::{Engine, Options, TICK, TableChanges, assembly::SetupError, pace::BATCH_DELAY, setup};
 use crate::{
-    passive_checks::PassiveChecks,
     publisher::Requesters,
     sinks::Hub,
     sources::{Freshness, Touched},
@@ -63,7 +62,7 @@ pub struct Handle {
     engine: Arc<Mutex<Engine>>,
     coverage: Coverage,
     kernel: Option<Kernel>,
-    passive_checks: PassiveChecks,
+    stuck_after: Duration,
     requesters: Requesters,
     names: Names,
     features: Features,
@@ -84,7 +83,7 @@ impl Handle {
             coverage: engine.tracer.coverage,
             requesters: engine.publisher.requesters.clone(),
             kernel: engine.kernel.clone(),
-            passive_checks: engine.passive_checks.clone(),
+            stuck_after: options.stuck_after,
             names: engine.publisher.names.clone(),
             features: engine.features.clone(),
             engine: Arc::new(Mutex::new(engine)),
@@ -101,8 +100,9 @@ impl Handle {
         self.kernel.as_ref()
     }
 
-    pub fn passive_checks(&self) -> &PassiveChecks {
-        &self.passive_checks
+    /// The value of `--stuck-after`.
+    pub fn stuck_after(&self) -> Duration {
+        self.stuck_after
     }
 
     /// Where the executor says for whom its workers are working.
@@ -118,8 +118,8 @@ impl Handle {
         &self.features
     }
 
-    pub fn alerts(&self) -> Alerts<'_> {
-        Alerts(self)
+    pub fn findings(&self) -> Findings<'_> {
+        Findings(self)
     }
 
     pub fn calls(&self) -> Calls<'_> {
@@ -192,6 +192,11 @@ impl Handle {
     /// Looks at the table as the latest iteration has left it. This is cheapest, and may lag the most.
     pub fn last_table<T>(&self, look: impl FnOnce(&Table) -> T) -> T {
         look(self.lock().keeper.table())
+    }
+
+    /// What has happened in the table since the previous call. The first call says that anything may have.
+    pub fn take_table_changes(&self) -> TableChanges {
+        std::mem::take(&mut self.lock().table_changes)
     }
 
     /// Has the next iteration ask the kernel about these mounts. The kernel sends no notification when a

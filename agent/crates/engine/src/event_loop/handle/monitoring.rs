@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use mountscope_bpf::probes::Probes;
 use mountscope_model::{
-    answers::{InFlight, OpenAlert, Status},
+    answers::{InFlight, Status},
     event::{OperationState, Origin, Process, WireName},
     units,
 };
 use mountscope_sys::clock::Now;
 use nix::time::{ClockId, clock_gettime};
 
-use super::{Fields, Handle, alerts::open_alerts};
-use crate::metrics::Readings;
+use super::{Fields, Handle, findings::reports};
+use crate::{findings::Shown, metrics::Readings};
 
 /// The state of the engine as a whole. [`Handle::monitoring`] gives it.
 pub struct Monitoring<'a>(pub(super) &'a Handle);
@@ -33,6 +33,13 @@ impl Monitoring<'_> {
                     process: Process::clone(&call.process),
                 });
                 let Origin { node, instance } = engine.publisher.hub.origin.clone();
+                let findings =
+                    reports(engine, Shown::Open, |_| true).into_iter().map(|report| report.finding);
+                let alerts = engine.detectors.findings.alerts(now.monotonic);
+                let alerts = alerts
+                    .iter()
+                    .map(|alert| alert.to_open_alert(&engine.publisher.names.lock()))
+                    .collect();
                 Status {
                     version: env!("CARGO_PKG_VERSION").to_owned(),
                     node,
@@ -44,7 +51,8 @@ impl Monitoring<'_> {
                     mounts: engine.keeper.table().len(),
                     mountinfo_reads: engine.keeper.mountinfo_reads(),
                     lost: engine.publisher.lost(),
-                    alerts: open_alerts(engine),
+                    findings: findings.collect(),
+                    alerts,
                     in_flight: in_flight.collect(),
                     features: engine.features.list(),
                     unchecked: engine.unchecked.clone(),
@@ -60,7 +68,6 @@ impl Monitoring<'_> {
     pub fn metrics(&self, operations: Vec<OperationState>) -> prometheus::Result<String> {
         let engine = &mut *self.0.lock_after_iteration();
         engine.take_in_dropped_calls(Now::read());
-        let alerts = engine.detectors.open_alerts(Now::read()).into_iter();
         let statm = engine.procfs.line("self/statm").ok();
         let pages = statm.and_then(|line| line.split(' ').nth(1)?.parse::<u64>().ok());
         let readings = Readings {
@@ -72,10 +79,8 @@ impl Monitoring<'_> {
             stale: engine.keeper.is_stale(),
             mountinfo_reads: engine.keeper.mountinfo_reads(),
             calls_in_flight: engine.tracer.calls_in_flight().len(),
-            open_alerts: alerts
-                .filter_map(OpenAlert::from_event)
-                .map(|open| open.alert.kind)
-                .collect(),
+            open_alerts: engine.detectors.findings.alert_kinds(),
+            findings: reports(engine, Shown::Open, |_| true),
             operations,
             lost_by_sink: engine.publisher.hub.lost_by_sink().collect(),
             nfs: engine.tracer.probes.as_ref().map(Probes::nfs_latencies).unwrap_or_default(),

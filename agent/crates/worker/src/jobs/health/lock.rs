@@ -21,6 +21,9 @@ const LOCK_CHECK_PERIOD: Duration = Duration::from_millis(50);
 /// A healthy filesystem answers at once, so these short pauses come first.
 const QUICK_PAUSES_US: [u64; 8] = [50, 100, 200, 400, 800, 1600, 3200, 6400];
 
+/// The worker that has the lock is waiting for the filesystem's answer, and may do so for ever.
+pub struct HolderWaits;
+
 /// Waits until no worker of any process is checking this filesystem, and gives the lock that keeps the
 /// others out. A check that is stuck may be impossible to kill, so a second one would be stuck for good too.
 ///
@@ -30,20 +33,21 @@ pub fn lock_filesystem(
     dev: Dev,
     procfs: &Procfs,
     channel: &Channel,
-) -> Option<(UnixDatagram, OwnedFd)> {
+) -> Result<Option<(UnixDatagram, OwnedFd)>, HolderWaits> {
     let text = markers::checking(dev);
-    let name = SocketAddr::from_abstract_name(format!("mountscope {text}")).ok()?;
+    let Ok(name) = SocketAddr::from_abstract_name(format!("mountscope {text}")) else {
+        return Ok(None);
+    };
     let is_checking =
         |pid: &u32| markers::of(procfs, *pid).iter().any(|marker| marker == text.as_bytes());
     let mut holder = None;
-    let mut told = None;
     let mut misses = 0;
     let mut quick_pauses = QUICK_PAUSES_US.into_iter().map(Duration::from_micros);
     while misses < 3 {
         match UnixDatagram::bind_addr(&name) {
-            Ok(lock) => return Some((lock, markers::create(text.as_bytes())?)),
+            Ok(lock) => return Ok(markers::create(text.as_bytes()).map(|marker| (lock, marker))),
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
-            Err(_) => return None,
+            Err(_) => return Ok(None),
         }
         if let Some(pause) = quick_pauses.next() {
             thread::sleep(pause);
@@ -56,13 +60,23 @@ pub fn lock_filesystem(
         // The other's wait is as good as ours, so the process that started us is told of it.
         let asking =
             holder.and_then(|worker| Some((worker, markers::asking_since(procfs, worker)?)));
-        if let Some((worker, since)) = asking.filter(|_| asking != told) {
+        if let Some((worker, since)) = asking {
             channel.report_progress(ProgressMessage::Asking { worker, since });
-            told = asking;
+            return Err(HolderWaits);
         }
         thread::sleep(LOCK_CHECK_PERIOD);
     }
-    None
+    Ok(None)
+}
+
+/// As [`lock_filesystem`], but it also outlasts a holder that waits.
+pub fn await_lock(dev: Dev, procfs: &Procfs, channel: &Channel) -> Option<(UnixDatagram, OwnedFd)> {
+    loop {
+        match lock_filesystem(dev, procfs, channel) {
+            Ok(lock) => return lock,
+            Err(HolderWaits) => thread::sleep(4 * LOCK_CHECK_PERIOD),
+        }
+    }
 }
 
 /// Tells the daemon, and other workers while the result is held, that a filesystem is being waited for.

@@ -19,7 +19,7 @@ use crate::{
 
 /// Sends each of the `wanted` mounts as a progress message, and gives the namespaces that it has looked in.
 pub fn find(wanted: &MountQuery, procfs: &Procfs, channel: &Channel) -> Namespaces {
-    let namespaces = processes::namespaces(procfs);
+    let namespaces = processes::namespaces(procfs, None);
     let mut reported = BTreeSet::new();
     for from in &namespaces.views {
         let lines = fs::read(format!("{}/mountinfo", from.thread)).unwrap_or_default();

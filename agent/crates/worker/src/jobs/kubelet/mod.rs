@@ -2,3 +2,4 @@
 
 pub mod pod_cgroups;
 pub mod pods;
+pub mod root;

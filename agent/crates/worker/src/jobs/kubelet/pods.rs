@@ -1,7 +1,6 @@
-//! Finds kubelet, the volumes that it has set up, and the OCI bundles of containers.
+//! Finds the volumes that kubelet has set up, and the OCI bundles of containers.
 
 use std::{
-    collections::BTreeSet,
     ffi::OsStr,
     fs::{self, File},
     io::Read,
@@ -16,11 +15,10 @@ use mountscope_model::{
 use mountscope_sys::procfs::Procfs;
 
 use crate::{
-    findings::{Bind, Kubelet, PodDirectory},
+    findings::{Bind, PodDirectory},
     jobs::{lookup::paths, processes},
 };
 
-const DEFAULT_ROOT: &[u8] = b"/var/lib/kubelet";
 /// The plugins whose volumes are always mounts of something that is not on the node.
 const REMOTE_PLUGINS: [&str; 7] = ["csi", "nfs", "iscsi", "fc", "rbd", "cephfs", "glusterfs"];
 /// The plugins whose volumes kubelet removes by itself as soon as a pod has ended. It leaves the plugin's
@@ -32,28 +30,8 @@ const MAX_VOLUME_FILE_BYTES: u64 = 8192;
 const RUNTIMES: [&[u8]; 4] = [b"containerd-shim", b"conmon", b"runc", b"crun"];
 
 /// Whether a process runs as root. Any user can give a process the name of one that we trust.
-fn runs_as_root(pid: u32) -> bool {
+pub fn runs_as_root(pid: u32) -> bool {
     rustix::fs::stat(pid.to_string()).is_ok_and(|directory| directory.st_uid == 0)
-}
-
-pub fn find_kubelet(procfs: &Procfs) -> Option<Kubelet> {
-    let pids = procfs.numbers_in(".");
-    let is_kubelet = |pid: &&u32| {
-        processes::comm(**pid).is_some_and(|name| {
-            matches!(&*name, b"kubelet" | b"kubelite" | b"k3s-server" | b"k3s-agent")
-                && runs_as_root(**pid)
-        })
-    };
-    let pid = *pids.iter().find(is_kubelet)?;
-    let line = fs::read(format!("{pid}/cmdline")).unwrap_or_default();
-    let words: Vec<&[u8]> = line.split(|byte| matches!(byte, 0 | b'=')).collect();
-    let root = words.windows(2).rfind(|pair| matches!(pair[0], b"--root-dir" | b"root-dir"));
-    let cgroups: BTreeSet<Text> = pids.iter().filter_map(|pid| processes::cgroup(*pid)).collect();
-    Some(Kubelet {
-        root: Text::copy(root.map_or(DEFAULT_ROOT, |pair| pair[1])),
-        mnt_ns: procfs.namespace(pid, "mnt").ok(),
-        cgroups: cgroups.into_iter().collect(),
-    })
 }
 
 /// Lists the directories of pods. It reads only those of kubelet itself, and never enters a volume.

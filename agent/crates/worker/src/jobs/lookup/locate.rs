@@ -49,7 +49,7 @@ pub fn locate(job: &Locate, procfs: &Procfs, channel: &Channel) -> Result<WalkEn
         walked => return walked.map_err(failed()),
     }
     let Some(dev) = job.may_ask else { return Ok(WalkEnd::NotCached) };
-    let _lock = lock::lock_filesystem(dev, procfs, channel);
+    let _lock = lock::await_lock(dev, procfs, channel);
     let _marker = lock::mark_waiting(procfs, channel);
     let walked = if job.is_remote {
         // A worker that hangs in a clone does not keep the mount itself from being unmounted.

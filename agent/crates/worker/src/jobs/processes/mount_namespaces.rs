@@ -10,19 +10,24 @@ use mountscope_model::event::Text;
 use mountscope_sys::procfs::Procfs;
 
 use super::{cgroup, comm, is_denied, link, threads};
-use crate::findings::{NamespaceView, Namespaces};
+use crate::{
+    findings::{NamespaceView, Namespaces},
+    markers,
+};
 
 /// The most mountinfo that one answer carries. A message from a worker can be twice that.
 const MAX_MOUNTINFO_BYTES: usize = 7 << 20;
 
 /// Finds a thread in each of the other mount namespaces. mountinfo shows only the mounts below a
 /// thread's root, so there is one for each root in a namespace.
-pub fn namespaces(procfs: &Procfs) -> Namespaces {
+pub fn namespaces(procfs: &Procfs, among: Option<Vec<(u32, u32)>>) -> Namespaces {
     let home = procfs.namespace("self", "mnt").ok();
     let mut seen = BTreeSet::new();
     let mut denied = BTreeSet::new();
     let mut views = Vec::new();
-    for (pid, thread) in threads(procfs) {
+    let unanswered_checks =
+        if among.is_some() { Vec::new() } else { markers::unanswered_checks(procfs) };
+    for (pid, thread) in among.unwrap_or_else(|| threads(procfs).collect()) {
         let mnt_ns = procfs.namespace(thread, "mnt");
         if mnt_ns.as_ref().is_err_and(is_denied) {
             denied.insert(pid);
@@ -60,7 +65,7 @@ pub fn namespaces(procfs: &Procfs) -> Namespaces {
         known.insert(id);
     }
     denied.retain(|pid| first_id(*pid).is_none_or(|id| !known.contains(&Some(id))));
-    Namespaces { views, denied: Vec::from_iter(denied) }
+    Namespaces { views, denied: Vec::from_iter(denied), unanswered_checks }
 }
 
 /// The ids of the mounts that a thread sees. The file is read only as far as they are taken.

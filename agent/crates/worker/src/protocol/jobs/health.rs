@@ -10,8 +10,20 @@ use crate::findings::Place;
 pub struct HealthCheck {
     pub place: Place,
     pub dev: Dev,
-    /// Whether the mount itself may be opened if it cannot be cloned. It cannot be unmounted meanwhile.
-    pub may_hold: bool,
+    pub access: Access,
+}
+
+/// How a health check reaches its filesystem.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Access {
+    /// Through a clone of the mount, so that the mount itself can be unmounted while a server keeps us waiting.
+    Clone,
+    /// The same, or if the mount cannot be cloned, through the mount itself.
+    CloneOrMount,
+    /// Through the mount itself. A clone of a disk's mount would let an unmount return with the disk still claimed.
+    Mount,
+    /// Through the device, for the quota of one project.
+    Quota { device: String, project: u32 },
 }
 
 /// Asks filesystems that are in memory for their free space.

@@ -3,8 +3,14 @@
 use mountscope_model::event::Text;
 use serde::{Deserialize, Serialize};
 
+/// Finds a running kubelet, and its root directory.
 #[derive(Serialize, Deserialize)]
-pub struct FindKubelet;
+pub struct FindKubelet {
+    /// The directories under which our table has the mounts of pods, the likeliest first.
+    pub roots: Vec<Text>,
+    /// The root that an earlier search has found. Its pods go on running while kubelet is being restarted.
+    pub known_root: Option<Text>,
+}
 
 /// Lists the pods under this root directory of kubelet.
 #[derive(Serialize, Deserialize)]

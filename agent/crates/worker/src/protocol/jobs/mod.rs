@@ -6,18 +6,20 @@ mod kubelet;
 mod lookup;
 mod mounting;
 mod nfs;
+mod output;
 mod processes;
 mod unmounting;
 
-use mountscope_model::{answers::holders::Holder, event::Text, kubelet::VolumeFile};
+use mountscope_model::{answers::holders::Holder, event::Text, kubelet::VolumeFile, space::Space};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 pub use self::{
-    health::*, holders::*, kubelet::*, lookup::*, mounting::*, nfs::*, processes::*, unmounting::*,
+    health::*, holders::*, kubelet::*, lookup::*, mounting::*, nfs::*, output::*, processes::*,
+    unmounting::*,
 };
 use super::JobError;
 use crate::findings::{
-    Bind, Kubelet, Lookup, Namespaces, PodDirectory, SleepingCall, Space, WalkEnd,
+    Bind, Checked, Kubelet, Lookup, Namespaces, PodDirectory, SleepingCall, WalkEnd,
 };
 
 /// A piece of work for a worker. `crate::jobs` implements each one.
@@ -60,7 +62,7 @@ jobs! {
     IsSendingTo => bool,
     IsInUse => bool,
     Remove => bool,
-    HealthCheck => Space,
+    HealthCheck => Checked,
     Measure => Vec<Result<Space, JobError>>,
     LookUp => Lookup,
     Locate => WalkEnd,
@@ -77,4 +79,5 @@ jobs! {
     ReadVolumeFiles => Vec<Option<VolumeFile>>,
     ReadBinds => Vec<Vec<Bind>>,
     FindRpcWaiters => bool,
+    WriteFile => Written,
 }

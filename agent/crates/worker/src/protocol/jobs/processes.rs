@@ -4,7 +4,10 @@ use serde::{Deserialize, Serialize};
 
 /// Finds the other mount namespaces that have a process.
 #[derive(Serialize, Deserialize)]
-pub struct FindNamespaces;
+pub struct FindNamespaces {
+    /// The processes to look at, each with one of its threads, unless that is all of them.
+    pub among: Option<Vec<(u32, u32)>>,
+}
 
 /// Reads the mountinfo of the first few of these threads. Closing that file can tear down a namespace
 /// and its filesystems, so the daemon does not read it itself.

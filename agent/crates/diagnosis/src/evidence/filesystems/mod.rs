@@ -1,0 +1,260 @@
+//! Every filesystem that any namespace has, with the verdict on each.
+//!
+//! A look at a filesystem is too costly to repeat for thousands. So each look leaves a [`Watch`] on the words of the
+//! kernel's memory that its verdict rests on, and `polling` compares those in one batch. A filesystem is looked at
+//! again only when they have changed, when its mounts have, or when it has answered a health check.
+
+mod look;
+mod mounts;
+mod polling;
+mod schedule;
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use foldhash::{HashMap, HashSet};
+pub use mounts::{AllMounts, Located};
+use mountscope_bpf::kernel::Watch;
+use mountscope_engine::{Handle, detect::SilentServer};
+use mountscope_model::{
+    event::{Health, Text},
+    table::{Dev, Mount},
+};
+pub use polling::Pace;
+use tokio::time::Instant;
+
+use self::schedule::Schedule;
+use super::containers::Containers;
+use crate::{
+    diagnosis::Reach,
+    health::{FilesystemToCheck, HealthChecker, Part, Projects, Verdict, passive::UnknownReason},
+};
+
+/// What is kept of one filesystem. A node can have thousands in memory, which need no details.
+#[derive(Default)]
+struct Record {
+    watch: Option<Watch>,
+    pace: Pace,
+    /// Whether the home namespace has it, or has had it.
+    was_at_home: bool,
+    details: Option<Box<Details>>,
+}
+
+#[derive(Default)]
+pub struct Details {
+    disks: Vec<Dev>,
+    /// The parts that are not known to be well.
+    pub unwell: Vec<Unwell>,
+    pub projects: Option<Projects>,
+    /// The mounts of it that have left the home namespace, the latest last.
+    pub former_mounts: Vec<Arc<Mount>>,
+    /// For one with a server, one of its mounts as of the latest look that found any.
+    pub last_mount: Option<Arc<Mount>>,
+    pub waiting_requests: u32,
+    /// Only a filesystem that needs health checks has this.
+    schedule: Option<Schedule>,
+    /// Since when no namespace is known to have it.
+    unmounted_since: Option<Instant>,
+}
+
+#[derive(PartialEq)]
+pub struct Unwell {
+    pub part: Part,
+    pub verdict: Verdict,
+    /// A path by which `why` can be asked about it, unless no path leads to it.
+    pub path: Option<Text>,
+    /// Whether the daemon has reason to look, and cannot. An idle filesystem that has not been asked yet is no news.
+    pub is_blind_spot: bool,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Layers {
+    pub upper: Option<Dev>,
+    pub lower: Vec<Dev>,
+    pub has_lost_upper: bool,
+    pub has_lost_lower: bool,
+}
+
+impl Layers {
+    pub fn all(&self) -> impl Iterator<Item = Dev> {
+        self.upper.iter().chain(&self.lower).copied()
+    }
+}
+
+/// What has happened since this was last taken.
+#[derive(Default)]
+pub struct News {
+    /// A verdict has changed, or the mounts of a sick filesystem have.
+    pub of_health: bool,
+    pub of_mounts: bool,
+    /// A container that is not known yet may be concerned.
+    pub needs_containers: bool,
+    pub has_pod_lost_mount: bool,
+}
+
+pub struct Filesystems {
+    engine: Handle,
+    checker: HealthChecker,
+    reach: Reach,
+    /// An instant at which none of the filesystems had been looked for yet.
+    began: std::time::Instant,
+    records: HashMap<Dev, Record>,
+    pub overlays: HashMap<Dev, Layers>,
+    /// The filesystems that have a fault.
+    sick: BTreeSet<Dev>,
+    /// Those that wait for a look.
+    outdated: HashSet<Dev>,
+    /// Those in memory that wait for a look, which they get in one batch.
+    put_off: HashSet<Dev>,
+    /// Those of which only time can tell, so that they are looked at after each of the engine's checks.
+    undecided: HashSet<Dev>,
+    /// The containers as the records know them.
+    pub containers: Arc<Containers>,
+    pub silent_servers: Vec<SilentServer>,
+    news: News,
+}
+
+impl Filesystems {
+    pub fn new(engine: Handle, checker: HealthChecker, reach: Reach) -> Self {
+        Self {
+            engine,
+            checker,
+            reach,
+            began: std::time::Instant::now(),
+            records: HashMap::default(),
+            overlays: HashMap::default(),
+            sick: BTreeSet::new(),
+            outdated: HashSet::default(),
+            put_off: HashSet::default(),
+            undecided: HashSet::default(),
+            containers: Arc::default(),
+            silent_servers: Vec::new(),
+            news: News::default(),
+        }
+    }
+
+    pub fn take_news(&mut self) -> News {
+        std::mem::take(&mut self.news)
+    }
+
+    pub fn details(&self, dev: Dev) -> Option<&Details> {
+        self.records.get(&dev)?.details.as_deref()
+    }
+
+    /// The filesystems that have a fault.
+    pub fn sick(&self) -> impl Iterator<Item = (Dev, &Details)> {
+        self.sick.iter().filter_map(|dev| Some((*dev, self.details(*dev)?)))
+    }
+
+    /// The parts whose health is not known, and that some path leads to.
+    pub fn unknown(&self) -> impl Iterator<Item = (Dev, &Unwell)> {
+        let details =
+            self.records.iter().filter_map(|(dev, record)| Some((*dev, record.details.as_ref()?)));
+        let unwell = details
+            .flat_map(|(dev, details)| details.unwell.iter().map(move |unwell| (dev, unwell)));
+        unwell.filter(|(_, unwell)| {
+            unwell.verdict.health() == Health::Unknown && unwell.path.is_some()
+        })
+    }
+
+    /// Whether the daemon reports the faults of a filesystem unasked.
+    pub fn is_in_scope(&self, dev: Dev) -> bool {
+        let was_at_home =
+            |dev: &Dev| self.records.get(dev).is_some_and(|record| record.was_at_home);
+        self.reach == Reach::Node
+            || was_at_home(&dev)
+            || self.overlays.iter().any(|(overlay, layers)| {
+                was_at_home(overlay) && layers.all().any(|layer| layer == dev)
+            })
+    }
+
+    /// Whether there is evidence on a mount's filesystem, so that having no finding means that it is well.
+    pub fn is_known(&self, mount: &Mount) -> bool {
+        let Some(record) = self.records.get(&mount.dev) else { return mount.is_virtual() };
+        let is_unknown = |details: &Details| {
+            let part = Part::of(mount, details.projects.as_ref());
+            let is_settling = |unwell: &Unwell| {
+                unwell.verdict.unknown == Some(UnknownReason::Waiting.to_string())
+            };
+            details.unwell.iter().any(|unwell| {
+                unwell.part == part
+                    && unwell.verdict.health() == Health::Unknown
+                    && !is_settling(unwell)
+            })
+        };
+        !self.put_off.contains(&mount.dev) && !record.details.as_deref().is_some_and(is_unknown)
+    }
+
+    /// Has a filesystem looked at, and if need be asked, without waiting for its turn.
+    pub fn hurry(&mut self, dev: Dev) {
+        self.look_at(&[dev]);
+        if let Some(schedule) = self.schedule_of(dev) {
+            schedule.ask_now(Instant::now());
+        }
+    }
+
+    /// The filesystems whose health check is due.
+    pub fn take_due(&mut self) -> Vec<Dev> {
+        let now = Instant::now();
+        let is_due = |record: &Record| {
+            record
+                .details
+                .as_ref()
+                .and_then(|details| details.schedule.as_ref())
+                .is_some_and(|schedule| schedule.is_due(now))
+        };
+        let mut due: Vec<Dev> =
+            self.records.iter().filter(|(_, record)| is_due(record)).map(|(dev, _)| *dev).collect();
+        for dev in &due {
+            if let Some(schedule) = self.schedule_of(*dev) {
+                schedule.note_asked(now);
+            }
+        }
+        due.retain(|dev| self.is_in_scope(*dev) && !self.checker.statfs.is_pending(*dev));
+        due
+    }
+
+    pub fn has_waiting_requests(&self, dev: Dev) -> bool {
+        self.details(dev)
+            .and_then(|details| details.schedule.as_ref())
+            .is_some_and(Schedule::has_requests)
+    }
+
+    /// The filesystems of which a fresh verdict needs a health check, or a moment's watching.
+    pub fn needing_examination(&self) -> Vec<Dev> {
+        let is_asked = |record: &Record| {
+            record.details.as_ref().is_some_and(|details| details.schedule.is_some())
+        };
+        let records = self
+            .records
+            .iter()
+            .filter(|(dev, record)| is_asked(record) || self.undecided.contains(dev));
+        records.map(|(dev, _)| *dev).collect()
+    }
+
+    /// Each part of these filesystems, followed by those that the paths to them lead through.
+    pub fn to_check(
+        &self,
+        filesystems: &[Dev],
+        is_wanted: impl Fn(&FilesystemToCheck) -> bool,
+    ) -> Vec<FilesystemToCheck> {
+        let parts_of = |dev: Dev| {
+            let projects = self.details(dev).and_then(|details| details.projects.as_ref());
+            self.engine.last_table(|home| {
+                AllMounts { home, containers: &self.containers }.parts_of(dev, projects)
+            })
+        };
+        let mut parts: Vec<FilesystemToCheck> =
+            filesystems.iter().flat_map(|dev| parts_of(*dev)).filter(is_wanted).collect();
+        let mut known: HashSet<Dev> = parts.iter().map(|part| part.mount.dev).collect();
+        let mut next = 0;
+        while let Some(behind) = parts.get(next).map(|part| part.behind.clone()) {
+            parts.extend(behind.into_iter().filter(|dev| known.insert(*dev)).flat_map(parts_of));
+            next += 1;
+        }
+        parts
+    }
+
+    fn schedule_of(&mut self, dev: Dev) -> Option<&mut Schedule> {
+        self.records.get_mut(&dev)?.details.as_mut()?.schedule.as_mut()
+    }
+}

@@ -1,0 +1,261 @@
+//! Keeps the findings current while a daemon runs. It acts after each of the engine's regular checks, and so needs
+//! no wake-ups of its own.
+//!
+//! Events and the kernel's memory say where to look again, which finds a fault within 5 s. A slow sweep asks about the
+//! rest, which finds any other within 70 s. The judges run only when some evidence has changed or a delay has passed.
+
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use mountscope_engine::{
+    Fields,
+    sources::{Throttle, cpu_time},
+    workload::Cluster,
+};
+use mountscope_model::{
+    event::{CallSource, FindingKind},
+    table::Dev,
+};
+use mountscope_sys::clock;
+use mountscope_worker::protocol::FindRpcWaiters;
+use tokio::time::Instant;
+
+use crate::{
+    Diagnosis, Reach,
+    diagnosis::{SWEEP_PERIOD, WORKER_TIMEOUT},
+    evidence::{
+        calls::SleepingCalls, deleted::DeletedSources, filesystems::Pace, gatherer::Depth,
+        pods::Pods,
+    },
+    health::{CheckOptions, FilesystemToCheck, LostWrites, WaitingWrites},
+};
+
+/// The periods of the polls, counted in the engine's checks, of which there are at least two in a second.
+const OFTEN: u32 = 2;
+const SELDOM: u32 = 4;
+/// A new finding waits this long at most for the containers that it concerns, so that its alert can name them.
+const CONTAINER_WAIT: Duration = Duration::from_millis(400);
+/// How often evidence that gives no sign of a change is gathered again while it shows a fault.
+const FOLLOW_UP_PERIOD: Duration = Duration::from_secs(4);
+/// The least time between two looks at the pods or at the sleeping calls.
+const MIN_GATHER_PAUSE: Duration = Duration::from_millis(900);
+
+/// The evidence that the judges saw last, apart from that on the filesystems.
+#[derive(Default)]
+struct Judged {
+    pods: Arc<Pods>,
+    cluster: Arc<Cluster>,
+    sleeping_calls: Arc<SleepingCalls>,
+    writes: (Vec<WaitingWrites>, Vec<LostWrites>),
+}
+
+struct Monitor {
+    diagnosis: Arc<Diagnosis>,
+    checks: u32,
+    next_sweep: Instant,
+    deleted_sources: DeletedSources,
+    judged: Judged,
+    judged_at: Instant,
+    /// Limits the judging of changes to the table that touch no fault.
+    throttle: Throttle,
+    have_mounts_changed: bool,
+    are_pods_wanted: bool,
+    pods_requested: Instant,
+    calls_requested: Instant,
+}
+
+impl Diagnosis {
+    /// Starts looking for faults unasked. That needs the engine's loop to be running.
+    pub fn start_monitoring(self: &Arc<Self>) {
+        self.is_monitored.store(true, Ordering::Relaxed);
+        tokio::spawn(self.checker.writes.clone().keep_watching());
+        tokio::spawn(self.clone().expose_old_nfs_outages());
+        if self.reach == Reach::Node {
+            self.containers.request(Depth::Everything);
+            self.pods.request(Depth::Routine);
+            self.sleeping_calls.request(Depth::Urgent);
+        }
+        let now = Instant::now();
+        let mut monitor = Monitor {
+            diagnosis: self.clone(),
+            checks: 0,
+            next_sweep: now + SWEEP_PERIOD,
+            deleted_sources: DeletedSources::new(),
+            judged: Judged::default(),
+            judged_at: now,
+            throttle: Throttle::new(400, Duration::ZERO),
+            have_mounts_changed: false,
+            are_pods_wanted: false,
+            pods_requested: now,
+            calls_requested: now,
+        };
+        let mut checks = self.engine.findings().regular_checks();
+        tokio::spawn(async move {
+            while checks.changed().await.is_ok() {
+                monitor.step().await;
+            }
+        });
+    }
+
+    /// An RPC that was sent before the eBPF probes were attached stays unseen until it times out, minutes
+    /// later. So if any thread is waiting for an RPC at the start, each NFS filesystem is sent a new one.
+    async fn expose_old_nfs_outages(self: Arc<Self>) {
+        let filesystems: Vec<Dev> = self.engine.last_table(|table| {
+            table.remote().filter(|mount| mount.is_nfs()).map(|mount| mount.dev).collect()
+        });
+        if !filesystems.is_empty()
+            && matches!(self.workers.run_for(FindRpcWaiters, WORKER_TIMEOUT).await, Ok(true))
+        {
+            filesystems.into_iter().for_each(|dev| self.check_soon(dev));
+        }
+    }
+
+    /// Makes sure that the table has what only these filesystems can print, such as their options and their servers.
+    async fn complete_mounts_of(&self, filesystems: &[Dev]) {
+        let lacks_fields = self.engine.last_table(|table| {
+            !table.is_complete()
+                && filesystems
+                    .iter()
+                    .flat_map(|dev| table.entries_of_dev(*dev))
+                    .any(|entry| !entry.mount.is_complete())
+        });
+        if lacks_fields {
+            self.engine.current_table(Fields::Complete, |_| ()).await;
+        }
+    }
+
+    /// Sends health checks whose replies nobody waits for. They come back as news of their filesystems.
+    async fn ask(self: Arc<Self>, due: Vec<Dev>) {
+        self.complete_mounts_of(&due).await;
+        let parts = {
+            let filesystems = self.filesystems.lock();
+            // Any use of an automount puts off its expiry, so one that nothing else uses is left alone.
+            let is_idle_automount = |part: &FilesystemToCheck| {
+                let FilesystemToCheck { mount, is_under_automounter, .. } = part;
+                let by_kernel = self.engine.kernel().and_then(|kernel| {
+                    kernel.is_expiring(mount.dev, mount.id, *is_under_automounter)
+                });
+                by_kernel.unwrap_or(*is_under_automounter)
+                    && !filesystems.has_waiting_requests(mount.dev)
+            };
+            filesystems.to_check(&due, |part| !is_idle_automount(part))
+        };
+        let silence = self.engine.stuck_after();
+        let options = CheckOptions {
+            deadline: Instant::now() + silence + SWEEP_PERIOD,
+            may_ask: true,
+            silence,
+        };
+        self.checker.examine(&parts, options).await;
+    }
+}
+
+impl Monitor {
+    async fn step(&mut self) {
+        let diagnosis = self.diagnosis.clone();
+        self.poll();
+        diagnosis.look_at_changes().await;
+        let mut news = diagnosis.filesystems.lock().take_news();
+        if news.of_health {
+            let sick: Vec<Dev> = diagnosis.filesystems.lock().sick().map(|(dev, _)| dev).collect();
+            diagnosis.complete_mounts_of(&sick).await;
+            diagnosis.hints.lock().sick = sick.into_iter().collect();
+        }
+        if news.needs_containers && news.of_health {
+            diagnosis.containers.refresh(Depth::Urgent, Instant::now() + CONTAINER_WAIT).await;
+            diagnosis.look_at_changes().await;
+        } else if news.needs_containers {
+            diagnosis.containers.request(Depth::Urgent);
+        }
+        let due = diagnosis.filesystems.lock().take_due();
+        if !due.is_empty() {
+            tokio::spawn(diagnosis.clone().ask(due));
+        }
+        self.have_mounts_changed |= news.of_mounts;
+        self.are_pods_wanted |= news.has_pod_lost_mount;
+        let is_due =
+            diagnosis.engine.findings().next_due().is_some_and(|due| due <= clock::monotonic());
+        self.follow_up(is_due);
+        news.of_health |= self.has_other_evidence_changed();
+        // Some words, such as the number of unflushed files, follow no watch.
+        let is_old = self.judged_at.elapsed() >= SWEEP_PERIOD
+            && diagnosis.filesystems.lock().sick().next().is_some();
+        if news.of_health || is_due || is_old || self.have_mounts_changed && self.throttle.is_due()
+        {
+            let (_, cost) = cpu_time(|| diagnosis.judge());
+            self.throttle.spend(cost.min(Duration::from_millis(5)));
+            self.judged_at = Instant::now();
+            self.have_mounts_changed = false;
+        }
+    }
+
+    fn poll(&mut self) {
+        let Diagnosis { engine, filesystems, containers, procfs, .. } = &*self.diagnosis;
+        self.checks = self.checks.wrapping_add(1);
+        if self.checks.is_multiple_of(OFTEN) {
+            filesystems.lock().poll(Pace::Often, procfs);
+        }
+        if self.checks.is_multiple_of(SELDOM) {
+            filesystems.lock().poll(Pace::Seldom, procfs);
+            let deleted = self.deleted_sources.look_if_due(engine, &containers.latest());
+            self.diagnosis.hints.lock().outdated.extend(deleted.namespaces);
+            containers.request(if deleted.has_unknown_namespace {
+                Depth::Urgent
+            } else {
+                Depth::Routine
+            });
+        }
+        if Instant::now() >= self.next_sweep {
+            self.next_sweep = Instant::now() + SWEEP_PERIOD;
+            filesystems.lock().sweep();
+            self.are_pods_wanted = true;
+            let is_first = self.diagnosis.sleeping_calls.latest().seen == clock::Monotonic::ZERO;
+            if is_first || engine.coverage().call_source == CallSource::None {
+                self.diagnosis.sleeping_calls.request(Depth::Urgent);
+            }
+        }
+    }
+
+    /// Gathers again what shows a fault and gives no sign of a change. `is_due` says that some fault must be seen
+    /// once more, to become a finding or an alert.
+    fn follow_up(&mut self, is_due: bool) {
+        let Diagnosis { engine, pods, sleeping_calls, .. } = &*self.diagnosis;
+        let pause = if is_due { MIN_GATHER_PAUSE } else { FOLLOW_UP_PERIOD };
+        let rests_on_pods =
+            |kind: FindingKind| matches!(kind, FindingKind::Unbacked | FindingKind::Orphaned);
+        let shows_fault = || {
+            pods.latest().root.is_some() && engine.findings().any(|draft| rests_on_pods(draft.kind))
+        };
+        let since_request = self.pods_requested.elapsed();
+        if self.are_pods_wanted && since_request >= MIN_GATHER_PAUSE
+            || since_request >= pause && shows_fault()
+        {
+            self.are_pods_wanted = false;
+            self.pods_requested = Instant::now();
+            pods.request(Depth::Routine);
+        }
+        if self.calls_requested.elapsed() >= pause && !sleeping_calls.latest().calls.is_empty() {
+            self.calls_requested = Instant::now();
+            sleeping_calls.request(Depth::Routine);
+        }
+    }
+
+    fn has_other_evidence_changed(&mut self) -> bool {
+        let Diagnosis { engine, checker, pods, sleeping_calls, .. } = &*self.diagnosis;
+        let now = Judged {
+            pods: pods.latest(),
+            cluster: engine.names().cluster(),
+            sleeping_calls: sleeping_calls.latest(),
+            writes: (checker.writes.waiting(), checker.writes.lately_lost()),
+        };
+        let before = std::mem::replace(&mut self.judged, now);
+        let now = &self.judged;
+        !Arc::ptr_eq(&before.pods, &now.pods)
+            && (now.pods.root.is_some() || now.pods.failure != before.pods.failure)
+            || !Arc::ptr_eq(&before.cluster, &now.cluster)
+            || !Arc::ptr_eq(&before.sleeping_calls, &now.sleeping_calls)
+            || before.writes != now.writes
+    }
+}

@@ -1,0 +1,52 @@
+//! A finding, as `doctor`, `why`, `status` and `/v1/findings` give it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::event::{Claim, ContainerMount, FindingKind, Level, Pod, Text, Time};
+
+/// A member that has `serde(default)` is missing from the answers of an older daemon.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Finding {
+    /// Identifies the fault for as long as it lasts.
+    #[serde(default)]
+    pub id: String,
+    pub kind: FindingKind,
+    pub level: Level,
+    /// When it began, or else when it was first seen.
+    #[serde(default)]
+    pub since: Option<Time>,
+    /// What is wrong.
+    pub message: String,
+    /// What fixes it, in a sentence.
+    pub remedy: String,
+    /// The steps of that sentence.
+    #[serde(default)]
+    pub remedies: Vec<RemedyStep>,
+    /// The paths in the home namespace that it concerns.
+    pub targets: Vec<Text>,
+    /// The pods of those paths and of the containers.
+    pub pods: Vec<Pod>,
+    #[serde(default)]
+    pub claims: Vec<Claim>,
+    pub containers: Vec<ContainerMount>,
+}
+
+impl Finding {
+    /// The most targets, and the most mounts in containers, that one finding lists.
+    pub const MAX_LISTED: usize = 1000;
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RemedyStep {
+    pub advice: String,
+    /// A shell command that does it, for root on the node.
+    pub command: Option<String>,
+    /// What is lost by it.
+    pub loses: Option<String>,
+}
+
+/// The answer of `/v1/findings`.
+#[derive(Serialize, Deserialize)]
+pub struct Findings {
+    pub findings: Vec<Finding>,
+}
