@@ -108,7 +108,8 @@ fn a_daemon_older_than_the_modules_traces_latency_and_timeouts() {
     fs::remove_dir(deleted).unwrap();
     assert_health(&daemon, &part, "stale");
     assert_health(&daemon, &share.target, "ok");
-    assert_eq!(all_alerts(&mut daemon).len(), 1);
+    raised(&mut daemon, "stale", |alert| alert["targets"] == json!([part]));
+    assert_eq!(all_alerts(&mut daemon).len(), 2);
 }
 
 #[scenario(GuestOnly, Ci(Linux6_1), Matrix)]

@@ -5,6 +5,7 @@ use std::time::Instant;
 use mountscope_tests::{
     Sandbox,
     cluster::{ApiServer, Behaviour, pod, pod_uid},
+    container::{Container, alone, impersonate},
     eventually, faults,
     fuse::Fuse,
     mounts,
@@ -14,7 +15,7 @@ use mountscope_tests::{
 use serde_json::{Value, json};
 
 use super::{await_metric, metrics, published, staged, start};
-use crate::diagnosis::support::{Running, cleared, raised, show};
+use crate::diagnosis::support::{Running, cleared, doctor, raised, show, summary};
 
 fn health(claim: &str, health: &str) -> String {
     format!(
@@ -104,7 +105,7 @@ fn a_dead_nfs_server_shows_on_its_claim_as_soon_as_it_has_an_alert() {
 }
 
 #[test]
-fn what_raises_no_alert_shows_in_the_metric_too() {
+fn a_claim_that_nobody_uses_is_checked_too() {
     let sandbox = Sandbox::enter();
     let api = ApiServer::start(&sandbox);
     let claims = ["full", "idle", "private"];
@@ -121,6 +122,52 @@ fn what_raises_no_alert_shows_in_the_metric_too() {
         await_metric(&daemon, &health(claim, expected));
     }
     hung.resume();
+}
+
+#[test]
+fn a_claim_stays_unhealthy_while_a_container_has_its_dead_mount_or_nothing_backs_it() {
+    alone(|| {
+        let sandbox = Sandbox::enter();
+        let api = ApiServer::start(&sandbox);
+        api.bind("data");
+        api.put_pod(pod(1, &["data"]));
+        let target = published(&sandbox, 1, "data");
+        let mut server = Fuse::mount(&target);
+        let container = Container::runc(&sandbox, &[(&target, "/data")]);
+        let _kubelet =
+            Running(impersonate(&sandbox, "kubelet", &["--root-dir", &sandbox.path("kubelet")]));
+        let mut daemon = start(&sandbox, &api, &["--scope=host"]);
+        await_metric(&daemon, &health("data", "ok"));
+        server.die();
+        let alert = raised(&mut daemon, "fuse_disconnected", |_| true);
+        assert_eq!(
+            [
+                &alert["pod"]["name"],
+                &alert["volume"]["claim"],
+                &alert["alert"]["claims"][0]["name"]
+            ],
+            ["web-1", "data", "data"]
+        );
+        mounts::unmount(&target);
+        let fresh = Fuse::mount(&target);
+        let (_, report) = doctor(&sandbox, &["--pvc", "data"]);
+        assert_eq!(summary(&report), json!([["disconnected", [], ["/data"]]]));
+        assert!(metrics(&daemon).contains(&health("data", "disconnected")));
+        let labels = r#"kind="disconnected",level="error",namespace="shop",persistentvolumeclaim="data",pod="web-1""#;
+        await_metric(&daemon, &format!("mountscope_findings{{{labels}}} 1"));
+        let why = daemon.get("/v1/why?pvc=shop/data&timeout=60s");
+        assert_eq!([&why["pods"][0]["name"], &why["volumes"][0]["path"]], ["web-1", &target]);
+        drop(container);
+        await_metric(&daemon, &health("data", "ok"));
+
+        drop(fresh);
+        await_metric(&daemon, &health("data", "unbacked"));
+        wait_until("an Event on the claim", || {
+            api.events()
+                .iter()
+                .any(|event| event["reason"] == "Unbacked" && event["regarding"]["name"] == "data")
+        });
+    });
 }
 
 #[test]

@@ -59,10 +59,10 @@ doctor_names() {
   kubectl -n mountscope exec ds/mountscope -- mountscope doctor --timeout 60s | tee doctor.log || true
   grep -EA12 "^($2): " doctor.log | grep -A3 "Pods  *default/$1$" | grep "Claims  *default/$1-data$"
 }
-has_event() { api "$our_events" | jq -e --arg pod "$1" 'any(.items[]; .regarding.name == $pod)'; }
+has_event() { api "$our_events" | jq -e --arg pod "$1" --arg reason "$2" 'any(.items[]; .regarding.name == $pod and .reason == $reason)'; }
 # shows POD HEALTH REASON WORDS
 shows() {
-  expect "the pod $1 has an Event" has_event "$1"
+  expect "the pod $1 has an Event" has_event "$1" "$3"
   timeout_seconds=0 expect "kubectl describe pod $1 shows the cause" describes "pod/$1" "$3" "$4"
   cat last.log
   expect "kubectl describe pvc $1-data shows it too" describes "pvc/$1-data" "$3" "$4"
@@ -75,6 +75,18 @@ shows files unresponsive NfsUnresponsive 'NFS server 127.0.0.2'
 timeout_seconds=0 expect "the other claim is still ok" has_health db ok
 nfs-server heal
 expect "the claim of files is ok again" has_health files ok
+
+volume_of() { grep -o "/var/lib/kubelet/pods/[^ ]*/pv-$1 " /proc/1/mountinfo | tr -d ' '; }
+filler=$(volume_of db)/filler
+dd if=/dev/zero of="$filler" bs=64k conv=fsync 2>/dev/null || true
+shows db full Full 'no space left'
+explains_claim() { kubectl -n mountscope exec ds/mountscope -- mountscope why --timeout 60s --pvc db-data | tee why.log; grep '^full: ' why.log; }
+timeout_seconds=0 expect "why finds the claim by its bare name" explains_claim
+rm "$filler"
+expect "the claim of db is ok again" has_health db ok
+
+umount "$(volume_of files)"
+shows files unbacked Unbacked 'nothing is mounted'
 
 # All but the start of the disk goes, so its filesystem cannot write its journal.
 truncate -s 1M /run/volume
