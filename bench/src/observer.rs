@@ -118,6 +118,8 @@ impl Observer {
 
     /// The percentage of a core that it takes while nothing happens, with the workers that come and go meanwhile.
     pub fn idle_percentage(&self, time: Duration) -> f64 {
+        // A daemon's first look at every filesystem and namespace is part of its start.
+        thread::sleep(Duration::from_secs(5));
         self.settle();
         let before = cpu::of_family_and_reaped(self.pid());
         thread::sleep(time);

@@ -24,6 +24,7 @@ pub fn past_time(text: &str) -> Result<Time, &'static str> {
 /// A time without an offset is in UTC, as every time that we print is.
 fn past_time_at(text: &str, now: Timestamp) -> Result<Time, &'static str> {
     const ADVICE: &str = "write a duration such as 90s, a time of day such as 19:00, or a time such as 2026-03-01T19:00:00Z";
+    let text = text.strip_suffix(" UTC").unwrap_or(text);
     let in_utc = |time: civil::DateTime| Offset::UTC.to_timestamp(time).ok();
     let latest = |time: civil::Time| {
         let today = in_utc(Offset::UTC.to_datetime(now).date().to_datetime(time))?;
@@ -113,6 +114,7 @@ mod tests {
             ("09:59:59", Some("2026-03-02T09:59:59Z")),
             ("2026-03-02T10:00:00+02:00", Some("2026-03-02T08:00:00Z")),
             ("2026-03-01 19:00", Some("2026-03-01T19:00:00Z")),
+            ("2026-03-01 19:00:00 UTC", Some("2026-03-01T19:00:00Z")),
             ("2026-03-01", Some("2026-03-01T00:00:00Z")),
             ("2026-03-02T10:00:01Z", None),
             ("19:00+02:00", None),

@@ -24,7 +24,7 @@ fn mounts_that_mostly_stay_are_a_leak_and_those_that_come_and_go_are_not() {
                 .into_iter()
                 .for_each(mounts::tmpfs);
             [tidy(2 * number), tidy(2 * number + 1)].into_iter().for_each(mounts::unmount);
-            if number % 10 == 0 {
+            if number.is_multiple_of(10) {
                 mounts::unmount(leaked(number));
             }
             // This keeps the pace down to what the daemon can follow.

@@ -176,3 +176,12 @@ pub fn summary(report: &Value) -> Value {
     };
     list(&report["findings"]).iter().map(summarise).collect()
 }
+
+/// Mounts a tmpfs, and waits until the coarse clock of its root shows it to be older than whatever starts next.
+pub fn aged_tmpfs(target: &str) {
+    mountscope_tests::mounts::tmpfs(target);
+    let born = std::fs::metadata(target).unwrap().modified().unwrap();
+    mountscope_tests::wait_until("the clock", || {
+        born.elapsed().is_ok_and(|age| age > Duration::from_millis(40))
+    });
+}

@@ -17,6 +17,7 @@ const BOOT_MODULES: &[&str] = &["virtio_pci", "9pnet_virtio", "9p", "overlay"];
 /// The other modules that a guest can load, if its kernel has them. Those that they depend on are
 /// included too.
 const MODULES: &[&str] = &[
+    "autofs4",
     "btrfs",
     "ccm",
     "cifs",

@@ -35,6 +35,8 @@ use crate::{
 /// The periods of the polls, counted in the engine's checks, of which there are at least two in a second.
 const OFTEN: u32 = 2;
 const SELDOM: u32 = 4;
+/// With this many filesystems, those in memory take most of an idle daemon's time, and are polled half as often.
+const MANY_FILESYSTEMS: usize = 1000;
 /// A new finding waits this long at most for the containers that it concerns, so that its alert can name them.
 const CONTAINER_WAIT: Duration = Duration::from_millis(400);
 /// How often evidence that gives no sign of a change is gathered again while it shows a fault.
@@ -198,7 +200,11 @@ impl Monitor {
             filesystems.lock().poll(Pace::Often, procfs);
         }
         if self.checks.is_multiple_of(SELDOM) {
-            filesystems.lock().poll(Pace::Seldom, procfs);
+            if self.checks.is_multiple_of(2 * SELDOM)
+                || filesystems.lock().count() < MANY_FILESYSTEMS
+            {
+                filesystems.lock().poll(Pace::Seldom, procfs);
+            }
             let deleted = self.deleted_sources.look_if_due(engine, &containers.latest());
             self.diagnosis.hints.lock().outdated.extend(deleted.namespaces);
             containers.request(if deleted.has_unknown_namespace {

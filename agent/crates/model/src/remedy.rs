@@ -6,7 +6,7 @@
 use crate::{
     answers::RemedyStep,
     event::Text,
-    table::{Dev, path},
+    table::{Dev, Mount, Table, path},
 };
 
 /// How many paths a printed command has at most.
@@ -28,11 +28,48 @@ pub enum Remedy {
         fusectl: Option<Text>,
     },
     /// Unmounts these paths of the home namespace.
-    Unmount(Vec<Text>),
+    Unmount(Unmounts),
     /// Unmounts paths whose filesystem is dead, although programs still have files open there.
-    Detach(Vec<Text>),
+    Detach(Unmounts),
     RestartContainers,
     DeletePods,
+}
+
+/// What has to go if some mounts of the home namespace are to be unmounted.
+#[derive(Clone, Debug, Default, Eq, PartialEq)]
+pub struct Unmounts {
+    /// A path is repeated for each further mount of the same filesystem that is stacked on it.
+    pub targets: Vec<Text>,
+    /// The mounts of other filesystems inside those.
+    pub inside: Vec<Text>,
+}
+
+impl Unmounts {
+    pub fn of(targets: &[Text], table: &Table) -> Self {
+        let mut unmounts = Self::default();
+        // One more than a command has, so that its words say that there are more.
+        for top in targets.iter().filter_map(|target| table.visible_at(target)).take(MAX_PATHS + 1)
+        {
+            let is_same =
+                |below: &&Mount| below.target == top.mount.target && below.dev == top.mount.dev;
+            let stack = std::iter::successors(Some(&*top.mount), |mount| {
+                table.parent_of(mount).filter(is_same)
+            });
+            unmounts.targets.extend(stack.take(MAX_PATHS + 1).map(|mount| mount.target.clone()));
+            let mut parents = vec![top.mount.id];
+            while let Some(parent) = parents.pop().filter(|_| unmounts.inside.len() <= MAX_PATHS) {
+                for child in
+                    table.children_of(parent).filter_map(|uid| table.get(uid)).take(MAX_PATHS + 1)
+                {
+                    if child.id != parent && !targets.contains(&child.target) {
+                        unmounts.inside.push(child.target.clone());
+                        parents.push(child.id);
+                    }
+                }
+            }
+        }
+        unmounts
+    }
 }
 
 impl Remedy {
@@ -59,8 +96,9 @@ impl Remedy {
                 let command = abort_command(*dev, fusectl.as_ref());
                 RemedyStep { advice, command: Some(command), loses: Some(loses.to_owned()) }
             }
-            Self::Unmount(targets) => unmount_step("-c", targets),
-            Self::Detach(targets) => unmount_step("-c -l", targets),
+            Self::Unmount(unmounts) => unmount_step("-c", unmounts, &unmounts.inside),
+            // A lazy unmount takes the mounts inside along, whose paths may no longer work.
+            Self::Detach(unmounts) => unmount_step("-c -l", unmounts, &[]),
             Self::RestartContainers => step("restart these containers", None),
             Self::DeletePods => {
                 step("delete the pods that use it, so that it is mounted afresh", None)
@@ -94,8 +132,8 @@ fn abort_command(dev: Dev, fusectl: Option<&Text>) -> String {
 }
 
 /// With `-c`, umount does not look at the path first, which could hang.
-fn unmount_step(flags: &str, targets: &[Text]) -> RemedyStep {
-    let mut targets = targets.to_vec();
+fn unmount_step(flags: &str, unmounts: &Unmounts, further: &[Text]) -> RemedyStep {
+    let mut targets = [&unmounts.targets, further].concat();
     // A mount must go before the one that it lies in.
     targets.sort_by(|first, second| second.cmp(first));
     let words: Vec<String> = targets.iter().take(MAX_PATHS).map(Text::for_shell).collect();
@@ -105,17 +143,26 @@ fn unmount_step(flags: &str, targets: &[Text]) -> RemedyStep {
         _ => "unmount each of its paths, of which these are the first",
     };
     let command = format!("umount {flags} {}", words.join(" "));
-    RemedyStep { advice: advice.to_owned(), command: Some(command), loses: None }
+    let loses = (!unmounts.inside.is_empty())
+        .then_some("the other mounts inside it, with the data of any that is in memory");
+    let advice =
+        loses.map_or(advice.to_owned(), |loses| format!("if you can lose {loses}, {advice}"));
+    RemedyStep { advice, command: Some(command), loses: loses.map(str::to_owned) }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Dev, Remedy, in_a_sentence, without_commands};
+    use super::{Dev, Remedy, Unmounts, in_a_sentence, without_commands};
 
     #[test]
     fn a_command_quotes_its_paths_and_the_words_for_a_tenant_have_none() {
-        let remedies =
-            [Remedy::Detach(vec!["/a b".into(), "/a b/in".into()]), Remedy::RestartContainers];
+        let remedies = [
+            Remedy::Detach(Unmounts {
+                targets: vec!["/a b".into(), "/a b/in".into()],
+                inside: Vec::new(),
+            }),
+            Remedy::RestartContainers,
+        ];
         assert_eq!(
             in_a_sentence(&remedies),
             "unmount each of its paths: `umount -c -l '/a b/in' '/a b'`; restart these containers"

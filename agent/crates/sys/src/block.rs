@@ -113,12 +113,10 @@ pub fn project_quotas(node: &str, project: u32) -> Result<[Quota; 2], Errno> {
     let command = libc::QCMD(Q_XGETQUOTA, PRJQUOTA);
     let mut words = [0u64; 14];
     // SAFETY: `node` is a C string, and this command writes one `fs_disk_quota`, which has 112 bytes.
-    checked(
-        unsafe {
-            libc::quotactl(command, node.as_ptr(), project.cast_signed(), words.as_mut_ptr().cast())
-        }
-        .into(),
-    )?;
+    let result = unsafe {
+        libc::quotactl(command, node.as_ptr(), project.cast_signed(), words.as_mut_ptr().cast())
+    };
+    checked(result.into())?;
     let [_, hard_blocks, soft_blocks, hard_inodes, soft_inodes, blocks, inodes, timers, ..] = words;
     let [inode_timer, block_timer]: [u32; 2] = bytemuck::cast(timers);
     Ok([

@@ -19,10 +19,16 @@ use tokio::{task::spawn_blocking, time::timeout};
 
 use crate::cli::backend::Backend;
 
-/// The file may be meant for the very filesystem that hangs.
-const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The file may be meant for the very filesystem that hangs, so it gets `--timeout` too, but no less than this.
+const MIN_WRITE_TIME: Duration = Duration::from_secs(2);
 
-pub async fn write(file: &Path, backend: &Backend, report: Bytes, text: String) -> Result<()> {
+pub async fn write(
+    file: &Path,
+    backend: &Backend,
+    report: Bytes,
+    text: String,
+    time_limit: Duration,
+) -> Result<()> {
     let (status, mounts, events): (Bytes, Bytes, Bytes) = match backend {
         Backend::Daemon(client) => (
             client.get("/v1/status").await?,
@@ -43,16 +49,18 @@ pub async fn write(file: &Path, backend: &Backend, report: Bytes, text: String) 
         ("events.jsonl", &events),
         ("kernel.txt", &Procfs::open()?.read("version")?),
     ])?;
-    save(file, archive).await.with_context(|| format!("cannot write {}", file.display()))
+    save(file, archive, time_limit.max(MIN_WRITE_TIME))
+        .await
+        .with_context(|| format!("cannot write {}", file.display()))
 }
 
-async fn save(file: &Path, contents: Vec<u8>) -> Result<()> {
+async fn save(file: &Path, contents: Vec<u8>, time_limit: Duration) -> Result<()> {
     let path = std::path::absolute(file)?;
     // What these lead to depends on the process that opens them.
     if !["/dev", "/proc"].iter().any(|directory| path.starts_with(directory)) {
         let job =
             WriteFile { path: Text::copy(path.as_os_str().as_bytes()), contents: contents.clone() };
-        match Pool::new(Procfs::open()?).run_for(job, WRITE_TIMEOUT).await {
+        match Pool::new(Procfs::open()?).run_for(job, time_limit).await {
             Ok(Written::Done) => return Ok(()),
             Ok(Written::IsDescriptor) => {}
             Ok(Written::Failed(reason)) => bail!(reason),
@@ -61,7 +69,7 @@ async fn save(file: &Path, contents: Vec<u8>) -> Result<()> {
         }
     }
     let written = spawn_blocking(move || private_file::write(&path, &contents));
-    Ok(timeout(WRITE_TIMEOUT, written).await.map_err(|_| anyhow!("nothing reads it"))???)
+    Ok(timeout(time_limit, written).await.map_err(|_| anyhow!("nothing reads it"))???)
 }
 
 fn pack(files: &[(&str, &[u8])]) -> Result<Vec<u8>> {

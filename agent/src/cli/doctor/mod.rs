@@ -59,7 +59,7 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     // The exit code is the answer, even if nobody reads the text.
     printed.or_else(|error| error.downcast::<output::Closed>().map(drop))?;
     if let Some(file) = arguments.bundle {
-        bundle::write(&file, &backend, body, render(&report, Paint::default())).await?;
+        bundle::write(&file, &backend, body, render(&report, Paint::default()), timeout).await?;
         output::warn(format_args!("wrote {}", file.display()));
     }
     Ok(match report {

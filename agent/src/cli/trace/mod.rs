@@ -18,6 +18,10 @@ use super::{
     saved, values,
 };
 
+/// The daemon takes whole milliseconds, and less than a year.
+const MIN_AGE: Duration = Duration::from_millis(1);
+const MAX_AGE: Duration = Duration::from_secs(365 * 86_400);
+
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   mountscope trace                            Everything on this node, until Ctrl-C
@@ -73,7 +77,8 @@ pub fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
 async fn follow(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     let has_command = !arguments.command.is_empty();
     let age = |since: Time| {
-        Duration::from_nanos(Time::now().0.saturating_sub(since.0).max(1_000_000).unsigned_abs())
+        Duration::from_nanos(Time::now().0.saturating_sub(since.0).max(0).unsigned_abs())
+            .clamp(MIN_AGE, MAX_AGE)
     };
     let wanted = StreamRequest { since: arguments.since.map(age), ..StreamRequest::default() };
     let traced = if has_command { Traced::Command } else { Traced::Node };

@@ -11,7 +11,7 @@ use mountscope_tests::{
 use serde_json::json;
 
 use super::{assert_finds, summary};
-use crate::diagnosis::support::Running;
+use crate::diagnosis::support::{Running, aged_tmpfs};
 
 #[test]
 fn a_replaced_mount_is_found_from_each_kind_of_evidence() {
@@ -40,7 +40,7 @@ fn a_replaced_mount_is_found_from_each_kind_of_evidence() {
         assert_finds(&sandbox, finds(&late, &inside));
         drop(container);
 
-        mounts::tmpfs(&copied);
+        aged_tmpfs(&copied);
         let container = Container::unshared("private", "");
         replace(&copied);
         assert_finds(&sandbox, finds(&copied, &copied));

@@ -10,7 +10,7 @@ use mountscope_tests::{
 use serde_json::json;
 
 use super::{assert_all_agree, start};
-use crate::diagnosis::support::{all_alerts, cleared, raised};
+use crate::diagnosis::support::{aged_tmpfs, all_alerts, cleared, raised};
 
 #[scenario(Matrix)]
 fn a_dead_mount_is_one_alert_until_the_last_container_that_has_it_has_gone() {
@@ -98,7 +98,7 @@ fn a_container_with_a_tmpfs_of_its_own_has_not_been_replaced() {
         let sandbox = Sandbox::enter();
         let daemon = start(&sandbox);
         let [scratch, witness] = ["scratch", "witness"].map(|name| sandbox.dir(name));
-        mounts::tmpfs(&witness);
+        aged_tmpfs(&witness);
         let _container =
             Container::unshared("private", &format!("mount -t tmpfs scratch {scratch}"));
         mounts::tmpfs(&scratch);

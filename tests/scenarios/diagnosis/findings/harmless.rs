@@ -61,6 +61,7 @@ fn a_connection_that_only_our_check_keeps_alive_is_a_finding_with_no_target() {
 #[scenario(GuestOnly, Matrix)]
 fn the_sweep_asks_an_idle_mount_unless_it_is_an_automount() {
     let sandbox = Sandbox::enter();
+    run(&["modprobe", "autofs4"]);
     let automatic = sandbox.dir("automatic");
     let (_requests, pipe) = std::io::pipe().unwrap();
     let options =
@@ -161,7 +162,12 @@ fn a_bundle_or_a_log_on_a_frozen_disk_does_not_keep_us_from_exiting() {
         let frozen = Frozen::new(&target);
         let mut bundle = Background::spawn(
             &sandbox,
-            &mut sandbox.command(&["doctor", "--bundle", &format!("{target}/bundle.tar.gz")]),
+            &mut sandbox.command(&[
+                "doctor",
+                "--timeout=2s",
+                "--bundle",
+                &format!("{target}/bundle.tar.gz"),
+            ]),
         );
         mounts::tmpfs(sandbox.path("news"));
         assert_eq!(bundle.exit_code(), Some(1));

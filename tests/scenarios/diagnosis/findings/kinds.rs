@@ -6,12 +6,16 @@ use mountscope_tests::{
     Sandbox,
     container::{Cgroup, Container, alone, impersonate},
     disk::Disk,
-    faults, mounts, run,
+    faults,
+    fuse::Fuse,
+    mounts, run,
 };
 use serde_json::json;
 
 use super::{assert_all_agree, await_findings, start};
-use crate::diagnosis::support::{POD, Running, all_alerts, assert_health, name_the_pod, raised};
+use crate::diagnosis::support::{
+    POD, Running, all_alerts, assert_health, doctor, name_the_pod, raised, why_alone,
+};
 
 #[scenario(Matrix)]
 fn an_ext4_that_carries_on_with_an_unreadable_directory_has_io_errors_until_it_is_repaired() {
@@ -66,25 +70,48 @@ fn only_the_volume_that_has_reached_its_project_quota_is_full() {
 }
 
 #[scenario(Matrix)]
-fn an_overlay_whose_lower_or_upper_directory_is_deleted_says_so() {
+fn an_overlay_whose_lower_upper_or_work_directory_is_deleted_says_so() {
     alone(|| {
         let sandbox = Sandbox::enter();
         let daemon = start(&sandbox);
-        let names = ["a", "b", "whole"];
-        let [first, second, _] = names.map(|name| {
+        let names = ["a", "b", "c", "whole"];
+        let [first, second, third, _] = names.map(|name| {
             let merged = sandbox.path(&format!("{name}/merged"));
             mounts::overlay(&sandbox.dir(&format!("{name}/lower")), &sandbox.path(name), &merged);
             merged
         });
-        ["a/lower", "b/upper"]
+        ["a/lower", "b/upper", "c/work"]
             .into_iter()
-            .for_each(|layer| fs::remove_dir(sandbox.path(layer)).unwrap());
+            .for_each(|layer| fs::remove_dir_all(sandbox.path(layer)).unwrap());
         assert_all_agree(
             &sandbox,
             &daemon,
-            &json!([["source_deleted", [first], []], ["source_deleted", [second], []]]),
+            &json!([
+                ["source_deleted", [first], []],
+                ["source_deleted", [second], []],
+                ["source_deleted", [third], []]
+            ]),
         );
         assert_health(&daemon, &first, "source_deleted");
+    });
+}
+
+#[test]
+fn an_overlay_is_not_called_ok_while_the_server_of_a_layer_is_silent_or_cannot_be_asked() {
+    alone(|| {
+        let sandbox = Sandbox::enter();
+        let [lower, merged] = ["lower", "merged"].map(|name| sandbox.path(name));
+        let server = Fuse::mount(&lower);
+        mounts::overlay(&lower, &sandbox.path(""), &merged);
+        let health = || why_alone(&sandbox, &["--timeout=60s", &merged])["health"].clone();
+        assert_eq!(health(), "ok");
+        server.stop_reading();
+        assert_eq!(health(), "unresponsive");
+        server.resume();
+        mounts::unmount(&lower);
+        assert_eq!(health(), "unknown");
+        let (code, report) = doctor(&sandbox, &[]);
+        assert_eq!((code, &report["unchecked"][0]["targets"]), (33, &json!([merged])), "{report}");
     });
 }
 

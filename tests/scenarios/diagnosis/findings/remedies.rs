@@ -5,9 +5,10 @@ use std::{fs, process::Command};
 use mountscope_tests::{
     Sandbox,
     container::alone,
+    disk::Disk,
     faults::{self, Frozen},
     fuse::Fuse,
-    mounts,
+    mounts, run,
 };
 use serde_json::{Value, json};
 
@@ -67,11 +68,20 @@ fn a_failed_filesystem_takes_writes_again_after_its_remedy() {
         for (fstype, shell) in
             [("ext4", SHELLS[0]), ("xfs", SHELLS[0]), ("ext4", SHELLS[1]), ("xfs", SHELLS[1])]
         {
-            let disk = faults::mounted(fstype, &target, "rw");
+            // The loop device goes with the last mount, so only the image can be repaired.
+            let disk = Disk::made_by(&[&format!("mkfs.{fstype}"), "-q"], 320);
+            let image = sandbox.own("disk image").to_str().unwrap().to_owned();
+            run(&["cp", "--sparse=always", disk.image(), &image]);
+            run(&["mount", "-o", "loop", &image, &target]);
             mounts::bind(&target, &bound);
+            mounts::bind(&bound, &bound);
+            mounts::tmpfs(format!("{target}/inside"));
             faults::shut_down(&target);
-            follow(&await_findings(&daemon, &json!([["failed", [target, bound], []]]))[0], shell);
-            mountscope_tests::run(&["mount", &disk.device, &target]);
+            let finding = &await_findings(&daemon, &json!([["failed", [target, bound], []]]))[0];
+            assert!(list(&finding["remedies"]).iter().any(|step| step["loses"].is_string()));
+            follow(finding, shell);
+            await_findings(&daemon, &json!([]));
+            run(&["mount", "-o", "loop", &image, &target]);
             assert!(faults::writer(&target).status().unwrap().success());
             await_findings(&daemon, &json!([]));
             mounts::unmount(&target);

@@ -226,6 +226,7 @@ layouts! {
     struct Overlay in "overlay" {
         count = "ovl_fs.numlayer",
         layers = "ovl_fs.layers",
+        work_directory = "ovl_fs.workdir",
         layer_size = "sizeof ovl_layer",
         layer_mount = "ovl_layer.mnt",
     }

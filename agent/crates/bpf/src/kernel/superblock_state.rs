@@ -90,7 +90,7 @@ pub struct SuperblockState {
     /// For an overlay, the filesystems that its layers are on.
     pub upper_layer: Option<Dev>,
     pub lower_layers: Vec<Dev>,
-    /// For an overlay, whether the directory of its upper layer, or that of a lower one, has been deleted.
+    /// For an overlay, whether its upper or work directory has been deleted, and whether a lower one has.
     pub has_lost_upper_layer: bool,
     pub has_lost_lower_layer: bool,
     /// For FUSE, how many requests wait for the server.
@@ -260,7 +260,9 @@ fn overlay(
     let chain = reading.pointers(&superblocks, core.super_dev);
     let roots = reading.pointers(&mounts, core.vfsmount_root);
     let are_deleted = mounts::are_deleted(&roots, core, reading);
-    superblock_state.has_lost_upper_layer = are_deleted.first() == Some(&true);
+    let work = reading.pointer(fs.plus(layout.work_directory));
+    superblock_state.has_lost_upper_layer =
+        are_deleted.first() == Some(&true) || mounts::are_deleted(&[work], core, reading)[0];
     superblock_state.has_lost_lower_layer =
         are_deleted.iter().skip(1).any(|is_deleted| *is_deleted);
     // The first layer is the upper one. If there is none, it has no mount, and reads as zero.

@@ -3,7 +3,7 @@
 use mountscope_model::{
     event::{FindingKind, Text},
     fstype::Driver,
-    remedy::Remedy,
+    remedy::{Remedy, Unmounts},
     table::Dev,
 };
 
@@ -36,12 +36,14 @@ pub enum Fault {
 #[derive(Default)]
 pub struct Situation {
     /// The paths of the home namespace that lead to the filesystem.
-    pub targets: Vec<Text>,
+    pub unmounts: Unmounts,
     pub has_containers: bool,
     /// Whether those paths are pods' volumes, which only kubelet should unmount.
     pub is_volume: bool,
     /// A path by which root on the host reaches the filesystem itself, and not an overlay on it.
     pub own_path: Option<Text>,
+    /// Whether that path is the root of the filesystem, and so is sure to be a directory.
+    pub is_own_path_root: bool,
     /// Where fusectl is mounted, if it is.
     pub fusectl: Option<Text>,
     pub has_unflushed_writes: bool,
@@ -144,9 +146,13 @@ impl Fault {
                 "dmesg",
             )],
             Self::Frozen => {
-                let command = match &situation.own_path {
+                let command = match situation
+                    .own_path
+                    .as_ref()
+                    .filter(|_| situation.is_own_path_root)
+                {
                     Some(path) => format!("fsfreeze --unfreeze {}", path.for_shell()),
-                    // Only a mounted filesystem can be thawed.
+                    // fsfreeze needs a directory of a mounted filesystem.
                     None => format!(
                         r#"d=$(mktemp -d) && mount {device} "$d" && fsfreeze --unfreeze "$d" && umount "$d""#
                     ),
@@ -157,15 +163,20 @@ impl Fault {
                 revive_server(verdict.origin, verdict.driver, situation)
             }
             Self::Disconnected => mount_afresh(situation),
-            Self::Stale if situation.targets.is_empty() => mount_afresh(situation),
+            Self::Stale if situation.unmounts.targets.is_empty() => mount_afresh(situation),
             Self::Stale => [
                 vec![Remedy::advice("make sure that the directory exists and is exported")],
                 mount_afresh(situation),
             ]
             .concat(),
             Self::Full(Shortage::Blocks) => make_room("enlarge it", situation),
-            Self::Full(Shortage::Inodes) => make_room("give it more inodes", situation),
-            Self::OverQuota(_) => make_room("raise its quota", situation),
+            Self::Full(Shortage::Inodes) => {
+                vec![Remedy::advice("delete files from it, or give it more inodes")]
+            }
+            Self::OverQuota(Shortage::Blocks) => make_room("raise its quota", situation),
+            Self::OverQuota(Shortage::Inodes) => {
+                vec![Remedy::advice("delete files from it, or raise its quota")]
+            }
         }
     }
 }
@@ -187,11 +198,11 @@ pub fn revive_server(dev: Dev, driver: Driver, situation: &Situation) -> Vec<Rem
 }
 
 fn mount_afresh(situation: &Situation) -> Vec<Remedy> {
-    let mut steps = match &situation.targets[..] {
+    let mut steps = match &situation.unmounts.targets[..] {
         [] if situation.has_containers => Vec::new(),
         [] => vec![Remedy::advice("unmount what covers it, unmount it, and mount it again")],
         _ if situation.is_volume => return vec![Remedy::DeletePods],
-        targets => vec![Remedy::Detach(targets.to_vec()), Remedy::advice("mount it again")],
+        _ => vec![Remedy::Detach(situation.unmounts.clone()), Remedy::advice("mount it again")],
     };
     steps.extend(situation.has_containers.then_some(Remedy::RestartContainers));
     steps
@@ -201,17 +212,22 @@ fn take_out_of_use(situation: &Situation) -> Vec<Remedy> {
     let users =
         if situation.has_containers { "the containers and the programs" } else { "the programs" };
     let stop = Remedy::advice(format!("stop {users} that use it"));
-    match &situation.targets[..] {
+    match &situation.unmounts.targets[..] {
         _ if situation.is_volume => vec![Remedy::advice("stop the pods that use it")],
-        [] => vec![stop, Remedy::advice("unmount it wherever it is still mounted")],
-        targets => vec![stop, Remedy::Unmount(targets.to_vec())],
+        [] => vec![
+            stop,
+            Remedy::advice(
+                "unmount it wherever it is still mounted, after any mount that covers it",
+            ),
+        ],
+        _ => vec![stop, Remedy::Unmount(situation.unmounts.clone())],
     }
 }
 
 fn repair(verdict: &Verdict, situation: &Situation) -> Vec<Remedy> {
     let device = verdict.device.as_deref().unwrap_or("its device");
     let mut steps = vec![Remedy::advice(format!("check {device} and the kernel's log"))];
-    if situation.targets.iter().any(|target| **target == *b"/") {
+    if situation.unmounts.targets.iter().any(|target| **target == *b"/") {
         steps.push(Remedy::advice(
             "drain the node, and restart it with an fsck of its root filesystem",
         ));
@@ -219,15 +235,15 @@ fn repair(verdict: &Verdict, situation: &Situation) -> Vec<Remedy> {
     }
     steps.extend(take_out_of_use(situation));
     let with_fsck = "repair it with its fsck";
-    steps.push(match verdict.driver {
-        Driver::Ext4 => Remedy::command(with_fsck, format!("e2fsck -f {device}")),
+    steps.push(match (verdict.driver, verdict.lasting_path.as_ref().map(Text::for_shell)) {
+        (Driver::Ext4, Some(disk)) => Remedy::command(with_fsck, format!("e2fsck -f {disk}")),
         // xfs_repair refuses a filesystem whose log has not been replayed, which only a mount does.
-        Driver::Xfs => Remedy::command(
+        (Driver::Xfs, Some(disk)) => Remedy::command(
             format!("mount it once, so that its log is replayed, and {with_fsck}"),
-            format!(r#"d=$(mktemp -d) && mount {device} "$d" && umount "$d"; xfs_repair {device}"#),
+            format!(r#"d=$(mktemp -d) && mount {disk} "$d" && umount "$d"; xfs_repair {disk}"#),
         ),
-        Driver::Btrfs => {
-            Remedy::command("have its fsck say what is damaged", format!("btrfs check {device}"))
+        (Driver::Btrfs, Some(disk)) => {
+            Remedy::command("have its fsck say what is damaged", format!("btrfs check {disk}"))
         }
         _ => Remedy::advice(with_fsck),
     });
@@ -251,19 +267,21 @@ fn make_room(alternative: &str, situation: &Situation) -> Vec<Remedy> {
 mod tests {
     use mountscope_model::remedy::in_a_sentence;
 
-    use super::{Driver, Fault, Shortage, Situation, Verdict};
+    use super::{Driver, Fault, Shortage, Situation, Unmounts, Verdict};
     use crate::fixtures::assert_says;
 
     #[test]
     fn a_remedy_fits_the_fault_and_the_mounts_that_have_it() {
+        let of = |target: &str| Unmounts { targets: vec![target.into()], inside: Vec::new() };
         let on_host = || Situation {
-            targets: vec!["/my data".into()],
+            unmounts: of("/my data"),
+            is_own_path_root: true,
             own_path: Some("/my data".into()),
             ..Default::default()
         };
         let in_container = || Situation { has_containers: true, ..Default::default() };
         let volume = || Situation { is_volume: true, ..on_host() };
-        let root = Situation { targets: vec!["/".into()], ..Default::default() };
+        let root = Situation { unmounts: of("/"), ..Default::default() };
         let unflushed = Situation { has_unflushed_writes: true, ..on_host() };
         // Each case ends with words that the remedy must have, and with words that it must not have.
         #[rustfmt::skip]
@@ -275,6 +293,7 @@ mod tests {
             (Fault::Suspended("pool".to_owned()), Driver::Ext4, on_host(), "dmsetup resume pool", "umount"),
             (Fault::Frozen, Driver::Ext4, on_host(), "`fsfreeze --unfreeze '/my data'`", "mktemp"),
             (Fault::Frozen, Driver::Ext4, Situation::default(), "mount /dev/sdb", "/my data"),
+            (Fault::Frozen, Driver::Ext4, Situation { is_own_path_root: false, ..on_host() }, "mount /dev/sdb", "/my data"),
             (Fault::Silent, Driver::Nfs, on_host(), "check the server and the network", "umount"),
             (Fault::Silent, Driver::Nfs, unflushed, "do not restart this node", "umount"),
             (Fault::Silent, Driver::Fuse, on_host(), "/abort`", "umount"),
@@ -284,7 +303,12 @@ mod tests {
             (Fault::OverQuota(Shortage::Blocks), Driver::Xfs, on_host(), "raise its quota", "enlarge"),
         ];
         for (fault, driver, situation, words, wrong_words) in cases {
-            let verdict = Verdict { driver, device: Some("/dev/sdb".to_owned()), ..Verdict::ok() };
+            let verdict = Verdict {
+                driver,
+                device: Some("/dev/sdb".to_owned()),
+                lasting_path: Some("/dev/sdb".into()),
+                ..Verdict::ok()
+            };
             let sentence = in_a_sentence(&fault.remedies(&verdict, &situation));
             assert_says(&sentence, words);
             assert!(!sentence.contains(wrong_words), "{fault:?}: {sentence}");

@@ -1,6 +1,10 @@
 //! The judgement on one filesystem, from its passive check and from what it has answered. No I/O happens here.
 
-use mountscope_model::{event::Health, fstype::Driver, table::Dev};
+use mountscope_model::{
+    event::{Health, Text},
+    fstype::Driver,
+    table::Dev,
+};
 use mountscope_sys::clock::Monotonic;
 
 use super::{
@@ -23,6 +27,8 @@ pub struct Verdict {
     pub driver: Driver,
     /// The path of its block device.
     pub device: Option<String>,
+    /// For a failure or for damage, a path that still leads to its disk once it has been unmounted.
+    pub lasting_path: Option<Text>,
     /// What the kernel has logged of a failure or of damage.
     pub logged: Option<String>,
     /// Since when something has been waiting for its device or its server.
@@ -52,6 +58,7 @@ impl Verdict {
             origin: Dev::default(),
             driver: Driver::Other,
             device: None,
+            lasting_path: None,
             logged: None,
             waiting_since: None,
         }
@@ -100,6 +107,7 @@ impl Verdict {
             origin: condition.dev,
             driver: condition.fs_type.map_or(Driver::Other, |fs_type| fs_type.driver),
             device: condition.device.clone(),
+            lasting_path: condition.lasting_path.clone(),
             logged: condition.logged.clone(),
             waiting_since: condition.waiting_since,
         }

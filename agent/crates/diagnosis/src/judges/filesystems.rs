@@ -8,6 +8,7 @@ use mountscope_engine::findings::{Affected, Draft, Id};
 use mountscope_model::{
     event::{Facts, FindingKind},
     fstype::Driver,
+    remedy::Unmounts,
     table::{Dev, Mount, Table},
 };
 
@@ -97,7 +98,7 @@ impl Case<'_> {
         })?;
         let is_volume = |target| evidence.engine.names().workload_of(target, None).volume.is_some();
         situation.is_volume =
-            !situation.targets.is_empty() && situation.targets.iter().all(is_volume);
+            !situation.unmounts.targets.is_empty() && affected.targets.iter().all(is_volume);
         situation.has_unflushed_writes = has_unflushed_writes;
         let mut problem = fault.problem(verdict, server);
         if affected.targets.is_empty() && !affected.containers.is_empty() {
@@ -147,11 +148,11 @@ impl Case<'_> {
             .filter(|located| !located.is_covered() && (!is_full || located.mount().is_writable()))
             .collect();
         let reachable = own.iter().filter(|located| !located.is_covered());
-        // fsfreeze takes only a directory, which a bind of a part need not be.
-        let own_path =
-            reachable.min_by_key(|located| located.mount().root.as_deref() != Some(b"/"));
+        let is_root = |located: &&Located<'_>| located.mount().root.as_deref() == Some(b"/");
+        let own_path = reachable.min_by_key(|located| !is_root(located));
         let mut situation = Situation {
             own_path: own_path.map(|located| located.to_check(mounts.home).path_from_host()),
+            is_own_path_root: own_path.as_ref().is_some_and(is_root),
             fusectl: (*fault == Fault::Silent || matches!(fault, Fault::ServerError(_)))
                 .then(|| fusectl_in(mounts.home))
                 .flatten(),
@@ -180,7 +181,9 @@ impl Case<'_> {
                 covered.chain(&details.former_mounts).map(|mount| mount.target.clone()).collect();
         }
         situation.has_containers = !affected.containers.is_empty();
-        situation.targets = if is_hidden { Vec::new() } else { affected.targets.clone() };
+        if !is_hidden {
+            situation.unmounts = Unmounts::of(&affected.targets, mounts.home);
+        }
         (affected, situation)
     }
 }

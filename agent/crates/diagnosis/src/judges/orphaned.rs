@@ -8,7 +8,7 @@ use mountscope_engine::{
 };
 use mountscope_model::{
     event::{FindingKind, Text},
-    remedy::Remedy,
+    remedy::{Remedy, Unmounts},
     table::{Table, path},
     units,
 };
@@ -60,7 +60,10 @@ fn finding(directory: &Text, life: Option<Life>, mut targets: Vec<Text>) -> Draf
         "{caution}read kubelet's log for why it does not clean up; do not delete anything that is still mounted"
     );
     Draft {
-        remedies: vec![Remedy::advice(advice), Remedy::Unmount(targets.clone())],
+        remedies: vec![
+            Remedy::advice(advice),
+            Remedy::Unmount(Unmounts { targets: targets.clone(), inside: Vec::new() }),
+        ],
         affected: Affected::at_home(targets),
         ..Draft::new(FindingKind::Orphaned, directory, problem)
     }

@@ -33,6 +33,8 @@ use crate::{
 
 /// procfs rounds the start of a process down to a multiple of this.
 const START_TIME_RESOLUTION: Duration = Duration::from_millis(10);
+/// The times of files come from a clock that is up to this far behind.
+const FILE_TIME_LAG: Duration = Duration::from_millis(20);
 
 pub fn judge(evidence: &Evidence<'_>) -> Vec<Draft> {
     let host = HostMounts::new(evidence.engine);
@@ -109,8 +111,9 @@ impl Host for Handle {
 
     fn is_older_than(&self, dev: Dev, container: &Container) -> bool {
         let born: Option<SystemTime> = self.kernel().and_then(|kernel| kernel.tmpfs_birth(dev));
-        born.zip(container.state)
-            .is_some_and(|(born, state)| born < Now::read().wall_time_of(state.started))
+        born.zip(container.state).is_some_and(|(born, state)| {
+            born + FILE_TIME_LAG < Now::read().wall_time_of(state.started)
+        })
     }
 }
 

@@ -6,7 +6,7 @@ use mountscope_engine::findings::{Affected, Draft};
 use mountscope_model::{
     event::{FindingKind, Text},
     fstype::Class,
-    remedy::Remedy,
+    remedy::{Remedy, Unmounts},
     table::{Dev, Mount, path},
 };
 
@@ -34,7 +34,9 @@ pub fn judge(evidence: &Evidence<'_>) -> Vec<Draft> {
         }
         if !affected.targets.is_empty() {
             draft.remedies.extend([
-                Remedy::Detach(affected.targets.clone()),
+                Remedy::Detach(
+                    evidence.engine.last_table(|home| Unmounts::of(&affected.targets, home)),
+                ),
                 Remedy::advice("mount it again"),
             ]);
         }
@@ -70,13 +72,11 @@ fn of_binds(AllMounts { home, containers }: AllMounts<'_>) -> Vec<(Dev, Draft)> 
         affected.targets.sort();
         let on_host = home.paths_to(dev, &root).next().map(|(_, path)| path.to_string());
         let problem = format!(
-            "it is a bind of {}, which has since been deleted or replaced by a rename, so it shows old data that \
-             nobody else can reach",
+            "it is a mount of {}, which has since been deleted or replaced, so it shows only what is left of the old one",
             on_host.unwrap_or_else(|| format!("{root} in its filesystem"))
         );
-        let remedies = vec![Remedy::advice(
-            "copy out what you need of that old data, which goes with its last mount",
-        )];
+        let remedies =
+            vec![Remedy::advice("copy out what you need of that, which goes with its last mount")];
         (
             dev,
             Draft {
@@ -98,7 +98,7 @@ fn is_old_version(root: &[u8]) -> bool {
 fn of_overlay(dev: Dev, layers: &Layers, mounts: AllMounts<'_>) -> Option<Draft> {
     let problem = match (layers.has_lost_upper, layers.has_lost_lower) {
         (true, _) => {
-            "the upper directory of this overlay has been deleted, so what was written to it has gone, and new files cannot be made"
+            "the upper or the work directory of this overlay has been deleted, so changes to its files fail or have gone"
         }
         (_, true) => {
             "a lower directory of this overlay has been deleted, so the files of that layer are missing"
@@ -136,9 +136,9 @@ mod tests {
         let config_map = "3 1 8:1 /pods/a/volumes/x/..2026_01_31_23_59_07.123/app.conf//deleted /bind rw - ext4 /dev/sda1 rw";
         #[rustfmt::skip]
         let cases: &[(&[&str], &[&str], &str, &str)] = &[
-            (&[disk, bind], &[], "source_deleted /bind", "a bind of /data/config,"),
-            (&[disk, bind], &[bind], "source_deleted /bind 42:/bind", "a bind of /data/config,"),
-            (&[], &[bind], "source_deleted 42:/bind", "a bind of /volume/config in its filesystem,"),
+            (&[disk, bind], &[], "source_deleted /bind", "a mount of /data/config,"),
+            (&[disk, bind], &[bind], "source_deleted /bind 42:/bind", "a mount of /data/config,"),
+            (&[], &[bind], "source_deleted 42:/bind", "a mount of /volume/config in its filesystem,"),
             (&[bind, "4 3 0:60 / /bind rw - tmpfs tmpfs rw"], &[], "", ""),
             (&["3 1 8:16 /volume/deleted /bind rw - ext4 /dev/sdb rw"], &[], "", ""),
             (&[config_map], &[config_map], "", ""),

@@ -12,6 +12,7 @@ use mountscope_model::{
     event::{Text, Workload},
     fstype::Driver,
     remedy,
+    remedy::Unmounts,
     table::{Dev, Entry, path},
 };
 use mountscope_sys::procfs::Procfs;
@@ -253,10 +254,12 @@ impl Explanation<'_> {
     fn situation(&self, entry: Option<&Entry>, verdict: &Verdict) -> Situation {
         let thread = self.namespace.thread();
         let own = entry.filter(|entry| entry.mount.dev == verdict.origin);
+        let at_home = entry.filter(|_| thread.is_none()).map(|entry| entry.mount.target.clone());
         Situation {
-            targets: Vec::from_iter(
-                entry.filter(|_| thread.is_none()).map(|entry| entry.mount.target.clone()),
-            ),
+            unmounts: at_home
+                .map(|target| self.namespace.with_table(|table| Unmounts::of(&[target], table)))
+                .unwrap_or_default(),
+            is_own_path_root: own.is_some_and(|entry| entry.mount.root.as_deref() == Some(b"/")),
             has_containers: thread.is_some(),
             own_path: own.map(|entry| {
                 self.namespace.with_table(|table| {

@@ -4,14 +4,17 @@ use std::time::Duration;
 
 use mountscope_engine::findings::{Affected, Draft, Shown};
 use mountscope_model::{
-    answers::why::{Question, Why},
+    answers::{
+        Unchecked,
+        why::{Question, Why},
+    },
     event::{FindingKind, Health, Text},
     table::Dev,
 };
 use tokio::time::Instant;
 
 use super::explain::through_procfs;
-use crate::Diagnosis;
+use crate::{Diagnosis, health::CheckOptions};
 
 /// The mount or the device that an answer is about.
 struct Subject {
@@ -20,6 +23,8 @@ struct Subject {
     /// The path itself, and the target of the mount that it lies in.
     paths: Vec<Text>,
     device: Option<Dev>,
+    /// The filesystem of that mount.
+    mounted: Option<Dev>,
 }
 
 impl Subject {
@@ -55,8 +60,25 @@ impl Diagnosis {
         timeout: Duration,
     ) {
         let subject = self.subject_of(why, question);
-        self.catch_up(Instant::now() + timeout, |draft| subject.is_concerned(draft)).await;
+        let deadline = Instant::now() + timeout;
+        self.catch_up(deadline, |draft| subject.is_concerned(draft)).await;
+        if question.may_ask {
+            self.ask_layers(subject.mounted, deadline).await;
+        }
         self.add_findings(why, question);
+    }
+
+    /// An overlay answers a health check without its lower layers, so those that have a server are asked by themselves.
+    async fn ask_layers(&self, overlay: Option<Dev>, deadline: Instant) {
+        let layers = {
+            let filesystems = self.filesystems.lock();
+            filesystems.to_check(&filesystems.layers_of(overlay), |layer| layer.mount.is_remote())
+        };
+        if !layers.is_empty() {
+            self.checker.examine(&layers, CheckOptions::for_a_person(deadline, true)).await;
+            self.look_at_changes().await;
+            self.judge();
+        }
     }
 
     pub fn add_findings(&self, why: &mut Why, question: &Question) {
@@ -67,8 +89,11 @@ impl Diagnosis {
             let finding = report.finding;
             let health =
                 Health::of(finding.kind).filter(|_| subject.meets(finding.kind, &report.affected));
-            // The answer has a fresh verdict on the filesystem, and a finding adds what is wrong with the mount.
-            let is_of_mount = report.affected.filesystem.is_none();
+            // The answer has a fresh verdict on the filesystem, and a finding adds what is wrong with the mount or a layer.
+            let is_of_mount = report
+                .affected
+                .filesystem
+                .is_none_or(|dev| Some(dev) != subject.mounted.or(subject.device));
             if let Some(health) = health.filter(|health| is_of_mount && *health < why.health) {
                 why.health = health;
                 why.health_detail = Some(report.problem);
@@ -77,6 +102,13 @@ impl Diagnosis {
                 why.remedy = Some(finding.remedy.clone());
             }
             why.findings.push(finding);
+        }
+        let unknown_layer = self.filesystems.lock().unknown_layer_of(subject.mounted);
+        if let Some(reason) = unknown_layer.filter(|_| why.health == Health::Ok) {
+            why.health = Health::Unknown;
+            why.complete = false;
+            why.unchecked.push(Unchecked::because(&reason));
+            why.health_detail = Some(reason);
         }
     }
 
@@ -87,6 +119,7 @@ impl Diagnosis {
         Subject {
             container: mnt_ns.filter(|mnt_ns| *mnt_ns != self.engine.coverage().home_ns),
             paths: why.resolved.iter().cloned().chain(targets).collect(),
+            mounted: why.mount.as_ref().and_then(|mount| Dev::parse(&mount.dev)),
             device: why.device.as_deref().and_then(Dev::parse),
         }
     }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use mountscope_model::{
-    event::Health,
+    event::{Health, Text},
     fstype::{Class, Driver},
     table::{Dev, Mount},
 };
@@ -173,14 +173,37 @@ impl Filesystems {
         details.unmounted_since.take_if(|_| is_layer);
         details.schedule = None;
         details.waiting_requests = requests.unwrap_or(0);
-        let is_sick = !verdict.faults.is_empty();
-        let unwell = is_sick.then_some(Unwell {
-            part: Part::Whole,
-            verdict,
-            path: None,
-            is_blind_spot: false,
-        });
+        // An overlay passes no question on to its lower layers.
+        let is_out_of_reach = is_layer
+            && is_alive
+            && verdict.faults.is_empty()
+            && condition.fs_type.is_some_and(|fs_type| fs_type.is_remote());
+        let path = is_out_of_reach.then(|| self.path_to_overlay_on(dev)).flatten();
+        if path.is_some() {
+            verdict.unknown = Some(
+                "a layer of this overlay is mounted nowhere, so its server cannot be asked"
+                    .to_owned(),
+            );
+        }
+        let is_blind_spot = path.is_some() && requests > Some(0);
+        let is_unwell = !verdict.faults.is_empty() || path.is_some();
+        let unwell =
+            is_unwell.then_some(Unwell { part: Part::Whole, verdict, path, is_blind_spot });
         self.store(dev, condition, details, Vec::from_iter(unwell), is_pending);
+    }
+
+    fn path_to_overlay_on(&self, layer: Dev) -> Option<Text> {
+        let overlays =
+            self.overlays.iter().filter(|(_, layers)| layers.all().any(|other| other == layer));
+        self.engine.last_table(|home| {
+            let mounts = overlays.flat_map(|(overlay, _)| {
+                AllMounts { home, containers: &self.containers }.of(*overlay)
+            });
+            mounts
+                .filter(|located| !located.is_covered())
+                .map(|located| located.to_check(home).path_from_host())
+                .min()
+        })
     }
 
     fn is_upper_layer(&self, dev: Dev) -> bool {

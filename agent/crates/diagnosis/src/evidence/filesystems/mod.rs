@@ -140,6 +140,24 @@ impl Filesystems {
         self.records.get(&dev)?.details.as_deref()
     }
 
+    /// The filesystems under this one, if it is an overlay.
+    pub fn layers_of(&self, overlay: Option<Dev>) -> Vec<Dev> {
+        overlay.and_then(|dev| self.overlays.get(&dev)).into_iter().flat_map(Layers::all).collect()
+    }
+
+    /// Why the health of one of those is not known. A disk is left to the overlay's own verdict.
+    pub fn unknown_layer_of(&self, overlay: Option<Dev>) -> Option<String> {
+        let layers = self.layers_of(overlay).into_iter().filter_map(|layer| self.details(layer));
+        layers
+            .filter(|details| details.disks.is_empty())
+            .flat_map(|details| &details.unwell)
+            .find_map(|unwell| unwell.verdict.unknown.clone())
+    }
+
+    pub fn count(&self) -> usize {
+        self.records.len()
+    }
+
     /// The filesystems that have a fault.
     pub fn sick(&self) -> impl Iterator<Item = (Dev, &Details)> {
         self.sick.iter().filter_map(|dev| Some((*dev, self.details(*dev)?)))

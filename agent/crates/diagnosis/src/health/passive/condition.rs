@@ -1,7 +1,7 @@
 //! What a passive check of a filesystem has found.
 
 use mountscope_bpf::kernel::SuperblockState;
-use mountscope_model::{fstype::FsType, table::Dev};
+use mountscope_model::{event::Text, fstype::FsType, table::Dev};
 use mountscope_sys::clock::Monotonic;
 
 use crate::health::{Fault, Shortage};
@@ -40,6 +40,8 @@ pub struct Condition {
     /// Its block devices, and the path of the first.
     pub disks: Vec<Dev>,
     pub device: Option<String>,
+    /// For a failure or for damage, a path that still leads to that device's data once it has been unmounted.
+    pub lasting_path: Option<Text>,
     /// The gravest fault that keeps it from working.
     pub fault: Option<Fault>,
     /// Whether it goes on working after it has met damage.

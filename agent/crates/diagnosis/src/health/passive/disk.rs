@@ -2,7 +2,7 @@
 
 use std::{io, time::Duration};
 
-use mountscope_model::table::Dev;
+use mountscope_model::{event::Text, table::Dev};
 use mountscope_sys::{clock::Monotonic, sysfs};
 
 /// A request that finished between two looks proves progress only if they are at most this far apart.
@@ -59,6 +59,20 @@ impl Disk {
         }
         // A network block device that has been disconnected stays, with a size of zero.
         if is_empty { Progress::Gone } else { progress }
+    }
+
+    /// Its node. A loop device that goes with its last mount may be another file's a moment later, so for one of
+    /// those this is its file, if the filesystem is the whole of that.
+    pub fn lasting_path(&self) -> Option<Text> {
+        let of_loop = |name: &str| {
+            sysfs::read(&format!("dev/block/{}/loop/{name}", self.dev)).unwrap_or_default()
+        };
+        if of_loop("autoclear") != b"1\n" {
+            return Some(format!("/dev/{}", self.name).into());
+        }
+        let file = of_loop("backing_file");
+        let file = file.strip_suffix(b"\n").filter(|file| !file.ends_with(b" (deleted)"))?;
+        (of_loop("offset") == b"0\n").then(|| Text::copy(file))
     }
 
     /// Since when requests had been waiting in vain at the last look.

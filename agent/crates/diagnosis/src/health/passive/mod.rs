@@ -140,6 +140,10 @@ impl PassiveChecks {
             dev,
             fs_type,
             device: names.first().map(|name| format!("/dev/{name}")),
+            lasting_path: disks
+                .first()
+                .filter(|_| has_failed || has_new_errors || damage.is_some())
+                .and_then(|device| memory.disks.get(device)?.lasting_path()),
             is_damaged: !has_failed && (has_new_errors || damage.is_some()),
             logged: damage.or(cause).cloned(),
             room: state.as_ref().map_or(Room::Unknown, |state| self.room(state)),
