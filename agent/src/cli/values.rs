@@ -23,7 +23,8 @@ pub fn past_time(text: &str) -> Result<Time, &'static str> {
 
 /// A time without an offset is in UTC, as every time that we print is.
 fn past_time_at(text: &str, now: Timestamp) -> Result<Time, &'static str> {
-    const ADVICE: &str = "write a duration such as 90s, a time of day such as 19:00, or a time such as 2026-03-01T19:00:00Z";
+    const ADVICE: &str =
+        "write a duration such as 90s, or a time such as 19:00 or 2026-03-01T19:00:00Z";
     let text = text.strip_suffix(" UTC").unwrap_or(text);
     let in_utc = |time: civil::DateTime| Offset::UTC.to_timestamp(time).ok();
     let latest = |time: civil::Time| {

@@ -164,7 +164,7 @@ POD
 expect "the pod has mapped its file" have_written far mapper
 nfs-server drop 127.0.0.3
 stop mapper
-expect "the claim's events say that writes are unflushed" has_event far WritesUnflushed '127.0.0.3 has not taken them'
+expect "the claim's events say that writes are unflushed" has_event far WritesUnflushed '127.0.0.3 .*has not taken .*unflushed'
 cat last.log
 expect "kubelet is told why the volume cannot go" grep -m1 'has unflushed writes' kubelet.log
 is_held() { ! is_gone mapper && grep kubernetes.io~csi /proc/1/mountinfo && grep -x -- ----- $exported/far/mapped; }

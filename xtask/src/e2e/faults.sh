@@ -76,7 +76,7 @@ timeout_seconds=0 expect "the other claim is still ok" has_health db ok
 nfs-server heal
 expect "the claim of files is ok again" has_health files ok
 
-volume_of() { grep -o "/var/lib/kubelet/pods/[^ ]*/pv-$1 " /proc/1/mountinfo | tr -d ' '; }
+volume_of() { cut -d' ' -f5 /proc/1/mountinfo | grep "/pods/.*/volumes/.*/pv-$1$"; }
 filler=$(volume_of db)/filler
 dd if=/dev/zero of="$filler" bs=64k conv=fsync 2>/dev/null || true
 shows db full Full 'no space left'

@@ -34,7 +34,8 @@ use super::{
   mountscope why --pvc shop/data    An alert names a claim")]
 pub struct Arguments {
     /// A path, a device, or a device's number such as 8:17
-    #[arg(value_name = "PATH|DEVICE", value_parser = values::text(), required_unless_present = "workload", conflicts_with = "workload")]
+    #[arg(value_name = "PATH|DEVICE", value_parser = values::text())]
+    #[arg(required_unless_present = "workload", conflicts_with = "workload")]
     path: Option<Text>,
     /// Look at the path as this process sees it
     #[arg(long, conflicts_with = "workload")]

@@ -240,7 +240,7 @@ fn use_in_a_sentence(why: &Why) -> &'static str {
         }
         _ if !why.holders.is_empty() => "",
         (_, Some(false)) if !why.elsewhere.is_empty() => {
-            "\nIt can be unmounted here. The processes below use it through mounts of their own, and would keep those.\n"
+            "\nIt can be unmounted here, but the processes below use it through mounts of their own.\n"
         }
         (_, Some(false)) if why.complete => "\nNothing holds it.\n",
         (_, Some(true)) if why.health == Health::Faulty(FindingKind::Unresponsive) => {

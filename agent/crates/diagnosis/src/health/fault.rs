@@ -282,6 +282,7 @@ mod tests {
         let in_container = || Situation { has_containers: true, ..Default::default() };
         let volume = || Situation { is_volume: true, ..on_host() };
         let root = Situation { unmounts: of("/"), ..Default::default() };
+        let bind = Situation { is_own_path_root: false, ..on_host() };
         let unflushed = Situation { has_unflushed_writes: true, ..on_host() };
         // Each case ends with words that the remedy must have, and with words that it must not have.
         #[rustfmt::skip]
@@ -293,7 +294,7 @@ mod tests {
             (Fault::Suspended("pool".to_owned()), Driver::Ext4, on_host(), "dmsetup resume pool", "umount"),
             (Fault::Frozen, Driver::Ext4, on_host(), "`fsfreeze --unfreeze '/my data'`", "mktemp"),
             (Fault::Frozen, Driver::Ext4, Situation::default(), "mount /dev/sdb", "/my data"),
-            (Fault::Frozen, Driver::Ext4, Situation { is_own_path_root: false, ..on_host() }, "mount /dev/sdb", "/my data"),
+            (Fault::Frozen, Driver::Ext4, bind, "mount /dev/sdb", "/my data"),
             (Fault::Silent, Driver::Nfs, on_host(), "check the server and the network", "umount"),
             (Fault::Silent, Driver::Nfs, unflushed, "do not restart this node", "umount"),
             (Fault::Silent, Driver::Fuse, on_host(), "/abort`", "umount"),

@@ -316,7 +316,9 @@ impl StatfsCaller {
         tokio::spawn(async move {
             let reply = tokio::select! {
                 reply = statfs.run(check, deadline) => reply,
-                () = abandon.notified() => Reply::Inconclusive("it was unmounted, or it did not answer in time".to_owned()),
+                () = abandon.notified() => {
+                    Reply::Inconclusive("it was unmounted, or it did not answer in time".to_owned())
+                }
             };
             statfs.state.lock().pending.remove(&dev);
             statfs.record(dev, &part, &reply);

@@ -1,7 +1,8 @@
 //! The judges turn the evidence into findings. Each is a function in a file of its own, and a line in [`JUDGES`].
 //!
 //! A judge says what is wrong now, and keeps nothing. The engine compares that with what was found before, and so
-//! gives each fault its id, its start, its delay and its alert. Judges do no I/O, apart from reading the kernel's memory.
+//! gives each fault its id, its start, its delay and its alert. Judges do no I/O, apart from reading the
+//! kernel's memory.
 
 mod call_stuck;
 mod filesystems;

@@ -9,7 +9,7 @@ use mountscope_engine::{
 use mountscope_model::{
     event::{FindingKind, Text},
     remedy::{Remedy, Unmounts},
-    table::{Table, path},
+    table::{Dev, Table, path},
     units,
 };
 
@@ -17,10 +17,13 @@ use super::Evidence;
 use crate::evidence::pods::Pods;
 
 pub fn judge(evidence: &Evidence<'_>) -> Vec<Draft> {
-    evidence.engine.last_table(|table| in_table(evidence.pods, evidence.cluster, table))
+    let held_back =
+        Vec::from_iter(evidence.checker.writes.waiting().into_iter().map(|writes| writes.dev));
+    evidence.engine.last_table(|table| in_table(evidence.pods, evidence.cluster, table, &held_back))
 }
 
-fn in_table(pods: &Pods, cluster: &Cluster, table: &Table) -> Vec<Draft> {
+/// The filesystems that are `held_back` stay mounted on purpose, until their servers have taken their writes.
+fn in_table(pods: &Pods, cluster: &Cluster, table: &Table, held_back: &[Dev]) -> Vec<Draft> {
     // Each pod that is over, by its directory, with what the API server says of it and with its mounts.
     let over = pods.directories.iter().filter(|pod| pods.is_over(pod, cluster));
     let mut ended: BTreeMap<&[u8], (Option<Life>, Vec<Text>)> =
@@ -28,7 +31,9 @@ fn in_table(pods: &Pods, cluster: &Cluster, table: &Table) -> Vec<Draft> {
     if ended.is_empty() {
         return Vec::new();
     }
-    for target in table.entries().map(|entry| &entry.mount.target) {
+    let mounts =
+        table.entries().map(|entry| &entry.mount).filter(|mount| !held_back.contains(&mount.dev));
+    for target in mounts.map(|mount| &mount.target) {
         let directory = path::ancestors(target).find(|above| ended.contains_key(above));
         if let Some((_, targets)) = directory.and_then(|directory| ended.get_mut::<[u8]>(directory))
         {
@@ -85,7 +90,7 @@ mod tests {
     };
 
     fn findings(node: &Node, targets: &[&str]) -> Vec<Draft> {
-        in_table(&node.pods, &node.cluster, &table_with(targets))
+        in_table(&node.pods, &node.cluster, &table_with(targets), &[])
     }
 
     #[test]
@@ -122,6 +127,14 @@ mod tests {
                 assert_eq!(remedy.contains("kubectl"), *state == "has no process", "{name}");
             }
         }
+    }
+
+    #[test]
+    fn a_volume_that_is_held_back_for_its_writes_is_not_to_be_unmounted() {
+        let node = Node::with(&[HAS_RUN]);
+        let table = table_with(&[VOLUME]);
+        let held_back = [table.visible_at(VOLUME.as_bytes()).unwrap().mount.dev];
+        assert!(in_table(&node.pods, &node.cluster, &table, &held_back).is_empty());
     }
 
     #[test]

@@ -59,8 +59,8 @@ pub fn judge(evidence: &Evidence<'_>) -> Vec<Draft> {
             }
         }
     }
-    let problem = "the host has mounted something else on it, and these containers still have what was there before, so \
-                   they and the host no longer see the same files";
+    let problem = "the host has mounted something else on it, and these containers still have what was there \
+                   before, so they and the host no longer see the same files";
     let finding = |(subject, containers): ((Dev, Text), Vec<AffectedContainer>)| {
         let affected =
             Affected { targets: vec![subject.1.clone()], containers, ..Affected::default() };

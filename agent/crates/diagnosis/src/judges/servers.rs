@@ -24,7 +24,8 @@ use super::{
 };
 use crate::health::{LostWrites, Part, Situation, WaitingWrites, is_same_server, revive_server};
 
-const OVERWRITES: &str = "The kernel sends them when the server is back, over anything that was written elsewhere meanwhile";
+const OVERWRITES: &str = "The kernel sends them when the server is back, over anything that was \
+                          written elsewhere meanwhile";
 
 pub fn judge(evidence: &Evidence<'_>) -> Vec<Draft> {
     let cases = filesystems::cases(evidence)
@@ -76,9 +77,13 @@ fn of_filesystem(case: &Case<'_>, evidence: &Evidence<'_>) -> Option<Draft> {
         .filter(|writes| writes.are_unflushed());
     let mut draft = case.draft(evidence, server.trim_end(), writes.is_some())?;
     if draft.affected.is_empty() {
-        draft.problem.push_str(". Nothing has it mounted any more, but requests still wait for that server and keep it alive");
+        draft.problem.push_str(
+            ". Nothing has it mounted any more, but requests still wait for that server and keep it alive",
+        );
     }
-    draft.problem.extend(writes.map(|writes| format!(". It has {}", describe(writes))));
+    draft.problem.extend(writes.map(|writes| {
+        format!(". That server has not taken its {}. {OVERWRITES}", describe(writes))
+    }));
     draft.alerts[0] = AlertPlan {
         kind,
         subject: draft.id,

@@ -72,7 +72,8 @@ fn of_binds(AllMounts { home, containers }: AllMounts<'_>) -> Vec<(Dev, Draft)> 
         affected.targets.sort();
         let on_host = home.paths_to(dev, &root).next().map(|(_, path)| path.to_string());
         let problem = format!(
-            "it is a mount of {}, which has since been deleted or replaced, so it shows only what is left of the old one",
+            "it is a mount of {}, which has since been deleted or replaced, so it shows only what is left of \
+             the old one",
             on_host.unwrap_or_else(|| format!("{root} in its filesystem"))
         );
         let remedies =
@@ -92,13 +93,19 @@ fn of_binds(AllMounts { home, containers }: AllMounts<'_>) -> Vec<(Dev, Draft)> 
 /// Whether a path is in one version of a ConfigMap, a Secret or the like. kubelet writes each version into a directory
 /// such as `..2026_01_31_23_59_07.123`, and deletes the one before. A subPath keeps its version by design.
 fn is_old_version(root: &[u8]) -> bool {
-    path::components(root).any(|name| matches!(name, [b'.', b'.', year @ .., ] if year.len() > 4 && year[..4].iter().all(u8::is_ascii_digit) && year[4] == b'_'))
+    let is_version = |name: &[u8]| match name {
+        [b'.', b'.', rest @ ..] => {
+            rest.get(4) == Some(&b'_') && rest[..4].iter().all(u8::is_ascii_digit)
+        }
+        _ => false,
+    };
+    path::components(root).any(is_version)
 }
 
 fn of_overlay(dev: Dev, layers: &Layers, mounts: AllMounts<'_>) -> Option<Draft> {
     let problem = match (layers.has_lost_upper, layers.has_lost_lower) {
         (true, _) => {
-            "the upper or the work directory of this overlay has been deleted, so changes to its files fail or have gone"
+            "the upper or the work directory of this overlay has been deleted, so changes to it fail"
         }
         (_, true) => {
             "a lower directory of this overlay has been deleted, so the files of that layer are missing"
@@ -133,7 +140,8 @@ mod tests {
     fn a_bind_of_a_deleted_source_is_named_by_its_path_on_the_host() {
         let disk = "2 1 8:16 /volume /data rw - ext4 /dev/sdb rw";
         let bind = "3 1 8:16 /volume/config//deleted /bind rw - ext4 /dev/sdb rw";
-        let config_map = "3 1 8:1 /pods/a/volumes/x/..2026_01_31_23_59_07.123/app.conf//deleted /bind rw - ext4 /dev/sda1 rw";
+        let config_map =
+            "3 1 8:1 /x/..2026_01_31_23_59_07.123/app.conf//deleted /bind rw - ext4 /dev/sda1 rw";
         #[rustfmt::skip]
         let cases: &[(&[&str], &[&str], &str, &str)] = &[
             (&[disk, bind], &[], "source_deleted /bind", "a mount of /data/config,"),

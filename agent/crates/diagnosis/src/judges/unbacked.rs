@@ -42,7 +42,8 @@ fn finding(subject: (Option<Dev>, &Text), problem: &str, affected: Affected) -> 
 }
 
 pub(super) fn unmounted(pods: &Pods, cluster: &Cluster, mounts: AllMounts<'_>) -> Vec<Draft> {
-    let problem = "nothing is mounted on it although its pod runs, so a container that starts now writes to the node's own disk";
+    let problem = "nothing is mounted on it although its pod runs, so a container that starts now \
+                   writes to the node's own disk";
     let mut drafts = Vec::new();
     for pod in &pods.directories {
         let life = Pods::life_of(pod, cluster);
@@ -83,7 +84,8 @@ fn expected_mounts(pod: &PodDirectory, life: Option<Life>, cluster: &Cluster) ->
 }
 
 fn bound_to_bare_staging(mounts: AllMounts<'_>) -> Vec<Draft> {
-    let problem = "it is a bind of its staging directory, on which nothing was mounted, so its pods write to the node's own disk";
+    let problem = "it is a bind of its staging directory, on which nothing was mounted, so its pods \
+                   write to the node's own disk";
     let mut volumes = BTreeMap::<(Dev, Text), Affected>::new();
     for mount in mounts.home.entries().filter(|entry| !entry.covered).map(|entry| &entry.mount) {
         if let Some(staging) =

@@ -89,7 +89,7 @@ impl Diagnosis {
             let finding = report.finding;
             let health =
                 Health::of(finding.kind).filter(|_| subject.meets(finding.kind, &report.affected));
-            // The answer has a fresh verdict on the filesystem, and a finding adds what is wrong with the mount or a layer.
+            // The answer has a fresh verdict on the filesystem. A finding adds the faults of the mount or of a layer.
             let is_of_mount = report
                 .affected
                 .filesystem

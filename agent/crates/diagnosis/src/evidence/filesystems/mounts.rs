@@ -116,6 +116,8 @@ mod tests {
     fn each_part_is_checked_once_through_the_mount_that_is_easiest_to_reach() {
         let bind = "3 1 0:50 / /bind rw - nfs4 server:/a rw";
         let cover = "4 2 8:1 / /data rw - ext4 /dev/sda1 rw";
+        let automounted =
+            ["2 1 0:60 / /net rw - autofs map rw", "3 2 0:50 / /net/a rw - nfs4 server:/a rw"];
         let behind = [
             "5 1 0:60 / /nfs rw - nfs4 x:/ rw",
             "3 5 0:50 / /nfs/x rw - ext4 sdb rw",
@@ -130,7 +132,7 @@ mod tests {
             (&[NFS, cover], &[NFS], "/proc/43/root/data"),
             (&["2 1 0:50 / /data rw unbindable - nfs4 server:/a rw", bind], &[], "/bind"),
             (&behind, &[], "/x"),
-            (&["2 1 0:60 / /net rw - autofs map rw", "3 2 0:50 / /net/a rw - nfs4 server:/a rw"], &[NFS], "/proc/43/root/data"),
+            (&automounted, &[NFS], "/proc/43/root/data"),
         ];
         for (host, in_container, expected) in cases {
             assert_eq!(paths(&parts(host, in_container, None)), *expected, "{host:?}");
