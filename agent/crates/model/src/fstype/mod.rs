@@ -142,7 +142,7 @@ mod tests {
             ("fuse", Class::Remote, Driver::Fuse),
             ("fuse.nfs", Class::Remote, Driver::Fuse),
             ("fuseblk.ntfs", Class::Remote, Driver::Fuse),
-            ("fusectl", Class::Virtual, Driver::Other),
+            ("fusectl", Class::Virtual, Driver::Fusectl),
             ("nfs.mine", Class::Unknown, Driver::Other),
             ("ext3", Class::Local, Driver::Ext4),
         ];
