@@ -156,9 +156,15 @@ impl Diagnosis {
                 .unknown()
                 .map(|(dev, _)| dev)
                 .chain(parts.iter().map(|part| part.mount.dev));
-            let unknown: Unknown = self
+            let mut unknown: Unknown = self
                 .engine
                 .last_table(|table| all.map(|dev| (dev, table.of_dev(dev).collect())).collect());
+            let is_layer = |dev: Dev| {
+                filesystems.overlays.values().any(|layers| layers.all().any(|layer| layer == dev))
+            };
+            unknown.retain(|dev, mounts| {
+                !mounts.is_empty() || filesystems.containers.has(*dev) || is_layer(*dev)
+            });
             (parts, unknown)
         };
         let verdicts =
