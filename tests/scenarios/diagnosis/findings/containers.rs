@@ -9,8 +9,8 @@ use mountscope_tests::{
 };
 use serde_json::json;
 
-use super::{assert_all_agree, start};
-use crate::diagnosis::support::{aged_tmpfs, all_alerts, cleared, raised};
+use super::{all_alerts, assert_all_agree, cleared_alerts, start};
+use crate::diagnosis::support::{aged_tmpfs, cleared, raised};
 
 #[scenario(Matrix)]
 fn a_dead_mount_is_one_alert_until_the_last_container_that_has_it_has_gone() {
@@ -34,7 +34,7 @@ fn a_dead_mount_is_one_alert_until_the_last_container_that_has_it_has_gone() {
             assert_all_agree(&sandbox, &daemon, &json!([["disconnected", [], ["/second"]]]));
         assert!(!second.can("cat /second/file"));
         assert_eq!((&before[0]["id"], &before[0]["since"]), (&after[0]["id"], &after[0]["since"]));
-        assert!(daemon.events_of("alert.cleared").is_empty());
+        assert!(cleared_alerts(&mut daemon).is_empty());
         drop(second);
         let alert = raised(&mut daemon, "fuse_disconnected", |_| true);
         cleared(&mut daemon, &alert);

@@ -15,8 +15,8 @@ use nix::sys::signal::Signal;
 use rustix::fs::{Mode, OFlags};
 use serde_json::json;
 
-use super::{await_findings, start};
-use crate::diagnosis::support::{Running, doctor, list, summary};
+use super::{await_findings, own, start, summary};
+use crate::diagnosis::support::{Running, doctor, list};
 
 #[test]
 fn a_disk_that_is_unmounted_during_doctor_is_released_at_once_and_is_not_missed() {
@@ -102,7 +102,9 @@ fn two_hundred_hung_servers_are_all_named_and_hide_nothing_else() {
         let hung = targets.iter().map(|target| json!(["unresponsive", [target], []]));
         let expected = hung.chain([json!(["full", [full], []])]).collect();
         await_findings(&daemon, &expected);
-        wait_until("an alert for each", || list(&daemon.status()["alerts"]).len() == count + 1);
+        wait_until("an alert for each", || {
+            own(list(&daemon.status()["alerts"])).len() == count + 1
+        });
         for socket in [sandbox.socket(), sandbox.own("no.sock")] {
             let (_, report) = doctor(&sandbox, &["--socket", socket.to_str().unwrap()]);
             assert_eq!((summary(&report), &report["unchecked"]), (expected.clone(), &json!([])));

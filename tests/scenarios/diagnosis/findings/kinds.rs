@@ -12,9 +12,9 @@ use mountscope_tests::{
 };
 use serde_json::json;
 
-use super::{assert_all_agree, await_findings, start};
+use super::{all_alerts, assert_all_agree, await_findings, start};
 use crate::diagnosis::support::{
-    POD, Running, all_alerts, assert_health, doctor, name_the_pod, raised, why_alone,
+    POD, Running, assert_health, doctor, name_the_pod, raised, why_alone,
 };
 
 #[scenario(Matrix)]

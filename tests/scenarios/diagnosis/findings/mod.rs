@@ -11,9 +11,35 @@ mod views;
 use std::{collections::BTreeSet, time::Instant};
 
 use mountscope_tests::{Daemon, Sandbox, WAIT_TIMEOUT, eventually};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::support::{doctor, list, summary};
+use super::support::{self, doctor, list};
+
+/// The probes see the calls of every scenario on the machine, whatever its pid namespace. No scenario here causes
+/// one of these, so they are left out.
+const FROM_CALLS: [&str; 4] = ["call_stuck", "child_stolen", "pileup", "retry_storm"];
+
+/// Those of the findings or the alerts that this scenario has caused.
+fn own(all: &[Value]) -> Vec<Value> {
+    let is_foreign = |item: &&Value| {
+        FROM_CALLS.iter().any(|kind| item["kind"] == *kind || item["finding"] == *kind)
+    };
+    all.iter().filter(|item| !is_foreign(item)).cloned().collect()
+}
+
+fn summary(answer: &Value) -> Value {
+    support::summary(&json!({"findings": own(list(&answer["findings"]))}))
+}
+
+fn all_alerts(daemon: &mut Daemon) -> Vec<Value> {
+    own(&support::all_alerts(daemon))
+}
+
+fn cleared_alerts(daemon: &mut Daemon) -> Vec<Value> {
+    own(&Vec::from_iter(
+        daemon.events_of("alert.cleared").iter().map(|event| event["alert"].clone()),
+    ))
+}
 
 /// Starts a daemon that watches every namespace, as it does by default.
 #[track_caller]
@@ -32,7 +58,7 @@ fn await_findings(daemon: &Daemon, expected: &Value) -> Vec<Value> {
             found == *expected || began.elapsed() < WAIT_TIMEOUT * 9 / 10,
             "expected {expected}, and got {open}"
         );
-        (found == *expected).then(|| list(&open["findings"]).to_vec())
+        (found == *expected).then(|| own(list(&open["findings"])))
     })
 }
 
@@ -41,7 +67,7 @@ fn await_findings(daemon: &Daemon, expected: &Value) -> Vec<Value> {
 fn assert_all_agree(sandbox: &Sandbox, daemon: &Daemon, expected: &Value) -> Vec<Value> {
     let findings = await_findings(daemon, expected);
     let alerted = eventually("an alert for each finding", || {
-        let alerts = list(&daemon.status()["alerts"]).to_vec();
+        let alerts = own(list(&daemon.status()["alerts"]));
         (alerts.len() == findings.len()).then_some(alerts)
     });
     let places = |item: &Value, kind: &str| {
@@ -56,14 +82,18 @@ fn assert_all_agree(sandbox: &Sandbox, daemon: &Daemon, expected: &Value) -> Vec
         .lines()
         .filter(|line| line.starts_with("mountscope_findings{") && !line.ends_with(" 0"));
     assert_eq!(
-        BTreeSet::from_iter(series.map(|line| line.split('"').nth(1).unwrap())),
+        BTreeSet::from_iter(
+            series
+                .map(|line| line.split('"').nth(1).unwrap())
+                .filter(|kind| !FROM_CALLS.contains(kind))
+        ),
         BTreeSet::from_iter(findings.iter().map(|finding| finding["kind"].as_str().unwrap()))
     );
     let ids = |all: &[Value]| Vec::from_iter(all.iter().map(|finding| finding["id"].clone()));
     for socket in [sandbox.socket(), sandbox.own("no.sock")] {
         let (_, report) = doctor(sandbox, &["--socket", socket.to_str().unwrap()]);
         assert_eq!(summary(&report), *expected, "{}: {report}", socket.display());
-        assert_eq!(ids(list(&report["findings"])), ids(&findings));
+        assert_eq!(ids(&own(list(&report["findings"]))), ids(&findings));
     }
     findings
 }

@@ -13,8 +13,8 @@ use mountscope_tests::{
 };
 use serde_json::Value;
 
-use super::{assert_all_agree, start};
-use crate::diagnosis::support::{all_alerts, list, summary};
+use super::{all_alerts, assert_all_agree, cleared_alerts, own, start, summary};
+use crate::diagnosis::support::list;
 
 /// What is mounted on a volume's path. Those that were there before are kept, since containers may still use them.
 enum Backing {
@@ -128,7 +128,7 @@ fn really_failing(
 fn named(open: &Value) -> BTreeSet<(u64, String)> {
     let text = |value: &Value| value.as_str().unwrap().to_owned();
     let mut named = BTreeSet::new();
-    for finding in list(&open["findings"]) {
+    for finding in own(list(&open["findings"])) {
         named.extend(
             list(&finding["targets"])
                 .iter()
@@ -219,6 +219,6 @@ fn every_view_agrees_with_what_processes_get_as_random_faults_come_and_go() {
         containers.clear();
         volumes.iter_mut().filter(|volume| volume.is_broken).for_each(Volume::mend);
         assert_tells_the_truth(&sandbox, &daemon, &BTreeSet::new());
-        assert_eq!(all_alerts(&mut daemon).len(), daemon.events_of("alert.cleared").len());
+        assert_eq!(all_alerts(&mut daemon).len(), cleared_alerts(&mut daemon).len());
     });
 }

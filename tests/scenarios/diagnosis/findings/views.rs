@@ -3,7 +3,7 @@
 use std::fs;
 
 use mountscope_tests::{
-    Sandbox,
+    Daemon, Sandbox,
     container::{Container, alone},
     faults, mounts,
 };
@@ -72,7 +72,7 @@ fn a_pod_is_found_by_its_bare_name_unless_that_is_ambiguous() {
 fn status_begins_with_the_findings_and_why_names_the_containers() {
     alone(|| {
         let sandbox = Sandbox::enter();
-        let daemon = start(&sandbox);
+        let daemon = Daemon::start(&sandbox, &[]);
         let volume = sandbox.path("volume");
         mounts::tmpfs_with(&volume, "size=4k");
         let container = Container::runc(&sandbox, &[(&volume, "/data")]);
