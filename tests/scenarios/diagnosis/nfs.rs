@@ -125,6 +125,8 @@ fn each_dead_server_is_one_alert_and_slow_or_healthy_ones_are_none() {
     let healthy = Share::mount(&sandbox, "healthy", "");
     let slow = Share::mount(&sandbox, "slow", "");
     let mut daemon = Daemon::start(&sandbox, &[]);
+    // The first diagnosis reads the kernel's types and starts workers, which takes many seconds under emulation.
+    assert_eq!(daemon.get("/v1/doctor?timeout=60s")["findings"], json!([]));
 
     let _slowness = slow.server.delay_replies(Duration::from_secs(1));
     let ask_healthy = || _ = statfs(&healthy.target).unwrap();
@@ -143,10 +145,13 @@ fn each_dead_server_is_one_alert_and_slow_or_healthy_ones_are_none() {
             show(name, age);
             assert!((STUCK_AFTER..with_slack(5)).contains(&age), "{alert}");
             assert_eq!(facts["targets"], json!([share.target]));
-            assert!(
-                list(&facts["waiters"]).iter().any(|process| process["pid"] == waiter.pid()),
-                "{alert}"
-            );
+            // NFS 4 renews its lease by itself, so the alert can be older than the waiter.
+            let names_waiter = |facts: &Value| {
+                list(&facts["waiters"]).iter().any(|process| process["pid"] == waiter.pid())
+            };
+            wait_until("the waiter to be named", || {
+                names_waiter(facts) || list(&daemon.status()["alerts"]).iter().any(names_waiter)
+            });
             outage.heal();
             alerts.push((alert, waiter));
         }
