@@ -7,6 +7,7 @@
 use std::os::fd::OwnedFd;
 
 use mountscope_sys::procfs::Procfs;
+use rustix::process::{Signal, set_parent_process_death_signal};
 
 use super::markers;
 
@@ -15,9 +16,25 @@ const PREFIX: &[u8] = b"unmounting ";
 /// end alike, the only harm is that the unmount of one waits for the other.
 const MAX_TARGET_BYTES: usize = 200;
 
-/// Creates the marker that names `target`. A worker holds it while it unmounts.
-pub fn mark_unmounting(target: &[u8]) -> Option<OwnedFd> {
-    markers::create(&text(target))
+/// The marker that names a target. A worker holds it while it unmounts.
+pub struct Unmounting {
+    marker: Option<OwnedFd>,
+}
+
+impl Unmounting {
+    /// A process that is killed closes its descriptors first, and tears down what they held afterwards. That
+    /// teardown would have no marker, so the worker does not die with its daemon until this is dropped.
+    pub fn mark(target: &[u8]) -> Self {
+        let _ = set_parent_process_death_signal(None);
+        Self { marker: markers::create(&text(target)) }
+    }
+}
+
+impl Drop for Unmounting {
+    fn drop(&mut self) {
+        self.marker = None;
+        let _ = set_parent_process_death_signal(Some(Signal::KILL));
+    }
 }
 
 fn text(target: &[u8]) -> Vec<u8> {

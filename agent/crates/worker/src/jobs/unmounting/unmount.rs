@@ -51,7 +51,7 @@ pub fn unmount(job: &Unmount) -> Result<Vec<FlushFailure>, JobError> {
     // happens when the handle is dropped.
     let root = how.lazy.then(|| paths::open_in(&parent, name));
     let may_take_long = (job.may_tear_down && !how.lazy) || !job.flush.is_empty();
-    let _marker = may_take_long.then(|| leftover_workers::mark_unmounting(path));
+    let _marker = may_take_long.then(|| leftover_workers::Unmounting::mark(path));
     let (copies, mut failures) = keep_for_flush(&job.flush);
 
     let mut flags = UnmountFlags::NOFOLLOW;
