@@ -1,8 +1,12 @@
 //! Prints findings, and what went unchecked, for people. `doctor`, `why` and `status` share this.
 
 use mountscope_model::{
-    answers::{Finding, Unchecked},
-    event::{Container, ContainerMount, Level, Pod},
+    answers::{
+        Finding, Unchecked,
+        symptoms::{BlockedTask, FailingProgram},
+    },
+    event::{Container, ContainerMount, Level, Pod, Text},
+    units,
 };
 
 use super::output::{Ink, Paint, harmless, or_dash};
@@ -41,16 +45,46 @@ fn labelled(label: &str, items: impl ExactSizeIterator<Item = String>) -> String
         .collect()
 }
 
+fn whose(pod: Option<&Pod>, container: Option<&Container>) -> String {
+    workload(pod, container).map(|name| format!(" of {name}")).unwrap_or_default()
+}
+
+fn of_file(path: Option<&Text>) -> String {
+    path.map(|path| format!(" of {path}")).unwrap_or_default()
+}
+
+fn blocked(task: &BlockedTask) -> String {
+    format!(
+        "{}{}, for {} in {}{}{}",
+        super::blocked::thread(task),
+        whose(task.pod.as_ref(), task.container.as_ref()),
+        units::duration(task.age_ns),
+        harmless(task.call()),
+        of_file(task.path.as_ref()),
+        if task.certain { "" } else { ", probably on this mount" },
+    )
+}
+
+fn failing(program: &FailingProgram) -> String {
+    let who = program.process.as_ref().map_or("the kernel".to_owned(), ToString::to_string);
+    format!(
+        "{who}{}: {} {}, the latest in {}{}",
+        whose(program.pod.as_ref(), program.container.as_ref()),
+        units::count(program.count),
+        harmless(program.error.as_str()),
+        harmless(program.syscall.as_deref().unwrap_or("a writeback")),
+        of_file(program.path.as_ref()),
+    )
+}
+
 pub fn finding(finding: &Finding, paint: Paint) -> String {
     let container = |mount: &ContainerMount| {
-        let whose = workload(mount.pod.as_ref(), mount.container.as_ref())
-            .map(|name| format!(" of {name}"));
         format!(
             "{} in {}[{}]{}",
             mount.target,
             or_dash(mount.name.as_ref()),
             mount.pid,
-            whose.unwrap_or_default()
+            whose(mount.pod.as_ref(), mount.container.as_ref())
         )
     };
     let ink = if finding.level == Level::Error { Ink::Red } else { Ink::Yellow };
@@ -61,6 +95,8 @@ pub fn finding(finding: &Finding, paint: Paint) -> String {
         labelled("Pods", finding.pods.iter().map(pod_name)),
         labelled("Claims", finding.claims.iter().map(|claim| harmless(&claim.to_string()))),
         labelled("Containers", finding.containers.iter().map(container)),
+        labelled("Blocked", finding.blocked.iter().map(blocked)),
+        labelled("Errors", finding.errors.iter().map(failing)),
         labelled("To fix", [harmless(&finding.remedy)].into_iter()),
     ]
     .concat()

@@ -102,7 +102,7 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
         (None, None) => match (client.get_if_ours(&route).await?, name) {
             (Some(body), _) => body,
             (None, Some(name)) => {
-                let services = start_locally(Needs::Health).await?;
+                let services = start_locally(Needs::Names).await?;
                 let (entries, position) =
                     services.mounts_of(&name, &services.resolve(selection).await).await?;
                 encoding.encode(&entries, position).into()

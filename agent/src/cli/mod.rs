@@ -1,6 +1,7 @@
 //! The command line: a file for each command.
 
 mod backend;
+mod blocked;
 mod check;
 mod client;
 mod describe;
@@ -18,6 +19,7 @@ mod status;
 mod top;
 mod trace;
 mod values;
+mod volumes;
 mod why;
 mod workload;
 
@@ -57,6 +59,10 @@ enum Command {
     Run(run::Arguments),
     /// Find every unhealthy volume on this node, also inside containers, and say how to fix it
     Doctor(doctor::Arguments),
+    /// List the processes that wait for a mount, with their pods, their calls and for how long
+    Blocked(blocked::Arguments),
+    /// Show each volume's space, operations, latency and errors, by pod and claim; it never hangs
+    Volumes(volumes::Arguments),
     /// Show the open findings, the calls in flight, and the daemon's features and counters
     Status(output::Json),
     /// List the mounts, or those at and under PATH
@@ -69,7 +75,7 @@ enum Command {
     Trace(trace::Arguments),
     /// Report how long mounts take: over a period, for a command, or from a saved stream
     Profile(profile::Arguments),
-    /// Watch findings, calls in flight, rates and latencies in the terminal
+    /// Watch the findings, the volumes, the blocked processes and the mount calls in the terminal
     Top(top::Arguments),
     /// Ask the daemon to mount something (it must run with --allow-under)
     Mount(operations::MountArguments),
@@ -140,6 +146,8 @@ fn dispatch(Cli { socket, mount_ns, command }: Cli) -> Result<ExitCode> {
         }
         Command::Run(arguments) => run::run(arguments, socket, mount_ns)?,
         Command::Doctor(arguments) => return block_on(doctor::run(arguments, &client))?,
+        Command::Blocked(arguments) => block_on(blocked::run(arguments, &client))??,
+        Command::Volumes(arguments) => block_on(volumes::run(arguments, &client))??,
         Command::Status(json) => block_on(status::run(json, &client))??,
         Command::List(arguments) => return block_on(list::run(arguments, &client))?,
         Command::Check(arguments) => return block_on(check::run(arguments, &client))?,

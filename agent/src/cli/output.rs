@@ -87,7 +87,12 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
     align(header, rows, MAX_WIDTH)
 }
 
-fn align(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>, max_width: usize) -> String {
+/// As [`columns`], with a limit of the caller's own.
+pub fn align(
+    header: &[&str],
+    rows: impl IntoIterator<Item = Vec<String>>,
+    max_width: usize,
+) -> String {
     let titles = header.iter().map(|title| title.trim_start_matches('>').to_owned()).collect();
     let rows: Vec<Vec<String>> = std::iter::once(titles).chain(rows).collect();
     let widths: Vec<usize> = (0..header.len())

@@ -4,7 +4,9 @@ use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
-use mountscope_engine::{Descendants, Options, ProbeFamily, RETURN_INSTANCES, Scope, workload};
+use mountscope_engine::{
+    Descendants, Options, ProbeFamily, RETURN_INSTANCES, Scope, SymptomDelays, workload,
+};
 use mountscope_model::event::{CallFilter, CallSource, TableSource, Text};
 use mountscope_server::{
     csi,
@@ -66,6 +68,14 @@ pub struct Arguments {
     #[arg(long, env = "MOUNTSCOPE_STUCK_AFTER", value_name = "DURATION", default_value = "3s")]
     #[arg(value_parser = values::positive_duration)]
     stuck_after: Duration,
+    /// How long a process may wait for a filesystem that seems well before that is an alert
+    #[arg(long, env = "MOUNTSCOPE_BLOCKED_AFTER", value_name = "DURATION", default_value = "30s")]
+    #[arg(value_parser = values::positive_duration)]
+    blocked_after: Duration,
+    /// How long a filesystem's requests must stay slow before it is reported as slow
+    #[arg(long, env = "MOUNTSCOPE_SLOW_AFTER", value_name = "DURATION", default_value = "1m")]
+    #[arg(value_parser = values::positive_duration)]
+    slow_after: Duration,
     /// How the daemon learns of changes to mounts; it fails to start if the source that you name
     /// cannot work
     #[arg(long, env = "MOUNTSCOPE_TABLE_SOURCE", value_name = "SOURCE", default_value = "auto")]
@@ -179,6 +189,10 @@ pub fn run(arguments: Arguments, socket: PathBuf, mount_ns: Option<PathBuf>) -> 
             scope: arguments.scope,
             slow: arguments.slow,
             stuck_after: arguments.stuck_after,
+            symptoms: Some(SymptomDelays {
+                blocked_after: arguments.blocked_after,
+                slow_after: arguments.slow_after,
+            }),
             pod_logs: OsStr::from_bytes(&arguments.pod_logs).into(),
             descendants,
             table_source,

@@ -1,6 +1,9 @@
 //! The flags `--pod` and `--pvc`, which several commands share.
 
-use mountscope_model::{event::Text, requests::WorkloadName};
+use mountscope_model::{
+    event::Text,
+    requests::{Subject, WorkloadName},
+};
 
 use super::{client, values};
 
@@ -18,6 +21,23 @@ pub struct WorkloadFlags {
 impl WorkloadFlags {
     pub fn name(self) -> Option<WorkloadName> {
         self.pod.map(WorkloadName::Pod).or(self.pvc.map(WorkloadName::Claim))
+    }
+}
+
+/// The flags that narrow `blocked` and `volumes`.
+#[derive(clap::Args)]
+pub struct SubjectFlags {
+    /// Only the filesystem that this path lies in, and those below it
+    #[arg(value_parser = values::text())]
+    path: Option<Text>,
+    #[command(flatten)]
+    workload: WorkloadFlags,
+}
+
+impl SubjectFlags {
+    pub fn subject(self) -> anyhow::Result<Subject> {
+        let path = self.path.map(|written| values::absolute(&written)).transpose();
+        Ok(Subject { path: path.map_err(anyhow::Error::msg)?, workload: self.workload.name() })
     }
 }
 

@@ -23,6 +23,10 @@ pub enum Family {
     Nfs,
     /// Timing what grows with the size of a mount table.
     TableCost,
+    /// Listing the threads that wait for a filesystem.
+    Blocked,
+    /// Counting the file calls that fail.
+    Errors,
     /// Fields that no probe depends on. The probes check for [`ABSENT`], and do without them.
     Optional,
 }
@@ -80,6 +84,10 @@ fields! {
         FileMount = "file.f_path.mnt",
         FileDentry = "file.f_path.dentry",
         FilePrivate = "file.private_data",
+        FileInode = "file.f_inode",
+        InodeMode = "inode.i_mode",
+        InodeSuper = "inode.i_sb",
+        SuperFlags = "super_block.s_flags",
         FsRootMount = "fs_struct.root.mnt",
         FsRootDentry = "fs_struct.root.dentry",
         FsCwdMount = "fs_struct.pwd.mnt",
@@ -108,7 +116,6 @@ fields! {
         MountGroup = "mount.mnt_group_id",
         MountMaster = "mount.mnt_master",
         DentryHashed = "dentry.d_hash.pprev",
-        SuperFlags = "super_block.s_flags",
         SuperSubtype = "super_block.s_subtype",
         SuperOperations = "super_block.s_op",
         ShowsPath = "super_operations.show_path",
@@ -164,6 +171,19 @@ fields! {
     TableCost {
         FilePosition = "file.f_pos",
         SuperMagic = "super_block.s_magic",
+    }
+    Blocked {
+        SleeperFlags = "task_struct.flags",
+        SleeperSleeps = "task_struct.nvcsw",
+        SleeperSignals = "task_struct.pending.signal",
+        SleeperLookup = "task_struct.nameidata",
+        LookupMount = "nameidata.path.mnt",
+        LookupDentry = "nameidata.path.dentry",
+    }
+    Errors {
+        MappingInode = "address_space.host",
+        MappingError = "address_space.wb_err",
+        InodeDevice = "inode.i_rdev",
     }
     Optional {
         TaskCgroups = "task_struct.cgroups",

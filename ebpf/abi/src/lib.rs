@@ -12,6 +12,7 @@
 
 // What every kind of probe may use.
 mod fields;
+mod file_calls;
 mod mounts;
 mod ring;
 mod settings;
@@ -20,12 +21,15 @@ mod task;
 mod time;
 
 // The kinds of probe that have records or maps of their own.
+mod blocked;
 mod calls;
+mod errors;
+mod fuse;
 mod helpers;
 mod nfs;
 mod table_cost;
 
 pub use self::{
-    calls::*, fields::*, helpers::*, mounts::*, nfs::*, ring::*, settings::*, syscall::*,
-    table_cost::*, task::*, time::*,
+    blocked::*, calls::*, errors::*, fields::*, file_calls::*, fuse::*, helpers::*, mounts::*,
+    nfs::*, ring::*, settings::*, syscall::*, table_cost::*, task::*, time::*,
 };

@@ -36,6 +36,8 @@ pub struct Settings {
     /// For each syscall number, the code of the [`Syscall`](crate::Syscall) that it means in a
     /// native call and in a 32-bit one. The code is zero if that syscall is not traced.
     pub syscalls: [[u8; 2]; SYSCALL_NUMBERS],
+    /// For each number of a native syscall, the code of its [`FileCall`](crate::FileCall), or zero.
+    pub file_calls: [u8; SYSCALL_NUMBERS],
     /// The offset in `pt_regs` at which the first argument can still be found when a syscall exits:
     /// first for a native call, then for a 32-bit one.
     pub first_argument_at_exit: [u32; 2],

@@ -12,8 +12,11 @@
 mod shared;
 
 // The kinds of probe.
+mod blocked;
 mod calls;
 mod descendants;
+mod errors;
+mod fuse;
 mod helpers;
 mod hooks;
 mod memory;

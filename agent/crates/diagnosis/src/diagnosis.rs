@@ -8,7 +8,7 @@ use std::{
 };
 
 use mountscope_engine::{
-    Handle,
+    Handle, SymptomProbes,
     findings::{Draft, Shown},
 };
 use mountscope_model::{
@@ -31,9 +31,10 @@ use crate::{
         filesystems::Filesystems,
         gatherer::Gatherer,
         pods::{PodReader, Pods},
+        symptoms::{Charger, Meters, Symptoms},
     },
     health::HealthChecker,
-    judges::{Evidence, JUDGES},
+    judges::{self, Evidence},
 };
 
 /// Whatever gives no sign of a change is looked at this often, so that its fault is a finding within 70 s.
@@ -60,6 +61,12 @@ pub struct Diagnosis {
     pub checker: HealthChecker,
     pub(crate) reach: Reach,
     pub(crate) filesystems: Mutex<Filesystems>,
+    /// Whoever needs both must lock the filesystems first.
+    pub(crate) symptoms: Mutex<Symptoms>,
+    /// This is `None` while the feature `errors` is off.
+    pub(crate) charger: Option<tokio::sync::Mutex<Charger>>,
+    /// When the probes began to count errors.
+    pub(crate) started: Monotonic,
     /// When the filesystems last took in the changes.
     changes_taken: Mutex<Monotonic>,
     pub(crate) containers: Arc<Gatherer<Containers>>,
@@ -94,7 +101,13 @@ impl Diagnosis {
             reach,
             has_failed: false,
         };
+        let SymptomProbes { waits, errors, fuse, delays } = engine.take_symptom_probes();
+        let meters =
+            Meters::new(engine.kernel().cloned(), checker.clone(), fuse, delays.slow_after);
         Arc::new(Self {
+            symptoms: Mutex::new(Symptoms::new(waits, meters, checker.progress.clone(), delays)),
+            charger: errors.map(|counter| Charger::new(counter).into()),
+            started: clock::monotonic(),
             filesystems: Mutex::new(Filesystems::new(engine.clone(), checker.clone(), reach)),
             changes_taken: Mutex::default(),
             containers: Gatherer::start(containers),
@@ -146,6 +159,8 @@ impl Diagnosis {
         let since = std::mem::replace(&mut *self.changes_taken.lock(), clock::monotonic());
         self.filesystems.lock().take_in_changes(self.containers.latest(), since);
         self.look_at_outdated().await;
+        let filesystems = &mut *self.filesystems.lock();
+        self.symptoms.lock().forget_gone(filesystems);
     }
 
     pub(crate) async fn look_at_outdated(&self) {
@@ -157,7 +172,9 @@ impl Diagnosis {
     /// Hands the findings to the engine, and gives how many it had no room for.
     pub(crate) fn judge(&self) -> usize {
         let filesystems = self.filesystems.lock();
+        let symptoms = self.symptoms.lock();
         let evidence = Evidence {
+            symptoms: &symptoms,
             engine: &self.engine,
             checker: &self.checker,
             filesystems: &filesystems,
@@ -167,7 +184,7 @@ impl Diagnosis {
             sleeping_calls: &self.sleeping_calls.latest(),
             is_home_only: self.reach == Reach::Home,
         };
-        let mut drafts: Vec<Draft> = JUDGES.iter().flat_map(|judge| judge(&evidence)).collect();
+        let mut drafts = judges::judge(&evidence);
         drafts.extend(self.watched_leaks.lock().iter().cloned());
         let blind_spots = filesystems
             .unknown()

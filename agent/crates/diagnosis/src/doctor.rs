@@ -14,6 +14,7 @@ use mountscope_model::{
     answers::{Unchecked, doctor::Checked},
     event::{CallSource, FindingKind, Health},
     table::{Dev, Uid},
+    units,
 };
 use mountscope_sys::clock;
 use tokio::time::{Instant, sleep, timeout_at};
@@ -81,6 +82,7 @@ impl Diagnosis {
             Err(undecided) => unchecked.extend(undecided),
         }
         unchecked.extend(self.settle(deadline, |_| true).await);
+        unchecked.extend(self.await_symptoms(deadline, |_| true).await);
         let is_stale = self.look_at_current_table(deadline).await;
         if let left_out @ 1.. = self.judge() {
             unchecked.push(Unchecked::because(format!("{left_out} further findings are left out")));
@@ -99,17 +101,22 @@ impl Diagnosis {
 
     /// The findings that need no health check, and those that the monitor has.
     pub async fn examine_without_asking(&self, timeout: Duration) -> Examination {
-        self.catch_up(Instant::now() + timeout, |_| true).await;
+        let unchecked = self.catch_up(Instant::now() + timeout, |_| true, Some(|_| true)).await;
         Examination {
             findings: self.engine.findings().list(Shown::Present),
-            unchecked: self.failures(),
+            unchecked: [self.failures(), unchecked].concat(),
             checked: self.counts(),
         }
     }
 
     /// Brings the findings up to date without sending a health check, and waits for those that are `wanted` to settle.
-    /// A daemon has little to do for that.
-    pub(crate) async fn catch_up(&self, deadline: Instant, wanted: impl Fn(&Draft) -> bool) {
+    /// A daemon has little to do for that. Gives what could not be seen of the symptoms of the `watched` filesystems.
+    pub(crate) async fn catch_up(
+        &self,
+        deadline: Instant,
+        wanted: impl Fn(&Draft) -> bool,
+        watched: Option<impl Fn(Dev) -> bool>,
+    ) -> Vec<Unchecked> {
         if !self.is_monitored.load(Ordering::Relaxed) {
             tokio::join!(
                 self.containers.refresh(Depth::Everything, deadline),
@@ -118,11 +125,16 @@ impl Diagnosis {
             self.poll_all().await;
             self.settle(deadline, wanted).await;
         }
+        let unchecked = match watched {
+            Some(watched) => self.await_symptoms(deadline, watched).await,
+            None => Vec::new(),
+        };
         self.poll_all().await;
         self.judge();
+        unchecked
     }
 
-    async fn poll_all(&self) {
+    pub(crate) async fn poll_all(&self) {
         self.look_at_changes().await;
         for pace in [Pace::Often, Pace::Seldom] {
             self.filesystems.lock().poll(pace, &self.procfs);
@@ -159,11 +171,8 @@ impl Diagnosis {
             let mut unknown: Unknown = self
                 .engine
                 .last_table(|table| all.map(|dev| (dev, table.of_dev(dev).collect())).collect());
-            let is_layer = |dev: Dev| {
-                filesystems.overlays.values().any(|layers| layers.all().any(|layer| layer == dev))
-            };
             unknown.retain(|dev, mounts| {
-                !mounts.is_empty() || filesystems.containers.has(*dev) || is_layer(*dev)
+                !mounts.is_empty() || filesystems.containers.has(*dev) || filesystems.is_layer(*dev)
             });
             (parts, unknown)
         };
@@ -297,6 +306,8 @@ impl Diagnosis {
             namespaces: namespaces.len() + 1,
             whole_node: self.sees_all_processes,
             kubelet_root: self.pods.latest().root.clone(),
+            watched_ns: (self.charger.is_some() && !self.is_monitored.load(Ordering::Relaxed))
+                .then(|| units::nanoseconds(clock::monotonic() - self.started)),
         })
     }
 }

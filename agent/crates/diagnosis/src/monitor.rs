@@ -19,17 +19,16 @@ use mountscope_model::{
     table::Dev,
 };
 use mountscope_sys::clock;
-use mountscope_worker::protocol::FindRpcWaiters;
 use tokio::time::Instant;
 
 use crate::{
     Diagnosis, Reach,
-    diagnosis::{SWEEP_PERIOD, WORKER_TIMEOUT},
+    diagnosis::SWEEP_PERIOD,
     evidence::{
         calls::SleepingCalls, deleted::DeletedSources, filesystems::Pace, gatherer::Depth,
-        pods::Pods,
+        pods::Pods, symptoms::CONFIRM_FROM,
     },
-    health::{CheckOptions, FilesystemToCheck, LostWrites, WaitingWrites},
+    health::{CheckOptions, LostWrites, WaitingWrites},
 };
 
 /// The periods of the polls, counted in the engine's checks, of which there are at least two in a second.
@@ -44,6 +43,12 @@ const FOLLOW_UP_PERIOD: Duration = Duration::from_secs(4);
 /// The least time between two looks at the pods or at the sleeping calls.
 const MIN_GATHER_PAUSE: Duration = Duration::from_millis(900);
 
+/// The threads are scanned this often while none waits, and twice as often while some do. With many thousands the
+/// pause is longer, so that scanning takes at most one part in `SCAN_SHARE` of the time.
+const IDLE_SCAN_PERIOD: Duration = Duration::from_millis(1900);
+const MAX_SCAN_PERIOD: Duration = Duration::from_secs(4);
+const SCAN_SHARE: u32 = 200;
+
 /// The evidence that the judges saw last, apart from that on the filesystems.
 #[derive(Default)]
 struct Judged {
@@ -51,12 +56,14 @@ struct Judged {
     cluster: Arc<Cluster>,
     sleeping_calls: Arc<SleepingCalls>,
     writes: (Vec<WaitingWrites>, Vec<LostWrites>),
+    symptoms: u64,
 }
 
 struct Monitor {
     diagnosis: Arc<Diagnosis>,
     checks: u32,
     next_sweep: Instant,
+    next_scan: Instant,
     deleted_sources: DeletedSources,
     judged: Judged,
     judged_at: Instant,
@@ -73,7 +80,8 @@ impl Diagnosis {
     pub fn start_monitoring(self: &Arc<Self>) {
         self.is_monitored.store(true, Ordering::Relaxed);
         tokio::spawn(self.checker.writes.clone().keep_watching());
-        tokio::spawn(self.clone().expose_old_nfs_outages());
+        tokio::spawn(self.clone().keep_charging_errors());
+        self.symptoms.lock().meters.trust_history();
         if self.reach == Reach::Node {
             self.containers.request(Depth::Everything);
             self.pods.request(Depth::Routine);
@@ -84,6 +92,7 @@ impl Diagnosis {
             diagnosis: self.clone(),
             checks: 0,
             next_sweep: now + SWEEP_PERIOD,
+            next_scan: now,
             deleted_sources: DeletedSources::new(),
             judged: Judged::default(),
             judged_at: now,
@@ -101,21 +110,16 @@ impl Diagnosis {
         });
     }
 
-    /// An RPC that was sent before the eBPF probes were attached stays unseen until it times out, minutes
-    /// later. So if any thread is waiting for an RPC at the start, each NFS filesystem is sent a new one.
-    async fn expose_old_nfs_outages(self: Arc<Self>) {
-        let filesystems: Vec<Dev> = self.engine.last_table(|table| {
-            table.remote().filter(|mount| mount.is_nfs()).map(|mount| mount.dev).collect()
-        });
-        if !filesystems.is_empty()
-            && matches!(self.workers.run_for(FindRpcWaiters, WORKER_TIMEOUT).await, Ok(true))
-        {
-            filesystems.into_iter().for_each(|dev| self.check_soon(dev));
+    /// This has a task of its own, since following a path takes a worker.
+    async fn keep_charging_errors(self: Arc<Self>) {
+        let mut checks = self.engine.findings().regular_checks();
+        while self.charger.is_some() && checks.changed().await.is_ok() {
+            self.charge_errors().await;
         }
     }
 
     /// Makes sure that the table has what only these filesystems can print, such as their options and their servers.
-    async fn complete_mounts_of(&self, filesystems: &[Dev]) {
+    pub(crate) async fn complete_mounts_of(&self, filesystems: &[Dev]) {
         let lacks_fields = self.engine.last_table(|table| {
             !table.is_complete()
                 && filesystems
@@ -133,22 +137,14 @@ impl Diagnosis {
         self.complete_mounts_of(&due).await;
         let parts = {
             let filesystems = self.filesystems.lock();
-            // Any use of an automount puts off its expiry, so one that nothing else uses is left alone.
-            let is_idle_automount = |part: &FilesystemToCheck| {
-                let FilesystemToCheck { mount, is_under_automounter, .. } = part;
-                let by_kernel = self.engine.kernel().and_then(|kernel| {
-                    kernel.is_expiring(mount.dev, mount.id, *is_under_automounter)
-                });
-                by_kernel.unwrap_or(*is_under_automounter)
-                    && !filesystems.has_waiting_requests(mount.dev)
-            };
-            filesystems.to_check(&due, |part| !is_idle_automount(part))
+            filesystems.to_check(&due, |part| !filesystems.is_idle_automount(part))
         };
         let silence = self.engine.stuck_after();
         let options = CheckOptions {
             deadline: Instant::now() + silence + SWEEP_PERIOD,
             may_ask: true,
             silence,
+            is_for_a_person: false,
         };
         self.checker.examine(&parts, options).await;
     }
@@ -159,9 +155,18 @@ impl Monitor {
         let diagnosis = self.diagnosis.clone();
         self.poll();
         diagnosis.look_at_changes().await;
+        self.scan_if_due();
         let mut news = diagnosis.filesystems.lock().take_news();
-        if news.of_health {
-            let sick: Vec<Dev> = diagnosis.filesystems.lock().sick().map(|(dev, _)| dev).collect();
+        let have_symptoms_changed = self.symptoms_fingerprint() != self.judged.symptoms;
+        if news.of_health || have_symptoms_changed {
+            let mut sick: Vec<Dev> =
+                diagnosis.filesystems.lock().sick().map(|(dev, _)| dev).collect();
+            sick.extend(diagnosis.symptoms.lock().suffering(diagnosis.engine.stuck_after()));
+            let is_new = |dev: &Dev| !diagnosis.hints.lock().sick.contains(dev);
+            if have_symptoms_changed && sick.iter().any(is_new) {
+                news.needs_containers = true;
+                news.of_health = true;
+            }
             diagnosis.complete_mounts_of(&sick).await;
             diagnosis.hints.lock().sick = sick.into_iter().collect();
         }
@@ -193,10 +198,29 @@ impl Monitor {
         }
     }
 
+    fn scan_if_due(&mut self) {
+        if Instant::now() < self.next_scan {
+            return;
+        }
+        let (is_complete, cost) = self.diagnosis.scan_once(CONFIRM_FROM);
+        let is_idle = self.diagnosis.symptoms.lock().waits.all.is_empty();
+        let period = if is_idle { IDLE_SCAN_PERIOD } else { IDLE_SCAN_PERIOD / 2 };
+        if is_complete {
+            self.next_scan = Instant::now() + (cost * SCAN_SHARE).clamp(period, MAX_SCAN_PERIOD);
+        }
+    }
+
+    fn symptoms_fingerprint(&self) -> u64 {
+        let Diagnosis { engine, filesystems, symptoms, .. } = &*self.diagnosis;
+        let filesystems = filesystems.lock();
+        symptoms.lock().fingerprint(&filesystems, engine.stuck_after())
+    }
+
     fn poll(&mut self) {
         let Diagnosis { engine, filesystems, containers, procfs, .. } = &*self.diagnosis;
         self.checks = self.checks.wrapping_add(1);
         if self.checks.is_multiple_of(OFTEN) {
+            self.diagnosis.read_counters();
             filesystems.lock().poll(Pace::Often, procfs);
         }
         if self.checks.is_multiple_of(SELDOM) {
@@ -255,6 +279,7 @@ impl Monitor {
             cluster: engine.names().cluster(),
             sleeping_calls: sleeping_calls.latest(),
             writes: (checker.writes.waiting(), checker.writes.lately_lost()),
+            symptoms: self.symptoms_fingerprint(),
         };
         let before = std::mem::replace(&mut self.judged, now);
         let now = &self.judged;
@@ -263,5 +288,6 @@ impl Monitor {
             || !Arc::ptr_eq(&before.cluster, &now.cluster)
             || !Arc::ptr_eq(&before.sleeping_calls, &now.sleeping_calls)
             || before.writes != now.writes
+            || before.symptoms != now.symptoms
     }
 }

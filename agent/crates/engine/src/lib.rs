@@ -16,5 +16,5 @@ pub mod workload;
 
 pub use event_loop::{
     Descendants, Fields, Handle, Options, ProbeFamily, RETURN_INSTANCES, Scope, SetupError,
-    Subscription, TableChanges, View,
+    Subscription, SymptomDelays, SymptomProbes, TableChanges, View,
 };

@@ -5,8 +5,12 @@
 use std::{sync::Arc, time::Duration};
 
 use mountscope_diagnosis::Diagnosis;
-use mountscope_engine::{Handle, workload::Claim};
-use mountscope_model::{event::Health, table::Mount};
+use mountscope_engine::{
+    Handle,
+    metrics::{ClusterReadings, EventCounts},
+    workload::Claim,
+};
+use mountscope_model::table::Mount;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
@@ -30,7 +34,7 @@ impl ClaimHealth {
         health
     }
 
-    pub fn of_each_claim(&self) -> Vec<(Claim, Health)> {
+    pub fn readings(&self, events: EventCounts) -> ClusterReadings {
         // The list can be a second old, and what only the table's own copy has may have been read since.
         let current = |(claim, mount): &(Claim, Arc<Mount>)| {
             let entry =
@@ -38,7 +42,8 @@ impl ClaimHealth {
             Some((claim.clone(), entry.mount))
         };
         let mounted: Mounted = self.mounted.lock().iter().filter_map(current).collect();
-        self.diagnosis.health_of_claims(&mounted)
+        let claims = self.diagnosis.health_of_claims(&mounted);
+        ClusterReadings { claims, uses: self.diagnosis.use_of_claims(&mounted), events }
     }
 
     async fn follow_mounts(self) {

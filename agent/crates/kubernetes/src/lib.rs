@@ -71,7 +71,7 @@ impl Kubernetes {
     }
 
     pub fn readings(&self) -> ClusterReadings {
-        ClusterReadings { claims: self.health.of_each_claim(), events: *self.events.lock() }
+        self.health.readings(*self.events.lock())
     }
 }
 

@@ -37,6 +37,13 @@ pub enum WorkloadName {
     Claim(Text),
 }
 
+/// What `blocked` or `volumes` is asked about. With neither part, that is the whole node.
+#[derive(Clone, Default)]
+pub struct Subject {
+    pub path: Option<Text>,
+    pub workload: Option<WorkloadName>,
+}
+
 /// The format of a list of mounts.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum Encoding {

@@ -14,7 +14,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
         .ok_or("write a number and a unit, such as 500ms, 3s or 2m, and less than a year")
 }
 
-/// Reads the time that `why` or `doctor` may take.
+/// Reads the time that `why` or `doctor` may take, or for which `volumes` measures.
 pub fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
     parse_duration(text)
         .ok()
@@ -43,6 +43,19 @@ pub fn elapsed(time: Duration) -> String {
     duration(nanoseconds(time))
 }
 
+/// Formats a size with three significant digits at most, in powers of 1,024 as `df -h` does.
+pub fn bytes(bytes: u64) -> String {
+    let mut value = bytes as f64;
+    let mut units = ["K", "M", "G", "T", "P", "E"].into_iter();
+    let mut unit = "B";
+    while let Some(larger) = units.next().filter(|_| value >= 999.5) {
+        value /= 1024.0;
+        unit = larger;
+    }
+    let decimals = usize::from(value < 9.95 && unit != "B");
+    format!("{value:.decimals$}{unit}")
+}
+
 /// Formats a number with commas between the thousands.
 pub fn count(number: u64) -> String {
     if number < 1000 {
@@ -59,13 +72,21 @@ pub fn counted(number: u64, noun: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::{count, duration};
+    use super::{bytes, count, duration};
 
     #[test]
     fn durations_round_into_the_next_unit() {
         let durations =
             [999, 9_996, 999_600, 1_250_000_000, 125_000_000_000, 56_340_000_000_000].map(duration);
         assert_eq!(durations, ["999ns", "10.0µs", "1.00ms", "1.25s", "2m05s", "15h39m"]);
+    }
+
+    #[test]
+    fn sizes_have_three_digits_at_most() {
+        assert_eq!(
+            [0, 999, 1000, 15_155, 3 << 30].map(bytes),
+            ["0B", "999B", "1.0K", "15K", "3.0G"]
+        );
     }
 
     #[test]

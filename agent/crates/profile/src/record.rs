@@ -53,6 +53,7 @@ pub struct Record {
     pub mount: Option<Place>,
     pub previous: Option<Place>,
     pub operation: Option<Place>,
+    pub io_error: Option<Place>,
     pub helper: Option<Helper>,
     pub nfs: Option<NfsTimeout>,
     pub alert: Option<Alert>,

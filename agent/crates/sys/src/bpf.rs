@@ -1,11 +1,19 @@
 //! The few parts of the BPF interface that aya does not cover.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::{
+    ffi::CStr,
+    fs::File,
+    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+};
 
 use nix::errno::Errno;
 
 const BPF_PROG_TEST_RUN: libc::c_int = 10;
 const BPF_OBJ_GET_INFO_BY_FD: libc::c_int = 15;
+const BPF_RAW_TRACEPOINT_OPEN: libc::c_int = 17;
+const BPF_LINK_CREATE: libc::c_int = 28;
+const BPF_ITER_CREATE: libc::c_int = 33;
+const BPF_TRACE_ITER: u64 = 28;
 /// The length of `struct bpf_prog_info` in 64-bit words, up to and including `recursion_misses`.
 const INFO_WORDS: usize = 27;
 
@@ -71,4 +79,30 @@ pub fn recursion_misses(program: BorrowedFd<'_>) -> Result<u64, Errno> {
         )
     })?;
     Ok(info[INFO_WORDS - 1])
+}
+
+/// Attaches a program to a raw tracepoint, for as long as the result is kept. aya can do that only while it has
+/// the whole object.
+pub fn attach_raw(program: BorrowedFd<'_>, tracepoint: &CStr) -> Result<OwnedFd, Errno> {
+    open(BPF_RAW_TRACEPOINT_OPEN, [tracepoint.as_ptr() as u64, program.as_raw_fd() as u64])
+}
+
+/// Makes the link from which [`iterate`] starts an iterator program. aya's own link is good for one run only.
+pub fn link_iterator(program: BorrowedFd<'_>) -> Result<OwnedFd, Errno> {
+    open(BPF_LINK_CREATE, [program.as_raw_fd() as u64, BPF_TRACE_ITER])
+}
+
+/// Gives a file whose reader runs the iterator, and gets what that writes.
+pub fn iterate(link: BorrowedFd<'_>) -> Result<File, Errno> {
+    open(BPF_ITER_CREATE, [link.as_raw_fd() as u64, 0]).map(File::from)
+}
+
+/// Runs a command that makes a descriptor. `request` is the start of its `bpf_attr`, on a little-endian machine.
+fn open(command: libc::c_int, request: [u64; 2]) -> Result<OwnedFd, Errno> {
+    // SAFETY: these commands only read the request, and the string that one of them points to.
+    let descriptor = Errno::result(unsafe {
+        libc::syscall(libc::SYS_bpf, command, &raw const request, size_of_val(&request))
+    })?;
+    // SAFETY: the kernel has just made this descriptor, and nothing else has it.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) })
 }

@@ -22,8 +22,7 @@ use mountscope_model::{
 
 use super::{
     Client,
-    backend::{Backend, Needs, start_locally},
-    client::Refusal,
+    backend::{Backend, ask_whoever_can},
     findings,
     output::{self, Json, Paint},
     workload::{self, WorkloadFlags},
@@ -74,28 +73,21 @@ async fn examine(
     name: Option<WorkloadName>,
     timeout: Duration,
 ) -> Result<(Backend, Bytes)> {
-    if client.is_ours(timeout).await {
-        let route = format!(
-            "/v1/doctor?timeout={}ms{}",
-            timeout.as_millis(),
-            workload::parameter(name.as_ref())
-        );
-        match with_progress(client.get_slow(&route, timeout)).await {
-            Ok(body) => return Ok((Backend::Daemon(client.clone()), body)),
-            // The daemon knows every name that we could learn by ourselves.
-            Err(error) if error.is::<Refusal>() && name.is_some() => return Err(error),
-            // That includes a daemon of an earlier release, which has no such route.
-            Err(error) => output::warn(format_args!(
-                "the daemon could not examine the node ({error:#}); working without it"
-            )),
+    let route = format!(
+        "/v1/doctor?timeout={}ms{}",
+        timeout.as_millis(),
+        workload::parameter(name.as_ref())
+    );
+    let ask = async |backend: Backend| match (backend, &name) {
+        (Backend::Daemon(client), _) => client.get_slow(&route, timeout).await,
+        (Backend::Local(services), Some(name)) => {
+            Ok(answers::json(&services.doctor_of(name, timeout).await?).into())
         }
-    }
-    let services = start_locally(Needs::Health).await?;
-    let report = match &name {
-        Some(name) => with_progress(services.doctor_of(name, timeout)).await?,
-        None => with_progress(services.doctor(timeout)).await,
+        (Backend::Local(services), None) => {
+            Ok(answers::json(&services.doctor(timeout).await).into())
+        }
     };
-    Ok((Backend::Local(services), answers::json(&report).into()))
+    ask_whoever_can(client, name.is_some(), timeout, |backend| with_progress(ask(backend))).await
 }
 
 /// Shows on a terminal for how long the work has been going on, and wipes that at its end.
@@ -142,6 +134,12 @@ fn render(report: &Report, paint: Paint) -> String {
         " Looked at {mounts} of {filesystems} in {namespaces}{}.\n",
         pods.unwrap_or_default()
     ));
+    text.extend(checked.watched_ns.map(|watched| {
+        format!(
+            "With no daemon, errors and latency were watched for only {}.\n",
+            units::duration(watched)
+        )
+    }));
     if !checked.whole_node && checked.namespaces > 0 {
         text.push_str("This ran inside a pid namespace, so containers outside it were not seen.\n");
     }

@@ -1,6 +1,8 @@
-//! `mountscope top`, a live view of the node's mount activity that fills the terminal. `window`
-//! adds up the recent actions, and `view` draws them.
+//! `mountscope top`, a live view of the node's volumes and mount calls that fills the terminal. `window` adds up the
+//! recent actions, `symptoms` keeps measuring the volumes, `panels` has the words, and `view` lays them out.
 
+mod panels;
+mod symptoms;
 mod view;
 mod window;
 
@@ -16,9 +18,13 @@ use ratatui::{
     DefaultTerminal,
     crossterm::event::{self, Event, KeyCode, KeyModifiers},
 };
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
-use self::{view::View, window::Window};
+use self::{
+    symptoms::Symptoms,
+    view::{First, View},
+    window::Window,
+};
 use super::{
     Client,
     live::{Live, Step, Traced},
@@ -27,11 +33,13 @@ use super::{
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "Keys: q quits, p switches between processes and pods, space pauses.
+#[command(
+    after_help = "Keys: q quits, tab puts the mount calls first, p counts them by process or by pod, space pauses.
 
 Examples:
   mountscope top                Rates and latencies over the last minute
-  mountscope top --window 5s    The same, quicker to follow a change")]
+  mountscope top --window 5s    The same, quicker to follow a change"
+)]
 pub struct Arguments {
     /// How far back rates and latencies look
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = values::positive_duration)]
@@ -56,7 +64,7 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
         return print_views(&mut live, arguments.window).await.and(live.exit_code().map(drop));
     }
     let result = match ratatui::try_init() {
-        Ok(mut terminal) => watch(&mut live, &mut terminal, arguments.window).await,
+        Ok(mut terminal) => show(&mut live, &mut terminal, arguments.window).await,
         Err(error) => Err(error).context("cannot take over the terminal"),
     };
     let _ = ratatui::try_restore();
@@ -67,6 +75,7 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
 async fn print_views(live: &mut Live, length: Duration) -> Result<()> {
     let mut window = Window::new(length, Instant::now());
     let mut joiner = Joiner::default();
+    let symptoms = Symptoms::follow(live.backend.clone());
     loop {
         let step = live.next().await?;
         if let Step::Lines(lines) = &step {
@@ -80,7 +89,7 @@ async fn print_views(live: &mut Live, length: Duration) -> Result<()> {
         }
         live.exit_code()?;
         window.extend(live.abandoned(&mut joiner).await, Instant::now());
-        let view = current_view(live, &window, By::Process).await?;
+        let view = current_view(live, &window, &symptoms, By::Process).await?;
         live.print(answers::json(&view.to_json())).await?;
         if matches!(step, Step::Over) {
             return Ok(());
@@ -88,25 +97,34 @@ async fn print_views(live: &mut Live, length: Duration) -> Result<()> {
     }
 }
 
-async fn current_view(live: &Live, window: &Window, by: By) -> Result<View> {
+async fn current_view(
+    live: &Live,
+    window: &Window,
+    symptoms: &watch::Receiver<Symptoms>,
+    by: By,
+) -> Result<View> {
     Ok(View {
         status: live.backend.status().await?,
         queue: live.backend.operations().await?,
+        symptoms: symptoms.borrow().clone(),
         sums: window.sum(by, Instant::now()),
         colour: Paint::for_stdout().is_on(),
     })
 }
 
-async fn watch(live: &mut Live, terminal: &mut DefaultTerminal, length: Duration) -> Result<()> {
+async fn show(live: &mut Live, terminal: &mut DefaultTerminal, length: Duration) -> Result<()> {
     let mut window = Window::new(length, Instant::now());
     let mut joiner = Joiner::default();
     let mut input = terminal_events();
     let mut by = By::Process;
+    let mut symptoms = Symptoms::follow(live.backend.clone());
+    let mut first = First::Volumes;
     let mut paused = false;
     let mut view = None;
     loop {
         let step = tokio::select! {
             step = live.next() => step?,
+            Ok(()) = symptoms.changed() => Step::Tick,
             event = input.recv() => {
                 let Some(event) = event else { return Ok(()) };
                 if let Event::Key(key) = event {
@@ -114,6 +132,7 @@ async fn watch(live: &mut Live, terminal: &mut DefaultTerminal, length: Duration
                         KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
                         KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return Ok(()),
                         KeyCode::Char('p') => by = if by == By::Pod { By::Process } else { By::Pod },
+                        KeyCode::Tab => first = if first == First::Calls { First::Volumes } else { First::Calls },
                         KeyCode::Char(' ') => paused = !paused,
                         _ => continue,
                     }
@@ -127,10 +146,10 @@ async fn watch(live: &mut Live, terminal: &mut DefaultTerminal, length: Duration
             Step::Tick => {
                 window.extend(live.abandoned(&mut joiner).await, Instant::now());
                 if !paused {
-                    view = Some(current_view(live, &window, by).await?);
+                    view = Some(current_view(live, &window, &symptoms, by).await?);
                 }
                 if let Some(view) = &view {
-                    terminal.draw(|frame| view.draw(frame, paused))?;
+                    terminal.draw(|frame| view.draw(frame, first, paused))?;
                 }
             }
         }

@@ -1,11 +1,10 @@
-//! Draws one screen of `top`.
+//! Lays out one screen of `top`.
 
 use mountscope_model::{
     answers::Status,
     event::{Operation, Time},
     units::{count, counted, duration},
 };
-use mountscope_profile::Summary;
 use ratatui::{
     Frame,
     layout::{Constraint, Layout},
@@ -15,19 +14,23 @@ use ratatui::{
 };
 use unicode_width::UnicodeWidthStr;
 
-use super::window::Sums;
-use crate::cli::{
-    describe,
-    output::{harmless, or_dash, table},
-};
+use super::{panels::Panel, symptoms::Symptoms, window::Sums};
+use crate::cli::{describe, output::harmless};
 
-const LATENCY: [&str; 6] = [">PER SEC", ">COUNT", ">ERRORS", ">P50", ">P99", ">MAX"];
-/// The width of the column of names, chosen so that a row with its numbers fits in 80 columns.
-const NAME_WIDTH: usize = 28;
+/// The findings take at most this share of the screen for their remedies, in hundredths.
+const SHARE_OF_FINDINGS: usize = 55;
+
+/// Which panels come first. The others get the rows that those leave.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum First {
+    Volumes,
+    Calls,
+}
 
 pub struct View {
     pub status: Status,
     pub queue: Vec<Operation>,
+    pub symptoms: Symptoms,
     pub sums: Sums,
     pub colour: bool,
 }
@@ -35,7 +38,7 @@ pub struct View {
 impl View {
     /// What `--json` prints.
     pub fn to_json(&self) -> serde_json::Value {
-        let Self { status, queue, sums, .. } = self;
+        let Self { status, queue, symptoms, sums, .. } = self;
         serde_json::json!({
             "time": Time::now(),
             "node": status.node,
@@ -43,6 +46,8 @@ impl View {
             "lost": status.lost,
             "findings": status.findings,
             "alerts": status.alerts,
+            "volumes": symptoms.volumes,
+            "blocked": symptoms.blocked,
             "in_flight": status.in_flight,
             "queue": queue,
             "window_ns": sums.period.as_nanos() as u64,
@@ -53,45 +58,34 @@ impl View {
     }
 }
 
-struct Panel {
-    title: String,
-    items: usize,
-    has_header: bool,
-    lines: Vec<String>,
-    colour: Color,
-}
-
-impl Panel {
-    fn table(title: &str, header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Self {
-        let rows: Vec<Vec<String>> =
-            rows.map(|row| row.iter().map(|cell| harmless(cell)).collect()).collect();
-        let items = rows.len();
-        let text = if items == 0 { String::new() } else { table(header, rows) };
-        let lines = text.lines().map(str::to_owned).collect();
-        Self { title: title.to_owned(), items, has_header: true, lines, colour: Color::Reset }
-    }
-}
-
 impl View {
-    pub fn draw(&self, frame: &mut Frame<'_>, paused: bool) {
+    pub fn draw(&self, frame: &mut Frame<'_>, first: First, paused: bool) {
         let [top, middle, bottom] =
             Layout::vertical([Constraint::Length(2), Constraint::Fill(1), Constraint::Length(1)])
                 .areas(frame.area());
         frame.render_widget(Paragraph::new(self.summary()), top);
         let width = usize::from(middle.width);
-        let panels = [
-            self.findings(width),
-            self.in_flight(),
-            self.operations(),
-            self.callers(),
-            self.queue(),
+        let mut rows = usize::from(middle.height);
+        let findings = self.findings(width, rows * SHARE_OF_FINDINGS / 100);
+        let mut groups = [
+            vec![findings, self.volumes(width), self.blocked(width), self.in_flight()],
+            vec![self.operations(), self.callers(), self.queue()],
         ];
-        let heights = share(usize::from(middle.height).saturating_sub(panels.len()), &panels);
-        let lines =
-            panels.iter().zip(heights).flat_map(|(panel, height)| self.lines(panel, height, width));
-        frame.render_widget(Paragraph::new(lines.collect::<Vec<_>>()), middle);
+        if first == First::Calls {
+            groups.reverse();
+        }
+        let mut lines = Vec::new();
+        for mut panels in groups {
+            panels.retain(|panel| !panel.items.is_empty());
+            let shown = share(&mut rows, &panels);
+            lines.extend(
+                panels.iter().zip(shown).flat_map(|(panel, shown)| self.lines(panel, shown, width)),
+            );
+        }
+        frame.render_widget(Paragraph::new(lines), middle);
+        let other = if first == First::Calls { "volumes" } else { "mount calls" };
         let pause = if paused { "PAUSED: space resumes" } else { "space pause" };
-        let keys = format!(" q quit   p processes or pods   {pause}");
+        let keys = format!(" q quit   tab {other}   p processes or pods   {pause}");
         frame.render_widget(Paragraph::new(keys).style(Style::new().reversed()), bottom);
     }
 
@@ -99,12 +93,11 @@ impl View {
         if self.colour { Style::new().fg(colour) } else { Style::new() }
     }
 
-    fn lines(&self, panel: &Panel, height: usize, width: usize) -> Vec<Line<'static>> {
-        let title = match panel.items {
-            0 => format!("{}: none ", panel.title),
-            items if height < panel.lines.len() => {
-                format!("{}: {items}, not all shown ", panel.title)
-            }
+    /// The lines of a panel with its first few items. It has none if there is no room for any.
+    fn lines(&self, panel: &Panel, shown: usize, width: usize) -> Vec<Line<'static>> {
+        let title = match panel.items.len() {
+            _ if shown == 0 => return Vec::new(),
+            all if shown < all => format!("{}: {shown} of {all} ", panel.title),
             _ => format!("{} ", panel.title),
         };
         let rule = "─".repeat(width.saturating_sub(title.width()));
@@ -112,25 +105,31 @@ impl View {
             Span::styled(title, self.tint(Color::Cyan).bold()),
             Span::styled(rule, Style::new().dim()),
         ]);
-        let body = panel.lines.iter().take(height).enumerate().map(|(index, line)| {
-            let is_header = index == 0 && panel.has_header;
-            let style = if is_header { Style::new().dim() } else { self.tint(panel.colour) };
-            Line::styled(line.clone(), style)
+        let header =
+            panel.header.iter().map(|header| Line::styled(header.clone(), Style::new().dim()));
+        let items = panel.items.iter().take(shown).flat_map(|(lines, colour)| {
+            lines.iter().map(|line| Line::styled(line.clone(), self.tint(*colour)))
         });
-        std::iter::once(title).chain(body).collect()
+        std::iter::once(title).chain(header).chain(items).collect()
     }
 
     fn summary(&self) -> Vec<Line<'static>> {
-        let status = &self.status;
+        let Self { status, symptoms, .. } = self;
         let Sums { total, period, .. } = &self.sums;
+        let blocked = symptoms.unseen.as_ref().map_or_else(
+            || counted(symptoms.blocked.len() as u64, "blocked task"),
+            |reason| harmless(reason),
+        );
+        let lost = (status.lost > 0).then(|| format!(", {} lost", counted(status.lost, "event")));
         let first = format!(
-            "mountscope on {}: {}, {} lost",
+            "mountscope on {}: {}{}, {blocked}",
             harmless(&status.node),
-            counted(status.mounts as u64, "mount"),
-            counted(status.lost, "event"),
+            counted(status.findings.len() as u64, "finding"),
+            lost.unwrap_or_default(),
         );
         let second = format!(
-            "Last {:.0}s: {} ({} a second), {} failed, {} waited",
+            "{}. Last {:.0}s: {} ({} a second), {} failed, {} waited",
+            counted(status.mounts as u64, "mount"),
             period.as_secs_f64(),
             counted(total.count, "action"),
             describe::rate(total.count as f64 / period.as_secs_f64()),
@@ -139,108 +138,22 @@ impl View {
         );
         vec![Line::styled(first, Style::new().bold()), Line::from(second)]
     }
-
-    fn findings(&self, width: usize) -> Panel {
-        let findings = &self.status.findings;
-        let texts = findings
-            .iter()
-            .map(|finding| harmless(&format!("{}: {}", finding.kind, finding.message)));
-        Panel {
-            title: "Findings".to_owned(),
-            items: findings.len(),
-            has_header: false,
-            lines: texts.flat_map(|text| wrap(&text, width)).collect(),
-            colour: Color::Red,
-        }
-    }
-
-    fn in_flight(&self) -> Panel {
-        let rows = self.status.in_flight.iter().map(|call| {
-            vec![
-                duration(call.age_ns),
-                call.syscall.to_string(),
-                call.phase.clone(),
-                call.process.to_string(),
-                or_dash(call.target.as_ref()),
-            ]
-        });
-        let header = [">AGE", "CALL", "PHASE", "PROCESS", "TARGET"];
-        Panel { colour: Color::Yellow, ..Panel::table("Calls in flight", &header, rows) }
-    }
-
-    fn latency(&self, name: &str, latency: &Summary) -> Vec<String> {
-        let name: String = name.chars().take(NAME_WIDTH).collect();
-        let rate = describe::rate(latency.count as f64 / self.sums.period.as_secs_f64());
-        let mut cells =
-            vec![format!("{name:NAME_WIDTH$}"), rate, count(latency.count), count(latency.errors)];
-        cells.extend(
-            [latency.p50_ns, latency.p99_ns, latency.max_ns]
-                .map(|time| format!("{:>6}", duration(time))),
-        );
-        cells
-    }
-
-    fn operations(&self) -> Panel {
-        let rows = self.sums.operations.iter().map(|row| {
-            let name = format!("{:11} {}", describe::operation(row), or_dash(row.fstype.as_ref()));
-            self.latency(&name, &row.latency)
-        });
-        Panel::table("Actions", &[&["OPERATION   TYPE"][..], &LATENCY].concat(), rows)
-    }
-
-    fn callers(&self) -> Panel {
-        let rows = self
-            .sums
-            .callers
-            .iter()
-            .map(|caller| self.latency(&caller.name.to_string(), &caller.latency));
-        let title = format!("Busiest callers, by {}", self.sums.by);
-        Panel::table(&title, &[&["NAME"][..], &LATENCY].concat(), rows)
-    }
-
-    fn queue(&self) -> Panel {
-        let rows = self.queue.iter().map(|operation| {
-            let waits_for = operation.blocked_by.first().cloned();
-            let retry =
-                operation.retry_after_ms.map(|wait_ms| duration(wait_ms.saturating_mul(1_000_000)));
-            vec![
-                operation.id.clone(),
-                operation.kind.to_string(),
-                operation.state.to_string(),
-                operation.attempts.to_string(),
-                or_dash(waits_for.or(retry)),
-                operation.target.to_string(),
-            ]
-        });
-        let header = [">ID", "KIND", "STATE", ">TRIES", "WAITS FOR", "TARGET"];
-        Panel::table("Executor's queue", &header, rows)
-    }
 }
 
-/// Divides the screen's rows among the panels. Each gets one row in turn until it has enough, so
-/// that no panel crowds out the rest.
-fn share<const N: usize>(rows: usize, panels: &[Panel; N]) -> [usize; N] {
-    let mut heights = [0; N];
-    let mut left = rows;
-    for round in 0..rows {
-        for (height, panel) in heights.iter_mut().zip(panels) {
-            if left > 0 && round < panel.lines.len() {
-                *height += 1;
-                left -= 1;
+/// Takes rows for the panels, and gives how many items each can show. Each gets one item in turn, so that no panel
+/// crowds out the rest.
+fn share(rows: &mut usize, panels: &[Panel]) -> Vec<usize> {
+    let mut shown = vec![0; panels.len()];
+    for round in 0..*rows {
+        for (shown, panel) in shown.iter_mut().zip(panels).filter(|(shown, _)| **shown == round) {
+            let frame = if round == 0 { 1 + usize::from(panel.header.is_some()) } else { 0 };
+            if let Some(left) =
+                panel.items.get(round).and_then(|(lines, _)| rows.checked_sub(frame + lines.len()))
+            {
+                *rows = left;
+                *shown += 1;
             }
         }
     }
-    heights
-}
-
-fn wrap(text: &str, width: usize) -> Vec<String> {
-    let mut lines: Vec<String> = Vec::new();
-    for word in text.split(' ') {
-        match lines.last_mut() {
-            Some(line) if line.width() + word.width() < width => *line += &format!(" {word}"),
-            Some(_) => lines.push(format!("  {word}")),
-            None => lines.push(word.to_owned()),
-        }
-    }
-    lines
+    shown
 }

@@ -76,7 +76,8 @@ impl<'a> Subject<'a> {
 
     /// The subject for any event but a call. Calls go through [`Self::of_action`].
     pub fn of_record(record: &'a Record) -> Self {
-        let place = record.mount.as_ref().or(record.operation.as_ref());
+        let place =
+            record.mount.as_ref().or(record.operation.as_ref()).or(record.io_error.as_ref());
         let mut subject = Self {
             paths: place
                 .into_iter()

@@ -9,7 +9,7 @@ use mountscope_model::{
 };
 
 use crate::cli::{
-    findings,
+    blocked, findings,
     output::{Paint, columns, harmless, joined, or_dash},
 };
 
@@ -39,9 +39,11 @@ pub fn of_workload(answer: WorkloadWhy) -> String {
 }
 
 pub fn of_path(why: &Why) -> String {
-    // The line on its health has already said all that there is to a finding with no container.
+    // The line on its health has already said all that there is to a finding with no container and no errors.
     let is_news = |finding: &&Finding| {
-        Health::of(finding.kind) != Some(why.health) || !finding.containers.is_empty()
+        Health::of(finding.kind) != Some(why.health)
+            || !finding.containers.is_empty()
+            || !finding.errors.is_empty()
     };
     describe(why)
         + &list_findings(why.findings.iter().filter(is_news))
@@ -90,6 +92,14 @@ fn describe(why: &Why) -> String {
             |mount| {
                 [mount.target.to_string(), mount.fstype.to_string(), or_dash(mount.source.as_ref())]
             },
+        ));
+    }
+    if !why.blocked.is_empty() {
+        let shown = &why.blocked[..why.blocked.len().min(MAX_ROWS)];
+        text.push_str(&format!(
+            "\nWaiting for it\n{}{}",
+            blocked::table(shown),
+            more(why.blocked.len(), MAX_ROWS)
         ));
     }
     text.push_str(use_in_a_sentence(why));

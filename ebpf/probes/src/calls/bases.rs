@@ -10,16 +10,11 @@ use super::{
     rate_limit,
 };
 use crate::shared::{
-    kernel::{Address, UserAddress, current, current_pid, fresh},
-    loops::{global, repeat},
+    kernel::{UserAddress, current, current_pid, fresh},
+    loops::global,
     output::{Buffer, NAME_BYTES},
-    task,
+    paths, task,
 };
-
-/// The square of this is how many directories and mounts may lie between a base and the root.
-const CLIMB_BATCH: u32 = 16;
-/// No dentry has this address, and no failed read gives it.
-const ARRIVED: Address = Address(1);
 
 /// Reports the bases of the call's source and target, unless those are plain absolute paths.
 #[inline(always)]
@@ -156,49 +151,8 @@ fn push_path(buffer: &mut Buffer, descriptor: u64) -> bool {
     if dentry.is_null() {
         return false;
     }
-    let root = fs.follow(Field::FsRootDentry);
-    let root_mount = fs.follow(Field::FsRootMount).container(Field::MountVfs);
-    let is_anchored = root_mount.follow(Field::MountRoot) == root;
-    let id = root_mount.read::<u32>(Field::MountId);
-    buffer.head::<BaseRecord>().anchor = if is_anchored { id.into() } else { 0 };
+    buffer.head::<BaseRecord>().anchor = paths::root_mount_id().into();
     let fstype = dentry.follow(Field::DentrySuper).follow(Field::SuperType);
     buffer.push_string::<NAME_BYTES>(fstype.follow(Field::TypeName));
-
-    (buffer.cursor, buffer.goal) = (dentry, vfsmount.container(Field::MountVfs));
-    buffer.root = [root, root_mount];
-    let slot = buffer.slot();
-    repeat(CLIMB_BATCH, || climb_batch(slot));
-    fresh(&buffer.cursor) == ARRIVED
-}
-
-global! {
-    fn climb_batch(slot) -> bool {
-        repeat(CLIMB_BATCH, || climb_step(slot))
-    }
-}
-
-global! {
-    fn climb_step(slot) -> bool {
-        Buffer::in_slot(slot).is_some_and(climb)
-    }
-}
-
-/// Moves the buffer's cursor, which is a dentry in the mount `goal`, one directory or one mount up. The
-/// cursor becomes [`ARRIVED`] when it has reached the root.
-#[inline(always)]
-fn climb(buffer: &mut Buffer) -> bool {
-    let dentry = buffer.cursor;
-    let mount = buffer.goal;
-    if dentry == buffer.root[0] && mount == buffer.root[1] {
-        buffer.cursor = ARRIVED;
-        return false;
-    }
-    if dentry == mount.follow(Field::MountRoot) {
-        buffer.cursor = mount.follow(Field::MountPoint);
-        buffer.goal = mount.follow(Field::MountParent);
-        return buffer.goal != mount;
-    }
-    let name = dentry.follow(Field::DentryName);
-    buffer.cursor = dentry.follow(Field::DentryParent);
-    buffer.cursor != dentry && buffer.push::<NAME_BYTES>(|room| name.copy_string(room))
+    paths::push_names(buffer, vfsmount, dentry)
 }

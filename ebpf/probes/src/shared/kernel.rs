@@ -210,3 +210,11 @@ pub fn entry<T>(found: Option<*mut T>) -> Option<&'static mut T> {
     // SAFETY: the kernel keeps a map's value allocated until the program has returned.
     found.map(|value| unsafe { &mut *value })
 }
+
+/// A word with a bit for each of these numbers, modulo 64. Testing it takes no branch for each.
+pub const fn bits(numbers: &[u64]) -> u64 {
+    match numbers {
+        [first, rest @ ..] => 1 << (*first % 64) | bits(rest),
+        [] => 0,
+    }
+}

@@ -7,7 +7,12 @@ use super::kernel::{Address, current, setting};
 /// Whether the current syscall is a 32-bit one on a 64-bit kernel.
 #[inline(always)]
 pub fn is_compat() -> bool {
-    current().read::<u32>(Field::TaskCompatWord) & setting(|settings| &settings.compat_bit) != 0
+    is_compat_in(current())
+}
+
+#[inline(always)]
+pub fn is_compat_in(task: Address) -> bool {
+    task.read::<u32>(Field::TaskCompatWord) & setting(|settings| &settings.compat_bit) != 0
 }
 
 #[inline(always)]
@@ -39,4 +44,10 @@ pub fn native_argument(registers: Address, index: usize) -> u64 {
 pub fn first_argument_at_exit(registers: Address, is_compat: bool) -> u32 {
     let [native, compat] = setting(|settings| &settings.first_argument_at_exit);
     registers.plus(if is_compat { compat } else { native }.into()).load()
+}
+
+/// Reads all of the first argument of a native syscall, at any time until it has exited.
+#[inline(always)]
+pub fn first_native_argument(registers: Address) -> u64 {
+    registers.plus(setting(|settings| &settings.first_argument_at_exit[0]).into()).load()
 }

@@ -59,10 +59,15 @@ pub fn is_last_thread() -> bool {
 }
 
 /// The `struct file` behind one of the caller's descriptors, or null.
-#[inline(never)]
+#[inline(always)]
 pub fn file(descriptor: u64) -> Address {
+    file_of(current(), descriptor)
+}
+
+#[inline(never)]
+pub fn file_of(task: Address, descriptor: u64) -> Address {
     let index = descriptor as u32;
-    let table = current().follow(Field::TaskFiles).follow(Field::FilesTable);
+    let table = task.follow(Field::TaskFiles).follow(Field::FilesTable);
     if index >= table.read::<u32>(Field::FdtableSize) {
         return Address::NULL;
     }

@@ -83,6 +83,46 @@ layouts! {
         namespace_inode = "mnt_namespace.ns.inum",
         namespace_changes = "mnt_namespace.event",
     }
+    struct Sleeps in "vmlinux" {
+        stack_pointer = "task_struct.thread.sp|task_struct.thread.cpu_context.sp",
+        state = "task_struct.__state|task_struct.state",
+        last_ran = "task_struct.se.exec_start",
+        runtime = "task_struct.se.sum_exec_runtime",
+        memory = "task_struct.mm",
+        lookup = "task_struct.nameidata",
+        lookup_name = "nameidata.name",
+        lookup_rest = "nameidata.last.name",
+        name_text = "filename.name",
+        root_dentry = "fs_struct.root.dentry",
+        area_memory = "vm_area_struct.vm_mm",
+        area_file = "vm_area_struct.vm_file",
+        file_inode = "file.f_inode",
+        file_mount = "file.f_path.mnt",
+        file_dentry = "file.f_path.dentry",
+        inode_super = "inode.i_sb",
+        inode_mapping = "inode.i_mapping",
+        mapping_inode = "address_space.host",
+        dentry_name = "dentry.d_name.name",
+        mount_vfs = "mount.mnt",
+        mount_id = "mount.mnt_id",
+        mount_parent = "mount.mnt_parent",
+        mount_point = "mount.mnt_mountpoint",
+        super_type = "super_block.s_type",
+        super_subtype = "super_block.s_subtype",
+        super_operations = "super_block.s_op",
+        type_name = "file_system_type.name",
+        statfs = "super_operations.statfs",
+    } optional {
+        arrived = "task_struct.sched_info.last_arrival",
+        reads = "task_struct.ioac.syscr",
+        writes = "task_struct.ioac.syscw",
+    }
+    struct Clocks in "vmlinux" {
+        queue = "task_struct.se.cfs_rq",
+        cpu = "cfs_rq.rq",
+        clock = "rq.clock",
+        task_clock = "rq.clock_task",
+    }
     struct Mounts in "vmlinux" {
         super_mounts = "super_block.s_mounts",
         id = "mount.mnt_id",
@@ -150,6 +190,13 @@ layouts! {
         transport = "rpc_clnt.cl_xprt",
         address = "rpc_xprt.addr",
         replies = "rpc_xprt.stat.recvs",
+        procedures = "rpc_clnt.cl_maxproc",
+        metrics = "rpc_clnt.cl_metrics",
+        metrics_size = "sizeof rpc_iostats",
+        operations = "rpc_iostats.om_ops",
+        bytes_sent = "rpc_iostats.om_bytes_sent",
+        bytes_received = "rpc_iostats.om_bytes_recv",
+        time = "rpc_iostats.om_execute",
     }
     struct Ext4 in "ext4" {
         flags = "ext4_sb_info.s_ext4_flags",
@@ -237,6 +284,17 @@ layouts! {
     } optional {
         channel = "fuse_conn.chan",
     }
+    struct FuseRequest in "fuse" {
+        owner = "fuse_req.chan|fuse_req.fm",
+        owner_connection = "fuse_chan.conn|fuse_mount.fc",
+        connection_dev = "fuse_conn.dev",
+        header = "fuse_req.in.h",
+        reply_header = "fuse_req.out.h",
+        waiters = "fuse_req.waitq.head",
+        flags = "fuse_req.flags",
+        pending_bit = "enum FR_PENDING",
+        force_bit = "enum FR_FORCE",
+    }
     struct Smb in "cifs" {
         link = "cifs_sb_info.master_tlink",
         tree = "tcon_link.tl_tcon",
@@ -280,6 +338,8 @@ impl<L: Layout> Late<L> {
 pub struct Layouts {
     pub core: Core,
     pub tasks: Late<Tasks>,
+    pub sleeps: Late<Sleeps>,
+    pub clocks: Late<Clocks>,
     pub mounts: Late<Mounts>,
     pub devices: Late<Devices>,
     pub tmpfs: Late<Tmpfs>,
@@ -293,6 +353,7 @@ pub struct Layouts {
     pub btrfs_space: Late<BtrfsSpace>,
     pub overlay: Late<Overlay>,
     pub fuse: Late<Fuse>,
+    pub fuse_request: Late<FuseRequest>,
     pub smb: Late<Smb>,
     pub device_mapper: Late<DeviceMapper>,
 }
@@ -302,6 +363,8 @@ impl Layouts {
         Ok(Self {
             core: Core::resolve(btf).map_err(ProbeError::Missing)?,
             tasks: Late::new(btf),
+            sleeps: Late::new(btf),
+            clocks: Late::new(btf),
             mounts: Late::new(btf),
             devices: Late::new(btf),
             tmpfs: Late::new(btf),
@@ -315,6 +378,7 @@ impl Layouts {
             btrfs_space: Late::new(btf),
             overlay: Late::new(btf),
             fuse: Late::new(btf),
+            fuse_request: Late::new(btf),
             smb: Late::new(btf),
             device_mapper: Late::new(btf),
         })

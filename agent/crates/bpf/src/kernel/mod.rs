@@ -14,6 +14,8 @@ mod reading;
 mod space;
 mod superblock_state;
 mod superblocks;
+mod traffic;
+mod waits;
 mod writes;
 
 use std::{
@@ -23,15 +25,20 @@ use std::{
 
 use foldhash::HashMap;
 pub use mounts::{KernelMount, Whereabouts};
-use mountscope_model::{fstype::Class, table::Dev};
+use mountscope_model::{fstype::Class, space::Space, table::Dev};
 use mountscope_sys::btf::Btf;
 pub use namespaces::NamespaceState;
 use parking_lot::{Mutex, MutexGuard};
 pub use reading::Watch;
 pub use superblock_state::{SuperblockFault, SuperblockState, Waiter};
+pub use traffic::Counts;
+pub use waits::{Activity, Basis, Place, Scan, Wait, WaitFinder};
 pub use writes::{NfsTransport, Writes};
 
-use self::{devices::DeviceClaim, layout::Layouts, reading::Reading, superblocks::Superblocks};
+use self::{
+    devices::DeviceClaim, layout::Layouts, reading::Reading, space::Precision,
+    superblocks::Superblocks,
+};
 use crate::probes::{ProbeError, memory::KernelMemory};
 
 /// Beyond this many filesystems, the addresses that were last read for each are forgotten.
@@ -85,13 +92,28 @@ impl Kernel {
         }
         let mut reading = Reading::expecting(memory, addresses.remove(&dev).unwrap_or_default());
         let superblock = superblocks.find(dev, &layouts.core, &mut reading)?;
-        let state = superblock_state::read(superblock, layouts, cpu_offsets, &mut reading);
+        let state = superblock_state::read(
+            superblock,
+            layouts,
+            cpu_offsets,
+            Precision::CommonSum,
+            &mut reading,
+        );
         let used = reading.finish()?;
         // There can be thousands in memory, and few of them are ever looked at again.
         if state.as_ref()?.fs_type.is_none_or(|fs_type| fs_type.class != Class::Memory) {
             addresses.insert(dev, used);
         }
         state
+    }
+
+    /// What `statfs` would say of a local filesystem. The figures in its state are exact only once little is left.
+    pub fn space(&self, dev: Dev) -> Option<Space> {
+        self.look(|layouts, superblocks, reading, cpu_offsets| {
+            let superblock = superblocks.find(dev, &layouts.core, reading)?;
+            superblock_state::read(superblock, layouts, cpu_offsets, Precision::EveryCpu, reading)?
+                .space
+        })
     }
 
     /// Whether anything has changed under each of these watches.
@@ -167,6 +189,41 @@ impl Kernel {
         self.look(|layouts, superblocks, reading, _| {
             writes::nfs_transport(superblocks.find(dev, &layouts.core, reading)?, layouts, reading)
         })
+    }
+
+    /// What an NFS filesystem's requests have added up to, as in /proc/self/mountstats. `before` saves reading
+    /// the rest if no request has ended since.
+    pub fn nfs_counts(&self, dev: Dev, before: Option<Counts>) -> Option<Counts> {
+        self.look(|layouts, superblocks, reading, _| {
+            traffic::of_nfs(
+                superblocks.find(dev, &layouts.core, reading)?,
+                before,
+                layouts,
+                reading,
+            )
+        })
+    }
+
+    /// A number that changes whenever an NFS or an SMB filesystem's server has sent something.
+    pub fn latest_reply(&self, dev: Dev) -> Option<u64> {
+        let of_smb = || {
+            let connection = self.superblock_state(dev)?.connection?;
+            connection.is_up.then_some(connection.last_reply)
+        };
+        self.nfs_transport(dev).map(|transport| transport.replies).or_else(of_smb)
+    }
+
+    /// The offsets that the probes on FUSE requests need, in the order of their slots.
+    pub(crate) fn fuse_request_offsets(&self) -> Option<[u64; 5]> {
+        let state = self.lock();
+        let layout = state.layouts.fuse_request.get()?;
+        Some([
+            layout.owner,
+            layout.owner_connection,
+            layout.connection_dev,
+            layout.header,
+            layout.reply_header,
+        ])
     }
 
     /// Every NFS filesystem that is alive, with or without a mount.

@@ -1,6 +1,6 @@
 //! One look at the kernel's memory, which lets the code that follows pointers be written plainly.
 
-use mountscope_model::table::Dev;
+use mountscope_model::table::{Dev, path::PATH_MAX};
 
 use crate::probes::memory::KernelMemory;
 
@@ -12,7 +12,7 @@ const WALKS: usize = 4;
 const MAX_EXPECTED: usize = 128;
 
 /// The address of something in the kernel. It may be garbage, so adding to it never overflows.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub struct Address(pub u64);
 
 impl Address {
@@ -123,6 +123,19 @@ impl<'a> Reading<'a> {
     pub fn bytes<const LENGTH: usize>(&mut self, at: Address) -> [u8; LENGTH] {
         let bytes = self.all((0..LENGTH as u64).map(|offset| at.plus(offset)));
         std::array::from_fn(|index| bytes[index] as u8)
+    }
+
+    /// The C string at this address, or as much of it as a path can have.
+    pub fn string(&mut self, at: Address) -> Vec<u8> {
+        const WORDS: u64 = 6;
+        let mut bytes = Vec::new();
+        let skipped = (at.0 % 8) as usize;
+        while bytes.len() < PATH_MAX && !bytes.iter().skip(skipped).any(|byte| *byte == 0) {
+            let next = Address(at.word()).plus(bytes.len() as u64);
+            let words = self.all((0..WORDS).map(|index| next.plus(index * 8)));
+            bytes.extend(words.into_iter().flat_map(u64::to_le_bytes));
+        }
+        bytes.into_iter().skip(skipped).take_while(|byte| *byte != 0).collect()
     }
 
     /// Follows one pointer after another, each at its offset in the struct before.

@@ -17,7 +17,7 @@ const FEW_BLOCKS: u64 = 4096;
 
 /// A `percpu_counter` has a common sum, and each CPU keeps up to one batch of changes to itself.
 #[derive(Clone, Copy, Eq, PartialEq)]
-enum Precision {
+pub enum Precision {
     CommonSum,
     EveryCpu,
 }
@@ -27,6 +27,8 @@ pub struct Counters<'a, 'b> {
     pub cpu_offsets: &'a [u64],
     pub reading: &'a mut Reading<'b>,
     pub block_bytes: u64,
+    /// What is wanted even while there is plenty of room.
+    pub precision: Precision,
 }
 
 impl Counters<'_, '_> {
@@ -45,7 +47,10 @@ impl Counters<'_, '_> {
         };
         let rough = read(self, info, Precision::CommonSum)?;
         let is_near = |usage: Usage, few: u64| usage.total != 0 && usage.available <= few;
-        if is_near(rough.bytes, few_blocks * self.block_bytes) || is_near(rough.inodes, few_inodes)
+        let is_wanted_exact = self.precision == Precision::EveryCpu && !self.cpu_offsets.is_empty();
+        if is_wanted_exact
+            || is_near(rough.bytes, few_blocks * self.block_bytes)
+            || is_near(rough.inodes, few_inodes)
         {
             return read(self, info, Precision::EveryCpu);
         }

@@ -9,7 +9,7 @@ use super::{
     layout::{Btrfs, Core, Ext4, Fuse, Layouts, Overlay, Smb},
     mounts, projects,
     reading::{Address, Reading, Watch},
-    space::Counters,
+    space::{Counters, Precision},
 };
 
 // The values of `s_magic`.
@@ -60,7 +60,7 @@ pub struct SmbConnection {
     pub is_up: bool,
     /// How many requests await their replies.
     pub in_flight: u32,
-    /// Changes whenever the server sends something.
+    /// Changes whenever the server sends something, and when the connection is given up.
     pub last_reply: u64,
 }
 
@@ -104,6 +104,7 @@ pub fn read(
     superblock: Address,
     layouts: &Layouts,
     cpu_offsets: &[u64],
+    precision: Precision,
     reading: &mut Reading<'_>,
 ) -> Option<SuperblockState> {
     let core = &layouts.core;
@@ -143,8 +144,8 @@ pub fn read(
     };
     state.is_understood = understood.is_some();
     let block_bytes = reading.long(superblock.plus(core.super_block_bytes));
-    state.space =
-        Counters { layouts, cpu_offsets, reading, block_bytes }.space(magic, own, &members);
+    state.space = Counters { layouts, cpu_offsets, reading, block_bytes, precision }
+        .space(magic, own, &members);
     state.watch = reading.take_watch();
     // If it was unmounted meanwhile, all of that may have been read from freed memory.
     let after = reading.all(identity);

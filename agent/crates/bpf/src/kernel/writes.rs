@@ -100,7 +100,7 @@ fn dirty_inodes(
     Some(inodes)
 }
 
-fn rpc_client(
+pub fn rpc_client(
     superblock: Address,
     layouts: &Layouts,
     nfs: &Nfs,

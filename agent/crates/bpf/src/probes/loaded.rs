@@ -13,7 +13,6 @@ use super::{
         attachment::{self, Attachment},
         object::Object,
         ring::Ring,
-        tasks::Tasks,
     },
     table_cost::SharedLinks,
 };
@@ -39,12 +38,11 @@ impl Probes {
     /// Creates the maps, and runs one program to prove that this is allowed. Attaches nothing.
     pub fn load(options: ProbeOptions, btf: &Btf<'_>) -> Result<Self, ProbeError> {
         let mut object = Object::load(options, btf)?;
-        let cgroups = object.take_map("CGROUP_PATHS")?;
         let counters = object.shared_array("COUNTERS")?;
         let mut probes = Self {
             ring: Ring::open(&mut object, options.ring_bytes as usize)?,
             replies: object.take_map("REPLIES")?,
-            inbox: Inbox::new(Tasks::new(cgroups), counters),
+            inbox: Inbox::new(object.tasks()?, counters),
             dropped_counts: DroppedCounts::new(object.shared_array("COUNTERS")?),
             on_calls: Vec::new(),
             attachments: Vec::new(),

@@ -3,7 +3,8 @@
 //! Each kind of probe has a folder here, with the same name as the folder of its programs. That folder
 //! attaches them, decodes their records and reads their maps, mostly through methods that it adds to
 //! [`Probes`]. A kind that only feeds the detectors is an [`OptionalKind`], and the engine knows it from
-//! [`optional_kinds`] alone.
+//! [`optional_kinds`] alone. A kind that feeds the diagnosis gives it an object of its own, which needs nothing
+//! else of the probes.
 
 mod inbox;
 mod loaded;
@@ -12,8 +13,11 @@ mod reports;
 mod shared;
 
 // The kinds of probe.
+pub mod blocked;
 pub mod calls;
 pub mod descendants;
+pub mod errors;
+pub mod fuse;
 pub mod helpers;
 pub mod hooks;
 pub mod memory;
@@ -26,8 +30,8 @@ pub use self::{
     optional::OptionalKind,
     reports::{Measurement, Record, Report},
     shared::{
-        attachment::Mechanism, error::ProbeError, functions::Functions, losses::Losses,
-        mounts::MountState, object::ProbeOptions, offsets::kernel_btf,
+        attachment::Mechanism, error::ProbeError, file_calls::FileSyscall, functions::Functions,
+        losses::Losses, mounts::MountState, object::ProbeOptions, offsets::kernel_btf,
     },
 };
 

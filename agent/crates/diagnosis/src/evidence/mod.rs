@@ -7,3 +7,4 @@ pub mod filesystems;
 pub mod gatherer;
 pub mod leaks;
 pub mod pods;
+pub mod symptoms;

@@ -7,9 +7,13 @@ use futures_util::future::{FutureExt, join_all};
 use mountscope_engine::{Handle, detect::SilentServer};
 use mountscope_model::{
     fstype::Class,
+    space::Space,
     table::{Dev, Mount},
 };
-use mountscope_sys::{clock::Monotonic, procfs::Procfs};
+use mountscope_sys::{
+    clock::{self, Monotonic},
+    procfs::Procfs,
+};
 use mountscope_worker::{
     Pool,
     findings::Place,
@@ -26,6 +30,7 @@ use super::{
     filesystem::{FilesystemToCheck, Holding, Part, Projects, obstacle_to_check},
     passive::{Condition, PassiveChecks, UnknownReason},
     plan::{CheckPlan, NextStep},
+    progress::Progress,
     reply::Reply,
     statfs::{Question, StatfsCaller},
     unflushed::WriteWatch,
@@ -34,6 +39,11 @@ use super::{
 
 /// A person who asks is told that a server is `unresponsive` once it has left a check unanswered for this long.
 pub const SILENCE_TIMEOUT: Duration = Duration::from_millis(1400);
+/// A person who asks about a server for which others wait is not told so before they have waited this long. Until
+/// then it may only be slow.
+const SLOWEST_REQUEST: Duration = Duration::from_secs(8);
+/// A completed request is as good as a first health check for this long.
+const COMPLETION_LASTS: Duration = Duration::from_secs(70);
 /// The pause between two checks of a server that is watched for falling silent.
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// How often a busy device is looked at, until it finishes something or has been stuck long enough.
@@ -53,11 +63,13 @@ pub struct CheckOptions {
     pub may_ask: bool,
     /// How long a server may take to answer.
     pub silence: Duration,
+    /// The monitor chooses for itself whom to spare a check, and has time to see whether a silence lasts.
+    pub is_for_a_person: bool,
 }
 
 impl CheckOptions {
     pub fn for_a_person(deadline: Instant, may_ask: bool) -> Self {
-        Self { deadline, may_ask, silence: SILENCE_TIMEOUT }
+        Self { deadline, may_ask, silence: SILENCE_TIMEOUT, is_for_a_person: true }
     }
 }
 
@@ -67,6 +79,7 @@ pub struct HealthChecker {
     workers: Pool,
     pub(crate) passive: PassiveChecks,
     pub(crate) statfs: StatfsCaller,
+    pub(crate) progress: Progress,
     pub writes: WriteWatch,
 }
 
@@ -74,13 +87,16 @@ pub struct HealthChecker {
 impl HealthChecker {
     pub fn new(engine: Handle, workers: Pool, procfs: Procfs) -> Self {
         let kernel = engine.kernel().cloned();
+        let progress = Progress::new(kernel.clone());
         Self {
             passive: PassiveChecks::new(
-                kernel.clone(),
+                kernel,
+                progress.clone(),
                 engine.stuck_after(),
                 engine.features().clone(),
             ),
-            statfs: StatfsCaller::new(kernel, workers.clone(), procfs),
+            statfs: StatfsCaller::new(progress.clone(), workers.clone(), procfs),
+            progress,
             writes: WriteWatch::new(engine.clone(), workers.clone()),
             engine,
             workers,
@@ -95,6 +111,15 @@ impl HealthChecker {
         let mount = &filesystem.mount;
         let mut answers = self.statfs.answers(mount.dev, &filesystem.part);
         answers.silent_since = self.silent_since(mount);
+        if mount.is_remote() {
+            answers.obstacle.take_if(|_| self.progress.is_completing(mount.dev));
+            let has_worked = |completed| clock::monotonic() - completed < COMPLETION_LASTS;
+            if answers.obstacle.is_none()
+                && self.progress.completed(mount.dev).is_some_and(has_worked)
+            {
+                answers.reply.get_or_insert(Reply::Alive(Space::default()));
+            }
+        }
         Verdict::of_answers(filesystem, condition, answers)
     }
 
@@ -128,12 +153,23 @@ impl HealthChecker {
         mount.is_nfs().then(|| self.writes.server_of(mount.dev).or_else(|| mount.nfs_server()))?
     }
 
+    /// The NFS servers that the probes have seen to answer nothing, for longer than their slowness explains.
+    pub(crate) fn silent_servers(&self) -> Vec<SilentServer> {
+        let mut silent = self.engine.findings().silent_servers();
+        if !silent.is_empty() {
+            for (dev, timeout) in self.progress.longer_timeouts(self.engine.stuck_after()) {
+                let own = self.writes.server_of(dev);
+                silent.retain(|server| {
+                    own != Some(server.address) || clock::monotonic() - server.since >= timeout
+                });
+            }
+        }
+        silent
+    }
+
     /// The server of an NFS mount, if the probes have seen it answer nothing.
     pub(crate) fn silent_server_of(&self, mount: &Mount) -> Option<SilentServer> {
-        let silent = mount
-            .is_nfs()
-            .then(|| self.engine.findings().silent_servers())
-            .filter(|all| !all.is_empty())?;
+        let silent = mount.is_nfs().then(|| self.silent_servers()).filter(|all| !all.is_empty())?;
         let own = self.nfs_server_of(mount)?;
         // Another network namespace can have another server at the same address.
         let answered = self.statfs.answered(mount.dev);
@@ -276,7 +312,7 @@ impl HealthChecker {
         slots: &Semaphore,
     ) -> Verdict {
         let mount = &filesystem.mount;
-        let CheckOptions { deadline, may_ask, silence } = plan.options;
+        let CheckOptions { deadline, may_ask, silence, is_for_a_person } = plan.options;
         let condition = settled_condition(mount, passive, deadline).await;
         let mut filesystem = filesystem.clone();
         if !matches!(filesystem.part, Part::Project(_)) {
@@ -289,25 +325,40 @@ impl HealthChecker {
                 return if known.faults.is_empty() { Verdict::unknown(reason) } else { known };
             }
             NextStep::CannotAsk(reason) => Reply::Inconclusive(reason.to_owned()),
-            NextStep::Ask => match self
-                .ask_with_slot(&filesystem, &condition, plan.options, slots)
-                .await
+            NextStep::Ask
+                if is_for_a_person && mount.is_remote() && self.progress.is_burdened(mount.dev) =>
             {
-                Reply::Silent
-                    if mount.is_nfs()
-                        && self.statfs.settle_silence(mount.dev, silence).is_none() =>
-                {
-                    Reply::Inconclusive(
-                        "its server is completing other requests, and has not got to ours in time"
-                            .to_owned(),
-                    )
-                }
-                reply => reply,
-            },
+                return self.verdict(&filesystem, &condition);
+            }
+            NextStep::Ask => self.ask_with_slot(&filesystem, &condition, plan.options, slots).await,
         };
+        if matches!(reply, Reply::Silent) && is_for_a_person && mount.is_remote() {
+            self.await_sign_of_life(mount, deadline).await;
+            if !self.statfs.is_pending(mount.dev) {
+                return self.verdict(&filesystem, &condition);
+            }
+        }
         self.statfs.record(mount.dev, &filesystem.part, &reply);
         self.statfs.settle_silence(mount.dev, silence);
         self.verdict(&filesystem, &condition)
+    }
+
+    /// Waits while a server that has left a check unanswered may only be slow, since others have not waited long.
+    async fn await_sign_of_life(&self, mount: &Mount, deadline: Instant) {
+        let dev = mount.dev;
+        let is_open = || {
+            self.progress
+                .oldest_wait(dev)
+                .is_some_and(|since| clock::monotonic() - since < SLOWEST_REQUEST)
+                && !self.progress.is_completing(dev)
+                && self.statfs.is_pending(dev)
+                && self.statfs.answers(dev, &Part::Whole).silent_since.is_none()
+                && self.silent_server_of(mount).is_none()
+        };
+        // Some time is left for the rest of the examination.
+        while Instant::now() + 2 * CHECK_INTERVAL < deadline && is_open() {
+            sleep(SLOW_CHECK).await;
+        }
     }
 
     async fn ask_with_slot(
@@ -327,12 +378,7 @@ impl HealthChecker {
         };
         let check =
             HealthCheck { place: Place::of(mount, filesystem.thread), dev: mount.dev, access };
-        let question = Question {
-            check,
-            part: filesystem.part.clone(),
-            is_nfs: mount.is_nfs(),
-            is_for_request: false,
-        };
+        let question = Question { check, part: filesystem.part.clone(), is_for_request: false };
         let mut reply = std::pin::pin!(self.statfs.ask(&question, silence, deadline));
         if let Ok(reply) = time::timeout(SLOW_CHECK, &mut reply).await {
             return reply;
@@ -349,7 +395,7 @@ fn usual_access(mount: &Mount) -> Access {
 
 fn request_about(mount: &Mount, access: Access) -> Question {
     let check = HealthCheck { place: Place::of(mount, None), dev: mount.dev, access };
-    Question { check, part: Part::of(mount, None), is_nfs: mount.is_nfs(), is_for_request: true }
+    Question { check, part: Part::of(mount, None), is_for_request: true }
 }
 
 /// The verdict on a view of the kernel, or on a filesystem in memory whose counters tell enough.

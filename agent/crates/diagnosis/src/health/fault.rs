@@ -9,6 +9,8 @@ use mountscope_model::{
 
 use super::{Shortage, Verdict};
 
+pub const CHECK_FUSE_SERVER: &str = "check its server and the storage behind that";
+
 /// These are in the order of their gravity, the gravest first.
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Fault {
@@ -29,6 +31,8 @@ pub enum Fault {
     Full(Shortage),
     /// A project has used up its quota.
     OverQuota(Shortage),
+    /// Its FUSE server has answered a health check with this error.
+    AnswersWithError(String),
     Damaged,
 }
 
@@ -59,7 +63,7 @@ impl Fault {
             Self::Disconnected => FindingKind::Disconnected,
             Self::Stale => FindingKind::Stale,
             Self::Full(_) | Self::OverQuota(_) => FindingKind::Full,
-            Self::Damaged => FindingKind::IoErrors,
+            Self::AnswersWithError(_) | Self::Damaged => FindingKind::IoErrors,
         }
     }
 
@@ -92,7 +96,9 @@ impl Fault {
             }
             Self::Frozen => format!("the filesystem on {device} is frozen, so writers hang"),
             Self::Silent => format!("{server} does not answer, so whatever touches it will hang"),
-            Self::ServerError(error) => format!("{server} does not work ({error})"),
+            Self::ServerError(error) | Self::AnswersWithError(error) => {
+                format!("{server} does not work ({error})")
+            }
             Self::Disconnected => {
                 format!(
                     "{server} has exited, so every access fails with \"Transport endpoint is not connected\""
@@ -162,6 +168,7 @@ impl Fault {
             Self::Silent | Self::ServerError(_) => {
                 revive_server(verdict.origin, verdict.driver, situation)
             }
+            Self::AnswersWithError(_) => vec![Remedy::advice(CHECK_FUSE_SERVER)],
             Self::Disconnected => mount_afresh(situation),
             Self::Stale if situation.unmounts.targets.is_empty() => mount_afresh(situation),
             Self::Stale => [
@@ -185,7 +192,7 @@ impl Fault {
 pub fn revive_server(dev: Dev, driver: Driver, situation: &Situation) -> Vec<Remedy> {
     match driver {
         Driver::Fuse => vec![
-            Remedy::advice("check its server and the storage behind that"),
+            Remedy::advice(CHECK_FUSE_SERVER),
             Remedy::AbortConnection { dev, fusectl: situation.fusectl.clone() },
         ],
         _ if situation.has_unflushed_writes => {

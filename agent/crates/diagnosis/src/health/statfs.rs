@@ -8,7 +8,6 @@ use std::{future::pending, sync::Arc, time::Duration};
 
 use foldhash::{HashMap, HashSet};
 use futures_util::future::{BoxFuture, FutureExt};
-use mountscope_bpf::kernel::Kernel;
 use mountscope_model::{backoff::Backoff, table::Dev};
 use mountscope_sys::{
     clock::{self, Monotonic},
@@ -26,7 +25,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Fault, Part, reply::Reply};
+use super::{Fault, Part, Progress, reply::Reply};
 
 /// A caller gives up on a check that has not even called `statfs` in this time.
 const START_TIMEOUT: Duration = Duration::from_secs(3);
@@ -45,7 +44,6 @@ pub type Deadline = BoxFuture<'static, ()>;
 pub struct Question {
     pub check: HealthCheck,
     pub part: Part,
-    pub is_nfs: bool,
     /// Whether a request of kubelet or of the executor waits for it, so that it is sent however many others hang.
     pub is_for_request: bool,
 }
@@ -78,8 +76,6 @@ struct History {
     parts: HashMap<Part, (Option<Reply>, Option<String>)>,
     silent_since: Option<Monotonic>,
     answered: Monotonic,
-    /// For NFS: how many replies its connection has had, and when that number was first seen.
-    nfs_replies: Option<(u64, Monotonic)>,
 }
 
 #[derive(Default)]
@@ -92,7 +88,7 @@ struct State {
 
 #[derive(Clone)]
 pub struct StatfsCaller {
-    kernel: Option<Kernel>,
+    progress: Progress,
     workers: Pool,
     procfs: Procfs,
     state: Arc<Mutex<State>>,
@@ -115,8 +111,8 @@ impl Extend<ProgressMessage> for ProgressListener<'_> {
 
 /// What the checks have found.
 impl StatfsCaller {
-    pub fn new(kernel: Option<Kernel>, workers: Pool, procfs: Procfs) -> Self {
-        Self { kernel, workers, procfs, state: Arc::default() }
+    pub fn new(progress: Progress, workers: Pool, procfs: Procfs) -> Self {
+        Self { progress, workers, procfs, state: Arc::default() }
     }
 
     pub fn answers(&self, dev: Dev, part: &Part) -> Answers {
@@ -160,24 +156,16 @@ impl StatfsCaller {
     }
 
     /// Decides whether a filesystem's server counts as silent, which it does once a check has waited for `timeout`.
-    /// An NFS server that completes other requests meanwhile is only busy.
+    /// A server that completes other requests meanwhile is only busy, and one that is slow is given longer.
     pub fn settle_silence(&self, dev: Dev, timeout: Duration) -> Option<Monotonic> {
-        let (was_silent, counted) = {
-            let state = self.state.lock();
-            let history = state.histories.get(&dev)?;
-            (history.silent_since, history.nfs_replies)
-        };
+        let was_silent = self.state.lock().histories.get(&dev)?.silent_since;
         let since = was_silent.or_else(|| self.waiting_since(dev, timeout))?;
-        let now = clock::monotonic();
-        let counted = counted.map(|(replies, seen)| match self.nfs_replies(dev) {
-            Some(latest) if latest != replies => (latest, now),
-            _ => (replies, seen),
-        });
-        let since = counted.map_or(since, |(_, seen)| since.max(seen));
-        let is_silent = was_silent == Some(since) || now - since >= timeout;
+        self.progress.look_at_replies(dev);
+        let since = since.max(self.progress.completed(dev).unwrap_or_default());
+        let is_silent = was_silent == Some(since)
+            || clock::monotonic() - since >= self.progress.timeout(dev, timeout);
         let state = &mut *self.state.lock();
         let history = state.histories.get_mut(&dev)?;
-        history.nfs_replies = counted;
         history.silent_since = is_silent.then_some(since);
         if history.silent_since != was_silent {
             state.have_news.insert(dev);
@@ -200,10 +188,7 @@ impl StatfsCaller {
     /// Forgets a filesystem that has gone. The kernel gives its number to the next.
     pub fn forget(&self, dev: Dev) {
         self.state.lock().histories.remove(&dev);
-    }
-
-    fn nfs_replies(&self, dev: Dev) -> Option<u64> {
-        Some(self.kernel.as_ref()?.nfs_transport(dev)?.replies)
+        self.progress.forget(dev);
     }
 
     /// When a filesystem was asked, if that is at least `timeout` ago and it has still not answered. A
@@ -306,11 +291,8 @@ impl StatfsCaller {
         };
         state.pending.insert(dev, pending);
         state.have_news.insert(dev);
-        let history = state.histories.entry(dev).or_default();
-        if question.is_nfs && history.silent_since.is_none() {
-            history.nfs_replies =
-                self.nfs_replies(dev).map(|replies| (replies, clock::monotonic()));
-        }
+        state.histories.entry(dev).or_default();
+        self.progress.look_at_replies(dev);
         let statfs = self.clone();
         let Question { check, part, .. } = question.clone();
         tokio::spawn(async move {
@@ -320,7 +302,10 @@ impl StatfsCaller {
                     Reply::Inconclusive("it was unmounted, or it did not answer in time".to_owned())
                 }
             };
-            statfs.state.lock().pending.remove(&dev);
+            let asked = statfs.state.lock().pending.remove(&dev).and_then(|pending| pending.asking);
+            if let (Reply::Alive(_), Some((_, since))) = (&reply, asked) {
+                statfs.progress.note_answer(dev, clock::monotonic() - since);
+            }
             statfs.record(dev, &part, &reply);
             sender.send_replace(Some(reply));
         });

@@ -138,6 +138,9 @@ impl Verdict {
                 Ok(shortage.map(if is_quota { Fault::OverQuota } else { Fault::Full }))
             }
             Some(Reply::Dead(_, error)) if !mount.is_remote() => Err(error),
+            Some(Reply::Dead(Fault::ServerError(error), _)) if mount.is_fuse() => {
+                Ok(Some(Fault::AnswersWithError(error)))
+            }
             Some(Reply::Dead(fault, _)) => Ok(Some(fault)),
             _ => unknown("it has not been asked yet"),
         };
@@ -217,6 +220,7 @@ mod tests {
             ("silent NFS", NFS, silent(), "unresponsive"),
             ("an unknown type may hang", UNKNOWN_TYPE, silent(), "unresponsive"),
             ("a soft timeout", NFS, dead(Fault::ServerError(String::new())), "unresponsive"),
+            ("a FUSE server has answered", FUSE, dead(Fault::ServerError(String::new())), "io_errors"),
             ("a removed export", NFS, dead(Fault::Stale), "stale"),
             ("an exited server", FUSE, dead(Fault::Disconnected), "disconnected"),
             ("never asked", NFS, Answers::default(), "unknown"),

@@ -163,29 +163,61 @@ impl Case<'_> {
         if is_hidden && (fault.is_failure() || fault.kind() == FindingKind::Stalled) {
             listed.clone_from(&own);
         }
-        let mut affected = Affected { filesystem: Some(dev), ..Affected::default() };
-        for located in listed {
-            match located {
-                Located::AtHome(entry) => affected.targets.push(entry.mount.target.clone()),
-                Located::InContainer(container, filesystem) => {
-                    affected.containers.push(container.affected(&filesystem.mount.target))
-                }
-            }
-        }
-        if affected.targets.is_empty() {
-            let covered = own
-                .iter()
-                .filter(|located| matches!(located, Located::AtHome(_)))
-                .map(|located| located.mount());
-            affected.former_targets =
-                covered.chain(&details.former_mounts).map(|mount| mount.target.clone()).collect();
-        }
+        let affected = list(dev, listed, &own, Some(details));
         situation.has_containers = !affected.containers.is_empty();
         if !is_hidden {
             situation.unmounts = Unmounts::of(&affected.targets, mounts.home);
         }
         (affected, situation)
     }
+}
+
+/// Lists these mounts. If the host has none of them, those that it has or has had of `dev` say whose volume it is.
+fn list(
+    dev: Dev,
+    listed: Vec<Located<'_>>,
+    own: &[Located<'_>],
+    details: Option<&Details>,
+) -> Affected {
+    let mut affected = Affected { filesystem: Some(dev), ..Affected::default() };
+    for located in listed {
+        match located {
+            Located::AtHome(entry) => affected.targets.push(entry.mount.target.clone()),
+            Located::InContainer(container, filesystem) => {
+                affected.containers.push(container.affected(&filesystem.mount.target))
+            }
+        }
+    }
+    if affected.targets.is_empty() {
+        let covered = own
+            .iter()
+            .filter(|located| matches!(located, Located::AtHome(_)))
+            .map(|located| located.mount());
+        let former = details.into_iter().flat_map(|details| &details.former_mounts);
+        affected.former_targets = covered.chain(former).map(|mount| mount.target.clone()).collect();
+    }
+    affected
+}
+
+/// The finding for a symptom of a filesystem, which concerns those of its mounts that are `wanted`.
+pub fn of_symptom(
+    evidence: &Evidence<'_>,
+    kind: FindingKind,
+    dev: Dev,
+    problem: String,
+    wanted: impl Fn(&Mount) -> bool,
+) -> Draft {
+    let affected = evidence.engine.last_table(|home| {
+        let mounts = AllMounts { home, containers: evidence.containers };
+        let own: Vec<Located<'_>> =
+            mounts.of(dev).filter(|located| wanted(located.mount())).collect();
+        let listed = own.iter().copied().filter(|located| !located.is_covered()).collect();
+        list(dev, listed, &own, evidence.filesystems.details(dev))
+    });
+    let filesystem = evidence.filesystems.any_mount_of(dev).map(|mount| describe(&mount));
+    // If the filesystem's own state comes to show the same fault, that is the same finding.
+    let draft = Draft::new(kind, (dev, None::<&Part>), problem).headed_by(affected, filesystem);
+    Draft { is_symptom: true, is_in_scope: evidence.filesystems.is_in_scope(dev), ..draft }
 }
 
 /// Such as `ext4 from /dev/sdb`.

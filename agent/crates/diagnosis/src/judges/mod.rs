@@ -4,20 +4,26 @@
 //! gives each fault its id, its start, its delay and its alert. Judges do no I/O, apart from reading the
 //! kernel's memory.
 
+mod blocked;
 mod call_stuck;
+mod errors;
 mod filesystems;
 mod orphaned;
 mod pileup;
 mod replaced;
 mod servers;
+mod slow;
 mod source_deleted;
+mod sufferers;
 mod unbacked;
 
 use mountscope_engine::{Handle, findings::Draft, workload::Cluster};
 
+pub use self::{errors::is_explained, sufferers::describe_task};
 use crate::{
     evidence::{
         calls::SleepingCalls, containers::Containers, filesystems::Filesystems, pods::Pods,
+        symptoms::Symptoms,
     },
     health::HealthChecker,
 };
@@ -31,11 +37,12 @@ pub struct Evidence<'a> {
     pub pods: &'a Pods,
     pub cluster: &'a Cluster,
     pub sleeping_calls: &'a SleepingCalls,
+    pub symptoms: &'a Symptoms,
     /// Whether only the faults that touch the home namespace are reported unasked.
     pub is_home_only: bool,
 }
 
-pub const JUDGES: &[fn(&Evidence<'_>) -> Vec<Draft>] = &[
+const JUDGES: &[fn(&Evidence<'_>) -> Vec<Draft>] = &[
     filesystems::judge,
     servers::judge,
     unbacked::judge,
@@ -44,4 +51,14 @@ pub const JUDGES: &[fn(&Evidence<'_>) -> Vec<Draft>] = &[
     source_deleted::judge,
     pileup::judge,
     orphaned::judge,
+    errors::judge,
+    slow::judge,
 ];
+
+/// All that is wrong, each fault with the processes that it hurts. A wait that no fault explains is one of its own.
+pub fn judge(evidence: &Evidence<'_>) -> Vec<Draft> {
+    let mut drafts: Vec<Draft> = JUDGES.iter().flat_map(|judge| judge(evidence)).collect();
+    drafts.extend(blocked::judge(evidence, &drafts));
+    sufferers::add(evidence, &mut drafts);
+    drafts
+}

@@ -84,12 +84,11 @@ fn of_filesystem(case: &Case<'_>, evidence: &Evidence<'_>) -> Option<Draft> {
     draft.problem.extend(writes.map(|writes| {
         format!(". That server has not taken its {}. {OVERWRITES}", describe(writes))
     }));
-    draft.alerts[0] = AlertPlan {
-        kind,
-        subject: draft.id,
-        after: Some(evidence.engine.stuck_after()),
-        target: None,
-    };
+    // A FUSE server under load that has become slow looks silent until its first slow request is done.
+    let was_steady = |began| evidence.checker.progress.was_steady_until(case.dev, began);
+    let may_be_slow = case.verdict.driver == Driver::Fuse && draft.began.is_some_and(was_steady);
+    let after = evidence.engine.stuck_after() * if may_be_slow { 3 } else { 1 };
+    draft.alerts[0] = AlertPlan { kind, subject: draft.id, after: Some(after), target: None };
     match nfs_server {
         Some(address) => name_nfs_server(&mut draft, address, evidence),
         None => {

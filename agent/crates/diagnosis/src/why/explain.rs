@@ -321,6 +321,7 @@ impl Explanation<'_> {
         let device = if let Existence::Exists(number) = existence { *number } else { None };
         let (history, reach) = self.history(&resolved, first.filter(|_| device.is_none()));
         Why {
+            blocked: Vec::new(),
             history,
             history_reach: reach.filter(|reach| reach.events > 0),
             path: question.path.clone(),

@@ -5,10 +5,12 @@ use std::time::Duration;
 use mountscope_engine::findings::{Affected, Draft, Shown};
 use mountscope_model::{
     answers::{
-        Unchecked,
+        Finding, Unchecked,
+        symptoms::DEFAULT_LONGER,
         why::{Question, Why},
     },
     event::{FindingKind, Health, Text},
+    fstype::{Class, FsType},
     table::Dev,
 };
 use tokio::time::Instant;
@@ -61,11 +63,21 @@ impl Diagnosis {
     ) {
         let subject = self.subject_of(why, question);
         let deadline = Instant::now() + timeout;
-        self.catch_up(deadline, |draft| subject.is_concerned(draft)).await;
+        let own = subject.mounted.or(subject.device);
+        let layers = self.filesystems.lock().layers_of(own);
+        let is_watched = |dev: Dev| own == Some(dev) || layers.contains(&dev);
+        // A filesystem in memory or a view of the kernel has no symptom that its state would not show.
+        let can_suffer = why.mount.as_ref().is_some_and(|mount| {
+            !matches!(FsType::named(&*mount.fstype).class, Class::Virtual | Class::Memory)
+        });
+        let watched = can_suffer.then_some(is_watched);
+        let unseen = self.catch_up(deadline, |draft| subject.is_concerned(draft), watched).await;
         if question.may_ask {
             self.ask_layers(subject.mounted, deadline).await;
         }
         self.add_findings(why, question);
+        why.complete &= unseen.is_empty();
+        why.unchecked.extend(unseen);
     }
 
     /// An overlay answers a health check without its lower layers, so those that have a server are asked by themselves.
@@ -89,11 +101,13 @@ impl Diagnosis {
             let finding = report.finding;
             let health =
                 Health::of(finding.kind).filter(|_| subject.meets(finding.kind, &report.affected));
-            // The answer has a fresh verdict on the filesystem. A finding adds the faults of the mount or of a layer.
-            let is_of_mount = report
-                .affected
-                .filesystem
-                .is_none_or(|dev| Some(dev) != subject.mounted.or(subject.device));
+            // The answer has a fresh verdict on the filesystem. A finding adds its symptoms, and the faults of
+            // the mount or of a layer.
+            let is_of_mount = report.is_symptom
+                || report
+                    .affected
+                    .filesystem
+                    .is_none_or(|dev| Some(dev) != subject.mounted.or(subject.device));
             if let Some(health) = health.filter(|health| is_of_mount && *health < why.health) {
                 why.health = health;
                 why.health_detail = Some(report.problem);
@@ -103,6 +117,10 @@ impl Diagnosis {
             }
             why.findings.push(finding);
         }
+        why.blocked = self.tasks_waiting(DEFAULT_LONGER, |dev| {
+            [subject.mounted, subject.device].contains(&Some(dev))
+        });
+        why.blocked.truncate(Finding::MAX_LISTED);
         let unknown_layer = self.filesystems.lock().unknown_layer_of(subject.mounted);
         if let Some(reason) = unknown_layer.filter(|_| why.health == Health::Ok) {
             why.health = Health::Unknown;

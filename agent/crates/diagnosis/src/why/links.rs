@@ -44,6 +44,16 @@ impl Walk {
         Self { path: written.clone(), rest: VecDeque::new(), links: 0 }
     }
 
+    /// The same, for a path that may have `..` in it.
+    pub fn along_any(written: &Text) -> Self {
+        let mut walk = Self {
+            rest: path::components(written).map(Text::copy).collect(),
+            ..Self::along(&"/".into())
+        };
+        walk.descend();
+        walk
+    }
+
     pub fn is_at_end(&self) -> bool {
         self.rest.is_empty()
     }

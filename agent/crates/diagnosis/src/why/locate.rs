@@ -140,7 +140,24 @@ impl Locator {
     }
 
     pub async fn locate(&self, written: &Text, timeout: Duration) -> Located {
-        let mut walk = Walk::along(written);
+        self.walk(Walk::along(written), written, timeout, |_| true).await
+    }
+
+    /// Follows a path, which may have `..` in it, until it enters a filesystem with a server. That is asked nothing.
+    pub async fn as_far_as_is_local(&self, written: &Text, timeout: Duration) -> Text {
+        let walk = Walk::along_any(written);
+        let start = walk.path.clone();
+        let is_local = |mount: &Mount| !mount.is_remote() && !timeout.is_zero();
+        self.walk(walk, &start, timeout, is_local).await.path
+    }
+
+    async fn walk(
+        &self,
+        mut walk: Walk,
+        written: &Text,
+        timeout: Duration,
+        may_enter: impl Fn(&Mount) -> bool,
+    ) -> Located {
         let mut time_left = timeout;
         let mut disagreements = 0;
         loop {
@@ -156,6 +173,9 @@ impl Locator {
             let names = names_below(&walk.path, top);
             if names.is_empty() && walk.is_at_end() {
                 return end_at(&walk.path, Some(plan.entry), None);
+            }
+            if !may_enter(&plan.entry.mount) {
+                return end_at(&walk.path, None, None);
             }
             // Waiting for the table has a limit of its own, and must not be blamed on a filesystem.
             let began = Instant::now();

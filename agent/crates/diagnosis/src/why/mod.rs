@@ -27,6 +27,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use self::explain::Context;
+pub(crate) use self::namespace::MountNamespace;
 use crate::health::HealthChecker;
 
 const MAX_SEARCHES: usize = 6;

@@ -6,7 +6,10 @@ use mountscope_bpf::probes::{
     Measurement, Report,
     calls::{CallInFlight, DroppedCalls, TracedCall},
 };
-use mountscope_model::table::{Cause, Mount, Table};
+use mountscope_model::{
+    event::Event,
+    table::{Cause, Mount, Table},
+};
 use mountscope_sys::clock::Now;
 
 use crate::findings::Findings;
@@ -39,6 +42,8 @@ pub enum Observation<'a> {
     Unmounted(&'a Mount),
     /// A probe has reported something that is neither a call nor a change, such as the exit of a helper.
     Reported(&'a Report),
+    /// The diagnosis has charged some errors to a mount, and made this `io.error` event of them.
+    FileError(&'a Event),
     /// The regular check has come, which it does at least twice a second. A detector uses it to notice
     /// that time has passed. It brings the calls that have not returned, in the order of their ids.
     Check(&'a [CallInFlight]),

@@ -10,11 +10,11 @@ pub mod leak;
 mod nfs;
 mod opened;
 pub mod pileup;
+mod repeats;
 mod storm;
 pub mod stuck;
 #[cfg(test)]
 mod test_harness;
-mod timeouts;
 
 use mountscope_bpf::probes::Measurement;
 use mountscope_model::table::Table;
@@ -37,7 +37,7 @@ fn detectors() -> Vec<Box<dyn Detector>> {
         Box::<helpers::Helpers>::default(),
         Box::<storm::Storms>::default(),
         Box::<pileup::Pileups>::default(),
-        Box::<timeouts::Timeouts>::default(),
+        Box::<repeats::Repeats>::default(),
         Box::<leak::Leaks>::default(),
     ]
 }

@@ -10,6 +10,7 @@ mod handle;
 mod options;
 mod pace;
 mod setup;
+mod symptom_probes;
 mod table_changes;
 
 use std::time::{Duration, Instant};
@@ -28,8 +29,8 @@ use mountscope_model::{
     table::Change,
 };
 use mountscope_sys::{clock::Now, procfs::Procfs};
-pub use options::{Descendants, Options, ProbeFamily, RETURN_INSTANCES, Scope};
-
+pub use options::{Descendants, Options, ProbeFamily, RETURN_INSTANCES, Scope, SymptomDelays};
+pub use symptom_probes::SymptomProbes;
 pub use table_changes::TableChanges;
 use tokio::sync::mpsc;
 
@@ -56,6 +57,8 @@ struct Engine {
     features: Features,
     procfs: Procfs,
     kernel: Option<Kernel>,
+    /// These wait here until the diagnosis takes them.
+    symptom_probes: SymptomProbes,
     table_changes: TableChanges,
     /// Is sent each alert as it is raised.
     alert_follower: Option<mpsc::Sender<AlertReport>>,

@@ -32,6 +32,12 @@ pub enum ProbeFamily {
     Helpers,
     /// Those on NFS RPCs
     Nfs,
+    /// The one that lists the threads which wait for a filesystem
+    Blocked,
+    /// Those that count failed file calls and writebacks
+    Errors,
+    /// Those that time FUSE requests, and all other measuring of latency
+    Latency,
     /// The test of the hooks at start
     #[value(hide = true)]
     SelfTest,
@@ -47,11 +53,20 @@ pub enum Descendants {
     Follow,
 }
 
+/// The values of `--blocked-after` and `--slow-after`.
+#[derive(Clone, Copy, Default)]
+pub struct SymptomDelays {
+    pub blocked_after: Duration,
+    pub slow_after: Duration,
+}
+
 #[derive(Clone)]
 pub struct Options {
     pub scope: Scope,
     pub slow: Duration,
     pub stuck_after: Duration,
+    /// This is `None` if no symptoms are wanted, and their probes are then left out.
+    pub symptoms: Option<SymptomDelays>,
     pub pod_logs: PathBuf,
     pub descendants: Descendants,
     /// The way in which the table follows the kernel. `None` picks the best one that works.
@@ -64,7 +79,7 @@ pub struct Options {
     pub return_instances: u32,
     pub ring_bytes: u32,
     pub without: Vec<ProbeFamily>,
-    /// Without this, the probes are loaded only to read the kernel's memory, and none is attached.
+    /// Without this, the probes are loaded only to read the kernel's memory and for the symptoms.
     pub traces: bool,
 }
 
@@ -74,6 +89,7 @@ impl Default for Options {
             scope: Scope::Host,
             slow: Duration::from_millis(10),
             stuck_after: Duration::from_secs(3),
+            symptoms: None,
             pod_logs: workload::DEFAULT_POD_LOGS.into(),
             descendants: Descendants::Ignore,
             table_source: None,

@@ -8,7 +8,7 @@ use mountscope_bpf::{
 };
 use mountscope_model::{
     answers::{Position, Status},
-    event::TableSource,
+    event::{CallSource, TableSource},
     features::Features,
     table::Table,
 };
@@ -16,7 +16,7 @@ use mountscope_sys::{btf::Btf, clock::Now, procfs::Procfs};
 use tokio::sync::Notify;
 
 use super::{
-    Checks, Descendants, Engine, Options, Pace, ProbeFamily, Scope, TableChanges,
+    Checks, Descendants, Engine, Options, Pace, ProbeFamily, Scope, SymptomProbes, TableChanges,
     assembly::{Assembly, Off, SetupError, report},
 };
 use crate::{
@@ -48,15 +48,22 @@ pub(super) fn assemble(
         follow_descendants: options.descendants != Descendants::Ignore,
         for_hooks: options.may_use(TableSource::Hooks) && !matches!(fanotify, Some(Ok(_))),
     };
-    let (probes, kernel) =
+    let (mut probes, kernel) =
         match options.allow(ProbeFamily::All).and_then(|()| Ok(load(probe_options)?)) {
-            Ok((_, _, kernel)) if !options.traces => (Err(Off::by_request()), kernel),
             Ok((probes, functions, kernel)) => (Ok((probes, functions)), kernel),
             Err(off) => (Err(off.clone()), Err(off)),
         };
+    let features = Features::default();
+    report(&features, "health", kernel.clone());
+    let attach_symptoms = |probes: &mut _, call_source| {
+        SymptomProbes::attach(options, probes, &kernel, call_source, &features)
+    };
+    let without_tracing = (!options.traces).then(|| attach_symptoms(&mut probes, CallSource::None));
+    if !options.traces {
+        probes = probes.and(Err(Off::by_request()));
+    }
     let mut assembly =
-        Assembly { options, probes, features: Features::default(), describe: Describe::Nothing };
-    let kernel = report(&assembly.features, "health", kernel);
+        Assembly { options, probes, features: features.clone(), describe: Describe::Nothing };
 
     // A source is prepared first, because it decides which probes go on calls. It loads its table
     // only once those are attached, so that no change can fall in between.
@@ -72,6 +79,8 @@ pub(super) fn assemble(
     let call_source = assembly.attach_calls()?;
     let follows_descendants = assembly.follow_descendants()?;
     let optional_kinds = assembly.attach_optional_kinds(call_source);
+    let symptom_probes =
+        without_tracing.unwrap_or_else(|| attach_symptoms(&mut assembly.probes, call_source));
 
     loading(Status {
         version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -132,7 +141,8 @@ pub(super) fn assemble(
         procfs,
         table_changes: TableChanges { has_overflowed: true, ..TableChanges::default() },
         alert_follower: None,
-        kernel,
+        kernel: kernel.ok(),
+        symptom_probes,
         unchecked: Vec::new(),
         checks: Checks::new(options.stuck_after),
         pace: Pace::new(wake),

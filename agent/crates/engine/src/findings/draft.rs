@@ -8,6 +8,7 @@ use std::{
 };
 
 use mountscope_model::{
+    answers::symptoms::{BlockedTask, FailingProgram},
     event::{AlertKind, Facts, FindingKind, Process, Text},
     remedy::Remedy,
     table::Dev,
@@ -41,6 +42,9 @@ pub struct Draft {
     pub affected: Affected,
     /// The fields of its alert, apart from those that list what is affected.
     pub facts: Facts,
+    pub sufferers: Arc<Sufferers>,
+    /// Whether it rests on what processes suffer, which no verdict on its filesystem shows.
+    pub is_symptom: bool,
     /// The process whose doing it is.
     pub process: Option<Arc<Process>>,
     /// When the fault began, if that is known.
@@ -51,6 +55,14 @@ pub struct Draft {
     pub alerts: Vec<AlertPlan>,
     /// Whether the daemon is to report it unasked. Under `--scope namespace`, only `doctor` shows the others.
     pub is_in_scope: bool,
+}
+
+/// The processes that a fault hurts.
+#[derive(Default)]
+pub struct Sufferers {
+    /// Each with the start of its wait, the earliest first.
+    pub blocked: Vec<(BlockedTask, Monotonic)>,
+    pub failing: Vec<FailingProgram>,
 }
 
 /// Names the mount that a finding is about. If that is a pod's volume, its claim and its pod are named instead.
@@ -115,6 +127,8 @@ impl Draft {
             remedies: Vec::new(),
             affected: Affected::default(),
             facts: Facts::default(),
+            sufferers: Arc::default(),
+            is_symptom: false,
             process: None,
             began: None,
             seen: None,

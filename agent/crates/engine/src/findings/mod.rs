@@ -12,7 +12,7 @@ mod views;
 
 use std::{collections::BTreeMap, mem};
 
-pub use draft::{Affected, AffectedContainer, AlertPlan, Draft, Heading, Id};
+pub use draft::{Affected, AffectedContainer, AlertPlan, Draft, Heading, Id, Sufferers};
 use mountscope_model::event::{AlertKind, Event, Text, Time};
 use mountscope_sys::clock::{Monotonic, Now};
 pub use views::{AlertReport, FindingReport};

@@ -4,7 +4,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use mountscope_model::{
-    answers::{Finding, OpenAlert},
+    answers::{Finding, OpenAlert, symptoms::BlockedTask},
     event::{
         Alert, AlertKind, Claim, ContainerMount, Event, Facts, FindingKind, Health, Level, Payload,
         Pod, Process, Time, Volume, Workload,
@@ -12,6 +12,8 @@ use mountscope_model::{
     remedy::{self, Remedy},
     units,
 };
+
+use mountscope_sys::clock::Monotonic;
 
 use super::{Affected, AffectedContainer, Draft};
 use crate::workload::{Owner, Workloads};
@@ -24,6 +26,7 @@ pub struct FindingReport {
     pub finding: Finding,
     /// What is wrong, without the name of the mount with which the message begins.
     pub problem: String,
+    pub is_symptom: bool,
     pub affected: Affected,
     pub owners: BTreeSet<Owner>,
 }
@@ -56,12 +59,18 @@ pub(super) fn why_over(kind: FindingKind) -> &'static str {
             "its server has replied or exited, or nothing has it mounted any more"
         }
         FindingKind::WritesUnflushed => "the kernel no longer holds those writes",
+        FindingKind::Blocked => "no process has been waiting long for it any more",
+        FindingKind::Slow => "its requests are no longer slow, or there have been none of late",
         _ => "neither the host nor any container has that fault any more",
     }
 }
 
 impl FindingReport {
-    pub(crate) fn of(draft: &Draft, since: Time, names: &Workloads) -> Self {
+    pub(crate) fn of(draft: &Draft, since: Time, now: Monotonic, names: &Workloads) -> Self {
+        let with_age = |(task, began): &(BlockedTask, Monotonic)| BlockedTask {
+            age_ns: units::nanoseconds(now - *began),
+            ..task.clone()
+        };
         let owners = owners(draft, names);
         let affected = &draft.affected;
         let finding = Finding {
@@ -76,8 +85,18 @@ impl FindingReport {
             pods: pods(&owners),
             claims: claims(&owners),
             containers: containers(affected, Finding::MAX_LISTED, names),
+            blocked: draft
+                .sufferers
+                .blocked
+                .iter()
+                .take(Finding::MAX_LISTED)
+                .map(with_age)
+                .collect(),
+            errors: draft.sufferers.failing.clone(),
+            latency_ns: draft.facts.latency_ns,
         };
-        Self { finding, problem: draft.problem.clone(), affected: affected.clone(), owners }
+        let problem = draft.problem.clone();
+        Self { finding, problem, is_symptom: draft.is_symptom, affected: affected.clone(), owners }
     }
 }
 
@@ -186,6 +205,10 @@ fn owners(draft: &Draft, names: &Workloads) -> BTreeSet<Owner> {
     if affected.is_empty() {
         owners.extend(former);
     }
+    // A pod whose mounts have gone still cannot end while one of its threads waits.
+    let tasks =
+        draft.sufferers.blocked.iter().filter(|(task, _)| task.dying || affected.is_empty());
+    owners.extend(tasks.filter_map(|(task, _)| task.pod.clone()).map(Owner::only));
     let with_volume: BTreeSet<Pod> = owners
         .iter()
         .filter(|owner| owner.volume.is_some())

@@ -2,8 +2,8 @@
 //! for the reference, since a scrape leaves out each family that has no series yet.
 
 use prometheus::{
-    Counter, Gauge, GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry,
-    core::Collector,
+    Counter, CounterVec, Gauge, GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts,
+    Registry, core::Collector,
 };
 use serde::Serialize;
 
@@ -31,6 +31,13 @@ const BUCKETS: [f64; 15] =
 impl Family {
     pub(super) fn counters(&self, registry: &Registry) -> prometheus::Result<IntCounterVec> {
         register(registry, IntCounterVec::new(self.opts(), self.labels)?)
+    }
+
+    pub(super) fn fractional_counters(
+        &self,
+        registry: &Registry,
+    ) -> prometheus::Result<CounterVec> {
+        register(registry, CounterVec::new(self.opts(), self.labels)?)
     }
 
     pub(super) fn gauges(&self, registry: &Registry) -> prometheus::Result<GaugeVec> {
@@ -119,8 +126,24 @@ families! {
     // The first two labels are those of kubelet's own `kubelet_volume_stats_*`.
     VOLUME_HEALTH: Gauge "mountscope_volume_health" ["namespace", "persistentvolumeclaim", "health"]
         "Always 1. The label `health` is the worst that the claim has on this node, in any container.";
+    VOLUME_INFO: Gauge "mountscope_volume_info"
+        ["namespace", "persistentvolumeclaim", "persistentvolume", "driver", "fstype", "device"]
+        "Always 1. `device` is the kernel's name for the claim's disk, as in node_exporter's metrics of disks.";
+    VOLUME_BLOCKED_TASKS: Gauge "mountscope_volume_blocked_tasks" ["namespace", "persistentvolumeclaim"]
+        "Threads that have waited for the claim for a second or more.";
+    VOLUME_OLDEST_WAIT_SECONDS: Gauge "mountscope_volume_oldest_wait_seconds" ["namespace", "persistentvolumeclaim"]
+        "The longest of those waits.";
+    VOLUME_ERRORS_TOTAL: Counter "mountscope_volume_errors_total" ["namespace", "persistentvolumeclaim", "error"]
+        "File calls and writebacks that failed with a storage error.";
+    VOLUME_OPERATIONS_TOTAL: Counter "mountscope_volume_operations_total" ["namespace", "persistentvolumeclaim"]
+        "Requests that the claim's device or server has completed. Claims on one filesystem share this count.";
+    VOLUME_BYTES_TOTAL: Counter "mountscope_volume_bytes_total" ["namespace", "persistentvolumeclaim"]
+        "The bytes that those requests have moved.";
+    VOLUME_OPERATION_SECONDS_TOTAL: Counter "mountscope_volume_operation_seconds_total"
+        ["namespace", "persistentvolumeclaim"]
+        "The time that those requests have taken.";
     VOLUMES_OMITTED: Gauge "mountscope_volumes_omitted" []
-        "Claims that are over the limit of mountscope_volume_health.";
+        "Claims that are over the limit of the metrics by claim.";
     KUBERNETES_EVENTS_WAITING: Gauge "mountscope_kubernetes_events_waiting" []
         "Kubernetes Events that wait for the rate limit or for the API server.";
     KUBERNETES_EVENTS_TOTAL: Counter "mountscope_kubernetes_events_total" ["outcome"]

@@ -6,7 +6,7 @@ mod families;
 mod nfs;
 mod readings;
 
-pub use cluster::{ClusterReadings, EventCounts};
+pub use cluster::{ClaimUse, ClusterReadings, EventCounts};
 pub use csi::{CsiMethod, CsiMetrics};
 pub use families::FAMILIES;
 use foldhash::HashMap;

@@ -30,4 +30,7 @@ pub struct Checked {
     pub whole_node: bool,
     /// The root of the kubelet whose pods were checked, if one runs.
     pub kubelet_root: Option<Text>,
+    /// Without a daemon, for how long errors and latency were watched. A daemon watches all the time.
+    #[serde(default)]
+    pub watched_ns: Option<u64>,
 }

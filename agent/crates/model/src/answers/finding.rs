@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::symptoms::{BlockedTask, FailingProgram};
 use crate::event::{Claim, ContainerMount, FindingKind, Level, Pod, Text, Time};
 
 /// A member that has `serde(default)` is missing from the answers of an older daemon.
@@ -29,10 +30,19 @@ pub struct Finding {
     #[serde(default)]
     pub claims: Vec<Claim>,
     pub containers: Vec<ContainerMount>,
+    /// The threads that have waited for it for a second or more, the longest first.
+    #[serde(default)]
+    pub blocked: Vec<BlockedTask>,
+    /// The programs that have had errors from it in the last minute.
+    #[serde(default)]
+    pub errors: Vec<FailingProgram>,
+    /// For `slow`, how long its requests take.
+    #[serde(default)]
+    pub latency_ns: Option<u64>,
 }
 
 impl Finding {
-    /// The most targets, and the most mounts in containers, that one finding lists.
+    /// The most targets, the most mounts in containers, and the most threads that one finding lists.
     pub const MAX_LISTED: usize = 1000;
 }
 

@@ -3,6 +3,7 @@
 pub mod doctor;
 mod finding;
 pub mod holders;
+pub mod symptoms;
 pub mod why;
 
 pub use finding::{Finding, Findings, RemedyStep};

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Finding, Position, Reach, Unchecked,
     holders::{Holder, MountElsewhere},
+    symptoms::BlockedTask,
 };
 use crate::event::{CallId, Claim, Health, Mount, Pod, Process, Text, Time, Workload};
 
@@ -61,6 +62,9 @@ pub struct Why {
     /// The open findings that concern the path, here or in the containers that were given it.
     #[serde(default)]
     pub findings: Vec<Finding>,
+    /// The threads that have waited for its filesystem for a second or more, the longest first.
+    #[serde(default)]
+    pub blocked: Vec<BlockedTask>,
     /// Whether an unmount would fail with EBUSY, by the kernel's own count of references.
     #[serde(default)]
     pub busy: Option<bool>,

@@ -82,6 +82,7 @@ pub struct Facts {
     pub claims: Option<Vec<Claim>>,
     /// The mounts that are affected in other namespaces.
     pub containers: Option<Vec<ContainerMount>>,
+    /// Some of the processes that wait for it.
     pub waiters: Option<Vec<Process>>,
     /// How many requests wait.
     pub waiting: Option<u32>,
@@ -90,6 +91,8 @@ pub struct Facts {
     pub error: Option<CallError>,
     pub count: Option<u64>,
     pub interval_ns: Option<u64>,
+    /// How long the requests of a slow filesystem take.
+    pub latency_ns: Option<u64>,
     /// The value of fs.mount-max, when a namespace nears it.
     pub limit: Option<u64>,
     pub mnt_ns: Option<u32>,

@@ -96,8 +96,11 @@ kinds! {
     /// The filesystem, or the volume's quota on it, has no room for more data or for more files.
     Full = ERROR.health().alerts_ms(2000).lingers_ms(4000);
     // The first error often stops the filesystem a moment later, and that is then the fault.
-    /// The filesystem goes on working, but has recorded damage since it was mounted.
+    /// Programs get I/O errors from the filesystem, or it has recorded damage since it was mounted.
     IoErrors = ERROR.health().alerts_ms(2000);
+    // Its alert comes after `--blocked-after`.
+    /// A process has waited long for the filesystem, although its server or its device seems well.
+    Blocked = ERROR.health().lingers_ms(2000);
     // kubelet unmounts a pod's volumes a moment after its processes have gone.
     /// A pod's volume is a bare directory on the node's own disk.
     Unbacked = ERROR.health().settles_ms(2000);
@@ -105,6 +108,8 @@ kinds! {
     CallStuck = ERROR;
     /// A container still has an old mount, although the host has mounted something else on its source.
     Replaced = ERROR.health().alerts_ms(2000);
+    /// The filesystem completes its requests, but they have long been slow.
+    Slow = WARNING.health();
     /// The source of a bind, or a layer of an overlay, has been deleted.
     SourceDeleted = WARNING.health().alerts_ms(2000);
     /// An NFS server has not taken the writes of a volume that is to go, or those writes are lost.

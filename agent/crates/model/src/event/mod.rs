@@ -11,6 +11,7 @@ mod finding;
 mod flag;
 mod health;
 mod helper;
+mod io_error;
 mod line;
 mod mount;
 mod named;
@@ -31,6 +32,7 @@ pub use finding::FindingKind;
 pub use flag::{CallFlag, Flag};
 pub use health::Health;
 pub use helper::Helper;
+pub use io_error::IoError;
 pub use line::{LineWriter, Origin};
 pub use mount::{Mount, MountEvent};
 pub use mountscope_abi::{Monotonic, Phase, Syscall};
@@ -158,6 +160,9 @@ pub enum Payload {
     Helper { helper: Helper },
     #[serde(rename = "nfs.timeout")]
     NfsTimeout { nfs: NfsTimeout },
+    /// A file call or a writeback has failed with a storage error.
+    #[serde(rename = "io.error")]
+    IoError { io_error: Box<IoError> },
     #[serde(rename = "alert")]
     Alert { alert: Box<Alert> },
     #[serde(rename = "alert.cleared")]
@@ -183,17 +188,19 @@ impl Payload {
         "operation",
         "helper",
         "nfs.timeout",
+        "io.error",
         "alert",
         "alert.cleared",
         "lost",
         "resync",
     ];
 
-    /// The path that a call, a change or an operation worked on.
+    /// The path that a call, a change or an operation worked on, or the mount on which something has failed.
     pub fn target(&self) -> Option<&Text> {
         match self {
             Self::Call { call } => call.place(),
             Self::Operation { operation } => Some(&operation.target),
+            Self::IoError { io_error } => io_error.target.as_ref(),
             _ => self.change().map(|change| &change.mount.target),
         }
     }
@@ -222,6 +229,7 @@ impl Payload {
             Self::Operation { .. } => "operation",
             Self::Helper { .. } => "helper",
             Self::NfsTimeout { .. } => "nfs.timeout",
+            Self::IoError { .. } => "io.error",
             Self::Alert { .. } => "alert",
             Self::AlertCleared { .. } => "alert.cleared",
             Self::Lost { .. } => "lost",

@@ -40,6 +40,10 @@ impl Dev {
         Self { major: dev >> 20, minor: dev & 0xf_ffff }
     }
 
+    pub fn to_kernel(self) -> u32 {
+        self.major << 20 | self.minor
+    }
+
     pub fn parse(text: &str) -> Option<Self> {
         let (major, minor) = text.split_once(':')?;
         Some(Self { major: major.parse().ok()?, minor: minor.parse().ok()? })

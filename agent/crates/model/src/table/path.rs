@@ -63,6 +63,11 @@ pub fn is_at_or_under(path: &[u8], top: &[u8]) -> bool {
     below(path, top).is_some()
 }
 
+/// Whether one of two directories has the other in it, or they are the same.
+pub fn overlap(first: &[u8], second: &[u8]) -> bool {
+    is_at_or_under(first, second) || is_at_or_under(second, first)
+}
+
 pub fn parent(path: &[u8]) -> Option<&[u8]> {
     let slash = path.iter().rposition(|byte| *byte == b'/')?;
     (path.len() > 1).then(|| &path[..slash.max(1)])

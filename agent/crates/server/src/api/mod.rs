@@ -11,6 +11,7 @@ mod monitoring;
 mod operations;
 mod query;
 mod server;
+mod symptoms;
 mod table;
 
 use std::future::ready;
@@ -39,6 +40,8 @@ fn router(services: Services) -> Router {
         ("/v1/why", &["path", "probe", "pid", "pod", "pvc", "timeout"], get(diagnosis::why)),
         ("/v1/doctor", &["timeout", "pod", "pvc"], get(diagnosis::doctor)),
         ("/v1/findings", &[], get(diagnosis::findings)),
+        ("/v1/blocked", &["path", "longer", "pod", "pvc"], get(symptoms::blocked)),
+        ("/v1/volumes", &["path", "for", "all", "probe", "pod", "pvc"], get(symptoms::volumes)),
         ("/v1/history", &[], get(diagnosis::history)),
         ("/v1/counters", &[], get(diagnosis::counters)),
         (

@@ -5,6 +5,7 @@ mod listing;
 mod peer;
 mod startup;
 mod stream;
+mod symptoms;
 mod volume_files;
 mod volumes;
 mod workloads;
@@ -94,6 +95,11 @@ impl Services {
     /// Starts keeping the findings current. That needs the engine's loop to be running.
     pub fn start_monitoring(&self) {
         self.diagnosis.start_monitoring();
+    }
+
+    /// Starts watching what processes suffer, for a command that has no daemon.
+    pub fn start_watching(&self) {
+        self.diagnosis.start_watching();
     }
 
     /// Starts learning the names that paths do not have: from kubelet's files, and from the API server if

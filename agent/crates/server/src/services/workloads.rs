@@ -45,7 +45,7 @@ pub enum WorkloadError {
 }
 
 /// A pod or a claim that has been found. A pod that was made again under one name has several uids.
-struct Selected {
+pub(super) struct Selected {
     name: WorkloadName,
     /// Each pod and volume that the name stands for. It is never empty.
     owners: BTreeSet<Owner>,
@@ -85,7 +85,7 @@ impl Selected {
         }
     }
 
-    fn includes(&self, owner: &Owner) -> bool {
+    pub fn includes(&self, owner: &Owner) -> bool {
         full_name(&self.name, owner).is_some()
     }
 
@@ -95,15 +95,16 @@ impl Selected {
 }
 
 impl Services {
-    async fn select(&self, name: &WorkloadName) -> Result<Selected, WorkloadError> {
+    pub(super) async fn select(&self, name: &WorkloadName) -> Result<Selected, WorkloadError> {
         let names = self.engine.names();
         names.await_pod_names().await;
-        let mounts = self
-            .engine
-            .current_table(Fields::Known, |view: &View<'_>| view.table.select(|_| true))
-            .await;
         let mut owners = names.known_owners();
-        owners.extend(mounts.iter().flat_map(|entry| names.owners_of(&entry.mount.target)));
+        let add_owners = |view: &View<'_>| {
+            owners.extend(
+                view.table.entries().flat_map(|entry| names.owners_of(&entry.mount.target)),
+            );
+        };
+        self.engine.current_table(Fields::Known, add_owners).await;
         owners.extend(
             self.engine
                 .findings()
@@ -114,7 +115,7 @@ impl Services {
         Selected::among(name, owners)
     }
 
-    fn is_mount_of(&self, selected: &Selected, target: &Text) -> bool {
+    pub(super) fn is_mount_of(&self, selected: &Selected, target: &Text) -> bool {
         self.engine.names().owners_of(target).iter().any(|owner| selected.includes(owner))
     }
 
@@ -161,15 +162,10 @@ impl Services {
         let selected = self.select(name).await?;
         let mut volumes = self
             .engine
-            .current_table(Fields::Known, |view: &View<'_>| view.table.select(|_| true))
-            .await;
+            .last_table(|table| table.select(|mount| self.is_mount_of(&selected, &mount.target)));
         let pod_of = |entry: &Entry| self.engine.names().workload_of(&entry.mount.target, None).pod;
         // A staging mount names no pod, and is shown through the pods' binds of it.
-        volumes.retain(|entry| {
-            !entry.covered
-                && self.is_mount_of(&selected, &entry.mount.target)
-                && pod_of(entry).is_some()
-        });
+        volumes.retain(|entry| !entry.covered && pod_of(entry).is_some());
 
         let question = |entry: &Entry| Question {
             path: entry.mount.target.clone(),

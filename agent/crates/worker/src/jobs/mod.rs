@@ -105,9 +105,6 @@ pub fn serve(leaves_cgroup: bool) -> io::Result<()> {
                 Ok(job.0.iter().map(|pid| pods::binds(*pid, procfs).unwrap_or_default()).collect())
             }),
             AnyJob::WriteFile(job) => channel.answer(job, |job| Ok(output::write_file(&job))),
-            AnyJob::FindRpcWaiters(job) => {
-                channel.answer(job, |_| Ok(processes::any_waits_for_rpc(procfs)))
-            }
         }
     }
     Ok(())

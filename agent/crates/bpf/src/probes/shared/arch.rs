@@ -2,7 +2,7 @@
 
 use mountscope_abi::{FUNCTION_ARGUMENTS, Settings, Syscall, WatchedSyscalls};
 
-use super::error::ProbeError;
+use super::{error::ProbeError, file_calls};
 
 /// Stands for the number of a syscall that an architecture does not have.
 const NONE: u32 = u32::MAX;
@@ -146,6 +146,7 @@ impl Architecture {
         settings.function_registers = self.function_registers;
         settings.result_register = self.result_register;
         settings.watched = self.watched;
+        settings.file_calls = file_calls::codes();
         settings.compat_bit = self.compat_bit;
         for (abi, old_numbers) in self.old_numbers.iter().enumerate() {
             for (number, code) in old_numbers.iter().chain(NEW_NUMBERS) {

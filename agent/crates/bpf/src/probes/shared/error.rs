@@ -45,6 +45,10 @@ pub enum ProbeError {
     /// If the verifier refused the program, `source` holds its log.
     #[error("cannot run a probe on {hook}")]
     Program { hook: String, source: Box<ProgramError> },
+    #[error("this kernel cannot run the iterator over its tasks")]
+    NoIterator(#[source] Box<ProbeError>),
+    #[error("cannot list the kernel's tasks")]
+    Iterate(#[source] io::Error),
     #[error("cannot put a kprobe on {hook}")]
     Kprobe { hook: String, source: io::Error },
     #[error("cannot keep the probe on {hook} in a bpffs")]
@@ -90,6 +94,7 @@ impl ProbeError {
             Self::NoModuleBtf(_) => {
                 "use Linux 5.11 or later, built with CONFIG_DEBUG_INFO_BTF_MODULES"
             }
+            Self::NoIterator(_) => "use Linux 5.15 or later",
             Self::NoNfs => "use a kernel built with CONFIG_NFS_FS",
             Self::NoSunrpcYet => "mount an NFS filesystem: tracing then starts by itself",
             Self::NotRoot => "run as root",

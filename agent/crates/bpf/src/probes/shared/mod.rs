@@ -12,6 +12,7 @@ pub mod arch;
 pub mod attachment;
 pub mod bytes;
 pub mod error;
+pub mod file_calls;
 pub mod functions;
 pub mod losses;
 pub mod mounts;

@@ -9,13 +9,17 @@ use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
     maps::{Array, HashMap, Map, MapData, MapError},
     programs::{
-        RawTracePoint, RawTracePointRunOptions, TestRun, raw_trace_point::RawTracePointLink,
+        Iter, RawTracePoint, RawTracePointRunOptions, TestRun, raw_trace_point::RawTracePointLink,
     },
 };
 use aya_log::EbpfLogger;
 use bytemuck::{Pod, Zeroable};
 use mountscope_abi::{Family, Offsets, Settings};
-use mountscope_sys::{bpf::Plain, btf::Btf, mapped_memory::Words};
+use mountscope_sys::{
+    bpf::{self, Plain},
+    btf::Btf,
+    mapped_memory::Words,
+};
 
 use super::{
     arch::Architecture,
@@ -23,6 +27,7 @@ use super::{
     error::ProbeError,
     functions::Functions,
     offsets,
+    tasks::Tasks,
 };
 
 /// Where a walk over a hash map gives up. It is four times the size of the largest that is walked.
@@ -141,6 +146,20 @@ impl Object {
         descriptor.map_err(ProbeError::on(name))
     }
 
+    /// Loads a program that iterates over the tasks, and gives the link from which it is run.
+    pub fn task_iterator(
+        &mut self,
+        name: &'static str,
+        functions: &Functions,
+    ) -> Result<OwnedFd, ProbeError> {
+        let program: Option<&mut Iter> =
+            self.ebpf.program_mut(name).and_then(|program| program.try_into().ok());
+        let program = program.ok_or(ProbeError::NotInObject(name))?;
+        program.load("task", functions.ids()).map_err(ProbeError::on(name))?;
+        let descriptor = program.fd().map_err(ProbeError::on(name))?;
+        bpf::link_iterator(descriptor.as_fd()).map_err(|errno| ProbeError::Iterate(errno.into()))
+    }
+
     /// Finds a raw tracepoint program, and loads it if this is its first use.
     fn raw_program(&mut self, name: &'static str) -> Result<&mut RawTracePoint, ProbeError> {
         let program: Option<&mut RawTracePoint> =
@@ -168,6 +187,16 @@ impl Object {
         name: &'static str,
     ) -> Result<T, ProbeError> {
         Ok(self.ebpf.take_map(name).ok_or(ProbeError::NotInObject(name))?.try_into()?)
+    }
+
+    /// A reader of the tasks that the probes describe. Each goes on working after the object has been dropped.
+    pub fn tasks(&self) -> Result<Tasks, ProbeError> {
+        const NAME: &str = "CGROUP_PATHS";
+        let Some(Map::LruHashMap(paths)) = self.ebpf.map(NAME) else {
+            return Err(ProbeError::NotInObject(NAME));
+        };
+        let descriptor = paths.fd().as_fd().try_clone_to_owned().map_err(MapError::from)?;
+        Ok(Tasks::new(Map::LruHashMap(MapData::from_fd(descriptor)?).try_into()?))
     }
 
     /// Maps an array into memory, so that using it takes no syscall.

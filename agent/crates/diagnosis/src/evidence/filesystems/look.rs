@@ -10,7 +10,7 @@ use mountscope_model::{
 use tokio::time::Instant;
 
 use super::{
-    AllMounts, Details, Filesystems, Layers, Pace, Unwell,
+    AllMounts, Backing, Details, Filesystems, Layers, Pace, Unwell,
     schedule::{Schedule, Signs},
 };
 use crate::health::{
@@ -93,15 +93,17 @@ impl Filesystems {
         let mut details = self.take_details(dev);
         details.schedule =
             is_asked.then(|| details.schedule.take().unwrap_or_else(|| Schedule::new(now)));
-        let requests =
-            details.schedule.as_mut().map_or(0, |schedule| waiting_requests(&condition, schedule));
+        let requests = if is_asked { waiting_requests(&condition) } else { 0 };
+        // The next answer shows whether a silence that has ended was an outage, or how slow the server is.
+        let was_silent =
+            details.unwell.iter().any(|unwell| unwell.verdict.faults.contains(&Fault::Silent));
         if let Some(schedule) = &mut details.schedule {
             schedule.follow(
                 Signs { has_requests: requests > 0, has_answered_badly },
                 stuck_after,
                 now,
             );
-            if has_new_project && !is_pending {
+            if has_new_project && !is_pending || was_silent && !is_silent {
                 schedule.ask_now(now);
             }
         }
@@ -109,8 +111,9 @@ impl Filesystems {
             condition.unknown_reason,
             Some(UnknownReason::NotUnderstood | UnknownReason::NoSysfs)
         );
-        let is_unanswerable =
-            requests > 0 && !is_pending && answers.iter().any(|answers| answers.obstacle.is_some());
+        details.is_out_of_reach =
+            !is_pending && answers.iter().any(|answers| answers.obstacle.is_some());
+        let is_unanswerable = requests > 0 && details.is_out_of_reach;
         let unwell = |(part, verdict): (FilesystemToCheck, Verdict)| Unwell {
             path: (!part.is_covered).then(|| part.path_from_host()),
             is_blind_spot: is_blind || is_unanswerable,
@@ -138,7 +141,7 @@ impl Filesystems {
     /// because something waits for its server.
     fn look_at_unmounted(&mut self, dev: Dev, passive: &PassiveChecks) {
         self.checker.statfs.abandon(dev);
-        let is_layer = self.overlays.values().any(|layers| layers.all().any(|layer| layer == dev));
+        let is_layer = self.is_layer(dev);
         if !is_layer && !self.records.contains_key(&dev) {
             self.forget(dev);
             self.undecided.extend(self.checker.statfs.is_pending(dev).then_some(dev));
@@ -166,7 +169,10 @@ impl Filesystems {
         let unmounted_for = details.unmounted_since.get_or_insert_with(Instant::now).elapsed();
         let is_pending = self.checker.statfs.is_pending(dev);
         if !is_alive && !is_pending
-            || !is_layer && verdict.faults.is_empty() && unmounted_for >= UNMOUNTED_IS_KEPT
+            || !is_layer
+                && verdict.faults.is_empty()
+                && unmounted_for >= UNMOUNTED_IS_KEPT
+                && !self.waited_for.contains_key(&dev)
         {
             return self.forget(dev);
         }
@@ -193,8 +199,7 @@ impl Filesystems {
     }
 
     fn path_to_overlay_on(&self, layer: Dev) -> Option<Text> {
-        let overlays =
-            self.overlays.iter().filter(|(_, layers)| layers.all().any(|other| other == layer));
+        let overlays = self.overlays.iter().filter(|(_, layers)| layers.has(layer));
         self.engine.last_table(|home| {
             let mounts = overlays.flat_map(|(overlay, _)| {
                 AllMounts { home, containers: &self.containers }.of(*overlay)
@@ -254,6 +259,12 @@ impl Filesystems {
             });
         self.set_layers(dev, layers);
         details.unwell = unwell;
+        let server = details.last_mount.as_ref().map(|mount| mount.fs_type()).or(condition.fs_type);
+        match server.filter(|fs_type| fs_type.is_remote()) {
+            Some(fs_type) => self.backings.insert(dev, Backing::Server(fs_type.driver)),
+            None if condition.disks.is_empty() => self.backings.remove(&dev),
+            None => self.backings.insert(dev, Backing::Disks(condition.disks.clone())),
+        };
         details.disks = condition.disks;
         let is_plain =
             condition.fs_type.is_some_and(|fs_type| fs_type.class == Class::Memory) || is_overlay;
@@ -287,7 +298,10 @@ impl Filesystems {
     }
 
     fn forget(&mut self, dev: Dev) {
-        let details = self.records.remove(&dev).and_then(|record| record.details);
+        let record = self.records.remove(&dev);
+        self.gone.extend(record.is_some().then_some(dev));
+        self.backings.remove(&dev);
+        let details = record.and_then(|record| record.details);
         self.news.of_health |=
             self.sick.remove(&dev) || details.is_some_and(|details| !details.unwell.is_empty());
         self.undecided.remove(&dev);
@@ -299,11 +313,9 @@ impl Filesystems {
 }
 
 /// How many requests wait for a FUSE or an SMB server.
-fn waiting_requests(condition: &Condition, schedule: &mut Schedule) -> u32 {
-    let Some(smb) = condition.superblock_state.as_ref().and_then(|state| state.connection) else {
-        return condition.waiting_requests.unwrap_or(0);
-    };
-    // A server that has just sent something is alive, however many requests it still owes.
-    let has_replied = schedule.has_new_smb_reply(smb.last_reply);
-    if smb.is_up && has_replied { 0 } else { smb.in_flight.max((!smb.is_up).into()) }
+fn waiting_requests(condition: &Condition) -> u32 {
+    match condition.superblock_state.as_ref().and_then(|state| state.connection) {
+        Some(smb) => smb.in_flight.max((!smb.is_up).into()),
+        None => condition.waiting_requests.unwrap_or(0),
+    }
 }

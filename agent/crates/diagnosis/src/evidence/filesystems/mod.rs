@@ -12,13 +12,15 @@ mod schedule;
 use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
-pub use mounts::{AllMounts, Located};
+pub use mounts::{AllMounts, Located, UsedMount};
 use mountscope_bpf::kernel::Watch;
 use mountscope_engine::{Handle, detect::SilentServer};
 use mountscope_model::{
     event::{Health, Text},
+    fstype::Driver,
     table::{Dev, Mount},
 };
+use mountscope_sys::clock::Monotonic;
 pub use polling::Pace;
 use tokio::time::Instant;
 
@@ -26,7 +28,9 @@ use self::schedule::Schedule;
 use super::containers::Containers;
 use crate::{
     diagnosis::Reach,
-    health::{FilesystemToCheck, HealthChecker, Part, Projects, Verdict, passive::UnknownReason},
+    health::{
+        Fault, FilesystemToCheck, HealthChecker, Part, Projects, Verdict, passive::UnknownReason,
+    },
 };
 
 /// What is kept of one filesystem. A node can have thousands in memory, which need no details.
@@ -50,6 +54,8 @@ pub struct Details {
     /// For one with a server, one of its mounts as of the latest look that found any.
     pub last_mount: Option<Arc<Mount>>,
     pub waiting_requests: u32,
+    /// Whether its latest health check could not be sent.
+    is_out_of_reach: bool,
     /// Only a filesystem that needs health checks has this.
     schedule: Option<Schedule>,
     /// Since when no namespace is known to have it.
@@ -78,6 +84,17 @@ impl Layers {
     pub fn all(&self) -> impl Iterator<Item = Dev> {
         self.upper.iter().chain(&self.lower).copied()
     }
+
+    pub fn has(&self, dev: Dev) -> bool {
+        self.all().any(|layer| layer == dev)
+    }
+}
+
+/// What does the work of a filesystem, which decides where its requests are counted.
+#[derive(Clone, PartialEq)]
+pub enum Backing {
+    Disks(Vec<Dev>),
+    Server(Driver),
 }
 
 /// What has happened since this was last taken.
@@ -99,6 +116,12 @@ pub struct Filesystems {
     began: std::time::Instant,
     records: HashMap<Dev, Record>,
     pub overlays: HashMap<Dev, Layers>,
+    /// Those that have a disk or a server.
+    pub backings: HashMap<Dev, Backing>,
+    /// Those that have gone since this was last taken. The kernel gives their numbers to the next.
+    pub gone: Vec<Dev>,
+    /// Those for which a thread has been waiting long, each with the start of the latest such wait.
+    waited_for: HashMap<Dev, Monotonic>,
     /// The filesystems that have a fault.
     sick: BTreeSet<Dev>,
     /// Those that wait for a look.
@@ -122,6 +145,9 @@ impl Filesystems {
             began: std::time::Instant::now(),
             records: HashMap::default(),
             overlays: HashMap::default(),
+            backings: HashMap::default(),
+            gone: Vec::new(),
+            waited_for: HashMap::default(),
             sick: BTreeSet::new(),
             outdated: HashSet::default(),
             put_off: HashSet::default(),
@@ -145,7 +171,38 @@ impl Filesystems {
         overlay.and_then(|dev| self.overlays.get(&dev)).into_iter().flat_map(Layers::all).collect()
     }
 
-    /// Why the health of one of those is not known. A disk is left to the overlay's own verdict.
+    /// A filesystem, followed by those under it if it is an overlay.
+    pub fn with_layers(&self, dev: Dev) -> impl Iterator<Item = Dev> {
+        [dev].into_iter().chain(self.overlays.get(&dev).into_iter().flat_map(Layers::all))
+    }
+
+    /// One of the mounts that a filesystem has, or has had.
+    pub fn any_mount_of(&self, dev: Dev) -> Option<Arc<Mount>> {
+        let current = self.engine.last_table(|home| {
+            AllMounts { home, containers: &self.containers }
+                .of(dev)
+                .next()
+                .map(|located| located.mount().clone())
+        });
+        let details = self.details(dev);
+        current.or_else(|| {
+            details.and_then(|details| {
+                details.former_mounts.last().or(details.last_mount.as_ref()).cloned()
+            })
+        })
+    }
+
+    pub fn is_layer(&self, dev: Dev) -> bool {
+        self.overlays.values().any(|layers| layers.has(dev))
+    }
+
+    /// The faults of a filesystem, and of those under it.
+    pub fn faults_of(&self, dev: Dev) -> impl Iterator<Item = &Fault> {
+        let details = self.with_layers(dev).filter_map(|dev| self.details(dev));
+        details.flat_map(|details| &details.unwell).flat_map(|unwell| &unwell.verdict.faults)
+    }
+
+    /// Why the health of one of an overlay's layers is not known. A disk is left to the overlay's own verdict.
     pub fn unknown_layer_of(&self, overlay: Option<Dev>) -> Option<String> {
         let layers = self.layers_of(overlay).into_iter().filter_map(|layer| self.details(layer));
         layers
@@ -180,9 +237,7 @@ impl Filesystems {
             |dev: &Dev| self.records.get(dev).is_some_and(|record| record.was_at_home);
         self.reach == Reach::Node
             || was_at_home(&dev)
-            || self.overlays.iter().any(|(overlay, layers)| {
-                was_at_home(overlay) && layers.all().any(|layer| layer == dev)
-            })
+            || self.overlays.iter().any(|(overlay, layers)| was_at_home(overlay) && layers.has(dev))
     }
 
     /// Whether there is evidence on a mount's filesystem, so that having no finding means that it is well.
@@ -210,18 +265,47 @@ impl Filesystems {
         }
     }
 
+    /// Takes in which filesystems keep a thread waiting long. Each is asked whether its server is to blame.
+    pub fn note_waits(&mut self, waited_for: HashMap<Dev, Monotonic>) {
+        let new: Vec<Dev> =
+            waited_for.keys().copied().filter(|dev| !self.waited_for.contains_key(dev)).collect();
+        self.news.needs_containers |= new.iter().any(|dev| !self.records.contains_key(dev));
+        self.outdated.extend(new);
+        for (dev, since) in &waited_for {
+            let is_open =
+                !self.sick.contains(dev) && self.checker.statfs.answered(*dev) < Some(*since);
+            if let Some(schedule) = self.schedule_of(*dev).filter(|_| is_open) {
+                schedule.ask_soon(Instant::now());
+            }
+        }
+        self.waited_for = waited_for;
+    }
+
+    /// Whether a server has yet to show whether it is silent, for a wait that began at this time.
+    pub fn awaits_answer(&self, dev: Dev, since: Monotonic) -> bool {
+        let can_be_asked = self.details(dev).is_some_and(|details| {
+            details.schedule.is_some() && details.last_mount.is_some() && !details.is_out_of_reach
+        });
+        let HealthChecker { statfs, progress, .. } = &self.checker;
+        can_be_asked && statfs.answered(dev).max(progress.completed(dev)) < Some(since)
+    }
+
     /// The filesystems whose health check is due.
     pub fn take_due(&mut self) -> Vec<Dev> {
         let now = Instant::now();
-        let is_due = |record: &Record| {
-            record
-                .details
-                .as_ref()
-                .and_then(|details| details.schedule.as_ref())
-                .is_some_and(|schedule| schedule.is_due(now))
+        let progress = &self.checker.progress;
+        let is_due = |dev: Dev, details: &Details| {
+            // The requests of one NFS filesystem say nothing of its other directories, which may be stale.
+            let is_spared = || match details.last_mount.as_ref() {
+                Some(mount) if mount.is_nfs() => progress.is_burdened(dev),
+                mount => mount.is_some() && progress.is_completing(dev),
+            };
+            details.schedule.as_ref().is_some_and(|schedule| schedule.is_due(now, is_spared))
         };
+        let details =
+            self.records.iter().filter_map(|(dev, record)| Some((*dev, record.details.as_ref()?)));
         let mut due: Vec<Dev> =
-            self.records.iter().filter(|(_, record)| is_due(record)).map(|(dev, _)| *dev).collect();
+            details.filter(|(dev, details)| is_due(*dev, details)).map(|(dev, _)| dev).collect();
         for dev in &due {
             if let Some(schedule) = self.schedule_of(*dev) {
                 schedule.note_asked(now);
@@ -231,7 +315,19 @@ impl Filesystems {
         due
     }
 
-    pub fn has_waiting_requests(&self, dev: Dev) -> bool {
+    /// Any use of an automount puts off its expiry, so one that nothing else uses is left alone.
+    pub fn is_idle_automount(&self, part: &FilesystemToCheck) -> bool {
+        let FilesystemToCheck { mount, is_under_automounter, .. } = part;
+        let by_kernel = self
+            .engine
+            .kernel()
+            .and_then(|kernel| kernel.is_expiring(mount.dev, mount.id, *is_under_automounter));
+        by_kernel.unwrap_or(*is_under_automounter)
+            && !self.has_waiting_requests(mount.dev)
+            && !self.waited_for.contains_key(&mount.dev)
+    }
+
+    fn has_waiting_requests(&self, dev: Dev) -> bool {
         self.details(dev)
             .and_then(|details| details.schedule.as_ref())
             .is_some_and(Schedule::has_requests)

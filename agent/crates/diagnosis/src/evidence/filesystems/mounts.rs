@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use mountscope_model::table::{Dev, Entry, Mount, Table};
+use mountscope_model::{
+    event::{Pod, Text},
+    table::{Dev, Entry, Mount, Table, path},
+};
 
 use crate::{
     evidence::containers::{Container, Containers},
@@ -46,7 +49,91 @@ impl<'a> Located<'a> {
     }
 }
 
+/// The mount that a process has used, as far as it is known.
+#[derive(Clone, Default)]
+pub struct UsedMount {
+    /// The mount itself, in whichever namespace it is.
+    pub own: Option<Arc<Mount>>,
+    /// The path in the home namespace that shows the same files.
+    pub target: Option<Text>,
+    /// The directory of its filesystem that it shows.
+    pub directory: Option<Text>,
+}
+
+impl UsedMount {
+    /// Whether another mount of the filesystem may show some of the same files.
+    pub fn overlaps(&self, other: &Mount) -> bool {
+        self.directory.as_ref().is_none_or(|directory| path::overlap(directory, &other.directory()))
+    }
+}
+
 impl<'a> AllMounts<'a> {
+    /// Finds the mount with this id, which a process of this pod has used.
+    pub fn identify(self, dev: Dev, id: Option<u32>, pod: Option<&Pod>) -> UsedMount {
+        let at_home = id.and_then(|id| self.home.by_id(id)).filter(|mount| mount.dev == dev);
+        if let Some(entry) = self.home.entries_of(at_home.map(|mount| mount.uid).into_iter()).pop()
+        {
+            let target = Some(entry.mount.target.clone());
+            return UsedMount {
+                target,
+                directory: Some(entry.mount.directory()),
+                own: Some(entry.mount),
+            };
+        }
+        let in_container =
+            self.containers.mounts_of(dev).find(|(_, other)| Some(other.mount.id) == id);
+        let source =
+            in_container.and_then(|(container, own)| container.source_of(&own.mount.target));
+        self.at_home(dev, in_container.map(|(_, own)| own.mount.clone()), source.as_ref(), pod)
+    }
+
+    /// Finds the home namespace's counterpart of a mount that is elsewhere, and was bound from `source`. Pods can
+    /// have mounts of one directory, and volumes can be directories of one filesystem, so no likeness is enough.
+    pub fn at_home(
+        self,
+        dev: Dev,
+        own: Option<Arc<Mount>>,
+        source: Option<&Text>,
+        pod: Option<&Pod>,
+    ) -> UsedMount {
+        let directory = own.as_ref().map(|own| own.directory());
+        let candidates =
+            self.home.entries_of_dev(dev).filter(|entry| !entry.covered).map(|entry| &entry.mount);
+        let candidates: Vec<(&Arc<Mount>, Text)> =
+            candidates.map(|mount| (mount, mount.directory())).collect();
+        let is_of_pod = |mount: &Mount| {
+            pod.is_some_and(|pod| {
+                path::components(&mount.target).any(|name| name == pod.uid.as_bytes())
+            })
+        };
+        let by_source =
+            source.and_then(|source| self.home.containing(source)).map(|entry| &entry.mount);
+        let by_directory = || {
+            let has_it = |(_, top): &&(&Arc<Mount>, Text)| match &directory {
+                Some(directory) => path::is_at_or_under(directory, top),
+                None => candidates.iter().all(|(_, other)| path::is_at_or_under(other, top)),
+            };
+            let best = candidates
+                .iter()
+                .rev()
+                .filter(has_it)
+                .max_by_key(|(mount, top)| (is_of_pod(mount), top.len()));
+            best.map(|(mount, _)| *mount)
+        };
+        let by_pod = || {
+            let mut its_own =
+                candidates.iter().filter(|(mount, _)| directory.is_none() && is_of_pod(mount));
+            its_own.next().filter(|_| its_own.next().is_none()).map(|(mount, _)| *mount)
+        };
+        let found =
+            by_source.filter(|mount| mount.dev == dev).or_else(by_pod).or_else(by_directory);
+        UsedMount {
+            target: found.map(|mount| mount.target.clone()),
+            directory: directory.or(found.map(|mount| mount.directory())),
+            own,
+        }
+    }
+
     /// Those of the home namespace come first.
     pub fn of(self, dev: Dev) -> impl Iterator<Item = Located<'a>> {
         let in_containers = self
@@ -136,6 +223,43 @@ mod tests {
         ];
         for (host, in_container, expected) in cases {
             assert_eq!(paths(&parts(host, in_container, None)), *expected, "{host:?}");
+        }
+    }
+
+    #[test]
+    fn a_containers_mount_is_traced_to_the_hosts_mount_of_the_same_files() {
+        let host = table(&[
+            "2 1 0:50 / /staging rw - ext4 /dev/sdb rw",
+            "3 1 0:50 /a /pods/one/a rw - ext4 /dev/sdb rw",
+            "4 1 0:50 /a /pods/two/a rw - ext4 /dev/sdb rw",
+            "5 1 0:51 / /x rw - nfs4 server:/x rw",
+            "6 1 0:51 / /y rw - nfs4 server:/y rw",
+        ]);
+        let containers = containers(&[
+            "12 1 0:50 /a/sub /data rw - ext4 /dev/sdb rw",
+            "13 1 0:50 /b /other rw - ext4 /dev/sdb rw",
+            "14 1 0:51 / /nfs rw - nfs4 server:/y rw",
+            "15 1 0:52 / /own rw - fuse app rw",
+        ]);
+        #[rustfmt::skip]
+        let cases = [
+            ("0:50", 3, "two", Some("/pods/one/a")),
+            ("0:50", 12, "two", Some("/pods/two/a")),
+            ("0:50", 13, "two", Some("/staging")),
+            ("0:50", 99, "one", Some("/pods/one/a")),
+            ("0:50", 99, "none", Some("/staging")),
+            ("0:51", 14, "none", Some("/y")),
+            ("0:51", 99, "none", None),
+            ("0:52", 15, "one", None),
+        ];
+        for (number, id, pod, target) in cases {
+            let pod = super::Pod::unnamed(pod.to_owned());
+            let used = AllMounts { home: &host, containers: &containers }.identify(
+                dev(number),
+                Some(id),
+                Some(&pod),
+            );
+            assert_eq!(used.target, target.map(Into::into), "mount {id} of {number}");
         }
     }
 

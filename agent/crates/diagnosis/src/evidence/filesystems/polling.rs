@@ -63,6 +63,7 @@ impl Filesystems {
                 && !self.checker.statfs.is_pending(departed.dev)
             {
                 self.checker.statfs.forget(departed.dev);
+                self.gone.push(departed.dev);
             }
         }
         self.news.of_mounts |= !changed.is_empty();
@@ -70,7 +71,7 @@ impl Filesystems {
             self.note_change_of_mounts(dev);
         }
         self.outdated.extend(self.checker.statfs.take_news());
-        let silent_servers = self.engine.findings().silent_servers();
+        let silent_servers = self.checker.silent_servers();
         if silent_servers != self.silent_servers {
             self.silent_servers = silent_servers;
             self.news.of_health = true;

@@ -2,6 +2,7 @@
 //!
 //! An idle mount gives no sign of its server's death, so each is asked about once a minute. The number of waiting
 //! requests cannot tell a busy server from a hung one, so one that is busy at two looks in a row is asked at once.
+//! A server that is seen to complete requests is spared both.
 
 use std::time::Duration;
 
@@ -16,8 +17,8 @@ pub struct Schedule {
     due: Instant,
     asked: Option<Instant>,
     had_requests: bool,
-    /// The mark of an SMB server's latest reply, as of the previous look.
-    smb_reply: Option<u64>,
+    /// Whether the next check is to tell something that completed requests do not.
+    is_needed: bool,
 }
 
 /// What one look has found.
@@ -32,10 +33,11 @@ impl Schedule {
     /// The first checks of many filesystems are spread over the end of the period.
     pub fn new(now: Instant) -> Self {
         let due = now + SWEEP_PERIOD.mul_f64(0.8 + fastrand::f64() / 5.0);
-        Self { due, asked: None, had_requests: false, smb_reply: None }
+        Self { due, asked: None, had_requests: false, is_needed: false }
     }
 
     pub fn follow(&mut self, signs: Signs, stuck_after: Duration, now: Instant) {
+        self.is_needed |= signs.has_answered_badly;
         let was_busy = std::mem::replace(&mut self.had_requests, signs.has_requests);
         // A server that is only busy will answer, and is then left alone for a while.
         let if_busy = (was_busy && signs.has_requests).then_some(stuck_after);
@@ -46,25 +48,27 @@ impl Schedule {
         }
     }
 
-    /// Whether an SMB server has sent anything since the previous look.
-    pub fn has_new_smb_reply(&mut self, mark: u64) -> bool {
-        self.smb_reply.replace(mark).is_some_and(|previous| previous != mark)
-    }
-
     pub fn has_requests(&self) -> bool {
         self.had_requests
     }
 
     pub fn ask_now(&mut self, now: Instant) {
         self.due = now;
+        self.is_needed = true;
     }
 
-    pub fn is_due(&self, now: Instant) -> bool {
-        self.due <= now
+    /// Has it asked, unless it is spared or has just been.
+    pub fn ask_soon(&mut self, now: Instant) {
+        self.due = self.due.min(self.asked.map_or(now, |asked| asked + RECHECK_PERIOD));
+    }
+
+    pub fn is_due(&self, now: Instant, is_spared: impl FnOnce() -> bool) -> bool {
+        self.due <= now && (self.is_needed || !is_spared())
     }
 
     pub fn note_asked(&mut self, now: Instant) {
         self.asked = Some(now);
+        self.is_needed = false;
         self.due = now + SWEEP_PERIOD;
     }
 }
@@ -75,18 +79,35 @@ mod tests {
 
     /// The seconds at which a filesystem is asked in 100 s, if it shows the same signs at a look in each second.
     fn asked_at(signs: impl Fn(u64) -> Signs) -> Vec<u64> {
+        asked_while(0..0, signs)
+    }
+
+    /// The same, if it is seen to complete requests during these seconds.
+    fn asked_while(completing: std::ops::Range<u64>, signs: impl Fn(u64) -> Signs) -> Vec<u64> {
         let start = Instant::now();
         let mut schedule = Schedule::new(start);
         let is_asked = |second: &u64| {
             let now = start + Duration::from_secs(*second);
             schedule.follow(signs(*second), Duration::from_secs(30), now);
-            let is_due = schedule.is_due(now);
+            let is_due = schedule.is_due(now, || completing.contains(second));
             if is_due {
                 schedule.note_asked(now);
             }
             is_due
         };
         (0..100).filter(is_asked).collect()
+    }
+
+    #[test]
+    fn a_server_that_completes_requests_is_asked_only_about_a_fault() {
+        assert_eq!(asked_while(0..80, |_| Signs { has_requests: true, ..Signs::default() }), [80]);
+        assert_eq!(
+            asked_while(0..100, |second| Signs {
+                has_answered_badly: second < 4,
+                ..Signs::default()
+            }),
+            [0, 3]
+        );
     }
 
     #[test]

@@ -5,11 +5,10 @@ use std::{io, time::Duration};
 use mountscope_model::{event::Text, table::Dev};
 use mountscope_sys::{clock::Monotonic, sysfs};
 
+use super::diskstats::Columns;
+
 /// A request that finished between two looks proves progress only if they are at most this far apart.
 const RECENT: Duration = Duration::from_millis(1500);
-
-/// The column of a device's statistics that counts the requests in flight.
-const IN_FLIGHT: usize = 8;
 
 #[derive(Debug, Eq, PartialEq)]
 pub enum Progress {
@@ -51,8 +50,9 @@ impl Disk {
             }
             Err(_) => return Progress::Unknown,
         };
-        let Some((finished, in_flight)) = parse(&stat) else { return Progress::Unknown };
-        let progress = self.compare(finished, in_flight, is_recent, now);
+        let Some(columns) = Columns::parse(&stat) else { return Progress::Unknown };
+        let progress =
+            self.compare(columns.counts().completed, columns.in_flight(), is_recent, now);
         if is_suspended {
             let name = sysfs::line(&format!("dev/block/{}/dm/name", self.dev));
             return Progress::Suspended(name.unwrap_or_else(|_| self.name.clone()));
@@ -110,28 +110,8 @@ impl Disk {
     }
 }
 
-/// The devices in /proc/diskstats, each with its name and with whether it has requests in flight.
-pub fn in_diskstats(text: &str) -> impl Iterator<Item = (Dev, &str, bool)> {
-    text.lines().filter_map(|line| {
-        let mut words = line.split_ascii_whitespace();
-        let dev = Dev { major: words.next()?.parse().ok()?, minor: words.next()?.parse().ok()? };
-        Some((dev, words.next()?, words.nth(IN_FLIGHT)? != "0"))
-    })
-}
-
 fn is_sysfs_there() -> bool {
     sysfs::file("dev/block").is_ok()
-}
-
-/// Gives how many requests have finished, and how many are in flight. The columns are described in the
-/// kernel's `Documentation/block/stat.rst`.
-fn parse(stat: &str) -> Option<(u64, u64)> {
-    const READS_WRITES_DISCARDS_FLUSHES: [usize; 4] = [0, 4, 11, 15];
-    let columns: Vec<u64> =
-        stat.split_whitespace().map(str::parse).collect::<Result<_, _>>().ok()?;
-    let finished =
-        READS_WRITES_DISCARDS_FLUSHES.iter().filter_map(|index| columns.get(*index)).sum();
-    Some((finished, *columns.get(IN_FLIGHT)?))
 }
 
 #[cfg(test)]

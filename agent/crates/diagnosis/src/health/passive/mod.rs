@@ -5,6 +5,7 @@
 
 mod condition;
 mod disk;
+mod diskstats;
 mod episodes;
 mod kernel_log;
 mod signs;
@@ -16,6 +17,7 @@ use std::{
 };
 
 pub use condition::{Condition, Room, UnknownReason};
+pub use diskstats::{DiskStats, in_diskstats};
 use foldhash::HashMap;
 use mountscope_bpf::kernel::{Kernel, SuperblockState};
 use mountscope_model::{
@@ -41,10 +43,13 @@ use super::{Fault, Shortage};
 
 /// What is remembered of a filesystem or a disk is dropped once nobody has asked for this long.
 const FORGET_AFTER: Duration = Duration::from_secs(10);
+/// The monitor reads /proc/diskstats for its counters just before it polls the disks, and one read serves both.
+const SHARED_FOR: Duration = Duration::from_millis(20);
 
 #[derive(Clone)]
 pub struct PassiveChecks {
     kernel: Option<Kernel>,
+    progress: super::Progress,
     /// The value of `--stuck-after`.
     stuck_after: Duration,
     memory: Arc<Mutex<Memory>>,
@@ -59,12 +64,25 @@ struct Memory {
     disks: HashMap<Dev, Disk>,
     episodes: Episodes,
     logs: FilesystemLogs,
+    diskstats: Option<(Instant, Arc<str>)>,
     next_clean_up: Monotonic,
 }
 
 impl PassiveChecks {
-    pub fn new(kernel: Option<Kernel>, stuck_after: Duration, features: Features) -> Self {
-        Self { kernel, stuck_after, memory: Arc::default(), fusectl: Arc::default(), features }
+    pub fn new(
+        kernel: Option<Kernel>,
+        progress: super::Progress,
+        stuck_after: Duration,
+        features: Features,
+    ) -> Self {
+        Self {
+            kernel,
+            progress,
+            stuck_after,
+            memory: Arc::default(),
+            fusectl: Arc::default(),
+            features,
+        }
     }
 
     /// The same, for many filesystems that were all mounted by this time. See [`Kernel::as_of`].
@@ -115,7 +133,8 @@ impl PassiveChecks {
         let disks = if dev.major == 0 { members } else { vec![dev] };
         let looks = disks.iter().map(|device| self.look_at_disk(*device, now, memory));
         let local = mount.filter(|mount| mount.is_on_disk() || mount.is_overlay());
-        let found = Signs::of_disks(looks, self.stuck_after).with_superblock(state.as_ref(), local);
+        let timeout = self.progress.timeout_of_disk(dev, self.stuck_after);
+        let found = Signs::of_disks(looks, timeout).with_superblock(state.as_ref(), local);
 
         let names: Vec<&str> =
             disks.iter().filter_map(|device| Some(&*memory.disks.get(device)?.name)).collect();
@@ -160,10 +179,19 @@ impl PassiveChecks {
     /// something of it. One read serves all disks, where a look costs several for each.
     pub fn disk_activity(&self, procfs: &Procfs) -> Option<HashMap<Dev, bool>> {
         let have_news = self.memory.lock().logs.take_news();
-        let text = procfs.line("diskstats").ok()?;
+        let text = self.diskstats(procfs, SHARED_FOR)?;
         let activity =
-            |(dev, name, is_busy): (Dev, &str, bool)| (dev, is_busy || have_news.contains(name));
-        Some(disk::in_diskstats(&text).map(activity).collect())
+            |disk: DiskStats<'_>| (disk.dev, disk.is_busy() || have_news.contains(disk.name));
+        Some(in_diskstats(&text).map(activity).collect())
+    }
+
+    /// The text of /proc/diskstats, from a read that is no older than `max_age`.
+    pub fn diskstats(&self, procfs: &Procfs, max_age: Duration) -> Option<Arc<str>> {
+        let latest = &mut self.memory.lock().diskstats;
+        if latest.as_ref().is_none_or(|(read, _)| read.elapsed() >= max_age) {
+            *latest = Some((Instant::now(), procfs.line("diskstats").ok()?.into()));
+        }
+        latest.as_ref().map(|(_, text)| text.clone())
     }
 
     fn room(&self, state: &SuperblockState) -> Room {

@@ -19,13 +19,10 @@ pub(super) fn reports(
     wanted: impl Fn(&Draft) -> bool,
 ) -> Vec<FindingReport> {
     let names = engine.publisher.names.lock();
-    let drafts = engine
-        .detectors
-        .findings
-        .shown(shown, clock::monotonic())
-        .filter(|(draft, _)| wanted(draft));
+    let now = clock::monotonic();
+    let drafts = engine.detectors.findings.shown(shown, now).filter(|(draft, _)| wanted(draft));
     let mut reports: Vec<FindingReport> =
-        drafts.map(|(draft, since)| FindingReport::of(draft, since, &names)).collect();
+        drafts.map(|(draft, since)| FindingReport::of(draft, since, now, &names)).collect();
     reports.sort_by_cached_key(|FindingReport { finding, .. }| {
         let first =
             finding.targets.first().or(finding.containers.first().map(|mount| &mount.target));

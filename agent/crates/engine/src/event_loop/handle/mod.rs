@@ -35,7 +35,10 @@ use self::{
     calls::Calls, findings::Findings, monitoring::Monitoring, stream::Stream, volumes::Volumes,
 };
 pub use self::{stream::Subscription, view::View};
-use super::{Engine, Options, TICK, TableChanges, assembly::SetupError, pace::BATCH_DELAY, setup};
+use super::{
+    Engine, Options, SymptomProbes, TICK, TableChanges, assembly::SetupError, pace::BATCH_DELAY,
+    setup,
+};
 use crate::{
     publisher::Requesters,
     sinks::Hub,
@@ -98,6 +101,11 @@ impl Handle {
     /// The reader of the kernel's memory. This is `None` where the probes cannot be loaded.
     pub fn kernel(&self) -> Option<&Kernel> {
         self.kernel.as_ref()
+    }
+
+    /// There can be one taker. Any other gets none of them.
+    pub fn take_symptom_probes(&self) -> SymptomProbes {
+        std::mem::take(&mut self.lock().symptom_probes)
     }
 
     /// The value of `--stuck-after`.

@@ -12,6 +12,7 @@ use mountscope_sys::clock::Now;
 
 use super::{Engine, Fields, Handle};
 use crate::{
+    detect::Observation,
     publisher::Reports,
     sinks::{Filter, Queue, Queued},
 };
@@ -46,6 +47,16 @@ impl Stream<'_> {
     pub fn publish(&self, event: Event) {
         let mut engine = self.0.lock();
         engine.publisher.publish(event);
+        engine.wake_for_news();
+    }
+
+    /// Publishes `io.error` events, whose repeats are folded into one, and the number of errors that went uncounted.
+    pub fn report_errors(&self, events: &[Event], lost: u64) {
+        let mut engine = self.0.lock();
+        events.iter().for_each(|event| engine.observe(&Observation::FileError(event), Now::read()));
+        if lost > 0 {
+            engine.publisher.publish_loss(Some(lost), 0);
+        }
         engine.wake_for_news();
     }
 

@@ -10,7 +10,7 @@ use mountscope_sys::procfs::Procfs;
 
 pub use self::{
     mount_namespaces::{mount_ids, mountinfo, namespaces},
-    sleeping::{any_waits_for_rpc, sleeping_calls},
+    sleeping::sleeping_calls,
 };
 
 /// Lists every other process, with the ids of its threads. procfs has a top-level directory for

@@ -34,9 +34,9 @@ pub fn namespaces(procfs: &Procfs, among: Option<Vec<(u32, u32)>>) -> Namespaces
         }
         let Some(mnt_ns) = mnt_ns.ok().filter(|ns| Some(*ns) != home) else { continue };
         let Ok(root) = link(&format!("{thread}/root")) else { continue };
-        // A kernel thread has no program. It is no container, and its root may show no mount at all.
+        // A kernel thread is no container, and its root may show no mount at all.
         let key = (mnt_ns, root.clone());
-        if !seen.contains(&key) && link(&format!("{thread}/exe")).is_ok() && seen.insert(key) {
+        if !seen.contains(&key) && !is_kernel_thread(thread, procfs) && seen.insert(key) {
             let ticks = procfs.stat_column(pid, 22).and_then(|ticks| ticks.parse::<u64>().ok());
             let started = ticks
                 .map(|ticks| ticks * (1_000_000_000 / rustix::param::clock_ticks_per_second()));
@@ -66,6 +66,13 @@ pub fn namespaces(procfs: &Procfs, among: Option<Vec<(u32, u32)>>) -> Namespaces
     }
     denied.retain(|pid| first_id(*pid).is_none_or(|id| !known.contains(&Some(id))));
     Namespaces { views, denied: Vec::from_iter(denied), unanswered_checks }
+}
+
+/// Having no program does not tell. A process that is exiting has none either, and may still wait for a mount.
+fn is_kernel_thread(thread: u32, procfs: &Procfs) -> bool {
+    const PF_KTHREAD: u32 = 0x20_0000;
+    let flags = procfs.stat_column(thread, 9).and_then(|flags| flags.parse::<u32>().ok());
+    flags.is_none_or(|flags| flags & PF_KTHREAD != 0)
 }
 
 /// The ids of the mounts that a thread sees. The file is read only as far as they are taken.

@@ -1,9 +1,6 @@
-//! Finds the threads that are asleep in a mount call or in an RPC.
+//! Finds the threads that are asleep in a mount call.
 
-use std::{
-    fs::{self, File},
-    os::unix::fs::FileExt,
-};
+use std::{fs::File, os::unix::fs::FileExt};
 
 use mountscope_model::{
     event::{Process, Syscall, Text},
@@ -64,16 +61,4 @@ fn string_at(thread: u32, address: u64) -> Option<Text> {
     let length = File::open(format!("{thread}/mem")).ok()?.read_at(&mut bytes, address).ok()?;
     let text = std::ffi::CStr::from_bytes_until_nul(&bytes[..length]).ok()?.to_bytes();
     (!text.is_empty()).then(|| Text::copy(text))
-}
-
-/// Whether any thread is asleep in an RPC, or on something that may itself wait for one.
-pub fn any_waits_for_rpc(procfs: &Procfs) -> bool {
-    let waits = |thread: u32| {
-        fs::read_to_string(format!("{thread}/wchan")).is_ok_and(|function| {
-            ["rpc_wait", "nfs", "folio_wait", "wait_on_page"]
-                .iter()
-                .any(|start| function.starts_with(start))
-        })
-    };
-    threads(procfs).any(|(_, thread)| waits(thread))
 }

@@ -78,6 +78,5 @@ jobs! {
     FindPodCgroups => Vec<Text>,
     ReadVolumeFiles => Vec<Option<VolumeFile>>,
     ReadBinds => Vec<Vec<Bind>>,
-    FindRpcWaiters => bool,
     WriteFile => Written,
 }

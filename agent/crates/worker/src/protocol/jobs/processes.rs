@@ -17,7 +17,3 @@ pub struct ReadMountinfo(pub Vec<u32>);
 /// Finds the threads that are asleep in a mount call.
 #[derive(Serialize, Deserialize)]
 pub struct FindSleepingCalls;
-
-/// Says whether any thread may be waiting for an NFS server.
-#[derive(Serialize, Deserialize)]
-pub struct FindRpcWaiters;

@@ -1,0 +1,115 @@
+//! The probes that count the file calls and the writebacks which fail with a storage error.
+
+mod decode;
+
+use std::sync::Arc;
+
+use aya::{
+    maps::{HashMap as KernelMap, MapData, RingBuf},
+    programs::raw_trace_point::RawTracePointLink,
+};
+use foldhash::HashMap;
+use mountscope_abi::{ErrorKey, Family, error_state};
+use mountscope_sys::{bpf::Plain, mapped_memory::Words};
+
+pub use self::decode::{FailedCall, FailedOn};
+use super::{
+    Functions, ProbeError, Probes,
+    shared::{arch::Architecture, file_calls, tasks::Tasks},
+};
+
+pub struct ErrorCounter {
+    counts: KernelMap<MapData, Plain<ErrorKey>, u64>,
+    records: RingBuf<MapData>,
+    state: Words,
+    tasks: Tasks,
+    known: HashMap<ErrorKey, Known>,
+    lost: u64,
+    _links: Vec<RawTracePointLink>,
+}
+
+/// A key that has a count in the kernel.
+struct Known {
+    call: Arc<FailedCall>,
+    /// The count when it was last read.
+    taken: Option<u64>,
+}
+
+/// What has failed since the errors were last taken.
+#[derive(Default)]
+pub struct NewErrors {
+    pub counted: Vec<(Arc<FailedCall>, u64)>,
+    /// How many more there was no room to count.
+    pub lost: u64,
+}
+
+impl Probes {
+    /// With `fentry`, the probes go on the file syscalls' own functions, and cost other syscalls nothing. Otherwise
+    /// they go on the tracepoints of all syscalls, which cost a read or a write far less than a kprobe would.
+    pub fn count_errors(&mut self, fentry: Option<&Functions>) -> Result<ErrorCounter, ProbeError> {
+        let object = &mut self.object;
+        object.require(Family::Errors)?;
+        let mut links = vec![object.link_raw("error_in_writeback", "filemap_set_wb_err")?];
+        if let Some(functions) = fentry {
+            let prefix = Architecture::current()?.prefixes[0];
+            let mut attachments =
+                object.attach_to_function("close_begins", &format!("{prefix}close"), functions)?;
+            for (_, syscall) in file_calls::all().filter(|(_, syscall)| syscall.names_a_file()) {
+                let function = format!("{prefix}{}", syscall.function());
+                if functions.parameters(&function).is_some() {
+                    attachments.extend(object.attach_to_function(
+                        "error_in_call",
+                        &function,
+                        functions,
+                    )?);
+                }
+            }
+            self.attachments.extend(attachments);
+        } else {
+            links.push(object.link_raw("close_at_sys_enter", "sys_enter")?);
+            links.push(object.link_raw("error_at_sys_exit", "sys_exit")?);
+        }
+        Ok(ErrorCounter {
+            state: object.shared_array("ERROR_STATE")?,
+            counts: object.take_map("ERROR_COUNTS")?,
+            records: object.take_map("ERROR_RECORDS")?,
+            tasks: object.tasks()?,
+            known: HashMap::default(),
+            lost: 0,
+            _links: links,
+        })
+    }
+}
+
+impl ErrorCounter {
+    /// This makes no syscall while nothing fails.
+    pub fn take(&mut self) -> NewErrors {
+        if self.known.is_empty() && self.state.get(error_state::HAS_NEWS as usize) == 0 {
+            return NewErrors::default();
+        }
+        self.state.set(error_state::HAS_NEWS as usize, 0);
+        while let Some(bytes) = self.records.next() {
+            if let Some((key, call)) = decode::decode(&bytes, &mut self.tasks) {
+                self.known.entry(key).or_insert(Known { call: call.into(), taken: None });
+            }
+        }
+        let mut new = NewErrors::default();
+        self.known.retain(|key, Known { call, taken }| {
+            let count = self.counts.get(&Plain(*key), 0).unwrap_or(0);
+            let before = taken.replace(count);
+            let more = count.saturating_sub(before.unwrap_or(0));
+            new.counted.extend((more > 0).then(|| (call.clone(), more)));
+            // A record is written a moment before its count begins, so a new key is given another chance.
+            let is_over = more == 0 && before.is_some();
+            if is_over {
+                let _ = self.counts.remove(&Plain(*key));
+            }
+            !is_over
+        });
+        (error_state::FIRST_SHARE..error_state::SLOTS)
+            .for_each(|slot| self.state.set(slot as usize, 0));
+        let lost = self.state.get(error_state::LOST as usize);
+        new.lost += lost - std::mem::replace(&mut self.lost, lost);
+        new
+    }
+}

@@ -1,0 +1,61 @@
+//! Sets up the probes that show what processes suffer. The engine only hands them to the diagnosis.
+
+use mountscope_bpf::{
+    kernel::{Kernel, WaitFinder},
+    probes::{Functions, Mechanism, Probes, errors::ErrorCounter, fuse::FuseCounter},
+};
+use mountscope_model::{event::CallSource, features::Features};
+
+use super::{
+    Options, ProbeFamily, SymptomDelays,
+    assembly::{Off, report},
+};
+
+/// Each is `None` if its feature is off.
+#[derive(Default)]
+pub struct SymptomProbes {
+    pub waits: Option<WaitFinder>,
+    pub errors: Option<ErrorCounter>,
+    pub fuse: Option<FuseCounter>,
+    pub delays: SymptomDelays,
+}
+
+impl SymptomProbes {
+    pub(super) fn attach(
+        options: &Options,
+        probes: &mut Result<(Probes, Functions), Off>,
+        kernel: &Result<Kernel, Off>,
+        call_source: CallSource,
+        features: &Features,
+    ) -> Self {
+        let Some(delays) = options.symptoms else { return Self::default() };
+        let waits =
+            if_allowed(options, ProbeFamily::Blocked, probes).and_then(|(probes, functions)| {
+                Ok(WaitFinder::new(probes.task_iterator(functions)?, kernel.clone()?)?)
+            });
+        let errors =
+            if_allowed(options, ProbeFamily::Errors, probes).and_then(|(probes, functions)| {
+                functions.mechanism = Mechanism::Fentry;
+                let by_fentry = (call_source == CallSource::Fentry)
+                    .then(|| probes.count_errors(Some(functions)));
+                Ok(by_fentry.and_then(Result::ok).map_or_else(|| probes.count_errors(None), Ok)?)
+            });
+        let fuse = if_allowed(options, ProbeFamily::Latency, probes)
+            .and_then(|(probes, _)| Ok(probes.fuse_counter()?));
+        Self {
+            waits: report(features, "blocked", waits),
+            errors: report(features, "errors", errors),
+            fuse: report(features, "latency", fuse),
+            delays,
+        }
+    }
+}
+
+fn if_allowed<'a>(
+    options: &Options,
+    family: ProbeFamily,
+    probes: &'a mut Result<(Probes, Functions), Off>,
+) -> Result<&'a mut (Probes, Functions), Off> {
+    options.allow(family)?;
+    probes.as_mut().map_err(|off| off.clone())
+}

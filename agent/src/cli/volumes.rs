@@ -1,0 +1,143 @@
+//! `mountscope volumes`: `df` and `iostat`, by pod and claim.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use mountscope_diagnosis::Measuring;
+use mountscope_model::{
+    answers::{
+        symptoms::{DEFAULT_PERIOD, VolumeUse, Volumes},
+        why::DEFAULT_TIMEOUT,
+    },
+    units,
+};
+
+use super::{
+    Client,
+    backend::{Backend, ask_whoever_can},
+    describe, findings,
+    output::{Json, columns, harmless, or_dash},
+    workload::SubjectFlags,
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  mountscope volumes                       Which volume is full, busy or slow
+  mountscope volumes --pvc shop/data       One claim
+  mountscope volumes --for 10s /mnt/data   A steadier measurement of one mount")]
+pub struct Arguments {
+    #[command(flatten)]
+    subject: SubjectFlags,
+    /// Measure for this long [default: 1s]
+    #[arg(long = "for", value_name = "DURATION", value_parser = units::parse_timeout)]
+    period: Option<Duration>,
+    /// Also show the kernel's own filesystems, container roots, and tokens and secrets
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    json: Json,
+}
+
+pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
+    let subject = arguments.subject.subject()?;
+    let how = Measuring {
+        period: arguments.period.unwrap_or(DEFAULT_PERIOD),
+        with_all: arguments.all,
+        may_ask: true,
+    };
+    let ask = async |backend: Backend| backend.volumes(&subject, how).await;
+    let (_, body) =
+        ask_whoever_can(client, subject.workload.is_some(), DEFAULT_TIMEOUT, ask).await?;
+    arguments.json.print(&body, |Volumes { volumes, .. }| render(&volumes))
+}
+
+fn render(volumes: &[VolumeUse]) -> String {
+    if volumes.is_empty() {
+        return "There is no such volume. --all also shows the kernel's filesystems, container roots and secrets.\n".to_owned();
+    }
+    let row = |volume: &VolumeUse| {
+        let errors = volume
+            .errors
+            .iter()
+            .flatten()
+            .map(|(name, count)| format!("{} {}", units::count(*count), harmless(name)));
+        let errors = Some(Vec::from_iter(errors).join(", ")).filter(|errors| !errors.is_empty());
+        [
+            name(volume),
+            pods(volume),
+            volume.fstype.to_string(),
+            volume.health.to_string(),
+            or_dash(volume.total_bytes.map(units::bytes)),
+            used(volume),
+            operations(volume),
+            or_dash(volume.bytes_per_second.map(units::bytes)),
+            latency(volume),
+            waiting(volume),
+            or_dash(errors),
+        ]
+    };
+    let header = [
+        "VOLUME", "POD", "TYPE", "HEALTH", ">SIZE", ">USED", ">OPS/S", ">BYTES/S", ">LATENCY",
+        ">WAITING", "ERRORS",
+    ];
+    let mut text = columns(header, volumes.iter().map(row));
+    if volumes.iter().any(|volume| volume.shared) {
+        text.push_str(
+            "* Several volumes are on this filesystem, and the rates are those of them all.\n",
+        );
+    }
+    if volumes.iter().any(|volume| operations(volume).starts_with('~')) {
+        text.push_str(
+            "~ The kernel has no counters for it, so this is estimated from its waiting threads.\n",
+        );
+    }
+    text
+}
+
+/// The first of some names, and how many more there are.
+fn and_more(mut names: impl ExactSizeIterator<Item = String>) -> Option<String> {
+    let first = names.next()?;
+    Some(if names.len() == 0 { first } else { format!("{first} +{}", names.len()) })
+}
+
+/// Its claim if it has one, and otherwise its shortest path.
+pub fn name(volume: &VolumeUse) -> String {
+    let claims = and_more(volume.claims.iter().map(|claim| harmless(&claim.to_string())));
+    let target = volume.targets.iter().min_by_key(|target| target.len()).map(ToString::to_string);
+    let name = match (claims, target) {
+        (_, Some(root)) if root == "/" => root,
+        (claims, target) => {
+            claims.or(target).unwrap_or_else(|| format!("{} in a container", harmless(&volume.dev)))
+        }
+    };
+    if volume.shared { format!("{name}*") } else { name }
+}
+
+pub fn pods(volume: &VolumeUse) -> String {
+    or_dash(and_more(volume.pods.iter().map(findings::pod_name)))
+}
+
+pub fn error_count(volume: &VolumeUse) -> Option<u64> {
+    volume.errors.as_ref().map(|errors| errors.values().sum())
+}
+
+pub fn used(volume: &VolumeUse) -> String {
+    let share =
+        volume.used_bytes.zip(volume.total_bytes).map(|(used, total)| used as f64 / total as f64);
+    or_dash(share.map(|share| format!("{:.0}%", (share * 100.0).ceil())))
+}
+
+pub fn operations(volume: &VolumeUse) -> String {
+    let mark = if volume.sampled && volume.ops_per_second > Some(0.0) { "~" } else { "" };
+    or_dash(volume.ops_per_second.map(|rate| format!("{mark}{}", describe::rate(rate))))
+}
+
+/// If no operation has ended, the oldest wait says how long they take at least.
+pub fn latency(volume: &VolumeUse) -> String {
+    let at_least = volume.oldest_wait_ns.map(|age| format!(">{}", units::duration(age)));
+    or_dash(volume.latency_ns.map(units::duration).or(at_least))
+}
+
+pub fn waiting(volume: &VolumeUse) -> String {
+    or_dash(volume.waiting.map(|threads| format!("{threads:.1}")))
+}
