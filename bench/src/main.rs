@@ -42,8 +42,14 @@ enum Measure {
     LargeNode,
     /// The same beside many hung mounts and failed disks
     SickNode,
-    /// Ten minutes of containers that start and stop, which must raise nothing
+    /// Ten minutes of a compiler, a database and containers that start and stop, which must raise nothing
     Quiet,
+    /// CPU beside 2,000 and 10,000 idle threads
+    IdleThreads,
+    /// What counting errors costs a cached read, and the unpacking of a source tree
+    FileCalls,
+    /// The latency that `volumes` gives, beside fio's
+    Latency,
     /// Resident memory, up to 90,000 mounts
     Memory,
     /// CPU while nothing happens
@@ -89,6 +95,9 @@ fn main() {
             Measure::LargeNode => measures::findings::large_node,
             Measure::SickNode => measures::findings::sick_node,
             Measure::Quiet => measures::findings::quiet,
+            Measure::IdleThreads => measures::symptoms::idle_threads,
+            Measure::FileCalls => measures::symptoms::file_calls,
+            Measure::Latency => measures::symptoms::latency,
             Measure::Memory => measures::footprint::memory,
             Measure::Idle => measures::footprint::idle,
             Measure::Stack => measures::abuse::stack,

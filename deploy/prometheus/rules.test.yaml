@@ -206,6 +206,8 @@ tests:
         values: 1 1 1 1 1 1 1
       - series: mountscope_volume_health{instance="n1",namespace="shop",persistentvolumeclaim="s3",health="unknown"}
         values: 1 1 1 1 1 1 1
+      - series: mountscope_volume_health{instance="n1",namespace="shop",persistentvolumeclaim="logs",health="slow"}
+        values: 1 1 1 1 1 1 1
     alert_rule_test:
       - alertname: MountscopeVolumeUnhealthy
         eval_time: 2m
@@ -270,7 +272,35 @@ tests:
         exp_alerts:
           - exp_labels: {instance: n1, severity: critical, kind: io_errors}
             exp_annotations:
-              summary: A filesystem has recorded damage, so some of its files may not work.
+              summary: Programs get I/O errors from a filesystem, or it has recorded damage.
+              description: Run `mountscope doctor` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="blocked"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeProcessesBlocked
+        eval_time: 2m
+      - alertname: MountscopeProcessesBlocked
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: critical, kind: blocked}
+            exp_annotations:
+              summary: Processes hang on a filesystem whose server or device seems well.
+              description: Run `mountscope doctor` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="slow"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeVolumeSlow
+        eval_time: 2m
+      - alertname: MountscopeVolumeSlow
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning, kind: slow}
+            exp_annotations:
+              summary: A filesystem completes its requests, but they have become slow.
               description: Run `mountscope doctor` on n1.
   - interval: 1m
     input_series:

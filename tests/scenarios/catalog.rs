@@ -37,6 +37,10 @@ pub enum Need {
     Executor,
     /// What `why` needs in order to say that nothing holds a mount.
     AllClear,
+    /// The task iterator, with what it needs in order to say who is blocked.
+    Symptoms,
+    /// A Ceph cluster. xtask downloads it for such a scenario, which it runs only on this machine's architecture.
+    Ceph,
     /// An SMB server that works. That of Debian's 6.1 crashes.
     SmbServer,
     /// fanotify's mount events.
@@ -53,6 +57,7 @@ impl Need {
         let since = |version| [version, [u32::MAX, 0]];
         match self {
             Self::Executor => since([5, 12]),
+            Self::Symptoms | Self::Ceph => since([5, 15]),
             Self::AllClear => since([5, 19]),
             Self::SmbServer => since([6, 2]),
             Self::MountEvents | Self::RecentKernel => since([6, 15]),
@@ -109,6 +114,7 @@ impl Declaration {
             "versions": versions,
             "ci": ci,
             "matrix": self.properties.contains(&Property::Matrix),
+            "ceph": self.properties.contains(&Property::Needs(Need::Ceph)),
             "long_run": self.properties.contains(&Property::MatrixLongRun),
         })
     }

@@ -1,4 +1,4 @@
-//! A FUSE filesystem whose server can hang or die.
+//! A FUSE filesystem whose server can hang, be slow, fail or die.
 //!
 //! It holds `file`, `dir`, `dir/inner` and [`LOG`], which alone can be written. It lets the kernel cache
 //! nothing, so every lookup and `stat` reaches the server. Touch a hung one from a child process: a thread
@@ -15,6 +15,7 @@ use std::{
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -30,7 +31,12 @@ pub const CONTENT: &[u8] = b"served\n";
 pub const LOG: &str = "dir/inner/log";
 const FOR_EVERYONE: &str = "user_id=0,group_id=0,allow_other";
 const LOG_NODE: u64 = 5;
-const WRITE: u32 = 16;
+/// The opcodes that a scenario can make fail.
+pub const LOOKUP: u32 = 1;
+pub const READ: u32 = 15;
+pub const WRITE: u32 = 16;
+pub const FLUSH: u32 = 25;
+const STATFS: u32 = 17;
 /// Where the data of a request to write begins.
 const WRITE_DATA: usize = 80;
 
@@ -48,6 +54,7 @@ enum Mode {
     Answering,
     NotReading,
     Withholding,
+    AnsweringOnlyStatfs,
     Dead,
 }
 
@@ -56,6 +63,10 @@ struct State {
     /// The replies to requests that were read and not answered.
     withheld: Vec<Vec<u8>>,
     requests: usize,
+    statfs_requests: usize,
+    delay: Duration,
+    /// An opcode, and the errno with which it is answered.
+    failure: Option<(u32, i32)>,
     logged: Vec<u8>,
     space: [u64; 5],
 }
@@ -121,6 +132,9 @@ impl Fuse {
             mode: Mode::Answering,
             withheld: Vec::new(),
             requests: 0,
+            statfs_requests: 0,
+            delay: Duration::ZERO,
+            failure: None,
             logged: Vec::new(),
             space: [0; 5],
         };
@@ -145,6 +159,21 @@ impl Fuse {
     /// them.
     pub fn withhold_answers(&self) {
         self.set(Mode::Withholding);
+    }
+
+    /// As [`Self::withhold_answers`], but `statfs` is still answered.
+    pub fn answer_only_statfs(&self) {
+        self.set(Mode::AnsweringOnlyStatfs);
+    }
+
+    /// Makes the server take this long for each request, one after the other.
+    pub fn take_for_each_request(&self, delay: Duration) {
+        self.state.lock().unwrap().delay = delay;
+    }
+
+    /// Makes the server answer every request of one kind with an error.
+    pub fn fail(&self, opcode: u32, errno: i32) {
+        self.state.lock().unwrap().failure = Some((opcode, errno));
     }
 
     /// Makes the server answer the requests that are waiting, and all later ones.
@@ -176,7 +205,11 @@ impl Fuse {
         self.state.lock().unwrap().requests
     }
 
-    /// How many of them it has yet to answer.
+    pub fn statfs_requests(&self) -> usize {
+        self.state.lock().unwrap().statfs_requests
+    }
+
+    /// How many requests it has yet to answer.
     pub fn withheld(&self) -> usize {
         self.state.lock().unwrap().withheld.len()
     }
@@ -206,33 +239,48 @@ impl Drop for Fuse {
     }
 }
 
-fn serve(mut device: &File, state: &Mutex<State>, mut woken: PipeReader) {
+fn serve(mut device: &File, shared: &Mutex<State>, mut woken: PipeReader) {
     let mut buffer = vec![0; 64 * 1024];
     loop {
-        let mut state = state.lock().unwrap();
+        let mut state = shared.lock().unwrap();
         let is_reading = match state.mode {
             Mode::Dead => return,
             mode => mode != Mode::NotReading,
         };
+        let mut replies = Vec::new();
         if is_reading {
             match device.read(&mut buffer) {
                 Ok(length) => {
+                    let opcode = u32::from_ne_bytes(buffer[4..8].try_into().unwrap());
                     state.requests += 1;
-                    if buffer[4..8] == WRITE.to_ne_bytes() {
+                    state.statfs_requests += usize::from(opcode == STATFS);
+                    if opcode == WRITE {
                         state.logged.extend(&buffer[WRITE_DATA..length]);
                     }
-                    let reply = reply_to(&buffer[..length], &state.space);
-                    state.withheld.extend(reply);
+                    let errno = state
+                        .failure
+                        .filter(|(failing, _)| *failing == opcode)
+                        .map(|(_, errno)| errno);
+                    let reply = reply_to(&buffer[..length], &state.space, errno);
+                    match (state.mode, opcode) {
+                        (Mode::AnsweringOnlyStatfs, STATFS) => replies.extend(reply),
+                        _ => state.withheld.extend(reply),
+                    }
                 }
                 Err(error) if error.raw_os_error() == Some(libc::ENODEV) => return,
                 Err(_) => {}
             }
         }
         if state.mode == Mode::Answering {
-            // The caller may have gone by now.
-            state.withheld.drain(..).for_each(|reply| _ = device.write(&reply));
+            replies.append(&mut state.withheld);
         }
+        let delay = state.delay;
         drop(state);
+        for reply in replies {
+            thread::sleep(delay);
+            // The caller may have gone by now.
+            let _ = device.write(&reply);
+        }
         let mut watched =
             [woken.as_fd(), device.as_fd()].map(|file| PollFd::new(file, PollFlags::POLLIN));
         let _ = poll(&mut watched[..1 + usize::from(is_reading)], PollTimeout::NONE);
@@ -244,17 +292,13 @@ fn serve(mut device: &File, state: &Mutex<State>, mut woken: PipeReader) {
 
 /// Builds the reply to a request, or returns `None` if it takes no reply. The layouts are those of
 /// `linux/fuse.h`, version 7.31.
-fn reply_to(request: &[u8], space: &[u64; 5]) -> Option<Vec<u8>> {
-    const LOOKUP: u32 = 1;
+fn reply_to(request: &[u8], space: &[u64; 5], errno: Option<i32>) -> Option<Vec<u8>> {
     const FORGET: u32 = 2;
     const GETATTR: u32 = 3;
     const MKNOD: u32 = 8;
     const LINK: u32 = 13;
     const OPEN: u32 = 14;
-    const READ: u32 = 15;
-    const STATFS: u32 = 17;
     const RELEASE: u32 = 18;
-    const FLUSH: u32 = 25;
     const INIT: u32 = 26;
     const OPENDIR: u32 = 27;
     const READDIR: u32 = 28;
@@ -297,6 +341,7 @@ fn reply_to(request: &[u8], space: &[u64; 5]) -> Option<Vec<u8>> {
         MKNOD..=LINK => Err(libc::EROFS),
         _ => Err(libc::ENOSYS),
     };
+    let body = errno.map_or(body, Err);
     let (error, body) = body.map_or_else(|errno| (-errno, Vec::new()), |body| (0, body));
     let head = pack(&[], &[16 + body.len() as u32, error as u32]);
     Some([&head, &request[8..16], &body].concat())

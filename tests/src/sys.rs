@@ -108,6 +108,24 @@ pub fn while_mapped<T>(path: &str, work: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Maps the first page of a file, and reads or writes it once `before` has returned.
+pub fn fault_in(file: &std::fs::File, is_write: bool, before: impl FnOnce()) {
+    let access = if is_write { ProtFlags::PROT_WRITE } else { ProtFlags::PROT_READ };
+    // SAFETY: a new mapping, at an address of the kernel's choice.
+    let page =
+        unsafe { mmap(None, NonZeroUsize::MIN, access, MapFlags::MAP_SHARED, file, 0) }.unwrap();
+    before();
+    // SAFETY: the mapping allows this access, and nothing else refers to it.
+    unsafe {
+        if is_write {
+            page.cast::<u8>().write_volatile(1)
+        } else {
+            _ = page.cast::<u8>().read_volatile()
+        }
+        munmap(page, 1).unwrap();
+    }
+}
+
 /// Writes `data` to a new file through a shared mapping, and leaves it dirty with nothing open: unlike a
 /// close, the end of a mapping flushes nothing. `before` runs just before the write, to cut a server off.
 pub fn write_through_mapping<T>(path: &str, data: &[u8], before: impl FnOnce() -> T) -> T {

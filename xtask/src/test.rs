@@ -33,7 +33,10 @@ pub const TOOLS: &[(&str, &str)] = &[
     ("mountpoint", "util-linux"),
     ("sfdisk", "fdisk"),
     ("openssl", "openssl"),
+    ("rclone", "rclone"),
     ("runc", "runc"),
+    ("/usr/lib/openssh/sftp-server", "openssh-sftp-server"),
+    ("sshfs", "sshfs"),
     ("socat", "socat"),
 ];
 
@@ -83,7 +86,13 @@ pub fn soak(minutes: u32, profile: Profile) -> Result<()> {
 }
 
 pub fn bench(kernel: Option<&str>, arguments: &[OsString]) -> Result<()> {
-    shell::require(&[("findmnt", "util-linux"), ("mountsnoop", "libbpf-tools"), ("runc", "runc")])?;
+    shell::require(&[
+        ("findmnt", "util-linux"),
+        ("fio", "fio"),
+        ("mountsnoop", "libbpf-tools"),
+        ("runc", "runc"),
+        ("sqlite3", "sqlite3"),
+    ])?;
     let words = with_daemon("mountscope-bench", Profile::ReleaseLto)?;
     let mut env = match kernel {
         None => shell::as_root("env"),

@@ -22,6 +22,11 @@ use crate::{
 const IDLE_TIME: Duration = Duration::from_secs(180);
 const QUIET_TIME: Duration = Duration::from_secs(600);
 
+/// Shell scripts that take a second or so each. The database syncs after each of its transactions.
+const COMPILE: &str = "printf '#include <%s.h>\\n' stdio stdlib pthread math >a.c; echo 'int main(){}' >>a.c; cc -O2 a.c";
+const DATABASE: &str = "(echo 'create table if not exists t(v); delete from t;'; \
+                        yes 'insert into t values(randomblob(50000));' | head -n 200) | sqlite3 data.db";
+
 fn disks(sandbox: &Sandbox, count: usize) -> Vec<(String, Disk)> {
     let mounted = |target: String| {
         let disk = Disk::made_by(&["mkfs.ext4", "-q", "-E", "lazy_itable_init=0"], 16);
@@ -156,7 +161,9 @@ pub fn sick_node(sandbox: &Sandbox, _: usize) {
 
 /// Starts and stops containers as kubelet does, each with a disk, a FUSE mount, a secret and an overlay.
 pub fn quiet(sandbox: &Sandbox, _: usize) {
-    heading("A healthy node that starts and stops containers for ten minutes");
+    heading(
+        "A healthy node that compiles, runs a database, and starts and stops containers for ten minutes",
+    );
     let daemon = Observer::mountscope(sandbox, &[]);
     let lane = |lane: usize| {
         let disk = Disk::ext4(16);
@@ -193,7 +200,17 @@ pub fn quiet(sandbox: &Sandbox, _: usize) {
         }
         started
     };
+    let work = sandbox.path("work");
+    let _work_disk = faults::mounted("xfs", &work, "defaults");
+    let keep_running = |script: &str| {
+        let began = Instant::now();
+        while began.elapsed() < QUIET_TIME {
+            mountscope_tests::run(&["sh", "-ec", &format!("cd {work}; {script}")]);
+        }
+    };
     let started: u64 = thread::scope(|scope| {
+        scope.spawn(|| keep_running(COMPILE));
+        scope.spawn(|| keep_running(DATABASE));
         [0, 1, 2]
             .map(|number| scope.spawn(move || lane(number)))
             .map(|lane| lane.join().unwrap())

@@ -10,5 +10,6 @@ pub mod footprint;
 pub mod paced;
 pub mod queries;
 pub mod rates;
+pub mod symptoms;
 pub mod syscall;
 pub mod table_cost;

@@ -17,3 +17,4 @@ mod space;
 mod storms;
 mod stuck;
 pub mod support;
+mod symptoms;

@@ -4,6 +4,7 @@ mod doctor;
 mod events;
 mod names;
 mod outages;
+mod usage;
 
 use mountscope_tests::{
     Daemon, Sandbox,

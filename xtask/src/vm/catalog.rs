@@ -6,7 +6,11 @@ use std::{collections::BTreeMap, path::Path, process::Command};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::kernel::{KERNELS, Kernel};
+use super::{
+    ceph,
+    job::Job,
+    kernel::{KERNELS, Kernel},
+};
 use crate::{
     architecture::Architecture,
     shell::{self, Profile},
@@ -25,6 +29,7 @@ pub struct Scenario {
     ci: Vec<(String, u8)>,
     pub is_in_matrix: bool,
     pub is_long_run: bool,
+    needs_ceph: bool,
 }
 
 impl Scenario {
@@ -37,12 +42,14 @@ impl Scenario {
             ci: serde_json::from_value(field("ci"))?,
             is_in_matrix: serde_json::from_value(field("matrix"))?,
             is_long_run: serde_json::from_value(field("long_run"))?,
+            needs_ceph: field("ceph") == true,
         })
     }
 
     fn can_run_on(&self, kernel: Kernel) -> bool {
         let version = kernel.version();
         self.versions.iter().all(|[first, end]| (first..end).contains(&&version))
+            && (!self.needs_ceph || kernel.architecture.is_native())
     }
 }
 
@@ -119,6 +126,15 @@ impl Catalog {
         self.select(kernel, |scenario| {
             filters.is_empty() || filters.iter().any(|filter| scenario.name.contains(filter))
         })
+    }
+
+    /// The job that runs the scenarios with these names, with the servers that they need.
+    pub fn job(&self, built: &Built, names: &[String]) -> Result<Job> {
+        let mut job = Job::scenarios(built, names);
+        if self.0.iter().any(|scenario| scenario.needs_ceph && names.contains(&scenario.name)) {
+            job.provide_ceph(&ceph::fetch()?);
+        }
+        Ok(job)
     }
 
     pub fn ci_guests(&self) -> Result<Vec<CiGuest>> {

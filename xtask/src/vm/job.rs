@@ -39,6 +39,11 @@ impl Job {
         self.prepare_with(&format!("SCENARIO_ROUNDS={rounds} {command} || true"));
     }
 
+    /// Tells the guest's `ceph-server` where Ceph's programs are.
+    pub fn provide_ceph(&mut self, tree: &Path) {
+        self.prepare_with(&format!("export CEPH_TREE={}", quoted_path(tree)));
+    }
+
     /// Adds a line of shell, which runs before the job's command.
     pub fn prepare_with(&mut self, line: &str) {
         self.preparation.push(line.to_owned());

@@ -20,6 +20,7 @@ const MODULES: &[&str] = &[
     "autofs4",
     "btrfs",
     "ccm",
+    "ceph",
     "cifs",
     "cmac",
     "crc32c_generic",

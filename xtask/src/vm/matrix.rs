@@ -7,7 +7,6 @@ use serde_json::Value;
 use super::{
     batch::{self, Guest, Outcome},
     catalog::Catalog,
-    job::Job,
     kernel::{KERNELS, Kernel},
     qemu::Machine,
 };
@@ -38,7 +37,7 @@ pub fn run(options: &Options) -> Result<()> {
         let built = built.copy_to(&logs.join(kernel.architecture.name()))?;
         let catalog = Catalog::of(&built, kernel.architecture)?;
         let mut job =
-            Job::scenarios(&built, &catalog.select(kernel, |scenario| scenario.is_in_matrix)?);
+            catalog.job(&built, &catalog.select(kernel, |scenario| scenario.is_in_matrix)?)?;
         let long_run = catalog.select(kernel, |scenario| scenario.is_long_run)?;
         job.begin_with_long_run(&long_run, options.operations);
         guests.push(Guest {

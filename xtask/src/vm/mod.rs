@@ -4,6 +4,7 @@ pub mod apt;
 pub mod batch;
 mod cache;
 pub mod catalog;
+mod ceph;
 mod image;
 mod initramfs;
 pub mod job;
@@ -64,7 +65,7 @@ pub fn run(options: &Options, directory: &Path) -> Result<ExitCode> {
         let profile = if options.release { Profile::Release } else { Profile::Dev };
         let built = test::build_scenarios(options.kernel.architecture, profile)?;
         let catalog = Catalog::of(&built, options.kernel.architecture)?;
-        Job::scenarios(&built, &catalog.filter(options.kernel, &options.filter)?)
+        catalog.job(&built, &catalog.filter(options.kernel, &options.filter)?)?
     } else {
         Job::command(&options.command, directory)
     };

@@ -140,17 +140,18 @@ impl Diagnosis {
         let filesystems = self.filesystems.lock();
         let symptoms = self.symptoms.lock();
         let mut undecided = Vec::new();
-        // A busy node always has newer waits, and those are not waited for.
-        for waiting in symptoms
-            .waits
-            .all
-            .iter()
-            .filter(|waiting| waiting.since <= self.started + MIN_WATCH / 2)
+        for waiting in
+            symptoms.waits.all.iter().filter(|waiting| waiting.wait.basis < Basis::Possible)
         {
-            let is_young = symptoms.waits.age_of(waiting) < self.engine.stuck_after();
-            if is_young && waiting.wait.basis < Basis::Possible {
+            let dev = waiting.place.dev;
+            // A busy node always has newer waits. Those are waited for only until one request has been timed.
+            let is_untimed =
+                symptoms.meters.get(dev).is_some_and(|meter| meter.total.operations == 0);
+            let is_young = symptoms.waits.age_of(waiting)
+                < self.checker.progress.timeout(dev, self.engine.stuck_after());
+            if is_young && (waiting.since <= self.started + MIN_WATCH / 2 || is_untimed) {
                 undecided.push((
-                    waiting.place.dev,
+                    dev,
                     "a process waits for it, and there was no time to see for how long".to_owned(),
                 ));
             }

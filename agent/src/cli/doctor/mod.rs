@@ -130,16 +130,14 @@ fn render(report: &Report, paint: Paint) -> String {
         0 => "Nothing was found, but not everything could be checked.".to_owned(),
         count => format!("{}.", units::counted(count as u64, "finding")),
     });
+    let watched = checked
+        .watched_ns
+        .map(|time| format!(" Watched their errors for {}.", units::duration(time)));
     text.push_str(&format!(
-        " Looked at {mounts} of {filesystems} in {namespaces}{}.\n",
-        pods.unwrap_or_default()
+        " Looked at {mounts} of {filesystems} in {namespaces}{}.{}\n",
+        pods.unwrap_or_default(),
+        watched.unwrap_or_default()
     ));
-    text.extend(checked.watched_ns.map(|watched| {
-        format!(
-            "With no daemon, errors and latency were watched for only {}.\n",
-            units::duration(watched)
-        )
-    }));
     if !checked.whole_node && checked.namespaces > 0 {
         text.push_str("This ran inside a pid namespace, so containers outside it were not seen.\n");
     }

@@ -74,7 +74,13 @@ impl View {
         if first == First::Calls {
             groups.reverse();
         }
-        let mut lines = Vec::new();
+        let mut lines = Vec::from_iter(
+            self.status
+                .findings
+                .is_empty()
+                .then(|| self.title("Findings: none ".to_owned(), width)),
+        );
+        rows = rows.saturating_sub(lines.len());
         for mut panels in groups {
             panels.retain(|panel| !panel.items.is_empty());
             let shown = share(&mut rows, &panels);
@@ -93,6 +99,14 @@ impl View {
         if self.colour { Style::new().fg(colour) } else { Style::new() }
     }
 
+    fn title(&self, title: String, width: usize) -> Line<'static> {
+        let rule = "─".repeat(width.saturating_sub(title.width()));
+        Line::from(vec![
+            Span::styled(title, self.tint(Color::Cyan).bold()),
+            Span::styled(rule, Style::new().dim()),
+        ])
+    }
+
     /// The lines of a panel with its first few items. It has none if there is no room for any.
     fn lines(&self, panel: &Panel, shown: usize, width: usize) -> Vec<Line<'static>> {
         let title = match panel.items.len() {
@@ -100,17 +114,12 @@ impl View {
             all if shown < all => format!("{}: {shown} of {all} ", panel.title),
             _ => format!("{} ", panel.title),
         };
-        let rule = "─".repeat(width.saturating_sub(title.width()));
-        let title = Line::from(vec![
-            Span::styled(title, self.tint(Color::Cyan).bold()),
-            Span::styled(rule, Style::new().dim()),
-        ]);
         let header =
             panel.header.iter().map(|header| Line::styled(header.clone(), Style::new().dim()));
         let items = panel.items.iter().take(shown).flat_map(|(lines, colour)| {
             lines.iter().map(|line| Line::styled(line.clone(), self.tint(*colour)))
         });
-        std::iter::once(title).chain(header).chain(items).collect()
+        std::iter::once(self.title(title, width)).chain(header).chain(items).collect()
     }
 
     fn summary(&self) -> Vec<Line<'static>> {

@@ -11,7 +11,7 @@ groups:
           summary: A filesystem's server does not answer, and whatever touches its mounts hangs.
           description: Run `mountscope status` on {{ $labels.instance }}.
       - alert: MountscopeVolumeUnhealthy
-        expr: mountscope_volume_health{health!~"ok|unknown"} > 0
+        expr: mountscope_volume_health{health!~"ok|unknown|slow"} > 0
         for: 1m
         labels:
           severity: critical
@@ -72,7 +72,23 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: A filesystem has recorded damage, so some of its files may not work.
+          summary: Programs get I/O errors from a filesystem, or it has recorded damage.
+          description: Run `mountscope doctor` on {{ $labels.instance }}.
+      - alert: MountscopeProcessesBlocked
+        expr: mountscope_alerts_open{kind="blocked"} > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: Processes hang on a filesystem whose server or device seems well.
+          description: Run `mountscope doctor` on {{ $labels.instance }}.
+      - alert: MountscopeVolumeSlow
+        expr: mountscope_alerts_open{kind="slow"} > 0
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: A filesystem completes its requests, but they have become slow.
           description: Run `mountscope doctor` on {{ $labels.instance }}.
       - alert: MountscopeVolumeUnbacked
         expr: mountscope_alerts_open{kind="unbacked"} > 0

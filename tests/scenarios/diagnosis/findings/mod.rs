@@ -20,7 +20,7 @@ use super::support::{self, doctor, list};
 const FROM_CALLS: [&str; 4] = ["call_stuck", "child_stolen", "pileup", "retry_storm"];
 
 /// Those of the findings or the alerts that this scenario has caused.
-fn own(all: &[Value]) -> Vec<Value> {
+pub(super) fn own(all: &[Value]) -> Vec<Value> {
     let is_foreign = |item: &&Value| {
         FROM_CALLS.iter().any(|kind| item["kind"] == *kind || item["finding"] == *kind)
     };
@@ -31,7 +31,7 @@ fn summary(answer: &Value) -> Value {
     support::summary(&json!({"findings": own(list(&answer["findings"]))}))
 }
 
-fn all_alerts(daemon: &mut Daemon) -> Vec<Value> {
+pub(super) fn all_alerts(daemon: &mut Daemon) -> Vec<Value> {
     own(&support::all_alerts(daemon))
 }
 
@@ -43,13 +43,13 @@ fn cleared_alerts(daemon: &mut Daemon) -> Vec<Value> {
 
 /// Starts a daemon that watches every namespace, as it does by default.
 #[track_caller]
-fn start(sandbox: &Sandbox) -> Daemon {
+pub(super) fn start(sandbox: &Sandbox) -> Daemon {
     Daemon::start(sandbox, &["--scope=host", "--pod-logs", sandbox.own("pods").to_str().unwrap()])
 }
 
 /// Waits until the daemon has found what is `expected` by itself, and gives those findings.
 #[track_caller]
-fn await_findings(daemon: &Daemon, expected: &Value) -> Vec<Value> {
+pub(super) fn await_findings(daemon: &Daemon, expected: &Value) -> Vec<Value> {
     let began = Instant::now();
     eventually("the findings", || {
         let open = daemon.get("/v1/findings");
@@ -64,7 +64,7 @@ fn await_findings(daemon: &Daemon, expected: &Value) -> Vec<Value> {
 
 /// As [`await_findings`], and the alerts, the metrics and `doctor` with a daemon and without must say the same.
 #[track_caller]
-fn assert_all_agree(sandbox: &Sandbox, daemon: &Daemon, expected: &Value) -> Vec<Value> {
+pub(super) fn assert_all_agree(sandbox: &Sandbox, daemon: &Daemon, expected: &Value) -> Vec<Value> {
     let findings = await_findings(daemon, expected);
     let alerted = eventually("an alert for each finding", || {
         let alerts = own(list(&daemon.status()["alerts"]));

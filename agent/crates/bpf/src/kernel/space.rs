@@ -158,6 +158,7 @@ impl Counters<'_, '_> {
         // The first MiB of a device is never used, and neither is a rest of less than that.
         let allocated = reading.watched(device.plus(layout.device_used));
         let unallocated = size.saturating_sub(allocated).saturating_sub(MIB) / MIB * MIB;
+        let reserve = reading.long(info.plus(layout.reserve));
         let mut copies = 1;
         let mut available = 0;
         let mut used_on_disk = 0u64;
@@ -173,13 +174,16 @@ impl Counters<'_, '_> {
                 copies = disk_total.checked_div(total).unwrap_or(1).max(1);
                 available = free.saturating_add(unallocated / copies);
             } else if flags & METADATA != 0 {
-                let reserve = reading.long(info.plus(layout.reserve));
                 lacks_metadata = unallocated < 2 * MIB && free < reserve.saturating_add(2 * MIB);
             }
         }
         let available = if lacks_metadata { 0 } else { available };
         self.of(
-            Usage { total: size / copies, used: used_on_disk / copies, available },
+            Usage {
+                total: size / copies,
+                used: (used_on_disk / copies).saturating_add(reserve),
+                available,
+            },
             Usage::default(),
         )
     }

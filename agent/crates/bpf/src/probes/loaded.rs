@@ -54,6 +54,27 @@ impl Probes {
         Ok(probes)
     }
 
+    /// For a command that traces no calls. It may have few descriptors to spare, and each map takes one.
+    pub fn give_up_tracing(&mut self) {
+        self.object.close_maps(&[
+            "BIRTHS",
+            "DROPPED_CALLS",
+            "IN_FLIGHT",
+            "RATE_BUCKETS",
+            "SAVED_ARGUMENTS",
+            "WATCHED",
+        ]);
+        self.object.close_maps(&[
+            "EXITED",
+            "RUNNING",
+            "LATENCIES",
+            "RPCS",
+            "SERVERS",
+            "READERS",
+            "TIMED",
+        ]);
+    }
+
     /// The descriptor to poll for records. It wakes its poller only as [`Self::wake_at`] has asked.
     pub fn ring(&self) -> BorrowedFd<'_> {
         self.ring.as_fd()

@@ -318,6 +318,7 @@ impl HealthChecker {
         if !matches!(filesystem.part, Part::Project(_)) {
             filesystem.part = Part::of(mount, self.projects(mount.dev, &condition).as_ref());
         }
+        let was_silent = self.statfs.answers(mount.dev, &Part::Whole).silent_since.is_some();
         let reply = match plan.next_step(&filesystem, &condition) {
             NextStep::Done(verdict) => return verdict,
             NextStep::CannotAsk(reason) if !may_ask => {
@@ -332,7 +333,7 @@ impl HealthChecker {
             }
             NextStep::Ask => self.ask_with_slot(&filesystem, &condition, plan.options, slots).await,
         };
-        if matches!(reply, Reply::Silent) && is_for_a_person && mount.is_remote() {
+        if matches!(reply, Reply::Silent) && is_for_a_person && mount.is_remote() && !was_silent {
             self.await_sign_of_life(mount, deadline).await;
             if !self.statfs.is_pending(mount.dev) {
                 return self.verdict(&filesystem, &condition);
@@ -352,7 +353,6 @@ impl HealthChecker {
                 .is_some_and(|since| clock::monotonic() - since < SLOWEST_REQUEST)
                 && !self.progress.is_completing(dev)
                 && self.statfs.is_pending(dev)
-                && self.statfs.answers(dev, &Part::Whole).silent_since.is_none()
                 && self.silent_server_of(mount).is_none()
         };
         // Some time is left for the rest of the examination.

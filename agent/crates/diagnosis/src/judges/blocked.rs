@@ -69,7 +69,9 @@ impl Leeway {
         for dev in filesystems.with_layers(dev) {
             let Some(meter) = symptoms.meters.get(dev) else { continue };
             let latency = meter.slowness.episode.as_ref().map(|episode| episode.latency());
-            leeway.for_any = leeway.for_any.max(latency.unwrap_or_default() * TIMES_LATENCY);
+            leeway.for_any = leeway
+                .for_any
+                .max(checker.progress.timeout(dev, latency.unwrap_or_default() * TIMES_LATENCY));
             let moved =
                 if meter.is_counted() { meter.moved } else { checker.progress.completed(dev) };
             let pause = checker.progress.timeout(dev, engine.stuck_after());

@@ -58,8 +58,10 @@ pub(super) fn assemble(
     let attach_symptoms = |probes: &mut _, call_source| {
         SymptomProbes::attach(options, probes, &kernel, call_source, &features)
     };
-    let without_tracing = (!options.traces).then(|| attach_symptoms(&mut probes, CallSource::None));
+    let mut without_tracing = None;
     if !options.traces {
+        probes.iter_mut().for_each(|(probes, _)| probes.give_up_tracing());
+        without_tracing = Some(attach_symptoms(&mut probes, CallSource::None));
         probes = probes.and(Err(Off::by_request()));
     }
     let mut assembly =

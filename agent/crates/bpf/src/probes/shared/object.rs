@@ -138,11 +138,12 @@ impl Object {
         self.raw_program(name)?.test_run(options).map(drop).map_err(ProbeError::on(name))
     }
 
-    /// Loads a raw tracepoint program, and gives a descriptor of it that outlives the object.
+    /// Loads a raw tracepoint program, and hands over its descriptor, which outlives the object.
     pub fn program(&mut self, name: &'static str) -> Result<OwnedFd, ProbeError> {
         let program = self.raw_program(name)?;
         let descriptor =
             program.fd().and_then(|descriptor| Ok(descriptor.as_fd().try_clone_to_owned()?));
+        let _ = program.unload();
         descriptor.map_err(ProbeError::on(name))
     }
 
@@ -179,6 +180,11 @@ impl Object {
         functions: &Functions,
     ) -> Result<Vec<Attachment>, ProbeError> {
         self.attacher.attach(&mut self.ebpf, name, function, functions)
+    }
+
+    /// A program that uses one of these cannot be loaded afterwards.
+    pub fn close_maps(&mut self, names: &[&str]) {
+        names.iter().for_each(|name| drop(self.ebpf.take_map(name)));
     }
 
     /// Hands a map over to the caller. It cannot be found by its name afterwards.

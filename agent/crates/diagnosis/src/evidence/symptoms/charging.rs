@@ -189,7 +189,9 @@ impl Charger {
         let engine = &diagnosis.engine;
         let filesystems = &mut *diagnosis.filesystems.lock();
         let any_mount = used.own.clone().or_else(|| filesystems.any_mount_of(dev));
-        let by_kernel = || engine.kernel()?.superblock_state(dev)?.fs_type;
+        // The container of a process that we can see may not have been read yet.
+        let is_visible = call.process.as_ref().is_some_and(|process| process.pid.is_some());
+        let by_kernel = || engine.kernel().filter(|_| is_visible)?.superblock_state(dev)?.fs_type;
         let fs_type = any_mount.map(|mount| mount.fs_type()).or_else(by_kernel)?;
         let syscall = call.syscall.map(|syscall| syscall.name);
         let is_writable = used.own.as_ref().is_some_and(|mount| mount.is_writable());

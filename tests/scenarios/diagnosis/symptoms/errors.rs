@@ -1,0 +1,218 @@
+//! `io.error`, and the findings that programs' errors make.
+
+use std::{fs, io::Write, os::unix::fs::symlink, process::Command, time::Duration};
+
+use mountscope_tests::{
+    Daemon, Sandbox,
+    container::{Cgroup, Container, alone},
+    faults,
+    fuse::{self, Fuse, LOG},
+    mounts, run, wait_until,
+};
+use serde_json::{Value, json};
+
+use super::{await_finding, holds_for, of_pod, shell, volume};
+use crate::diagnosis::{
+    findings::{assert_all_agree, start},
+    support::{POD, assert_says, list, name_the_pod, why_alone},
+};
+
+const NOBODY: [&str; 4] = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"];
+
+/// Runs a script, which may fail, so many times.
+fn repeat(prefix: &[&str], times: usize, script: &str) {
+    let script = format!("for _ in $(seq {times}); do {script}; done 2>/dev/null; true");
+    run(&[prefix, &["sh", "-c", &script]].concat());
+}
+
+#[track_caller]
+fn error_in(daemon: &mut Daemon, syscall: &[&str], error: &str) -> Value {
+    daemon.wait_for("io.error", |event| {
+        syscall.iter().any(|name| event["io_error"]["syscall"] == *name)
+            && event["io_error"]["error"] == error
+    })
+}
+
+fn findings(daemon: &Daemon) -> Value {
+    daemon.get("/v1/findings")["findings"].clone()
+}
+
+#[scenario(Needs(Symptoms), Ci(Linux6_12), Matrix)]
+fn an_error_is_charged_to_its_mount_whether_its_call_names_a_descriptor_or_a_path() {
+    let sandbox = Sandbox::enter();
+    let target = of_pod(&sandbox, "bucket");
+    let server = Fuse::mount(&target);
+    let mut daemon = Daemon::start(&sandbox, &["--pod-logs", &name_the_pod(&sandbox)]);
+    let link = sandbox.path("link");
+    symlink(format!("{target}/dir"), &link).unwrap();
+    #[rustfmt::skip]
+    let cases: [(u32, i32, &str, String, &[&str], String); 4] = [
+        (fuse::READ, libc::EIO, "EIO", format!("dd if={target}/file"), &["read"], format!("{target}/file")),
+        (fuse::FLUSH, libc::EDQUOT, "EDQUOT", format!("dd count=0 conv=notrunc of={target}/{LOG}"), &["close"], format!("{target}/{LOG}")),
+        (fuse::LOOKUP, libc::EUCLEAN, "EUCLEAN", format!("cd {target}; cat dir"), &["openat"], format!("{target}/dir")),
+        (fuse::LOOKUP, libc::EBADMSG, "EBADMSG", format!("mkdir {link}/new"), &["mkdir", "mkdirat"], format!("{link}/new")),
+    ];
+    for (opcode, errno, name, script, syscall, path) in cases {
+        server.fail(opcode, errno);
+        repeat(&[], 1, &script);
+        let event = error_in(&mut daemon, syscall, name);
+        let facts = &event["io_error"];
+        assert_eq!([&facts["target"], &facts["path"]], [&target, &path]);
+        assert_eq!([&event["pod"]["name"], &event["volume"]["name"]], ["db-0", "bucket"]);
+        assert!(script.contains(event["process"]["comm"].as_str().unwrap()), "{event}");
+    }
+    assert_eq!(findings(&daemon), json!([]), "a stray error is only an event");
+}
+
+#[test]
+fn a_volume_whose_reads_fail_has_io_errors_with_its_processes_in_every_view() {
+    alone(|| {
+        let sandbox = Sandbox::enter();
+        name_the_pod(&sandbox);
+        let target = of_pod(&sandbox, "bucket");
+        let server = Fuse::mount(&target);
+        let container = Container::runc(&sandbox, &[(&target, "/bucket")]);
+        let cgroup = Cgroup::of_pod_in_events(POD);
+        let mut daemon = start(&sandbox);
+        server.fail(fuse::READ, libc::EIO);
+        let script = "while :; do head /bucket/file; sleep 0.1; done";
+        let mut reader =
+            shell(&format!("read -r go; exec nsenter -t {} -m -r sh -c '{script}'", container.pid));
+        cgroup.add(reader.pid());
+        reader.0.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+
+        let finding =
+            assert_all_agree(&sandbox, &daemon, &json!([["io_errors", [target], ["/bucket"]]]))
+                .remove(0);
+        assert_says(&finding, "EIO");
+        let program = &finding["errors"][0];
+        assert_eq!(
+            [&program["process"]["comm"], &program["pod"]["name"], &program["path"]],
+            ["head", "db-0", "/bucket/file"]
+        );
+        for socket in [sandbox.socket().to_str().unwrap(), "/nowhere"] {
+            assert_eq!(why_alone(&sandbox, &["--socket", socket, &target])["health"], "io_errors");
+        }
+        assert!(volume(&sandbox, &target)["errors"]["EIO"].as_u64() >= Some(5));
+
+        server.fail(fuse::LOOKUP, libc::EUCLEAN);
+        assert_eq!(error_in(&mut daemon, &["openat"], "EUCLEAN")["io_error"]["target"], target);
+    });
+}
+
+#[test]
+fn a_flood_is_counted_whole_in_a_few_events() {
+    let sandbox = Sandbox::enter();
+    let target = sandbox.path("bucket");
+    let server = Fuse::mount(&target);
+    let mut daemon = Daemon::start(&sandbox, &[]);
+    server.fail(fuse::LOOKUP, libc::EIO);
+    (0..20_000)
+        .for_each(|number| assert!(fs::File::open(format!("{target}/{}", number % 5000)).is_err()));
+    let counts = |daemon: &mut Daemon| {
+        Vec::from_iter(
+            daemon
+                .events_of("io.error")
+                .iter()
+                .map(|event| event["io_error"]["count"].as_u64().unwrap()),
+        )
+    };
+    wait_until("every error", || counts(&mut daemon).iter().sum::<u64>() >= 20_000);
+    let counts = counts(&mut daemon);
+    assert!(counts.iter().sum::<u64>() == 20_000 && counts.len() < 20, "{counts:?}");
+}
+
+#[test]
+fn an_error_that_names_a_released_health_gives_that_one() {
+    let sandbox = Sandbox::enter();
+    let daemon = Daemon::start(&sandbox, &[]);
+    for (errno, kind) in
+        [(libc::ENOSPC, "full"), (libc::EDQUOT, "full"), (libc::EROFS, "read_only")]
+    {
+        let target = sandbox.path(&errno.to_string());
+        let server = Fuse::mount(&target);
+        server.fail(fuse::WRITE, errno);
+        repeat(&[], 5, &format!("echo >>{target}/{LOG}"));
+        await_finding(&daemon, kind, &target);
+        drop(server);
+        wait_until("the finding to go with its filesystem", || findings(&daemon) == json!([]));
+    }
+}
+
+#[test]
+fn a_subvolume_at_its_quota_is_full_and_its_neighbour_is_not() {
+    let sandbox = Sandbox::enter();
+    let top = sandbox.path("top");
+    let _disk = faults::mounted("btrfs", &top, "defaults");
+    run(&["btrfs", "quota", "enable", &top]);
+    let [limited, free] = ["limited", "free"].map(|name| {
+        run(&["btrfs", "subvolume", "create", &format!("{top}/{name}")]);
+        let target = sandbox.dir(name);
+        mounts::bind(format!("{top}/{name}"), &target);
+        target
+    });
+    run(&["btrfs", "qgroup", "limit", "1M", &limited]);
+    let daemon = Daemon::start(&sandbox, &[]);
+    repeat(&[], 6, &format!("head -c 4M /dev/zero >{limited}/file"));
+    let finding = await_finding(&daemon, "full", &limited);
+    assert!(!list(&finding["targets"]).contains(&json!(free)), "{finding}");
+}
+
+#[test]
+fn a_failed_writeback_is_charged_to_its_filesystem() {
+    let sandbox = Sandbox::enter();
+    let target = sandbox.path("disk");
+    let disk = faults::mounted("ext4", &target, "errors=continue");
+    let mut daemon = Daemon::start(&sandbox, &[]);
+    fs::write(format!("{target}/file"), vec![1; 1 << 20]).unwrap();
+    faults::truncate(&disk, &target);
+    let event = daemon.wait_for("io.error", |event| event["io_error"]["syscall"].is_null());
+    assert_eq!([&event["io_error"]["target"], &event["process"]], [&json!(target), &Value::Null]);
+}
+
+#[test]
+fn ordinary_failures_are_silent_and_one_user_raises_nothing() {
+    let sandbox = Sandbox::enter();
+    run(&["chmod", "a+x", sandbox.root().parent().unwrap().to_str().unwrap(), &sandbox.path("")]);
+    let [disk, read_only, bucket, last] =
+        ["disk", "read-only", "bucket", "last"].map(|name| sandbox.dir(name));
+    let _disk = faults::mounted("ext4", &disk, "defaults");
+    run(&["chmod", "777", &disk]);
+    run(&["mount", "--bind", "-o", "ro", &disk, &read_only]);
+    symlink(&read_only, format!("{disk}/link")).unwrap();
+    symlink("/dev/full", format!("{disk}/full")).unwrap();
+    let [server, marker] = [&bucket, &last].map(Fuse::mount);
+    let mut daemon = Daemon::start(&sandbox, &[]);
+    let of_each = format!(
+        "cd {disk}; echo >full; touch {read_only}/a link/b; cat absent /proc/self/mem; cat /etc/shadow/"
+    );
+    repeat(&[], 10, &of_each);
+    repeat(&NOBODY, 10, &format!("{of_each}; cat /etc/shadow"));
+    repeat(
+        &["unshare", "--mount"],
+        10,
+        &format!("mount -o remount,bind,ro {disk}; touch {disk}/c"),
+    );
+    marker.fail(fuse::READ, libc::EIO);
+    assert!(fs::read(format!("{last}/file")).is_err());
+    error_in(&mut daemon, &["read"], "EIO");
+    let others = daemon
+        .events_of("io.error")
+        .into_iter()
+        .filter(|event| event["io_error"]["target"] != last);
+    assert_eq!(Vec::from_iter(others), [] as [Value; 0]);
+
+    repeat(&NOBODY, 10, &format!("fallocate -l 1G {disk}/huge; rm {disk}/huge"));
+    server.fail(fuse::WRITE, libc::EDQUOT);
+    repeat(&NOBODY, 10, &format!("echo >>{bucket}/{LOG}"));
+    error_in(&mut daemon, &["write"], "EDQUOT");
+    server.fail(fuse::READ, libc::ESTALE);
+    (0..10).for_each(|_| {
+        assert!(
+            !Command::new("head").arg(format!("{bucket}/file")).output().unwrap().status.success()
+        )
+    });
+    assert_eq!(error_in(&mut daemon, &["read"], "ESTALE")["level"], "info");
+    holds_for(Duration::from_secs(3), || assert_eq!(daemon.status()["alerts"], json!([])));
+    wait_until("no finding", || findings(&daemon) == json!([]));
+}
