@@ -53,7 +53,8 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
 
 fn render(volumes: &[VolumeUse]) -> String {
     if volumes.is_empty() {
-        return "There is no such volume. --all also shows the kernel's filesystems, container roots and secrets.\n".to_owned();
+        return "There is no such volume. --all also shows the kernel's filesystems, container roots and \
+                secrets.\n".to_owned();
     }
     let row = |volume: &VolumeUse| {
         let errors = volume

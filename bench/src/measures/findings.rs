@@ -23,7 +23,8 @@ const IDLE_TIME: Duration = Duration::from_secs(180);
 const QUIET_TIME: Duration = Duration::from_secs(600);
 
 /// Shell scripts that take a second or so each. The database syncs after each of its transactions.
-const COMPILE: &str = "printf '#include <%s.h>\\n' stdio stdlib pthread math >a.c; echo 'int main(){}' >>a.c; cc -O2 a.c";
+const COMPILE: &str = "printf '#include <%s.h>\\n' stdio stdlib pthread math >a.c; \
+    echo 'int main(){}' >>a.c; cc -O2 a.c";
 const DATABASE: &str = "(echo 'create table if not exists t(v); delete from t;'; \
                         yes 'insert into t values(randomblob(50000));' | head -n 200) | sqlite3 data.db";
 

@@ -46,11 +46,13 @@ fn an_error_is_charged_to_its_mount_whether_its_call_names_a_descriptor_or_a_pat
     let link = sandbox.path("link");
     symlink(format!("{target}/dir"), &link).unwrap();
     #[rustfmt::skip]
-    let cases: [(u32, i32, &str, String, &[&str], String); 4] = [
+    let cases: [(_, _, _, _, &[&str], _); 4] = [
         (fuse::READ, libc::EIO, "EIO", format!("dd if={target}/file"), &["read"], format!("{target}/file")),
-        (fuse::FLUSH, libc::EDQUOT, "EDQUOT", format!("dd count=0 conv=notrunc of={target}/{LOG}"), &["close"], format!("{target}/{LOG}")),
+        (fuse::FLUSH, libc::EDQUOT, "EDQUOT", format!("dd count=0 conv=notrunc of={target}/{LOG}"),
+            &["close"], format!("{target}/{LOG}")),
         (fuse::LOOKUP, libc::EUCLEAN, "EUCLEAN", format!("cd {target}; cat dir"), &["openat"], format!("{target}/dir")),
-        (fuse::LOOKUP, libc::EBADMSG, "EBADMSG", format!("mkdir {link}/new"), &["mkdir", "mkdirat"], format!("{link}/new")),
+        (fuse::LOOKUP, libc::EBADMSG, "EBADMSG", format!("mkdir {link}/new"),
+            &["mkdir", "mkdirat"], format!("{link}/new")),
     ];
     for (opcode, errno, name, script, syscall, path) in cases {
         server.fail(opcode, errno);

@@ -357,10 +357,9 @@ fn is_volume(
         }
         _ => false,
     };
-    !mount.is_virtual()
-        && !is_for_a_container
-        && !(fs_type.class == Class::Memory
-            && plugin.is_some_and(|plugin| SETTINGS.contains(&plugin)))
+    let holds_settings =
+        fs_type.class == Class::Memory && plugin.is_some_and(|plugin| SETTINGS.contains(&plugin));
+    !(mount.is_virtual() || is_for_a_container || holds_settings)
 }
 
 #[cfg(test)]

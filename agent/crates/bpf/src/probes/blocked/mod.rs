@@ -22,6 +22,9 @@ use super::{
 
 const MAX_NAMES: usize = 8192;
 
+/// A sleeping thread, with the details of its sleep if they have not been reported before.
+pub type Listed = (Sleeper, Option<Box<SleeperDetails>>);
+
 pub struct TaskIterator {
     link: OwnedFd,
     reported: KernelMap<MapData, u32, u64>,
@@ -48,8 +51,8 @@ impl Probes {
 }
 
 impl TaskIterator {
-    /// The sleeping threads of our pid namespace that are not plainly idle. Each sleep has its details only once.
-    pub fn list(&mut self) -> Result<Vec<(Sleeper, Option<Box<SleeperDetails>>)>, ProbeError> {
+    /// The sleeping threads of our pid namespace that are not plainly idle.
+    pub fn list(&mut self) -> Result<Vec<Listed>, ProbeError> {
         let mut bytes = Vec::new();
         let file = bpf::iterate(self.link.as_fd()).map_err(std::io::Error::from);
         file.and_then(|mut file| file.read_to_end(&mut bytes)).map_err(ProbeError::Iterate)?;

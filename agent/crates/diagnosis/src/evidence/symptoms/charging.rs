@@ -3,7 +3,7 @@
 //! A descriptor names its mount. A path is followed through its caller's mount table, and a worker looks for
 //! symlinks in the part that lies on local filesystems. No server is asked anything.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::hash_map::Entry, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use mountscope_bpf::probes::errors::{ErrorCounter, FailedCall, FailedOn, NewErrors};
@@ -160,10 +160,11 @@ impl Charger {
         if let Some(known) = self.mounts.get(&(root, written.clone())) {
             return known.clone();
         }
-        if !self.tables.contains_key(&root) {
-            self.tables.insert(root, tables_of(call, root, diagnosis, deadline).await);
-        }
-        let tables = self.tables.get(&root)?.clone()?;
+        let tables = match self.tables.entry(root) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(tables_of(call, root, diagnosis, deadline).await),
+        };
+        let tables = tables.clone()?;
         let locator = Locator::new(tables.clone(), diagnosis.workers.clone());
         let path = locator
             .as_far_as_is_local(written, deadline.saturating_duration_since(Instant::now()))

@@ -78,7 +78,8 @@ mod tests {
 
     #[test]
     fn only_reads_and_writes_are_timed() {
-        let text = "   8      16 sdb 10 1 80 30 5 2 40 70 2 90 100 3 0 999 5000 4 60\n 7 0 loop0 0 0 0 0 0 0 0 0 0 0 0\n";
+        let text = "   8      16 sdb 10 1 80 30 5 2 40 70 2 90 100 3 0 999 5000 4 60\n \
+                    7 0 loop0 0 0 0 0 0 0 0 0 0 0 0\n";
         let disks: Vec<_> =
             in_diskstats(text).map(|disk| (disk.name, disk.is_busy(), disk.counts())).collect();
         let counts = Counts {
