@@ -6,7 +6,7 @@ mod counting;
 
 use aya_ebpf::{
     macros::{map, raw_tracepoint},
-    maps::Array,
+    maps::{Array, ProgramArray},
     programs::RawTracePointContext,
 };
 use mountscope_abi::{ErrorKey, Field, FileCall, WRITEBACK};
@@ -24,6 +24,10 @@ use crate::shared::{
 #[map]
 static CLOSING: Array<[u64; 3]> = Array::with_max_entries(CLOSING_SLOTS, 0);
 const CLOSING_SLOTS: u32 = 1024;
+
+/// The agent puts `handle_error` here.
+#[map]
+static ERROR_HANDLER: ProgramArray = ProgramArray::with_max_entries(1, 0);
 
 const AT_FDCWD: u64 = -100_i64 as u64;
 const ENOSPC: u64 = 28;
@@ -53,8 +57,16 @@ fn error_at_sys_exit(ctx: RawTracePointContext) -> i32 {
     0
 }
 
-// Runs on the exit of the function of each file syscall.
+// Runs on the exit of the function of each file syscall. The kernel verifies a copy for each of those, which would
+// take seconds if this program did the work itself.
 program!(error_in_call, fexit, _fexit, |call: FExitContext| {
+    if is_storage_error(call.typed_argument(1).0.wrapping_neg()) {
+        // SAFETY: nothing is left to do or to drop when the call does not return.
+        unsafe { ERROR_HANDLER.tail_call(&call, 0) };
+    }
+});
+
+program!(handle_error, fexit, _fexit, |call: FExitContext| {
     let errno = call.typed_argument(1).0.wrapping_neg();
     if is_storage_error(errno) {
         note_failed_call(call.argument(0), errno);

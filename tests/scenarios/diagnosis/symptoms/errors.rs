@@ -64,6 +64,7 @@ fn an_error_is_charged_to_its_mount_whether_its_call_names_a_descriptor_or_a_pat
         assert!(script.contains(event["process"]["comm"].as_str().unwrap()), "{event}");
     }
     assert_eq!(findings(&daemon), json!([]), "a stray error is only an event");
+    assert!(!daemon.log().contains("fexit failed"), "{}", daemon.log());
 }
 
 #[test]

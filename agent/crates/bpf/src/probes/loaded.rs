@@ -59,6 +59,7 @@ impl Probes {
         self.object.close_maps(&[
             "BIRTHS",
             "DROPPED_CALLS",
+            "ERROR_HANDLER",
             "IN_FLIGHT",
             "RATE_BUCKETS",
             "SAVED_ARGUMENTS",

@@ -34,6 +34,8 @@ struct Record {
     latency: Duration,
     /// The start of the oldest wait, and for how long the latest look has found it unanswered.
     waiting: Option<(Monotonic, Duration)>,
+    /// The silence that the latest completion has ended, until the next look shows whom that has answered.
+    ended_silence: Duration,
     /// The latest two telling silences, each with its end.
     silences: [(Duration, Monotonic); 2],
 }
@@ -41,8 +43,7 @@ struct Record {
 impl Record {
     fn complete(&mut self, now: Monotonic) {
         if let Some((_, silence)) = &mut self.waiting {
-            let silence = std::mem::take(silence);
-            self.learn(silence, now);
+            self.ended_silence = self.ended_silence.max(std::mem::take(silence));
         }
         if self.completed.replace(now).is_none_or(|before| now - before > PAUSE) {
             self.busy_since = now;
@@ -56,6 +57,11 @@ impl Record {
     }
 
     fn wait(&mut self, oldest: Option<Monotonic>, now: Monotonic) {
+        // A server that answers others, such as our health check, is not slow while it leaves the oldest waiting.
+        let silence = std::mem::take(&mut self.ended_silence);
+        if oldest != self.waiting.map(|(since, _)| since) {
+            self.learn(silence, now);
+        }
         self.waiting =
             oldest.map(|since| (since, now - since.max(self.completed.unwrap_or_default())));
     }
@@ -214,7 +220,18 @@ mod tests {
             second += latency;
             record.complete(at(second));
         }
+        record.wait(None, at(second));
         (record, second)
+    }
+
+    #[test]
+    fn an_answer_to_another_says_nothing_of_a_wait_that_goes_on() {
+        let mut record = Record::default();
+        record.wait(Some(at(0)), at(5));
+        record.complete(at(5));
+        record.wait(Some(at(0)), at(6));
+        record.wait(None, at(7));
+        assert_eq!(record.timeouts(at(7)), [Duration::ZERO; 2]);
     }
 
     #[test]

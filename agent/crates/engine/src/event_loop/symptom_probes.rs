@@ -4,7 +4,7 @@ use mountscope_bpf::{
     kernel::{Kernel, WaitFinder},
     probes::{Functions, Mechanism, Probes, errors::ErrorCounter, fuse::FuseCounter},
 };
-use mountscope_model::{event::CallSource, features::Features};
+use mountscope_model::{errors::one_line, event::CallSource, features::Features};
 
 use super::{
     Options, ProbeFamily, SymptomDelays,
@@ -36,9 +36,16 @@ impl SymptomProbes {
         let errors =
             if_allowed(options, ProbeFamily::Errors, probes).and_then(|(probes, functions)| {
                 functions.mechanism = Mechanism::Fentry;
-                let by_fentry = (call_source == CallSource::Fentry)
-                    .then(|| probes.count_errors(Some(functions)));
-                Ok(by_fentry.and_then(Result::ok).map_or_else(|| probes.count_errors(None), Ok)?)
+                if call_source == CallSource::Fentry {
+                    match probes.count_errors(Some(functions)) {
+                        Ok(counter) => return Ok(counter),
+                        Err(error) => tracing::warn!(
+                            "errors are looked for in every syscall, since fexit failed: {}",
+                            one_line(&error)
+                        ),
+                    }
+                }
+                Ok(probes.count_errors(None)?)
             });
         let fuse = if_allowed(options, ProbeFamily::Latency, probes)
             .and_then(|(probes, _)| Ok(probes.fuse_counter()?));

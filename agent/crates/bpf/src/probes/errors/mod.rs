@@ -15,7 +15,9 @@ use mountscope_sys::{bpf::Plain, mapped_memory::Words};
 pub use self::decode::{FailedCall, FailedOn};
 use super::{
     Functions, ProbeError, Probes,
-    shared::{arch::Architecture, file_calls, tasks::Tasks},
+    shared::{
+        arch::Architecture, attachment::Attachment, file_calls, object::Object, tasks::Tasks,
+    },
 };
 
 pub struct ErrorCounter {
@@ -51,19 +53,9 @@ impl Probes {
         object.require(Family::Errors)?;
         let mut links = vec![object.link_raw("error_in_writeback", "filemap_set_wb_err")?];
         if let Some(functions) = fentry {
-            let prefix = Architecture::current()?.prefixes[0];
-            let mut attachments =
-                object.attach_to_function("close_begins", &format!("{prefix}close"), functions)?;
-            for (_, syscall) in file_calls::all().filter(|(_, syscall)| syscall.names_a_file()) {
-                let function = format!("{prefix}{}", syscall.function());
-                if functions.parameters(&function).is_some() {
-                    attachments.extend(object.attach_to_function(
-                        "error_in_call",
-                        &function,
-                        functions,
-                    )?);
-                }
-            }
+            // The kernel detaches in the background. Those that are left after a failure then have no handler to call.
+            let attachments = attach_to_file_syscalls(object, functions)
+                .inspect_err(|_| object.close_maps(&["ERROR_HANDLER"]))?;
             self.attachments.extend(attachments);
         } else {
             links.push(object.link_raw("close_at_sys_enter", "sys_enter")?);
@@ -79,6 +71,27 @@ impl Probes {
             _links: links,
         })
     }
+}
+
+fn attach_to_file_syscalls(
+    object: &mut Object,
+    functions: &Functions,
+) -> Result<Vec<Attachment>, ProbeError> {
+    let prefix = Architecture::current()?.prefixes[0];
+    let close = format!("{prefix}close");
+    object.set_tail_call("ERROR_HANDLER", "handle_error_fexit", &close, functions)?;
+    let mut attachments = object.attach_to_function("close_begins", &close, functions)?;
+    for (_, syscall) in file_calls::all().filter(|(_, syscall)| syscall.names_a_file()) {
+        let function = format!("{prefix}{}", syscall.function());
+        if functions.parameters(&function).is_some() {
+            // The BTF gives a few optional syscalls another prototype, and the kernel then refuses the tail call.
+            let attached = object
+                .attach_to_function("error_in_call", &function, functions)
+                .or_else(|_| object.attach_to_function("handle_error", &function, functions));
+            attachments.extend(attached?);
+        }
+    }
+    Ok(attachments)
 }
 
 impl ErrorCounter {

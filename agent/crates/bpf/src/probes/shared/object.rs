@@ -7,9 +7,10 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
-    maps::{Array, HashMap, Map, MapData, MapError},
+    maps::{Array, HashMap, Map, MapData, MapError, ProgramArray},
     programs::{
-        Iter, RawTracePoint, RawTracePointRunOptions, TestRun, raw_trace_point::RawTracePointLink,
+        FExit, Iter, RawTracePoint, RawTracePointRunOptions, TestRun,
+        raw_trace_point::RawTracePointLink,
     },
 };
 use aya_log::EbpfLogger;
@@ -180,6 +181,26 @@ impl Object {
         functions: &Functions,
     ) -> Result<Vec<Attachment>, ProbeError> {
         self.attacher.attach(&mut self.ebpf, name, function, functions)
+    }
+
+    /// Makes an fexit program the one in the program array `map`. It can then be called by those that are on
+    /// functions with the same prototype as `function`.
+    pub fn set_tail_call(
+        &mut self,
+        map: &'static str,
+        name: &'static str,
+        function: &str,
+        functions: &Functions,
+    ) -> Result<(), ProbeError> {
+        let program: Option<&mut FExit> =
+            self.ebpf.program_mut(name).and_then(|program| program.try_into().ok());
+        let program = program.ok_or(ProbeError::NotInObject(name))?;
+        program.load(function, functions.ids()).map_err(ProbeError::on(name))?;
+        let descriptor = program.fd().and_then(|descriptor| Ok(descriptor.try_clone()?));
+        let descriptor = descriptor.map_err(ProbeError::on(name))?;
+        let _ = program.unload();
+        let map = self.ebpf.map_mut(map).ok_or(ProbeError::NotInObject(map))?;
+        Ok(ProgramArray::try_from(map)?.set(0, &descriptor, 0)?)
     }
 
     /// A program that uses one of these cannot be loaded afterwards.
