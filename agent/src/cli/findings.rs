@@ -68,10 +68,10 @@ fn blocked(task: &BlockedTask) -> String {
 fn failing(program: &FailingProgram) -> String {
     let who = program.process.as_ref().map_or("the kernel".to_owned(), ToString::to_string);
     format!(
-        "{who}{}: {} {}, the latest in {}{}",
-        whose(program.pod.as_ref(), program.container.as_ref()),
+        "{} {}, the latest by {who}{} in {}{}",
         units::count(program.count),
         harmless(program.error.as_str()),
+        whose(program.pod.as_ref(), program.container.as_ref()),
         harmless(program.syscall.as_deref().unwrap_or("a writeback")),
         of_file(program.path.as_ref()),
     )

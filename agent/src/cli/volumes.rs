@@ -123,8 +123,10 @@ pub fn error_count(volume: &VolumeUse) -> Option<u64> {
 }
 
 pub fn used(volume: &VolumeUse) -> String {
+    // As in `df`, what is reserved for root is left out.
+    let room = volume.used_bytes.zip(volume.available_bytes);
     let share =
-        volume.used_bytes.zip(volume.total_bytes).map(|(used, total)| used as f64 / total as f64);
+        room.map(|(used, available)| used as f64 / used.saturating_add(available).max(1) as f64);
     or_dash(share.map(|share| format!("{:.0}%", (share * 100.0).ceil())))
 }
 

@@ -7,7 +7,12 @@ use std::{
 
 use mountscope_bpf::kernel::Basis;
 use mountscope_engine::sources::cpu_time;
-use mountscope_model::{answers::Unchecked, event::Text, table::Dev, units};
+use mountscope_model::{
+    answers::Unchecked,
+    event::{Errno, Text},
+    table::Dev,
+    units,
+};
 use mountscope_sys::clock;
 use tokio::{
     task::yield_now,
@@ -95,22 +100,57 @@ impl Diagnosis {
                 break;
             }
             if watched >= MAX_WATCH || Instant::now() + MARGIN >= deadline {
-                let filesystems = self.filesystems.lock();
-                let target = |dev| {
-                    filesystems
-                        .any_mount_of(dev)
-                        .map_or_else(Text::default, |mount| mount.target.clone())
-                };
-                unchecked.extend(Unchecked::grouped(
-                    undecided.into_iter().map(|(dev, reason)| (reason, target(dev))),
-                ));
+                unchecked.extend(self.by_reason(undecided));
                 break;
             }
             sleep(WATCH_PERIOD / 2).await;
         }
         self.sample(deadline).await;
+        unchecked.extend(self.by_reason(self.short_of_findings(&wanted)));
         unchecked.extend(self.symptoms.lock().failure.clone().map(Unchecked::because));
         unchecked
+    }
+
+    fn by_reason(&self, reasons: Vec<(Dev, String)>) -> Vec<Unchecked> {
+        let filesystems = self.filesystems.lock();
+        let target = |dev| {
+            filesystems.any_mount_of(dev).map_or_else(Text::default, |mount| mount.target.clone())
+        };
+        Unchecked::grouped(reasons.into_iter().map(|(dev, reason)| (reason, target(dev))))
+            .into_iter()
+            .collect()
+    }
+
+    /// What processes are known to suffer although it is no finding. Nobody is told that all is well meanwhile.
+    fn short_of_findings(&self, wanted: impl Fn(Dev) -> bool) -> Vec<(Dev, String)> {
+        let filesystems = self.filesystems.lock();
+        let symptoms = self.symptoms.lock();
+        let mut reasons = Vec::new();
+        // Without a daemon, `undecided` has told of these.
+        if self.is_monitored.load(Ordering::Relaxed) {
+            for (dev, episode) in symptoms.meters.slow().filter(|(_, episode)| episode.is_pending())
+            {
+                let latency = units::elapsed(episode.latency());
+                reasons.push((
+                    dev,
+                    format!("its requests take {latency}, but have not yet for --slow-after"),
+                ));
+            }
+        }
+        for (dev, errors) in &symptoms.errors.filesystems {
+            // A user's own quota works as it should.
+            for run in
+                errors.runs.values().filter(|run| run.is_withheld() && run.errno != Errno::EDQUOT)
+            {
+                let reason = format!(
+                    "{} calls of one user have failed with {:?}, and it is not known whether those of others would",
+                    run.count, run.errno
+                );
+                reasons.push((*dev, reason));
+            }
+        }
+        reasons.retain(|(dev, _)| wanted(*dev) && filesystems.faults_of(*dev).next().is_none());
+        reasons
     }
 
     pub(crate) fn features_that_are_off(&self) -> Vec<Unchecked> {

@@ -253,6 +253,7 @@ fn use_in_a_sentence(why: &Why) -> &'static str {
             "\nIt can be unmounted here, but the processes below use it through mounts of their own.\n"
         }
         (_, Some(false)) if why.complete => "\nNothing holds it.\n",
+        (_, Some(true)) if !why.blocked.is_empty() => "\nThe threads that wait for it hold it.\n",
         (_, Some(true)) if why.health == Health::Faulty(FindingKind::Unresponsive) => {
             "\nSomething unseen holds it, most likely a call that waits for its server.\n"
         }

@@ -5,7 +5,7 @@ use std::{fs, io::Write, os::unix::fs::symlink, process::Command, time::Duration
 use mountscope_tests::{
     Daemon, Sandbox,
     container::{Cgroup, Container, alone},
-    faults,
+    eventually, faults,
     fuse::{self, Fuse, LOG},
     mounts, run, wait_until,
 };
@@ -218,4 +218,37 @@ fn ordinary_failures_are_silent_and_one_user_raises_nothing() {
     assert_eq!(error_in(&mut daemon, &["read"], "ESTALE")["level"], "info");
     holds_for(Duration::from_secs(3), || assert_eq!(daemon.status()["alerts"], json!([])));
     wait_until("no finding", || findings(&daemon) == json!([]));
+}
+
+#[test]
+fn one_users_failing_writes_are_no_finding_but_nobody_is_told_that_all_is_well() {
+    let sandbox = Sandbox::enter();
+    run(&["chmod", "a+x", sandbox.root().parent().unwrap().to_str().unwrap(), &sandbox.path("")]);
+    let bucket = sandbox.dir("bucket");
+    let server = Fuse::mount(&bucket);
+    let mut daemon = Daemon::start(&sandbox, &[]);
+    server.fail(fuse::WRITE, libc::ENOSPC);
+    repeat(&NOBODY, 10, &format!("echo >>{bucket}/{LOG}"));
+    error_in(&mut daemon, &["write"], "ENOSPC");
+    let why = daemon.get(&format!("/v1/why?path={bucket}"));
+    assert_eq!([&why["health"], &why["complete"]], [&json!("ok"), &json!(false)], "{why}");
+    assert!(
+        why["unchecked"].to_string().contains("10 calls of one user have failed with ENOSPC"),
+        "{why}"
+    );
+}
+
+#[test]
+fn the_latest_error_of_a_program_is_the_one_that_is_named() {
+    let sandbox = Sandbox::enter();
+    let target = sandbox.dir("memory");
+    run(&["mount", "-t", "tmpfs", "-o", "size=4k", "memory", &target]);
+    fs::write(format!("{target}/all"), [1; 4096]).unwrap();
+    let daemon = Daemon::start(&sandbox, &[]);
+    repeat(&[], 1, &format!("for n in $(seq 20); do dd if=/dev/zero of={target}/$n count=1; done"));
+    let program = eventually("all the errors", || {
+        Some(await_finding(&daemon, "full", &target)["errors"][0].clone())
+            .filter(|program| program["count"] == 20)
+    });
+    assert_eq!(program["path"], format!("{target}/20"));
 }

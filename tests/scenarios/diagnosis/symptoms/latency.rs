@@ -250,3 +250,22 @@ fn volumes_gives_what_df_and_the_disks_counters_give() {
         );
     }
 }
+
+#[test]
+fn nobody_is_told_that_all_is_well_while_a_slow_volume_is_not_yet_a_finding() {
+    let sandbox = Sandbox::enter();
+    let target = sandbox.path("bucket");
+    let _writer;
+    let server = Fuse::mount(&target);
+    let daemon = Daemon::start(&sandbox, &[]);
+    server.take_for_each_request(Duration::from_millis(1200));
+    let output = format!("of={target}/{LOG}");
+    _writer =
+        Running::start(Command::new("dd").args(["if=/dev/zero", &output, "bs=1", "conv=notrunc"]));
+    wait_until("the latency to be told", || {
+        daemon.get(&format!("/v1/why?path={target}"))["unchecked"]
+            .to_string()
+            .contains("not yet for --slow-after")
+    });
+    assert_eq!(daemon.status()["alerts"], json!([]));
+}

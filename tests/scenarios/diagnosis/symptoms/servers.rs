@@ -49,7 +49,9 @@ fn assert_is_measured_and_its_waiters_are_named<Outage>(
         Some(await_finding(&daemon, kind, target))
             .filter(|finding| list(&finding["blocked"]).len() == waiters.len())
     });
-    assert_eq!(daemon.get("/v1/findings")["findings"].as_array().unwrap().len(), 1, "{finding}");
+    let all = daemon.get("/v1/findings");
+    let messages = Vec::from_iter(list(&all["findings"]).iter().map(|finding| &finding["message"]));
+    assert_eq!(messages, [&finding["message"]]);
     drop(outage);
     wait_until("the finding to end", || daemon.get("/v1/findings")["findings"] == json!([]));
 }

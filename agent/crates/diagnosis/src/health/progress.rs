@@ -45,7 +45,9 @@ impl Record {
         if let Some((_, silence)) = &mut self.waiting {
             self.ended_silence = self.ended_silence.max(std::mem::take(silence));
         }
-        if self.completed.replace(now).is_none_or(|before| now - before > PAUSE) {
+        // Where completions come from scans, those can be further apart than a pause.
+        let pause = if self.waiting.is_some() { 2 * PAUSE } else { PAUSE };
+        if self.completed.replace(now).is_none_or(|before| now - before > pause) {
             self.busy_since = now;
         }
     }
@@ -159,6 +161,11 @@ impl Progress {
     /// When it was last seen to have completed a request.
     pub fn completed(&self, dev: Dev) -> Option<Monotonic> {
         self.of(dev).completed
+    }
+
+    /// Whether it has surely completed a request after this time. One that is noticed just after it may be older.
+    pub fn has_completed_since(&self, dev: Dev, time: Monotonic) -> bool {
+        self.completed(dev) > Some(time + JUST_NOW)
     }
 
     pub fn is_completing(&self, dev: Dev) -> bool {

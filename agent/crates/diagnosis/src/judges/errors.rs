@@ -53,7 +53,7 @@ fn finding(
         call.process.as_ref().map_or("the kernel's writeback".to_owned(), ToString::to_string)
     });
     let problem = format!(
-        "{} failed with {:?} ({}), the latest in {}",
+        "{} failed with {:?} ({}), most recently for {}",
         units::counted(run.count, "call"),
         run.errno,
         run.errno.desc(),

@@ -288,6 +288,7 @@ impl Diagnosis {
             shared: false,
             health: Health::Unknown,
             used_bytes: space.map(|bytes| bytes.used),
+            available_bytes: space.map(|bytes| bytes.available),
             total_bytes: space.map(|bytes| bytes.total),
             ops_per_second: counts.map(|counts| round(counts.operations as f64 / seconds)),
             bytes_per_second: counts
@@ -347,6 +348,8 @@ fn is_volume(
     let fs_type = mount.fs_type();
     let name = mount.target.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
     let is_for_a_container = match fs_type.class {
+        // Version 1 of cgroups has a tmpfs for its mount points.
+        Class::Memory if mount.target.starts_with(b"/sys/") => true,
         Class::Memory => {
             !is_at_home || fs_type.driver != Driver::Tmpfs || plugin.is_none() && name == b"shm"
         }

@@ -102,6 +102,8 @@ pub struct VolumeUse {
     pub shared: bool,
     pub health: Health,
     pub used_bytes: Option<u64>,
+    /// What a plain user can still take.
+    pub available_bytes: Option<u64>,
     pub total_bytes: Option<u64>,
     pub ops_per_second: Option<f64>,
     pub bytes_per_second: Option<u64>,

@@ -2,7 +2,7 @@
 
 mod decode;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use aya::{
     maps::{HashMap as KernelMap, MapData, RingBuf},
@@ -26,6 +26,8 @@ pub struct ErrorCounter {
     state: Words,
     tasks: Tasks,
     known: HashMap<ErrorKey, Known>,
+    /// How many keys have been described.
+    described: u64,
     lost: u64,
     _links: Vec<RawTracePointLink>,
 }
@@ -33,6 +35,8 @@ pub struct ErrorCounter {
 /// A key that has a count in the kernel.
 struct Known {
     call: Arc<FailedCall>,
+    /// Its place among the descriptions, which come in the order of the errors.
+    order: u64,
     /// The count when it was last read.
     taken: Option<u64>,
 }
@@ -40,6 +44,7 @@ struct Known {
 /// What has failed since the errors were last taken.
 #[derive(Default)]
 pub struct NewErrors {
+    /// In the order in which each first failed.
     pub counted: Vec<(Arc<FailedCall>, u64)>,
     /// How many more there was no room to count.
     pub lost: u64,
@@ -67,6 +72,7 @@ impl Probes {
             records: object.take_map("ERROR_RECORDS")?,
             tasks: object.tasks()?,
             known: HashMap::default(),
+            described: 0,
             lost: 0,
             _links: links,
         })
@@ -103,15 +109,20 @@ impl ErrorCounter {
         self.state.set(error_state::HAS_NEWS as usize, 0);
         while let Some(bytes) = self.records.next() {
             if let Some((key, call)) = decode::decode(&bytes, &mut self.tasks) {
-                self.known.entry(key).or_insert(Known { call: call.into(), taken: None });
+                self.described += 1;
+                self.known.entry(key).or_insert(Known {
+                    call: call.into(),
+                    order: self.described,
+                    taken: None,
+                });
             }
         }
-        let mut new = NewErrors::default();
-        self.known.retain(|key, Known { call, taken }| {
+        let mut counted = BTreeMap::new();
+        self.known.retain(|key, Known { call, order, taken }| {
             let count = self.counts.get(&Plain(*key), 0).unwrap_or(0);
             let before = taken.replace(count);
             let more = count.saturating_sub(before.unwrap_or(0));
-            new.counted.extend((more > 0).then(|| (call.clone(), more)));
+            counted.extend((more > 0).then(|| (*order, (call.clone(), more))));
             // A record is written a moment before its count begins, so a new key is given another chance.
             let is_over = more == 0 && before.is_some();
             if is_over {
@@ -122,7 +133,7 @@ impl ErrorCounter {
         (error_state::FIRST_SHARE..error_state::SLOTS)
             .for_each(|slot| self.state.set(slot as usize, 0));
         let lost = self.state.get(error_state::LOST as usize);
-        new.lost += lost - std::mem::replace(&mut self.lost, lost);
-        new
+        let lost = lost - std::mem::replace(&mut self.lost, lost);
+        NewErrors { counted: counted.into_values().collect(), lost }
     }
 }

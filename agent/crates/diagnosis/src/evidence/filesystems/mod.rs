@@ -287,7 +287,9 @@ impl Filesystems {
             details.schedule.is_some() && details.last_mount.is_some() && !details.is_out_of_reach
         });
         let HealthChecker { statfs, progress, .. } = &self.checker;
-        can_be_asked && statfs.answered(dev).max(progress.completed(dev)) < Some(since)
+        can_be_asked
+            && statfs.answered(dev) < Some(since)
+            && !progress.has_completed_since(dev, since)
     }
 
     /// The filesystems whose health check is due.

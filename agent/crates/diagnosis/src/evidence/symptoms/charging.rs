@@ -9,13 +9,13 @@ use foldhash::HashMap;
 use mountscope_bpf::probes::errors::{ErrorCounter, FailedCall, FailedOn, NewErrors};
 use mountscope_model::{
     event::{Errno, Event, FindingKind, IoError, Payload, Pod, Text},
-    fstype::{Class, FsType},
+    fstype::{Class, Driver, FsType},
     table::{Dev, Mount, Table, path},
 };
 use mountscope_sys::clock;
 use tokio::time::Instant;
 
-use super::errors::Charge;
+use super::{errors::Charge, is_our_worker};
 use crate::{
     Diagnosis,
     evidence::filesystems::{AllMounts, UsedMount},
@@ -33,6 +33,9 @@ const LOOKUP_LASTS: Duration = Duration::from_secs(3);
 const LOOK_PAUSE: Duration = Duration::from_secs(10);
 /// A filesystem that has moved data this lately works for somebody.
 const WORKED_LATELY: Duration = Duration::from_secs(60);
+
+/// The calls that make links and special files.
+const OFTEN_UNSUPPORTED: [&str; 5] = ["link", "linkat", "symlink", "symlinkat", "mknodat"];
 
 pub struct Charger {
     counter: ErrorCounter,
@@ -68,6 +71,10 @@ fn meaning(errno: Errno, syscall: Option<&str>, fs_type: FsType, is_writable: bo
         Errno::EROFS if is_writable => Meaning::Evidence(FindingKind::ReadOnly),
         Errno::EROFS => Meaning::Ordinary,
         Errno::ESTALE | Errno::ENOTCONN | Errno::ECONNABORTED => Meaning::WorthALook,
+        // Some servers, such as rclone, refuse in this way what they do not support.
+        Errno::EIO if fs_type.driver == Driver::Fuse && OFTEN_UNSUPPORTED.contains(&syscall) => {
+            Meaning::WorthALook
+        }
         _ => Meaning::Evidence(FindingKind::IoErrors),
     }
 }
@@ -86,7 +93,8 @@ impl Charger {
 
     /// Takes the new errors, and gives each to the evidence and to the stream.
     pub async fn charge_new(&mut self, diagnosis: &Diagnosis) {
-        let NewErrors { counted, lost } = self.counter.take();
+        let NewErrors { mut counted, lost } = self.counter.take();
+        counted.retain(|(call, _)| !call.process.as_deref().is_some_and(is_our_worker));
         if counted.is_empty() && lost == 0 {
             return;
         }
@@ -295,6 +303,8 @@ mod tests {
         #[rustfmt::skip]
         let cases = [
             (Errno::EIO, "read", "fuse", true, Evidence(FindingKind::IoErrors)),
+            (Errno::EIO, "symlinkat", "fuse.rclone", true, WorthALook),
+            (Errno::EIO, "symlinkat", "xfs", true, Evidence(FindingKind::IoErrors)),
             (Errno::EUCLEAN, "openat", "xfs", false, Evidence(FindingKind::IoErrors)),
             (Errno::EIO, "read", "proc", true, Ordinary),
             (Errno::EIO, "openat", "devtmpfs", true, Ordinary),

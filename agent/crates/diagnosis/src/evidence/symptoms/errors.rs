@@ -55,6 +55,11 @@ impl Run {
         self.is_telling && self.opened.is_none()
     }
 
+    /// Whether it would be a finding, if it were not one plain user's.
+    pub fn is_withheld(&self) -> bool {
+        !self.is_telling && self.count >= ENOUGH
+    }
+
     pub fn concerns(&self, mount: &Mount) -> bool {
         self.directories.iter().any(|directory| is_in(directory, mount))
     }

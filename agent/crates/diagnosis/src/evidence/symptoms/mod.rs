@@ -16,8 +16,10 @@ use foldhash::HashMap;
 pub use meters::Meters;
 use mountscope_bpf::kernel::{Basis, WaitFinder};
 use mountscope_engine::SymptomDelays;
+use mountscope_model::event::Process;
 use mountscope_model::{errors::one_line, table::Dev};
 use mountscope_sys::clock::{self, Monotonic};
+use mountscope_worker::protocol::WORKER_NAME;
 
 use self::{errors::Errors, waits::Waits};
 use super::filesystems::Filesystems;
@@ -25,6 +27,11 @@ use crate::health::Progress;
 
 /// A wait is listed, and is given its path, once it has lasted this long.
 pub const CONFIRM_FROM: Duration = Duration::from_millis(500);
+
+/// Any process can take a worker's name, so only root is believed.
+fn is_our_worker(process: &Process) -> bool {
+    process.uid == Some(0) && process.comm.as_deref() == Some(WORKER_NAME.to_bytes())
+}
 
 pub struct Symptoms {
     /// This is `None` while the feature `blocked` is off.

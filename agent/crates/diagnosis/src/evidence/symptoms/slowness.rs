@@ -28,6 +28,11 @@ pub struct Episode {
 }
 
 impl Episode {
+    /// Whether it is beyond doubt, and lacks only the time to become a finding.
+    pub fn is_pending(&self) -> bool {
+        !self.has_lasted && self.readings.len() >= MIN_READINGS && self.latency() > ALWAYS_SLOW
+    }
+
     pub fn latency(&self) -> Duration {
         self.readings
             .iter()

@@ -13,7 +13,8 @@ use mountscope_model::{
     table::Dev,
 };
 use mountscope_sys::clock::Monotonic;
-use mountscope_worker::protocol::WORKER_NAME;
+
+use super::is_our_worker;
 
 /// A scan that comes later than this says nothing of the time before it.
 const MAX_SAMPLE_PERIOD: Duration = Duration::from_secs(5);
@@ -33,11 +34,6 @@ pub struct Waits {
     /// The oldest comes first.
     pub all: Vec<Waiting>,
     pub seen: Monotonic,
-}
-
-/// Any process can take a worker's name, so only root is believed.
-fn is_our_worker(wait: &Wait) -> bool {
-    wait.process.uid == Some(0) && wait.process.comm.as_deref() == Some(WORKER_NAME.to_bytes())
 }
 
 impl Waiting {
@@ -70,7 +66,7 @@ impl Waits {
         is_sick: impl Fn(Dev) -> bool,
         completed: impl Fn(Dev) -> Option<Monotonic>,
     ) -> HashMap<Dev, Counts> {
-        found.retain(|wait| !is_our_worker(wait));
+        found.retain(|wait| !is_our_worker(&wait.process));
         let is_certain = |wait: &&Arc<Wait>| wait.basis == Basis::Certain;
         let waited_for: HashSet<Dev> =
             found.iter().filter(is_certain).map(|wait| wait.places[0].dev).collect();
