@@ -48,6 +48,8 @@ const MIN_GATHER_PAUSE: Duration = Duration::from_millis(900);
 const IDLE_SCAN_PERIOD: Duration = Duration::from_millis(1900);
 const MAX_SCAN_PERIOD: Duration = Duration::from_secs(4);
 const SCAN_SHARE: u32 = 200;
+/// While only a scan can tell a slow server from a silent one, it may take this larger part.
+const URGENT_SCAN_SHARE: u32 = 20;
 
 /// The evidence that the judges saw last, apart from that on the filesystems.
 #[derive(Default)]
@@ -64,6 +66,7 @@ struct Monitor {
     checks: u32,
     next_sweep: Instant,
     next_scan: Instant,
+    next_urgent_scan: Instant,
     deleted_sources: DeletedSources,
     judged: Judged,
     judged_at: Instant,
@@ -93,6 +96,7 @@ impl Diagnosis {
             checks: 0,
             next_sweep: now + SWEEP_PERIOD,
             next_scan: now,
+            next_urgent_scan: now,
             deleted_sources: DeletedSources::new(),
             judged: Judged::default(),
             judged_at: now,
@@ -199,7 +203,8 @@ impl Monitor {
     }
 
     fn scan_if_due(&mut self) {
-        if Instant::now() < self.next_scan {
+        let now = Instant::now();
+        if now < self.next_scan && (now < self.next_urgent_scan || !self.is_a_server_in_doubt()) {
             return;
         }
         let (is_complete, cost) = self.diagnosis.scan_once(CONFIRM_FROM);
@@ -207,7 +212,23 @@ impl Monitor {
         let period = if is_idle { IDLE_SCAN_PERIOD } else { IDLE_SCAN_PERIOD / 2 };
         if is_complete {
             self.next_scan = Instant::now() + (cost * SCAN_SHARE).clamp(period, MAX_SCAN_PERIOD);
+            self.next_urgent_scan =
+                Instant::now() + (cost * URGENT_SCAN_SHARE).max(IDLE_SCAN_PERIOD / 4);
         }
+    }
+
+    /// Whether a health check waits for a server that has no counters, and whose users have not waited long yet.
+    fn is_a_server_in_doubt(&self) -> bool {
+        let Diagnosis { engine, checker, symptoms, .. } = &*self.diagnosis;
+        let symptoms = symptoms.lock();
+        let newest_first = symptoms.waits.all.iter().rev();
+        newest_first
+            .take_while(|waiting| symptoms.waits.age_of(waiting) < 3 * engine.stuck_after())
+            .map(|waiting| waiting.place.dev)
+            .any(|dev| {
+                symptoms.meters.get(dev).is_some_and(|meter| !meter.is_counted())
+                    && checker.statfs.is_pending(dev)
+            })
     }
 
     fn symptoms_fingerprint(&self) -> u64 {

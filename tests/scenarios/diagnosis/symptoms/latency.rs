@@ -128,7 +128,9 @@ fn a_server_that_takes_longer_than_stuck_after_is_slow_and_is_spared_our_checks(
         "bs=1",
         "conv=notrunc",
     ]));
-    holds_for(Duration::from_secs(8), || assert_eq!(daemon.status()["alerts"], json!([])));
+    // Where FUSE has no tracepoints, it takes three scans to see a steady load, and they can be 4 s apart.
+    let warm_up = Duration::from_secs(if mountscope_tests::host::is_guest() { 18 } else { 8 });
+    holds_for(warm_up, || assert_eq!(daemon.status()["alerts"], json!([])));
     server.take_for_each_request(Duration::from_millis(1800));
     assert_about(&await_finding(&daemon, "slow", &target)["latency_ns"], 1800);
     let checks = server.statfs_requests();
