@@ -68,6 +68,11 @@ fn each_waiting_thread_is_named_with_its_mount_and_no_idle_one_is() {
 
     let of_crowd = |longer: &str| {
         let blocked = answer(&sandbox, &["blocked", "--longer", longer]);
+        println!(
+            "{} threads are listed, with {} unchecked",
+            list(&blocked["tasks"]).len(),
+            blocked["unchecked"]
+        );
         Vec::from_iter(
             list(&blocked["tasks"])
                 .iter()
