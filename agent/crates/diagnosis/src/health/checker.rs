@@ -347,10 +347,11 @@ impl HealthChecker {
     /// Waits while a server that has left a check unanswered may only be slow, since others have not waited long.
     async fn await_sign_of_life(&self, mount: &Mount, deadline: Instant) {
         let dev = mount.dev;
-        let is_open = || {
-            self.progress
-                .oldest_wait(dev)
-                .is_some_and(|since| clock::monotonic() - since < SLOWEST_REQUEST)
+        let mut oldest = None;
+        let mut is_open = || {
+            // A scan can fall between two requests of a thread, and the counters miss one that is older than we are.
+            oldest = self.progress.oldest_wait(dev).or(oldest);
+            oldest.is_some_and(|since| clock::monotonic() - since < SLOWEST_REQUEST)
                 && !self.progress.is_completing(dev)
                 && self.statfs.is_pending(dev)
                 && self.silent_server_of(mount).is_none()
