@@ -326,8 +326,12 @@ impl HealthChecker {
                 return if known.faults.is_empty() { Verdict::unknown(reason) } else { known };
             }
             NextStep::CannotAsk(reason) => Reply::Inconclusive(reason.to_owned()),
+            // The requests of one NFS filesystem say nothing of its other directories, which may be stale.
             NextStep::Ask
-                if is_for_a_person && mount.is_remote() && self.progress.is_burdened(mount.dev) =>
+                if is_for_a_person
+                    && mount.is_remote()
+                    && !mount.is_nfs()
+                    && self.progress.is_burdened(mount.dev) =>
             {
                 return self.verdict(&filesystem, &condition);
             }
