@@ -17,8 +17,10 @@ pub mod host;
 pub mod mounts;
 pub mod nfs;
 pub mod processes;
+mod running;
 mod sandbox;
 pub mod schema;
+pub mod sshfs;
 pub mod sys;
 
 use std::{
@@ -31,6 +33,7 @@ use std::{
 pub use api::{Api, Reply, encoded};
 pub use background::Background;
 pub use daemon::{Daemon, binary};
+pub use running::Running;
 pub use sandbox::Sandbox;
 
 /// How long a test waits for something before it fails. It is generous, because emulated guests are

@@ -137,7 +137,7 @@ impl Backend {
             Self::Daemon(client) => {
                 let route =
                     format!("/v1/blocked?longer={}us{}", longer.as_micros(), parameters(subject));
-                client.get_slow(&route, answers::why::DEFAULT_TIMEOUT).await
+                client.get_slow(&route, 2 * answers::why::DEFAULT_TIMEOUT).await
             }
             Self::Local(services) => {
                 Ok(answers::json(&services.blocked(subject, longer).await?).into())

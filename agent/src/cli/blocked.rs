@@ -8,6 +8,7 @@ use mountscope_model::{
         symptoms::{Blocked, BlockedTask, DEFAULT_LONGER},
         why::DEFAULT_TIMEOUT,
     },
+    event::Text,
     units,
 };
 
@@ -41,7 +42,19 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
     let ask = async |backend: Backend| backend.blocked(&subject, longer).await;
     let (_, body) =
         ask_whoever_can(client, subject.workload.is_some(), DEFAULT_TIMEOUT, ask).await?;
-    arguments.json.print(&body, |blocked| render(&blocked, longer))
+    arguments.json.print(&body, |blocked: Blocked| {
+        not_a_mount_point(blocked.around.as_ref()) + &render(&blocked, longer)
+    })
+}
+
+/// A mistyped path must not pass for the volume that was meant.
+pub fn not_a_mount_point(around: Option<&Text>) -> String {
+    let note = |around| {
+        format!(
+            "That path is not a mount point, so this is about {around} and any mounts below the path.\n"
+        )
+    };
+    around.map(note).unwrap_or_default()
 }
 
 fn render(blocked: &Blocked, longer: Duration) -> String {

@@ -15,7 +15,7 @@ use mountscope_model::{
 use super::{
     Client,
     backend::{Backend, ask_whoever_can},
-    describe, findings,
+    blocked, describe, findings,
     output::{Json, columns, harmless, or_dash},
     workload::SubjectFlags,
 };
@@ -48,7 +48,9 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
     let ask = async |backend: Backend| backend.volumes(&subject, how).await;
     let (_, body) =
         ask_whoever_can(client, subject.workload.is_some(), DEFAULT_TIMEOUT, ask).await?;
-    arguments.json.print(&body, |Volumes { volumes, .. }| render(&volumes))
+    arguments.json.print(&body, |Volumes { volumes, around, .. }| {
+        blocked::not_a_mount_point(around.as_ref()) + &render(&volumes)
+    })
 }
 
 fn render(volumes: &[VolumeUse]) -> String {
@@ -67,7 +69,11 @@ fn render(volumes: &[VolumeUse]) -> String {
             name(volume),
             pods(volume),
             volume.fstype.to_string(),
-            volume.health.to_string(),
+            if volume.lacks_inodes {
+                "full (inodes)".to_owned()
+            } else {
+                volume.health.to_string()
+            },
             or_dash(volume.total_bytes.map(units::bytes)),
             used(volume),
             operations(volume),

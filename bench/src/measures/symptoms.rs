@@ -13,6 +13,7 @@ use mountscope_tests::{
     Api, Sandbox, faults,
     fuse::{Fuse, LOG},
     host, mounts, run,
+    sshfs::Sshfs,
 };
 use serde_json::Value;
 
@@ -74,9 +75,11 @@ pub fn file_calls(sandbox: &Sandbox, rounds: usize) {
         drop(faults::Frozen::new(&target));
         took
     };
+    // The filesystem's background work adds up to a quarter to some runs, which would drown a difference of 2%.
+    let fastest = || (0..5).map(|_| unpack()).fold(f64::INFINITY, f64::min);
     let measure = || {
         let read = || _ = black_box(file.read_at(&mut [0; 4096], 0));
-        [each(&|| _ = black_box(rustix::process::getppid())), each(&read), unpack()]
+        [each(&|| _ = black_box(rustix::process::getppid())), each(&read), fastest()]
     };
     measure();
     let by_functions = if host::is_guest() { host::function_sources() } else { &[] };
@@ -153,6 +156,19 @@ pub fn latency(sandbox: &Sandbox, _: usize) {
         &[&on_disk, "--rw=randread", "--bs=256k", "--ioengine=libaio", "--iodepth=32"],
     );
     compare("a disk, one read of 4 KiB at a time", &disk, &[&on_disk, "--rw=randread"]);
+    let [share, remote] = ["share", "remote"].map(|name| sandbox.dir(name));
+    run(&["mkfs.ext4", "-q", &format!("{}/image", sandbox.dir("source")), "96M"]);
+    let sshfs = Sshfs::mount(&sandbox.path("source"), &share);
+    run(&["mount", "-o", "loop,noatime,noinit_itable", &format!("{share}/image"), &remote]);
+    fs::write(format!("{remote}/file"), vec![1; 16 << 20]).unwrap();
+    run(&["sync", "-f", &remote]);
+    for milliseconds in [0, 1, 30] {
+        sshfs.delay(milliseconds);
+        let load = [&format!("--filename={remote}/file"), "--rw=randread"];
+        compare(&format!("a disk behind a link that adds {milliseconds} ms"), &remote, &load);
+    }
+    sshfs.delay(0);
+    mounts::unmount(&remote);
     let on_fuse = [
         &format!("--filename={bucket}/{LOG}"),
         "--rw=write",

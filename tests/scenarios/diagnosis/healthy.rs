@@ -6,11 +6,11 @@ use std::{
     time::Instant,
 };
 
-use mountscope_tests::{Daemon, Sandbox, fuse::Fuse, mounts, wait_until, while_repeating};
+use mountscope_tests::{Daemon, Sandbox, fuse::Fuse, mounts, run, wait_until, while_repeating};
 use rustix::mount::{UnmountFlags, unmount};
 use serde_json::Value;
 
-use super::support::{STUCK_AFTER, all_alerts, run, why_route};
+use super::support::{STUCK_AFTER, all_alerts, why_route};
 
 #[test]
 fn a_busy_node_raises_nothing_and_why_fails_no_unmount() {
@@ -35,8 +35,8 @@ fn a_busy_node_raises_nothing_and_why_fails_no_unmount() {
         assert_eq!(daemon.check(&direct)["mounted"], false);
     };
     let by_helper = || {
-        run("mount", &["--bind", &volume, &helped]);
-        run("umount", &[&helped]);
+        run(&["mount", "--bind", &volume, &helped]);
+        run(&["umount", &helped]);
     };
     let read = || {
         fs::read(format!("{fuse}/file")).unwrap();

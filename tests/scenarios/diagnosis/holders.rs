@@ -7,7 +7,9 @@ use std::{
     thread,
 };
 
-use mountscope_tests::{Daemon, Sandbox, disk::Disk, fuse::Fuse, host, mounts, sys, wait_until};
+use mountscope_tests::{
+    Daemon, Sandbox, disk::Disk, fuse::Fuse, host, mounts, run, sys, wait_until,
+};
 use nix::sched::{CloneFlags, unshare};
 use rustix::{
     io::Errno,
@@ -15,7 +17,7 @@ use rustix::{
 };
 use serde_json::{Value, json};
 
-use super::support::{Running, Undo, list, run, why, why_route};
+use super::support::{Running, Undo, list, why, why_route};
 
 fn sleeper() -> Command {
     let mut command = Command::new("sleep");
@@ -61,13 +63,13 @@ fn every_kind_of_holder_is_named_and_no_bystander() {
     for name in ["open", "mapped", "image", "swap"] {
         fs::write(inside(name), vec![0; 1 << 20]).unwrap();
     }
-    run("cp", &["/bin/sleep", &inside("sleep")]);
+    run(&["cp", "/bin/sleep", &inside("sleep")]);
     let cwd = Running::start(sleeper().current_dir(&target));
     let fd = Running::start(sleeper().stdin(File::open(inside("open")).unwrap()));
     fs::remove_file(inside("open")).unwrap();
     let exe = Running::start(Command::new(inside("sleep")).arg("600"));
     mounts::tmpfs(inside("child"));
-    let device = run("losetup", &["--find", "--show", &inside("image")]);
+    let device = run(&["losetup", "--find", "--show", &inside("image")]);
     let _detach = Undo::with("losetup", &["--detach", &device]);
     let mut expected = vec![
         json!(["cwd", cwd.pid(), target]),
@@ -80,8 +82,8 @@ fn every_kind_of_holder_is_named_and_no_bystander() {
     ];
     // Swap belongs to the whole machine.
     let _swap_off = host::is_guest().then(|| {
-        run("mkswap", &[&inside("swap")]);
-        run("swapon", &[&inside("swap")]);
+        run(&["mkswap", &inside("swap")]);
+        run(&["swapon", &inside("swap")]);
         expected.push(json!(["swap", null, inside("swap")]));
         Undo::with("swapoff", &[&inside("swap")])
     });

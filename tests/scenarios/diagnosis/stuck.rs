@@ -2,12 +2,12 @@
 
 use std::{fs, process, thread};
 
-use mountscope_tests::{Daemon, Sandbox, disk::Disk, fuse::Fuse, mounts, wait_until};
+use mountscope_tests::{Daemon, Sandbox, disk::Disk, fuse::Fuse, mounts, run, wait_until};
 use rustix::mount::mount_bind;
 use serde_json::Value;
 
 use super::support::{
-    STUCK_AFTER, Undo, all_alerts, assert_says, cleared, list, nanoseconds, raised, run, show,
+    STUCK_AFTER, Undo, all_alerts, assert_says, cleared, list, nanoseconds, raised, show,
     with_slack,
 };
 
@@ -69,13 +69,13 @@ fn an_unmount_that_cannot_flush_is_stuck_in_its_teardown() {
     let inner = sandbox.dir("inner");
     disk.mount(&outer);
     let image = format!("{outer}/image");
-    run("mkfs.ext4", &["-q", &image, "8M"]);
-    run("mount", &["-o", "loop", &image, &inner]);
+    run(&["mkfs.ext4", "-q", &image, "8M"]);
+    run(&["mount", "-o", "loop", &image, &inner]);
     let mut daemon = Daemon::start(&sandbox, &[]);
     fs::write(format!("{inner}/dirty"), "data").unwrap();
 
     let thaw = Undo::with("fsfreeze", &["--unfreeze", &outer]);
-    run("fsfreeze", &["--freeze", &outer]);
+    run(&["fsfreeze", "--freeze", &outer]);
     let caller = thread::spawn({
         let inner = inner.clone();
         move || mounts::unmount(inner)

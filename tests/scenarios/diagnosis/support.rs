@@ -2,10 +2,11 @@
 
 use std::{
     io::{self, Write},
-    process::{Child, Command, Stdio},
+    process::Command,
     time::Duration,
 };
 
+pub use mountscope_tests::Running;
 use mountscope_tests::{Daemon, Sandbox, encoded, eventually, host};
 use serde_json::{Value, json};
 
@@ -113,13 +114,6 @@ pub fn list(value: &Value) -> &[Value] {
     value.as_array().unwrap()
 }
 
-#[track_caller]
-pub fn run(program: &str, arguments: &[&str]) -> String {
-    let output = Command::new(program).args(arguments).output().unwrap();
-    assert!(output.status.success(), "{program}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap().trim().to_owned()
-}
-
 /// A command that is run when this is dropped.
 pub struct Undo(Command);
 
@@ -134,36 +128,6 @@ impl Undo {
 impl Drop for Undo {
     fn drop(&mut self) {
         let _ = self.0.output();
-    }
-}
-
-/// Killed when dropped.
-pub struct Running(pub Child);
-
-impl Running {
-    pub fn start(command: &mut Command) -> Self {
-        Self(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
-    }
-
-    /// A process that asks the filesystem's server one thing.
-    pub fn statfs(path: &str) -> Self {
-        Self::start(Command::new("stat").args(["--file-system", path]))
-    }
-
-    pub fn pid(&self) -> u32 {
-        self.0.id()
-    }
-
-    #[track_caller]
-    pub fn succeeds(&mut self) -> bool {
-        eventually("a process to exit", || self.0.try_wait().unwrap()).success()
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
     }
 }
 

@@ -117,8 +117,6 @@ impl Diagnosis {
             filesystems.any_mount_of(dev).map_or_else(Text::default, |mount| mount.target.clone())
         };
         Unchecked::grouped(reasons.into_iter().map(|(dev, reason)| (reason, target(dev))))
-            .into_iter()
-            .collect()
     }
 
     /// What processes are known to suffer although it is no finding. Nobody is told that all is well meanwhile.

@@ -261,3 +261,20 @@ fn without_its_probes_nothing_is_called_well() {
         assert_eq!([&row["waiting"], &row["errors"], &row["ops_per_second"]], [&Value::Null; 3]);
     });
 }
+
+#[test]
+fn a_socket_that_is_bound_on_a_frozen_disk_is_listed_and_a_mistyped_path_is_pointed_out() {
+    let sandbox = Sandbox::enter();
+    let target = sandbox.path("disk");
+    let _disk = faults::mounted("ext4", &target, "defaults");
+    std::thread::scope(|scope| {
+        let _frozen = Frozen::new(&target);
+        scope.spawn(|| std::os::unix::net::UnixListener::bind(format!("{target}/socket")).unwrap());
+        assert_eq!(await_blocked(&sandbox, &[&target], 1)[0]["syscall"], "bind");
+        assert_eq!(answer(&sandbox, &["blocked", &target])["around"], Value::Null);
+    });
+    for command in ["blocked", "volumes"] {
+        let text = sandbox.stdout(&[command, &sandbox.path("dsik")]);
+        assert!(text.starts_with("That path is not a mount point"), "{text}");
+    }
+}

@@ -1,16 +1,6 @@
 //! `slow`, `volumes`, and the rule that a server which completes requests is never unresponsive.
 
-use std::{
-    fs,
-    io::{Read, Write},
-    process::{Command, Stdio},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-    thread,
-    time::Duration,
-};
+use std::{fs, process::Command, time::Duration};
 
 use mountscope_tests::{
     Daemon, Sandbox,
@@ -18,7 +8,9 @@ use mountscope_tests::{
     disk::Disk,
     eventually, faults,
     fuse::{Fuse, LOG},
-    mounts, run, wait_until,
+    mounts, run,
+    sshfs::Sshfs,
+    wait_until,
 };
 use serde_json::{Value, json};
 
@@ -26,44 +18,6 @@ use super::{answer, await_finding, holds_for, of_pod, shell, volume};
 use crate::diagnosis::support::{
     Running, all_alerts, cleared, doctor, list, name_the_pod, nanoseconds, raised, why_alone,
 };
-
-/// A real sshfs, each of whose requests is held up on its way to a real SFTP server.
-struct Sshfs {
-    delay_ms: Arc<AtomicU64>,
-    _processes: [Running; 2],
-}
-
-impl Sshfs {
-    fn mount(source: &str, target: &str) -> Self {
-        let piped = |command: &mut Command| {
-            Running(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
-        };
-        let mut server = piped(&mut Command::new("/usr/lib/openssh/sftp-server"));
-        let options = "passive,direct_io,no_readahead,sshfs_sync";
-        let mut client =
-            piped(Command::new("sshfs").args(["-f", "-o", options, &format!(":{source}"), target]));
-        let delay_ms = Arc::<AtomicU64>::default();
-        let relay = |from: &mut Running, to: &mut Running, delay_ms: Arc<AtomicU64>| {
-            let mut from = from.0.stdout.take().unwrap();
-            let mut to = to.0.stdin.take().unwrap();
-            thread::spawn(move || {
-                let mut bytes = vec![0; 1 << 16];
-                while let Ok(length @ 1..) = from.read(&mut bytes) {
-                    thread::sleep(Duration::from_millis(delay_ms.load(Ordering::Relaxed)));
-                    let _ = to.write_all(&bytes[..length]);
-                }
-            });
-        };
-        relay(&mut client, &mut server, delay_ms.clone());
-        relay(&mut server, &mut client, Arc::default());
-        wait_until("the mount of sshfs", || !mounts::lines_at(target).is_empty());
-        Self { delay_ms, _processes: [client, server] }
-    }
-
-    fn delay(&self, milliseconds: u64) {
-        self.delay_ms.store(milliseconds, Ordering::Relaxed);
-    }
-}
 
 /// Reads a large file slowly enough for ever, a block at a time and past the cache.
 fn reader(path: &str) -> Running {

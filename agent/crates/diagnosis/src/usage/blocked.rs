@@ -21,7 +21,9 @@ use crate::{
     judges::describe_task,
 };
 
-const TIMEOUT: Duration = Duration::from_secs(2);
+/// A scan never waits, so only a machine that is starved of CPU needs much of this time.
+const SCAN_TIMEOUT: Duration = Duration::from_secs(5);
+const CONTAINER_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a command without a daemon watches a thread that may only have woken to try again.
 const MAX_SECOND_LOOK: Duration = Duration::from_secs(1);
 
@@ -30,7 +32,7 @@ impl Diagnosis {
     pub async fn blocked(&self, longer: Duration, wanted: impl Fn(Dev) -> bool) -> Blocked {
         let confirm_from = longer.min(CONFIRM_FROM);
         self.look_at_changes().await;
-        self.scan(confirm_from, Instant::now() + TIMEOUT).await;
+        self.scan(confirm_from, Instant::now() + SCAN_TIMEOUT).await;
         let may_be_retrying = |waiting: &Waiting| {
             let fs_type = FsType::named(&*waiting.place.fstype);
             fs_type.is_remote() && fs_type.driver != Driver::Fuse
@@ -46,7 +48,7 @@ impl Diagnosis {
             self.read_counters();
             sleep(longer.min(MAX_SECOND_LOOK)).await;
             self.read_counters();
-            self.scan(confirm_from, Instant::now() + TIMEOUT).await;
+            self.scan(confirm_from, Instant::now() + SCAN_TIMEOUT).await;
         }
         self.read_mounts_of_waits(longer).await;
         self.engine.names().await_pod_names().await;
@@ -67,6 +69,7 @@ impl Diagnosis {
             unchecked,
             whole_node: self.sees_all_processes,
             tasks,
+            around: None,
         }
     }
 
@@ -87,7 +90,7 @@ impl Diagnosis {
             })
         };
         if places.iter().any(is_unknown) {
-            self.containers.refresh(Depth::Everything, Instant::now() + TIMEOUT).await;
+            self.containers.refresh(Depth::Everything, Instant::now() + CONTAINER_TIMEOUT).await;
         }
         self.complete_mounts_of(&Vec::from_iter(places.into_iter().map(|(dev, _)| dev))).await;
     }

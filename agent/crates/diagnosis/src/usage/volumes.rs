@@ -32,7 +32,7 @@ use crate::{
         gatherer::Depth,
         symptoms::{CONFIRM_FROM, Symptoms, waits::Waiting},
     },
-    health::{CheckOptions, Part, Reply},
+    health::{CheckOptions, Fault, Part, Reply, Shortage},
 };
 
 /// The threads are sampled this often, unless that would take more than one part in `SAMPLE_SHARE` of the time.
@@ -266,7 +266,8 @@ impl Diagnosis {
         let is_counted = meter.is_some_and(|meter| meter.is_counted());
         let seconds = measured.period.as_secs_f64();
         // A slow volume may complete nothing while it is measured.
-        let lately = || Some(meter?.slowness.episode.as_ref()?.latency());
+        let is_waited_for = measured.waiting.contains_key(dev) || !symptoms.sees_waits();
+        let lately = || Some(meter?.slowness.episode.as_ref().filter(|_| is_waited_for)?.latency());
         let is_here =
             |waiting: &&Waiting| waiting.place.dev == *dev && waiting.wait.basis < Basis::Possible;
         let oldest =
@@ -290,6 +291,9 @@ impl Diagnosis {
             used_bytes: space.map(|bytes| bytes.used),
             available_bytes: space.map(|bytes| bytes.available),
             total_bytes: space.map(|bytes| bytes.total),
+            lacks_inodes: filesystems
+                .faults_of(*dev)
+                .any(|fault| *fault == Fault::Full(Shortage::Inodes)),
             ops_per_second: counts.map(|counts| round(counts.operations as f64 / seconds)),
             bytes_per_second: counts
                 .filter(|_| is_counted)

@@ -154,8 +154,12 @@ impl AlertSnapshot {
         };
         let mut event = match why_over {
             None => Event::new(self.raised, Payload::Alert { alert }).at_level(level, message),
-            Some(why) => Event::now(Payload::AlertCleared { alert })
-                .at_level(Level::Info, format!("{} is over: {why}", self.kind)),
+            Some(why) => {
+                let place = place(&self.draft, &owners(&self.draft, names), names);
+                let place = place.map(|place| format!(" for {place}")).unwrap_or_default();
+                Event::now(Payload::AlertCleared { alert })
+                    .at_level(Level::Info, format!("{} is over{place}: {why}", self.kind))
+            }
         };
         event.body.workload = workload.into();
         event.by(self.draft.process.clone())
@@ -261,18 +265,24 @@ fn sole_volume<'a>(
     (is_volume && owners.iter().all(is_same)).then_some(first)
 }
 
-fn message(draft: &Draft, owners: &BTreeSet<Owner>, names: &Workloads) -> String {
-    let Some(heading) = &draft.heading else { return draft.problem.clone() };
+/// The claim, the volume or the mount that a finding is about, unless its own words name that.
+fn place(draft: &Draft, owners: &BTreeSet<Owner>, names: &Workloads) -> Option<String> {
+    let heading = draft.heading.as_ref()?;
     let users = match &pods(owners)[..] {
         [only] => format!("the pod {only}"),
         all => units::counted(all.len() as u64, "pod"),
     };
-    let place = match sole_volume(draft, owners, names) {
+    Some(match sole_volume(draft, owners, names) {
         Some(Owner { claim: Some(claim), .. }) => format!("the claim {claim} of {users}"),
         Some(Owner { volume: Some(volume), .. }) => format!("the volume {volume} of {users}"),
         _ => heading.place.clone(),
-    };
-    let filesystem = heading.filesystem.as_ref().map(|filesystem| format!(" ({filesystem})"));
+    })
+}
+
+fn message(draft: &Draft, owners: &BTreeSet<Owner>, names: &Workloads) -> String {
+    let Some(place) = place(draft, owners, names) else { return draft.problem.clone() };
+    let filesystem = draft.heading.as_ref().and_then(|heading| heading.filesystem.as_ref());
+    let filesystem = filesystem.map(|filesystem| format!(" ({filesystem})"));
     format!("{place}{}: {}", filesystem.unwrap_or_default(), draft.problem)
 }
 

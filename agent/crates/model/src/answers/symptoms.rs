@@ -20,6 +20,8 @@ pub struct Blocked {
     pub whole_node: bool,
     /// The longest wait comes first.
     pub tasks: Vec<BlockedTask>,
+    /// If the path that was asked about is no mount point, the mount that it lies in, or would if it existed.
+    pub around: Option<Text>,
 }
 
 /// A thread that waits for a filesystem.
@@ -87,6 +89,8 @@ pub struct Volumes {
     pub period_ns: u64,
     /// The worst comes first, and then the busiest.
     pub volumes: Vec<VolumeUse>,
+    /// As in [`Blocked`].
+    pub around: Option<Text>,
 }
 
 /// One filesystem, or one directory of it that has its own health or quota. What cannot be measured is null.
@@ -105,6 +109,9 @@ pub struct VolumeUse {
     /// What a plain user can still take.
     pub available_bytes: Option<u64>,
     pub total_bytes: Option<u64>,
+    /// Whether it is `full` for want of inodes, so that its bytes do not show it.
+    #[serde(default)]
+    pub lacks_inodes: bool,
     pub ops_per_second: Option<f64>,
     pub bytes_per_second: Option<u64>,
     /// The mean time of the operations that have ended.

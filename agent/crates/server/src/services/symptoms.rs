@@ -19,6 +19,8 @@ use super::{Services, WorkloadError, workloads::Selected};
 struct Narrowing {
     filesystems: Option<HashSet<Dev>>,
     workload: Option<Selected>,
+    /// The mount that the path lies in, unless it is a mount point.
+    around: Option<Text>,
 }
 
 impl Narrowing {
@@ -44,7 +46,7 @@ impl Services {
             };
             blocked.tasks.retain(|task| is_its_own(task) || is_on_its_volume(task));
         }
-        Ok(blocked)
+        Ok(Blocked { around: narrowing.around, ..blocked })
     }
 
     pub async fn volumes(
@@ -60,6 +62,7 @@ impl Services {
         Ok(Volumes {
             period_ns: units::nanoseconds(period),
             volumes: rows.into_iter().map(|row| row.volume).collect(),
+            around: narrowing.around,
         })
     }
 
@@ -67,23 +70,27 @@ impl Services {
         &self,
         Subject { path, workload }: &Subject,
     ) -> Result<Narrowing, WorkloadError> {
-        let mut narrowing = Narrowing { filesystems: None, workload: None };
+        let mut narrowing = Narrowing { filesystems: None, workload: None, around: None };
         if let Some(name) = workload {
             narrowing.workload = Some(self.select(name).await?);
         }
         if let Some(path) = path {
-            narrowing.filesystems = Some(self.filesystems_at(path).await);
+            self.narrow_to_path(path, &mut narrowing).await;
         }
         Ok(narrowing)
     }
 
-    /// The filesystem that a path lies in, and those of the mounts below it.
-    async fn filesystems_at(&self, written: &Text) -> HashSet<Dev> {
+    /// Keeps the filesystem that a path lies in, and those of the mounts below it.
+    async fn narrow_to_path(&self, written: &Text, narrowing: &mut Narrowing) {
         let path = self.locator.as_far_as_is_local(written, locate::DEFAULT_TIMEOUT).await;
-        let find = |view: &View<'_>| {
+        let narrow = |view: &View<'_>| {
+            let around = view.table.containing(&path);
             let below = view.table.under(&path);
-            below.iter().chain(view.table.containing(&path)).map(|entry| entry.mount.dev).collect()
+            narrowing.filesystems =
+                Some(below.iter().chain(around).map(|entry| entry.mount.dev).collect());
+            narrowing.around =
+                around.map(|entry| entry.mount.target.clone()).filter(|target| *target != path);
         };
-        self.engine.current_table(Fields::Known, find).await
+        self.engine.current_table(Fields::Known, narrow).await;
     }
 }

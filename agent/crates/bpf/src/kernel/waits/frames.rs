@@ -23,8 +23,15 @@ const NOT_STORAGE: &[&str] = &[
     "do_freezer_trap",
 ];
 /// Outside a filesystem's own code, these show that a thread which has named no file is working on one.
-const ON_A_FILE: &[&str] =
-    &["filemap_fault", "do_page_mkwrite", "filp_close", "filp_flush", "fput", "cleanup_mnt"];
+const ON_A_FILE: &[&str] = &[
+    "filemap_fault",
+    "do_page_mkwrite",
+    "filp_close",
+    "filp_flush",
+    "fput",
+    "cleanup_mnt",
+    "mnt_want_write",
+];
 
 pub struct Frames {
     /// The innermost comes first. In a page fault these end there, since what it has interrupted does not wait.

@@ -26,8 +26,10 @@ use self::{frames::Frames, verdict::Look};
 use super::Kernel;
 use crate::probes::{FileSyscall, ProbeError, blocked::TaskIterator};
 
-/// A scan leaves the rest of its new sleeps for the next one after this long.
+/// A scan leaves the rest of its new sleeps for the next one after this long. The next one must list the threads
+/// again, so where that is slow, the limit is a multiple of the time that it has taken.
 const MAX_SCAN_TIME: Duration = Duration::from_millis(40);
+const SCAN_TIME_PER_LISTING: u32 = 8;
 /// A sleep that names no mount is not searched for one before it has lasted this long.
 const MIN_SEARCHED_AGE: Duration = Duration::from_millis(5);
 
@@ -143,7 +145,9 @@ impl WaitFinder {
             };
             self.sleeps.insert(thread, sleep);
         }
-        is_complete &= self.examine_new(confirm_from).is_some();
+        let limit = ((monotonic() - began) * SCAN_TIME_PER_LISTING)
+            .clamp(MAX_SCAN_TIME, 10 * MAX_SCAN_TIME);
+        is_complete &= self.examine_new(confirm_from, Instant::now() + limit).is_some();
         for sleep in self.sleeps.values_mut() {
             let is_dying = is_dying(&sleep.sleeper);
             if let Some(wait) = sleep.wait.as_mut().filter(|wait| wait.is_dying != is_dying) {
@@ -155,8 +159,7 @@ impl WaitFinder {
     }
 
     /// Gives `None` if some are left.
-    fn examine_new(&mut self, confirm_from: Duration) -> Option<()> {
-        let deadline = Instant::now() + MAX_SCAN_TIME;
+    fn examine_new(&mut self, confirm_from: Duration, deadline: Instant) -> Option<()> {
         let mut new = self.sleeps.values_mut().filter(|sleep| sleep.details.is_some()).peekable();
         if new.peek().is_none() {
             return Some(());
