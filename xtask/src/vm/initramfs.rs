@@ -19,6 +19,7 @@ pub fn build(image: &Image, job: &str, scratch: &Path) -> Result<PathBuf> {
     for (name, text) in [
         ("init", include_str!("guest/init.sh")),
         ("guest/supervise", include_str!("guest/supervise.sh")),
+        ("guest/bin/block-device", include_str!("guest/block-device.sh")),
         ("guest/bin/ceph-server", include_str!("guest/ceph-server.sh")),
         ("guest/bin/nfs-server", include_str!("guest/nfs-server.sh")),
         ("guest/bin/smb-server", include_str!("guest/smb-server.sh")),

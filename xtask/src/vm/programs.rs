@@ -11,14 +11,16 @@ use crate::{architecture::Architecture, shell, test};
 /// The suite of Debian whose programs a guest runs, where they cannot be the host's.
 const SUITE: &str = "bookworm";
 
-/// What the guest's `nfs-server` and `smb-server` scripts run.
+/// What the guest's `nfs-server`, `smb-server` and `block-device` scripts run.
 const SERVERS: &[&str] = &[
     "ksmbd-tools",
     "libtirpc-common",
+    "mdadm",
     "netbase",
     "nfs-common",
     "nfs-kernel-server",
     "nftables",
+    "open-iscsi",
     "rpcbind",
 ];
 

@@ -10,6 +10,8 @@ usage() {
 usage: ceph-server start    serve CephFS as 127.0.0.1:6789:/, to the client "admin" with no key
        ceph-server pause    stop the OSD and the metadata server, while the monitor goes on
        ceph-server resume   end that outage
+       ceph-server image    make an RBD image, map it, and print its device
+       ceph-server evict    evict the clients of CephFS
        ceph-server stop     end the cluster, and discard its data
 END
     exit 2
@@ -59,12 +61,22 @@ start() {
     until tell_monitor mds stat | grep -q up:active; do sleep 1; done
 }
 
+map_image() {
+    use_ceph
+    modprobe rbd
+    rbd create --size 32M --image-feature layering files/disk
+    echo '127.0.0.1:6789 name=admin files disk -' >/sys/bus/rbd/add_single_major
+    echo /dev/rbd0
+}
+
 case ${1-}/$# in
 # The cluster must outlive the caller's mount namespace.
 start/1) exec timeout 300 nsenter --target 1 --mount "$0" start-here ;;
 start-here/1) start >$state.log 2>&1 || { cat $state.log >&2 && exit 1; } ;;
 pause/1) kill -STOP "$(cat $state/osd.pid)" "$(cat $state/mds.pid)" ;;
 resume/1) kill -CONT "$(cat $state/osd.pid)" "$(cat $state/mds.pid)" ;;
+image/1) map_image ;;
+evict/1) use_ceph && tell_monitor tell mds.a client evict ;;
 stop/1) cat $state/*.pid | xargs kill -KILL && rm -r $state ;;
 *) usage ;;
 esac

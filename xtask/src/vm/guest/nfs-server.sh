@@ -14,9 +14,14 @@ usage: nfs-server start             serve $export_root on 127.0.0.1 to 127.0.0.9
        nfs-server drop ADDRESS      discard what is sent to one address
        nfs-server refuse ADDRESS    reset its connections, and refuse new ones
        nfs-server heal [ADDRESS]    end the outage of one address, or of all
+       nfs-server revoke            admit no client any more, until \`admit\`
 The export is ADDRESS:/ in NFS 4, and ADDRESS:$export_root in NFS 3, which needs nolock.
 END
     exit 2
+}
+
+admit() {
+    exportfs -i -o rw,fsid=0,insecure,no_root_squash,no_subtree_check 127.0.0.0/8:$export_root
 }
 
 set_up() {
@@ -28,7 +33,7 @@ set_up() {
     mount -t nfsd nfsd /proc/fs/nfsd
     echo 10 >/proc/fs/nfsd/nfsv4gracetime
     rpcbind
-    exportfs -i -o rw,fsid=0,insecure,no_root_squash,no_subtree_check 127.0.0.0/8:$export_root
+    admit
     rpc.mountd --port 20048
     nft -f - <<END
 table ip outages {
@@ -83,6 +88,9 @@ start/1)
     ;;
 start-here/1) start ;;
 stop/1) exec nsenter --target 1 --mount rpc.nfsd 0 ;;
+revoke/1) exec nsenter --target 1 --mount exportfs -ua ;;
+admit/1) exec nsenter --target 1 --mount "$0" admit-here ;;
+admit-here/1) admit ;;
 mount/[34]) mount_from "$2" "$3" "${4-vers=4.2}" ;;
 drop/2 | refuse/2) nft add element ip outages "$1_to" "{ $2 }" ;;
 heal/[12]) shift && heal "$@" ;;
