@@ -1,11 +1,13 @@
 //! Prints findings, and what went unchecked, for people. `doctor`, `why` and `status` share this.
 
+use std::collections::{BTreeSet, HashMap};
+
 use mountscope_model::{
     answers::{
         Finding, Unchecked,
         symptoms::{BlockedTask, FailingProgram},
     },
-    event::{Container, ContainerMount, Level, Pod, Text},
+    event::{Container, ContainerMount, LayerKind, Level, Pod, Text},
     units,
 };
 
@@ -75,6 +77,52 @@ fn failing(program: &FailingProgram) -> String {
         harmless(program.syscall.as_deref().unwrap_or("a writeback")),
         of_file(program.path.as_ref()),
     )
+}
+
+/// Joins the findings that have one cause, so that a dead server or a full pool is one entry however many volumes it
+/// has. Each entry has the words of its worst finding, and the mounts and the processes of all.
+pub fn by_cause(all: &[Finding]) -> Vec<Finding> {
+    // Processes of one name, and mounts on one path in different containers, are different things.
+    let cause = |finding: &Finding| {
+        let layer = finding
+            .cause
+            .as_ref()
+            .filter(|layer| layer.kind != LayerKind::FuseServer || layer.process.is_some())?;
+        let is_in_a_container =
+            layer.kind == LayerKind::Filesystem && layer.depth == 0 && finding.targets.is_empty();
+        (!is_in_a_container).then(|| (layer.kind, layer.name.clone(), layer.state.clone()))
+    };
+    let mut places = HashMap::new();
+    let mut groups = Vec::<Vec<&Finding>>::new();
+    for finding in all {
+        let place = cause(finding)
+            .map_or(groups.len(), |cause| *places.entry(cause).or_insert(groups.len()));
+        groups.resize_with(groups.len().max(place + 1), Vec::new);
+        groups[place].push(finding);
+    }
+    let join = |group: Vec<&Finding>| {
+        let mut joined = group[0].clone();
+        for other in &group[1..] {
+            joined.targets.extend_from_slice(&other.targets);
+            joined.pods.extend_from_slice(&other.pods);
+            joined.claims.extend_from_slice(&other.claims);
+            joined.containers.extend_from_slice(&other.containers);
+            joined.blocked.extend_from_slice(&other.blocked);
+            joined.errors.extend_from_slice(&other.errors);
+            joined.since = joined.since.min(other.since);
+        }
+        joined.pods = Vec::from_iter(BTreeSet::from_iter(joined.pods));
+        if let Some(cause) = joined.cause.as_ref().filter(|_| group.len() > 1) {
+            joined.message = format!(
+                "{} filesystems have one cause, {}. The first is {}",
+                group.len(),
+                cause.in_words(),
+                joined.message
+            );
+        }
+        joined
+    };
+    groups.into_iter().map(join).collect()
 }
 
 pub fn finding(finding: &Finding, paint: Paint) -> String {

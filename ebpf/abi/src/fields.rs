@@ -27,6 +27,8 @@ pub enum Family {
     Blocked,
     /// Counting the file calls that fail.
     Errors,
+    /// Timing the set-up of volumes.
+    Steps,
     /// Fields that no probe depends on. The probes check for [`ABSENT`], and do without them.
     Optional,
 }
@@ -185,7 +187,15 @@ fields! {
         MappingError = "address_space.wb_err",
         InodeDevice = "inode.i_rdev",
     }
+    Steps {
+        TaskMemory = "task_struct.mm",
+        MemoryArgumentsStart = "mm_struct.arg_start",
+        MemoryArgumentsEnd = "mm_struct.arg_end",
+        SuperFrozen = "super_block.s_writers.frozen",
+    }
     Optional {
+        TaskWrites = "task_struct.ioac.syscw",
+        SignalsOomMemory = "signal_struct.oom_mm",
         TaskCgroups = "task_struct.cgroups",
         CgroupsUnified = "css_set.dfl_cgrp",
         CgroupsControllers = "css_set.subsys",

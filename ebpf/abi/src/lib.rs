@@ -27,9 +27,10 @@ mod errors;
 mod fuse;
 mod helpers;
 mod nfs;
+mod steps;
 mod table_cost;
 
 pub use self::{
     blocked::*, calls::*, errors::*, fields::*, file_calls::*, fuse::*, helpers::*, mounts::*,
-    nfs::*, ring::*, settings::*, syscall::*, table_cost::*, task::*, time::*,
+    nfs::*, ring::*, settings::*, steps::*, syscall::*, table_cost::*, task::*, time::*,
 };

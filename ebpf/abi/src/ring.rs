@@ -45,6 +45,8 @@ pub enum RecordKind {
     Base,
     /// A `MountRecord` with only the cause: a hook gave up before it had reported all of a tree.
     TreeTooLarge,
+    /// A `ToolRecord`.
+    ToolExited,
 }
 
 /// Indexes of the `COUNTERS` map.

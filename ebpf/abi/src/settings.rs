@@ -38,6 +38,8 @@ pub struct Settings {
     pub syscalls: [[u8; 2]; SYSCALL_NUMBERS],
     /// For each number of a native syscall, the code of its [`FileCall`](crate::FileCall), or zero.
     pub file_calls: [u8; SYSCALL_NUMBERS],
+    /// The same for its [`ChangeCall`](crate::ChangeCall). All are zero if no walks and no freezes are wanted.
+    pub change_calls: [u8; SYSCALL_NUMBERS],
     /// The offset in `pt_regs` at which the first argument can still be found when a syscall exits:
     /// first for a native call, then for a 32-bit one.
     pub first_argument_at_exit: [u32; 2],

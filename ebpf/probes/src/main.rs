@@ -17,11 +17,13 @@ mod calls;
 mod descendants;
 mod errors;
 mod fuse;
+mod fuse_servers;
 mod helpers;
 mod hooks;
 mod memory;
 mod nfs;
 mod sightings;
+mod steps;
 mod table_cost;
 
 #[unsafe(link_section = "license")]

@@ -28,7 +28,9 @@ use crate::{
     evidence::{
         calls::{CallReader, SleepingCalls},
         containers::{ContainerReader, Containers, Hints},
+        devices::{DeviceReader, Devices, WantedDevices},
         filesystems::Filesystems,
+        fuse_servers::FuseServers,
         gatherer::Gatherer,
         pods::{PodReader, Pods},
         symptoms::{Charger, Meters, Symptoms},
@@ -71,6 +73,10 @@ pub struct Diagnosis {
     changes_taken: Mutex<Monotonic>,
     pub(crate) containers: Arc<Gatherer<Containers>>,
     pub(crate) hints: Arc<Mutex<Hints>>,
+    pub(crate) devices: Arc<Gatherer<Devices>>,
+    pub(crate) wanted_devices: Arc<Mutex<WantedDevices>>,
+    /// This is locked after the filesystems and the symptoms.
+    pub(crate) fuse_servers: Mutex<FuseServers>,
     pub(crate) pods: Arc<Gatherer<Pods>>,
     pub(crate) sleeping_calls: Arc<Gatherer<SleepingCalls>>,
     /// The leaks that `doctor` has seen grow, where no daemon watches for them.
@@ -101,7 +107,15 @@ impl Diagnosis {
             reach,
             has_failed: false,
         };
-        let SymptomProbes { waits, errors, fuse, delays } = engine.take_symptom_probes();
+        let SymptomProbes { waits, errors, fuse, fuse_servers, delays } =
+            engine.take_symptom_probes();
+        let wanted_devices = Arc::<Mutex<WantedDevices>>::default();
+        let devices = DeviceReader {
+            kernel: engine.kernel().cloned(),
+            workers: workers.clone(),
+            wanted: wanted_devices.clone(),
+            status_paused_until: Monotonic::ZERO,
+        };
         let meters =
             Meters::new(engine.kernel().cloned(), checker.clone(), fuse, delays.slow_after);
         Arc::new(Self {
@@ -112,6 +126,9 @@ impl Diagnosis {
             changes_taken: Mutex::default(),
             containers: Gatherer::start(containers),
             hints,
+            devices: Gatherer::start(devices),
+            wanted_devices,
+            fuse_servers: Mutex::new(FuseServers::new(fuse_servers)),
             pods: Gatherer::start(pods),
             sleeping_calls: Gatherer::start(CallReader::new(workers.clone())),
             watched_leaks: Mutex::default(),
@@ -160,7 +177,9 @@ impl Diagnosis {
         self.filesystems.lock().take_in_changes(self.containers.latest(), since);
         self.look_at_outdated().await;
         let filesystems = &mut *self.filesystems.lock();
-        self.symptoms.lock().forget_gone(filesystems);
+        let gone = std::mem::take(&mut filesystems.gone);
+        self.symptoms.lock().forget(&gone);
+        self.follow_causes(&gone, filesystems);
     }
 
     pub(crate) async fn look_at_outdated(&self) {
@@ -169,22 +188,28 @@ impl Diagnosis {
         }
     }
 
-    /// Hands the findings to the engine, and gives how many it had no room for.
-    pub(crate) fn judge(&self) -> usize {
+    pub(crate) fn with_evidence<T>(&self, look: impl FnOnce(&Evidence<'_>) -> T) -> T {
         let filesystems = self.filesystems.lock();
-        let symptoms = self.symptoms.lock();
-        let evidence = Evidence {
-            symptoms: &symptoms,
+        look(&Evidence {
+            symptoms: &self.symptoms.lock(),
+            fuse_servers: &self.fuse_servers.lock(),
             engine: &self.engine,
             checker: &self.checker,
+            procfs: &self.procfs,
             filesystems: &filesystems,
             containers: &filesystems.containers,
+            devices: &self.devices.latest(),
             pods: &self.pods.latest(),
             cluster: &self.engine.names().cluster(),
             sleeping_calls: &self.sleeping_calls.latest(),
             is_home_only: self.reach == Reach::Home,
-        };
-        let mut drafts = judges::judge(&evidence);
+        })
+    }
+
+    /// Hands the findings to the engine, and gives how many it had no room for.
+    pub(crate) fn judge(&self) -> usize {
+        let mut drafts = self.with_evidence(judges::judge);
+        let filesystems = self.filesystems.lock();
         drafts.extend(self.watched_leaks.lock().iter().cloned());
         let blind_spots = filesystems
             .unknown()
@@ -201,8 +226,11 @@ impl Diagnosis {
 
     /// What the latest runs of the gatherers could not read.
     pub(crate) fn failures(&self) -> Vec<Unchecked> {
-        let others =
-            [self.pods.latest().failure.clone(), self.sleeping_calls.latest().failure.clone()];
+        let others = [
+            self.devices.latest().failure.clone(),
+            self.pods.latest().failure.clone(),
+            self.sleeping_calls.latest().failure.clone(),
+        ];
         self.containers
             .latest()
             .unchecked

@@ -84,6 +84,11 @@ impl Diagnosis {
         unchecked.extend(self.settle(deadline, |_| true).await);
         unchecked.extend(self.await_symptoms(deadline, |_| true).await);
         let is_stale = self.look_at_current_table(deadline).await;
+        if !self.refresh_causes(Depth::Everything, [], deadline).await {
+            unchecked.push(Unchecked::because(
+                "the time ran out before all block devices had been read",
+            ));
+        }
         if let left_out @ 1.. = self.judge() {
             unchecked.push(Unchecked::because(format!("{left_out} further findings are left out")));
         }
@@ -125,10 +130,18 @@ impl Diagnosis {
             self.poll_all().await;
             self.settle(deadline, wanted).await;
         }
-        let unchecked = match watched {
-            Some(watched) => self.await_symptoms(deadline, watched).await,
-            None => Vec::new(),
-        };
+        let mut unchecked = Vec::new();
+        if let Some(watched) = watched {
+            unchecked = self.await_symptoms(deadline, &watched).await;
+            let suspects = Vec::from_iter(
+                self.filesystems.lock().backings.keys().copied().filter(|dev| watched(*dev)),
+            );
+            if !self.refresh_causes(Depth::Routine, suspects, deadline).await {
+                unchecked.push(Unchecked::because(
+                    "the time ran out before its block devices had been read",
+                ));
+            }
+        }
         self.poll_all().await;
         self.judge();
         unchecked

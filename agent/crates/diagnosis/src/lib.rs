@@ -2,11 +2,12 @@
 //!
 //! `evidence` gathers what can be known of the filesystems, the containers and the pods. The `judges` turn that
 //! into findings, which the engine keeps. A [`Diagnosis`] does both: all the time in a daemon (`monitor`), and
-//! afresh when a person asks (`doctor`). `usage` says who waits for which volume, and how busy each is.
+//! afresh when a person asks (`doctor`). `stack` and `causes` say what a fault comes from. `usage` says who waits for which volume, and how busy each is.
 //! [`health`] gives the verdict on one filesystem, and [`why`] explains one path.
 //!
 //! This crate only looks. It must not change a mount, and must not know how its answers are sent or printed.
 
+mod causes;
 mod diagnosis;
 mod doctor;
 mod evidence;
@@ -16,6 +17,7 @@ pub mod health;
 mod judges;
 mod monitor;
 mod sampling;
+mod stack;
 mod usage;
 pub mod why;
 

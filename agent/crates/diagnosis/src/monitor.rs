@@ -25,8 +25,8 @@ use crate::{
     Diagnosis, Reach,
     diagnosis::SWEEP_PERIOD,
     evidence::{
-        calls::SleepingCalls, deleted::DeletedSources, filesystems::Pace, gatherer::Depth,
-        pods::Pods, symptoms::CONFIRM_FROM,
+        calls::SleepingCalls, deleted::DeletedSources, devices::Devices, filesystems::Pace,
+        gatherer::Depth, pods::Pods, symptoms::CONFIRM_FROM,
     },
     health::{CheckOptions, LostWrites, WaitingWrites},
 };
@@ -34,6 +34,7 @@ use crate::{
 /// The periods of the polls, counted in the engine's checks, of which there are at least two in a second.
 const OFTEN: u32 = 2;
 const SELDOM: u32 = 4;
+const DEVICES: u32 = 7;
 /// With this many filesystems, those in memory take most of an idle daemon's time, and are polled half as often.
 const MANY_FILESYSTEMS: usize = 1000;
 /// A new finding waits this long at most for the containers that it concerns, so that its alert can name them.
@@ -59,6 +60,9 @@ struct Judged {
     sleeping_calls: Arc<SleepingCalls>,
     writes: (Vec<WaitingWrites>, Vec<LostWrites>),
     symptoms: u64,
+    devices: Arc<Devices>,
+    /// The versions of the FUSE servers, and of the mounts that keep failing.
+    causes: [u64; 2],
 }
 
 struct Monitor {
@@ -74,6 +78,8 @@ struct Monitor {
     throttle: Throttle,
     have_mounts_changed: bool,
     are_pods_wanted: bool,
+    /// Whether every device is to be read afresh, since a table of the device mapper can change without a sign.
+    are_devices_due: bool,
     pods_requested: Instant,
     calls_requested: Instant,
 }
@@ -84,6 +90,7 @@ impl Diagnosis {
         self.is_monitored.store(true, Ordering::Relaxed);
         tokio::spawn(self.checker.writes.clone().keep_watching());
         tokio::spawn(self.clone().keep_charging_errors());
+        tokio::spawn(self.clone().keep_following_failures());
         self.symptoms.lock().meters.trust_history();
         if self.reach == Reach::Node {
             self.containers.request(Depth::Everything);
@@ -103,6 +110,7 @@ impl Diagnosis {
             throttle: Throttle::new(400, Duration::ZERO),
             have_mounts_changed: false,
             are_pods_wanted: false,
+            are_devices_due: false,
             pods_requested: now,
             calls_requested: now,
         };
@@ -119,6 +127,18 @@ impl Diagnosis {
         let mut checks = self.engine.findings().regular_checks();
         while self.charger.is_some() && checks.changed().await.is_ok() {
             self.charge_errors().await;
+        }
+    }
+
+    /// So has this, since a worker looks for a pod's directory.
+    async fn keep_following_failures(self: Arc<Self>) {
+        let mut checks = self.engine.findings().regular_checks();
+        for count in (0..SELDOM).cycle() {
+            if checks.changed().await.is_err() {
+                return;
+            } else if count == 0 {
+                self.forget_failures_of_gone_pods().await;
+            }
         }
     }
 
@@ -175,7 +195,13 @@ impl Monitor {
             diagnosis.hints.lock().sick = sick.into_iter().collect();
         }
         if news.needs_containers && news.of_health {
-            diagnosis.containers.refresh(Depth::Urgent, Instant::now() + CONTAINER_WAIT).await;
+            // An alert is written once, so it must have its containers and its cause by then.
+            let deadline = Instant::now() + CONTAINER_WAIT;
+            let sick = diagnosis.hints.lock().sick.clone();
+            tokio::join!(
+                diagnosis.containers.refresh(Depth::Urgent, deadline),
+                diagnosis.refresh_causes(Depth::Routine, sick, deadline)
+            );
             diagnosis.look_at_changes().await;
         } else if news.needs_containers {
             diagnosis.containers.request(Depth::Urgent);
@@ -189,6 +215,7 @@ impl Monitor {
         let is_due =
             diagnosis.engine.findings().next_due().is_some_and(|due| due <= clock::monotonic());
         self.follow_up(is_due);
+        self.poll_devices(is_due);
         news.of_health |= self.has_other_evidence_changed();
         // Some words, such as the number of unflushed files, follow no watch.
         let is_old = self.judged_at.elapsed() >= SWEEP_PERIOD
@@ -262,10 +289,25 @@ impl Monitor {
             self.next_sweep = Instant::now() + SWEEP_PERIOD;
             filesystems.lock().sweep();
             self.are_pods_wanted = true;
+            self.are_devices_due = true;
             let is_first = self.diagnosis.sleeping_calls.latest().seen == clock::Monotonic::ZERO;
             if is_first || engine.coverage().call_source == CallSource::None {
                 self.diagnosis.sleeping_calls.request(Depth::Urgent);
             }
+        }
+    }
+
+    /// `is_due` says that some fault must be seen once more, to become a finding or an alert.
+    fn poll_devices(&mut self, is_due: bool) {
+        let diagnosis = &self.diagnosis;
+        let has_defect = || diagnosis.devices.latest().has_defect();
+        if !(self.checks == 1 || self.checks.is_multiple_of(DEVICES) || is_due && has_defect()) {
+            return;
+        }
+        let sick = diagnosis.hints.lock().sick.clone();
+        if diagnosis.choose_devices(sick) {
+            let is_sweep = std::mem::take(&mut self.are_devices_due);
+            diagnosis.devices.request(if is_sweep { Depth::Everything } else { Depth::Routine });
         }
     }
 
@@ -301,6 +343,11 @@ impl Monitor {
             sleeping_calls: sleeping_calls.latest(),
             writes: (checker.writes.waiting(), checker.writes.lately_lost()),
             symptoms: self.symptoms_fingerprint(),
+            devices: self.diagnosis.devices.latest(),
+            causes: [
+                self.diagnosis.fuse_servers.lock().version,
+                engine.calls().set_ups(|set_ups, _| set_ups.failures.version),
+            ],
         };
         let before = std::mem::replace(&mut self.judged, now);
         let now = &self.judged;
@@ -308,6 +355,8 @@ impl Monitor {
             && (now.pods.root.is_some() || now.pods.failure != before.pods.failure)
             || !Arc::ptr_eq(&before.cluster, &now.cluster)
             || !Arc::ptr_eq(&before.sleeping_calls, &now.sleeping_calls)
+            || !Arc::ptr_eq(&before.devices, &now.devices)
+            || before.causes != now.causes
             || before.writes != now.writes
             || before.symptoms != now.symptoms
     }

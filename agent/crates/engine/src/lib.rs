@@ -8,6 +8,7 @@ mod event_loop;
 pub mod findings;
 pub mod metrics;
 pub mod publisher;
+pub mod set_up;
 pub mod sinks;
 pub mod sources;
 mod table_keeper;

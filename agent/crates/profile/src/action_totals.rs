@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use mountscope_model::event::{CallError, Pod, Syscall, Text, error_hint};
 
 use super::{
-    Action, By, Kind,
+    Action, By, Kind, Record,
     bounded::{Groups, Recent},
     latency::{Heat, Latency},
     report::{FailureRow, GroupRow, OTHERS, OperationRow},
@@ -50,29 +50,50 @@ impl Actions {
         }
     }
 
-    pub fn add(&mut self, mut action: Action) {
-        if let Some(pod) = action.pod.as_mut().filter(|pod| pod.name.is_none())
-            && let Some(Some(named)) = self.named_pods.get(&pod.uid)
-        {
+    /// Fills in a pod's name, if some event has given it.
+    pub fn name(&self, pod: &mut Pod) {
+        if let Some(Some(named)) = self.named_pods.get(&pod.uid).filter(|_| pod.name.is_none()) {
             pod.clone_from(named);
         }
+    }
+
+    /// A step of a volume's set-up is no action, but it counts for its pod, its program and its node.
+    pub fn charge_step(&mut self, record: &Record, duration_ns: u64) {
+        let mut pod = record.pod.clone();
+        pod.iter_mut().for_each(|pod| self.name(pod));
+        let comm = record.process.as_ref().and_then(|process| process.comm.as_ref());
+        self.add_to_group(comm, pod.as_ref(), &record.node, duration_ns, false);
+    }
+
+    fn add_to_group(
+        &mut self,
+        comm: Option<&Text>,
+        pod: Option<&Pod>,
+        node: &str,
+        duration_ns: u64,
+        has_failed: bool,
+    ) {
+        let Some(by) = self.by else { return };
+        let (latency, known) = self.groups.entry(match by {
+            By::Process => comm.cloned(),
+            By::Pod => pod.map(|pod| pod.uid.clone().into()),
+            By::Node => Some(node.into()),
+        });
+        latency.record(duration_ns, has_failed);
+        if by == By::Pod && known.as_ref().is_none_or(|known| known.name.is_none()) {
+            *known = pod.cloned();
+        }
+    }
+
+    pub fn add(&mut self, mut action: Action) {
+        action.pod.iter_mut().for_each(|pod| self.name(pod));
         let duration = action.duration_ns;
         let failed = action.error.is_some();
         self.total.record(duration, failed);
         self.abandoned += u64::from(action.abandoned);
         self.heat.record(action.time, duration);
         self.operations.entry((action.operation, action.fstype.clone())).record(duration, failed);
-        if let Some(by) = self.by {
-            let (latency, pod) = self.groups.entry(match by {
-                By::Process => action.comm().cloned(),
-                By::Pod => action.pod.as_ref().map(|pod| pod.uid.clone().into()),
-                By::Node => Some(action.node.clone().into()),
-            });
-            latency.record(duration, failed);
-            if by == By::Pod && pod.as_ref().is_none_or(|pod| pod.name.is_none()) {
-                pod.clone_from(&action.pod);
-            }
-        }
+        self.add_to_group(action.comm(), action.pod.as_ref(), &action.node, duration, failed);
         if let Some(error) = &action.error {
             let cause = (action.operation, action.syscall, action.fstype.clone(), error.clone());
             let (count, first) = self.failures.entry(cause);

@@ -16,6 +16,7 @@ mod latency;
 mod record;
 pub mod report;
 pub mod saved;
+mod starts;
 mod table_cost;
 
 pub use action::{Action, Kind};
@@ -27,7 +28,7 @@ use mountscope_model::{
     answers::{Counters, InFlight},
     event::{Text, Time},
 };
-pub use record::{EventType, Record};
+pub use record::{EventType, Record, RecordedStep};
 pub use report::{By, Report};
 
 use self::{
@@ -37,6 +38,7 @@ use self::{
     helpers::Helpers,
     report::{AlertRow, OTHERS, ReaderRow, TableCost},
     saved::Tally,
+    starts::Starts,
 };
 
 #[derive(Default)]
@@ -46,6 +48,7 @@ pub struct Profile {
     coverage: Coverage,
     joiner: Joiner,
     actions: Actions,
+    starts: Starts,
     helpers: Helpers,
     nfs: Nfs,
     nodes: Groups<String, (), 1000>,
@@ -84,9 +87,22 @@ impl Profile {
         {
             self.calls += 1;
             self.helpers.credit(record, call.duration_ns);
-            if let Some(action) = self.joiner.push(record, call) {
+            if let Some(action) = self
+                .joiner
+                .push(record, call)
+                .and_then(|action| self.starts.add_action(record, action))
+            {
                 self.count(action);
             }
+        }
+        if record.kind == EventType::MountAdded
+            && let Some(staging) = self.starts.note_mounted(record)
+        {
+            self.count(staging);
+        }
+        if let Some(step) = &record.step {
+            self.starts.add_step(record, step);
+            self.actions.charge_step(record, step.duration_ns);
         }
         if let Some(helper) = &record.helper {
             self.helpers.add(record, helper);
@@ -132,6 +148,9 @@ impl Profile {
                 self.count(action);
             }
         }
+        self.starts.take_unused().into_iter().for_each(|action| self.count(action));
+        let (volume_steps, mut slowest_starts) = self.starts.finish();
+        slowest_starts.iter_mut().for_each(|start| self.actions.name(&mut start.pod));
         let (start, end) = self.span.unwrap_or_default();
         let mut actions = self.actions;
         actions.heat.cover(start);
@@ -162,6 +181,8 @@ impl Profile {
             groups: actions.take_groups(),
             failures: actions.take_failures(),
             slowest: actions.slowest,
+            volume_steps,
+            slowest_starts,
             in_flight: self.in_flight,
             helpers: self.helpers.into_rows(),
             alerts: alerts.collect(),

@@ -5,17 +5,17 @@
 
 use mountscope_model::event::{
     AlertKind, Call, CallFilter, CallId, CallSource, Helper, Lost, Named, NfsTimeout, Pod, Process,
-    Text, Time,
+    StepKind, Text, Time,
 };
 use serde::{
     Deserialize, Deserializer,
     de::{
-        DeserializeOwned,
+        DeserializeOwned, IgnoredAny,
         value::{self, StrDeserializer},
     },
 };
 
-use super::bounded::{NAME_BYTES, clip};
+use super::bounded::{LARGEST, NAME_BYTES, clip};
 
 /// The types of event that these commands recognise by name. They recognise the other types by
 /// which fields are present.
@@ -54,6 +54,9 @@ pub struct Record {
     pub previous: Option<Place>,
     pub operation: Option<Place>,
     pub io_error: Option<Place>,
+    pub step: Option<RecordedStep>,
+    /// Only whether there is one is of interest.
+    pub volume: Option<IgnoredAny>,
     pub helper: Option<Helper>,
     pub nfs: Option<NfsTimeout>,
     pub alert: Option<Alert>,
@@ -80,6 +83,16 @@ fn if_known<'de, D: Deserializer<'de>, T: DeserializeOwned>(
 pub struct Place {
     pub target: Option<Text>,
     pub fstype: Option<Text>,
+    pub dev: Option<Text>,
+}
+
+#[derive(Deserialize)]
+pub struct RecordedStep {
+    pub kind: Named<StepKind>,
+    pub target: Option<Text>,
+    pub device: Option<Text>,
+    pub duration_ns: u64,
+    pub files: Option<u64>,
 }
 
 #[derive(Deserialize)]
@@ -105,6 +118,10 @@ impl Record {
         }
         if let Some(error) = record.call.as_mut().and_then(|call| call.error.as_mut()) {
             error.clip(NAME_BYTES);
+        }
+        if let Some(step) = &mut record.step {
+            step.kind.clip(NAME_BYTES);
+            step.duration_ns = step.duration_ns.min(LARGEST);
         }
         if let Some(alert) = &mut record.alert {
             alert.kind.clip(NAME_BYTES);

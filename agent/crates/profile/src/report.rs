@@ -3,7 +3,7 @@
 
 use mountscope_model::{
     answers::{InFlight, MountGroup},
-    event::{Syscall, Text, Time},
+    event::{Named, Pod, StepKind, Syscall, Text, Time},
 };
 use serde::Serialize;
 
@@ -43,6 +43,9 @@ pub struct Report {
     pub by: Option<By>,
     pub groups: Vec<GroupRow>,
     pub slowest: Vec<Action>,
+    pub volume_steps: Vec<StepRow>,
+    /// The pods whose volumes took longest to set up.
+    pub slowest_starts: Vec<Start>,
     pub in_flight: Vec<InFlight>,
     pub helpers: Vec<HelperRow>,
     pub failures: Vec<FailureRow>,
@@ -76,6 +79,31 @@ pub struct GroupRow {
     pub pod_uid: Option<Text>,
     #[serde(flatten)]
     pub latency: Summary,
+}
+
+#[derive(Serialize)]
+pub struct StepRow {
+    pub kind: String,
+    #[serde(flatten)]
+    pub latency: Summary,
+}
+
+#[derive(Serialize)]
+pub struct Start {
+    pub pod: Pod,
+    /// The sum of its steps, some of which may have run side by side.
+    pub total_ns: u64,
+    pub steps: Vec<StartStep>,
+}
+
+#[derive(Serialize)]
+pub struct StartStep {
+    pub kind: Named<StepKind>,
+    pub start: Time,
+    pub duration_ns: u64,
+    /// Its device, or else its mount.
+    pub on: Option<Text>,
+    pub files: Option<u64>,
 }
 
 #[derive(Serialize)]

@@ -11,7 +11,7 @@ use linux_raw_sys::loop_device::{
     loop_info64,
 };
 use rustix::{
-    fs::{Mode, OFlags, major, minor, open},
+    fs::{FileType, Mode, OFlags, ResolveFlags, fstat, major, minor, open, openat2},
     io::Errno,
 };
 
@@ -133,4 +133,17 @@ pub fn project_quotas(node: &str, project: u32) -> Result<[Quota; 2], Errno> {
             grace_ends: inode_timer,
         },
     ])
+}
+
+/// The major and the minor number of the block device that a path under /dev leads to. The lookup never leaves the
+/// filesystem of /dev, which is in memory, so it cannot hang.
+pub fn device_at(path: &[u8]) -> Option<(u32, u32)> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let how = ResolveFlags::BENEATH | ResolveFlags::NO_XDEV;
+    let directory = open("/dev", flags, Mode::empty()).ok()?;
+    let node = openat2(directory, path.strip_prefix(b"/dev/")?, flags, Mode::empty(), how).ok()?;
+    let status = fstat(node).ok()?;
+    FileType::from_raw_mode(status.st_mode)
+        .is_block_device()
+        .then(|| (major(status.st_rdev), minor(status.st_rdev)))
 }

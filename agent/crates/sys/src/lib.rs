@@ -9,6 +9,7 @@ pub mod block;
 pub mod bpf;
 pub mod btf;
 pub mod clock;
+pub mod device_mapper;
 pub mod fanotify;
 pub mod fusectl;
 pub mod kernel_log;

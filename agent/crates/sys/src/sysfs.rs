@@ -41,8 +41,7 @@ pub fn line(path: &str) -> io::Result<String> {
 
 /// The last component of what a link points to, which for a device is the kernel's name for it.
 pub fn link_name(path: &str) -> io::Result<String> {
-    let link = readlinkat(directory()?, path, Vec::new())?;
-    Ok(link.to_string_lossy().rsplit('/').next().unwrap_or_default().to_owned())
+    Ok(link(path)?.rsplit('/').next().unwrap_or_default().to_owned())
 }
 
 /// The names in a directory. There are none if it cannot be read.
@@ -51,4 +50,9 @@ pub fn names(path: &str) -> Vec<String> {
     let names = entries.into_iter().flatten().map_while(Result::ok);
     let names = names.map(|entry| entry.file_name().to_string_lossy().into_owned());
     names.filter(|name| !name.starts_with('.')).collect()
+}
+
+/// What a link points to, as it is written.
+pub fn link(path: &str) -> io::Result<String> {
+    Ok(readlinkat(directory()?, path, Vec::new())?.to_string_lossy().into_owned())
 }

@@ -114,6 +114,10 @@ impl Place {
 #[derive(Serialize, Deserialize)]
 pub enum Checked {
     Answered(Space),
+    /// The mount was reached, and its filesystem has answered "Permission denied".
+    Refused,
+    /// The same with "No such file or directory".
+    HasNoRoot,
     /// A worker of another process is waiting for this filesystem already, as a progress message has said.
     LeftToAnother,
 }

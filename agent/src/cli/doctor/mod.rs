@@ -116,8 +116,9 @@ async fn with_progress<T>(work: impl Future<Output = T>) -> T {
 
 fn render(report: &Report, paint: Paint) -> String {
     let Report { findings, unchecked, checked, complete } = report;
+    let entries = findings::by_cause(findings);
     let mut text: String =
-        findings.iter().map(|finding| findings::finding(finding, paint) + "\n").collect();
+        entries.iter().map(|finding| findings::finding(finding, paint) + "\n").collect();
     let [mounts, filesystems, namespaces] = [
         (checked.mounts, "mount"),
         (checked.filesystems, "filesystem"),

@@ -1,5 +1,4 @@
-//! Draws the charts of the HTML page as SVG. They hold no text from the stream, only numbers and
-//! our own labels, so nothing here needs escaping.
+//! Draws the charts of the HTML page as SVG. Only the waterfall holds any text from the stream, which it escapes.
 
 use std::{fmt::Write, ops::Range};
 
@@ -7,7 +6,7 @@ use mountscope_model::{
     event::Time,
     units::{count, counted, duration},
 };
-use mountscope_profile::{Buckets, HeatMap};
+use mountscope_profile::{Buckets, HeatMap, report::StartStep};
 
 use super::sections::{bucket_name, bucket_start};
 use crate::cli::describe;
@@ -108,5 +107,52 @@ pub fn histogram(counts: &Buckets, buckets: Range<usize>) -> String {
             svg += &label(x, floor + 14.0, "middle", &bucket_start(bucket));
         }
     }
+    svg + "</svg>"
+}
+
+/// One bar for each step of a pod's start, on a common axis of time.
+pub fn waterfall(steps: &[StartStep], escaped: fn(&str) -> String) -> String {
+    /// A longer name of a device or a mount keeps its end.
+    const MAX_NAME: usize = 32;
+    let left = 290.0;
+    let width = 660.0;
+    let row = 18.0;
+    let first = steps.first().map_or(0, |step| step.start.0);
+    let offset = |step: &StartStep| step.start.0.abs_diff(first);
+    let span = steps
+        .iter()
+        .map(|step| offset(step).saturating_add(step.duration_ns))
+        .max()
+        .unwrap_or(0)
+        .max(1);
+    let height = row * steps.len() as f64;
+    let mut svg = format!(
+        r#"<svg viewBox="0 0 1100 {}" role="img" aria-label="The steps of a start">"#,
+        height + 20.0
+    );
+    svg += &block([left, 0.0, width, height], r#"class="ground""#, "Between the steps");
+    for (index, step) in steps.iter().enumerate() {
+        let y = row * index as f64;
+        let x = left + width * offset(step) as f64 / span as f64;
+        let length = (width * step.duration_ns as f64 / span as f64).max(2.0);
+        let on = step.on.as_ref().map(ToString::to_string).unwrap_or_default();
+        let skipped = on.chars().count().saturating_sub(MAX_NAME);
+        let short = String::from_iter(
+            (skipped > 0).then_some('…').into_iter().chain(on.chars().skip(skipped)),
+        );
+        let files =
+            step.files.map(|files| format!(", {}", counted(files, "file"))).unwrap_or_default();
+        let took =
+            if step.duration_ns == 0 { String::new() } else { duration(step.duration_ns) + &files };
+        svg += &label(0.0, y + 13.0, "start", &escaped(&format!("{} {short}", step.kind)));
+        svg += &block(
+            [x, y + 2.0, length, row - 4.0],
+            r#"class="bar""#,
+            &escaped(&format!("{} {on}", step.kind)),
+        );
+        svg += &label(x + length + 5.0, y + 13.0, "start", &took);
+    }
+    svg += &label(left, height + 14.0, "start", &format!("{} UTC", describe::clock(Time(first))));
+    svg += &label(left + width, height + 14.0, "end", &format!("+{}", duration(span)));
     svg + "</svg>"
 }

@@ -47,6 +47,14 @@ pub fn render(report: &Report) -> String {
     }
     for (index, section) in sections::sections(report).iter().enumerate() {
         page += &table(section);
+        for start in report.slowest_starts.iter().filter(|_| section.title == sections::STARTS) {
+            let _ = writeln!(
+                page,
+                r#"<figure class="waterfall"><figcaption><b>{}</b></figcaption>{}</figure>"#,
+                escaped(&start.pod.to_string()),
+                charts::waterfall(&start.steps, escaped)
+            );
+        }
         if index == 0 && !buckets.is_empty() {
             page += r#"<div class="histograms">"#;
             for row in report.operations.iter().take(MAX_HISTOGRAMS) {

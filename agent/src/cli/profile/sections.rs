@@ -3,7 +3,10 @@
 use std::ops::Range;
 
 use mountscope_model::units::{count, counted, duration};
-use mountscope_profile::{Action, Buckets, EDGES_NS, Report, Summary, report::OTHERS};
+use mountscope_profile::{
+    Action, Buckets, EDGES_NS, Report, Summary,
+    report::{OTHERS, Start},
+};
 
 use super::table_cost;
 use crate::cli::{
@@ -12,6 +15,8 @@ use crate::cli::{
 };
 
 const LATENCY: [&str; 7] = [">COUNT", ">ERRORS", ">P50", ">P90", ">P99", ">MAX", ">TOTAL"];
+/// The title of the table that the HTML page follows with waterfalls.
+pub const STARTS: &str = "Slowest starts of pods";
 const MAX_NODES_NAMED: usize = 4;
 
 /// One table of the report. Control characters in its cells are already escaped. A column whose
@@ -73,6 +78,18 @@ pub fn verdict(report: &Report) -> Vec<String> {
             duration(slowest.duration_ns),
         ),
     }];
+    if let Some(costliest) = report.volume_steps.first() {
+        let total = report
+            .volume_steps
+            .iter()
+            .fold(0, |sum: u64, row| sum.saturating_add(row.latency.total_ns));
+        lines.push(harmless(&format!(
+            "Setting volumes up took {} besides, of which {} was {}.",
+            duration(total),
+            duration(costliest.latency.total_ns),
+            costliest.kind
+        )));
+    }
     lines.extend(table_cost::largest(report));
     if let Some(oldest) = report.in_flight.iter().map(|call| call.age_ns).max() {
         let calls = counted(report.in_flight.len() as u64, "call");
@@ -89,7 +106,9 @@ pub fn verdict(report: &Report) -> Vec<String> {
 pub fn sections(report: &Report) -> Vec<Section> {
     let all = [
         operations,
+        volume_steps,
         groups,
+        slowest_starts,
         slowest,
         in_flight,
         helpers,
@@ -146,6 +165,25 @@ fn operations(report: &Report) -> Section {
         with_latency(vec![describe::operation(row), or_dash(row.fstype.as_ref())], &row.latency)
     });
     Section::new("By operation", &[&["OPERATION", "TYPE"][..], &LATENCY].concat(), rows)
+}
+
+fn volume_steps(report: &Report) -> Section {
+    let rows =
+        report.volume_steps.iter().map(|row| with_latency(vec![row.kind.clone()], &row.latency));
+    Section::new("Steps in the set-up of volumes", &[&["STEP"][..], &LATENCY].concat(), rows)
+}
+
+fn slowest_starts(report: &Report) -> Section {
+    let row = |start: &Start| {
+        let mut steps = Vec::from_iter(start.steps.iter().filter(|step| step.duration_ns > 0));
+        steps.sort_by_key(|step| std::cmp::Reverse(step.duration_ns));
+        let longest = steps
+            .iter()
+            .take(3)
+            .map(|step| format!("{} {}", step.kind, duration(step.duration_ns)));
+        vec![duration(start.total_ns), start.pod.to_string(), Vec::from_iter(longest).join(", ")]
+    };
+    Section::new(STARTS, &[">TOOK", "POD", "LONGEST STEPS"], report.slowest_starts.iter().map(row))
 }
 
 fn groups(report: &Report) -> Section {

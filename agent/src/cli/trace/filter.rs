@@ -101,6 +101,10 @@ impl<'a> Subject<'a> {
             subject.failed = helper.exit_code != Some(0);
             subject.duration_ns = helper.duration_ns;
         }
+        if let Some(step) = &record.step {
+            subject.paths.extend(step.target.iter().chain(&step.device));
+            subject.duration_ns = step.duration_ns;
+        }
         if let Some(alert) = &record.alert {
             subject.paths.extend(alert.target.iter().chain(alert.targets.iter().flatten()));
             subject.pods.extend(alert.pods.iter().flatten());

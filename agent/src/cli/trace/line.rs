@@ -5,7 +5,7 @@ use mountscope_model::{
     event::{Helper, Process, Text},
     units,
 };
-use mountscope_profile::{Action, EventType, Record};
+use mountscope_profile::{Action, EventType, Record, RecordedStep};
 use unicode_width::UnicodeWidthStr;
 
 use crate::cli::{
@@ -85,6 +85,19 @@ impl Line {
         line
     }
 
+    fn step(record: &Record, step: &RecordedStep) -> Self {
+        let places = step.device.iter().chain(&step.target).map(ToString::to_string);
+        let files = step.files.map(|files| units::counted(files, "file"));
+        let pod = record.pod.as_ref().map(|pod| format!("pod {pod}"));
+        let parts: Vec<String> =
+            [joined(&Vec::from_iter(places), " on ")].into_iter().chain(files).chain(pod).collect();
+        let ink = if step.duration_ns >= SLOW_NS { Ink::Yellow } else { Ink::Dim };
+        let mut line = Self::event(record, step.kind.as_str(), joined(&parts, "; "), ink);
+        let [.., took_cell, _, _] = &mut line.cells;
+        *took_cell = units::duration(step.duration_ns);
+        line
+    }
+
     /// The line for a run of `count` changes to the table that no traced call explains.
     pub fn changes(first: &Record, count: u64) -> Self {
         let mut what = or_dash(first.mount.as_ref().and_then(|mount| mount.target.as_ref()));
@@ -97,6 +110,9 @@ impl Line {
     /// The line for an alert or another event with a message. It is `None` for an event that has
     /// nothing to tell a person.
     pub fn notice(record: &Record) -> Option<Self> {
+        if let Some(step) = &record.step {
+            return Some(Self::step(record, step));
+        }
         Some(match &record.alert {
             Some(alert) if record.kind == EventType::AlertCleared => {
                 Self::event(record, "cleared", alert.kind.to_string(), Ink::Cyan)

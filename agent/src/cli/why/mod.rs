@@ -1,5 +1,6 @@
 //! `mountscope why`: says who made a mount, whether it works, and what keeps it busy.
 
+mod causes;
 mod text;
 
 use std::time::Duration;

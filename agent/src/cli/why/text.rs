@@ -8,6 +8,7 @@ use mountscope_model::{
     event::{FindingKind, Health, Mount, Pod, Text, Volume},
 };
 
+use super::causes;
 use crate::cli::{
     blocked, findings,
     output::{Paint, columns, harmless, joined, or_dash},
@@ -26,7 +27,10 @@ pub fn of_workload(answer: WorkloadWhy) -> String {
     let pod_line =
         |pod: &Pod| format!("Pod {} ({})\n", findings::pod_name(pod), harmless(&pod.uid));
     text.extend(answer.pod.iter().chain(&answer.pods).map(pod_line));
+    text.extend(answer.waits_for.iter().map(|step| format!("Waits for {}\n", harmless(step))));
     text.push_str(&list_findings(&answer.findings));
+    text.push_str(&causes::timeline(&answer.timeline));
+    text.push_str(&causes::failed_mounts(&answer.failed_mounts, &answer.findings));
     if answer.volumes.is_empty() {
         text.push_str("\nNo volume of it is mounted in this namespace.\n");
     }
@@ -46,6 +50,8 @@ pub fn of_path(why: &Why) -> String {
             || !finding.errors.is_empty()
     };
     describe(why)
+        + &causes::timeline(&why.timeline)
+        + &causes::failed_mounts(&why.failed_mounts, &why.findings)
         + &list_findings(why.findings.iter().filter(is_news))
         + &findings::unchecked(&why.unchecked)
 }
@@ -81,8 +87,10 @@ fn describe(why: &Why) -> String {
                 text.push_str(&format!("{path} is not a mount point.{gap}It is in:\n\n"));
             }
             text.push_str(&summary(why, mount));
+            text.push_str(&causes::stack(&why.stack));
         }
     }
+    text.push_str(&causes::files_in_mount_point(why, path));
     if !why.covered.is_empty() {
         text.push_str("\nCovered, so that this path does not lead to them until what is on top is unmounted\n");
         text.push_str(&first_rows(
@@ -167,6 +175,7 @@ enum IfEmpty {
 /// Lists the changes to the path.
 fn history(why: &Why, if_empty: IfEmpty) -> String {
     let Some(reach) = why.history_reach else { return String::new() };
+    let if_empty = if why.failed_mounts.is_empty() { if_empty } else { IfEmpty::PrintNothing };
     let is_plain = |step: &Step| step.change == Change::Mounted && step.requested_by.is_none();
     let only_mounted = matches!(&why.history[..], [only] if is_plain(only));
     if why.history.is_empty() && if_empty == IfEmpty::SaySo {

@@ -13,11 +13,12 @@ use mountscope_abi::{ErrorKey, Field, FileCall, WRITEBACK};
 
 use self::counting::Failure;
 use crate::shared::{
-    files,
+    files::{self, AT_FDCWD},
     functions::{Arguments, program},
     kernel::{Address, bits, current, current_tid, entry},
     syscall, task,
 };
+use crate::steps;
 
 /// The file that a thread is closing: its global id, the `vfsmount` and the dentry. The index is that id, modulo
 /// the size. A network filesystem often reports a failed write only then, when the descriptor has gone.
@@ -29,7 +30,6 @@ const CLOSING_SLOTS: u32 = 1024;
 #[map]
 static ERROR_HANDLER: ProgramArray = ProgramArray::with_max_entries(1, 0);
 
-const AT_FDCWD: u64 = -100_i64 as u64;
 const ENOSPC: u64 = 28;
 const EROFS: u64 = 30;
 const ENOTCONN: u64 = 107;
@@ -73,11 +73,13 @@ program!(handle_error, fexit, _fexit, |call: FExitContext| {
     }
 });
 
-/// Runs on `sys_enter`, where there is no fentry.
+/// Runs on `sys_enter`, where there is no fentry. It serves `steps` too, since each program there slows every syscall.
 #[raw_tracepoint]
-fn close_at_sys_enter(ctx: RawTracePointContext) -> i32 {
+fn file_call_at_sys_enter(ctx: RawTracePointContext) -> i32 {
     if files::call_numbered(ctx.arg(1)) == FileCall::Close as u8 {
         note_closing(Address(ctx.arg(0)));
+    } else {
+        steps::at_sys_enter(Address(ctx.arg(0)), ctx.arg(1));
     }
     0
 }

@@ -36,7 +36,6 @@ const WAIT_SLOTS: usize = 1 << 16;
 const SIGCHLD: u64 = 17;
 const SIG_IGN: u64 = 1;
 const SA_NOCLDWAIT: u64 = 2;
-const SIGNAL_GROUP_EXIT: u32 = 4;
 const ECHILD: i32 = 10;
 const P_PID: u32 = 1;
 const P_PIDFD: u32 = 3;
@@ -52,9 +51,7 @@ fn wait_slot(tid: u32) -> &'static mut [u32; 2] {
 /// Whether a program is a mount helper. `comm` holds the first eight bytes of its name.
 #[inline(always)]
 fn is_helper(comm: u64) -> bool {
-    let starts_with = |prefix: &[u8; 8], length: u32| {
-        (comm ^ u64::from_le_bytes(*prefix)) << (64 - 8 * length) == 0
-    };
+    let starts_with = |prefix, length| task::name_starts_with(comm, prefix, length);
     starts_with(b"mount\0\0\0", 6)
         || starts_with(b"mount.\0\0", 6)
         || starts_with(b"umount\0\0", 7)
@@ -114,7 +111,6 @@ fn helper_exit(_: RawTracePointContext) -> i32 {
 #[inline(always)]
 fn report_exit(helper: &RunningHelper) {
     let leader = current().follow(Field::TaskLeader);
-    let signals = current().follow(Field::TaskSignals);
     let parent = leader.follow(Field::TaskParent);
     let action = parent
         .follow(Field::TaskHandlers)
@@ -127,12 +123,7 @@ fn report_exit(helper: &RunningHelper) {
     let _ = EXITED.insert(child, 0, 0);
     send_other(|record: &mut HelperRecord| {
         record.kind = RecordKind::HelperExited as u32;
-        let as_group = signals.read::<u32>(Field::SignalsFlags) & SIGNAL_GROUP_EXIT != 0;
-        record.status = if as_group {
-            signals.read(Field::SignalsExitCode)
-        } else {
-            leader.read(Field::TaskExitCode)
-        };
+        record.status = task::exit_status();
         record.exited = now();
         record.child = child;
         record.auto_reaped = (action.read::<u64>(Field::ActionHandler) == SIG_IGN

@@ -4,6 +4,7 @@ use mountscope_abi::{Field, SYSCALL_NUMBERS};
 
 use super::kernel::{Address, setting};
 
+pub const AT_FDCWD: u64 = -100_i64 as u64;
 const TYPE_MASK: u16 = 0o170_000;
 const REGULAR: u16 = 0o100_000;
 const DIRECTORY: u16 = 0o040_000;

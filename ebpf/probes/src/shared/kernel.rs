@@ -130,6 +130,18 @@ impl UserAddress {
         };
     }
 
+    #[inline(always)]
+    pub fn copy_bytes(self, into: &mut [u8]) {
+        // SAFETY: the helper checks the source, and writes no more than `into` holds.
+        unsafe {
+            helpers::bpf_probe_read_user(
+                into.as_mut_ptr().cast(),
+                into.len() as u32,
+                self.0 as *const c_void,
+            )
+        };
+    }
+
     /// Copies the string at this address, and gives its length with the NUL, or an errno.
     #[inline(always)]
     pub fn copy_string(self, into: &mut [u8]) -> i64 {

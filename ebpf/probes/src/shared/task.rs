@@ -58,6 +58,24 @@ pub fn is_last_thread() -> bool {
     current().follow(Field::TaskSignals).read::<u32>(Field::SignalsLive) == 0
 }
 
+/// The status of the exiting process, as `wait4` will return it.
+#[inline(always)]
+pub fn exit_status() -> u32 {
+    const SIGNAL_GROUP_EXIT: u32 = 4;
+    let signals = current().follow(Field::TaskSignals);
+    if signals.read::<u32>(Field::SignalsFlags) & SIGNAL_GROUP_EXIT != 0 {
+        signals.read(Field::SignalsExitCode)
+    } else {
+        current().follow(Field::TaskLeader).read(Field::TaskExitCode)
+    }
+}
+
+/// Whether the first eight bytes of a program's name begin with the first `length` of `prefix`.
+#[inline(always)]
+pub fn name_starts_with(comm: u64, prefix: &[u8; 8], length: u32) -> bool {
+    (comm ^ u64::from_le_bytes(*prefix)) << (64 - 8 * length) == 0
+}
+
 /// The `struct file` behind one of the caller's descriptors, or null.
 #[inline(always)]
 pub fn file(descriptor: u64) -> Address {

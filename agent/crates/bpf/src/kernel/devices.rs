@@ -6,7 +6,7 @@ use mountscope_model::table::Dev;
 use super::{
     layout::Layouts,
     reading::{Address, Reading},
-    superblock_state::Waiter,
+    superblock_state::{BTRFS, Waiter},
     superblocks::Superblocks,
 };
 
@@ -68,4 +68,31 @@ pub fn watch(device: Address, layouts: &Layouts, reading: &mut Reading<'_>) {
         let mapped = reading.pointer(disk.plus(layout.disk_private));
         reading.watched(mapped.plus(mapper.flags));
     }
+}
+
+/// The file behind a loop device.
+#[derive(Clone, Copy)]
+pub struct LoopFile {
+    pub filesystem: Dev,
+    /// Whether a write to it can need more space. btrfs needs that for every write.
+    pub may_grow: bool,
+}
+
+/// `device` must be a loop device.
+pub fn loop_file(
+    device: Address,
+    layouts: &Layouts,
+    reading: &mut Reading<'_>,
+) -> Option<LoopFile> {
+    let devices = layouts.devices.get()?;
+    let layout = layouts.loops.get()?;
+    let inode = reading
+        .follow(device, &[devices.disk, devices.disk_private, layout.file, layout.file_inode]);
+    let superblock = reading.pointer(inode.plus(layout.inode_super));
+    let is_sparse = reading.long(inode.plus(layout.sectors)).saturating_mul(512)
+        < reading.long(inode.plus(layout.size));
+    (!superblock.is_null()).then(|| LoopFile {
+        filesystem: reading.dev(superblock.plus(layouts.core.super_dev)),
+        may_grow: is_sparse || reading.long(superblock.plus(layouts.core.super_magic)) == BTRFS,
+    })
 }

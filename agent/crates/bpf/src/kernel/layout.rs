@@ -82,6 +82,8 @@ layouts! {
         mount_namespace = "nsproxy.mnt_ns",
         namespace_inode = "mnt_namespace.ns.inum",
         namespace_changes = "mnt_namespace.event",
+        network_namespace = "nsproxy.net_ns",
+        network_inode = "net.ns.inum",
     }
     struct Sleeps in "vmlinux" {
         stack_pointer = "task_struct.thread.sp|task_struct.thread.cpu_context.sp",
@@ -189,6 +191,7 @@ layouts! {
         procedure_name = "rpc_procinfo.p_name",
         transport = "rpc_clnt.cl_xprt",
         address = "rpc_xprt.addr",
+        network = "rpc_xprt.xprt_net",
         replies = "rpc_xprt.stat.recvs",
         procedures = "rpc_clnt.cl_maxproc",
         metrics = "rpc_clnt.cl_metrics",
@@ -304,6 +307,47 @@ layouts! {
         in_flight = "TCP_Server_Info.in_flight",
         last_reply = "TCP_Server_Info.lstrp",
         good = "enum CifsGood",
+    } optional {
+        network = "TCP_Server_Info.net",
+    }
+    struct FuseDevice in "fuse" {
+        owner = "fuse_dev.chan|fuse_dev.fc",
+        connection_dev = "fuse_conn.dev",
+    } optional {
+        owner_connection = "fuse_chan.conn",
+    }
+    struct Loop in "loop" {
+        file = "loop_device.lo_backing_file",
+        file_inode = "file.f_inode",
+        inode_super = "inode.i_sb",
+        size = "inode.i_size",
+        sectors = "inode.i_blocks",
+    }
+    struct CephClient in "libceph" {
+        cluster = "ceph_client.fsid",
+        osds = "ceph_client.osdc.osds.rb_node",
+        homeless = "ceph_client.osdc.homeless_osd",
+        osd_node = "ceph_osd.o_node",
+        osd_number = "ceph_osd.o_osd",
+        osd_requests = "ceph_osd.o_requests.rb_node",
+        request_node = "ceph_osd_request.r_node",
+        request_started = "ceph_osd_request.r_start_latency",
+        left = "rb_node.rb_left",
+        right = "rb_node.rb_right",
+    }
+    struct CephFs in "ceph" {
+        client = "ceph_fs_client.client",
+        is_blocklisted = "ceph_fs_client.blocklisted",
+        metadata_client = "ceph_fs_client.mdsc",
+        requests = "ceph_mds_client.request_tree.rb_node",
+        request_node = "ceph_mds_request.r_node",
+        request_started = "ceph_mds_request.r_start_latency",
+        request_operation = "ceph_mds_request.r_op",
+        request_flags = "ceph_mds_request.r_req_flags",
+    }
+    struct Rbd in "rbd" {
+        wrapper = "rbd_device.rbd_client",
+        client = "rbd_client.client",
     }
     struct DeviceMapper in "dm_mod" {
         deferred = "mapped_device.deferred.head",
@@ -355,6 +399,11 @@ pub struct Layouts {
     pub fuse: Late<Fuse>,
     pub fuse_request: Late<FuseRequest>,
     pub smb: Late<Smb>,
+    pub fuse_device: Late<FuseDevice>,
+    pub loops: Late<Loop>,
+    pub ceph_client: Late<CephClient>,
+    pub ceph_fs: Late<CephFs>,
+    pub rbd: Late<Rbd>,
     pub device_mapper: Late<DeviceMapper>,
 }
 
@@ -380,6 +429,11 @@ impl Layouts {
             fuse: Late::new(btf),
             fuse_request: Late::new(btf),
             smb: Late::new(btf),
+            fuse_device: Late::new(btf),
+            loops: Late::new(btf),
+            ceph_client: Late::new(btf),
+            ceph_fs: Late::new(btf),
+            rbd: Late::new(btf),
             device_mapper: Late::new(btf),
         })
     }

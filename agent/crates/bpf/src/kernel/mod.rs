@@ -5,6 +5,7 @@
 //! sick node and on the event loop. An answer is `None` if this kernel's structs are not as expected,
 //! or if they changed while they were being read. Nobody may take that for good news.
 
+mod ceph;
 mod devices;
 mod layout;
 mod mounts;
@@ -20,10 +21,12 @@ mod writes;
 
 use std::{
     sync::Arc,
-    time::{Instant, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
-use foldhash::HashMap;
+pub use ceph::CephState;
+pub use devices::LoopFile;
+use foldhash::{HashMap, HashSet};
 pub use mounts::{KernelMount, Whereabouts};
 use mountscope_model::{fstype::Class, space::Space, table::Dev};
 use mountscope_sys::btf::Btf;
@@ -224,6 +227,56 @@ impl Kernel {
             layout.header,
             layout.reply_header,
         ])
+    }
+
+    /// The same for the probes on FUSE servers.
+    pub(crate) fn fuse_device_offsets(&self) -> Option<[u64; 3]> {
+        let state = self.lock();
+        let layout = state.layouts.fuse_device.get()?;
+        Some([layout.owner, layout.owner_connection.unwrap_or(u64::MAX), layout.connection_dev])
+    }
+
+    /// The inodes of the network namespaces that have a process.
+    pub fn networks_in_use(&self) -> Option<HashSet<u32>> {
+        self.look(|layouts, _, reading, _| namespaces::networks_in_use(layouts, reading))
+    }
+
+    /// The inode of the network namespace in which an NFS or an SMB filesystem was mounted.
+    pub fn network_of(&self, dev: Dev) -> Option<u32> {
+        self.look(|layouts, superblocks, reading, _| {
+            namespaces::network_of(superblocks.find(dev, &layouts.core, reading)?, layouts, reading)
+        })
+    }
+
+    /// This is `None` also for a filesystem that is not CephFS.
+    pub fn ceph_of_filesystem(&self, dev: Dev) -> Option<CephState> {
+        self.look(|layouts, superblocks, reading, _| {
+            ceph::of_filesystem(superblocks.find(dev, &layouts.core, reading)?, layouts, reading)
+        })
+    }
+
+    /// `device` must be a whole RBD image.
+    pub fn ceph_of_image(&self, device: Dev) -> Option<CephState> {
+        self.look(|layouts, superblocks, reading, _| {
+            ceph::of_image(devices::find(device, superblocks, layouts, reading)?, layouts, reading)
+        })
+    }
+
+    /// `device` must be a whole loop device.
+    pub fn loop_file(&self, device: Dev) -> Option<LoopFile> {
+        self.look(|layouts, superblocks, reading, _| {
+            devices::loop_file(
+                devices::find(device, superblocks, layouts, reading)?,
+                layouts,
+                reading,
+            )
+        })
+    }
+
+    /// The time on the clock that stamps the kernel's log, which drifts away from all the clocks that we can ask for.
+    pub fn log_clock(&self) -> Option<Duration> {
+        self.look(|layouts, _, reading, _| waits::clock::now(layouts, reading))
+            .map(Duration::from_nanos)
     }
 
     /// Every NFS filesystem that is alive, with or without a mount.

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use mountscope_model::{fstype::FsType, space::Space, table::Dev};
 
 use super::{
+    ceph::CEPH,
     devices,
     layout::{Btrfs, Core, Ext4, Fuse, Layouts, Overlay, Smb},
     mounts, projects,
@@ -19,8 +20,8 @@ pub const TMPFS: u64 = 0x0102_1994;
 pub const EXT4: u64 = 0xef53;
 pub const XFS: u64 = 0x5846_5342;
 const FUSE: u64 = 0x6573_5546;
-const CIFS: u64 = 0xff53_4d42;
-const SMB2: u64 = 0xfe53_4d42;
+pub const CIFS: u64 = 0xff53_4d42;
+pub const SMB2: u64 = 0xfe53_4d42;
 
 const SB_RDONLY: u64 = 1;
 const SB_BORN: u64 = 1 << 29;
@@ -37,6 +38,8 @@ pub enum SuperblockFault {
     ReadOnly,
     /// Its FUSE server has gone.
     Disconnected,
+    /// Ceph has put its client on the blocklist.
+    Evicted,
 }
 
 /// Identifies one wait. If two looks find the same, that wait has lasted from one to the other.
@@ -140,6 +143,10 @@ pub fn read(
         OVERLAY => layouts.overlay.get().map(|layout| overlay(own, layout, core, reading, into)),
         FUSE => layouts.fuse.get().map(|layout| fuse(own, layout, reading, into)),
         CIFS | SMB2 => layouts.smb.get().map(|layout| smb(own, layout, reading, into)),
+        CEPH => layouts.ceph_fs.get().map(|layout| {
+            let is_blocklisted = reading.watched(own.plus(layout.is_blocklisted)) as u8 != 0;
+            into.fault = is_blocklisted.then_some(SuperblockFault::Evicted);
+        }),
         _ => None,
     };
     state.is_understood = understood.is_some();

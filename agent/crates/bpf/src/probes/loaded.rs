@@ -1,8 +1,14 @@
 //! The loaded probes, and what they do for every kind: they hand over records, and count those that are lost.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    sync::{Arc, Weak},
+};
 
-use aya::maps::{MapData, RingBuf};
+use aya::{
+    maps::{MapData, RingBuf},
+    programs::raw_trace_point::RawTracePointLink,
+};
 use mountscope_sys::{btf::Btf, clock::Now};
 
 use super::{
@@ -16,6 +22,26 @@ use super::{
     },
     table_cost::SharedLinks,
 };
+
+/// The maps that no program of the symptoms uses.
+const TRACING_MAPS: &[&str] = &[
+    "BIRTHS",
+    "CHANGE_HANDLER",
+    "DROPPED_CALLS",
+    "ERROR_HANDLER",
+    "EXITED",
+    "IN_FLIGHT",
+    "LATENCIES",
+    "RATE_BUCKETS",
+    "READERS",
+    "RPCS",
+    "RUNNING",
+    "SAVED_ARGUMENTS",
+    "SERVERS",
+    "TIMED",
+    "TOOLS",
+    "WATCHED",
+];
 
 /// Each kind of probe adds its own methods to this, in its own folder.
 pub struct Probes {
@@ -32,6 +58,8 @@ pub struct Probes {
     /// The other probes on functions that stay attached until the end.
     pub(super) attachments: Vec<Attachment>,
     pub(super) table_cost: SharedLinks,
+    /// See [`Self::link_to_sys_enter`].
+    at_sys_enter: Weak<RawTracePointLink>,
 }
 
 impl Probes {
@@ -47,6 +75,7 @@ impl Probes {
             on_calls: Vec::new(),
             attachments: Vec::new(),
             table_cost: SharedLinks::default(),
+            at_sys_enter: Weak::new(),
             object,
         };
         probes.object.run("greet", &[])?;
@@ -56,24 +85,18 @@ impl Probes {
 
     /// For a command that traces no calls. It may have few descriptors to spare, and each map takes one.
     pub fn give_up_tracing(&mut self) {
-        self.object.close_maps(&[
-            "BIRTHS",
-            "DROPPED_CALLS",
-            "ERROR_HANDLER",
-            "IN_FLIGHT",
-            "RATE_BUCKETS",
-            "SAVED_ARGUMENTS",
-            "WATCHED",
-        ]);
-        self.object.close_maps(&[
-            "EXITED",
-            "RUNNING",
-            "LATENCIES",
-            "RPCS",
-            "SERVERS",
-            "READERS",
-            "TIMED",
-        ]);
+        self.object.close_maps(TRACING_MAPS);
+    }
+
+    /// Without fentry, `errors` and `steps` share one program on the entry of every syscall. It stays attached while
+    /// either holds this.
+    pub(super) fn link_to_sys_enter(&mut self) -> Result<Arc<RawTracePointLink>, ProbeError> {
+        if let Some(link) = self.at_sys_enter.upgrade() {
+            return Ok(link);
+        }
+        let link = Arc::new(self.object.link_raw("file_call_at_sys_enter", "sys_enter")?);
+        self.at_sys_enter = Arc::downgrade(&link);
+        Ok(link)
     }
 
     /// The descriptor to poll for records. It wakes its poller only as [`Self::wake_at`] has asked.

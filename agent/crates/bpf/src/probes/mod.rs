@@ -18,11 +18,13 @@ pub mod calls;
 pub mod descendants;
 pub mod errors;
 pub mod fuse;
+pub mod fuse_servers;
 pub mod helpers;
 pub mod hooks;
 pub mod memory;
 pub mod nfs;
 pub mod sightings;
+pub mod steps;
 pub mod table_cost;
 
 pub use self::{
@@ -37,5 +39,9 @@ pub use self::{
 
 /// The kinds that the engine attaches after those on calls and on the table, in this order.
 pub fn optional_kinds() -> Vec<Box<dyn OptionalKind>> {
-    vec![Box::new(helpers::Helpers), Box::new(nfs::Nfs::default())]
+    vec![
+        Box::new(helpers::Helpers),
+        Box::new(nfs::Nfs::default()),
+        Box::new(steps::Steps::default()),
+    ]
 }

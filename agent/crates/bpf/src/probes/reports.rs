@@ -13,6 +13,7 @@ use super::{
         mounts::{self, MountState},
         tasks::Processes,
     },
+    steps::{self, ToolExit, Work},
 };
 
 /// One message from a probe.
@@ -29,11 +30,13 @@ pub enum Record {
 pub enum Report {
     Helper(HelperReport),
     NfsTimeout(NfsTimeout),
+    Tool(Box<ToolExit>),
 }
 
 /// What a kind has read from its maps at a regular check. The engine passes this on to the detectors too.
 pub enum Measurement<'a> {
     NfsServers(NfsServers<'a>),
+    Work(Work),
 }
 
 /// Decodes one record. Gives `None` if it is too short, or has a code that the probes never use.
@@ -48,6 +51,7 @@ pub fn decode(bytes: &[u8], tasks: &mut impl Processes, now: Now) -> Option<Reco
             helpers::decode(kind, reader, tasks).map(Record::Report)
         }
         RecordKind::NfsTimeout => nfs::decode(reader).map(Record::Report),
+        RecordKind::ToolExited => steps::decode(reader, tasks).map(Record::Report),
         RecordKind::Attached
         | RecordKind::Detached
         | RecordKind::Described
@@ -78,7 +82,7 @@ mod tests {
 
         #[test]
         fn any_bytes_decode_without_panic_and_short_ones_are_refused(
-            kind in 1..18u32,
+            kind in 1..19u32,
             second in 0..64u32,
             rest in vec(any::<u8>(), 0..600),
         ) {

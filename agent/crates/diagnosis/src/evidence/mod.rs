@@ -3,7 +3,9 @@
 pub mod calls;
 pub mod containers;
 pub mod deleted;
+pub mod devices;
 pub mod filesystems;
+pub mod fuse_servers;
 pub mod gatherer;
 pub mod leaks;
 pub mod pods;

@@ -75,7 +75,7 @@ impl CheckOptions {
 
 #[derive(Clone)]
 pub struct HealthChecker {
-    engine: Handle,
+    pub(super) engine: Handle,
     workers: Pool,
     pub(crate) passive: PassiveChecks,
     pub(crate) statfs: StatfsCaller,

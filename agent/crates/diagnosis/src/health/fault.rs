@@ -28,6 +28,10 @@ pub enum Fault {
     ServerError(String),
     Disconnected,
     Stale,
+    /// Its server answers "Permission denied" to everything.
+    Refused,
+    /// Ceph has put this node's client on its blocklist.
+    Evicted,
     Full(Shortage),
     /// A project has used up its quota.
     OverQuota(Shortage),
@@ -62,6 +66,7 @@ impl Fault {
             Self::Silent | Self::ServerError(_) => FindingKind::Unresponsive,
             Self::Disconnected => FindingKind::Disconnected,
             Self::Stale => FindingKind::Stale,
+            Self::Refused | Self::Evicted => FindingKind::Denied,
             Self::Full(_) | Self::OverQuota(_) => FindingKind::Full,
             Self::AnswersWithError(_) | Self::Damaged => FindingKind::IoErrors,
         }
@@ -104,6 +109,9 @@ impl Fault {
                     "{server} has exited, so every access fails with \"Transport endpoint is not connected\""
                 )
             }
+            Self::Stale if verdict.driver == Driver::Smb => format!("{server} no longer has this share or this directory"),
+            Self::Refused => format!("{server} refuses this node, so every access fails with \"Permission denied\""),
+            Self::Evicted => "Ceph has evicted this node's client and put it on its blocklist, so every access fails".to_owned(),
             Self::Stale => {
                 format!(
                     "{server} no longer has this directory, so every access fails with \"Stale file handle\""
@@ -176,6 +184,17 @@ impl Fault {
                 mount_afresh(situation),
             ]
             .concat(),
+            Self::Refused => vec![Remedy::advice(
+                "have the server admit this node again, by its export or by the account's rights",
+            )],
+            Self::Evicted => [
+                vec![Remedy::command(
+                    "see why it was evicted, since writes that it had not flushed are lost",
+                    "ceph osd blocklist ls",
+                )],
+                mount_afresh(situation),
+            ]
+            .concat(),
             Self::Full(Shortage::Blocks) => make_room("enlarge it", situation),
             Self::Full(Shortage::Inodes) => {
                 vec![Remedy::advice("delete files from it, or give it more inodes")]
@@ -242,24 +261,41 @@ fn repair(verdict: &Verdict, situation: &Situation) -> Vec<Remedy> {
     }
     steps.extend(take_out_of_use(situation));
     let with_fsck = "repair it with its fsck";
-    steps.push(match (verdict.driver, verdict.lasting_path.as_ref().map(Text::for_shell)) {
-        (Driver::Ext4, Some(disk)) => Remedy::command(with_fsck, format!("e2fsck -f {disk}")),
-        // xfs_repair refuses a filesystem whose log has not been replayed, which only a mount does.
-        (Driver::Xfs, Some(disk)) => Remedy::command(
-            format!("mount it once, so that its log is replayed, and {with_fsck}"),
-            format!(r#"d=$(mktemp -d) && mount {disk} "$d" && umount "$d"; xfs_repair {disk}"#),
-        ),
-        (Driver::Btrfs, Some(disk)) => {
-            Remedy::command("have its fsck say what is damaged", format!("btrfs check {disk}"))
-        }
-        _ => Remedy::advice(with_fsck),
-    });
+    let disk = verdict.lasting_path.as_ref();
+    steps.push(
+        match (verdict.driver, disk.zip(disk.and_then(|disk| fsck_of(verdict.driver, disk)))) {
+            // xfs_repair refuses a filesystem whose log has not been replayed, which only a mount does.
+            (Driver::Xfs, Some((disk, fsck))) => Remedy::command(
+                format!("mount it once, so that its log is replayed, and {with_fsck}"),
+                format!(
+                    r#"d=$(mktemp -d) && mount {} "$d" && umount "$d"; {fsck}"#,
+                    disk.for_shell()
+                ),
+            ),
+            (Driver::Btrfs, Some((_, fsck))) => {
+                Remedy::command("have its fsck say what is damaged", fsck)
+            }
+            (_, Some((_, fsck))) => Remedy::command(with_fsck, fsck),
+            (_, None) => Remedy::advice(with_fsck),
+        },
+    );
     steps.push(Remedy::advice(if situation.is_volume {
         "start the pods again"
     } else {
         "mount it again"
     }));
     steps
+}
+
+/// The command that checks a filesystem which is not mounted.
+pub(super) fn fsck_of(driver: Driver, disk: &Text) -> Option<String> {
+    let program = match driver {
+        Driver::Ext4 => "e2fsck -f",
+        Driver::Xfs => "xfs_repair",
+        Driver::Btrfs => "btrfs check",
+        _ => return None,
+    };
+    Some(format!("{program} {}", disk.for_shell()))
 }
 
 fn make_room(alternative: &str, situation: &Situation) -> Vec<Remedy> {

@@ -4,6 +4,7 @@
 mod checker;
 mod fault;
 mod filesystem;
+mod mount_failure;
 pub(crate) mod passive;
 mod plan;
 mod progress;
@@ -18,6 +19,8 @@ pub use checker::{CheckOptions, HealthChecker, SILENCE_TIMEOUT};
 pub(crate) use fault::{CHECK_FUSE_SERVER, revive_server};
 pub use fault::{Fault, Situation};
 pub use filesystem::{FilesystemToCheck, Part, Projects};
+pub(crate) use mount_failure::general_advice;
+pub use mount_failure::{Explanation, MountFailure};
 pub(crate) use progress::Progress;
 pub use reply::Reply;
 pub use space::Shortage;

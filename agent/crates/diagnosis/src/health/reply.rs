@@ -6,6 +6,9 @@ use rustix::io::Errno;
 
 use super::Fault;
 
+/// The error with which an SMB server says that a mounted directory has gone.
+pub(super) const NO_ROOT: &str = "No such file or directory";
+
 /// How a health check ended.
 #[derive(Clone)]
 pub enum Reply {

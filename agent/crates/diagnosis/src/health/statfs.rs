@@ -25,7 +25,10 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Fault, Part, Progress, reply::Reply};
+use super::{
+    Fault, Part, Progress,
+    reply::{NO_ROOT, Reply},
+};
 
 /// A caller gives up on a check that has not even called `statfs` in this time.
 const START_TIMEOUT: Duration = Duration::from_secs(3);
@@ -322,6 +325,10 @@ impl StatfsCaller {
             };
             match self.workers.supervise(check.clone(), supervision).await {
                 Ok(Checked::Answered(space)) => return Reply::Alive(space),
+                Ok(Checked::Refused) => {
+                    return Reply::Dead(Fault::Refused, "Permission denied".to_owned());
+                }
+                Ok(Checked::HasNoRoot) => return Reply::Dead(Fault::Stale, NO_ROOT.to_owned()),
                 Ok(Checked::LeftToAnother) => {}
                 Err(error) => return Reply::of(Err(error)),
             }

@@ -3,13 +3,14 @@
 use mountscope_model::{
     event::{Health, Text},
     fstype::Driver,
-    table::Dev,
+    table::{Dev, Mount, split_options},
 };
 use mountscope_sys::clock::Monotonic;
 
 use super::{
     Fault, FilesystemToCheck, Part, Reply, Shortage,
     passive::{Condition, Room, UnknownReason},
+    reply::NO_ROOT,
     statfs::Answers,
 };
 
@@ -47,6 +48,17 @@ pub fn needs_asking(filesystem: &FilesystemToCheck, condition: &Condition) -> bo
         && condition.unknown_reason != Some(UnknownReason::Waiting)
         && (filesystem.mount.is_remote()
             || filesystem.is_writable && !filesystem.is_covered && may_be_full)
+}
+
+/// Whether a server that refuses root's health check refuses the whole node. With Kerberos each user has credentials of
+/// their own, and a FUSE server may answer each user differently.
+fn speaks_for_all_users(mount: &Mount) -> bool {
+    let is_by_user = |option: &[u8]| option.starts_with(b"sec=krb5") || option == b"multiuser";
+    (mount.is_nfs() || mount.is_smb())
+        && mount
+            .super_options
+            .as_ref()
+            .is_some_and(|options| !split_options(options).any(is_by_user))
 }
 
 impl Verdict {
@@ -138,6 +150,12 @@ impl Verdict {
                 Ok(shortage.map(if is_quota { Fault::OverQuota } else { Fault::Full }))
             }
             Some(Reply::Dead(_, error)) if !mount.is_remote() => Err(error),
+            Some(Reply::Dead(Fault::Refused, error)) if !speaks_for_all_users(mount) => Err(
+                format!("its server has answered root with \"{error}\", and may admit other users"),
+            ),
+            Some(Reply::Dead(Fault::Stale, error)) if error == NO_ROOT && !mount.is_smb() => {
+                Err(format!("its server has answered with \"{error}\""))
+            }
             Some(Reply::Dead(Fault::ServerError(error), _)) if mount.is_fuse() => {
                 Ok(Some(Fault::AnswersWithError(error)))
             }

@@ -43,7 +43,7 @@ pub fn judge(evidence: &Evidence<'_>, others: &[Draft]) -> Vec<Draft> {
             matches!(
                 others[index].kind,
                 Failed | Stalled | Unresponsive | Disconnected | WritesUnflushed
-            )
+            ) || others[index].is_from_below && others[index].kind == FindingKind::Full
         };
         if explanations.for_filesystem(*dev, evidence).into_iter().any(stops_calls) {
             return false;

@@ -2,12 +2,15 @@
 //!
 //! A judge says what is wrong now, and keeps nothing. The engine compares that with what was found before, and so
 //! gives each fault its id, its start, its delay and its alert. Judges do no I/O, apart from reading the
-//! kernel's memory.
+//! kernel's memory, its log, procfs and sysfs.
 
+pub mod automounts;
 mod blocked;
 mod call_stuck;
 mod errors;
 mod filesystems;
+mod layers;
+mod mount_failing;
 mod orphaned;
 mod pileup;
 mod replaced;
@@ -18,12 +21,13 @@ mod sufferers;
 mod unbacked;
 
 use mountscope_engine::{Handle, findings::Draft, workload::Cluster};
+use mountscope_sys::procfs::Procfs;
 
-pub use self::{errors::is_explained, sufferers::describe_task};
+pub use self::{errors::is_explained, mount_failing::account_for, sufferers::describe_task};
 use crate::{
     evidence::{
-        calls::SleepingCalls, containers::Containers, filesystems::Filesystems, pods::Pods,
-        symptoms::Symptoms,
+        calls::SleepingCalls, containers::Containers, devices::Devices, filesystems::Filesystems,
+        fuse_servers::FuseServers, pods::Pods, symptoms::Symptoms,
     },
     health::HealthChecker,
 };
@@ -34,6 +38,9 @@ pub struct Evidence<'a> {
     pub checker: &'a HealthChecker,
     pub filesystems: &'a Filesystems,
     pub containers: &'a Containers,
+    pub devices: &'a Devices,
+    pub fuse_servers: &'a FuseServers,
+    pub procfs: &'a Procfs,
     pub pods: &'a Pods,
     pub cluster: &'a Cluster,
     pub sleeping_calls: &'a SleepingCalls,
@@ -47,7 +54,9 @@ const JUDGES: &[fn(&Evidence<'_>) -> Vec<Draft>] = &[
     servers::judge,
     unbacked::judge,
     call_stuck::judge,
+    mount_failing::judge,
     replaced::judge,
+    automounts::judge,
     source_deleted::judge,
     pileup::judge,
     orphaned::judge,
@@ -55,10 +64,12 @@ const JUDGES: &[fn(&Evidence<'_>) -> Vec<Draft>] = &[
     slow::judge,
 ];
 
-/// All that is wrong, each fault with the processes that it hurts. A wait that no fault explains is one of its own.
+/// All that is wrong, each fault with its cause and the processes that it hurts. A wait that no fault explains is one of its own.
 pub fn judge(evidence: &Evidence<'_>) -> Vec<Draft> {
     let mut drafts: Vec<Draft> = JUDGES.iter().flat_map(|judge| judge(evidence)).collect();
+    drafts.extend(layers::judge(evidence, &drafts));
     drafts.extend(blocked::judge(evidence, &drafts));
+    layers::explain(evidence, &mut drafts);
     sufferers::add(evidence, &mut drafts);
     drafts
 }

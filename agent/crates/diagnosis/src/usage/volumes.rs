@@ -100,7 +100,7 @@ impl Diagnosis {
         let (measured, _) =
             tokio::join!(self.measure(how.period), self.checker.examine(&parts, options));
         self.charge_errors().await;
-        self.look_at_changes().await;
+        self.refresh_causes(Depth::Routine, [], deadline).await;
         self.judge();
 
         let findings = self.engine.findings().list(Shown::Present);

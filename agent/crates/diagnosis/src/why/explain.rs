@@ -322,6 +322,10 @@ impl Explanation<'_> {
         let (history, reach) = self.history(&resolved, first.filter(|_| device.is_none()));
         Why {
             blocked: Vec::new(),
+            stack: Vec::new(),
+            timeline: Vec::new(),
+            failed_mounts: Vec::new(),
+            files_in_mount_point: None,
             history,
             history_reach: reach.filter(|reach| reach.events > 0),
             path: question.path.clone(),

@@ -13,6 +13,7 @@ use mountscope_model::{
     fstype::{Class, FsType},
     table::Dev,
 };
+use mountscope_sys::block;
 use tokio::time::Instant;
 
 use super::explain::through_procfs;
@@ -45,11 +46,15 @@ impl Subject {
     }
 
     /// Whether it meets the fault, or the containers that were given it do.
-    fn is_concerned(&self, Draft { kind, affected, .. }: &Draft) -> bool {
+    fn is_concerned(&self, Draft { kind, affected, facts, .. }: &Draft) -> bool {
         self.meets(*kind, affected)
             || self.container.is_none()
                 && affected.host_paths().any(|path| self.paths.contains(path))
             || self.device.is_some() && affected.filesystem == self.device
+            || *kind == FindingKind::MountFailing
+                && self.device.is_some()
+                && facts.source.as_ref().and_then(|source| block::device_at(source)).map(Dev::from)
+                    == self.device
     }
 }
 
@@ -75,7 +80,11 @@ impl Diagnosis {
         if question.may_ask {
             self.ask_layers(subject.mounted, deadline).await;
         }
+        self.engine.calls().measure_now();
         self.add_findings(why, question);
+        if subject.container.is_none() {
+            self.look_into_mount_point(why).await;
+        }
         why.complete &= unseen.is_empty();
         why.unchecked.extend(unseen);
     }
@@ -113,6 +122,7 @@ impl Diagnosis {
                 why.health_detail = Some(report.problem);
                 why.remedy = Some(finding.remedy.clone());
             } else if health == Some(why.health) {
+                why.health_detail = Some(report.problem);
                 why.remedy = Some(finding.remedy.clone());
             }
             why.findings.push(finding);
@@ -128,6 +138,7 @@ impl Diagnosis {
             why.unchecked.push(Unchecked::because(&reason));
             why.health_detail = Some(reason);
         }
+        self.add_stack_and_set_up(why, subject.container.is_none());
     }
 
     fn subject_of(&self, why: &Why, question: &Question) -> Subject {

@@ -14,6 +14,7 @@ mod mount;
 mod namespace;
 mod resolve;
 mod search;
+mod set_up;
 
 use std::{collections::HashMap, future::pending, sync::Arc};
 

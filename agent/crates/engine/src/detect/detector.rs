@@ -44,6 +44,8 @@ pub enum Observation<'a> {
     Reported(&'a Report),
     /// The diagnosis has charged some errors to a mount, and made this `io.error` event of them.
     FileError(&'a Event),
+    /// One of the executor's operations has changed its state, as this event says.
+    Operation(&'a Event),
     /// The regular check has come, which it does at least twice a second. A detector uses it to notice
     /// that time has passed. It brings the calls that have not returned, in the order of their ids.
     Check(&'a [CallInFlight]),

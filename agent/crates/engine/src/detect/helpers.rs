@@ -11,7 +11,9 @@ use mountscope_bpf::probes::{
     Report,
     helpers::{HelperExit, HelperReport, Wait},
 };
-use mountscope_model::event::{Event, Facts, FindingKind, Helper, Payload, Process, TheftCause};
+use mountscope_model::event::{
+    AlertCause, Event, Facts, FindingKind, Helper, Payload, Process, TheftCause,
+};
 use mountscope_model::remedy::Remedy;
 use mountscope_sys::clock::{Monotonic, Now};
 
@@ -91,7 +93,11 @@ impl Child {
         );
         Some(Draft {
             remedies: vec![Remedy::advice(advice)],
-            facts: Facts { helper: Some(helper), cause: Some(cause), ..Facts::default() },
+            facts: Facts {
+                helper: Some(helper),
+                cause: Some(AlertCause::Theft(cause)),
+                ..Facts::default()
+            },
             process: Some(victim.waiter.clone()),
             ..Draft::new(FindingKind::ChildStolen, (self.exit.child, self.exit.exited), problem)
         })
@@ -196,7 +202,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::{
-        Helper, HelperExit,
+        AlertCause, Helper, HelperExit,
         HelperReport::{self, Exited, Missed, Reaped},
         Helpers, Observation, Process, Report, TheftCause, Wait,
     };
@@ -253,7 +259,10 @@ mod tests {
         let mut trial = exited(true);
         assert_eq!(trial.take_types(), ["helper"]);
         show(&mut trial, Missed(wait(1, true)));
-        assert_eq!(trial.take_alerts()[0].1.cause, Some(TheftCause::SigchldIgnored));
+        assert_eq!(
+            trial.take_alerts()[0].1.cause,
+            Some(AlertCause::Theft(TheftCause::SigchldIgnored))
+        );
     }
 
     #[test]

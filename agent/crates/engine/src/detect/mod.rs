@@ -28,7 +28,7 @@ use self::{
     detector::{Context, Detector},
     nfs::SilentServers,
 };
-use crate::findings::Findings;
+use crate::{findings::Findings, set_up::SetUps};
 
 /// Every detector. They are shown each observation in this order.
 fn detectors() -> Vec<Box<dyn Detector>> {
@@ -48,6 +48,7 @@ pub(crate) struct Detectors {
     detectors: Vec<Box<dyn Detector>>,
     pub findings: Findings,
     pub silent_servers: SilentServers,
+    pub set_ups: SetUps,
 }
 
 impl Detectors {
@@ -56,6 +57,7 @@ impl Detectors {
             settings,
             detectors: detectors(),
             findings: Findings::default(),
+            set_ups: SetUps::default(),
             silent_servers: SilentServers::default(),
         }
     }
@@ -65,6 +67,9 @@ impl Detectors {
         let context = Context { now, table, settings: self.settings };
         for detector in &mut self.detectors {
             detector.observe(seen, &context, &mut self.findings);
+        }
+        for event in self.set_ups.observe(seen, table, self.settings.home_ns, now) {
+            self.findings.report(event);
         }
         match seen {
             Observation::Check(_) => self.findings.let_time_pass(now),

@@ -57,7 +57,7 @@ impl Engine {
         self.checks.next
     }
 
-    fn check_optional_probes(&mut self, now: Now) {
+    pub(super) fn check_optional_probes(&mut self, now: Now) {
         self.tracer.attach_late(&self.features);
         self.tracer.measure(&self.procfs, |measurement| {
             let seen = Observation::Measured(measurement);

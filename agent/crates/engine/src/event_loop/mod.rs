@@ -276,6 +276,7 @@ impl Engine {
         let unfinished = self.tracer.calls.take_all(now);
         self.publish_all(unfinished);
         self.take_in_dropped_calls(now);
+        self.check_optional_probes(now);
         self.observe(&Observation::End, now);
         self.publisher.report_suppressed(Reports::All);
         self.publisher.hub.close();

@@ -38,6 +38,11 @@ pub enum ProbeFamily {
     Errors,
     /// Those that time FUSE requests, and all other measuring of latency
     Latency,
+    /// Those that time the set-up of volumes, and see who freezes a filesystem
+    Steps,
+    /// Those that find the servers of FUSE filesystems, and see how they end
+    #[value(name = "fuse_servers")]
+    FuseServers,
     /// The test of the hooks at start
     #[value(hide = true)]
     SelfTest,

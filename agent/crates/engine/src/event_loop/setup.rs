@@ -46,6 +46,7 @@ pub(super) fn assemble(
         ring_bytes: options.ring_bytes,
         return_instances: options.return_instances,
         follow_descendants: options.descendants != Descendants::Ignore,
+        for_steps: options.traces && options.allow(ProbeFamily::Steps).is_ok(),
         for_hooks: options.may_use(TableSource::Hooks) && !matches!(fanotify, Some(Ok(_))),
     };
     let (mut probes, kernel) =

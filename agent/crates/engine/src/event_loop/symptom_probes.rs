@@ -2,7 +2,10 @@
 
 use mountscope_bpf::{
     kernel::{Kernel, WaitFinder},
-    probes::{Functions, Mechanism, Probes, errors::ErrorCounter, fuse::FuseCounter},
+    probes::{
+        Functions, Mechanism, Probes, errors::ErrorCounter, fuse::FuseCounter,
+        fuse_servers::FuseServerFinder,
+    },
 };
 use mountscope_model::{errors::one_line, event::CallSource, features::Features};
 
@@ -17,6 +20,7 @@ pub struct SymptomProbes {
     pub waits: Option<WaitFinder>,
     pub errors: Option<ErrorCounter>,
     pub fuse: Option<FuseCounter>,
+    pub fuse_servers: Option<FuseServerFinder>,
     pub delays: SymptomDelays,
 }
 
@@ -49,7 +53,13 @@ impl SymptomProbes {
             });
         let fuse = if_allowed(options, ProbeFamily::Latency, probes)
             .and_then(|(probes, _)| Ok(probes.fuse_counter()?));
+        let fuse_servers = if_allowed(options, ProbeFamily::FuseServers, probes).and_then(
+            |(probes, functions)| {
+                Ok(probes.fuse_server_finder(functions, kernel.clone()?, options.traces)?)
+            },
+        );
         Self {
+            fuse_servers: report(features, "fuse_servers", fuse_servers),
             waits: report(features, "blocked", waits),
             errors: report(features, "errors", errors),
             fuse: report(features, "latency", fuse),

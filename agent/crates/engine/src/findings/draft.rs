@@ -45,6 +45,8 @@ pub struct Draft {
     pub sufferers: Arc<Sufferers>,
     /// Whether it rests on what processes suffer, which no verdict on its filesystem shows.
     pub is_symptom: bool,
+    /// Whether nothing is wrong with its filesystem itself, but with a layer under that.
+    pub is_from_below: bool,
     /// The process whose doing it is.
     pub process: Option<Arc<Process>>,
     /// When the fault began, if that is known.
@@ -129,6 +131,7 @@ impl Draft {
             facts: Facts::default(),
             sufferers: Arc::default(),
             is_symptom: false,
+            is_from_below: false,
             process: None,
             began: None,
             seen: None,

@@ -59,6 +59,9 @@ pub(super) fn why_over(kind: FindingKind) -> &'static str {
             "its server has replied or exited, or nothing has it mounted any more"
         }
         FindingKind::WritesUnflushed => "the kernel no longer holds those writes",
+        FindingKind::MountFailing => {
+            "a mount has succeeded, its pod has gone, or none has been tried for ten minutes"
+        }
         FindingKind::Blocked => "no process has been waiting long for it any more",
         FindingKind::Slow => "its requests are no longer slow, or there have been none of late",
         _ => "neither the host nor any container has that fault any more",
@@ -79,6 +82,7 @@ impl FindingReport {
             level: draft.kind.level(),
             since: Some(since),
             message: message(draft, &owners, names),
+            cause: draft.facts.layer().cloned(),
             remedy: remedy::in_a_sentence(&draft.remedies),
             remedies: draft.remedies.iter().map(Remedy::to_step).collect(),
             targets: affected.targets.iter().take(Finding::MAX_LISTED).cloned().collect(),

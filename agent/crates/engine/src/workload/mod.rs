@@ -81,6 +81,43 @@ pub fn kubelet_root_of(target: &Text) -> Option<Text> {
         .then(|| path::join(b"/", path::components(target).take(volume.root_depth)))
 }
 
+/// One of kubelet's directories for a volume.
+pub struct VolumePath {
+    /// The directory on which the volume is, or is to be, mounted.
+    pub root: Text,
+    /// The uid of the pod in whose directory it is. A staging directory has none.
+    pub pod: Option<String>,
+    /// Whether it is a ConfigMap, a Secret or the like.
+    pub holds_settings: bool,
+    /// Whether it is meant to have a mount, unlike an `emptyDir`.
+    pub needs_mount: bool,
+}
+
+/// The directory of the volume that a path is, or lies in.
+pub fn volume_path(path: &Text) -> Option<VolumePath> {
+    let text = readable(path)?;
+    let Clues { pod, volume, .. } = paths::read(&text);
+    let volume = volume.filter(|volume| volume.role != Role::Device)?;
+    let names = path::components(path);
+    // Those are `pods/UID/volumes/PLUGIN/NAME`, and for CSI or a subPath one or two more.
+    let depth = match (pod, volume.plugin) {
+        (Some(_), Some("kubernetes.io~csi") | None) => volume.root_depth + 6,
+        (Some(_), Some(_)) => volume.root_depth + 5,
+        (None, _) => path::components(path)
+            .position(|name| name == b"globalmount")
+            .map_or(usize::MAX, |last| last + 1),
+    };
+    let plugin = volume.plugin.and_then(|plugin| plugin.strip_prefix("kubernetes.io~"));
+    let holds_settings =
+        matches!(plugin, Some("configmap" | "downward-api" | "projected" | "secret"));
+    Some(VolumePath {
+        holds_settings,
+        needs_mount: !holds_settings && plugin != Some("empty-dir"),
+        root: path::join(b"/", names.take(depth)),
+        pod: pod.map(str::to_owned),
+    })
+}
+
 /// A target as text, unless it can be seen at once to tell nothing.
 fn readable(target: &Text) -> Option<Cow<'_, str>> {
     paths::may_hold_clues(target).then(|| String::from_utf8_lossy(target))
@@ -190,6 +227,15 @@ impl Workloads {
             return;
         }
         let target = event.body.payload.target();
+        if matches!(event.body.payload, Payload::VolumeStep { .. }) {
+            // The tool runs in a driver's pod, which is never the one that waits for it.
+            let mut workload = self.of(target, None);
+            if let [only] = &target.map(|target| self.owners(target)).unwrap_or_default()[..] {
+                workload.pod = Some(only.pod.clone());
+            }
+            event.body.workload = workload.into();
+            return;
+        }
         let process = event.body.process.as_deref();
         let cgroup = process.and_then(|process| process.cgroup.as_ref());
         let names = self.names.lock().clone();

@@ -5,14 +5,17 @@
 
 use std::sync::Arc;
 
+use mountscope_diagnosis::health::MountFailure;
 use mountscope_model::{
-    event::Text,
+    event::{Errno, Text, WireName},
     fstype::Driver,
+    remedy,
     table::{Mount, Table, Uid},
 };
+use mountscope_sys::clock::{self, Monotonic};
 use mountscope_worker::{
     protocol::{self, ExpectedTarget, Found, Location, Mounted, ProgressMessage, Unmount},
-    spec::{DETECT_TYPE, MountSpec, UnmountMode},
+    spec::{DETECT_TYPE, Filesystem, MountSpec, UnmountMode},
 };
 
 use super::{Attempt, Detail, Halt};
@@ -51,7 +54,11 @@ impl Attempt {
             Plan::Make(job) => *job,
         };
         self.refuse_if_source_failed(spec)?;
-        let (sent, progress) = self.send_creating_target(job).await;
+        let started = clock::monotonic();
+        let (mut sent, progress) = self.send_creating_target(job).await;
+        if let (Err(Halt::Failed(failure)), Some(what)) = (&mut sent, spec.filesystem()) {
+            self.explain(failure, what, started);
+        }
         match sent {
             Ok(Mounted::Attached { id, sources, warning }) => {
                 if let Some(warning) = warning {
@@ -67,6 +74,31 @@ impl Attempt {
                 Box::pin(self.judge_interrupted(halt, spec)).await
             }
             sent => sent.map(drop),
+        }
+    }
+
+    /// Adds what the kernel has logged, what holds a busy device, and the next step.
+    fn explain(&self, failure: &mut Failure, what: &Filesystem, started: Monotonic) {
+        if failure.kind != FailureKind::Refused {
+            return;
+        }
+        let mut explanation = self.checker().explain_failure(&MountFailure {
+            source: Some(&what.source),
+            fstype: Some(&what.fstype.as_str().into()),
+            errno: Errno::from_name(&failure.error.code),
+            started,
+            ended: clock::monotonic(),
+        });
+        // The kernel's log is not given the request's secrets to mask, so it is left out if there are any.
+        explanation.logged.take_if(|_| !what.secrets.is_empty());
+        let message = &mut failure.error.message;
+        message.push_str(&explanation.in_words());
+        // The worker's own message has advice for a server's refusal.
+        if what.source.starts_with(b"/dev/") && !explanation.remedies.is_empty() {
+            message.push_str(&format!(
+                ". To fix it, {}",
+                remedy::in_a_sentence(&explanation.remedies)
+            ));
         }
     }
 

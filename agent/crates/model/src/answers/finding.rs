@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::symptoms::{BlockedTask, FailingProgram};
-use crate::event::{Claim, ContainerMount, FindingKind, Level, Pod, Text, Time};
+use crate::event::{Claim, ContainerMount, FindingKind, Layer, Level, Pod, Text, Time};
 
 /// A member that has `serde(default)` is missing from the answers of an older daemon.
 #[derive(Clone, Serialize, Deserialize)]
@@ -18,6 +18,9 @@ pub struct Finding {
     pub since: Option<Time>,
     /// What is wrong.
     pub message: String,
+    /// The lowest layer of its filesystem that is not `ok`.
+    #[serde(default)]
+    pub cause: Option<Layer>,
     /// What fixes it, in a sentence.
     pub remedy: String,
     /// The steps of that sentence.

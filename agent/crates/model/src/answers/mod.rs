@@ -3,6 +3,7 @@
 pub mod doctor;
 mod finding;
 pub mod holders;
+pub mod set_up;
 pub mod symptoms;
 pub mod why;
 

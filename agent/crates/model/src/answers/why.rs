@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 use super::{
     Finding, Position, Reach, Unchecked,
     holders::{Holder, MountElsewhere},
+    set_up::{FailedMount, TimedStep},
     symptoms::BlockedTask,
 };
-use crate::event::{CallId, Claim, Health, Mount, Pod, Process, Text, Time, Workload};
+use crate::event::{CallId, Claim, Health, Layer, Mount, Pod, Process, Text, Time, Workload};
 
 /// Long enough to tell a stalled device from a busy one, with the default of `--stuck-after`.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -65,6 +66,18 @@ pub struct Why {
     /// The threads that have waited for its filesystem for a second or more, the longest first.
     #[serde(default)]
     pub blocked: Vec<BlockedTask>,
+    /// What the mount rests on, from the top down.
+    #[serde(default)]
+    pub stack: Vec<Layer>,
+    /// The steps in which the volume was set up, in order.
+    #[serde(default)]
+    pub timeline: Vec<TimedStep>,
+    /// The mounts on the path, or of the device, whose latest attempts have failed.
+    #[serde(default)]
+    pub failed_mounts: Vec<FailedMount>,
+    /// For a volume's mount point on which nothing is mounted, how many files lie in it, up to 1,000.
+    #[serde(default)]
+    pub files_in_mount_point: Option<u64>,
     /// Whether an unmount would fail with EBUSY, by the kernel's own count of references.
     #[serde(default)]
     pub busy: Option<bool>,
@@ -146,6 +159,14 @@ pub struct WorkloadWhy {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<Pod>,
     pub volumes: Vec<Why>,
+    /// The steps in which all its volumes were set up, in order, and then the start of its container.
+    #[serde(default)]
+    pub timeline: Vec<TimedStep>,
+    /// The step that is under way, in words.
+    #[serde(default)]
+    pub waits_for: Option<String>,
+    #[serde(default)]
+    pub failed_mounts: Vec<FailedMount>,
     /// The findings that concern it.
     pub findings: Vec<Finding>,
     pub unchecked: Vec<Unchecked>,

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
 use super::{
-    CallError, Claim, ContainerMount, CurrentPhase, FindingKind, Health, Helper, Named, Pod,
+    CallError, Claim, ContainerMount, CurrentPhase, FindingKind, Health, Helper, Layer, Named, Pod,
     Process, Syscall, Text, named::one_of_names,
 };
 
@@ -87,7 +87,8 @@ pub struct Facts {
     /// How many requests wait.
     pub waiting: Option<u32>,
     pub helper: Option<Helper>,
-    pub cause: Option<TheftCause>,
+    /// The lowest layer of its filesystem that is not `ok`. For `child_stolen`, this is how the status was lost.
+    pub cause: Option<AlertCause>,
     pub error: Option<CallError>,
     pub count: Option<u64>,
     pub interval_ns: Option<u64>,
@@ -99,7 +100,9 @@ pub struct Facts {
     pub health: Option<Health>,
     /// The path of the filesystem's block device.
     pub device: Option<String>,
-    /// Why the filesystem has failed, in the words of the kernel's log.
+    /// What a mount that keeps failing was to be made from.
+    pub source: Option<Text>,
+    /// Why the filesystem or the mount has failed, in the words of the kernel's log.
     pub reason: Option<String>,
     /// The path that the leaked mounts have in common, with `*` for each part that varies.
     pub pattern: Option<Text>,
@@ -112,4 +115,21 @@ pub enum TheftCause {
     CompetingWait,
     /// The kernel threw it away, because of `SIG_IGN` or `SA_NOCLDWAIT`.
     SigchldIgnored,
+}
+
+#[derive(Clone, Debug, Eq, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum AlertCause {
+    Theft(TheftCause),
+    Layer(Box<Layer>),
+}
+
+impl Facts {
+    /// The lowest broken layer, if one is known.
+    pub fn layer(&self) -> Option<&Layer> {
+        match self.cause.as_ref()? {
+            AlertCause::Layer(layer) => Some(layer),
+            AlertCause::Theft(_) => None,
+        }
+    }
 }

@@ -93,6 +93,8 @@ kinds! {
     Disconnected = ERROR.health().settles_ms(400).alert(AlertKind::FuseDisconnected);
     /// The server no longer has the mounted directory.
     Stale = ERROR.health().alerts_ms(1000);
+    /// The server refuses this node: its export is revoked, or Ceph has evicted its client.
+    Denied = ERROR.health().alerts_ms(1000);
     /// The filesystem, or the volume's quota on it, has no room for more data or for more files.
     Full = ERROR.health().alerts_ms(2000).lingers_ms(4000);
     // The first error often stops the filesystem a moment later, and that is then the fault.
@@ -106,12 +108,16 @@ kinds! {
     Unbacked = ERROR.health().settles_ms(2000);
     /// A mount call has not returned.
     CallStuck = ERROR;
+    /// A mount on one target has failed three times in a row.
+    MountFailing = ERROR;
     /// A container still has an old mount, although the host has mounted something else on its source.
     Replaced = ERROR.health().alerts_ms(2000);
     /// The filesystem completes its requests, but they have long been slow.
     Slow = WARNING.health();
     /// The source of a bind, or a layer of an overlay, has been deleted.
     SourceDeleted = WARNING.health().alerts_ms(2000);
+    /// The filesystem works, but has lost a path or a mirror, or its thin pool is nearly full.
+    Degraded = WARNING.alerts_ms(3000);
     /// An NFS server has not taken the writes of a volume that is to go, or those writes are lost.
     WritesUnflushed = WARNING;
     /// Mounts are stacked on one path, or a namespace is near the limit on their number.

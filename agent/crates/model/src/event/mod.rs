@@ -12,6 +12,7 @@ mod flag;
 mod health;
 mod helper;
 mod io_error;
+mod layer;
 mod line;
 mod mount;
 mod named;
@@ -19,13 +20,14 @@ mod nfs;
 mod operation;
 mod phase;
 mod process;
+mod step;
 mod text;
 mod time;
 mod workload;
 
 use std::sync::{Arc, LazyLock};
 
-pub use alert::{Alert, AlertKind, Facts, TheftCause};
+pub use alert::{Alert, AlertCause, AlertKind, Facts, TheftCause};
 pub use call::{Call, CallId, DurationBound};
 pub use errno::{CallError, Errno, error_hint};
 pub use finding::FindingKind;
@@ -33,6 +35,7 @@ pub use flag::{CallFlag, Flag};
 pub use health::Health;
 pub use helper::Helper;
 pub use io_error::IoError;
+pub use layer::{Layer, LayerKind};
 pub use line::{LineWriter, Origin};
 pub use mount::{Mount, MountEvent};
 pub use mountscope_abi::{Monotonic, Phase, Syscall};
@@ -43,6 +46,7 @@ pub use phase::{CurrentPhase, PhaseTimes};
 pub use process::{Caller, Parent, Process};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+pub use step::{StepKind, VolumeStep};
 pub use text::{Text, harmless, push_octal, unescape};
 pub use time::Time;
 pub use workload::{Claim, Container, ContainerMount, Pod, Volume, Workload};
@@ -163,6 +167,9 @@ pub enum Payload {
     /// A file call or a writeback has failed with a storage error.
     #[serde(rename = "io.error")]
     IoError { io_error: Box<IoError> },
+    /// A step in the set-up of a volume has ended. `time` is its end, and `process` has carried it out.
+    #[serde(rename = "volume.step")]
+    VolumeStep { step: VolumeStep },
     #[serde(rename = "alert")]
     Alert { alert: Box<Alert> },
     #[serde(rename = "alert.cleared")]
@@ -189,6 +196,7 @@ impl Payload {
         "helper",
         "nfs.timeout",
         "io.error",
+        "volume.step",
         "alert",
         "alert.cleared",
         "lost",
@@ -201,6 +209,7 @@ impl Payload {
             Self::Call { call } => call.place(),
             Self::Operation { operation } => Some(&operation.target),
             Self::IoError { io_error } => io_error.target.as_ref(),
+            Self::VolumeStep { step } => step.target.as_ref(),
             _ => self.change().map(|change| &change.mount.target),
         }
     }
@@ -230,6 +239,7 @@ impl Payload {
             Self::Helper { .. } => "helper",
             Self::NfsTimeout { .. } => "nfs.timeout",
             Self::IoError { .. } => "io.error",
+            Self::VolumeStep { .. } => "volume.step",
             Self::Alert { .. } => "alert",
             Self::AlertCleared { .. } => "alert.cleared",
             Self::Lost { .. } => "lost",

@@ -50,6 +50,12 @@ impl Dev {
     }
 }
 
+impl From<(u32, u32)> for Dev {
+    fn from((major, minor): (u32, u32)) -> Self {
+        Self { major, minor }
+    }
+}
+
 impl fmt::Display for Dev {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}:{}", self.major, self.minor)

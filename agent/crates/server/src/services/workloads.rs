@@ -112,6 +112,7 @@ impl Services {
                 .into_iter()
                 .flat_map(|report| report.owners),
         );
+        owners.extend(self.diagnosis.owners_of_set_ups());
         Selected::among(name, owners)
     }
 
@@ -167,13 +168,9 @@ impl Services {
         // A staging mount names no pod, and is shown through the pods' binds of it.
         volumes.retain(|entry| !entry.covered && pod_of(entry).is_some());
 
-        let question = |entry: &Entry| Question {
-            path: entry.mount.target.clone(),
-            pid: None,
-            may_ask,
-            timeout,
-        };
-        let questions: Vec<Question> = volumes.iter().take(MAX_VOLUMES).map(question).collect();
+        let question = |path: &Text| Question { path: path.clone(), pid: None, may_ask, timeout };
+        let mut questions: Vec<Question> =
+            volumes.iter().take(MAX_VOLUMES).map(|entry| question(&entry.mount.target)).collect();
         let answers =
             try_join_all(questions.iter().map(|question| self.inspector.why(question.clone())));
         // The host's mount can be healthy while the pod's containers still have a dead one.
@@ -186,6 +183,19 @@ impl Services {
         };
         let (answers, examination) = tokio::join!(answers, examination);
         let mut answers = answers?;
+        let bare = self
+            .diagnosis
+            .bare_mount_points()
+            .into_iter()
+            .filter(|path| self.is_mount_of(&selected, path));
+        for path in bare.take(MAX_VOLUMES) {
+            if self.diagnosis.count_entries(path.clone()).await.is_ok_and(|count| count > Some(0)) {
+                let mut why = self.inspector.why(question(&path)).await?;
+                self.diagnosis.look_into_mount_point(&mut why).await;
+                answers.push(why);
+                questions.push(question(&path));
+            }
+        }
         answers
             .iter_mut()
             .zip(&questions)
@@ -208,7 +218,20 @@ impl Services {
                 Vec::from_iter(pods),
             ),
         };
-        Ok(WorkloadWhy { pod, claim, pods, volumes: answers, findings, unchecked, complete })
+        let mut answer = WorkloadWhy {
+            pod,
+            claim,
+            pods,
+            volumes: answers,
+            timeline: Vec::new(),
+            waits_for: None,
+            failed_mounts: Vec::new(),
+            findings,
+            unchecked,
+            complete,
+        };
+        self.diagnosis.add_set_up_of(&mut answer, |path| self.is_mount_of(&selected, path));
+        Ok(answer)
     }
 }
 

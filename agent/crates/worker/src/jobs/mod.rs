@@ -23,7 +23,7 @@ use rustix::fs::Mode;
 
 use self::{
     channel::Channel,
-    devices::device,
+    devices::{device, mapper},
     health::check,
     holders::{copies, files},
     kubelet::{pod_cgroups, pods, root},
@@ -74,6 +74,8 @@ pub fn serve(leaves_cgroup: bool) -> io::Result<()> {
             AnyJob::Measure(job) => channel.answer(job, |job| Ok(check::measure(&job.0))),
             AnyJob::LookUp(job) => channel.answer(job, |job| places::look_up(&job)),
             AnyJob::Locate(job) => channel.answer(job, |job| locate::locate(&job, procfs, channel)),
+            AnyJob::CountEntries(job) => channel.answer(job, |job| places::count_entries(&job.0)),
+            AnyJob::ReadMapperStatus(job) => channel.answer(job, |job| mapper::status(&job.0)),
             AnyJob::FindOpenFiles(job) => {
                 channel.answer(job, |job| Ok(files::open_files(&job.0, procfs, channel)));
             }

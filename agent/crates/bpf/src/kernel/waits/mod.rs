@@ -3,7 +3,7 @@
 //! The task iterator lists the sleepers. A lookup or a descriptor names most of their mounts at once. `stack` finds
 //! the others among the pointers on a thread's stack, and `frames` keeps an idle thread from being blamed.
 
-mod clock;
+pub(super) mod clock;
 mod frames;
 mod paths;
 mod stack;

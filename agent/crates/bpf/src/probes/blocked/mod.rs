@@ -41,7 +41,7 @@ impl Probes {
         let refused = |error| ProbeError::NoIterator(Box::new(error));
         Ok(TaskIterator {
             name_function: object.program("name_function").map_err(refused)?,
-            link: object.task_iterator("list_sleepers", functions).map_err(refused)?,
+            link: object.iterator("list_sleepers", "task", functions).map_err(refused)?,
             reported: object.take_map("REPORTED_SLEEPS")?,
             symbol: object.take_map("SYMBOL")?,
             tasks: object.tasks()?,

@@ -29,7 +29,7 @@ pub struct ErrorCounter {
     /// How many keys have been described.
     described: u64,
     lost: u64,
-    _links: Vec<RawTracePointLink>,
+    _links: Vec<Arc<RawTracePointLink>>,
 }
 
 /// A key that has a count in the kernel.
@@ -56,16 +56,17 @@ impl Probes {
     pub fn count_errors(&mut self, fentry: Option<&Functions>) -> Result<ErrorCounter, ProbeError> {
         let object = &mut self.object;
         object.require(Family::Errors)?;
-        let mut links = vec![object.link_raw("error_in_writeback", "filemap_set_wb_err")?];
+        let mut links = vec![object.link_raw("error_in_writeback", "filemap_set_wb_err")?.into()];
         if let Some(functions) = fentry {
             // The kernel detaches in the background. Those that are left after a failure then have no handler to call.
             let attachments = attach_to_file_syscalls(object, functions)
                 .inspect_err(|_| object.close_maps(&["ERROR_HANDLER"]))?;
             self.attachments.extend(attachments);
         } else {
-            links.push(object.link_raw("close_at_sys_enter", "sys_enter")?);
-            links.push(object.link_raw("error_at_sys_exit", "sys_exit")?);
+            links.push(self.link_to_sys_enter()?);
+            links.push(self.object.link_raw("error_at_sys_exit", "sys_exit")?.into());
         }
+        let object = &mut self.object;
         Ok(ErrorCounter {
             state: object.shared_array("ERROR_STATE")?,
             counts: object.take_map("ERROR_COUNTS")?,

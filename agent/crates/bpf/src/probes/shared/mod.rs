@@ -11,6 +11,7 @@
 pub mod arch;
 pub mod attachment;
 pub mod bytes;
+pub mod change_calls;
 pub mod error;
 pub mod file_calls;
 pub mod functions;

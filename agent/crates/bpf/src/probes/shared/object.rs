@@ -9,7 +9,7 @@ use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
     maps::{Array, HashMap, Map, MapData, MapError, ProgramArray},
     programs::{
-        FExit, Iter, RawTracePoint, RawTracePointRunOptions, TestRun,
+        FExit, Iter, Program, RawTracePoint, RawTracePointRunOptions, TestRun,
         raw_trace_point::RawTracePointLink,
     },
 };
@@ -25,6 +25,7 @@ use mountscope_sys::{
 use super::{
     arch::Architecture,
     attachment::{Attacher, Attachment},
+    change_calls,
     error::ProbeError,
     functions::Functions,
     offsets,
@@ -52,6 +53,8 @@ pub struct ProbeOptions {
     pub ring_bytes: u32,
     /// Whether the `hooks` source may be used.
     pub for_hooks: bool,
+    /// Whether walks and freezes may be wanted.
+    pub for_steps: bool,
     /// Whether the probes may be asked to mark the agent's descendants.
     pub follow_descendants: bool,
     /// How many calls of one function a return probe can follow at once.
@@ -78,6 +81,9 @@ impl Object {
             ..Settings::zeroed()
         };
         Architecture::current()?.configure(&mut settings);
+        if options.for_steps {
+            settings.change_calls = change_calls::codes();
+        }
         offsets::require(&settings.offsets, Family::Calls)?;
         let mut ebpf = EbpfLoader::new()
             .btf(None)
@@ -148,25 +154,30 @@ impl Object {
         descriptor.map_err(ProbeError::on(name))
     }
 
-    /// Loads a program that iterates over the tasks, and gives the link from which it is run.
-    pub fn task_iterator(
+    /// Loads a program that iterates `over` the tasks or their files, and gives the link from which it is run.
+    pub fn iterator(
         &mut self,
         name: &'static str,
+        over: &str,
         functions: &Functions,
     ) -> Result<OwnedFd, ProbeError> {
-        let program: Option<&mut Iter> =
-            self.ebpf.program_mut(name).and_then(|program| program.try_into().ok());
-        let program = program.ok_or(ProbeError::NotInObject(name))?;
-        program.load("task", functions.ids()).map_err(ProbeError::on(name))?;
+        let program: &mut Iter = self.find(name)?;
+        program.load(over, functions.ids()).map_err(ProbeError::on(name))?;
         let descriptor = program.fd().map_err(ProbeError::on(name))?;
         bpf::link_iterator(descriptor.as_fd()).map_err(|errno| ProbeError::Iterate(errno.into()))
     }
 
+    fn find<'a, T>(&'a mut self, name: &'static str) -> Result<T, ProbeError>
+    where
+        T: TryFrom<&'a mut Program>,
+    {
+        let program = self.ebpf.program_mut(name).and_then(|program| program.try_into().ok());
+        program.ok_or(ProbeError::NotInObject(name))
+    }
+
     /// Finds a raw tracepoint program, and loads it if this is its first use.
     fn raw_program(&mut self, name: &'static str) -> Result<&mut RawTracePoint, ProbeError> {
-        let program: Option<&mut RawTracePoint> =
-            self.ebpf.program_mut(name).and_then(|program| program.try_into().ok());
-        let program = program.ok_or(ProbeError::NotInObject(name))?;
+        let program: &mut RawTracePoint = self.find(name)?;
         if program.fd().is_err() {
             program.load().map_err(ProbeError::on(name))?;
         }
@@ -192,9 +203,7 @@ impl Object {
         function: &str,
         functions: &Functions,
     ) -> Result<(), ProbeError> {
-        let program: Option<&mut FExit> =
-            self.ebpf.program_mut(name).and_then(|program| program.try_into().ok());
-        let program = program.ok_or(ProbeError::NotInObject(name))?;
+        let program: &mut FExit = self.find(name)?;
         program.load(function, functions.ids()).map_err(ProbeError::on(name))?;
         let descriptor = program.fd().and_then(|descriptor| Ok(descriptor.try_clone()?));
         let descriptor = descriptor.map_err(ProbeError::on(name))?;

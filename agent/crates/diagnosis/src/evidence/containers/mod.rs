@@ -28,6 +28,8 @@ pub struct Container {
     pub binds: Option<Arc<[Bind]>>,
     /// The mounts that it may depend on. Views of the kernel are left out.
     pub mounts: Vec<MountInContainer>,
+    /// Its mounts of autofs that nothing propagates to.
+    pub private_automounts: Vec<Arc<Mount>>,
     /// How many mounts it has in all.
     pub size: usize,
     /// The top mount of each tall stack, with the stack's height.
@@ -77,7 +79,13 @@ impl Container {
             }
         }
         mounts.shrink_to_fit();
+        let is_private_trigger = |mount: &Mount| {
+            mount.fs_type().class == Class::Automount && mount.propagation.is_empty()
+        };
+        let private_automounts =
+            table.select(is_private_trigger).into_iter().filter(|entry| !entry.covered);
         Self {
+            private_automounts: private_automounts.map(|entry| entry.mount).collect(),
             view,
             binds: None,
             mounts,

@@ -67,8 +67,8 @@ impl Symptoms {
         self.finder.is_some()
     }
 
-    pub fn forget_gone(&mut self, filesystems: &mut Filesystems) {
-        for dev in filesystems.gone.drain(..) {
+    pub fn forget(&mut self, gone: &[Dev]) {
+        for dev in gone.iter().copied() {
             self.meters.forget(dev);
             self.errors.forget(dev);
         }

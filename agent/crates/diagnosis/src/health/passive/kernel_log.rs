@@ -1,7 +1,7 @@
 //! Follows what ext4, XFS and btrfs say in the kernel's log. Their structs show that one has failed, but not why.
 //! And XFS and btrfs go on working after they have met damage, which they record nowhere else.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, ops::RangeInclusive, time::Duration};
 
 use foldhash::{HashMap, HashSet};
 use mountscope_model::event::Text;
@@ -41,7 +41,10 @@ const DAMAGED: [&str; 10] = [
 const NEARBY: usize = 4;
 /// The priority `KERN_ERR`. Graver lines have lower numbers.
 const ERROR: u8 = 3;
+/// The priority `KERN_WARNING`.
+const WARNING: u8 = 4;
 const MAX_BYTES: usize = 300;
+const MAX_LATEST: usize = 256;
 /// After the lines that were there at the start, no more than this many are read at a time.
 const MAX_AT_ONCE: usize = 2000;
 
@@ -68,6 +71,8 @@ pub struct FilesystemLogs {
     /// By the kernel's name for the device.
     devices: HashMap<String, DeviceLog>,
     have_news: HashSet<String>,
+    /// The latest lines of any origin that may say why a mount has failed, each with its time and its priority.
+    latest: VecDeque<(Duration, u8, String)>,
 }
 
 impl FilesystemLogs {
@@ -105,7 +110,42 @@ impl FilesystemLogs {
         self.devices.get(device)?.damage.as_ref()
     }
 
+    /// The warnings and errors of a period, on the log's own clock, that name the device. Of a filesystem without one,
+    /// they are those that begin with its type. The gravest comes first.
+    pub fn between(
+        &self,
+        period: RangeInclusive<Duration>,
+        device: Option<&str>,
+        fstype: Option<&str>,
+    ) -> Vec<String> {
+        let family = fstype
+            .and_then(|fstype| fstype.split('.').next())
+            .map(|name| name.trim_end_matches(char::is_numeric));
+        let is_its_own = |text: &str| {
+            let mut words = text.split(|letter: char| !letter.is_alphanumeric() && letter != '-');
+            let has_type = family.is_some_and(|family| {
+                text.split(':').next().is_some_and(|origin| {
+                    origin.to_lowercase().trim_start_matches("lib").starts_with(family)
+                })
+            });
+            // A line with no device in brackets, such as one on an unknown option, can be of any mount of its type.
+            device.is_some_and(|device| words.any(|word| word == device))
+                || has_type && !text.split(':').next().unwrap_or_default().contains('(')
+        };
+        let mut lines: Vec<_> = self
+            .latest
+            .iter()
+            .filter(|(time, _, text)| period.contains(time) && is_its_own(text))
+            .collect();
+        lines.sort_by_key(|(_, priority, _)| *priority > ERROR);
+        lines.into_iter().map(|(.., text)| text.clone()).collect()
+    }
+
     fn take_in(&mut self, record: &str) {
+        if let Some(line) = parse_warning(record) {
+            self.latest.drain(..self.latest.len().saturating_sub(MAX_LATEST - 1));
+            self.latest.push_back(line);
+        }
         let Some((priority, device, text)) = parse(record) else { return };
         let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
         self.have_news.insert(device.to_owned());
@@ -141,6 +181,16 @@ fn parse(record: &str) -> Option<(u8, &str, &str)> {
     let device =
         subject.strip_prefix("device ").unwrap_or(subject).split([' ', ':', ')']).next()?;
     Some((priority, device, text.trim()))
+}
+
+/// Gives the time, the priority and the text of a warning or an error. XFS dumps a damaged block, which is left out.
+fn parse_warning(record: &str) -> Option<(Duration, u8, String)> {
+    let (header, text) = record.lines().next()?.split_once(';')?;
+    let mut fields = header.split(',');
+    let priority = fields.next()?.parse().ok().filter(|priority| *priority <= WARNING)?;
+    let time = Duration::from_micros(fields.nth(1)?.parse().ok()?);
+    let line = Text::from(text[..text.floor_char_boundary(MAX_BYTES)].trim()).to_string();
+    (!text.starts_with("00000")).then_some((time, priority, line))
 }
 
 #[cfg(test)]
@@ -180,6 +230,27 @@ mod tests {
         ]);
         assert_eq!(logs.cause("loop1").unwrap(), "EXT4-fs (loop1): shut down requested (2)");
         assert_eq!(logs.error("loop1"), None);
+    }
+
+    #[test]
+    fn the_words_for_a_failed_mount_are_those_of_its_time_and_its_device() {
+        let logs = logs(&[
+            "3,1,1000000,-;XFS (sdb): of an earlier time\n",
+            "4,2,5000000,-;XFS (sdb): a warning\n",
+            "1,3,5000001,-;XFS (sdb): an error\n",
+            "1,4,5000002,-;XFS (sdb1): of another device\n",
+            "11,5,5000003,-;XFS (sdb): from a process\n",
+            "3,6,5000004,-;overlayfs: missing 'lowerdir'\n",
+        ]);
+        let period = || std::time::Duration::from_secs(4)..=std::time::Duration::from_secs(6);
+        assert_eq!(
+            logs.between(period(), Some("sdb"), Some("xfs")),
+            ["XFS (sdb): an error", "XFS (sdb): a warning"]
+        );
+        assert_eq!(
+            logs.between(period(), None, Some("overlay")),
+            ["overlayfs: missing 'lowerdir'"]
+        );
     }
 
     #[test]

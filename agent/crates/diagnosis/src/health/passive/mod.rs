@@ -185,6 +185,25 @@ impl PassiveChecks {
         Some(in_diskstats(&text).map(activity).collect())
     }
 
+    /// What the kernel has logged of a device or of a type of filesystem while a mount was being tried.
+    pub fn logged_between(
+        &self,
+        started: Monotonic,
+        ended: Monotonic,
+        device: Option<&str>,
+        fstype: Option<&str>,
+    ) -> Vec<String> {
+        const SLACK: Duration = Duration::from_millis(50);
+        let now = clock::monotonic();
+        let log_now =
+            self.kernel.as_ref().and_then(Kernel::log_clock).unwrap_or(now - Monotonic::ZERO);
+        let period = log_now.saturating_sub(now - started + SLACK)
+            ..=log_now.saturating_sub(now - ended) + SLACK;
+        let logs = &mut self.memory.lock().logs;
+        logs.catch_up();
+        logs.between(period, device, fstype)
+    }
+
     /// The text of /proc/diskstats, from a read that is no older than `max_age`.
     pub fn diskstats(&self, procfs: &Procfs, max_age: Duration) -> Option<Arc<str>> {
         let latest = &mut self.memory.lock().diskstats;

@@ -72,6 +72,7 @@ impl Signs {
             SuperblockFault::ShutDown => Fault::ShutDown,
             SuperblockFault::ReadOnly => Fault::ReadOnly,
             SuperblockFault::Disconnected => Fault::Disconnected,
+            SuperblockFault::Evicted => Fault::Evicted,
         });
         let frozen = state.filter(|state| state.is_frozen);
         self.waiter = self.waiter.or(frozen.and_then(|state| state.waiter));

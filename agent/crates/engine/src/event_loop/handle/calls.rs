@@ -1,15 +1,19 @@
 //! What the probes know of calls that are under way, and the sums that they keep in the kernel.
 
+use std::sync::Arc;
+
 use foldhash::HashSet;
 use mountscope_bpf::probes::{Probes, table_cost::CountingReaders};
 use mountscope_model::{
     answers::{Counters, MountGroup, NfsLatency, Position, Reader},
     errors::one_line,
     event::{Process, Text, Time},
+    table::{Dev, Table},
 };
 use mountscope_sys::clock::Now;
 
 use super::{Fields, Handle};
+use crate::set_up::SetUps;
 
 /// The traced calls. [`Handle::calls`] gives them.
 pub struct Calls<'a>(pub(super) &'a Handle);
@@ -28,6 +32,27 @@ impl Calls<'_> {
         let readers = tracer.probes.as_mut().map(Probes::readers).unwrap_or_default();
         let processes = callers.chain(readers.into_iter().map(|(process, _)| process));
         processes.filter(|process| process.is_descendant).map(|process| process.pid).collect()
+    }
+
+    /// Looks at the steps of volumes and at the mounts that keep failing, beside the table as it was last known.
+    pub fn set_ups<T>(&self, look: impl FnOnce(&SetUps, &Table) -> T) -> T {
+        let engine = self.0.lock();
+        look(&engine.detectors.set_ups, engine.keeper.table())
+    }
+
+    /// Takes in the tools and the walks that are under way now, without waiting for the next regular check.
+    pub fn measure_now(&self) {
+        self.0.lock_after_iteration().check_optional_probes(Now::read());
+    }
+
+    /// Forgets the failed mounts on a target whose pod has gone.
+    pub fn forget_failures_on(&self, target: &Text) {
+        self.0.lock().detectors.set_ups.failures.end(target);
+    }
+
+    /// Who has frozen a filesystem that is frozen now, if the probes saw that.
+    pub fn freezer_of(&self, dev: Dev) -> Option<Arc<Process>> {
+        self.0.lock().tracer.probes.as_mut()?.freezer_of(dev)
     }
 
     /// When the mount namespace that now has this number was created, if the probes saw that.

@@ -44,6 +44,16 @@ impl Findings<'_> {
         reports(&self.0.lock(), shown, wanted)
     }
 
+    /// The faults that are present in whole filesystems.
+    pub fn of_filesystems(&self) -> Vec<Draft> {
+        let engine = self.0.lock();
+        let present = engine.detectors.findings.shown(Shown::Present, clock::monotonic());
+        present
+            .filter(|(draft, _)| draft.affected.filesystem.is_some())
+            .map(|(draft, _)| draft.clone())
+            .collect()
+    }
+
     /// Whether any fault is `wanted`, be it a finding already or not.
     pub fn any(&self, wanted: impl Fn(&Draft) -> bool) -> bool {
         self.0.lock().detectors.findings.drafts().any(wanted)

@@ -46,6 +46,9 @@ pub struct Stream<'a>(pub(super) &'a Handle);
 impl Stream<'_> {
     pub fn publish(&self, event: Event) {
         let mut engine = self.0.lock();
+        if matches!(event.body.payload, Payload::Operation { .. }) {
+            engine.observe(&Observation::Operation(&event), Now::read());
+        }
         engine.publisher.publish(event);
         engine.wake_for_news();
     }
@@ -112,6 +115,15 @@ impl Stream<'_> {
             .when_current(Fields::Known, |engine, _| {
                 engine.take_in_dropped_calls(Now::read());
                 engine.publisher.report_suppressed(Reports::All);
+                // A daemon's log must not get a step that is cut in two, or that lacks its pod, because a reader leaves.
+                if engine.publisher.hub.count_sinks("stdout") == 0 {
+                    engine.check_optional_probes(Now::read());
+                    let steps = engine
+                        .detectors
+                        .set_ups
+                        .take_all_events(engine.keeper.table(), Now::read());
+                    engine.publish_all(steps);
+                }
                 let mut lines = queue.take(usize::MAX);
                 // The queue now has room for the report of any events that it had to drop.
                 engine.publisher.hub.flush();

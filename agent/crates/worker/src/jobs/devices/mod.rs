@@ -3,3 +3,4 @@
 mod blkid;
 pub mod device;
 mod image;
+pub mod mapper;

@@ -37,8 +37,12 @@ pub fn check(job: &HealthCheck, procfs: &Procfs, channel: &Channel) -> Result<Ch
     };
     let handle = handle.map_err(cannot(format_args!("open {target}")))?;
     let _marker = mark_waiting(procfs, channel);
-    let space = space(&handle).map(Checked::Answered);
-    space.map_err(cannot(format_args!("get an answer from the filesystem on {target}")))
+    let checked = match space(&handle) {
+        Err(Errno::ACCESS) => Ok(Checked::Refused),
+        Err(Errno::NOENT) => Ok(Checked::HasNoRoot),
+        space => space.map(Checked::Answered),
+    };
+    checked.map_err(cannot(format_args!("get an answer from the filesystem on {target}")))
 }
 
 /// Calls `statfs` on filesystems that cannot hang.

@@ -98,3 +98,15 @@ pub fn look_up(LookUp { place, names }: &LookUp) -> Result<Lookup, JobError> {
         device.map(|status| Dev { major: status.stx_rdev_major, minor: status.stx_rdev_minor }),
     ))
 }
+
+pub fn count_entries(path: &Text) -> Result<Option<u64>, JobError> {
+    const MAX_COUNTED: usize = 1000;
+    // A change of its access time would wait for a frozen filesystem.
+    let flags = OFlags::DIRECTORY | OFlags::NOATIME | OFlags::CLOEXEC;
+    let entries = match fs::open(&**path, flags, Mode::empty()).and_then(fs::Dir::new) {
+        Err(Errno::NOENT | Errno::NOTDIR) => return Ok(None),
+        opened => opened.map_err(cannot(format_args!("list {path}")))?,
+    };
+    let is_real = |entry: &fs::DirEntry| ![c".", c".."].contains(&entry.file_name());
+    Ok(Some(entries.map_while(Result::ok).filter(is_real).take(MAX_COUNTED).count() as u64))
+}

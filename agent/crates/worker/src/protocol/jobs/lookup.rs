@@ -43,3 +43,7 @@ pub struct Locate {
     /// The filesystem whose lock must be taken to look up what is not cached. Without one, nothing is asked.
     pub may_ask: Option<Dev>,
 }
+
+/// Counts what lies in a directory, up to 1,000. The answer is `None` if there is no such directory.
+#[derive(Serialize, Deserialize)]
+pub struct CountEntries(pub Text);

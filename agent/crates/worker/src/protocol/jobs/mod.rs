@@ -1,5 +1,6 @@
 //! The list of jobs. Each job's input is declared in the file of its subject.
 
+mod devices;
 mod health;
 mod holders;
 mod kubelet;
@@ -14,8 +15,8 @@ use mountscope_model::{answers::holders::Holder, event::Text, kubelet::VolumeFil
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 pub use self::{
-    health::*, holders::*, kubelet::*, lookup::*, mounting::*, nfs::*, output::*, processes::*,
-    unmounting::*,
+    devices::*, health::*, holders::*, kubelet::*, lookup::*, mounting::*, nfs::*, output::*,
+    processes::*, unmounting::*,
 };
 use super::JobError;
 use crate::findings::{
@@ -66,6 +67,8 @@ jobs! {
     Measure => Vec<Result<Space, JobError>>,
     LookUp => Lookup,
     Locate => WalkEnd,
+    CountEntries => Option<u64>,
+    ReadMapperStatus => Vec<Vec<MapperTarget>>,
     FindOpenFiles => Vec<u32>,
     FindMappedFiles => Vec<u32>,
     FindLoopsAndSwaps => Vec<Holder>,
