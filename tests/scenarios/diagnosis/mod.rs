@@ -1,5 +1,6 @@
 //! The alerts, `why` and `doctor`, each with the real fault and a near miss.
 
+mod causes;
 mod children;
 mod dead_fuse;
 mod disks;

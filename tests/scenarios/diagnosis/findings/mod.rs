@@ -17,7 +17,8 @@ use super::support::{self, doctor, list};
 
 /// The probes see the calls of every scenario on the machine, whatever its pid namespace. No scenario here causes
 /// one of these, so they are left out.
-const FROM_CALLS: [&str; 4] = ["call_stuck", "child_stolen", "pileup", "retry_storm"];
+const FROM_CALLS: [&str; 5] =
+    ["call_stuck", "child_stolen", "mount_failing", "pileup", "retry_storm"];
 
 /// Those of the findings or the alerts that this scenario has caused.
 pub(super) fn own(all: &[Value]) -> Vec<Value> {

@@ -18,7 +18,7 @@ use super::support::{POD, Running, list};
 
 /// The answer of a command, with the sandbox's daemon if it has one.
 #[track_caller]
-fn answer(sandbox: &Sandbox, arguments: &[&str]) -> Value {
+pub(super) fn answer(sandbox: &Sandbox, arguments: &[&str]) -> Value {
     let mut command = sandbox.command(arguments);
     let output =
         command.arg("--json").env("MOUNTSCOPE_POD_LOGS", sandbox.own("pods")).output().unwrap();
@@ -45,17 +45,17 @@ fn volume(sandbox: &Sandbox, target: &str) -> Value {
 }
 
 /// The path on which kubelet would mount a volume of [`POD`].
-fn of_pod(sandbox: &Sandbox, name: &str) -> String {
+pub(super) fn of_pod(sandbox: &Sandbox, name: &str) -> String {
     sandbox.dir(&format!("pods/{POD}/volumes/kubernetes.io~csi/{name}/mount"))
 }
 
-fn shell(script: &str) -> Running {
+pub(super) fn shell(script: &str) -> Running {
     Running::start(Command::new("sh").args(["-c", script]).stdin(Stdio::piped()))
 }
 
 /// Waits until the daemon has found a fault of this kind on `target`.
 #[track_caller]
-fn await_finding(daemon: &Daemon, kind: &str, target: &str) -> Value {
+pub(super) fn await_finding(daemon: &Daemon, kind: &str, target: &str) -> Value {
     eventually(&format!("the finding {kind}"), || {
         let is_wanted = |finding: &&Value| {
             finding["kind"] == kind && list(&finding["targets"]).iter().any(|other| other == target)
@@ -66,7 +66,7 @@ fn await_finding(daemon: &Daemon, kind: &str, target: &str) -> Value {
 
 /// For what must not happen: lets the daemon's delays pass, and checks all the while.
 #[track_caller]
-fn holds_for(time: Duration, mut check: impl FnMut()) {
+pub(super) fn holds_for(time: Duration, mut check: impl FnMut()) {
     let began = Instant::now();
     wait_until("the daemon's delays to pass", || {
         check();
