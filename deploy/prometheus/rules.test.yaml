@@ -400,3 +400,45 @@ tests:
             exp_annotations:
               summary: A program retries a failing mount without backoff, or piles up mounts.
               description: Run `mountscope status` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="denied"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeAccessDenied
+        eval_time: 2m
+      - alertname: MountscopeAccessDenied
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: critical, kind: denied}
+            exp_annotations:
+              summary: A server refuses this node, so every access to its mounts fails.
+              description: Run `mountscope doctor` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="degraded"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeVolumeDegraded
+        eval_time: 2m
+      - alertname: MountscopeVolumeDegraded
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning, kind: degraded}
+            exp_annotations:
+              summary: A volume has lost a path or a mirror, or its thin pool is nearly full.
+              description: Run `mountscope doctor` on n1.
+  - interval: 1m
+    input_series:
+      - series: mountscope_alerts_open{instance="n1",kind="mount_failing"}
+        values: 0 0 1 1 1 1 1
+    alert_rule_test:
+      - alertname: MountscopeMountFailing
+        eval_time: 2m
+      - alertname: MountscopeMountFailing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: n1, severity: warning, kind: mount_failing}
+            exp_annotations:
+              summary: A mount keeps failing, so its pod cannot start.
+              description: Run `mountscope doctor` on n1.

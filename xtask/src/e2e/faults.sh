@@ -5,10 +5,12 @@ expect "it watches the pods with its service account" watches
 PATH+=:/run/guest/bin
 nfs-server start
 truncate -s 64M /run/volume
-mkfs.ext4 -q -e remount-ro /run/volume
+mkdir /run/files
+touch /run/files/{1..2000}
+mkfs.ext4 -q -e remount-ro -d /run/files /run/volume
 disk=$(losetup --find --show /run/volume)
 
-# claimed_by_a_pod NAME SOURCE: a PersistentVolume, its claim NAME-data, and the pod NAME.
+# claimed_by_a_pod NAME SOURCE [SECURITY_CONTEXT]: a PersistentVolume, its claim NAME-data, and the pod NAME.
 claimed_by_a_pod() {
   cat <<OBJECTS
 ---
@@ -27,6 +29,7 @@ kind: Pod
 metadata: {name: $1}
 spec:
   hostNetwork: true
+  securityContext: {${3-}}
   tolerations: [{operator: Exists}]
   containers: [{name: app, image: localhost/busybox:1, volumeMounts: [{name: data, mountPath: /data}]}]
   volumes: [{name: data, persistentVolumeClaim: {claimName: $1-data}}]
@@ -35,7 +38,7 @@ OBJECTS
 here_only="{required: {nodeSelectorTerms: [{matchExpressions: [{key: kubernetes.io/hostname, operator: Exists}]}]}}"
 {
   claimed_by_a_pod files "nfs: {server: 127.0.0.2, path: /}, mountOptions: [vers=4.2]"
-  claimed_by_a_pod db "local: {path: $disk, fsType: ext4}, nodeAffinity: $here_only"
+  claimed_by_a_pod db "local: {path: $disk, fsType: ext4}, nodeAffinity: $here_only" "fsGroup: 2000"
 } | kubectl apply -f -
 
 cat >prometheus.yaml <<CONFIG
@@ -51,6 +54,12 @@ for pod in files db; do
   expect "the pod $pod is ready" is_ready "/api/v1/namespaces/default/pods?fieldSelector=metadata.name=$pod"
   expect "Prometheus has the claim of $pod as ok" has_health $pod ok
 done
+shows_walk() {
+  kubectl -n mountscope exec ds/mountscope -- mountscope why --timeout 60s --json --pod db | tee why.log |
+    jq -e '.timeline | any(.kind == "ownership" and .files >= 2000 and .process.comm == "kubelet") and last.kind == "container"'
+}
+expect "the timeline of db has kubelet's walk for fsGroup, and ends with its container" shows_walk
+jq -r '.timeline[] | "\(.start) \(.kind): \(.duration_ns / 1e6) ms"' why.log
 our_events='/apis/events.k8s.io/v1/events?fieldSelector=reportingController=mountscope'
 timeout_seconds=0 expect "healthy pods have no Event of ours" is_empty "$our_events"
 
