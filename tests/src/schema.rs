@@ -47,7 +47,10 @@ pub fn check(event: &Value) {
         return;
     }
     assert_valid(event);
-    for (path, kind) in shape.into_iter().filter(|(_, kind)| *kind != "null") {
+    // `child_stolen` was released with a word as its `cause`, where every other alert has a layer.
+    let is_exempt = |path: &str| path == ".alert.cause" && event["alert"]["kind"] == "child_stolen";
+    for (path, kind) in shape.into_iter().filter(|(path, kind)| *kind != "null" && !is_exempt(path))
+    {
         let first = *TYPES
             .lock()
             .unwrap_or_else(PoisonError::into_inner)

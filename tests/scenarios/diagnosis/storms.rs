@@ -40,5 +40,7 @@ fn a_storm_is_one_alert_and_backing_off_or_a_burst_is_none() {
         assert_eq!(end["alert"]["count"], 40);
         assert_says(&end, ending);
     }
-    assert_eq!(all_alerts(&mut daemon).len(), 2);
+    let alerts = all_alerts(&mut daemon);
+    let count = |kind: &str| alerts.iter().filter(|alert| alert["kind"] == kind).count();
+    assert_eq!([count("retry_storm"), count("mount_failing"), alerts.len()], [2, 4, 6]);
 }

@@ -159,9 +159,17 @@ impl UserAddress {
     #[inline(always)]
     pub fn start_of_string<const N: usize>(self) -> Option<[u64; N]> {
         let mut words = [0; N];
+        self.copy_words(&mut words).map(|()| words.each_ref().map(fresh))
+    }
+
+    /// The same into words that exist already, and are to be read with [`fresh`]. That takes half as much of the
+    /// stack, of which a whole chain of calls has 512 bytes.
+    #[inline(always)]
+    pub fn copy_words(self, words: &mut [u64]) -> Option<()> {
         // SAFETY: any bytes make valid words, and the slice covers exactly these.
-        let bytes = unsafe { core::slice::from_raw_parts_mut(words.as_mut_ptr().cast(), N * 8) };
-        (self.copy_string(bytes) > 0).then(|| words.each_ref().map(fresh))
+        let bytes =
+            unsafe { core::slice::from_raw_parts_mut(words.as_mut_ptr().cast(), words.len() * 8) };
+        (self.copy_string(bytes) > 0).then_some(())
     }
 }
 

@@ -8,7 +8,9 @@ use mountscope_abi::{ChangeCall, Field, Walk, WalkKey};
 
 use crate::shared::{
     files::AT_FDCWD,
-    kernel::{Address, UserAddress, add, current, current_pid, current_tid, entry, has, now},
+    kernel::{
+        Address, UserAddress, add, current, current_pid, current_tid, entry, fresh, has, now,
+    },
     loops::global,
     output::Buffer,
     syscall, task,
@@ -39,14 +41,17 @@ fn count_call(registers: Address, call: u8) -> Option<()> {
     let second = syscall::native_argument(registers, 1);
     let is_relabel = call == ChangeCall::SetAttribute as u8;
     let label = [u64::from_le_bytes(*b"security"), u64::from_le_bytes(*b".selinux")];
-    if is_relabel
-        && UserAddress(second).start_of_string::<3>()?[..2].iter().zip(label).any(|(a, b)| *a != b)
-    {
-        return None;
+    let mut words = [0; VOLUME_WORDS];
+    if is_relabel {
+        UserAddress(second).copy_words(&mut words[..3])?;
+        if fresh(&words[0]) != label[0] || fresh(&words[1]) != label[1] {
+            return None;
+        }
+        words[..3].copy_from_slice(&[0; 3]);
     }
     let is_at = call == ChangeCall::ChownAt as u8 || call == ChangeCall::ChmodAt as u8;
     let (directory, path) = if is_at { (first, second) } else { (AT_FDCWD, first) };
-    let (vfsmount, place) = locate(directory, UserAddress(path))?;
+    let (vfsmount, place) = locate(directory, UserAddress(path), &mut words)?;
     let key = WalkKey { place, process: current_pid(), is_relabel: is_relabel.into() };
     let time = now();
     if WALKS.get_ptr(key).is_none() {
@@ -74,8 +79,13 @@ fn count_call(registers: Address, call: u8) -> Option<()> {
 
 /// Gives the mount in which a relative path starts, and the `place` of a [`WalkKey`].
 #[inline(always)]
-fn locate(directory: u64, path: UserAddress) -> Option<(Address, u64)> {
-    let words = path.start_of_string::<ROOT_WORDS>()?;
+fn locate(
+    directory: u64,
+    path: UserAddress,
+    buffer: &mut [u64; VOLUME_WORDS],
+) -> Option<(Address, u64)> {
+    path.copy_words(&mut buffer[..ROOT_WORDS])?;
+    let words = [fresh(&buffer[0]), fresh(&buffer[1])];
     // coreutils has no call that labels a file in a directory, and writes `/proc/self/fd/N/NAME`.
     let is_through_procfs = words[0] == u64::from_le_bytes(*b"/proc/se")
         && words[1] << 16 == u64::from_le_bytes(*b"\0\0lf/fd/");
@@ -84,10 +94,10 @@ fn locate(directory: u64, path: UserAddress) -> Option<(Address, u64)> {
             [words[1] >> 48 & 0xff, words[1] >> 56].map(|byte| byte.wrapping_sub(b'0'.into()));
         if units < 10 { tens * 10 + units } else { tens }
     } else if words[0] as u8 == b'/' {
-        let start = after_pods(&words);
+        let start = after_pods(buffer);
         return Some((
             Address::NULL,
-            if start == 0 { 0 } else { hash_of_volume(UserAddress(path.0 + start)) },
+            if start == 0 { 0 } else { hash_of_volume(UserAddress(path.0 + start), buffer) },
         ));
     } else {
         directory
@@ -102,11 +112,12 @@ fn locate(directory: u64, path: UserAddress) -> Option<(Address, u64)> {
 
 /// The offset after the first `/pods/`, or zero.
 #[inline(never)]
-fn after_pods(words: &[u64; ROOT_WORDS]) -> u64 {
+fn after_pods(words: &[u64; VOLUME_WORDS]) -> u64 {
     const WANTED: u64 = u64::from_le_bytes(*b"\0\0/pods/");
     for index in 0..ROOT_WORDS - 1 {
+        let [word, next] = [fresh(&words[index]), fresh(&words[index + 1])];
         for byte in 0..8 {
-            let window = words[index] >> (8 * byte) | words[index + 1] << 1 << (63 - 8 * byte);
+            let window = word >> (8 * byte) | next << 1 << (63 - 8 * byte);
             if window << 16 == WANTED {
                 return (index * 8 + byte + 6) as u64;
             }
@@ -118,11 +129,13 @@ fn after_pods(words: &[u64; ROOT_WORDS]) -> u64 {
 /// A hash of the first [`VOLUME_NAMES`] names of a path. It takes a word at a time and has no branch, since it
 /// runs for every file, and the verifier would follow each.
 #[inline(never)]
-fn hash_of_volume(path: UserAddress) -> u64 {
-    let words = path.start_of_string::<VOLUME_WORDS>().unwrap_or_default();
+fn hash_of_volume(path: UserAddress, words: &mut [u64; VOLUME_WORDS]) -> u64 {
+    // What an earlier copy has left after the end of a shorter string would change the hash.
+    *words = [0; VOLUME_WORDS];
+    path.copy_words(words);
     let mut slashes_before = 0;
     let mut hash: u64 = 1;
-    for word in words {
+    for word in words.iter().map(fresh) {
         // The lowest bit of each byte that is a slash.
         let others = word ^ (EACH_BYTE * b'/' as u64);
         let slashes =

@@ -25,8 +25,11 @@ fn format_and_mount(device: &str, target: &str) {
 }
 
 fn set_state(disk: &str, state: &str) {
-    fs::write(format!("/sys/block/{}/device/state", disk.trim_start_matches("/dev/")), state)
-        .unwrap();
+    fs::write(
+        format!("/sys/block/{}/device/state", disk.trim_start_matches("/dev/")),
+        format!("{state}\n"),
+    )
+    .unwrap();
 }
 
 #[scenario(GuestOnly, Ci(Linux6_1), Matrix)]
@@ -87,6 +90,7 @@ fn an_offline_disk_fails_its_volume_and_is_one_lost_path_of_a_multipath_device()
     let alone =
         why_alone(&sandbox, &["--socket", sandbox.own("no.sock").to_str().unwrap(), &target]);
     assert!(alone["health"] == "failed" && alone["stack"][1]["state"] == "offline", "{alone}");
+    assert_eq!(alone["unchecked"], serde_json::json!([]));
     assert!(follow_remedy(&finding, "echo running").status.success());
     await_no_findings(&daemon);
     fs::write(format!("{target}/file"), "it works").unwrap();
@@ -122,7 +126,7 @@ fn an_offline_disk_fails_its_volume_and_is_one_lost_path_of_a_multipath_device()
 #[scenario(GuestOnly, Matrix)]
 fn a_mirror_that_has_lost_a_member_is_degraded_and_a_dead_map_has_failed() {
     let sandbox = Sandbox::enter();
-    run(&["modprobe", "-a", "raid1", "dm_raid"]);
+    run(&["modprobe", "-a", "raid1", "dm_mirror"]);
     let disks = [32; 5].map(Disk::blank);
     let [array, mirrored, mapped] = ["array", "mirrored", "mapped"].map(|name| sandbox.dir(name));
     let members = [&*disks[0].device, &disks[1].device];
@@ -143,8 +147,10 @@ fn a_mirror_that_has_lost_a_member_is_degraded_and_a_dead_map_has_failed() {
     format_and_mount("/dev/md0", &array);
     let linear = |disk: &Disk| format!("0 65536 linear {} 0", disk.device);
     let (leg, _leg) = map("leg", &linear(&disks[2]));
-    let (mirror, _mirror) =
-        map("mirror", &format!("0 65536 raid raid1 2 0 nosync 2 - {leg} - {}", disks[3].device));
+    let (mirror, _mirror) = map(
+        "mirror",
+        &format!("0 65536 mirror core 2 1024 nosync 2 {} 0 {leg} 0", disks[3].device),
+    );
     format_and_mount(&mirror, &mirrored);
     let (plain, _plain) = map("plain", &linear(&disks[4]));
     format_and_mount(&plain, &mapped);

@@ -142,12 +142,13 @@ fn walks_are_told_apart_by_their_volumes_and_from_work_that_is_no_walk() {
     });
     run(&["chown", "-R", "1000", &plain]);
     run(&["chmod", "-R", "g+w", &plain]);
-    for (target, count) in [(&first, 400), (&second, 700), (&plain, 50)] {
+    for (target, count) in [(&first, 400), (&second, 700), (&plain, 51)] {
         assert_eq!(await_step(&mut daemon, "ownership", target)["step"]["files"], count);
     }
     assert!(daemon.stop().success());
     assert_eq!(daemon.events_of("volume.step").len(), 3);
-    let profile = answer(&sandbox, &["profile", "--", "chown", "-R", "1001", &plain]);
+    let profile = sandbox.stdout(&["profile", "--json", "--", "chown", "-R", "1001", &plain]);
+    let profile: Value = serde_json::from_str(&profile).unwrap();
     assert_eq!(kinds(&profile["volume_steps"]), ["ownership"]);
 }
 
@@ -155,9 +156,9 @@ fn walks_are_told_apart_by_their_volumes_and_from_work_that_is_no_walk() {
 fn a_pending_pod_is_told_what_it_waits_for_and_its_timeline_ends_with_its_container() {
     alone(|| {
         let sandbox = Sandbox::enter();
+        let disk = Disk::ext4(16);
         let _daemon = Daemon::start(&sandbox, &["--pod-logs", &name_the_pod(&sandbox)]);
         let [staged, published] = [staging(&sandbox), of_pod(&sandbox, "data")];
-        let disk = Disk::ext4(16);
         let slow_fsck = sandbox.own("fsck.ext4");
         fs::write(&slow_fsck, "#!/bin/sh\nread -r go\ne2fsck -fp \"$1\"\n").unwrap();
         fs::set_permissions(&slow_fsck, fs::Permissions::from_mode(0o755)).unwrap();

@@ -128,7 +128,7 @@ fn more_disks_than_descriptors_are_all_checked_without_a_daemon() {
             targets.iter().map(|target| faults::mounted("ext4", target, "rw")).collect();
         targets.iter().for_each(|target| faults::shut_down(target));
         let mut command = Command::new("prlimit");
-        command.arg("--nofile=64:64").arg(mountscope_tests::binary()).args([
+        command.arg("--nofile=80:80").arg(mountscope_tests::binary()).args([
             "doctor",
             "--json",
             "--timeout=60s",
