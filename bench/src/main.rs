@@ -50,6 +50,14 @@ enum Measure {
     FileCalls,
     /// The latency that `volumes` gives, beside fio's
     Latency,
+    /// What timing a recursive chown costs it
+    Walks,
+    /// How much of a pod's start the steps of its volume explain
+    Starts,
+    /// CPU beside 100 disks on the device mapper; this needs --kernel
+    IdleDisks,
+    /// How soon `--auto-fix rebind` has a container working again
+    AutoFix,
     /// Resident memory, up to 90,000 mounts
     Memory,
     /// CPU while nothing happens
@@ -98,6 +106,10 @@ fn main() {
             Measure::IdleThreads => measures::symptoms::idle_threads,
             Measure::FileCalls => measures::symptoms::file_calls,
             Measure::Latency => measures::symptoms::latency,
+            Measure::Walks => measures::causes::walks,
+            Measure::Starts => measures::causes::starts,
+            Measure::IdleDisks => measures::causes::idle_disks,
+            Measure::AutoFix => measures::fix::run,
             Measure::Memory => measures::footprint::memory,
             Measure::Idle => measures::footprint::idle,
             Measure::Stack => measures::abuse::stack,

@@ -7,6 +7,7 @@ extern crate mountscope_test_macros;
 mod catalog;
 mod diagnosis;
 mod executor;
+mod fixing;
 mod guest;
 mod kernels;
 mod kubernetes;

@@ -56,12 +56,37 @@ impl Bundle {
         Self { name, directory, config }
     }
 
+    /// Adds options to the bind on this destination.
+    pub fn add_options(&mut self, destination: &str, options: &[&str]) {
+        let mut mounts = self.config["mounts"].as_array_mut().unwrap().iter_mut();
+        let own = mounts.find(|mount| mount["destination"] == destination).unwrap();
+        own["options"].as_array_mut().unwrap().extend(options.iter().map(|option| json!(option)));
+    }
+
+    /// Gives it a user namespace, whose root is the host's user 100000.
+    pub fn map_users(&mut self) {
+        let ids = json!([{"containerID": 0, "hostID": 100_000, "size": 65536}]);
+        let linux = &mut self.config["linux"];
+        linux["namespaces"].as_array_mut().unwrap().push(json!({"type": "user"}));
+        linux["uidMappings"] = ids.clone();
+        linux["gidMappings"] = ids;
+        run(&["chown", "100000:100000", self.directory.join("rootfs").to_str().unwrap()]);
+    }
+
     /// `runc run`, which writes the container's pid into the file `pid` of the bundle.
     pub fn command(&self) -> Command {
+        self.command_with(&[])
+    }
+
+    pub fn command_with(&self, flags: &[&str]) -> Command {
         fs::write(self.directory.join("config.json"), self.config.to_string()).unwrap();
         let mut command = Command::new("runc");
         command.arg(format!("--root={}", self.directory.join("state").display()));
-        command.args(["run", "--pid-file=pid", &self.name]).current_dir(&self.directory);
+        command
+            .args(["run", "--pid-file=pid"])
+            .args(flags)
+            .arg(&self.name)
+            .current_dir(&self.directory);
         command.stdin(Stdio::null());
         command
     }

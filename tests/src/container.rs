@@ -35,13 +35,21 @@ impl Container {
     /// Starts a real container with runc. It has the host's programs, and each `(source, destination)`.
     #[track_caller]
     pub fn runc(sandbox: &Sandbox, volumes: &[(&str, &str)]) -> Self {
-        let bundle = Bundle::new(sandbox, volumes, &["/bin/sleep", "600"]);
-        let mut command = bundle.command();
+        Self::of_bundle(Bundle::new(sandbox, volumes, &["/bin/sleep", "600"]), &[])
+    }
+
+    /// Starts a bundle whose first process ends up as `sleep`. `flags` are for `runc run`.
+    #[track_caller]
+    pub fn of_bundle(bundle: Bundle, flags: &[&str]) -> Self {
+        let mut command = bundle.command_with(flags);
         let Bundle { name, directory: bundle, .. } = bundle;
         let state = format!("--root={}", bundle.join("state").display());
-        let child = command.stdout(Stdio::null()).spawn().unwrap();
+        let mut child = command.stdout(Stdio::null()).spawn().unwrap();
         let pid = eventually("the container to start", || {
-            assert!(processes::is_alive(child.id()), "runc has failed");
+            assert!(
+                child.try_wait().unwrap().is_none_or(|status| status.success()),
+                "runc has failed"
+            );
             let pid = fs::read_to_string(bundle.join("pid")).ok()?.parse().ok()?;
             (processes::name(pid)? == "sleep").then_some(pid)
         });

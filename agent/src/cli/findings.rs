@@ -36,7 +36,7 @@ pub fn workload(pod: Option<&Pod>, container: Option<&Container>) -> Option<Stri
 }
 
 /// One item on each line, with the label before the first.
-fn labelled(label: &str, items: impl ExactSizeIterator<Item = String>) -> String {
+pub fn labelled(label: &str, items: impl ExactSizeIterator<Item = String>) -> String {
     let rest = items.len().checked_sub(MAX_SHOWN + 1).map(|rest| format!("and {} more", rest + 1));
     let labels = [label].into_iter().chain(std::iter::repeat(""));
     items
@@ -125,16 +125,17 @@ pub fn by_cause(all: &[Finding]) -> Vec<Finding> {
     groups.into_iter().map(join).collect()
 }
 
+pub fn container(mount: &ContainerMount) -> String {
+    format!(
+        "{} in {}[{}]{}",
+        mount.target,
+        or_dash(mount.name.as_ref()),
+        mount.pid,
+        whose(mount.pod.as_ref(), mount.container.as_ref())
+    )
+}
+
 pub fn finding(finding: &Finding, paint: Paint) -> String {
-    let container = |mount: &ContainerMount| {
-        format!(
-            "{} in {}[{}]{}",
-            mount.target,
-            or_dash(mount.name.as_ref()),
-            mount.pid,
-            whose(mount.pod.as_ref(), mount.container.as_ref())
-        )
-    };
     let ink = if finding.level == Level::Error { Ink::Red } else { Ink::Yellow };
     [
         format!("{}: {}\n", paint.with(ink, finding.kind), harmless(&finding.message)),

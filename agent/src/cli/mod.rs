@@ -7,6 +7,7 @@ mod client;
 mod describe;
 mod doctor;
 mod findings;
+mod fix;
 mod input;
 mod list;
 mod live;
@@ -59,6 +60,8 @@ enum Command {
     Run(run::Arguments),
     /// Find every unhealthy volume on this node, also inside containers, and say how to fix it
     Doctor(doctor::Arguments),
+    /// Repair dead volumes in running containers, and what pods left behind; it prints a plan first
+    Fix(fix::Arguments),
     /// List the processes that wait for a mount, with their pods, their calls and for how long
     Blocked(blocked::Arguments),
     /// Show each volume's space, operations, latency and errors, by pod and claim; it never hangs
@@ -146,6 +149,7 @@ fn dispatch(Cli { socket, mount_ns, command }: Cli) -> Result<ExitCode> {
         }
         Command::Run(arguments) => run::run(arguments, socket, mount_ns)?,
         Command::Doctor(arguments) => return block_on(doctor::run(arguments, &client))?,
+        Command::Fix(arguments) => return block_on(fix::run(arguments, &client))?,
         Command::Blocked(arguments) => block_on(blocked::run(arguments, &client))??,
         Command::Volumes(arguments) => block_on(volumes::run(arguments, &client))??,
         Command::Status(json) => block_on(status::run(json, &client))??,

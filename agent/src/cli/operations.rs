@@ -272,6 +272,7 @@ fn render_result(operation: &Operation, requested: Requested) -> String {
                 "was left as it is, because the mount to remove had gone already"
             }
             (OperationKind::Unmount, false, false) => "was not mounted",
+            (OperationKind::Fix, ..) => "has been seen to",
         };
     let remaining = operation
         .remaining

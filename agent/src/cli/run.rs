@@ -7,7 +7,7 @@ use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use mountscope_engine::{
     Descendants, Options, ProbeFamily, RETURN_INSTANCES, Scope, SymptomDelays, workload,
 };
-use mountscope_model::event::{CallFilter, CallSource, TableSource, Text};
+use mountscope_model::event::{CallFilter, CallSource, FixKind, TableSource, Text};
 use mountscope_server::{
     csi,
     daemon::{self, Config, plugin},
@@ -41,6 +41,14 @@ enum CallChoice {
     Kprobe,
     /// Works on more hosts, and slows every syscall a little
     Tracepoint,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum AutoFix {
+    /// Give a container the host's working mount, in place of its dead one
+    Rebind,
+    /// Unmount what a pod left behind, two minutes after the API server says that it has gone
+    Unmount,
 }
 
 #[derive(clap::Args)]
@@ -94,6 +102,9 @@ pub struct Arguments {
     #[arg(long, env = "MOUNTSCOPE_ALLOW_UNDER", value_name = "DIR", value_delimiter = ':')]
     #[arg(value_parser = values::absolute_path())]
     allow_under: Vec<Text>,
+    /// Carry out these actions of `fix` unasked, where they need no --force
+    #[arg(long, env = "MOUNTSCOPE_AUTO_FIX", value_name = "ACTIONS", value_delimiter = ',')]
+    auto_fix: Vec<AutoFix>,
     /// Also send events as OTLP logs; the OTEL_EXPORTER_OTLP_* variables apply
     #[arg(long, env = "MOUNTSCOPE_OTLP", value_name = "URL", hide_env_values = true)]
     otlp: Option<String>,
@@ -183,6 +194,10 @@ pub fn run(arguments: Arguments, socket: PathBuf, mount_ns: Option<PathBuf>) -> 
         node: arguments.node,
         calls: arguments.calls,
         allow_under: arguments.allow_under,
+        auto_fix: Vec::from_iter(arguments.auto_fix.iter().map(|action| match action {
+            AutoFix::Rebind => FixKind::Rebind,
+            AutoFix::Unmount => FixKind::Unmount,
+        })),
         shares_cgroup: arguments.share_cgroup,
         log_level: arguments.log,
         engine: Options {

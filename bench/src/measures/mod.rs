@@ -1,10 +1,12 @@
 pub mod abuse;
+pub mod causes;
 pub mod churn;
 pub mod csi;
 pub mod doctor;
 pub mod executor;
 pub mod exit;
 pub mod findings;
+pub mod fix;
 pub mod flood;
 pub mod footprint;
 pub mod paced;

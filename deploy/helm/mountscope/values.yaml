@@ -16,6 +16,9 @@ executor:
   # The directories of the host under which it may mount and unmount. With none, it only observes.
   allowUnder: []
 
+# The actions of `mountscope fix` that the daemon carries out unasked: rebind, unmount, or both. See docs/guides/fix.md.
+autoFix: []
+
 csi:
   # Mount kubelet's NFS volumes, in place of the node half of csi-driver-nfs. See docs/guides/csi.md.
   enabled: false

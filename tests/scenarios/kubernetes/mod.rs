@@ -2,6 +2,7 @@
 
 mod doctor;
 mod events;
+mod fixing;
 mod names;
 mod outages;
 mod usage;

@@ -76,3 +76,4 @@ for round in $(seq "${SCENARIO_ROUNDS:-15}"); do
 done
 expect "the table is the host's again" sees_the_host
 source "$here/faults.sh"
+source "$here/repair.sh"

@@ -16,7 +16,7 @@ mod request;
 mod roots;
 mod schedule;
 
-pub use executor::{Denial, Executor, KubeletSetup};
+pub use executor::{Denial, Executor, KubeletSetup, Turn};
 pub use failure::{Failure, FailureKind};
 pub use request::{Action, Request, Timing, publish::Publish};
 pub use roots::{OLD_KERNEL, Roots};

@@ -1,7 +1,12 @@
 //! Starting children whose exit status cannot get lost.
 
 use std::{
-    ffi::OsString, fs::File, io, os::unix::process::CommandExt, process::Command, sync::OnceLock,
+    ffi::OsString,
+    fs::File,
+    io,
+    os::{fd::AsRawFd, unix::process::CommandExt},
+    process::Command,
+    sync::OnceLock,
 };
 
 use nix::{
@@ -10,7 +15,7 @@ use nix::{
         prctl,
         signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction},
     },
-    unistd::{fchdir, fork, getpid, getppid, setsid},
+    unistd::{ForkResult, fchdir, fork, getpid, getppid, setsid},
 };
 
 use super::procfs::Procfs;
@@ -135,6 +140,39 @@ pub fn spawn_detached(command: &mut Command) -> io::Result<()> {
     };
     // SAFETY: the closure makes only async-signal-safe calls, and does not allocate.
     unsafe { command.pre_exec(prepare) }.spawn()?.wait().map(drop)
+}
+
+/// Runs `work` in a copy of this process, which is killed when this one ends unless it calls [`outlive_parent`].
+pub fn fork_tied(procfs: &Procfs, work: impl FnOnce()) -> io::Result<rustix::process::Pid> {
+    if procfs.numbers_in("self/task").len() != 1 {
+        return Err(io::Error::other("a process with several threads cannot be forked"));
+    }
+    let parent = getpid();
+    // SAFETY: this process has one thread, so the copy holds no lock that nobody would release.
+    if let ForkResult::Parent { child } = unsafe { fork() }? {
+        return rustix::process::Pid::from_raw(child.as_raw())
+            .ok_or(io::ErrorKind::NotFound.into());
+    }
+    if prctl::set_pdeathsig(Signal::SIGKILL).is_ok() && getppid() == parent {
+        work();
+    }
+    // SAFETY: `_exit` runs none of our code.
+    unsafe { libc::_exit(0) }
+}
+
+/// From now on only a SIGKILL that is meant for this very process ends it.
+pub fn outlive_parent() -> io::Result<()> {
+    SigSet::all().thread_block()?;
+    prctl::set_pdeathsig(None)?;
+    Ok(setsid().map(drop)?)
+}
+
+/// The user namespace that owns another namespace.
+pub fn owner_of_namespace(namespace: &File) -> io::Result<File> {
+    const NS_GET_USERNS: libc::Ioctl = 0xb701;
+    // SAFETY: this request takes no argument.
+    let result = unsafe { libc::ioctl(namespace.as_raw_fd(), NS_GET_USERNS) };
+    Ok(super::own(result.into())?.into())
 }
 
 /// Gives the child a session of its own, and has the kernel kill it when the calling thread ends.

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, Read},
+    io::{self, Read, Write},
     os::fd::OwnedFd,
     sync::OnceLock,
 };
@@ -26,6 +26,12 @@ pub fn directory() -> io::Result<&'static OwnedFd> {
 /// Opens a file by its path below /sys.
 pub fn file(path: &str) -> io::Result<File> {
     Ok(openat(directory()?, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?.into())
+}
+
+/// Writes a value to a file that exists.
+pub fn write(path: &str, value: &str) -> io::Result<()> {
+    let file = openat(directory()?, path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+    File::from(file).write_all(value.as_bytes())
 }
 
 pub fn read(path: &str) -> io::Result<Vec<u8>> {

@@ -102,6 +102,11 @@ fn leave_in(controllers: &str, own: &str) -> Result<bool, CgroupError> {
     })
 }
 
+/// Where the hierarchy with these controllers is mounted. Version 2 has none.
+pub(crate) fn top_of(controllers: &str) -> Option<PathBuf> {
+    Hierarchy::find(controllers).map(|hierarchy| hierarchy.top)
+}
+
 /// The mount of one hierarchy of cgroups.
 struct Hierarchy<'a> {
     top: PathBuf,

@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use mountscope_model::{
     event::{Monotonic, Process, Syscall, Text},
+    options::Flags,
     space::Space,
     table::{Dev, Mount, path},
 };
@@ -118,6 +119,8 @@ pub enum Checked {
     Refused,
     /// The same with "No such file or directory".
     HasNoRoot,
+    /// It is NFS, and has been shut down by hand.
+    ShutDown,
     /// A worker of another process is waiting for this filesystem already, as a progress message has said.
     LeftToAnother,
 }
@@ -233,8 +236,11 @@ pub struct PodDirectory {
 }
 
 /// A path of the host that a container's runtime was asked to bind into it.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Bind {
     pub source: Text,
     pub target: Text,
+    pub restrictions: Flags,
+    /// Whether mounts in it are to propagate to the host.
+    pub is_shared: bool,
 }

@@ -68,7 +68,7 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     })
 }
 
-async fn examine(
+pub async fn examine(
     client: &Client,
     name: Option<WorkloadName>,
     timeout: Duration,

@@ -90,6 +90,30 @@ groups:
         annotations:
           summary: A filesystem completes its requests, but they have become slow.
           description: Run `mountscope doctor` on {{ $labels.instance }}.
+      - alert: MountscopeAccessDenied
+        expr: mountscope_alerts_open{kind="denied"} > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: A server refuses this node, so every access to its mounts fails.
+          description: Run `mountscope doctor` on {{ $labels.instance }}.
+      - alert: MountscopeVolumeDegraded
+        expr: mountscope_alerts_open{kind="degraded"} > 0
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: A volume has lost a path or a mirror, or its thin pool is nearly full.
+          description: Run `mountscope doctor` on {{ $labels.instance }}.
+      - alert: MountscopeMountFailing
+        expr: mountscope_alerts_open{kind="mount_failing"} > 0
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: A mount keeps failing, so its pod cannot start.
+          description: Run `mountscope doctor` on {{ $labels.instance }}.
       - alert: MountscopeVolumeUnbacked
         expr: mountscope_alerts_open{kind="unbacked"} > 0
         for: 1m

@@ -69,6 +69,10 @@ spec:
             - name: MOUNTSCOPE_ALLOW_UNDER
               value: {{ join ":" . | quote }}
             {{- end }}
+            {{- with .Values.autoFix }}
+            - name: MOUNTSCOPE_AUTO_FIX
+              value: {{ join "," . | quote }}
+            {{- end }}
             {{- if (.Values.csi).enabled }}
             - name: MOUNTSCOPE_CSI_DRIVER
               value: {{ required "csi.driverName is needed" .Values.csi.driverName | quote }}

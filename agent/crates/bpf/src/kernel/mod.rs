@@ -153,6 +153,15 @@ impl Kernel {
         })
     }
 
+    /// The address of the root of each mount of a filesystem, by the mount's id.
+    pub fn roots(&self, dev: Dev) -> Option<HashMap<u32, u64>> {
+        self.look(|layouts, superblocks, reading, _| {
+            let superblock = superblocks.find(dev, &layouts.core, reading)?;
+            let (ids, roots) = mounts::ids_and_roots(superblock, layouts, reading)?;
+            Some(ids.into_iter().zip(roots.into_iter().map(|root| root.0)).collect())
+        })
+    }
+
     /// The ids of those mounts of a filesystem, in any namespace, whose source has been deleted.
     pub fn mounts_of_deleted(&self, dev: Dev) -> Option<Vec<u32>> {
         self.look(|layouts, superblocks, reading, _| {

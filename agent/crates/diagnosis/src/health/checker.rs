@@ -6,7 +6,7 @@ use std::{net::SocketAddr, time::Duration};
 use futures_util::future::{FutureExt, join_all};
 use mountscope_engine::{Handle, detect::SilentServer};
 use mountscope_model::{
-    fstype::Class,
+    fstype::{Class, Driver},
     space::Space,
     table::{Dev, Mount},
 };
@@ -27,7 +27,7 @@ use tokio::{
 
 use super::{
     Fault,
-    filesystem::{FilesystemToCheck, Holding, Part, Projects, obstacle_to_check},
+    filesystem::{FilesystemToCheck, Holding, Part, Parts, obstacle_to_check},
     passive::{Condition, PassiveChecks, UnknownReason},
     plan::{CheckPlan, NextStep},
     progress::Progress,
@@ -183,10 +183,28 @@ impl HealthChecker {
         by_checks.into_iter().chain(self.silent_server_of(mount).map(|server| server.since)).min()
     }
 
-    /// The projects of a filesystem's mounts, if it enforces their quotas.
-    pub(crate) fn projects(&self, dev: Dev, condition: &Condition) -> Option<Projects> {
+    /// How a filesystem is divided into parts, if the kernel's memory has to tell that.
+    pub(crate) fn division(&self, dev: Dev, condition: &Condition) -> Option<Parts> {
+        let kernel = self.engine.kernel()?;
+        if condition.fs_type.is_some_and(|fs_type| fs_type.driver == Driver::Nfs) {
+            return kernel.roots(dev).map(Parts::Roots);
+        }
         condition.superblock_state.as_ref().filter(|state| state.has_project_quotas)?;
-        self.engine.kernel()?.projects(dev)
+        kernel.projects(dev).map(Parts::Projects)
+    }
+
+    fn request_about(&self, mount: &Mount, access: Access) -> Question {
+        let check = HealthCheck { place: Place::of(mount, None), dev: mount.dev, access };
+        let roots = self
+            .engine
+            .kernel()
+            .filter(|_| mount.is_nfs())
+            .and_then(|kernel| kernel.roots(mount.dev));
+        Question {
+            check,
+            part: Part::of(mount, roots.map(Parts::Roots).as_ref()),
+            is_for_request: true,
+        }
     }
 }
 
@@ -208,7 +226,7 @@ impl HealthChecker {
         if let Some(reason) = obstacle_to_check(mount, Holding::Allowed) {
             return Reply::Inconclusive(reason.to_owned());
         }
-        let question = request_about(mount, Access::CloneOrMount);
+        let question = self.request_about(mount, Access::CloneOrMount);
         tokio::select! {
             biased;
             () = deadline() => Reply::TooLate,
@@ -220,7 +238,7 @@ impl HealthChecker {
     /// long ends the wait at once.
     pub async fn ask_for(&self, mount: &Mount, timeout: Duration) -> Reply {
         let deadline = Instant::now() + timeout + CHECK_INTERVAL;
-        self.statfs.ask(&request_about(mount, usual_access(mount)), timeout, deadline).await
+        self.statfs.ask(&self.request_about(mount, usual_access(mount)), timeout, deadline).await
     }
 
     /// Resolves once a mount's server has given no sign of life for this long. It is not asked anything
@@ -316,7 +334,7 @@ impl HealthChecker {
         let condition = settled_condition(mount, passive, deadline).await;
         let mut filesystem = filesystem.clone();
         if !matches!(filesystem.part, Part::Project(_)) {
-            filesystem.part = Part::of(mount, self.projects(mount.dev, &condition).as_ref());
+            filesystem.part = Part::of(mount, self.division(mount.dev, &condition).as_ref());
         }
         let was_silent = self.statfs.answers(mount.dev, &Part::Whole).silent_since.is_some();
         let reply = match plan.next_step(&filesystem, &condition) {
@@ -396,11 +414,6 @@ impl HealthChecker {
 /// `statfs` on a local filesystem that has passed its passive check returns at once, so it may hold the mount.
 fn usual_access(mount: &Mount) -> Access {
     if mount.is_remote() { Access::Clone } else { Access::Mount }
-}
-
-fn request_about(mount: &Mount, access: Access) -> Question {
-    let check = HealthCheck { place: Place::of(mount, None), dev: mount.dev, access };
-    Question { check, part: Part::of(mount, None), is_for_request: true }
 }
 
 /// The verdict on a view of the kernel, or on a filesystem in memory whose counters tell enough.

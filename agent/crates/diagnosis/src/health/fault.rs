@@ -16,6 +16,8 @@ pub const CHECK_FUSE_SERVER: &str = "check its server and the storage behind tha
 pub enum Fault {
     DeviceGone,
     ShutDown,
+    /// Somebody has shut an NFS mount down, as `fix` can.
+    ClientShutDown,
     ReadOnly,
     /// The device mapper has suspended the device with this name.
     Suspended(String),
@@ -60,7 +62,7 @@ pub struct Situation {
 impl Fault {
     pub fn kind(&self) -> FindingKind {
         match self {
-            Self::DeviceGone | Self::ShutDown => FindingKind::Failed,
+            Self::DeviceGone | Self::ShutDown | Self::ClientShutDown => FindingKind::Failed,
             Self::ReadOnly => FindingKind::ReadOnly,
             Self::Suspended(_) | Self::NoProgress | Self::Frozen => FindingKind::Stalled,
             Self::Silent | Self::ServerError(_) => FindingKind::Unresponsive,
@@ -92,6 +94,7 @@ impl Fault {
         let problem = match self {
             Self::DeviceGone => format!("its device {device} has gone"),
             Self::ShutDown => format!("the filesystem on {device} has shut down"),
+            Self::ClientShutDown => "it has been shut down by hand, so every access fails".to_owned(),
             Self::ReadOnly => {
                 format!("the kernel has made the filesystem on {device} read-only after an error")
             }
@@ -177,7 +180,7 @@ impl Fault {
                 revive_server(verdict.origin, verdict.driver, situation)
             }
             Self::AnswersWithError(_) => vec![Remedy::advice(CHECK_FUSE_SERVER)],
-            Self::Disconnected => mount_afresh(situation),
+            Self::Disconnected | Self::ClientShutDown => mount_afresh(situation),
             Self::Stale if situation.unmounts.targets.is_empty() => mount_afresh(situation),
             Self::Stale => [
                 vec![Remedy::advice("make sure that the directory exists and is exported")],

@@ -14,24 +14,34 @@ pub enum Part {
     Whole,
     /// One directory, which on NFS can be stale while the others are not.
     Directory(Text),
+    /// The same, with the kernel's address for it. A directory that was made again on the server has the old name, and
+    /// works, while the containers that were given the old one stay stale.
+    Root(Text, u64),
     /// The directories that share this project's quota.
     Project(u32),
 }
 
-/// The project of each mount of one filesystem, by the mount's id.
-pub type Projects = HashMap<u32, u32>;
+/// What the kernel's memory tells of the parts of one filesystem, each by the id of a mount.
+pub enum Parts {
+    /// It enforces the quotas of projects.
+    Projects(HashMap<u32, u32>),
+    /// It is NFS.
+    Roots(HashMap<u32, u64>),
+}
 
 impl Part {
-    /// `projects` are those of its filesystem, if that is known to enforce their quotas.
-    pub fn of(mount: &Mount, projects: Option<&Projects>) -> Self {
-        match projects {
-            Some(projects) => {
+    pub fn of(mount: &Mount, parts: Option<&Parts>) -> Self {
+        match parts {
+            Some(Parts::Projects(projects)) => {
                 projects.get(&mount.id).map_or(Self::Whole, |project| Self::Project(*project))
             }
-            None if mount.is_nfs() || mount.has_super_option(b"prjquota") == Some(true) => {
+            Some(Parts::Roots(roots)) if roots.contains_key(&mount.id) => {
+                Self::Root(mount.directory(), roots[&mount.id])
+            }
+            _ if mount.is_nfs() || mount.has_super_option(b"prjquota") == Some(true) => {
                 Self::Directory(mount.directory())
             }
-            None => Self::Whole,
+            _ => Self::Whole,
         }
     }
 }

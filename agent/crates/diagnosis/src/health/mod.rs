@@ -18,7 +18,7 @@ pub(crate) use checker::is_same_server;
 pub use checker::{CheckOptions, HealthChecker, SILENCE_TIMEOUT};
 pub(crate) use fault::{CHECK_FUSE_SERVER, revive_server};
 pub use fault::{Fault, Situation};
-pub use filesystem::{FilesystemToCheck, Part, Projects};
+pub use filesystem::{FilesystemToCheck, Part, Parts};
 pub(crate) use mount_failure::general_advice;
 pub use mount_failure::{Explanation, MountFailure};
 pub(crate) use progress::Progress;

@@ -329,6 +329,9 @@ impl StatfsCaller {
                     return Reply::Dead(Fault::Refused, "Permission denied".to_owned());
                 }
                 Ok(Checked::HasNoRoot) => return Reply::Dead(Fault::Stale, NO_ROOT.to_owned()),
+                Ok(Checked::ShutDown) => {
+                    return Reply::Dead(Fault::ClientShutDown, "it has been shut down".to_owned());
+                }
                 Ok(Checked::LeftToAnother) => {}
                 Err(error) => return Reply::of(Err(error)),
             }

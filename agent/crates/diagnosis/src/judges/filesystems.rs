@@ -128,7 +128,7 @@ impl Case<'_> {
         let Self { dev, fault, details, .. } = *self;
         let is_full = fault.kind() == FindingKind::Full;
         let is_in_part =
-            |mount: &Mount| self.parts.contains(&&Part::of(mount, details.projects.as_ref()));
+            |mount: &Mount| self.parts.contains(&&Part::of(mount, details.division.as_ref()));
         let own: Vec<Located<'_>> =
             mounts.of(dev).filter(|located| is_in_part(located.mount())).collect();
         // A lower layer is never written to, and the quota of another directory is nothing to an overlay.

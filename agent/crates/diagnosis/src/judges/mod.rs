@@ -11,6 +11,7 @@ mod errors;
 mod filesystems;
 mod layers;
 mod mount_failing;
+mod offers;
 mod orphaned;
 mod pileup;
 mod replaced;
@@ -71,5 +72,6 @@ pub fn judge(evidence: &Evidence<'_>) -> Vec<Draft> {
     drafts.extend(blocked::judge(evidence, &drafts));
     layers::explain(evidence, &mut drafts);
     sufferers::add(evidence, &mut drafts);
+    offers::add(evidence, &mut drafts);
     drafts
 }

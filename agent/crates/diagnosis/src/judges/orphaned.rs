@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use mountscope_engine::{
-    findings::{Affected, Draft},
+    findings::{Affected, Draft, Offer},
     workload::{Cluster, Life},
 };
 use mountscope_model::{
-    event::{FindingKind, Text},
+    event::{FindingKind, FixKind, Text},
     remedy::{Remedy, Unmounts},
     table::{Dev, Table, path},
     units,
@@ -69,6 +69,10 @@ fn finding(directory: &Text, life: Option<Life>, mut targets: Vec<Text>) -> Draf
             Remedy::advice(advice),
             Remedy::Unmount(Unmounts { targets: targets.clone(), inside: Vec::new() }),
         ],
+        fix: Some(Offer {
+            action: FixKind::Unmount,
+            needs_force: !matches!(life, Some(Life::Gone(_))),
+        }),
         affected: Affected::at_home(targets),
         ..Draft::new(FindingKind::Orphaned, directory, problem)
     }

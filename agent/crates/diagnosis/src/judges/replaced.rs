@@ -306,7 +306,11 @@ mod tests {
     impl Node<'_> {
         /// Each of the container's replaced mounts, with its source on the host.
         fn replaced(&self) -> String {
-            let bind = |source: &str| Bind { source: source.into(), target: "/app".into() };
+            let bind = |source: &str| Bind {
+                source: source.into(),
+                target: "/app".into(),
+                ..Bind::default()
+            };
             let mut container = container(self.container);
             container.binds = Some(Vec::from_iter(self.configured_source.map(bind)).into());
             container.view.is_like_init = self.is_like_init;

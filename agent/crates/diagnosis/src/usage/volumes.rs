@@ -198,14 +198,14 @@ impl Diagnosis {
                 .filter(|dev| wanted(*dev))
                 .collect();
             for dev in all {
-                let projects =
-                    filesystems.details(dev).and_then(|details| details.projects.as_ref());
+                let division =
+                    filesystems.details(dev).and_then(|details| details.division.as_ref());
                 let is_at_home = home.entries_of_dev(dev).any(|entry| !entry.covered);
                 for located in
                     (AllMounts { home, containers }).of(dev).filter(|located| !located.is_covered())
                 {
                     let mount = located.mount();
-                    let key = (dev, Part::of(mount, projects));
+                    let key = (dev, Part::of(mount, division));
                     // A container's mount of a directory of what the host has mounted is no other volume.
                     if is_at_home && matches!(located, Located::InContainer(..)) {
                         continue;

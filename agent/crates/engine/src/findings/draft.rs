@@ -15,6 +15,8 @@ use mountscope_model::{
 };
 use mountscope_sys::clock::Monotonic;
 
+use super::Offer;
+
 /// A hash of what something is about. One fault therefore has the same id in every process that finds it.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Id(u64);
@@ -39,6 +41,7 @@ pub struct Draft {
     pub heading: Option<Heading>,
     pub problem: String,
     pub remedies: Vec<Remedy>,
+    pub fix: Option<Offer>,
     pub affected: Affected,
     /// The fields of its alert, apart from those that list what is affected.
     pub facts: Facts,
@@ -127,6 +130,7 @@ impl Draft {
             heading: None,
             problem: problem.to_string(),
             remedies: Vec::new(),
+            fix: None,
             affected: Affected::default(),
             facts: Facts::default(),
             sufferers: Arc::default(),

@@ -6,6 +6,7 @@
 //! raised as an alert once and cleared once, however often it is seen.
 
 mod draft;
+mod fixes;
 #[cfg(test)]
 mod tests;
 mod views;
@@ -13,9 +14,11 @@ mod views;
 use std::{collections::BTreeMap, mem};
 
 pub use draft::{Affected, AffectedContainer, AlertPlan, Draft, Heading, Id, Sufferers};
+pub use fixes::Offer;
+pub(crate) use fixes::views_of;
 use mountscope_model::event::{AlertKind, Event, Text, Time};
 use mountscope_sys::clock::{Monotonic, Now};
-pub use views::{AlertReport, FindingReport};
+pub use views::{AlertReport, FindingReport, Topic};
 
 pub(crate) use self::views::AlertSnapshot;
 
@@ -210,7 +213,8 @@ impl Findings {
             }
         } else if self.entries.len() < MAX_OPEN {
             let since = now.wall_time_of(draft.began.unwrap_or(now.monotonic)).into();
-            let first_seen = now.monotonic;
+            // A broken layer is a fault by itself, so one reading of it is enough.
+            let first_seen = if draft.is_from_below { seen } else { now.monotonic };
             self.entries.insert(
                 id,
                 Entry { draft, author, since, first_seen, last_seen: seen, ended: None },

@@ -4,10 +4,10 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use mountscope_model::{
-    answers::{Finding, OpenAlert, symptoms::BlockedTask},
+    answers::{Finding, FixOffer, OpenAlert, symptoms::BlockedTask},
     event::{
-        Alert, AlertKind, Claim, ContainerMount, Event, Facts, FindingKind, Health, Level, Payload,
-        Pod, Process, Time, Volume, Workload,
+        Alert, AlertKind, Claim, ContainerMount, Event, Facts, FindingKind, FixKind, FixResult,
+        Health, Level, Payload, Pod, Process, Time, Volume, Workload,
     },
     remedy::{self, Remedy},
     units,
@@ -15,7 +15,7 @@ use mountscope_model::{
 
 use mountscope_sys::clock::Monotonic;
 
-use super::{Affected, AffectedContainer, Draft};
+use super::{Affected, AffectedContainer, Draft, Offer};
 use crate::workload::{Owner, Workloads};
 
 /// The most mounts that an alert's event lists, of the host and of containers each.
@@ -31,15 +31,23 @@ pub struct FindingReport {
     pub owners: BTreeSet<Owner>,
 }
 
-/// An alert, in words for the owners of the pods that it concerns.
+/// What a report to the owners of pods is about.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub enum Topic {
+    Alert(AlertKind),
+    Fix(FixKind, FixResult),
+}
+
+/// An alert or an action of `fix`, in words for the owners of the pods that it concerns.
 pub struct AlertReport {
     /// A later alert has a higher id.
     pub id: u64,
-    pub kind: AlertKind,
+    pub kind: Topic,
     pub raised: Time,
     pub facts: Facts,
     /// What is wrong and what to do, without the paths of other tenants' mounts.
     pub words: String,
+    pub fix: Option<Offer>,
     pub owners: BTreeSet<Owner>,
 }
 
@@ -76,6 +84,7 @@ impl FindingReport {
         };
         let owners = owners(draft, names);
         let affected = &draft.affected;
+        let (remedy, fix) = remedy_and_fix(draft, &owners);
         let finding = Finding {
             id: draft.id.to_string(),
             kind: draft.kind,
@@ -83,7 +92,8 @@ impl FindingReport {
             since: Some(since),
             message: message(draft, &owners, names),
             cause: draft.facts.layer().cloned(),
-            remedy: remedy::in_a_sentence(&draft.remedies),
+            remedy,
+            fix,
             remedies: draft.remedies.iter().map(Remedy::to_step).collect(),
             targets: affected.targets.iter().take(Finding::MAX_LISTED).cloned().collect(),
             pods: pods(&owners),
@@ -109,7 +119,8 @@ impl AlertSnapshot {
         let draft = &self.draft;
         AlertReport {
             id: self.id,
-            kind: self.kind,
+            kind: Topic::Alert(self.kind),
+            fix: draft.fix,
             raised: self.raised,
             facts: Facts { finding: Some(draft.kind), ..draft.facts.clone() },
             words: format!(
@@ -140,7 +151,7 @@ impl AlertSnapshot {
             message: format!(
                 "{}. To fix it, {}",
                 message(draft, &owners, names),
-                remedy::in_a_sentence(&draft.remedies)
+                remedy_and_fix(draft, &owners).0
             ),
             process: draft.process.as_deref().cloned(),
             workload: workload(draft, &owners, names),
@@ -168,6 +179,12 @@ impl AlertSnapshot {
         event.body.workload = workload.into();
         event.by(self.draft.process.clone())
     }
+}
+
+fn remedy_and_fix(draft: &Draft, owners: &BTreeSet<Owner>) -> (String, Option<FixOffer>) {
+    let fix = draft.fix.and_then(|offer| offer.for_finding(draft, &pods(owners)));
+    let offered = draft.fix.zip(fix.as_ref()).map(|(offer, fix)| offer.in_words(&fix.command));
+    (remedy::in_a_sentence(&draft.remedies) + &offered.unwrap_or_default(), fix)
 }
 
 fn pods(owners: &BTreeSet<Owner>) -> Vec<Pod> {

@@ -69,6 +69,9 @@ impl Requesters {
             event.body.requested_by = event.body.process.clone();
             return;
         }
+        if event.body.requested_by.is_some() {
+            return;
+        }
         let all = self.0.lock();
         let find = |is_its: fn(&Work, &Event) -> bool| {
             all.iter().map(|work| work.lock()).find(|work| is_its(work, event))

@@ -81,12 +81,24 @@ pub fn kubelet_root_of(target: &Text) -> Option<Text> {
         .then(|| path::join(b"/", path::components(target).take(volume.root_depth)))
 }
 
+/// kubelet's directory of the pod that a path lies in, and that pod's uid.
+pub fn pod_directory_of(path: &[u8]) -> Option<(&[u8], &str)> {
+    let with_uid = |directory| {
+        let mut names = path::components(directory).rev();
+        let uid = names.next().filter(|name| ids::is_pod_uid(name))?;
+        (names.next()? == b"pods").then_some((directory, str::from_utf8(uid).ok()?))
+    };
+    path::ancestors(path).filter_map(with_uid).last()
+}
+
 /// One of kubelet's directories for a volume.
 pub struct VolumePath {
     /// The directory on which the volume is, or is to be, mounted.
     pub root: Text,
     /// The uid of the pod in whose directory it is. A staging directory has none.
     pub pod: Option<String>,
+    /// Whether it is kubelet's bind of a part of the volume, for one container.
+    pub is_sub_path: bool,
     /// Whether it is a ConfigMap, a Secret or the like.
     pub holds_settings: bool,
     /// Whether it is meant to have a mount, unlike an `emptyDir`.
@@ -111,6 +123,7 @@ pub fn volume_path(path: &Text) -> Option<VolumePath> {
     let holds_settings =
         matches!(plugin, Some("configmap" | "downward-api" | "projected" | "secret"));
     Some(VolumePath {
+        is_sub_path: pod.is_some() && volume.plugin.is_none(),
         holds_settings,
         needs_mount: !holds_settings && plugin != Some("empty-dir"),
         root: path::join(b"/", names.take(depth)),
@@ -222,8 +235,11 @@ impl Workloads {
     }
 
     pub fn annotate(&mut self, event: &mut Event) {
-        // An alert comes with its names, which its finding has.
-        if matches!(event.body.payload, Payload::Alert { .. } | Payload::AlertCleared { .. }) {
+        // These come with their names.
+        if matches!(
+            event.body.payload,
+            Payload::Alert { .. } | Payload::AlertCleared { .. } | Payload::Fix { .. }
+        ) {
             return;
         }
         let target = event.body.payload.target();

@@ -172,6 +172,11 @@ impl Attempt {
                 Action::Remount(spec) => Box::pin(self.remount(spec)).await,
                 Action::Unmount(spec) if spec.is_unpublish => Box::pin(self.unpublish(*spec)).await,
                 Action::Unmount(spec) => self.unmount(*spec).await,
+                Action::Fix(number) => {
+                    self.effect.changed =
+                        self.executor.give_turn(*number, self.workers.clone()).await;
+                    Ok(())
+                }
             };
             match &result {
                 Err(Halt::Replan(ReplanReason::Disagreement { path, found })) => {

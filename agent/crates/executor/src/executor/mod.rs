@@ -6,6 +6,7 @@ mod perform;
 mod report;
 mod start;
 mod status;
+mod turns;
 
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
@@ -14,10 +15,10 @@ use mountscope_engine::Handle;
 use mountscope_model::table::Uid;
 use mountscope_worker::{LeftoverWorkers, Pool, spec::HostNamespaces};
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, oneshot, watch};
 
 use self::report::Reporter;
-pub use self::{kubelet::KubeletSetup, perform::Denial};
+pub use self::{kubelet::KubeletSetup, perform::Denial, turns::Turn};
 use super::{
     Roots,
     records::Records,
@@ -56,6 +57,8 @@ struct State {
     stops: HashMap<OperationId, watch::Sender<bool>>,
     /// The mounts that each running unmount is taking away. The one on its target comes last.
     unmounting: HashMap<OperationId, Vec<Uid>>,
+    /// Those who wait for a turn on a target, by the numbers of their requests.
+    turns: HashMap<u64, oneshot::Sender<Turn>>,
 }
 
 impl Executor {

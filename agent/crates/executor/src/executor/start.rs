@@ -48,6 +48,7 @@ impl Executor {
             listeners: HashMap::new(),
             stops: HashMap::new(),
             unmounting: HashMap::new(),
+            turns: HashMap::new(),
         };
         let shared = Shared {
             roots,

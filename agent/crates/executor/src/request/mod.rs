@@ -31,6 +31,8 @@ pub enum Action {
     Mount(MountSpec),
     Remount(RemountSpec),
     Unmount(UnmountSpec),
+    /// Work that is not the executor's own, and only takes its turn on the target. No two have the same number.
+    Fix(u64),
 }
 
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
@@ -91,6 +93,7 @@ impl Request {
         match self.action {
             Action::Mount(_) | Action::Remount(_) => OperationKind::Mount,
             Action::Unmount(_) => OperationKind::Unmount,
+            Action::Fix(_) => OperationKind::Fix,
         }
     }
 
@@ -112,7 +115,7 @@ impl Request {
     pub fn is_from_kubelet(&self) -> bool {
         match &self.action {
             Action::Mount(spec) => spec.publication.is_some(),
-            Action::Remount(_) => false,
+            Action::Remount(_) | Action::Fix(_) => false,
             Action::Unmount(spec) => spec.is_unpublish,
         }
     }

@@ -113,7 +113,9 @@ impl WorkQueue {
                     Mountable::Bind { .. } => None,
                 })
             }
-            Action::Remount(_) => table.visible_at(target).map(|entry| Self::inside(&entry.mount)),
+            Action::Remount(_) | Action::Fix(_) => {
+                table.visible_at(target).map(|entry| Self::inside(&entry.mount))
+            }
             Action::Unmount(spec) => Self::of_unmount(*spec, target, table),
         };
         let local = || {

@@ -1,9 +1,12 @@
 //! Words an alert for those who look at one pod or one claim.
 
-use mountscope_engine::{findings::AlertReport, workload::Owner};
+use mountscope_engine::{
+    findings::{AlertReport, Topic},
+    workload::Owner,
+};
 use mountscope_model::{
     errors::shortened,
-    event::{AlertKind, Pod, Time, harmless},
+    event::{AlertKind, FixResult, Pod, Time, harmless},
 };
 use serde::Serialize;
 
@@ -25,7 +28,7 @@ pub struct Object {
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub struct Subject {
     pub object: Object,
-    pub kind: AlertKind,
+    pub kind: Topic,
     pub volume: Option<String>,
     /// The server, the finding or the error, where an alert has one.
     pub cause: String,
@@ -75,11 +78,16 @@ pub fn for_owner(
     })
 }
 
-/// The kind of an alert as Kubernetes writes reasons, such as `NfsUnresponsive`.
-pub fn reason(kind: AlertKind) -> String {
-    match kind {
-        AlertKind::Of(finding) => format!("{finding:?}"),
-        _ => format!("{kind:?}"),
+/// The reason as Kubernetes writes them, such as `NfsUnresponsive` or `RebindDone`, and the Event's type and action.
+pub fn labels(topic: Topic) -> (String, &'static str, &'static str) {
+    match topic {
+        Topic::Alert(AlertKind::Of(finding)) => (format!("{finding:?}"), "Warning", "Diagnose"),
+        Topic::Alert(kind) => (format!("{kind:?}"), "Warning", "Diagnose"),
+        Topic::Fix(action, result) => (
+            format!("{action:?}{result:?}"),
+            if result == FixResult::Done { "Normal" } else { "Warning" },
+            "Fix",
+        ),
     }
 }
 
@@ -90,7 +98,10 @@ fn note(open: &AlertReport, owner: &Owner, node: &str) -> String {
         (None, Some(volume)) => format!("Volume {volume}: "),
         (None, None) => String::new(),
     };
-    let end = harmless(&format!(". For more, run `mountscope doctor` on node {node:.253}."));
+    let offer =
+        open.fix.map(|offer| offer.in_words(&offer.command_for(&owner.pod))).unwrap_or_default();
+    let end =
+        harmless(&format!("{offer:.400}. For more, run `mountscope doctor` on node {node:.253}."));
     let text = harmless(&format!("{volume}{}", open.words));
     shortened(&text, MAX_NOTE_BYTES.saturating_sub(end.len())) + &end
 }
@@ -105,7 +116,8 @@ mod tests {
     fn a_long_and_hostile_message_fits_and_keeps_its_remedy() {
         let open = AlertReport {
             id: 1,
-            kind: FindingKind::CallStuck.alert(),
+            kind: super::Topic::Alert(FindingKind::CallStuck.alert()),
+            fix: None,
             raised: Time(0),
             facts: Facts::default(),
             words: format!("mount on /\u{1b}[2J\n{} is stuck: check the server", "é".repeat(4000)),

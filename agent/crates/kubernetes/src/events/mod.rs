@@ -1,4 +1,4 @@
-//! Reports each alert as a Warning Event on the pods and the claims that it concerns.
+//! Reports each alert, and each action of `fix`, as an Event on the pods and the claims that it concerns.
 //!
 //! `draft` words an alert for one object, `pending` folds repeats and decides what may be written when,
 //! and this file gathers the alerts and talks to the API server.
@@ -112,13 +112,14 @@ async fn send(api: &ApiClient, write: &Write, node: &str) -> Result<Outcome, Api
     let request = if *exists {
         events.patch(name, &PatchParams::default(), &Patch::Merge(json!({"series": series})))
     } else {
+        let (reason, severity, action) = draft::labels(draft.subject.kind);
         let event = json!({
             "apiVersion": "events.k8s.io/v1",
             "kind": "Event",
             "metadata": {"namespace": object.namespace, "name": name},
-            "type": "Warning",
-            "reason": draft::reason(draft.subject.kind),
-            "action": "Diagnose",
+            "type": severity,
+            "reason": reason,
+            "action": action,
             "note": draft.note,
             "regarding": object,
             "eventTime": micro_time(*first),

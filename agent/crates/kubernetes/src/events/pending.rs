@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use foldhash::HashMap;
-use mountscope_engine::metrics::EventCounts;
+use mountscope_engine::{findings::Topic, metrics::EventCounts};
 use mountscope_model::event::Time;
 use tokio::time::Instant;
 
@@ -169,7 +169,7 @@ impl PendingEvents {
         self.full_at = full_at;
         let &Series { serial, count, first, last, exists, is_open, .. } = series;
         let mut draft = series.draft.clone();
-        if !is_open {
+        if !is_open && matches!(draft.subject.kind, Topic::Alert(_)) {
             draft.note.push_str(" It had ended when this was written.");
         }
         *self.requests.entry(draft.alert).or_default() += 1;
@@ -216,7 +216,7 @@ mod tests {
         let object = Object { api_version: "v1", kind: "Pod", namespace, name, uid };
         let subject = Subject {
             object,
-            kind: AlertKind::NfsUnresponsive,
+            kind: super::Topic::Alert(AlertKind::NfsUnresponsive),
             volume: None,
             cause: String::new(),
         };

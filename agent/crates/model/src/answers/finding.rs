@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::symptoms::{BlockedTask, FailingProgram};
-use crate::event::{Claim, ContainerMount, FindingKind, Layer, Level, Pod, Text, Time};
+use crate::event::{Claim, ContainerMount, FindingKind, FixKind, Layer, Level, Pod, Text, Time};
 
 /// A member that has `serde(default)` is missing from the answers of an older daemon.
 #[derive(Clone, Serialize, Deserialize)]
@@ -26,6 +26,9 @@ pub struct Finding {
     /// The steps of that sentence.
     #[serde(default)]
     pub remedies: Vec<RemedyStep>,
+    /// What `mountscope fix` can do about it.
+    #[serde(default)]
+    pub fix: Option<FixOffer>,
     /// The paths in the home namespace that it concerns.
     pub targets: Vec<Text>,
     /// The pods of those paths and of the containers.
@@ -56,6 +59,16 @@ pub struct RemedyStep {
     pub command: Option<String>,
     /// What is lost by it.
     pub loses: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FixOffer {
+    pub action: FixKind,
+    pub needs_force: bool,
+    /// The command that prints the plan. With `--yes` it carries that out.
+    pub command: String,
+    /// The number of the filesystem that is to be replaced or ended.
+    pub dev: Option<String>,
 }
 
 /// The answer of `/v1/findings`.

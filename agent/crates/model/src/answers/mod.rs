@@ -2,12 +2,13 @@
 
 pub mod doctor;
 mod finding;
+pub mod fix;
 pub mod holders;
 pub mod set_up;
 pub mod symptoms;
 pub mod why;
 
-pub use finding::{Finding, Findings, RemedyStep};
+pub use finding::{Finding, Findings, FixOffer, RemedyStep};
 use serde::{Deserialize, Serialize};
 
 use crate::{

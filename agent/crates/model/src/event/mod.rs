@@ -8,6 +8,7 @@ mod alert;
 mod call;
 mod errno;
 mod finding;
+mod fix;
 mod flag;
 mod health;
 mod helper;
@@ -31,6 +32,7 @@ pub use alert::{Alert, AlertCause, AlertKind, Facts, TheftCause};
 pub use call::{Call, CallId, DurationBound};
 pub use errno::{CallError, Errno, error_hint};
 pub use finding::FindingKind;
+pub use fix::{DeadFile, FixAction, FixKind, FixResult};
 pub use flag::{CallFlag, Flag};
 pub use health::Health;
 pub use helper::Helper;
@@ -91,7 +93,7 @@ pub struct Body {
     pub payload: Payload,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub process: Option<Arc<Process>>,
-    /// For the executor's work: the process that asked for it.
+    /// For the executor's work and for a `fix`: the process that asked for it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub requested_by: Option<Arc<Process>>,
     #[serde(flatten)]
@@ -170,6 +172,9 @@ pub enum Payload {
     /// A step in the set-up of a volume has ended. `time` is its end, and `process` has carried it out.
     #[serde(rename = "volume.step")]
     VolumeStep { step: VolumeStep },
+    /// `mountscope fix` or `--auto-fix` has carried out an action, or has failed or refused to. `requested_by` is who asked.
+    #[serde(rename = "fix")]
+    Fix { fix: Box<FixAction> },
     #[serde(rename = "alert")]
     Alert { alert: Box<Alert> },
     #[serde(rename = "alert.cleared")]
@@ -197,6 +202,7 @@ impl Payload {
         "nfs.timeout",
         "io.error",
         "volume.step",
+        "fix",
         "alert",
         "alert.cleared",
         "lost",
@@ -210,6 +216,7 @@ impl Payload {
             Self::Operation { operation } => Some(&operation.target),
             Self::IoError { io_error } => io_error.target.as_ref(),
             Self::VolumeStep { step } => step.target.as_ref(),
+            Self::Fix { fix } => fix.targets.first(),
             _ => self.change().map(|change| &change.mount.target),
         }
     }
@@ -240,6 +247,7 @@ impl Payload {
             Self::NfsTimeout { .. } => "nfs.timeout",
             Self::IoError { .. } => "io.error",
             Self::VolumeStep { .. } => "volume.step",
+            Self::Fix { .. } => "fix",
             Self::Alert { .. } => "alert",
             Self::AlertCleared { .. } => "alert.cleared",
             Self::Lost { .. } => "lost",

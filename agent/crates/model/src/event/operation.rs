@@ -57,6 +57,8 @@ pub struct Operation {
 pub enum OperationKind {
     Mount,
     Unmount,
+    /// An action of `--auto-fix` holds the target meanwhile.
+    Fix,
 }
 
 #[derive(

@@ -51,6 +51,13 @@ impl Flags {
         if flags.intersects(Self::ATIMES) { flags } else { flags | Self::STRICTATIME }
     }
 
+    /// The restriction that one option asks for, such as `ro`, or OCI's recursive `rro`.
+    pub fn restriction_named(option: &[u8]) -> Option<Self> {
+        let flag = known::flag_set_by(option)
+            .or_else(|| known::flag_set_by(option.strip_prefix(b"r")?))?;
+        Self::RESTRICTIONS.contains(flag).then_some(flag)
+    }
+
     /// The one atime mode that these flags result in. The order in which the options were written
     /// does not matter, because mount(2) gives priority to `strictatime`, and then to `noatime`.
     pub fn atime(self) -> Self {

@@ -149,6 +149,11 @@ impl Mount {
         self.root.as_ref()?.strip_suffix(b"//deleted")
     }
 
+    /// As [`Self::directory`], also once that has been deleted. The kernel takes a directory of a dead FUSE server for deleted.
+    pub fn former_directory(&self) -> Text {
+        self.deleted_root().map_or_else(|| self.directory(), Text::copy)
+    }
+
     /// Whether the fields that only the filesystem can print have all been read.
     pub fn is_complete(&self) -> bool {
         self.root.is_some() && self.source.is_some() && self.super_options.is_some()

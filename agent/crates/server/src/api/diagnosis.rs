@@ -1,7 +1,10 @@
 //! The routes that explain: `why`, `doctor`, the findings, the latest events, and the sums that the probes keep.
 
+use std::sync::Arc;
+
 use axum::{
     Extension,
+    body::Body,
     extract::State,
     http::{StatusCode, header},
     response::{IntoResponse, Response},
@@ -13,7 +16,7 @@ use mountscope_model::answers::{
 };
 
 use super::{ApiError, json, query::Query};
-use crate::services::{Services, WorkloadError};
+use crate::services::{Peer, Services, WorkloadError};
 
 pub async fn why(
     State(services): State<Services>,
@@ -78,6 +81,17 @@ pub async fn findings(State(services): State<Services>) -> Response {
 
 pub async fn history(State(services): State<Services>) -> Response {
     ([(header::CONTENT_TYPE, "application/x-ndjson")], services.history()).into_response()
+}
+
+/// Makes an event of an action that `mountscope fix` has carried out by itself. This changes nothing on the node.
+pub async fn record_fix(
+    State(services): State<Services>,
+    Extension(peer): Extension<Arc<Peer>>,
+    body: Body,
+) -> Result<StatusCode, ApiError> {
+    let action = super::operations::parse(body).await?;
+    services.engine.stream().report_fix(action, peer.process(&services.procfs));
+    Ok(StatusCode::NO_CONTENT)
 }
 
 pub async fn counters(State(services): State<Services>) -> Response {

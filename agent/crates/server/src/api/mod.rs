@@ -42,7 +42,7 @@ fn router(services: Services) -> Router {
         ("/v1/findings", &[], get(diagnosis::findings)),
         ("/v1/blocked", &["path", "longer", "pod", "pvc"], get(symptoms::blocked)),
         ("/v1/volumes", &["path", "for", "all", "probe", "pod", "pvc"], get(symptoms::volumes)),
-        ("/v1/history", &[], get(diagnosis::history)),
+        ("/v1/history", &[], get(diagnosis::history).post(diagnosis::record_fix)),
         ("/v1/counters", &[], get(diagnosis::counters)),
         (
             "/v1/events",

@@ -115,7 +115,7 @@ async fn perform(
     Ok(json(&Attributed::new(operation, services)))
 }
 
-async fn parse<T: DeserializeOwned>(body: Body) -> Result<T, ApiError> {
+pub(super) async fn parse<T: DeserializeOwned>(body: Body) -> Result<T, ApiError> {
     let too_large = || {
         ApiError::new(
             StatusCode::PAYLOAD_TOO_LARGE,

@@ -21,7 +21,7 @@ use anyhow::{Context, Result};
 use mountscope_diagnosis::Reach;
 use mountscope_engine::{self as engine, Handle, sinks::Hub};
 use mountscope_kubernetes::{self as kubernetes, Credentials};
-use mountscope_model::event::{CallFilter, Origin, Text};
+use mountscope_model::event::{CallFilter, FixKind, Origin, Text};
 use mountscope_sys::{
     mount_api,
     outputs::{self, Output, Standard},
@@ -38,7 +38,7 @@ pub use self::host::enter_namespace;
 use self::{log::Log, plugin::Namespaces, signals::Signals, sinks::Sinks, socket::SocketLock};
 use crate::{
     api, otlp,
-    services::{Services, Stage, Startup},
+    services::{Peer, Services, Stage, Startup},
 };
 
 /// How long a reader that has stopped reading can hold up the exit.
@@ -56,6 +56,8 @@ pub struct Config {
     pub node: Option<String>,
     pub calls: CallFilter,
     pub allow_under: Vec<Text>,
+    /// The actions of `fix` that the daemon carries out unasked.
+    pub auto_fix: Vec<FixKind>,
     pub shares_cgroup: bool,
     pub log_level: LevelFilter,
     pub engine: engine::Options,
@@ -173,7 +175,7 @@ async fn serve(config: Config, opened: Opened, sockets: &mut Vec<SocketLock>) ->
     let mut signals = Signals::catch()?;
     let mut hub = Hub::new(origin);
     let mut sinks = Sinks::start(&mut hub, config.calls, config.otlp, stdout)?;
-    if !config.allow_under.is_empty() || config.plugin.is_some() {
+    if !config.allow_under.is_empty() || config.plugin.is_some() || !config.auto_fix.is_empty() {
         // This makes a mount call, which must come before the probes that would report it.
         LazyLock::force(&mount_api::TRIAL);
     }
@@ -225,6 +227,10 @@ async fn serve(config: Config, opened: Opened, sockets: &mut Vec<SocketLock>) ->
     tracing::info!("listening on {}", config.socket.display());
 
     services.start_monitoring();
+    if !config.auto_fix.is_empty() {
+        let daemon = Peer::of_self(&services.procfs).process(&services.procfs);
+        tokio::spawn(services.fixer().keep_fixing(config.auto_fix, daemon));
+    }
     tokio::spawn(host::report_to_systemd(engine.clone()));
     stage.send_replace(Stage::Running(services.into()));
     let result = tokio::select! {

@@ -26,6 +26,7 @@ use mountscope_diagnosis::{
 };
 use mountscope_engine::{Fields, Handle, View, findings::Shown, metrics::CsiMetrics};
 use mountscope_executor::{Executor, KubeletSetup};
+use mountscope_fix::Fixer;
 use mountscope_kubernetes::{self as kubernetes, Kubernetes};
 use mountscope_model::{
     answers::{
@@ -109,6 +110,16 @@ impl Services {
         let start = |config| Kubernetes::start(config, &self.engine, &self.diagnosis);
         self.kubernetes = kubernetes.map(start).transpose()?;
         Ok(())
+    }
+
+    pub fn fixer(&self) -> Fixer {
+        Fixer {
+            engine: self.engine.clone(),
+            workers: self.workers.clone(),
+            executor: self.executor.clone(),
+            checker: self.diagnosis.checker.clone(),
+            locator: self.locator.clone(),
+        }
     }
 
     pub async fn status(&self) -> Status {

@@ -24,6 +24,15 @@ impl Peer {
         }
     }
 
+    /// This process, as if it were its own client.
+    pub fn of_self(procfs: &Procfs) -> Self {
+        Self {
+            pid: procfs.own_pid(),
+            uid: Some(rustix::process::getuid().as_raw()),
+            named: OnceLock::new(),
+        }
+    }
+
     /// Returns the client's process. Its name is read from procfs on the first call, and is then
     /// kept for the rest of the connection.
     pub fn process(&self, procfs: &Procfs) -> Arc<Process> {

@@ -5,6 +5,7 @@
 mod channel;
 mod devices;
 mod errors;
+mod fixing;
 mod health;
 mod holders;
 mod kubelet;
@@ -24,9 +25,10 @@ use rustix::fs::Mode;
 use self::{
     channel::Channel,
     devices::{device, mapper},
+    fixing::{abort, leftover, rebind, shutdown},
     health::check,
     holders::{copies, files},
-    kubelet::{pod_cgroups, pods, root},
+    kubelet::{bundles, pod_cgroups, pods, root},
     lookup::{locate, paths, places, target},
     mounting::{examine, mount, remount},
     nfs::{rpc, sockets},
@@ -104,8 +106,23 @@ pub fn serve(leaves_cgroup: bool) -> io::Result<()> {
                 channel.answer(job, |job| Ok(job.0.iter().map(pods::volume_file).collect()))
             }
             AnyJob::ReadBinds(job) => channel.answer(job, |job| {
-                Ok(job.0.iter().map(|pid| pods::binds(*pid, procfs).unwrap_or_default()).collect())
+                Ok(job
+                    .0
+                    .iter()
+                    .map(|pid| bundles::binds(*pid, procfs).unwrap_or_default())
+                    .collect())
             }),
+            AnyJob::ReadBundle(job) => {
+                channel.answer(job, |job| Ok(bundles::read_bundle(&job, procfs)))
+            }
+            AnyJob::Rebind(job) => channel.answer(job, |job| rebind::rebind(&job, procfs)),
+            AnyJob::UnmountLeftover(job) => {
+                channel.answer(job, |job| leftover::unmount(&job, procfs))
+            }
+            AnyJob::AbortConnection(job) => channel.answer(job, |job| abort::abort(job.0)),
+            AnyJob::ShutDownNfs(job) => {
+                channel.answer(job, |job| shutdown::shut_down(&job, procfs))
+            }
             AnyJob::WriteFile(job) => channel.answer(job, |job| Ok(output::write_file(&job))),
         }
     }

@@ -54,9 +54,9 @@ impl Filesystems {
         let dev = mount.dev;
         let now = Instant::now();
         let condition = passive.own_condition(dev, Some(mount));
-        let projects = self.checker.projects(dev, &condition);
+        let division = self.checker.division(dev, &condition);
         let mut parts = self.engine.last_table(|home| {
-            AllMounts { home, containers: &self.containers }.parts_of(dev, projects.as_ref())
+            AllMounts { home, containers: &self.containers }.parts_of(dev, division.as_ref())
         });
         if let Some(whole) =
             parts.iter_mut().find(|part| !part.is_writable && part.part == Part::Whole)
@@ -130,7 +130,7 @@ impl Filesystems {
         let others = requests.saturating_sub(is_pending.into());
         self.news.of_health |= is_silent && details.waiting_requests != others;
         details.waiting_requests = others;
-        details.projects = projects;
+        details.division = division;
         details.last_mount = mount.is_remote().then(|| mount.clone());
         details.unmounted_since = None;
         let is_undecided = (requests > 0 || is_pending) && !is_silent;

@@ -29,7 +29,7 @@ use super::containers::Containers;
 use crate::{
     diagnosis::Reach,
     health::{
-        Fault, FilesystemToCheck, HealthChecker, Part, Projects, Verdict, passive::UnknownReason,
+        Fault, FilesystemToCheck, HealthChecker, Part, Parts, Verdict, passive::UnknownReason,
     },
 };
 
@@ -48,7 +48,7 @@ pub struct Details {
     disks: Vec<Dev>,
     /// The parts that are not known to be well.
     pub unwell: Vec<Unwell>,
-    pub projects: Option<Projects>,
+    pub division: Option<Parts>,
     /// The mounts of it that have left the home namespace, the latest last.
     pub former_mounts: Vec<Arc<Mount>>,
     /// For one with a server, one of its mounts as of the latest look that found any.
@@ -244,7 +244,7 @@ impl Filesystems {
     pub fn is_known(&self, mount: &Mount) -> bool {
         let Some(record) = self.records.get(&mount.dev) else { return mount.is_virtual() };
         let is_unknown = |details: &Details| {
-            let part = Part::of(mount, details.projects.as_ref());
+            let part = Part::of(mount, details.division.as_ref());
             let is_settling = |unwell: &Unwell| {
                 unwell.verdict.unknown == Some(UnknownReason::Waiting.to_string())
             };
@@ -354,9 +354,9 @@ impl Filesystems {
         is_wanted: impl Fn(&FilesystemToCheck) -> bool,
     ) -> Vec<FilesystemToCheck> {
         let parts_of = |dev: Dev| {
-            let projects = self.details(dev).and_then(|details| details.projects.as_ref());
+            let division = self.details(dev).and_then(|details| details.division.as_ref());
             self.engine.last_table(|home| {
-                AllMounts { home, containers: &self.containers }.parts_of(dev, projects)
+                AllMounts { home, containers: &self.containers }.parts_of(dev, division)
             })
         };
         let mut parts: Vec<FilesystemToCheck> =

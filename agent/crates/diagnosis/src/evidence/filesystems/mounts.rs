@@ -9,7 +9,7 @@ use mountscope_model::{
 
 use crate::{
     evidence::containers::{Container, Containers},
-    health::{FilesystemToCheck, Part, Projects},
+    health::{FilesystemToCheck, Part, Parts},
 };
 
 /// The mounts of the whole node.
@@ -144,10 +144,10 @@ impl<'a> AllMounts<'a> {
     }
 
     /// Each part of a filesystem that needs a verdict of its own, with the mount by which it is easiest to reach.
-    pub fn parts_of(self, dev: Dev, projects: Option<&Projects>) -> Vec<FilesystemToCheck> {
+    pub fn parts_of(self, dev: Dev, division: Option<&Parts>) -> Vec<FilesystemToCheck> {
         let mut parts = BTreeMap::<Part, FilesystemToCheck>::new();
         for located in self.of(dev) {
-            let part = Part::of(located.mount(), projects);
+            let part = Part::of(located.mount(), division);
             let is_writable = !located.is_covered() && located.mount().is_writable();
             let chosen = parts.entry(part.clone()).or_insert_with(|| FilesystemToCheck {
                 part: part.clone(),
@@ -167,7 +167,7 @@ impl<'a> AllMounts<'a> {
             }
             // A disk can have thousands of binds, which would all say the same.
             if part == Part::Whole
-                && projects.is_none()
+                && division.is_none()
                 && chosen.is_writable
                 && chosen.difficulty() == Default::default()
             {
@@ -180,7 +180,7 @@ impl<'a> AllMounts<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::{AllMounts, FilesystemToCheck, Projects};
+    use super::{AllMounts, FilesystemToCheck, Parts};
     use crate::fixtures::{containers, dev, table};
 
     const DISK: &str = "2 1 0:50 / /data rw - ext4 /dev/sdb rw";
@@ -189,10 +189,10 @@ mod tests {
     fn parts(
         host: &[&str],
         in_container: &[&str],
-        projects: Option<&Projects>,
+        division: Option<&Parts>,
     ) -> Vec<FilesystemToCheck> {
         AllMounts { home: &table(host), containers: &containers(in_container) }
-            .parts_of(dev("0:50"), projects)
+            .parts_of(dev("0:50"), division)
     }
 
     fn paths(parts: &[FilesystemToCheck]) -> String {
@@ -266,9 +266,9 @@ mod tests {
     #[test]
     fn each_project_is_a_part() {
         let bind = |id: u32| format!("{id} 1 0:50 /{id} /volume{id} rw - ext4 /dev/sdb rw");
-        let projects = Projects::from_iter([(3, 7), (4, 7), (5, 8)]);
+        let division = Parts::Projects([(3, 7), (4, 7), (5, 8)].into_iter().collect());
         assert_eq!(
-            paths(&parts(&[DISK, &bind(3), &bind(4), &bind(5)], &[], Some(&projects))),
+            paths(&parts(&[DISK, &bind(3), &bind(4), &bind(5)], &[], Some(&division))),
             "/data /volume3 /volume5"
         );
     }

@@ -99,7 +99,7 @@ impl Findings<'_> {
             .collect()
     }
 
-    /// Gives each alert from now on, as it is raised. There can be one follower.
+    /// Gives each alert from now on as it is raised, and each action of `fix`. There can be one follower.
     pub fn follow_alerts(&self) -> mpsc::Receiver<AlertReport> {
         let (sender, receiver) = mpsc::channel(MAX_OPEN);
         self.0.lock().alert_follower = Some(sender);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use mountscope_model::{
     answers::{Position, Reach},
-    event::{Call, CallFilter, CallId, Event, Origin, Payload, Ready, Time},
+    event::{Call, CallFilter, CallId, Event, FixAction, Origin, Payload, Process, Ready, Time},
     table::Entry,
 };
 use mountscope_sys::clock::Now;
@@ -13,6 +13,7 @@ use mountscope_sys::clock::Now;
 use super::{Engine, Fields, Handle};
 use crate::{
     detect::Observation,
+    findings,
     publisher::Reports,
     sinks::{Filter, Queue, Queued},
 };
@@ -48,6 +49,17 @@ impl Stream<'_> {
         let mut engine = self.0.lock();
         if matches!(event.body.payload, Payload::Operation { .. }) {
             engine.observe(&Observation::Operation(&event), Now::read());
+        }
+        engine.publisher.publish(event);
+        engine.wake_for_news();
+    }
+
+    /// Publishes an action of `fix` that has ended, and tells the owners of its pods.
+    pub fn report_fix(&self, action: FixAction, requester: Arc<Process>) {
+        let mut engine = self.0.lock();
+        let (event, report) = findings::views_of(action, requester, &engine.publisher.names.lock());
+        if let Some(follower) = &engine.alert_follower {
+            let _ = follower.try_send(report);
         }
         engine.publisher.publish(event);
         engine.wake_for_news();

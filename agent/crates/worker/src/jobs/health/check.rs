@@ -6,6 +6,7 @@ use mountscope_model::space::{Space, Usage};
 use mountscope_sys::{
     block::{self, Quota},
     procfs::Procfs,
+    sysfs,
 };
 use rustix::{fs, io::Errno};
 
@@ -17,7 +18,7 @@ use crate::{
         errors::cannot,
         lookup::places::{self, Fallback},
     },
-    protocol::{Access, HealthCheck, JobError},
+    protocol::{Access, HealthCheck, JobError, ShutDownNfs},
 };
 
 /// Calls `statfs`, which a server must answer.
@@ -35,11 +36,17 @@ pub fn check(job: &HealthCheck, procfs: &Procfs, channel: &Channel) -> Result<Ch
             return space.map_err(cannot(format_args!("read the quota of {target}")));
         }
     };
+    let is_shut_down =
+        || sysfs::line(&ShutDownNfs::file_of(job.dev)).is_ok_and(|state| state == "1");
+    if matches!(handle, Err(Errno::IO)) && is_shut_down() {
+        return Ok(Checked::ShutDown);
+    }
     let handle = handle.map_err(cannot(format_args!("open {target}")))?;
     let _marker = mark_waiting(procfs, channel);
     let checked = match space(&handle) {
         Err(Errno::ACCESS) => Ok(Checked::Refused),
         Err(Errno::NOENT) => Ok(Checked::HasNoRoot),
+        Err(Errno::IO) if is_shut_down() => Ok(Checked::ShutDown),
         space => space.map(Checked::Answered),
     };
     checked.map_err(cannot(format_args!("get an answer from the filesystem on {target}")))

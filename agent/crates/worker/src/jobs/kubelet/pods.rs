@@ -1,4 +1,4 @@
-//! Finds the volumes that kubelet has set up, and the OCI bundles of containers.
+//! Finds the volumes that kubelet has set up.
 
 use std::{
     ffi::OsStr,
@@ -12,22 +12,15 @@ use mountscope_model::{
     event::Text,
     kubelet::{MAX_NAME_LENGTH, VolumeFile},
 };
-use mountscope_sys::procfs::Procfs;
 
-use crate::{
-    findings::{Bind, PodDirectory},
-    jobs::{lookup::paths, processes},
-};
+use crate::{findings::PodDirectory, jobs::lookup::paths};
 
 /// The plugins whose volumes are always mounts of something that is not on the node.
 const REMOTE_PLUGINS: [&str; 7] = ["csi", "nfs", "iscsi", "fc", "rbd", "cephfs", "glusterfs"];
 /// The plugins whose volumes kubelet removes by itself as soon as a pod has ended. It leaves the plugin's
 /// directory, empty, until all the other volumes have gone too.
 const LOCAL_PLUGINS: [&str; 5] = ["projected", "secret", "configmap", "downward-api", "empty-dir"];
-const MAX_CONFIG_BYTES: u64 = 4 << 20;
 const MAX_VOLUME_FILE_BYTES: u64 = 8192;
-/// The programs that start a container, and stay as its parent with its bundle as their directory.
-const RUNTIMES: [&[u8]; 4] = [b"containerd-shim", b"conmon", b"runc", b"crun"];
 
 /// Whether a process runs as root. Any user can give a process the name of one that we trust.
 pub fn runs_as_root(pid: u32) -> bool {
@@ -79,27 +72,4 @@ pub fn volume_file(path: &Text) -> Option<VolumeFile> {
     let mut file: VolumeFile = serde_json::from_slice(&text).ok()?;
     file.name.take_if(|name| name.is_empty() || name.len() > MAX_NAME_LENGTH);
     (1..=MAX_NAME_LENGTH).contains(&file.driver.len()).then_some(file)
-}
-
-/// The binds that the runtime was asked to make for the container whose first process is `pid`.
-pub fn binds(pid: u32, procfs: &Procfs) -> Option<Vec<Bind>> {
-    let parent: u32 = procfs.stat_column(pid, 4)?.parse().ok()?;
-    let name = processes::comm(parent).filter(|_| runs_as_root(parent))?;
-    RUNTIMES.iter().find(|runtime| name.starts_with(runtime))?;
-    // containerd's shim serves a whole pod from its sandbox's bundle. The container's is beside that.
-    let cgroup = processes::cgroup(pid).unwrap_or_default();
-    let mut words = cgroup.split(|byte| !byte.is_ascii_hexdigit());
-    let id = words.rfind(|word| word.len() == 64).and_then(|id| str::from_utf8(id).ok());
-    let open =
-        |path: String| File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok();
-    let beside = id.and_then(|id| open(format!("{parent}/cwd/../{id}/config.json")));
-    let mut config = Vec::new();
-    let file = beside.or_else(|| open(format!("{parent}/cwd/config.json")))?;
-    file.take(MAX_CONFIG_BYTES).read_to_end(&mut config).ok()?;
-    let config: serde_json::Value = serde_json::from_slice(&config).ok()?;
-    let bind = |mount: &serde_json::Value| {
-        let source = mount["source"].as_str().filter(|source| source.starts_with('/'))?;
-        Some(Bind { source: source.into(), target: mount["destination"].as_str()?.into() })
-    };
-    Some(config["mounts"].as_array()?.iter().filter_map(bind).collect())
 }

@@ -27,3 +27,11 @@ pub struct ReadVolumeFiles(pub Vec<Text>);
 /// Reads what each of these containers was to have bound into it. Each is given by its first process.
 #[derive(Serialize, Deserialize)]
 pub struct ReadBinds(pub Vec<u32>);
+
+/// As [`ReadBinds`], for any process of one container. It also finds the bundle of one whose runtime has exited.
+#[derive(Serialize, Deserialize)]
+pub struct ReadBundle {
+    pub pid: u32,
+    /// The paths of the home namespace that show the container's root directory.
+    pub roots: Vec<Text>,
+}

@@ -1,6 +1,7 @@
 //! The list of jobs. Each job's input is declared in the file of its subject.
 
 mod devices;
+mod fixing;
 mod health;
 mod holders;
 mod kubelet;
@@ -15,8 +16,8 @@ use mountscope_model::{answers::holders::Holder, event::Text, kubelet::VolumeFil
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 pub use self::{
-    devices::*, health::*, holders::*, kubelet::*, lookup::*, mounting::*, nfs::*, output::*,
-    processes::*, unmounting::*,
+    devices::*, fixing::*, health::*, holders::*, kubelet::*, lookup::*, mounting::*, nfs::*,
+    output::*, processes::*, unmounting::*,
 };
 use super::JobError;
 use crate::findings::{
@@ -81,5 +82,10 @@ jobs! {
     FindPodCgroups => Vec<Text>,
     ReadVolumeFiles => Vec<Option<VolumeFile>>,
     ReadBinds => Vec<Vec<Bind>>,
+    ReadBundle => Option<Vec<Bind>>,
     WriteFile => Written,
+    Rebind => Fixed,
+    UnmountLeftover => Fixed,
+    AbortConnection => Fixed,
+    ShutDownNfs => Fixed,
 }

@@ -1,0 +1,20 @@
+//! The answer of `fix`.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Finding, Unchecked};
+use crate::event::{FixAction, FixResult};
+
+#[derive(Serialize, Deserialize)]
+pub struct FixReport {
+    pub actions: Vec<FixAction>,
+    /// The findings of volumes that do not work, and that a person has to see to.
+    pub left: Vec<Finding>,
+    pub unchecked: Vec<Unchecked>,
+}
+
+impl FixReport {
+    pub fn leaves_nothing_to_fix(&self) -> bool {
+        self.left.is_empty() && self.actions.iter().all(|action| action.result == FixResult::Done)
+    }
+}

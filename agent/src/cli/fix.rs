@@ -1,0 +1,196 @@
+//! `mountscope fix`: plans the repair of volumes, and with `--yes` carries it out.
+//!
+//! The findings are those of `doctor`, from the daemon if there is one. The work is always done by this process's own
+//! workers, and the daemon is only told of it.
+
+use std::{process::ExitCode, time::Duration};
+
+use anyhow::{Result, ensure};
+use mountscope_fix::{Plan, Scope};
+use mountscope_model::{
+    answers::{self, Mounts, doctor, fix::FixReport},
+    event::{FixAction, FixResult},
+    requests::{Selection, Subject, WorkloadName},
+    units,
+};
+use mountscope_server::services::{Peer, Services};
+
+use super::{
+    Client,
+    backend::{Backend, Needs, start_locally},
+    client, findings,
+    output::{self, Ink, Json, Paint, harmless, or_dash},
+    workload::{self, SubjectFlags},
+};
+
+const SOMETHING_IS_LEFT: u8 = 32;
+/// An action's event lists at most this many of each thing, so that it fits in a request.
+const MAX_IN_EVENT: usize = 40;
+
+#[derive(clap::Args)]
+#[command(
+    mut_arg("path", |path| path.help("Only the volumes at and under this path").conflicts_with("workload")),
+    after_help = "It changes nothing without --yes. It exits with 0 if nothing is left to fix, and with 32 otherwise."
+)]
+pub struct Arguments {
+    #[command(flatten)]
+    subject: SubjectFlags,
+    /// Carry the plan out
+    #[arg(long, short = 'y')]
+    yes: bool,
+    /// Also do what can lose data, for the path, the pod or the claim that you name
+    #[arg(long)]
+    force: bool,
+    /// How long the examination before the plan may take [default: 10s]
+    #[arg(long, value_name = "DURATION", value_parser = units::parse_timeout)]
+    timeout: Option<Duration>,
+    #[command(flatten)]
+    json: Json,
+}
+
+pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "only root can look into containers and repair their mounts"
+    );
+    let subject = arguments.subject.subject()?;
+    let timeout = arguments.timeout.unwrap_or(doctor::DEFAULT_TIMEOUT);
+    let (backend, body) = super::doctor::examine(client, subject.workload.clone(), timeout).await?;
+    let doctor::Report { findings, unchecked, .. } = output::parse(&body)?;
+    let mut report = FixReport { actions: Vec::new(), left: Vec::new(), unchecked };
+    if !findings.is_empty() {
+        let services = match &backend {
+            Backend::Local(services) => services.clone(),
+            Backend::Daemon(_) => start_locally(Needs::Names).await?,
+        };
+        services.engine.names().await_pod_names().await;
+        let scope = scope_of(subject, &backend, &services).await?;
+        let fixer = services.fixer();
+        let requester = Peer::of_self(&services.procfs).process(&services.procfs);
+        let Plan { actions, left } = fixer.plan(&findings, &scope).await;
+        report.left = left;
+        for mut planned in actions {
+            if !arguments.yes {
+                report.actions.push(planned.action);
+                continue;
+            }
+            planned.require_force(arguments.force);
+            let (action, is_news) = fixer.carry_out(planned, &requester).await;
+            if let (Backend::Daemon(client), true) = (&backend, is_news) {
+                record(action.clone(), client).await;
+            }
+            report.actions.push(action);
+        }
+    }
+    let printed = arguments
+        .json
+        .print(&answers::json(&report), |report| render(&report, Paint::for_stdout()));
+    printed.or_else(|error| error.downcast::<output::Closed>().map(drop))?;
+    Ok(if report.leaves_nothing_to_fix() { ExitCode::SUCCESS } else { SOMETHING_IS_LEFT.into() })
+}
+
+async fn scope_of(
+    Subject { path, workload }: Subject,
+    backend: &Backend,
+    services: &Services,
+) -> Result<Scope> {
+    Ok(match (path, workload, backend) {
+        (Some(path), ..) if path.starts_with(b"/proc/") => Scope::Path(path),
+        (Some(path), ..) => match services.resolve(Selection::Under(path)).await {
+            Selection::Under(path) | Selection::Refs(path) => Scope::Path(path),
+            Selection::All => Scope::Node,
+        },
+        (_, Some(WorkloadName::Pod(pod)), _) => Scope::Pod(pod),
+        (_, Some(claim), Backend::Daemon(client)) => {
+            let route = format!("/v1/mounts?resolve=false{}", workload::parameter(Some(&claim)));
+            let Mounts { mounts, .. } = output::parse(&client.get(&route).await?)?;
+            Scope::Claim(mounts.into_iter().map(|mount| mount.target).collect())
+        }
+        // Only a daemon knows claims, so the examination has failed already.
+        (_, Some(_), Backend::Local(_)) => Scope::Claim(Vec::new()),
+        (None, None, _) => Scope::Node,
+    })
+}
+
+/// Has the daemon make an event of it.
+async fn record(mut action: FixAction, client: &Client) {
+    action.targets.truncate(MAX_IN_EVENT);
+    action.containers.truncate(MAX_IN_EVENT);
+    action.holders.truncate(MAX_IN_EVENT);
+    let sent = async {
+        client::successful_body(
+            client.post("/v1/history", answers::json(&action), Duration::ZERO).await?,
+        )
+        .await
+    };
+    if let Err(error) = sent.await {
+        output::warn(format_args!("the daemon has no event of this {}: {error:#}", action.action));
+    }
+}
+
+fn render_action(action: &FixAction, paint: Paint) -> String {
+    let ink = match action.result {
+        FixResult::Done => Ink::Cyan,
+        FixResult::Planned => Ink::Yellow,
+        FixResult::Failed | FixResult::Refused => Ink::Red,
+    };
+    // Everyone who is hit is named, however many they are.
+    let all = |label: &str, items: Vec<String>| {
+        let labels = [label].into_iter().chain(std::iter::repeat(""));
+        String::from_iter(
+            labels
+                .zip(items)
+                .map(|(label, item)| findings::labelled(label, [harmless(&item)].into_iter())),
+        )
+    };
+    let needs = (action.needs_force && action.result == FixResult::Planned)
+        .then(|| "--force, and a path, a pod or a claim that names it".to_owned());
+    let holders = action
+        .holders
+        .iter()
+        .map(|file| format!("{} in {}[{}]", file.path, or_dash(file.name.as_ref()), file.pid));
+    [
+        format!(
+            "{}: {}\n",
+            paint.with(ink, format_args!("{} {}", action.action, action.result)),
+            harmless(&action.message)
+        ),
+        all("Finding", vec![action.finding.to_string()]),
+        all("Claims", action.claims.iter().map(ToString::to_string).collect()),
+        all("Pods", action.pods.iter().map(ToString::to_string).collect()),
+        all("Mounts", action.targets.iter().map(ToString::to_string).collect()),
+        all("Containers", action.containers.iter().map(findings::container).collect()),
+        all("Loses", Vec::from_iter(action.loses.clone())),
+        all("Needs", Vec::from_iter(needs)),
+        all("Dead files", holders.collect()),
+    ]
+    .concat()
+}
+
+fn render(report: &FixReport, paint: Paint) -> String {
+    let FixReport { actions, left, unchecked } = report;
+    let mut text =
+        String::from_iter(actions.iter().map(|action| render_action(action, paint) + "\n"));
+    if !left.is_empty() {
+        text.push_str("`fix` cannot repair these:\n\n");
+        text.extend(left.iter().map(|finding| findings::finding(finding, paint) + "\n"));
+    }
+    let count = |result| actions.iter().filter(|action| action.result == result).count();
+    let results = [FixResult::Planned, FixResult::Done, FixResult::Failed, FixResult::Refused];
+    let counts = Vec::from_iter(
+        results
+            .into_iter()
+            .filter(|result| count(*result) > 0)
+            .map(|result| format!("{} {result}", count(result))),
+    );
+    text.push_str(&match (&counts[..], count(FixResult::Planned)) {
+        ([], _) if left.is_empty() => "There is nothing to fix.\n".to_owned(),
+        ([], _) => "No action applies.\n".to_owned(),
+        (_, 0) => format!("{}.\n", counts.join(", ")),
+        _ => format!(
+            "{}. Nothing has been changed: add --yes to carry the plan out.\n",
+            counts.join(", ")
+        ),
+    });
+    text + &findings::unchecked(unchecked)
+}
