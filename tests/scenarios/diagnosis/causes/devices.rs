@@ -32,7 +32,7 @@ fn set_state(disk: &str, state: &str) {
     .unwrap();
 }
 
-#[scenario(GuestOnly, Ci(Linux6_1), Matrix)]
+#[scenario(GuestOnly, Matrix)]
 fn a_thin_pool_is_degraded_and_then_full_whatever_df_says() {
     let sandbox = Sandbox::enter();
     run(&["modprobe", "dm_thin_pool"]);

@@ -48,7 +48,7 @@ fn await_step(daemon: &mut Daemon, kind: &str, target: &str) -> Value {
     })
 }
 
-#[scenario(Ci(Linux6_12), Matrix)]
+#[scenario(Matrix)]
 fn each_step_from_blkid_to_the_relabel_is_charged_to_the_pod_that_then_gets_the_volume() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &["--pod-logs", &name_the_pod(&sandbox)]);

@@ -54,7 +54,7 @@ start() {
     ceph-mon --id a
     # Python starts slowly under emulation, so one run takes all the commands.
     printf '%s\n' "osd create $cluster" 'osd crush add osd.0 1 root=default' 'osd pool create files 1' \
-        'osd pool create names 1' 'fs new cephfs names files' | tell_monitor
+        'osd pool create names 1' 'osd pool create images 1' 'fs new cephfs names files' | tell_monitor
     ceph-osd --id 0 --mkfs --osd-uuid $cluster
     ceph-osd --id 0
     ceph-mds --id a
@@ -64,8 +64,8 @@ start() {
 map_image() {
     use_ceph
     modprobe rbd
-    rbd create --size 32M --image-feature layering files/disk
-    echo '127.0.0.1:6789 name=admin files disk -' >/sys/bus/rbd/add_single_major
+    rbd create --size 32M --image-feature layering images/disk
+    echo '127.0.0.1:6789 name=admin images disk -' >/sys/bus/rbd/add_single_major
     echo /dev/rbd0
 }
 

@@ -80,12 +80,17 @@ impl Filesystems {
                     && (*fault != Fault::Silent || answers.silent_since.is_some())
             })
         });
-        // A quota is read without touching a mount, so a new one need not wait for its turn.
-        let has_new_project = parts.iter().zip(&answers).any(|(part, answers)| {
-            matches!(part.part, Part::Project(_))
-                && part.is_writable
-                && answers.reply.is_none()
-                && answers.obstacle.is_none()
+        // A quota is read without touching a mount, so a new one need not wait for its turn. And an NFS directory that
+        // has been mounted anew under its old name has probably left the old one stale.
+        let is_urgent = |part: &FilesystemToCheck| match &part.part {
+            Part::Project(_) => part.is_writable,
+            Part::Root(name, root) => parts.iter().any(
+                |other| matches!(&other.part, Part::Root(same, old) if same == name && old != root),
+            ),
+            _ => false,
+        };
+        let has_new_part = parts.iter().zip(&answers).any(|(part, answers)| {
+            answers.reply.is_none() && answers.obstacle.is_none() && is_urgent(part)
         });
 
         let stuck_after = self.engine.stuck_after();
@@ -103,7 +108,7 @@ impl Filesystems {
                 stuck_after,
                 now,
             );
-            if has_new_project && !is_pending || was_silent && !is_silent {
+            if has_new_part && !is_pending || was_silent && !is_silent {
                 schedule.ask_now(now);
             }
         }

@@ -23,7 +23,7 @@ use mountscope_worker::protocol::WORKER_NAME;
 
 use self::{errors::Errors, waits::Waits};
 use super::filesystems::Filesystems;
-use crate::health::Progress;
+use crate::health::{Fault, Progress};
 
 /// A wait is listed, and is given its path, once it has lasted this long.
 pub const CONFIRM_FROM: Duration = Duration::from_millis(500);
@@ -95,7 +95,14 @@ impl Symptoms {
         let is_sick = |dev| filesystems.faults_of(dev).next().is_some();
         let samples =
             self.waits.follow(scan.waits, now, is_sick, |dev| self.progress.completed(dev));
+        // Nothing else has a silent server looked at again while its health check still waits.
+        let is_silent =
+            |dev: &Dev| filesystems.faults_of(*dev).any(|fault| *fault == Fault::Silent);
+        let completing =
+            samples.iter().filter(|(_, counts)| counts.completed > 0).map(|(dev, _)| *dev);
+        let revived = Vec::from_iter(completing.filter(is_silent));
         self.meters.take_samples(samples, &filesystems.backings);
+        revived.into_iter().for_each(|dev| filesystems.hurry(dev));
 
         let mut oldest = HashMap::<Dev, Monotonic>::default();
         let mut long = HashMap::<Dev, Monotonic>::default();

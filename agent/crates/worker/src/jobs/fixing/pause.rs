@@ -110,6 +110,10 @@ impl<'a> Pause<'a> {
 
     /// Gives whether every process has come to a halt in time.
     pub fn begin(&mut self) -> io::Result<bool> {
+        // The namespace of PID 1 is no container, but the node itself.
+        if self.procfs.namespace(1, "mnt").ok() == Some(self.mnt_ns) {
+            return Ok(false);
+        }
         if let Some(Freezer { control, status, words: [thawed, frozen, is_frozen], .. }) =
             &self.freezer
         {
