@@ -3,7 +3,7 @@
 //! The findings are those of `doctor`, from the daemon if there is one. The work is always done by this process's own
 //! workers, and the daemon is only told of it.
 
-use std::{process::ExitCode, time::Duration};
+use std::{io::ErrorKind, process::ExitCode, time::Duration};
 
 use anyhow::{Result, ensure};
 use mountscope_fix::{Plan, Scope};
@@ -11,9 +11,12 @@ use mountscope_model::{
     answers::{self, Mounts, doctor, fix::FixReport},
     event::{FixAction, FixResult},
     requests::{Selection, Subject, WorkloadName},
+    table::path,
     units,
 };
 use mountscope_server::services::{Peer, Services};
+use mountscope_sys::procfs::Procfs;
+use mountscope_worker::Pool;
 
 use super::{
     Client,
@@ -24,6 +27,7 @@ use super::{
 };
 
 const SOMETHING_IS_LEFT: u8 = 32;
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 /// An action's event lists at most this many of each thing, so that it fits in a request.
 const MAX_IN_EVENT: usize = 40;
 
@@ -58,6 +62,13 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     let (backend, body) = super::doctor::examine(client, subject.workload.clone(), timeout).await?;
     let doctor::Report { findings, unchecked, .. } = output::parse(&body)?;
     let mut report = FixReport { actions: Vec::new(), left: Vec::new(), unchecked };
+    if let Some(path) = &subject.path {
+        report.unchecked.retain(|unchecked| {
+            unchecked.targets.is_empty()
+                || unchecked.targets.iter().any(|target| path::overlap(target, path))
+        });
+    }
+    let named = subject.path.clone();
     if !findings.is_empty() {
         let services = match &backend {
             Backend::Local(services) => services.clone(),
@@ -70,16 +81,28 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
         let Plan { actions, left } = fixer.plan(&findings, &scope).await;
         report.left = left;
         for mut planned in actions {
+            if arguments.yes || arguments.force {
+                planned.require_force(arguments.force);
+            }
             if !arguments.yes {
                 report.actions.push(planned.action);
                 continue;
             }
-            planned.require_force(arguments.force);
             let (action, is_news) = fixer.carry_out(planned, &requester).await;
             if let (Backend::Daemon(client), true) = (&backend, is_news) {
                 record(action.clone(), client).await;
             }
             report.actions.push(action);
+        }
+    }
+    if let Some(path) =
+        named.filter(|_| report.actions.is_empty() && report.leaves_nothing_to_fix())
+    {
+        let followed = Pool::new(Procfs::open()?).follow(path.clone(), LOOKUP_TIMEOUT).await;
+        if followed.is_err_and(|error| {
+            error.errno().is_some_and(|errno| errno.kind() == ErrorKind::NotFound)
+        }) {
+            output::warn(format_args!("{path} does not exist"));
         }
     }
     let printed = arguments
@@ -184,7 +207,11 @@ fn render(report: &FixReport, paint: Paint) -> String {
             .map(|result| format!("{} {result}", count(result))),
     );
     text.push_str(&match (&counts[..], count(FixResult::Planned)) {
-        ([], _) if left.is_empty() => "There is nothing to fix.\n".to_owned(),
+        ([], _) if report.leaves_nothing_to_fix() => "There is nothing to fix.\n".to_owned(),
+        ([], _) if left.is_empty() => {
+            "Nothing was found to fix in the time that there was. Try a longer --timeout.\n"
+                .to_owned()
+        }
         ([], _) => "No action applies.\n".to_owned(),
         (_, 0) => format!("{}.\n", counts.join(", ")),
         _ => format!(

@@ -178,6 +178,10 @@ fn what_is_not_provably_the_same_volume_is_refused_and_stays_as_it_is() {
         symlink(".", format!("{source}/sub")).unwrap();
         let _servers = (rclone(&source, &volume), Fuse::mount_named("second", &other));
 
+        // A lookup of the mount inside the dead one makes the kernel detach it, and only the bundle still tells of it.
+        wait_until("the mount inside to go", || {
+            !container.can("ls /nested/sub") && mounts_in(&container, "/nested/sub").is_empty()
+        });
         let tables = || {
             [&container, &by_hand].map(|container| {
                 fs::read_to_string(format!("/proc/{}/mountinfo", container.pid))

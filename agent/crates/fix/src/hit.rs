@@ -1,5 +1,7 @@
 //! Finds everyone who is hit when a whole filesystem is ended. That can be more than its finding lists.
 
+use std::collections::BTreeSet;
+
 use mountscope_model::{
     answers::Finding,
     event::{ContainerMount, FixAction, FixKind, Text, Workload},
@@ -55,7 +57,9 @@ impl Fixer {
                 });
             }
         }
-        let targets = at_home.iter().map(|entry| entry.mount.target.clone()).collect();
+        let targets = Vec::from_iter(BTreeSet::from_iter(
+            at_home.iter().map(|entry| entry.mount.target.clone()),
+        ));
         let mut action = self.describe(kind, finding, targets, containers, message.to_owned());
         action.pods.extend(Vec::from_iter(
             finding.pods.iter().filter(|pod| !action.pods.contains(pod)).cloned(),

@@ -137,6 +137,17 @@ impl Fixer {
             plan.left.extend(is_left.then(|| finding.clone()));
             plan.actions.extend(actions);
         }
+        let unmounts = plan
+            .actions
+            .iter()
+            .map(|planned| &planned.action)
+            .filter(|action| action.action == FixKind::Unmount);
+        let going = Vec::from_iter(unmounts.flat_map(|action| &action.targets));
+        plan.left.retain(|finding| {
+            finding.targets.is_empty()
+                || !finding.containers.is_empty()
+                || finding.targets.iter().any(|target| !going.contains(&target))
+        });
         plan
     }
 

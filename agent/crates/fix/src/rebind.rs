@@ -16,7 +16,7 @@ use mountscope_model::{
 };
 use mountscope_sys::{mount_api, procfs::Procfs};
 use mountscope_worker::{
-    findings::HolderQuery,
+    findings::{Bind, HolderQuery},
     protocol::{
         FindMappedFiles, FindOpenFiles, ProgressMessage, ReadBundle, ReadMountinfo, Rebind,
     },
@@ -111,7 +111,8 @@ impl Fixer {
                 refusal(Vec::new(), "it is an overlay with a dead layer. Restart the container")
             });
         }
-        let Some(origin) = self.origin_of(mount, dead, &inside).await else {
+        let binds = self.binds_of(mount, &inside).await;
+        let Some(origin) = self.origin_of(mount, dead, &inside, binds.as_deref()).await else {
             return is_named.then(|| refusal(Vec::new(), NO_PROOF));
         };
         let source = &origin.source;
@@ -120,19 +121,24 @@ impl Fixer {
             .then_some(())?;
         let swap = self.engine.last_table(|home| {
             let job = job_for(dead, &origin, findings, home)?;
-            require_contained(dead, &inside, home)?;
+            require_contained(dead, &inside, binds.as_deref().unwrap_or_default(), home)?;
+            // A lookup through a dead mount would make the kernel detach this one.
+            let is_above = |other: &&ContainerMount| {
+                other.mnt_ns == mount.mnt_ns
+                    && path::below(&mount.target, &other.target)
+                        .is_some_and(|rest| !rest.is_empty())
+            };
+            let sick = findings.iter().filter(|finding| finding.kind <= FindingKind::Denied);
+            if let Some(above) = sick.flat_map(|finding| &finding.containers).find(is_above) {
+                return Err(format!(
+                    "it lies inside {}, which does not work either. Restart the container",
+                    above.target
+                ));
+            }
             let sub_path = job_for_sub_path(source, dev, findings, home).and_then(Result::ok);
             Ok(Swap { job: Rebind { container: Some((mount.pid, mount.mnt_ns)), ..job }, sub_path })
         });
-        let restrictions = swap
-            .as_ref()
-            .map(|swap: &Swap| swap.job.flags & Flags::RESTRICTIONS)
-            .unwrap_or_default();
-        let flags = String::from_iter(restrictions.names().map(|name| format!(", {name}")));
-        let message = format!(
-            "bind the host's {source} on {} in the container{flags}, in place of the dead mount",
-            mount.target
-        );
+        let message = swap.as_ref().map_or(String::new(), |swap: &Swap| plan_in_words(&swap.job));
         let action = self.describe(
             FixKind::Rebind,
             finding,
@@ -143,22 +149,26 @@ impl Fixer {
         Some(Planned::new(action, true, swap.map(|swap| Work::Rebind(swap.into()))))
     }
 
-    async fn origin_of(
-        &self,
-        mount: &ContainerMount,
-        dead: &Mount,
-        inside: &Table,
-    ) -> Option<Origin> {
+    async fn binds_of(&self, mount: &ContainerMount, inside: &Table) -> Option<Vec<Bind>> {
         let roots = self.engine.last_table(|home| {
             let root = &inside.visible_at(b"/")?.mount;
             Some(Vec::from_iter(home.paths_to(root.dev, root.root.as_ref()?).map(|(_, path)| path)))
         });
         let job = ReadBundle { pid: mount.pid, roots: roots.unwrap_or_default() };
-        let binds = self.workers.run_for(job, LOOK_TIMEOUT).await.ok()?;
+        self.workers.run_for(job, LOOK_TIMEOUT).await.ok()?
+    }
+
+    async fn origin_of(
+        &self,
+        mount: &ContainerMount,
+        dead: &Mount,
+        inside: &Table,
+        binds: Option<&[Bind]>,
+    ) -> Option<Origin> {
         let pod = mount.pod.as_ref().map(|pod| &*pod.uid);
         let origin = self
             .engine
-            .last_table(|home| same_volume::origin_of(dead, inside, binds.as_deref(), pod, home))?;
+            .last_table(|home| same_volume::origin_of(dead, inside, binds, pod, home))?;
         // A symlink in the volume is its user's, and is never followed.
         let source = self.locator.as_far_as_is_local(&origin.source, locate::DEFAULT_TIMEOUT).await;
         Some(Origin { source, ..origin })
@@ -179,10 +189,8 @@ impl Fixer {
             Err(denial) => return Outcome::new(FixResult::Refused, denial.failure.error.message),
         };
         let dead = job.dead.clone();
-        let mut outcome = Outcome::of(
-            turn.workers.run_for(job, WORK_TIMEOUT).await,
-            "the new mount is in place, and works",
-        );
+        let done = format!("the new mount is in place, and works{}", note_on_writing(&job));
+        let mut outcome = Outcome::of(turn.workers.run_for(job, WORK_TIMEOUT).await, &done);
         if outcome.result != FixResult::Done {
             return outcome;
         }
@@ -251,6 +259,25 @@ impl Fixer {
     }
 }
 
+fn plan_in_words(job: &Rebind) -> String {
+    let part =
+        (!job.sub_path.is_empty()).then(|| format!("{} of ", job.sub_path)).unwrap_or_default();
+    let restrictions = (job.flags | job.fresh.flags) & Flags::RESTRICTIONS;
+    let flags = String::from_iter(restrictions.names().map(|name| format!(", {name}")));
+    format!(
+        "bind {part}the host's {} on {} in the container{flags}, in place of the dead mount{}",
+        job.fresh.target,
+        job.dead.target,
+        note_on_writing(job)
+    )
+}
+
+fn note_on_writing(job: &Rebind) -> &'static str {
+    let loses_writing =
+        job.fresh.flags.contains(Flags::READ_ONLY) && !job.flags.contains(Flags::READ_ONLY);
+    if loses_writing { ". It becomes read-only, because the host's mount is" } else { "" }
+}
+
 fn job_for(
     dead: &Mount,
     origin: &Origin,
@@ -306,8 +333,18 @@ fn require_empty(dead: &Mount, table: &Table) -> Result<(), String> {
 }
 
 /// Checks that replacing the mount changes nothing else.
-fn require_contained(dead: &Mount, inside: &Table, home: &Table) -> Result<(), String> {
+fn require_contained(
+    dead: &Mount,
+    inside: &Table,
+    binds: &[Bind],
+    home: &Table,
+) -> Result<(), String> {
     require_empty(dead, inside)?;
+    if let Some(target) = same_volume::configured_inside(dead, binds) {
+        return Err(format!(
+            "{target} is meant to be mounted inside it, and would be missing. Restart the container"
+        ));
+    }
     let group = inside.parent_of(dead).and_then(Mount::peer_group);
     if group
         .is_some_and(|group| home.has_peers_in(group) || home.followers_of(group).next().is_some())

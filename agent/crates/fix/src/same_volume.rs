@@ -50,6 +50,15 @@ pub fn origin_of(
     Some(Origin { source, restrictions: Flags::empty(), is_shared: false })
 }
 
+/// A path inside a mount on which the container's configuration puts another. The kernel detaches that one as soon as a
+/// lookup of its mount point fails, so mountinfo may no longer have it.
+pub fn configured_inside(dead: &Mount, binds: &[Bind]) -> Option<Text> {
+    let targets = binds.iter().rev().filter_map(|bind| path::normalize(&bind.target).ok());
+    targets
+        .take_while(|target| *target != dead.target)
+        .find(|target| path::is_at_or_under(target, &dead.target))
+}
+
 /// The host's mount on the very directory that the dead one is on, which came along with a bind or a copy of its parent.
 fn on_same_mount_point(dead: &Mount, inside: &Table, home: &Table) -> Option<Text> {
     let stack = std::iter::successors(Some(dead), |mount| {

@@ -238,6 +238,7 @@ pub struct PodDirectory {
 /// A path of the host that a container's runtime was asked to bind into it.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Bind {
+    /// This is empty for a mount of another kind, such as a tmpfs.
     pub source: Text,
     pub target: Text,
     pub restrictions: Flags,

@@ -163,3 +163,19 @@ fn files_in_a_bare_mount_point_are_pointed_out() {
     mounts::tmpfs(&target);
     assert_eq!(answer(&sandbox, &["why", &target])["files_in_mount_point"], json!(null));
 }
+
+#[test]
+fn a_helper_that_mounts_and_then_fails_counts_and_a_guessed_type_is_not_blamed() {
+    let sandbox = Sandbox::enter();
+    let [share, target] = ["share", "blank"].map(|name| sandbox.dir(name));
+    let blank = Disk::blank(16);
+    let daemon = Daemon::start(&sandbox, &[]);
+    for _ in 0..3 {
+        fail(&["-t", "fuse.sshfs", "-o", "ssh_command=/bin/false", "server:/data", &share]);
+        fail(&[&blank.device, &target]);
+    }
+    assert_says(&await_finding(&daemon, "mount_failing", &share), "3 times in a row");
+    let finding = await_finding(&daemon, "mount_failing", &target);
+    assert_says(&finding, &format!("the mount of {} has failed", blank.device));
+    assert!(finding["remedy"].as_str().unwrap().contains("blkid -p"), "{finding}");
+}

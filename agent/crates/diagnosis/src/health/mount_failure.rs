@@ -58,12 +58,20 @@ impl HealthChecker {
         let node = failure.source.and_then(|source| block::device_at(source)).map(Dev::from);
         let name = node.and_then(|dev| sysfs::link_name(&format!("dev/block/{dev}")).ok());
         let fstype = failure.fstype.map(ToString::to_string);
-        let lines = self.passive.logged_between(
+        let mut lines = self.passive.logged_between(
             failure.started,
             failure.ended,
             name.as_deref(),
             fstype.as_deref(),
         );
+        // A device's lines can be of the attempt just before, or of each type that a helper has guessed.
+        let is_of_type = |line: &String| {
+            fstype.as_ref().is_some_and(|fstype| line.to_lowercase().starts_with(fstype))
+        };
+        if lines.iter().any(is_of_type) || fstype.is_none() && failure.errno == Some(Errno::EINVAL)
+        {
+            lines.retain(is_of_type);
+        }
         let source = failure.source.cloned().unwrap_or_default();
         let logged = lines.first().map(|line| secrets::scrub(line.as_bytes(), &source, &[]));
         let holder = node

@@ -100,6 +100,9 @@ fn name_cause(draft: &mut Draft, stack: &Node) {
             let consequence = its_defect.predicate.split(", so ").next().unwrap_or_default();
             words = format!("{} {consequence}, and {words}", highest.layer.in_words());
         }
+        if lowest.layer.kind == LayerKind::FuseServer && lowest.layer.state == "disconnected" {
+            draft.problem = draft.problem.replace("has exited", "has lost its connection");
+        }
         draft.problem = match &*draft.problem {
             "" => words,
             problem => format!("{problem}. The cause: {words}"),

@@ -11,7 +11,10 @@ use mountscope_model::{
 };
 
 use super::Evidence;
-use crate::evidence::filesystems::{AllMounts, Layers, Located};
+use crate::{
+    evidence::filesystems::{AllMounts, Layers, Located},
+    health::Fault,
+};
 
 pub fn judge(evidence: &Evidence<'_>) -> Vec<Draft> {
     let mut found = evidence.engine.last_table(|home| {
@@ -22,6 +25,10 @@ pub fn judge(evidence: &Evidence<'_>) -> Vec<Draft> {
             .iter()
             .filter_map(|(dev, layers)| Some((*dev, of_overlay(*dev, layers, mounts)?)));
         overlays.chain(of_binds(mounts)).collect::<Vec<(Dev, Draft)>>()
+    });
+    // The kernel takes a directory for deleted once a dead server has failed to look it up.
+    found.retain(|(dev, _)| {
+        evidence.filesystems.faults_of(*dev).all(|fault| *fault != Fault::Disconnected)
     });
     for (dev, draft) in &mut found {
         draft.is_in_scope = evidence.filesystems.is_in_scope(*dev);

@@ -121,9 +121,10 @@ impl Assembler<'_> {
         let of_exit = |ServerExit { server, how, .. }: &ServerExit, more: &str| {
             let (verb, advice) = match how {
                 Ending::Code(_) => ("has", "see in that server's log why it has exited"),
-                Ending::Signal(_) => {
-                    ("was", "find out what has sent that signal, or see that server's log")
-                }
+                Ending::Signal(_) => (
+                    "was",
+                    "see in that server's log whether it has crashed, or find out what has sent that signal",
+                ),
                 Ending::OutOfMemory => {
                     ("was", "give that server more memory, as by raising its container's limit")
                 }

@@ -59,7 +59,7 @@ impl Offer {
     pub fn in_words(self, command: &str) -> String {
         let purpose = match self.action {
             FixKind::Rebind => {
-                "once the host has a working mount of it, repair the containers in place"
+                "if the host has a working mount of it, see whether the containers can be repaired in place"
             }
             FixKind::Unmount => "have them unmounted",
             FixKind::Abort => "have that connection aborted",

@@ -20,6 +20,8 @@ pub const MIN_FAILURES: u64 = 3;
 const FORGET_AFTER: Duration = Duration::from_secs(600);
 /// A helper tries one type or version after another. Its failure stands once it has tried nothing for this long.
 const SETTLES_AFTER: Duration = Duration::from_millis(250);
+/// A success stands once it is this old, and no helper is running on its target.
+const SUCCESS_STANDS_AFTER: Duration = Duration::from_secs(1);
 const MAX_STREAKS: usize = 512;
 const MAX_ATTEMPTS_KEPT: usize = 10;
 /// The executor's errors for a request that it has not tried.
@@ -50,6 +52,8 @@ pub struct Streak {
     pub attempts: VecDeque<Attempt>,
     /// Whether it has failed often enough, and no try is left that could still succeed.
     pub is_finding: bool,
+    /// When a mount has succeeded. Its helper may yet fail and undo it, as sshfs does if it cannot connect.
+    succeeded: Option<Monotonic>,
     /// A hash of the type and the options of each try of the latest attempt.
     variants: Vec<u64>,
 }
@@ -67,7 +71,7 @@ pub struct Failures {
 
 impl Failures {
     pub fn all(&self) -> impl Iterator<Item = &Streak> {
-        self.streaks.values()
+        self.streaks.values().filter(|streak| streak.is_finding || streak.succeeded.is_none())
     }
 
     pub(super) fn take_in_failed_call(
@@ -167,7 +171,7 @@ impl Failures {
             return;
         }
         let error = match (operation.state, &operation.error) {
-            (OperationState::Done, _) => return self.note_success(&operation.target, None),
+            (OperationState::Done, _) => return self.end(&operation.target),
             (OperationState::Failed | OperationState::Backoff, Some(error)) => error,
             _ => return,
         };
@@ -215,8 +219,10 @@ impl Failures {
         }
         let streak = self.streaks.entry(key).or_default();
         if streak.count == 0
+            || streak.succeeded.take().is_some_and(|succeeded| succeeded < attempt.started)
             || source.is_some() && streak.source.is_some() && source != streak.source
         {
+            self.version += u64::from(streak.is_finding);
             *streak = Streak { target, began: attempt.ended, ..Streak::default() };
         }
         streak.source = source.or(streak.source.take());
@@ -230,8 +236,9 @@ impl Failures {
             latest.ended = attempt.ended;
             // Each wrong guess of a type fails with EINVAL, so another error is the one that tells something.
             if latest.error.as_ref().is_some_and(|error| *error == Errno::EINVAL) {
+                let is_guess = attempt.error == latest.error && fstype != streak.fstype;
                 latest.error = attempt.error;
-                streak.fstype = fstype;
+                streak.fstype = fstype.filter(|_| !is_guess);
             }
         } else {
             streak.count += 1;
@@ -244,11 +251,15 @@ impl Failures {
         self.has_news |= streak.count >= MIN_FAILURES;
     }
 
-    pub(super) fn note_success(&mut self, target: &Text, source: Option<&Text>) {
+    pub(super) fn note_success(&mut self, target: &Text, source: Option<&Text>, now: Monotonic) {
         if self.streaks.is_empty() {
             return;
         }
-        self.end(&path::normalize(target).unwrap_or_else(|_| target.clone()));
+        if let Some(streak) =
+            self.streaks.get_mut(&path::normalize(target).unwrap_or_else(|_| target.clone()))
+        {
+            streak.succeeded.get_or_insert(now);
+        }
         if let Some(source) = source.filter(|source| {
             self.streaks.get(*source).is_some_and(|streak| streak.target.is_none())
         }) {
@@ -262,14 +273,22 @@ impl Failures {
             u64::from(self.streaks.remove(target).is_some_and(|streak| streak.is_finding));
     }
 
-    pub(super) fn let_time_pass(&mut self, now: Monotonic) {
+    pub(super) fn let_time_pass(&mut self, running: &[Tool], now: Monotonic) {
         let settled =
             self.unplaced.extract_if(.., |(_, attempt, _)| now - attempt.ended >= SETTLES_AFTER);
         for (mounting, attempt, variant) in Vec::from_iter(settled) {
             self.add(mounting, attempt, variant);
         }
         let mut has_changed = std::mem::take(&mut self.has_news);
-        self.streaks.retain(|_, streak| {
+        self.streaks.retain(|target, streak| {
+            if let Some(succeeded) = streak.succeeded {
+                let may_fail = now - succeeded < SUCCESS_STANDS_AFTER
+                    || running.iter().any(|tool| {
+                        tool.target.as_ref() == Some(target) && tool.started <= succeeded
+                    });
+                has_changed |= streak.is_finding && !may_fail;
+                return may_fail;
+            }
             let quiet_for =
                 streak.attempts.back().map_or(FORGET_AFTER, |latest| now - latest.ended);
             let was_finding = streak.is_finding;

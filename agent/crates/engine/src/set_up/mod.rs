@@ -49,7 +49,7 @@ impl SetUps {
             Observation::Call(traced) => self.take_in_call(traced, home_ns),
             Observation::Operation(event) => self.failures.take_in_operation(event, now.monotonic),
             Observation::Mounted(mount, cause) => {
-                self.failures.note_success(&mount.target, mount.source.as_ref());
+                self.failures.note_success(&mount.target, mount.source.as_ref(), now.monotonic);
                 if self.has_started {
                     self.timelines.note_mounted(
                         mount,
@@ -84,7 +84,7 @@ impl SetUps {
             }
             Observation::Check(_) => {
                 self.has_started = true;
-                self.failures.let_time_pass(now.monotonic);
+                self.failures.let_time_pass(&self.running, now.monotonic);
             }
             Observation::End => return self.take_all_events(table, now),
             _ => {}
@@ -104,7 +104,7 @@ impl SetUps {
             Some(_) => self.failures.take_in_failed_call(mounting, traced, home_ns),
             None => {
                 let Some(target) = mounting.target else { return };
-                self.failures.note_success(&target, None);
+                self.failures.note_success(&target, None, traced.call.ended());
                 self.timelines.note_mount_time(&target, mounting.started, traced.call.ended());
             }
         }

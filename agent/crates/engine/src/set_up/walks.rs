@@ -21,9 +21,12 @@ const MIN_FILES: u64 = 10;
 /// kubelet walks each ConfigMap and Secret again about once a minute, which is of interest only if it takes this long.
 const NOTABLE_FOR_SETTINGS: Duration = Duration::from_secs(1);
 const MAX_WALKS: usize = 256;
+const MAX_PROCESSES: usize = 8;
 
 struct Walk {
-    changes: FileChanges,
+    /// What each process has done, in the order in which they began.
+    parts: Vec<FileChanges>,
+    last: Monotonic,
     device: Option<Text>,
     holds_settings: bool,
 }
@@ -36,15 +39,17 @@ pub struct Walks {
 }
 
 impl Walk {
-    /// This is `None` for a few stray changes, and for those of a program that makes the files too.
+    /// This leaves out the programs that make the files too, and is `None` if only a few stray changes are left.
     fn to_step(&self, target: &Text) -> Option<Step> {
-        let FileChanges {
-            kind, process, first, last, calls: [owners, modes], after_writes, ..
-        } = self.changes.clone();
+        let only_changes =
+            |part: &&FileChanges| part.after_writes * 4 < part.calls[0].max(part.calls[1]);
+        let mut parts = self.parts.iter().filter(only_changes);
+        let mut all = parts.next()?.clone();
+        parts.for_each(|part| join(&mut all, part));
+        let FileChanges { kind, process, first, last, calls: [owners, modes], .. } = all;
         let files = owners.max(modes);
-        let is_walk = files >= MIN_FILES
-            && after_writes < files / 4
-            && (!self.holds_settings || last - first >= NOTABLE_FOR_SETTINGS);
+        let is_walk =
+            files >= MIN_FILES && (!self.holds_settings || last - first >= NOTABLE_FOR_SETTINGS);
         is_walk.then(|| Step {
             target: Some(target.clone()),
             device: self.device.clone(),
@@ -54,16 +59,26 @@ impl Walk {
     }
 }
 
+fn join(known: &mut FileChanges, more: &FileChanges) {
+    known.first = known.first.min(more.first);
+    known.last = known.last.max(more.last);
+    known.calls = [0, 1].map(|index| known.calls[index] + more.calls[index]);
+    known.after_writes += more.after_writes;
+}
+
 impl Walks {
     pub fn add(&mut self, changes: &FileChanges, table: &Table, home_ns: u32) {
         let Some(target) = volume_of(changes, table, home_ns) else { return };
         let key = (target, changes.kind);
         match self.open.get_mut(&key) {
-            Some(Walk { changes: known, .. }) if changes.first - known.last < MAX_PAUSE => {
-                known.first = known.first.min(changes.first);
-                known.last = known.last.max(changes.last);
-                known.calls = [0, 1].map(|index| known.calls[index] + changes.calls[index]);
-                known.after_writes += changes.after_writes;
+            Some(Walk { parts, last, .. }) if changes.first - *last < MAX_PAUSE => {
+                *last = changes.last.max(*last);
+                let own = parts.iter().position(|part| part.process.pid == changes.process.pid);
+                // `find -exec chown` has a process for each file.
+                match own.or((parts.len() >= MAX_PROCESSES).then_some(MAX_PROCESSES - 1)) {
+                    Some(index) => join(&mut parts[index], changes),
+                    None => parts.push(changes.clone()),
+                }
                 return;
             }
             Some(earlier) => self.ended.extend(earlier.to_step(&key.0)),
@@ -71,7 +86,8 @@ impl Walks {
         }
         let source = table.visible_at(&key.0).and_then(|entry| entry.mount.source.clone());
         let walk = Walk {
-            changes: changes.clone(),
+            parts: vec![changes.clone()],
+            last: changes.last,
             device: source.filter(|source| source.starts_with(b"/dev/")),
             holds_settings: volume_path(&key.0).is_some_and(|volume| volume.holds_settings),
         };
@@ -81,7 +97,7 @@ impl Walks {
     }
 
     pub fn take_ended(&mut self, now: Monotonic) -> impl Iterator<Item = Step> {
-        let over = self.open.extract_if(move |_, walk| now - walk.changes.last >= MAX_PAUSE);
+        let over = self.open.extract_if(move |_, walk| now - walk.last >= MAX_PAUSE);
         self.ended.drain(..).chain(over.filter_map(|((target, _), walk)| walk.to_step(&target)))
     }
 

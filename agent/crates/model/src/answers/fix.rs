@@ -15,6 +15,10 @@ pub struct FixReport {
 
 impl FixReport {
     pub fn leaves_nothing_to_fix(&self) -> bool {
-        self.left.is_empty() && self.actions.iter().all(|action| action.result == FixResult::Done)
+        let may_have_missed_it =
+            self.actions.is_empty() && self.unchecked.iter().any(Unchecked::is_for_lack_of_time);
+        self.left.is_empty()
+            && !may_have_missed_it
+            && self.actions.iter().all(|action| action.result == FixResult::Done)
     }
 }

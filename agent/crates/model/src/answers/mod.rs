@@ -97,6 +97,11 @@ impl Unchecked {
         Self { reason: reason.to_string(), targets: Vec::new() }
     }
 
+    /// Whether a longer timeout would have had it checked. The answers of every release say that in these words.
+    pub fn is_for_lack_of_time(&self) -> bool {
+        ["the time ran out", "there was no time"].iter().any(|words| self.reason.contains(words))
+    }
+
     /// Gathers the targets that have the same reason.
     pub fn grouped(reasons: impl IntoIterator<Item = (String, Text)>) -> Vec<Self> {
         let mut groups =

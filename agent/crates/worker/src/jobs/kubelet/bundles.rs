@@ -98,7 +98,8 @@ fn config_beside(root: &Text, pid: u32, procfs: &Procfs) -> Option<Value> {
 
 fn binds_in(config: &Value) -> Option<Vec<Bind>> {
     let bind = |mount: &Value| {
-        let source = mount["source"].as_str().filter(|source| source.starts_with('/'))?;
+        let source =
+            mount["source"].as_str().filter(|source| source.starts_with('/')).unwrap_or_default();
         let options =
             || mount["options"].as_array().into_iter().flatten().filter_map(Value::as_str);
         Some(Bind {
@@ -110,5 +111,16 @@ fn binds_in(config: &Value) -> Option<Vec<Bind>> {
             is_shared: options().any(|option| matches!(option, "shared" | "rshared")),
         })
     };
-    Some(config["mounts"].as_array()?.iter().filter_map(bind).collect())
+    let covers = ["maskedPaths", "readonlyPaths"]
+        .into_iter()
+        .filter_map(|list| config["linux"][list].as_array());
+    let covers = covers
+        .flatten()
+        .filter_map(|path| Some(Bind { target: path.as_str()?.into(), ..Bind::default() }));
+    // Those of procfs and sysfs are the same in every container, and lie in no volume.
+    let is_of_kernel = |bind: &Bind| {
+        [b"/proc" as &[u8], b"/sys"].iter().any(|top| path::is_at_or_under(&bind.target, top))
+    };
+    let binds = config["mounts"].as_array()?.iter().filter_map(bind).chain(covers);
+    Some(binds.filter(|bind| !bind.source.is_empty() || !is_of_kernel(bind)).collect())
 }
