@@ -81,7 +81,8 @@ pub fn detach(target: &str) {
     unmount(target, UnmountFlags::DETACH).unwrap();
 }
 
-/// A container that opens `/data/file` in a tight loop, and logs when that is missing or when it sees the bare directory.
+/// A container that opens `/data/file` in a tight loop, and logs when that is missing or when it sees the bare
+/// directory.
 struct Reader {
     container: Container,
     log: String,
@@ -90,7 +91,8 @@ struct Reader {
 impl Reader {
     fn start(sandbox: &Sandbox, volume: &str) -> Self {
         let log = sandbox.dir(&format!("log-{}", fastrand::u32(..)));
-        let script = "while :; do true </data/file; test -e /data/bare && echo bare; done 2>&1 | grep --line-buffered -e 'No such' -e bare >/log/missing & exec sleep 600";
+        let script = "while :; do true </data/file; test -e /data/bare && echo bare; done 2>&1 | grep \
+            --line-buffered -e 'No such' -e bare >/log/missing & exec sleep 600";
         let bundle = Bundle::new(
             sandbox,
             &[(volume, "/data"), (&log, "/log")],

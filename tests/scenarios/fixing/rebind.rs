@@ -59,7 +59,10 @@ fn a_pods_volume_its_sub_path_and_a_single_file_work_again_with_the_same_flags()
         assert!(!container.can("cat /data/file"));
 
         let done = assert_fix(&sandbox, &["--pod", "shop/db-0", "--yes"], 0, &["rebind done"; 3]);
-        assert!(container.can("test \"$(cat /data/file /sub/file /one)\" = filesub/filefile; echo new >/data/new; ! touch /sub/new"));
+        assert!(container.can(
+            "test \"$(cat /data/file /sub/file /one)\" = filesub/filefile; echo new >/data/new; ! \
+            touch /sub/new"
+        ));
         assert_eq!(flags(), before);
         assert_eq!(fs::read_to_string(format!("{sub_path}/file")).unwrap(), "sub/file");
         assert_eq!(

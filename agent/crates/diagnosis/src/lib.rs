@@ -2,8 +2,8 @@
 //!
 //! `evidence` gathers what can be known of the filesystems, the containers and the pods. The `judges` turn that
 //! into findings, which the engine keeps. A [`Diagnosis`] does both: all the time in a daemon (`monitor`), and
-//! afresh when a person asks (`doctor`). `stack` and `causes` say what a fault comes from. `usage` says who waits for which volume, and how busy each is.
-//! [`health`] gives the verdict on one filesystem, and [`why`] explains one path.
+//! afresh when a person asks (`doctor`). `stack` and `causes` say what a fault comes from. `usage` says who waits for
+//! which volume, and how busy each is. [`health`] gives the verdict on one filesystem, and [`why`] explains one path.
 //!
 //! This crate only looks. It must not change a mount, and must not know how its answers are sent or printed.
 

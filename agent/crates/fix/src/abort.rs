@@ -33,8 +33,8 @@ impl Fixer {
     }
 
     pub(crate) async fn abort(&self, dev: Dev) -> Outcome {
-        let done = "its connection has ended, and nothing waits for it. Restart its server, and then run `mountscope fix` \
-                    for its containers";
+        let done = "its connection has ended, and nothing waits for it. Restart its server, and then run \
+            `mountscope fix` for its containers";
         Outcome::of(self.workers.run_for(AbortConnection(dev), WORK_TIMEOUT).await, done)
     }
 }

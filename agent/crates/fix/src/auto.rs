@@ -107,7 +107,8 @@ impl Fixer {
                     Decision::WaitUntil(time) => replan_at = replan_at.min(time),
                     Decision::GiveUp => {
                         let message = format!(
-                            "--auto-fix has given up on it after {MAX_ACTIONS} tries. Find out why it keeps failing, and then run `mountscope fix`"
+                            "--auto-fix has given up on it after {MAX_ACTIONS} tries. Find out why it keeps failing, \
+                             and then run `mountscope fix`"
                         );
                         self.report(
                             FixAction { result: FixResult::Refused, message, ..planned.action },

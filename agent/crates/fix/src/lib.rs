@@ -4,7 +4,8 @@
 //! rebind rests on, `scope` says what a person has named, and `auto` acts unasked.
 //!
 //! This crate judges nothing by itself, and touches no path: the diagnosis says what is dead, and a worker checks that
-//! again before it acts. It never deletes a file, runs fsck, makes a mount writable, thaws a filesystem or deletes a pod.
+//! again before it acts. It never deletes a file, runs fsck, makes a mount writable, thaws a filesystem or deletes a
+//! pod.
 
 mod abort;
 mod auto;

@@ -90,7 +90,8 @@ impl Planned {
         if self.action.needs_force && !(is_forced && self.is_named) && self.work.take().is_some() {
             self.action.result = FixResult::Refused;
             self.action.message = format!(
-                "nothing proves that this is over for good, so it takes --force, with a path, a pod or a claim that names it. The plan was to {}",
+                "nothing proves that this is over for good, so it takes --force, with a path, a pod or a claim that \
+                 names it. The plan was to {}",
                 self.action.message
             );
         }

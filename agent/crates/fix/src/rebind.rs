@@ -29,7 +29,8 @@ use crate::{
     same_volume::{self, Origin},
 };
 
-const NO_PROOF: &str = "neither its configuration nor kubelet's paths prove which mount of the host it was given. Restart it";
+const NO_PROOF: &str = "neither its configuration nor kubelet's paths prove which mount of the host it was given. \
+    Restart it";
 
 pub struct Swap {
     job: Rebind,
@@ -261,7 +262,7 @@ impl Fixer {
 
 fn plan_in_words(job: &Rebind) -> String {
     let part =
-        (!job.sub_path.is_empty()).then(|| format!("{} of ", job.sub_path)).unwrap_or_default();
+        if job.sub_path.is_empty() { String::new() } else { format!("{} of ", job.sub_path) };
     let restrictions = (job.flags | job.fresh.flags) & Flags::RESTRICTIONS;
     let flags = String::from_iter(restrictions.names().map(|name| format!(", {name}")));
     format!(
@@ -285,7 +286,11 @@ fn job_for(
     home: &Table,
 ) -> Result<Rebind, String> {
     if *mount_api::TRIAL == Err(rustix::io::Errno::NOSYS) {
-        return Err("before Linux 5.12, a new mount cannot be given the flags of the old. Restart the container".to_owned());
+        return Err(
+            "before Linux 5.12, a new mount cannot be given the flags of the old. Restart the \
+            container"
+                .to_owned(),
+        );
     }
     let source = &origin.source;
     let fresh = same_volume::fresh_mount(source, home)
@@ -297,7 +302,8 @@ fn job_for(
         fault.or((fresh.dev == dead.dev && dead.is_fuse()).then_some(FindingKind::Disconnected))
     {
         return Err(format!(
-            "the host's own mount on {} is {kind} too. Mount it afresh, as by restarting its driver, and then run this again",
+            "the host's own mount on {} is {kind} too. Mount it afresh, as by restarting its driver, and then run \
+             this again",
             fresh.target
         ));
     }

@@ -1,8 +1,8 @@
 //! Proves which mount of the host is the same volume as a dead one, and says how to bind it. No I/O happens here.
 //!
-//! Two mounts that merely look alike can be different tenants' data. So the host's path must follow from the container's
-//! configuration, from kubelet's directory for its pod, or from the dead mount being a copy of the host's. Only then is
-//! the mount on that path compared with the dead one, and any difference is a refusal.
+//! Two mounts that merely look alike can be different tenants' data. So the host's path must follow from the
+//! container's configuration, from kubelet's directory for its pod, or from the dead mount being a copy of the host's.
+//! Only then is the mount on that path compared with the dead one, and any difference is a refusal.
 
 use mountscope_engine::workload::{pod_directory_of, volume_path};
 use mountscope_model::{
@@ -59,7 +59,8 @@ pub fn configured_inside(dead: &Mount, binds: &[Bind]) -> Option<Text> {
         .find(|target| path::is_at_or_under(target, &dead.target))
 }
 
-/// The host's mount on the very directory that the dead one is on, which came along with a bind or a copy of its parent.
+/// The host's mount on the very directory that the dead one is on, which came along with a bind or a copy of its
+/// parent.
 fn on_same_mount_point(dead: &Mount, inside: &Table, home: &Table) -> Option<Text> {
     let stack = std::iter::successors(Some(dead), |mount| {
         inside.parent_of(mount).filter(|below| below.target == dead.target)
@@ -103,8 +104,10 @@ pub fn is_sub_path_of(sub_path: &Text, volume: &Text) -> bool {
     let Some(((pod, of_bind), (other_pod, of_volume))) = names(sub_path).zip(names(volume)) else {
         return false;
     };
-    pod == other_pod
-        && matches!((&of_bind[..], &of_volume[..]), ([b"volume-subpaths", name, ..], [b"volumes", _, other] | [b"volumes", _, other, b"mount"]) if name == other)
+    let ([b"volumes", _, name] | [b"volumes", _, name, b"mount"]) = of_volume[..] else {
+        return false;
+    };
+    pod == other_pod && of_bind.starts_with(&[b"volume-subpaths", name])
 }
 
 pub fn volume_of_sub_path<'a>(sub_path: &Text, home: &'a Table) -> Option<&'a Mount> {
@@ -114,7 +117,8 @@ pub fn volume_of_sub_path<'a>(sub_path: &Text, home: &'a Table) -> Option<&'a Mo
     Some(&home.visible_at(target)?.mount)
 }
 
-/// The mount that now has what `source` stands for. For a subPath that is its volume, since kubelet's bind died with it.
+/// The mount that now has what `source` stands for. For a subPath that is its volume, since kubelet's bind died with
+/// it.
 pub fn fresh_mount<'a>(source: &Text, home: &'a Table) -> Option<&'a Mount> {
     match volume_path(source) {
         Some(volume) if volume.is_sub_path => {
@@ -158,7 +162,8 @@ pub fn job_for(dead: &Mount, origin: &Origin, fresh: &Mount) -> Result<Rebind, S
     };
     let Some(sub_path) = path::below(&directory, &top).filter(is_as_given) else {
         return Err(format!(
-            "the dead mount shows the directory {directory} of its volume, and {source} now shows another. Restart the container"
+            "the dead mount shows the directory {directory} of its volume, and {source} now shows another. Restart \
+             the container"
         ));
     };
     let guard = |mount: &Mount, key: &[u8]| {
@@ -267,7 +272,8 @@ mod tests {
             (&[FRESH], DEAD_SUB, Some("VOLUME/a/b"), "2 `a/b` ro,nosuid,noexec"),
             (&[FRESH, OLD_SUB], DEAD_SUB, Some("SUB"), "2 `a/b` ro,nosuid,noexec"),
             (&[FRESH], "9 1 0:50 / /data rw - fuse.s3 bucket ro", Some("VOLUME"), "2 `` ro,nosuid"),
-            (&["2 1 0:50 / VOLUME rw - nfs4 host:/x rw"], "9 1 0:50 / /data rw - nfs4 host:/x/sub rw", Some("SUB"), "2 `sub` nosuid"),
+            (&["2 1 0:50 / VOLUME rw - nfs4 host:/x rw"],
+                "9 1 0:50 / /data rw - nfs4 host:/x/sub rw", Some("SUB"), "2 `sub` nosuid"),
             (&[OLD, OVER_OLD], DEAD, None, "2 `` "),
             (&[FRESH, OLD_SUB], DEAD_SUB, None, "2 `a/b` ro,noexec"),
             (&["2 1 0:51 / /data rw - fuse.s3 bucket rw"], DEAD, None, "2 `` "),
@@ -275,10 +281,14 @@ mod tests {
             (&[], DEAD, Some("VOLUME"), "the host has nothing mounted"),
             (&[FRESH], DEAD_SUB, Some("VOLUME"), "now shows another"),
             (&[FRESH], DEAD_SUB, Some("VOLUME/a"), "now shows another"),
-            (&["2 1 0:51 /pvc-2 VOLUME rw - fuse.s3 bucket rw"], "9 1 0:50 /pvc-1 /data rw - fuse.s3 bucket rw", Some("SUB"), "now shows another"),
+            (&["2 1 0:51 /pvc-2 VOLUME rw - fuse.s3 bucket rw"],
+                "9 1 0:50 /pvc-1 /data rw - fuse.s3 bucket rw", Some("SUB"), "now shows another"),
             (&["2 1 0:51 / VOLUME rw - fuse.s3 other rw"], DEAD, Some("VOLUME"), "which is not fuse.s3 from bucket"),
-            (&["2 1 0:51 / VOLUME rw - nfs4 other:/x rw"], "9 1 0:50 / /data rw - nfs4 host:/x rw", Some("VOLUME"), "which is not nfs4"),
-            (&[FRESH], "9 1 0:50 / /data rw - fuse.s3 bucket rw,default_permissions", Some("VOLUME"), "lacks the option default_permissions"),
+            (&["2 1 0:51 / VOLUME rw - nfs4 other:/x rw"],
+                "9 1 0:50 / /data rw - nfs4 host:/x rw", Some("VOLUME"), "which is not nfs4"),
+            (&[FRESH],
+                "9 1 0:50 / /data rw - fuse.s3 bucket rw,default_permissions", Some("VOLUME"), "lacks the option \
+                 default_permissions"),
             (&[FRESH], "9 1 0:50 / /data rw,idmapped - fuse.s3 bucket rw", Some("VOLUME"), "mapping of ids"),
         ];
         for (host, dead, source, expected) in cases {

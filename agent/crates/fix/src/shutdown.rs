@@ -34,7 +34,8 @@ impl Fixer {
             _ => "any writes that its server has not taken".to_owned(),
         };
         let mut loses = format!(
-            "{writes}. All the mounts that are listed share one superblock, and fail until they are mounted afresh, even if the server comes back"
+            "{writes}. All the mounts that are listed share one superblock, and fail until they are mounted afresh, \
+             even if the server comes back"
         );
         // Version 4 has one client for each server, which some kernels shut down with the first of its filesystems.
         let server = self.checker.writes.server_of(dev);

@@ -40,7 +40,8 @@ impl Starts {
         }
     }
 
-    /// Notes an action of a pod, or of nobody. Gives it back, unless it is a staging mount, which has to wait for its pod.
+    /// Notes an action of a pod, or of nobody. Gives it back, unless it is a staging mount, which has to wait for its
+    /// pod.
     pub fn add_action(&mut self, record: &Record, action: Action) -> Option<Action> {
         let is_mount =
             matches!(action.operation, Kind::Mount | Kind::Bind) && record.volume.is_some();

@@ -57,8 +57,8 @@ impl Control {
         };
         let mut answer = vec![0; ANSWER_BYTES];
         answer[..size_of::<Header>()].copy_from_slice(bytemuck::bytes_of(&header));
-        // SAFETY: this request reads and writes at most `data_size` bytes, which is the size of the buffer.
         checked(
+            // SAFETY: this request reads and writes at most `data_size` bytes, which is the size of the buffer.
             unsafe { libc::ioctl(self.0.as_raw_fd(), DM_TABLE_STATUS as _, answer.as_mut_ptr()) }
                 .into(),
         )?;

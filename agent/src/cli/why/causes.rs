@@ -122,8 +122,10 @@ pub fn failed_mounts(all: &[FailedMount], findings: &[Finding]) -> String {
 pub fn files_in_mount_point(why: &Why, path: &Text) -> String {
     let Some(count @ 1..) = why.files_in_mount_point else { return String::new() };
     format!(
-        "\nNothing is mounted here, but the directory is not empty: it holds {}{}, on the node's own disk. kubelet cannot \
-         remove it, so an unpublish fails until they have gone. They were written while the volume was not mounted, and \
+        "\nNothing is mounted here, but the directory is not empty: it holds {}{}, on the node's own disk. \
+         kubelet cannot \
+         remove it, so an unpublish fails until they have gone. They were written while the volume was not \
+         mounted, and \
          may be the only copy, so move them away: `ls -lA {}`\n",
         if count >= 1000 { "at least " } else { "" },
         units::counted(count, "file"),

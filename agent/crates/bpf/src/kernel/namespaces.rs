@@ -1,6 +1,6 @@
 //! Lists the mount namespaces of all processes, each with a number that changes when its mounts do. procfs tells
-//! that only to a process that keeps the namespace alive by an open file. It also tells network namespaces that are in use
-//! from those that only a mount keeps alive.
+//! that only to a process that keeps the namespace alive by an open file. It also tells network namespaces that are in
+//! use from those that only a mount keeps alive.
 
 use foldhash::{HashMap, HashSet};
 use mountscope_sys::clock::Monotonic;

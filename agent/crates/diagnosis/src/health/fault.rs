@@ -94,7 +94,9 @@ impl Fault {
         let problem = match self {
             Self::DeviceGone => format!("its device {device} has gone"),
             Self::ShutDown => format!("the filesystem on {device} has shut down"),
-            Self::ClientShutDown => "it has been shut down by hand, so every access fails".to_owned(),
+            Self::ClientShutDown => {
+                "it has been shut down by hand, so every access fails".to_owned()
+            }
             Self::ReadOnly => {
                 format!("the kernel has made the filesystem on {device} read-only after an error")
             }
@@ -112,9 +114,17 @@ impl Fault {
                     "{server} has exited, so every access fails with \"Transport endpoint is not connected\""
                 )
             }
-            Self::Stale if verdict.driver == Driver::Smb => format!("{server} no longer has this share or this directory"),
-            Self::Refused => format!("{server} refuses this node, so every access fails with \"Permission denied\""),
-            Self::Evicted => "Ceph has evicted this node's client and put it on its blocklist, so every access fails".to_owned(),
+            Self::Stale if verdict.driver == Driver::Smb => {
+                format!("{server} no longer has this share or this directory")
+            }
+            Self::Refused => format!(
+                "{server} refuses this node, so every access fails with \"Permission denied\""
+            ),
+            Self::Evicted => {
+                "Ceph has evicted this node's client and put it on its blocklist, so every access \
+                fails"
+                    .to_owned()
+            }
             Self::Stale => {
                 format!(
                     "{server} no longer has this directory, so every access fails with \"Stale file handle\""

@@ -118,7 +118,8 @@ impl HealthChecker {
             (Some(map), Some(uuid)) if uuid.starts_with("mpath-") => (
                 format!("multipathd has built the map {map} ({holder}) on {source}"),
                 Remedy::command(
-                    "add the disk to the blacklist in /etc/multipath.conf, restart multipathd, and if the map is still there, remove it",
+                    "add the disk to the blacklist in /etc/multipath.conf, restart multipathd, and if the map is \
+                     still there, remove it",
                     format!("multipath -f {}", Text::from(map).for_shell()),
                 ),
             ),
@@ -161,7 +162,8 @@ fn next_step(failure: &MountFailure<'_>, is_of_device: bool, logged: &[String]) 
             if says(&NO_FILESYSTEM) || errno == Errno::EINVAL && logged.is_empty() =>
         {
             Remedy::command(
-                "check the options, and whether the device has a filesystem of that type, and do not format it before you know",
+                "check the options, and whether the device has a filesystem of that type, and do not format it \
+                 before you know",
                 format!("blkid -p {}", device.for_shell()),
             )
         }

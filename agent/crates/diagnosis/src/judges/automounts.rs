@@ -7,7 +7,8 @@ use super::Evidence;
 
 pub const PROBLEM: &str = "it is a private copy of an automounter's directory, so what the automounter mounts never \
     arrives there, and opening it fails with \"Too many levels of symbolic links\"";
-pub const ADVICE: &str = "give that volume mount `mountPropagation: HostToContainer`, which other runtimes call rslave, and restart the container";
+pub const ADVICE: &str = "give that volume mount `mountPropagation: HostToContainer`, which other runtimes call \
+    rslave, and restart the container";
 
 /// It takes a mount that the host has and the container lacks, since an automounter that nobody uses harms nobody.
 pub fn judge(evidence: &Evidence<'_>) -> Vec<Draft> {

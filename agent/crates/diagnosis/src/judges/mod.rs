@@ -65,7 +65,8 @@ const JUDGES: &[fn(&Evidence<'_>) -> Vec<Draft>] = &[
     slow::judge,
 ];
 
-/// All that is wrong, each fault with its cause and the processes that it hurts. A wait that no fault explains is one of its own.
+/// All that is wrong, each fault with its cause and the processes that it hurts. A wait that no fault explains is one
+/// of its own.
 pub fn judge(evidence: &Evidence<'_>) -> Vec<Draft> {
     let mut drafts: Vec<Draft> = JUDGES.iter().flat_map(|judge| judge(evidence)).collect();
     drafts.extend(layers::judge(evidence, &drafts));

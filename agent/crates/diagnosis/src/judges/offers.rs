@@ -17,7 +17,10 @@ pub fn add(evidence: &Evidence<'_>, drafts: &mut [Draft]) {
     for draft in drafts.iter_mut().filter(|draft| !draft.is_from_below) {
         let Some(dev) = draft.affected.filesystem else { continue };
         let is_nfs = evidence.filesystems.backings.get(&dev) == Some(&Backing::Server(Driver::Nfs));
-        let can_be_aborted = |remedy: &Remedy| matches!(remedy, Remedy::AbortConnection { dev: own, .. } if *own == dev);
+        let can_be_aborted = |remedy: &Remedy| match remedy {
+            Remedy::AbortConnection { dev: own, .. } => *own == dev,
+            _ => false,
+        };
         let is_dead = matches!(draft.kind, FindingKind::Disconnected | FindingKind::Stale)
             || draft.kind == FindingKind::Failed && is_nfs;
         let has_sub_path = || {

@@ -43,7 +43,8 @@ impl<'a> Assembler<'a> {
         Self { evidence, findings, networks_in_use: OnceCell::new() }
     }
 
-    /// The stack of a filesystem. `faults` are the kinds of those of its findings that are of interest, the worst first.
+    /// The stack of a filesystem. `faults` are the kinds of those of its findings that are of interest, the worst
+    /// first.
     pub fn stack_of(&self, dev: Dev, faults: &[FindingKind]) -> Node {
         let mut top = self.filesystem(dev, faults, 0);
         top.set_depth(0);

@@ -140,7 +140,8 @@ impl Node {
         }
     }
 
-    /// Whether a layer that has just been read, and is to have `more_below` added, is broken or has anything broken in it.
+    /// Whether a layer that has just been read, and is to have `more_below` added, is broken or has anything broken in
+    /// it.
     pub fn is_broken_anywhere(&self, more_below: usize) -> bool {
         let lacks_paths = matches!(
             &self.coupling,

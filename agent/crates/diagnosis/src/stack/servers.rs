@@ -60,11 +60,12 @@ impl Assembler<'_> {
                 Some(network) => node("unreachable from a network namespace with no process").broken(
                     None,
                     format!(
-                        "cannot be reached, because this was mounted from the network namespace {network}, which has no \
-                         process left. That happens when a driver's pod is restarted"
+                        "cannot be reached, because this was mounted from the network namespace {network}, \
+                         which has no process left. That happens when a driver's pod is restarted"
                     ),
                     vec![Remedy::advice(
-                        "delete the pods that use it or unmount it, so that it is mounted afresh, and run that driver with hostNetwork",
+                        "delete the pods that use it or unmount it, so that it is mounted afresh, and run that \
+                         driver with hostNetwork",
                     )],
                 ),
                 None => node("not answering").broken(None, "", Vec::new()),

@@ -268,7 +268,8 @@ impl Diagnosis {
     }
 }
 
-/// The first container that has started after the set-up. A step that has begun after the last of them is no part of that.
+/// The first container that has started after the set-up. A step that has begun after the last of them is no part of
+/// that.
 fn start_after(steps: &[Step], starts: &[Monotonic]) -> Option<Step> {
     let last = *starts.last()?;
     let ready = steps.iter().filter(|step| step.ended <= last).map(|step| step.ended).max()?;

@@ -85,7 +85,8 @@ pub(crate) fn views_of(
     // The action's own message can name other tenants' paths.
     let outcome = match (action.action, action.result) {
         (FixKind::Rebind, FixResult::Done) => {
-            "its dead mount has been replaced with a working one. Files that were open stay dead until they are opened again"
+            "its dead mount has been replaced with a working one. Files that were open stay dead until they are \
+             opened again"
         }
         (FixKind::Unmount, FixResult::Done) => "what its pod had left behind has been unmounted",
         (FixKind::Abort, FixResult::Done) => {

@@ -21,7 +21,8 @@ fn is_finding(tries: &[(u64, u32, &str, Option<&str>)], end: u64) -> bool {
     let mut set_ups = SetUps::default();
     for (second, pid, fstype, error) in tries {
         let call = json!({
-            "id": format!("{:x}-1", second * 1_000_000_000), "syscall": "mount", "source": "/dev/sdb", "target": "/data",
+            "id": format!("{:x}-1", second * 1_000_000_000), "syscall": "mount",
+            "source": "/dev/sdb", "target": "/data",
             "fstype": fstype, "error": error, "flags": [], "mnt_ns": HOME, "options": [], "options_hidden": 0,
             "duration_ns": 0, "duration_bound": "exact", "phases": {},
         });

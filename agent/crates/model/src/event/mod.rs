@@ -172,7 +172,8 @@ pub enum Payload {
     /// A step in the set-up of a volume has ended. `time` is its end, and `process` has carried it out.
     #[serde(rename = "volume.step")]
     VolumeStep { step: VolumeStep },
-    /// `mountscope fix` or `--auto-fix` has carried out an action, or has failed or refused to. `requested_by` is who asked.
+    /// `mountscope fix` or `--auto-fix` has carried out an action, or has failed or refused to. `requested_by` is who
+    /// asked.
     #[serde(rename = "fix")]
     Fix { fix: Box<FixAction> },
     #[serde(rename = "alert")]

@@ -149,7 +149,8 @@ impl Mount {
         self.root.as_ref()?.strip_suffix(b"//deleted")
     }
 
-    /// As [`Self::directory`], also once that has been deleted. The kernel takes a directory of a dead FUSE server for deleted.
+    /// As [`Self::directory`], also once that has been deleted. The kernel takes a directory of a dead FUSE server for
+    /// deleted.
     pub fn former_directory(&self) -> Text {
         self.deleted_root().map_or_else(|| self.directory(), Text::copy)
     }

@@ -29,7 +29,8 @@ fn describe(name: &str, status: &str) -> Node {
     let node = |state: &str| Node::new(LayerKind::ThinPool, name, state);
     let extend = |what: &str| {
         vec![Remedy::advice(format!(
-            "extend the {what} of the thin pool, as with lvextend, or delete thin volumes or snapshots that are not needed"
+            "extend the {what} of the thin pool, as with lvextend, or delete thin volumes or snapshots that \
+             are not needed"
         ))]
     };
     let repair = || {
@@ -84,7 +85,8 @@ mod tests {
             (format!("0 91/100 5/100 - rw {rest}"), Some(Effect::Degraded), "91% of metadata space used"),
             (format!("0 10/100 100/100 - out_of_data_space {rest}"), Some(Effect::Full), "out_of_data_space"),
             (format!("0 100/100 5/100 - ro {rest}"), Some(Effect::Full), "out_of_metadata_space"),
-            ("0 9/100 5/100 - ro ignore_discard queue_if_no_space needs_check 256".to_owned(), Some(Effect::Failed), "needs_check"),
+            ("0 9/100 5/100 - ro ignore_discard queue_if_no_space needs_check 256".to_owned(),
+                Some(Effect::Failed), "needs_check"),
             ("Fail".to_owned(), Some(Effect::Failed), "Fail"),
         ];
         for (status, effect, state) in cases {

@@ -127,7 +127,8 @@ impl Stream<'_> {
             .when_current(Fields::Known, |engine, _| {
                 engine.take_in_dropped_calls(Now::read());
                 engine.publisher.report_suppressed(Reports::All);
-                // A daemon's log must not get a step that is cut in two, or that lacks its pod, because a reader leaves.
+                // A daemon's log must not get a step that is cut in two, or that lacks its pod, because a reader
+                // leaves.
                 if engine.publisher.hub.count_sinks("stdout") == 0 {
                     engine.check_optional_probes(Now::read());
                     let steps = engine

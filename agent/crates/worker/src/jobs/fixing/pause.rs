@@ -1,7 +1,7 @@
 //! Holds every process of a container still, for the moment in which its volume's place is bare.
 //!
-//! The container's cgroup is frozen, which its processes do not notice. Those that have no cgroup to themselves, such as
-//! one that has come in through nsenter, are stopped by a signal.
+//! The container's cgroup is frozen, which its processes do not notice. Those that have no cgroup to themselves, such
+//! as one that has come in through nsenter, are stopped by a signal.
 
 use std::{
     collections::BTreeSet,

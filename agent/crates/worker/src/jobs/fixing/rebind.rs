@@ -103,7 +103,8 @@ fn replace(job: &Rebind, procfs: &Procfs, held: &mut Vec<OwnedFd>) -> Result<(),
             .map_err(failed_to("freeze the container"))?
         {
             return Err(refuse(
-                "this mount cannot be swapped in one step, and the container could not be paused for it, as when one of its \
+                "this mount cannot be swapped in one step, and the container could not be paused for it, as when \
+                 one of its \
                  processes hangs",
             ));
         }
