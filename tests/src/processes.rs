@@ -2,6 +2,13 @@
 
 use std::fs;
 
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+
+use crate::wait_until;
+
 /// The first word of the line `name` in `/proc/PID/status`.
 fn field(pid: u32, name: &str) -> Option<String> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
@@ -20,6 +27,18 @@ pub fn exists(pid: u32) -> bool {
 
 pub fn is_alive(pid: u32) -> bool {
     field(pid, "State").is_some_and(|state| state != "Z")
+}
+
+/// Sends SIGSTOP, and waits until it has reached every thread. Until then a server may still answer.
+pub fn stop(pid: u32) {
+    kill(Pid::from_raw(pid as i32), Signal::SIGSTOP).unwrap();
+    wait_until("every thread to stop", || {
+        let mut threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+        threads.all(|thread| {
+            let id = thread.file_name().to_str().unwrap().parse().unwrap();
+            field(id, "State").is_none_or(|state| state == "T")
+        })
+    });
 }
 
 fn all() -> impl Iterator<Item = u32> {

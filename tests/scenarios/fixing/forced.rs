@@ -9,8 +9,8 @@ use mountscope_tests::{
     mounts, wait_until,
 };
 
-use super::{assert_fix, volume_of_pod};
-use crate::diagnosis::support::{POD, assert_says, doctor, list, name_the_pod, raised};
+use super::assert_fix;
+use crate::diagnosis::support::{POD, assert_says, doctor, list, raised};
 
 #[test]
 fn a_hung_fuse_connection_is_aborted_only_by_name_and_a_slow_one_never() {
@@ -68,10 +68,13 @@ fn a_hung_fuse_connection_is_aborted_only_by_name_and_a_slow_one_never() {
 fn a_pods_leftovers_are_unmounted_unless_they_are_busy_and_no_file_is_deleted() {
     alone(|| {
         let sandbox = Sandbox::enter();
-        name_the_pod(&sandbox);
-        let directory = sandbox.path(&format!("kubelet/pods/{POD}"));
-        sandbox.dir(&format!("kubelet/pods/{POD}/containers/app"));
-        let [source, volume] = [super::data(&sandbox), volume_of_pod(&sandbox)];
+        // Other scenarios make a cgroup for `POD`, so that it would seem to run.
+        let uid = POD.replace('0', "e");
+        fs::create_dir_all(sandbox.own(&format!("pods/shop_db-0_{uid}"))).unwrap();
+        let directory = sandbox.path(&format!("kubelet/pods/{uid}"));
+        sandbox.dir(&format!("kubelet/pods/{uid}/containers/app"));
+        let source = super::data(&sandbox);
+        let volume = sandbox.dir(&format!("kubelet/pods/{uid}/volumes/kubernetes.io~csi/pv/mount"));
         let token = format!("{directory}/volumes/kubernetes.io~projected/token");
         fs::write(format!("{volume}/bare"), "kept").unwrap();
         mounts::bind(&source, &volume);

@@ -2,7 +2,7 @@
 
 use std::{fs, process::Command};
 
-use mountscope_tests::{Daemon, Sandbox, container::Cgroup, mounts, run, wait_until};
+use mountscope_tests::{Daemon, Sandbox, container::Cgroup, mounts, processes, run, wait_until};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
@@ -56,7 +56,7 @@ fn a_server_is_named_with_its_pod_and_so_is_the_signal_that_ends_it() {
     let mut daemon = Daemon::start(&sandbox, &["--pod-logs", &logs]);
     check();
 
-    signal(&server, Signal::SIGSTOP);
+    processes::stop(server.pid());
     let mut user = Running::statfs(&target);
     let finding = await_cause(&daemon, "unresponsive", &target, "fuse_server");
     assert_says(&finding, "has been stopped by a signal");

@@ -64,7 +64,9 @@ fn a_live_mount_on_top_of_a_dead_one_heals_the_containers_that_get_it() {
         assert!(follower.can(&format!("cat {bucket}/file")) && !isolated.can("cat /data/file"));
         let findings =
             assert_all_agree(&sandbox, &daemon, &json!([["disconnected", [], ["/data"]]]));
-        assert_eq!(findings[0]["remedy"], "restart these containers");
+        let remedy = findings[0]["remedy"].as_str().unwrap();
+        assert!(remedy.starts_with("restart these containers"), "{remedy}");
+        assert!(remedy.contains(&format!("`mountscope fix {bucket}`")), "{remedy}");
         drop(isolated);
         assert_all_agree(&sandbox, &daemon, &json!([]));
     });

@@ -9,10 +9,6 @@ use mountscope_tests::{
     fuse::{Fuse, LOG},
     mounts, processes, run, wait_until,
 };
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
 use serde_json::{Value, json};
 
 use super::{answer, await_blocked, await_finding, holds_for, of_pod, shell, volume};
@@ -49,6 +45,9 @@ fn those_that_wait_for_a_frozen_disk_or_a_stopped_rclone_are_named_with_their_po
         name_the_pod(&sandbox);
         let [data, bucket] = ["data", "bucket"].map(|name| of_pod(&sandbox, name));
         let _disk = faults::mounted("ext4", &data, "defaults");
+        // These are dropped after rclone has been killed and the disk thawed, since they wait for both.
+        let (container, cgroup);
+        let mut waiters = Vec::new();
         let rclone = Running::start(Command::new("rclone").args([
             "mount",
             "--allow-other",
@@ -58,11 +57,10 @@ fn those_that_wait_for_a_frozen_disk_or_a_stopped_rclone_are_named_with_their_po
         wait_until("rclone's mount", || {
             !mounts::lines_at(&bucket).is_empty() && fs::metadata(&bucket).is_ok()
         });
-        let container = Container::runc(&sandbox, &[(&data, "/data"), (&bucket, "/bucket")]);
-        let cgroup = Cgroup::of_pod_in_events(POD);
-        let mut waiters = Vec::new();
+        container = Container::runc(&sandbox, &[(&data, "/data"), (&bucket, "/bucket")]);
+        cgroup = Cgroup::of_pod_in_events(POD);
         let _frozen = Frozen::new(&data);
-        kill(Pid::from_raw(rclone.pid() as i32), Signal::SIGSTOP).unwrap();
+        processes::stop(rclone.pid());
         for number in 0..8 {
             waiters.push(in_pod(&container, &cgroup, &format!("exec touch /data/{number}")));
             waiters.push(in_pod(&container, &cgroup, &format!("exec cat /bucket/{number}")));
@@ -122,8 +120,6 @@ fn those_that_wait_for_a_frozen_disk_or_a_stopped_rclone_are_named_with_their_po
             text.contains("shop/db-0") && text.contains("unkillable") && text.contains("/data/7"),
             "{text}"
         );
-        // Dropping the waiters would wait for the disk.
-        drop(rclone);
     });
 }
 

@@ -136,12 +136,13 @@ mod tests {
     }
 
     #[test]
-    fn a_disk_that_is_faulty_or_may_be_stuck_is_not_opened() {
+    fn a_disk_that_is_faulty_or_gone_or_may_be_stuck_is_not_opened() {
         #[rustfmt::skip]
         let cases = [
             (Some(Fault::Frozen), None, "done: stalled"),
             (Some(Fault::ShutDown), Some(UnknownReason::Waiting), "done: failed"),
             (None, Some(UnknownReason::Waiting), "done: unknown"),
+            (None, Some(UnknownReason::NotFound), "done: unknown"),
             (None, Some(UnknownReason::NoProbes), "send a check"),
         ];
         for (fault, unknown_reason, expected) in cases {

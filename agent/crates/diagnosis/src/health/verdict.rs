@@ -40,7 +40,8 @@ pub struct Verdict {
 /// only learn whether there is room, which does not matter if it is read-only or if no path leads to it.
 pub fn needs_asking(filesystem: &FilesystemToCheck, condition: &Condition) -> bool {
     let may_be_full = match condition.room {
-        Room::Unknown => true,
+        // The path of one that has been unmounted may lead to another, which the check would keep busy.
+        Room::Unknown => condition.unknown_reason != Some(UnknownReason::NotFound),
         Room::Enough => filesystem.part != Part::Whole,
         Room::Lacking(_) => false,
     };
