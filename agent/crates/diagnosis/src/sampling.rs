@@ -27,6 +27,8 @@ const WATCH_PERIOD: Duration = Duration::from_millis(100);
 const MIN_WATCH: Duration = Duration::from_secs(1);
 const MAX_PAUSE_IN_ERRORS: Duration = Duration::from_millis(2500);
 const MAX_WATCH: Duration = Duration::from_secs(9);
+/// One scan can fall between two calls of a process, so a filesystem counts as undecided for this much longer.
+const MAX_PAUSE_IN_WAITS: Duration = Duration::from_millis(400);
 /// What it leaves of its time for the rest of its work.
 const MARGIN: Duration = Duration::from_millis(300);
 /// Each feature, with what cannot be seen without it.
@@ -93,10 +95,14 @@ impl Diagnosis {
         wanted: impl Fn(Dev) -> bool,
     ) -> Vec<Unchecked> {
         let mut unchecked = self.features_that_are_off();
+        let mut needed = if self.charger.is_some() { MIN_WATCH } else { Duration::ZERO };
         while !self.is_monitored.load(Ordering::Relaxed) {
             let watched = clock::monotonic() - self.started;
             let undecided = self.undecided(&wanted);
-            if undecided.is_empty() && (watched >= MIN_WATCH || self.charger.is_none()) {
+            if !undecided.is_empty() {
+                needed = needed.max(watched + MAX_PAUSE_IN_WAITS);
+            }
+            if watched >= needed {
                 break;
             }
             if watched >= MAX_WATCH || Instant::now() + MARGIN >= deadline {
