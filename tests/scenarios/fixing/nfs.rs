@@ -1,6 +1,6 @@
 //! A stale NFS mount in a container, and one whose server has gone for good.
 
-use std::{ffi::CString, fs};
+use std::{ffi::CString, fs, time::Instant};
 
 use mountscope_tests::{
     Daemon, Running, Sandbox, bundle::Bundle, container::Container, host, mounts, nfs::NfsServer,
@@ -8,8 +8,8 @@ use mountscope_tests::{
 };
 use rustix::mount::{MountFlags, mount};
 
-use super::{Reader, assert_fix, detach, mounts_in};
-use crate::diagnosis::support::{assert_says, doctor, list, raised, why_alone};
+use super::{Reader, assert_fix, detach, mounts_in, volume_of_pod};
+use crate::diagnosis::support::{POD, assert_says, doctor, list, raised, show, why_alone};
 
 fn mount_directory(server: &NfsServer, name: &str, target: &str, version: &str) {
     let directory = server.directory().join(name);
@@ -53,6 +53,31 @@ fn a_directory_that_was_made_again_on_the_server_works_again_in_its_containers()
             list(&daemon.get("/v1/findings")["findings"]).is_empty()
         });
     }
+}
+
+#[scenario(GuestOnly, Needs(Executor), Matrix)]
+fn the_daemon_repairs_a_stale_volume_and_its_sub_path_although_nobody_uses_them() {
+    let sandbox = Sandbox::enter();
+    let server = NfsServer::start();
+    let volume = volume_of_pod(&sandbox);
+    mount_directory(&server, "volume", &volume, "vers=4.2");
+    let sub_path = sandbox.dir(&format!("kubelet/pods/{POD}/volume-subpaths/pv/app/0"));
+    mounts::bind(format!("{volume}/sub"), &sub_path);
+    let container = Container::runc(&sandbox, &[(&volume, "/data"), (&sub_path, "/sub")]);
+    let started = Instant::now();
+    let mut daemon = Daemon::start(&sandbox, &["--scope=host", "--auto-fix", "rebind"]);
+    // This has the container read, as it would have been long before on a node.
+    assert_eq!(doctor(&sandbox, &[]).0, 0);
+    fs::remove_dir_all(server.directory().join("volume")).unwrap();
+    wait_until("the mount to go stale", || !container.can("stat -f /data"));
+    detach(&volume);
+    mount_directory(&server, "volume", &volume, "vers=4.2");
+    let mounted = Instant::now();
+    wait_until("both repairs", || daemon.events_of("fix").len() >= 2);
+    show("until both repairs", mounted.elapsed());
+    assert!(container.can("cat /data/file /sub/file"));
+    // A daemon sends its first routine health check after 48 s at the earliest.
+    assert!(started.elapsed().as_secs() < 48, "only a routine health check has found it");
 }
 
 #[scenario(GuestOnly, Needs(Executor), Matrix)]

@@ -6,8 +6,9 @@ use foldhash::HashSet;
 use mountscope_model::table::{Change, Dev, Mount};
 
 const MAX_FILESYSTEMS: usize = 1 << 16;
-/// Beyond this many, a removed mount is left out. That only costs the name of a volume that a container has kept.
-const MAX_REMOVED: usize = 4096;
+/// Beyond this many in one list, a mount is left out. That only costs the name of a volume that a container has kept,
+/// or delays a health check.
+const MAX_LISTED: usize = 4096;
 
 /// What has happened in the table since this was last taken.
 #[derive(Default)]
@@ -16,6 +17,8 @@ pub struct TableChanges {
     /// Whether `filesystems` may lack some.
     pub has_overflowed: bool,
     pub removed: Vec<Arc<Mount>>,
+    /// The new mounts that have a server.
+    pub added_remote: Vec<Arc<Mount>>,
 }
 
 impl TableChanges {
@@ -26,8 +29,13 @@ impl TableChanges {
         } else {
             self.has_overflowed = true;
         }
-        if matches!(change, Change::Removed(_)) && self.removed.len() < MAX_REMOVED {
-            self.removed.push(mount.clone());
+        let list = match change {
+            Change::Removed(_) => &mut self.removed,
+            Change::Added(_) if mount.is_remote() => &mut self.added_remote,
+            _ => return,
+        };
+        if list.len() < MAX_LISTED {
+            list.push(mount.clone());
         }
     }
 }

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use foldhash::HashSet;
 use mountscope_engine::workload::kubelet_root_of;
 use mountscope_model::{
     fstype::Class,
@@ -70,6 +71,7 @@ impl Filesystems {
         for dev in changed {
             self.note_change_of_mounts(dev);
         }
+        self.ask_replaced(&changes.added_remote);
         self.outdated.extend(self.checker.statfs.take_news());
         let silent_servers = self.checker.silent_servers();
         if silent_servers != self.silent_servers {
@@ -183,6 +185,23 @@ impl Filesystems {
             }
             former.push(mount);
         }
+    }
+
+    /// A volume is mounted afresh because something was wrong with it, and containers keep the mount that it replaces.
+    /// That gives no sign of being stale, so its server is asked at once. The end of a FUSE server shows by itself.
+    fn ask_replaced(&mut self, added: &[Arc<Mount>]) {
+        if added.is_empty() {
+            return;
+        }
+        let targets: HashSet<_> = added.iter().map(|mount| &mount.target).collect();
+        let details = self.records.values().filter_map(|record| record.details.as_ref());
+        let replaced: HashSet<Dev> = details
+            .flat_map(|details| &details.former_mounts)
+            .filter(|old| old.is_remote() && !old.is_fuse() && targets.contains(&old.target))
+            .map(|old| old.dev)
+            .filter(|dev| self.containers.has(*dev))
+            .collect();
+        replaced.into_iter().for_each(|dev| self.hurry(dev));
     }
 
     /// A worker that cannot be killed keeps a hung filesystem alive after its last unmount, also when the process
