@@ -3,7 +3,6 @@
 use std::time::Instant;
 
 use mountscope_tests::{Sandbox, container::Container, fuse::Fuse, wait_until};
-use rustix::mount::{UnmountFlags, unmount};
 
 use crate::{
     observer::Observer,
@@ -19,8 +18,7 @@ pub fn run(sandbox: &Sandbox, rounds: usize) {
     let mut slowest: f64 = 0.0;
     for _ in 0..rounds {
         let containers = [(); 10].map(|()| Container::runc(sandbox, &[(&volume, "/data")]));
-        server.die();
-        unmount(&*volume, UnmountFlags::DETACH).unwrap();
+        drop(server);
         server = Fuse::mount(&volume);
         let mounted = Instant::now();
         let works = |container: &Container| {
