@@ -112,14 +112,19 @@ fn without_a_daemon_a_slow_server_is_not_called_silent_either() {
             "conv=notrunc",
         ]));
         wait_until("the first write", || !server.logged().is_empty());
-        for (milliseconds, may_be_undecided) in [(1200, false), (4000, true)] {
+        for (milliseconds, may_stay_undecided) in [(1200, false), (4000, true)] {
             server.take_for_each_request(Duration::from_millis(milliseconds));
             let written = server.logged().len();
             wait_until("a slow write", || server.logged().len() > written + 1);
-            let (code, report) = doctor(&sandbox, &[]);
-            let kinds =
-                Vec::from_iter(list(&report["findings"]).iter().map(|finding| &finding["kind"]));
-            assert!(kinds == ["slow"] || may_be_undecided && code == 33, "{report}");
+            // On a busy machine one run may see too few requests to decide, and must then say so.
+            wait_until("the finding", || {
+                let (code, report) = doctor(&sandbox, &[]);
+                let kinds = Vec::from_iter(
+                    list(&report["findings"]).iter().map(|finding| &finding["kind"]),
+                );
+                assert!(kinds == ["slow"] || kinds.is_empty() && code == 33, "{report}");
+                !kinds.is_empty() || may_stay_undecided
+            });
         }
     });
 }
