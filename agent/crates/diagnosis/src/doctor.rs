@@ -92,6 +92,10 @@ impl Diagnosis {
         if let left_out @ 1.. = self.judge() {
             unchecked.push(Unchecked::because(format!("{left_out} further findings are left out")));
         }
+        // A server that counted as silent while the symptoms were watched may have answered somebody since.
+        if !is_monitored && unchecked.is_empty() {
+            unchecked = self.by_reason(self.slow_to_answer(|_| true));
+        }
         unchecked.extend(is_stale.then(|| {
             Unchecked::because("the mount table is being reloaded, and may be out of date")
         }));

@@ -98,7 +98,10 @@ impl Diagnosis {
         let mut needed = if self.charger.is_some() { MIN_WATCH } else { Duration::ZERO };
         while !self.is_monitored.load(Ordering::Relaxed) {
             let watched = clock::monotonic() - self.started;
-            let undecided = self.undecided(&wanted);
+            let mut undecided = self.undecided(&wanted);
+            if undecided.is_empty() {
+                undecided = self.slow_to_answer(&wanted);
+            }
             if !undecided.is_empty() {
                 needed = needed.max(watched + MAX_PAUSE_IN_WAITS);
             }
@@ -117,7 +120,21 @@ impl Diagnosis {
         unchecked
     }
 
-    fn by_reason(&self, reasons: Vec<(Dev, String)>) -> Vec<Unchecked> {
+    /// The filesystems whose server has just shown that it is alive, but has not answered our health check, and of
+    /// whose requests none has been timed yet. Such a server is neither silent nor known to be well.
+    pub(crate) fn slow_to_answer(&self, wanted: impl Fn(Dev) -> bool) -> Vec<(Dev, String)> {
+        const REASON: &str = "its server is slow to answer, and there was no time to see how slow";
+        let symptoms = self.symptoms.lock();
+        let untimed = symptoms.meters.all().filter(|(_, meter)| meter.total.operations == 0);
+        untimed
+            .map(|(dev, _)| dev)
+            .filter(|dev| wanted(*dev) && self.checker.statfs.is_pending(*dev))
+            .filter(|dev| self.checker.progress.is_completing(*dev))
+            .map(|dev| (dev, REASON.to_owned()))
+            .collect()
+    }
+
+    pub(crate) fn by_reason(&self, reasons: Vec<(Dev, String)>) -> Vec<Unchecked> {
         let filesystems = self.filesystems.lock();
         let target = |dev| {
             filesystems.any_mount_of(dev).map_or_else(Text::default, |mount| mount.target.clone())
