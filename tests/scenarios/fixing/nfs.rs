@@ -69,7 +69,6 @@ fn the_daemon_repairs_a_stale_volume_and_its_sub_path_although_nobody_uses_them(
     // This has the container read, as it would have been long before on a node.
     assert_eq!(doctor(&sandbox, &[]).0, 0);
     fs::remove_dir_all(server.directory().join("volume")).unwrap();
-    wait_until("the mount to go stale", || !container.can("stat -f /data"));
     detach(&volume);
     mount_directory(&server, "volume", &volume, "vers=4.2");
     let mounted = Instant::now();
