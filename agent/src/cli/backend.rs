@@ -15,13 +15,14 @@ use mountscope_model::{
 };
 use mountscope_server::{daemon, services::Services};
 use mountscope_sys::procfs::Procfs;
+use mountscope_terminal::output;
 use mountscope_worker::Pool;
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 
 use super::{
     client::{self, Client, Refusal},
-    output, workload,
+    workload,
 };
 
 /// What a command needs of an engine that it runs by itself.

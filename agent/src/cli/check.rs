@@ -10,13 +10,10 @@ use mountscope_model::{
     table::path,
 };
 use mountscope_sys::procfs::Procfs;
+use mountscope_terminal::output::{self, Json};
 use mountscope_worker::Pool;
 
-use super::{
-    Client, client, list,
-    output::{self, Json},
-    values,
-};
+use super::{Client, client, list, values};
 
 /// The exit code for a path that is not a mount point. mountpoint(1) uses the same one.
 const NOT_A_MOUNT_POINT: u8 = 32;

@@ -21,10 +21,9 @@ use mountscope_model::{
     requests::StreamRequest,
 };
 use mountscope_sys::procfs::Procfs;
+use mountscope_terminal::output;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::{net::UnixStream, time::timeout};
-
-use super::output;
 
 /// How long the daemon gets to answer. This is longer than a query waits there for the table.
 const TIMEOUT: Duration = Duration::from_secs(5);

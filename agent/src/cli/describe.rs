@@ -11,13 +11,7 @@ use mountscope_profile::{
     Action, Kind,
     report::{OTHERS, OperationRow},
 };
-
-use super::output::{joined, or_dash};
-
-/// The time of day in UTC, to the millisecond.
-pub fn clock(time: Time) -> String {
-    time.to_string().get(11..23).unwrap_or_default().to_owned()
-}
+use mountscope_terminal::output::{joined, or_dash};
 
 /// The date and the time in UTC, to the second.
 pub fn date(time: Time) -> String {
@@ -69,8 +63,4 @@ pub fn phases(action: &Action) -> String {
 
 pub fn operation(row: &OperationRow) -> String {
     row.operation.map_or(OTHERS.to_owned(), |kind| kind.to_string())
-}
-
-pub fn rate(per_second: f64) -> String {
-    if per_second < 100.0 { format!("{per_second:.1}") } else { units::count(per_second as u64) }
 }

@@ -9,20 +9,23 @@ use anyhow::{Result, ensure};
 use mountscope_fix::{Plan, Scope};
 use mountscope_model::{
     answers::{self, Mounts, doctor, fix::FixReport},
-    event::{FixAction, FixResult},
+    event::FixAction,
     requests::{Selection, Subject, WorkloadName},
     table::path,
     units,
 };
 use mountscope_server::services::{Peer, Services};
 use mountscope_sys::procfs::Procfs;
+use mountscope_terminal::{
+    fix::render,
+    output::{self, Json, Paint},
+};
 use mountscope_worker::Pool;
 
 use super::{
     Client,
     backend::{Backend, Needs, start_locally},
-    client, findings,
-    output::{self, Ink, Json, Paint, harmless, or_dash},
+    client,
     workload::{self, SubjectFlags},
 };
 
@@ -149,75 +152,4 @@ async fn record(mut action: FixAction, client: &Client) {
     if let Err(error) = sent.await {
         output::warn(format_args!("the daemon has no event of this {}: {error:#}", action.action));
     }
-}
-
-fn render_action(action: &FixAction, paint: Paint) -> String {
-    let ink = match action.result {
-        FixResult::Done => Ink::Cyan,
-        FixResult::Planned => Ink::Yellow,
-        FixResult::Failed | FixResult::Refused => Ink::Red,
-    };
-    // Everyone who is hit is named, however many they are.
-    let all = |label: &str, items: Vec<String>| {
-        let labels = [label].into_iter().chain(std::iter::repeat(""));
-        String::from_iter(
-            labels
-                .zip(items)
-                .map(|(label, item)| findings::labelled(label, [harmless(&item)].into_iter())),
-        )
-    };
-    let needs = (action.needs_force && action.result == FixResult::Planned)
-        .then(|| "--force, and a path, a pod or a claim that names it".to_owned());
-    let holders = action
-        .holders
-        .iter()
-        .map(|file| format!("{} in {}[{}]", file.path, or_dash(file.name.as_ref()), file.pid));
-    [
-        format!(
-            "{}: {}\n",
-            paint.with(ink, format_args!("{} {}", action.action, action.result)),
-            harmless(&action.message)
-        ),
-        all("Finding", vec![action.finding.to_string()]),
-        all("Claims", action.claims.iter().map(ToString::to_string).collect()),
-        all("Pods", action.pods.iter().map(ToString::to_string).collect()),
-        all("Mounts", action.targets.iter().map(ToString::to_string).collect()),
-        all("Containers", action.containers.iter().map(findings::container).collect()),
-        all("Loses", Vec::from_iter(action.loses.clone())),
-        all("Needs", Vec::from_iter(needs)),
-        all("Dead files", holders.collect()),
-    ]
-    .concat()
-}
-
-fn render(report: &FixReport, paint: Paint) -> String {
-    let FixReport { actions, left, unchecked } = report;
-    let mut text =
-        String::from_iter(actions.iter().map(|action| render_action(action, paint) + "\n"));
-    if !left.is_empty() {
-        text.push_str("`fix` cannot repair these:\n\n");
-        text.extend(left.iter().map(|finding| findings::finding(finding, paint) + "\n"));
-    }
-    let count = |result| actions.iter().filter(|action| action.result == result).count();
-    let results = [FixResult::Planned, FixResult::Done, FixResult::Failed, FixResult::Refused];
-    let counts = Vec::from_iter(
-        results
-            .into_iter()
-            .filter(|result| count(*result) > 0)
-            .map(|result| format!("{} {result}", count(result))),
-    );
-    text.push_str(&match (&counts[..], count(FixResult::Planned)) {
-        ([], _) if report.leaves_nothing_to_fix() => "There is nothing to fix.\n".to_owned(),
-        ([], _) if left.is_empty() => {
-            "Nothing was found to fix in the time that there was. Try a longer --timeout.\n"
-                .to_owned()
-        }
-        ([], _) => "No action applies.\n".to_owned(),
-        (_, 0) => format!("{}.\n", counts.join(", ")),
-        _ => format!(
-            "{}. Nothing has been changed: add --yes to carry the plan out.\n",
-            counts.join(", ")
-        ),
-    });
-    text + &findings::unchecked(unchecked)
 }

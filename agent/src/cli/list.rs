@@ -19,14 +19,13 @@ use mountscope_model::{
 };
 use mountscope_server::services::resolve_selection;
 use mountscope_sys::procfs::Procfs;
+use mountscope_terminal::output::{self, Json, columns, joined, or_dash};
 use mountscope_worker::Pool;
 
 use super::{
     Client,
     backend::{Needs, start_locally},
-    client,
-    output::{self, Json, columns, joined, or_dash},
-    values,
+    client, values,
     workload::{self, WorkloadFlags},
 };
 

@@ -19,6 +19,7 @@ use mountscope_model::{
     requests::StreamRequest,
 };
 use mountscope_profile::{Action, Joiner, Record};
+use mountscope_terminal::output::{self, Format};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
@@ -33,7 +34,6 @@ use tokio::{
 use super::{
     Client,
     backend::{Backend, Needs, start_locally},
-    output::{self, Format},
 };
 
 /// How long the traced command gets to exit after a signal. If it is stuck in a mount, it may never

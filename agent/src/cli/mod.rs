@@ -6,13 +6,11 @@ mod check;
 mod client;
 mod describe;
 mod doctor;
-mod findings;
 mod fix;
 mod input;
 mod list;
 mod live;
 mod operations;
-mod output;
 mod profile;
 mod run;
 mod saved;
@@ -28,6 +26,7 @@ use std::{io, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
+use mountscope_terminal::output;
 
 use self::client::Client;
 

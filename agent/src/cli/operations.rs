@@ -14,14 +14,11 @@ use mountscope_model::{
     requests::{MountBody, UnmountBody},
     secrets, units,
 };
+use mountscope_terminal::output::{self, Json, columns, harmless, or_dash};
 use mountscope_worker::spec::tag_in;
 use serde::Serialize;
 
-use super::{
-    Client, client,
-    output::{self, Json, columns, harmless, or_dash},
-    values,
-};
+use super::{Client, client, values};
 
 const MAX_SECRET_BYTES: u64 = 32 * 1024;
 

@@ -4,11 +4,12 @@ use std::fmt::Write;
 
 use anyhow::Result;
 use mountscope_model::{answers::Status, units};
-
-use super::{
-    Client, findings,
+use mountscope_terminal::{
+    findings,
     output::{Json, Paint, columns, harmless, or_dash},
 };
+
+use super::Client;
 
 pub async fn run(json: Json, client: &Client) -> Result<()> {
     json.print(&client.get("/v1/status").await?, render)

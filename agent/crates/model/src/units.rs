@@ -70,6 +70,11 @@ pub fn counted(number: u64, noun: &str) -> String {
     format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
 }
 
+/// A number of things a second, with a decimal only if it is small.
+pub fn rate(per_second: f64) -> String {
+    if per_second < 100.0 { format!("{per_second:.1}") } else { count(per_second as u64) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::{bytes, count, duration};

@@ -41,8 +41,8 @@ pub fn heat_map(map: &HeatMap, buckets: Range<usize>) -> String {
     let time_of = |column: usize| {
         let time = Time(map.start.0.saturating_add((map.column_ms * 1e6 * column as f64) as i64));
         match map.column_ms * map.columns.len() as f64 {
-            ..20e3 => describe::clock(time),
-            ..86_400e3 => describe::clock(time).chars().take(8).collect(),
+            ..20e3 => time.time_of_day(),
+            ..86_400e3 => time.time_of_day().chars().take(8).collect(),
             _ => describe::date(time),
         }
     };
@@ -152,7 +152,7 @@ pub fn waterfall(steps: &[StartStep], escaped: fn(&str) -> String) -> String {
         );
         svg += &label(x + length + 5.0, y + 13.0, "start", &took);
     }
-    svg += &label(left, height + 14.0, "start", &format!("{} UTC", describe::clock(Time(first))));
+    svg += &label(left, height + 14.0, "start", &format!("{} UTC", Time(first).time_of_day()));
     svg += &label(left + width, height + 14.0, "end", &format!("+{}", duration(span)));
     svg + "</svg>"
 }

@@ -4,15 +4,13 @@ use std::fmt::Write;
 
 use mountscope_model::units;
 use mountscope_profile::Report;
+use mountscope_terminal::output::{harmless, or_dash};
 
 use super::{
     charts,
     sections::{self, Section, used_buckets},
 };
-use crate::cli::{
-    describe,
-    output::{harmless, or_dash},
-};
+use crate::cli::describe;
 
 const MAX_HISTOGRAMS: usize = 12;
 

@@ -14,12 +14,12 @@ use mountscope_model::{
     units,
 };
 use mountscope_profile::Profile;
+use mountscope_terminal::output::{self, Format};
 
 use super::Arguments;
 use crate::cli::{
     Client,
     live::{Live, Step, Traced, records},
-    output::{self, Format},
 };
 
 pub async fn run(arguments: &Arguments, client: &Client) -> Result<ExitCode> {

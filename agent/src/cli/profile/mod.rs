@@ -21,12 +21,9 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use mountscope_model::answers;
 use mountscope_profile::{By, Profile, Report};
+use mountscope_terminal::output::{self, Closed, Paint};
 
-use super::{
-    Client, block_on,
-    output::{self, Closed, Paint},
-    saved, values,
-};
+use super::{Client, block_on, saved, values};
 
 #[derive(clap::Args)]
 #[command(after_help = "With no period, file or command, it runs until Ctrl-C.

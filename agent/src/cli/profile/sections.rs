@@ -2,17 +2,15 @@
 
 use std::ops::Range;
 
-use mountscope_model::units::{count, counted, duration};
+use mountscope_model::units::{count, counted, duration, rate};
 use mountscope_profile::{
     Action, Buckets, EDGES_NS, Report, Summary,
     report::{OTHERS, Start},
 };
+use mountscope_terminal::output::{harmless, or_dash};
 
 use super::table_cost;
-use crate::cli::{
-    describe,
-    output::{harmless, or_dash},
-};
+use crate::cli::describe;
 
 const LATENCY: [&str; 7] = [">COUNT", ">ERRORS", ">P50", ">P90", ">P99", ">MAX", ">TOTAL"];
 /// The title of the table that the HTML page follows with waterfalls.
@@ -199,7 +197,7 @@ fn slowest(report: &Report) -> Section {
     let row = |action: &Action| {
         vec![
             describe::took(action),
-            if is_long { describe::date(action.time) } else { describe::clock(action.time) },
+            if is_long { describe::date(action.time) } else { action.time.time_of_day() },
             shown(Some(&action.node).filter(|_| report.nodes.len() > 1)),
             action.operation.to_string(),
             shown(action.fstype.as_ref()),
@@ -305,7 +303,7 @@ fn readers(report: &Report) -> Section {
     let rows = report.readers.iter().map(|row| {
         vec![
             count(row.reads),
-            describe::rate(row.per_second),
+            rate(row.per_second),
             count(row.processes),
             or_dash(row.name.as_ref()) + &shown(row.pid.map(|pid| format!("[{pid}]"))),
         ]

@@ -5,9 +5,9 @@ use mountscope_profile::{
     Report,
     report::{CostRow, OTHERS},
 };
+use mountscope_terminal::output::{harmless, or_dash};
 
 use super::sections::Section;
-use crate::cli::output::{harmless, or_dash};
 
 /// Names the largest of the three costs: mount calls, reading the table, and copying it.
 pub fn largest(report: &Report) -> Option<String> {

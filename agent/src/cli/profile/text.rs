@@ -4,12 +4,10 @@ use std::fmt::Write;
 
 use mountscope_model::units;
 use mountscope_profile::{Report, report::OperationRow};
+use mountscope_terminal::output::{Ink, Paint, harmless, or_dash, table};
 
 use super::sections::{self, bucket_name, used_buckets};
-use crate::cli::{
-    describe,
-    output::{Ink, Paint, harmless, or_dash, table},
-};
+use crate::cli::describe;
 
 const MAX_ROWS: usize = 20;
 const MAX_HISTOGRAMS: usize = 3;

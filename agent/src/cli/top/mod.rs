@@ -14,6 +14,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use mountscope_model::{answers, requests::StreamRequest};
 use mountscope_profile::{By, Joiner};
+use mountscope_terminal::output::Paint;
 use ratatui::{
     DefaultTerminal,
     crossterm::event::{self, Event, KeyCode, KeyModifiers},
@@ -28,7 +29,6 @@ use self::{
 use super::{
     Client,
     live::{Live, Step, Traced},
-    output::Paint,
     values,
 };
 

@@ -3,18 +3,19 @@
 use mountscope_model::{
     answers::{Finding, symptoms::BlockedTask},
     event::{Health, Level},
-    units::{count, duration},
+    units::{count, duration, rate},
 };
 use mountscope_profile::Summary;
+use mountscope_terminal::{
+    blocked, findings,
+    output::{align, harmless, or_dash, table},
+    volumes,
+};
 use ratatui::style::Color;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::view::View;
-use crate::cli::{
-    blocked, describe, findings,
-    output::{align, harmless, or_dash, table},
-    volumes,
-};
+use crate::cli::describe;
 
 const LATENCY: [&str; 6] = [">PER SEC", ">COUNT", ">ERRORS", ">P50", ">P99", ">MAX"];
 /// The width of the column of names, chosen so that a row with its numbers fits in 80 columns.
@@ -160,7 +161,7 @@ impl View {
 
     fn latency(&self, name: &str, latency: &Summary) -> Vec<String> {
         let name: String = name.chars().take(NAME_WIDTH).collect();
-        let rate = describe::rate(latency.count as f64 / self.sums.period.as_secs_f64());
+        let rate = rate(latency.count as f64 / self.sums.period.as_secs_f64());
         let mut cells =
             vec![format!("{name:NAME_WIDTH$}"), rate, count(latency.count), count(latency.errors)];
         cells.extend(

@@ -6,9 +6,10 @@ use mountscope_model::{
     answers::symptoms::{Blocked, BlockedTask, DEFAULT_LONGER, DEFAULT_PERIOD, VolumeUse, Volumes},
     requests::Subject,
 };
+use mountscope_terminal::output;
 use tokio::{sync::watch, time::sleep};
 
-use crate::cli::{backend::Backend, output};
+use crate::cli::backend::Backend;
 
 /// The servers are asked for their space only in one measurement of so many.
 const ASK_EVERY: u32 = 30;

@@ -3,8 +3,9 @@
 use mountscope_model::{
     answers::Status,
     event::{Operation, Time},
-    units::{count, counted, duration},
+    units::{count, counted, duration, rate},
 };
+use mountscope_terminal::output::harmless;
 use ratatui::{
     Frame,
     layout::{Constraint, Layout},
@@ -15,7 +16,6 @@ use ratatui::{
 use unicode_width::UnicodeWidthStr;
 
 use super::{panels::Panel, symptoms::Symptoms, window::Sums};
-use crate::cli::{describe, output::harmless};
 
 /// The findings take at most this share of the screen for their remedies, in hundredths.
 const SHARE_OF_FINDINGS: usize = 55;
@@ -141,7 +141,7 @@ impl View {
             counted(status.mounts as u64, "mount"),
             period.as_secs_f64(),
             counted(total.count, "action"),
-            describe::rate(total.count as f64 / period.as_secs_f64()),
+            rate(total.count as f64 / period.as_secs_f64()),
             count(total.errors),
             duration(total.total_ns),
         );

@@ -6,12 +6,10 @@ use mountscope_model::{
     units,
 };
 use mountscope_profile::{Action, EventType, Record, RecordedStep};
+use mountscope_terminal::output::{Ink, Paint, harmless, joined, or_dash};
 use unicode_width::UnicodeWidthStr;
 
-use crate::cli::{
-    describe,
-    output::{Ink, Paint, harmless, joined, or_dash},
-};
+use crate::cli::describe;
 
 /// An action that takes at least this long is coloured, and its line says where the time went.
 const SLOW_NS: u64 = 10_000_000;
@@ -58,7 +56,7 @@ impl Line {
         let is_slow = action.duration_ns >= SLOW_NS;
         parts.extend(Some(describe::phases(action)).filter(|phases| is_slow && !phases.is_empty()));
         let cells = [
-            describe::clock(action.time),
+            action.time.time_of_day(),
             or_dash(action.process.as_ref()),
             action.operation.to_string(),
             or_dash(action.fstype.as_ref()),
@@ -123,7 +121,7 @@ impl Line {
 
     fn event(record: &Record, action: &str, what: String, ink: Ink) -> Self {
         let cells = [
-            describe::clock(record.time),
+            record.time.time_of_day(),
             or_dash(record.process.as_ref()),
             action.to_owned(),
             or_dash(record.mount.as_ref().and_then(|mount| mount.fstype.as_ref())),

@@ -9,12 +9,12 @@ use std::{ffi::OsString, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Result, bail};
 use mountscope_model::{event::Time, requests::StreamRequest, units};
+use mountscope_terminal::output::{self, Closed, Format, Paint};
 
 use self::{filter::Filter, tracer::Tracer};
 use super::{
     Client, block_on,
     live::{Live, Step, Traced},
-    output::{self, Closed, Format, Paint},
     saved, values,
 };
 

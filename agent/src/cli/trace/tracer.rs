@@ -4,15 +4,13 @@ use std::collections::VecDeque;
 
 use mountscope_model::event::{CallId, Pod, Text, Time};
 use mountscope_profile::{Action, EventType, Joiner, Recent, Record};
+use mountscope_terminal::output::{Format, Paint};
 
 use super::{
     filter::{Filter, Subject},
     line::{Effects, Line},
 };
-use crate::cli::{
-    describe, live,
-    output::{Format, Paint},
-};
+use crate::cli::{describe, live};
 
 const MAX_HELD: usize = 1024;
 /// A call that has not come this many nanoseconds after its change is taken to be missing.

@@ -33,6 +33,11 @@ impl Time {
     pub fn to_the_second(self) -> String {
         self.to_string().get(..19).unwrap_or_default().replace('T', " ") + " UTC"
     }
+
+    /// The time of day in UTC, to the millisecond.
+    pub fn time_of_day(self) -> String {
+        self.to_string().get(11..23).unwrap_or_default().to_owned()
+    }
 }
 
 impl From<SystemTime> for Time {

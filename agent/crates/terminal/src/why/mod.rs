@@ -1,5 +1,7 @@
 //! Prints the answer of `why` for people.
 
+mod causes;
+
 use mountscope_model::{
     answers::{
         Finding,
@@ -8,8 +10,7 @@ use mountscope_model::{
     event::{FindingKind, Health, Mount, Pod, Text, Volume},
 };
 
-use super::causes;
-use crate::cli::{
+use crate::{
     blocked, findings,
     output::{Paint, columns, harmless, joined, or_dash},
 };

@@ -1,8 +1,5 @@
 //! `mountscope why`: says who made a mount, whether it works, and what keeps it busy.
 
-mod causes;
-mod text;
-
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -16,13 +13,12 @@ use mountscope_model::{
     table::Dev,
     units,
 };
+use mountscope_terminal::{output::Json, why};
 
 use super::{
     Client,
     backend::{Needs, start_locally},
-    client,
-    output::Json,
-    values,
+    client, values,
     workload::{self, WorkloadFlags},
 };
 
@@ -68,7 +64,7 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
                 &start_locally(Needs::Health).await?.why_workload(&name, may_ask, timeout).await?,
             ),
         };
-        return json.print(&body, text::of_workload);
+        return json.print(&body, why::of_workload);
     }
     let written = path.unwrap_or_default();
     let path = match Dev::parse(&written.encode()) {
@@ -89,7 +85,7 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
                 .await?,
         ),
     };
-    json.print(&body, |why| text::of_path(&why))
+    json.print(&body, |answer| why::of_path(&answer))
 }
 
 fn encode(answer: &impl serde::Serialize) -> Bytes {

@@ -11,7 +11,7 @@ use mountscope_model::{
     units,
 };
 
-use super::output::{Ink, Paint, harmless, or_dash};
+use crate::output::{Ink, Paint, harmless, or_dash};
 
 /// How many items of a list are printed. `--json` shows more.
 const MAX_SHOWN: usize = 6;
@@ -58,7 +58,7 @@ fn of_file(path: Option<&Text>) -> String {
 fn blocked(task: &BlockedTask) -> String {
     format!(
         "{}{}, for {} in {}{}{}",
-        super::blocked::thread(task),
+        crate::blocked::thread(task),
         whose(task.pod.as_ref(), task.container.as_ref()),
         units::duration(task.age_ns),
         harmless(task.call()),

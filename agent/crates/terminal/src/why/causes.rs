@@ -10,8 +10,8 @@ use mountscope_model::{
     units,
 };
 
-use crate::cli::{
-    describe, findings,
+use crate::{
+    findings,
     output::{Ink, Paint, columns, harmless, or_dash},
 };
 
@@ -72,7 +72,7 @@ pub fn timeline(steps: &[TimedStep]) -> String {
         };
         let doubt = if step.certain { "" } else { " (?)" };
         [
-            describe::clock(step.start),
+            step.start.time_of_day(),
             format!("{}{doubt}", step.kind),
             took,
             or_dash(files),
