@@ -17,7 +17,7 @@ use mountscope_model::{
 use mountscope_server::services::{Peer, Services};
 use mountscope_sys::procfs::Procfs;
 use mountscope_terminal::{
-    fix::render,
+    fix::{SOMETHING_IS_LEFT, render},
     output::{self, Json, Paint},
 };
 use mountscope_worker::Pool;
@@ -29,7 +29,6 @@ use super::{
     workload::{self, SubjectFlags},
 };
 
-const SOMETHING_IS_LEFT: u8 = 32;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 /// An action's event lists at most this many of each thing, so that it fits in a request.
 const MAX_IN_EVENT: usize = 40;
@@ -108,10 +107,11 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
             output::warn(format_args!("{path} does not exist"));
         }
     }
-    let printed = arguments
-        .json
-        .print(&answers::json(&report), |report| render(&report, Paint::for_stdout()));
-    printed.or_else(|error| error.downcast::<output::Closed>().map(drop))?;
+    output::print_if_read(if arguments.json.json {
+        answers::json(&report)
+    } else {
+        render(&report, Paint::for_stdout()).into()
+    })?;
     Ok(if report.leaves_nothing_to_fix() { ExitCode::SUCCESS } else { SOMETHING_IS_LEFT.into() })
 }
 

@@ -122,14 +122,7 @@ pub fn main() -> ExitCode {
         }
         Err(error) => error.exit(),
     };
-    match dispatch(cli) {
-        Ok(code) => code,
-        Err(error) if error.downcast_ref::<output::Closed>().is_some() => ExitCode::SUCCESS,
-        Err(error) => {
-            output::warn(format_args!("{error:#}"));
-            ExitCode::FAILURE
-        }
-    }
+    output::conclude(dispatch(cli))
 }
 
 fn dispatch(Cli { socket, mount_ns, command }: Cli) -> Result<ExitCode> {

@@ -48,6 +48,6 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
     let (_, body) =
         ask_whoever_can(client, subject.workload.is_some(), DEFAULT_TIMEOUT, ask).await?;
     arguments.json.print(&body, |Volumes { volumes, around, .. }| {
-        blocked::not_a_mount_point(around.as_ref()) + &render(&volumes)
+        blocked::not_a_mount_point(around.as_ref()) + &render(None, &volumes)
     })
 }

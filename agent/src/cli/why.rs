@@ -64,7 +64,7 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<()> {
                 &start_locally(Needs::Health).await?.why_workload(&name, may_ask, timeout).await?,
             ),
         };
-        return json.print(&body, why::of_workload);
+        return json.print(&body, |answer| why::of_workload(&answer));
     }
     let written = path.unwrap_or_default();
     let path = match Dev::parse(&written.encode()) {

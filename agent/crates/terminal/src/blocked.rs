@@ -10,7 +10,7 @@ use mountscope_model::{
 
 use crate::{
     findings,
-    output::{columns, harmless, or_dash},
+    output::{columns_by_node, harmless, or_dash},
 };
 
 /// A mistyped path must not pass for the volume that was meant.
@@ -25,11 +25,8 @@ pub fn not_a_mount_point(around: Option<&Text>) -> String {
 
 pub fn render(blocked: &Blocked, longer: Duration) -> String {
     let mut text = match &blocked.tasks[..] {
-        [] if blocked.complete => {
-            format!("No thread has been waiting for a mount for {}.\n", units::elapsed(longer))
-        }
-        [] => "No waiting thread was found, but not everything could be checked.\n".to_owned(),
-        tasks => table(tasks),
+        [] => none(blocked.complete, longer),
+        tasks => table(None, tasks),
     };
     if !blocked.whole_node && blocked.complete {
         text.push_str("This ran inside a pid namespace, so processes outside it were not seen.\n");
@@ -37,7 +34,17 @@ pub fn render(blocked: &Blocked, longer: Duration) -> String {
     text + &findings::unchecked(&blocked.unchecked)
 }
 
-pub fn table(tasks: &[BlockedTask]) -> String {
+/// What to say in place of an empty table.
+pub fn none(is_complete: bool, longer: Duration) -> String {
+    if is_complete {
+        format!("No thread has been waiting for a mount for {}.\n", units::elapsed(longer))
+    } else {
+        "No waiting thread was found, but not everything could be checked.\n".to_owned()
+    }
+}
+
+/// `nodes` has the node of each task, if they are of a cluster.
+pub fn table(nodes: Option<&[&str]>, tasks: &[BlockedTask]) -> String {
     let row = |task: &BlockedTask| {
         let pod = findings::workload(task.pod.as_ref(), task.container.as_ref());
         let call = harmless(task.call());
@@ -56,7 +63,7 @@ pub fn table(tasks: &[BlockedTask]) -> String {
         .iter()
         .any(|task| !task.certain)
         .then_some("A mount with (?) is inferred from the thread's stack, and may be wrong.\n");
-    columns(header, tasks.iter().map(row)) + note.unwrap_or_default()
+    columns_by_node(nodes, header, tasks.iter().map(row)) + note.unwrap_or_default()
 }
 
 /// The process, with the thread's id unless that is its first.

@@ -1,8 +1,21 @@
 //! Prints the report of `doctor`.
 
+use std::process::ExitCode;
+
 use mountscope_model::{answers::doctor::Report, units};
 
 use crate::{findings, output::Paint};
+
+const HAS_FINDINGS: u8 = 32;
+const IS_INCOMPLETE: u8 = 33;
+
+pub fn exit_code(findings: usize, is_complete: bool) -> ExitCode {
+    match (findings, is_complete) {
+        (1.., _) => HAS_FINDINGS.into(),
+        (0, false) => IS_INCOMPLETE.into(),
+        (0, true) => ExitCode::SUCCESS,
+    }
+}
 
 pub fn render(report: &Report, paint: Paint) -> String {
     let Report { findings, unchecked, checked, complete } = report;

@@ -10,6 +10,9 @@ use crate::{
     output::{Ink, Paint, harmless, or_dash},
 };
 
+/// The exit code of `fix` unless it leaves nothing to fix.
+pub const SOMETHING_IS_LEFT: u8 = 32;
+
 fn render_action(action: &FixAction, paint: Paint) -> String {
     let ink = match action.result {
         FixResult::Done => Ink::Cyan,

@@ -3,6 +3,7 @@
 use std::{
     fmt::Display,
     io::{self, IsTerminal, Write},
+    process::ExitCode,
 };
 
 use anyhow::{Context, Result};
@@ -10,6 +11,8 @@ use serde::de::DeserializeOwned;
 use unicode_width::UnicodeWidthStr;
 
 pub use mountscope_model::event::harmless;
+
+const MAX_COLUMN_WIDTH: usize = 256;
 
 /// The error for a pipe on stdout that its reader has closed, as `head` does. The command stops,
 /// but this does not count as a failure.
@@ -63,6 +66,23 @@ pub fn print(text: impl AsRef<[u8]>) -> Result<()> {
     }
 }
 
+/// As [`print`], for a command whose exit code is the answer even if nobody reads the text.
+pub fn print_if_read(text: impl AsRef<[u8]>) -> Result<()> {
+    print(text).or_else(|error| error.downcast::<Closed>().map(drop))
+}
+
+/// Ends a program: says what went wrong, if anything did, and gives its exit code.
+pub fn conclude(result: Result<ExitCode>) -> ExitCode {
+    match result {
+        Ok(code) => code,
+        Err(error) if error.is::<Closed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            warn(format_args!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
 pub fn warn(message: impl Display) {
     let _ = writeln!(io::stderr(), "mountscope: {}", harmless(&message.to_string()));
 }
@@ -76,8 +96,19 @@ pub fn columns<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
-    const MAX_WIDTH: usize = 256;
-    align(&header, rows.into_iter().map(Vec::from), MAX_WIDTH)
+    align(&header, rows.into_iter().map(Vec::from), MAX_COLUMN_WIDTH)
+}
+
+/// As [`columns`]. If there are `nodes`, which has one for each row, those are the first column.
+pub fn columns_by_node<const N: usize>(
+    nodes: Option<&[&str]>,
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let Some(nodes) = nodes else { return columns(header, rows) };
+    let header = Vec::from_iter(["NODE"].into_iter().chain(header));
+    let row = |(node, row): (&&str, [String; N])| [harmless(node)].into_iter().chain(row).collect();
+    align(&header, nodes.iter().zip(rows).map(row), MAX_COLUMN_WIDTH)
 }
 
 /// As [`columns`], for output that must fit a screen: columns are kept narrower, so that one long
@@ -117,6 +148,12 @@ pub fn align(
 
 pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or_else(|| "-".to_owned(), |value| value.to_string())
+}
+
+/// The first of some names, and how many more there are.
+pub fn and_more(mut names: impl ExactSizeIterator<Item = String>) -> Option<String> {
+    let first = names.next()?;
+    Some(if names.len() == 0 { first } else { format!("{first} +{}", names.len()) })
 }
 
 pub fn joined(items: &[impl Display], separator: &str) -> String {

@@ -4,10 +4,11 @@ use mountscope_model::{answers::symptoms::VolumeUse, units};
 
 use crate::{
     findings,
-    output::{columns, harmless, or_dash},
+    output::{and_more, columns_by_node, harmless, or_dash},
 };
 
-pub fn render(volumes: &[VolumeUse]) -> String {
+/// `nodes` has the node of each volume, if they are of a cluster.
+pub fn render(nodes: Option<&[&str]>, volumes: &[VolumeUse]) -> String {
     if volumes.is_empty() {
         return "There is no such volume. --all also shows the kernel's filesystems, container roots and \
                 secrets.\n".to_owned();
@@ -41,7 +42,7 @@ pub fn render(volumes: &[VolumeUse]) -> String {
         "VOLUME", "POD", "TYPE", "HEALTH", ">SIZE", ">USED", ">OPS/S", ">BYTES/S", ">LATENCY",
         ">WAITING", "ERRORS",
     ];
-    let mut text = columns(header, volumes.iter().map(row));
+    let mut text = columns_by_node(nodes, header, volumes.iter().map(row));
     if volumes.iter().any(|volume| volume.shared) {
         text.push_str(
             "* Several volumes are on this filesystem, and the rates are those of them all.\n",
@@ -53,12 +54,6 @@ pub fn render(volumes: &[VolumeUse]) -> String {
         );
     }
     text
-}
-
-/// The first of some names, and how many more there are.
-fn and_more(mut names: impl ExactSizeIterator<Item = String>) -> Option<String> {
-    let first = names.next()?;
-    Some(if names.len() == 0 { first } else { format!("{first} +{}", names.len()) })
 }
 
 /// Its claim if it has one, and otherwise its shortest path.

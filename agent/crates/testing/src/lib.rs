@@ -1,5 +1,6 @@
 //! What the unit tests of several crates share. The product itself must not use this crate.
 
+pub mod cluster;
 pub mod streams;
 
 use std::time::Duration;

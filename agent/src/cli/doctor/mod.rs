@@ -20,7 +20,7 @@ use mountscope_model::{
     units,
 };
 use mountscope_terminal::{
-    doctor::render,
+    doctor::{exit_code, render},
     output::{self, Json, Paint},
 };
 
@@ -30,8 +30,6 @@ use super::{
     workload::{self, WorkloadFlags},
 };
 
-const HAS_FINDINGS: u8 = 32;
-const IS_INCOMPLETE: u8 = 33;
 const PROGRESS_PERIOD: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
@@ -56,18 +54,13 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     let timeout = arguments.timeout.unwrap_or(DEFAULT_TIMEOUT);
     let (backend, body) = examine(client, arguments.workload.name(), timeout).await?;
     let report: Report = output::parse(&body)?;
-    let printed = arguments.json.print(&body, |report| render(&report, Paint::for_stdout()));
-    // The exit code is the answer, even if nobody reads the text.
-    printed.or_else(|error| error.downcast::<output::Closed>().map(drop))?;
+    let text = render(&report, Paint::for_stdout());
+    output::print_if_read(if arguments.json.json { &body } else { text.as_bytes() })?;
     if let Some(file) = arguments.bundle {
         bundle::write(&file, &backend, body, render(&report, Paint::default()), timeout).await?;
         output::warn(format_args!("wrote {}", file.display()));
     }
-    Ok(match report {
-        Report { findings, .. } if !findings.is_empty() => HAS_FINDINGS.into(),
-        Report { complete: false, .. } => IS_INCOMPLETE.into(),
-        _ => ExitCode::SUCCESS,
-    })
+    Ok(exit_code(report.findings.len(), report.complete))
 }
 
 pub async fn examine(

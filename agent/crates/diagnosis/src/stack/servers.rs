@@ -5,7 +5,7 @@ use mountscope_bpf::{
     probes::fuse_servers::{Ending, ServerExit},
 };
 use mountscope_model::{
-    event::{FindingKind, LayerKind, Process, Text},
+    event::{FindingKind, Layer, LayerKind, Process, Text},
     fstype::{Driver, server_in},
     remedy::Remedy,
     table::{Dev, Mount},
@@ -48,7 +48,7 @@ impl Assembler<'_> {
         faults: &[FindingKind],
     ) -> Node {
         let node = |state: &str| {
-            Node::new(kind, name.clone().unwrap_or_else(|| "of unknown name".to_owned()), state)
+            Node::new(kind, name.clone().unwrap_or_else(|| Layer::UNKNOWN_NAME.to_owned()), state)
         };
         let is_known = self
             .evidence

@@ -1,7 +1,6 @@
 //! `volumes`: measures each volume for a while, as `df` and `iostat` would, and never hangs.
 
 use std::{
-    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     sync::{Arc, atomic::Ordering},
     time::Duration,
@@ -127,18 +126,7 @@ impl Diagnosis {
             VolumeRow { volume, owners: group.owners }
         };
         let mut rows: Vec<VolumeRow> = groups.into_iter().map(row).collect();
-        let rank = |VolumeRow { volume, .. }: &VolumeRow| {
-            let scaled = |rate: Option<f64>| Reverse((rate.unwrap_or(0.0) * 10.0) as u64);
-            let is_well = volume.health >= Health::Unknown;
-            let order =
-                (scaled(volume.waiting), scaled(volume.ops_per_second), volume.pods.is_empty());
-            (
-                if is_well { Health::Ok } else { volume.health },
-                order,
-                volume.targets.first().cloned(),
-            )
-        };
-        rows.sort_by_cached_key(rank);
+        rows.sort_by_cached_key(|row| row.volume.rank());
         (measured.period, rows)
     }
 

@@ -1,6 +1,6 @@
 //! What processes suffer: the answers of `blocked` and of `volumes`, and their parts in a finding.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -124,4 +124,19 @@ pub struct VolumeUse {
     pub oldest_wait_ns: Option<u64>,
     /// The errors since it has last had none for a minute, by their names.
     pub errors: Option<BTreeMap<String, u64>>,
+}
+
+impl VolumeUse {
+    /// The key by which the worst sorts first, and then the busiest.
+    pub fn rank(&self) -> impl Ord + use<> {
+        let scaled = |rate: Option<f64>| Reverse((rate.unwrap_or(0.0) * 10.0) as u64);
+        let is_well = self.health >= Health::Unknown;
+        (
+            if is_well { Health::Ok } else { self.health },
+            scaled(self.waiting),
+            scaled(self.ops_per_second),
+            self.pods.is_empty(),
+            self.targets.first().cloned(),
+        )
+    }
 }

@@ -147,7 +147,7 @@ pub enum Change {
 }
 
 /// The answer of `why --pod` and `why --pvc`.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct WorkloadWhy {
     /// The pod that was asked about.
     #[serde(default, skip_serializing_if = "Option::is_none")]

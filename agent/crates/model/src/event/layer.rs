@@ -57,6 +57,9 @@ pub enum LayerKind {
 }
 
 impl Layer {
+    /// The name of a server that could not be told from the mount.
+    pub const UNKNOWN_NAME: &str = "of unknown name";
+
     /// What to call it in a sentence, such as `the thin pool vg-pool`.
     pub fn in_words(&self) -> String {
         let noun = match self.kind {

@@ -20,7 +20,7 @@ const MAX_ROWS: usize = 25;
 /// The same for the holders of a mount that the path is merely inside.
 const MAX_ROWS_AROUND: usize = 5;
 
-pub fn of_workload(answer: WorkloadWhy) -> String {
+pub fn of_workload(answer: &WorkloadWhy) -> String {
     let mut text = String::new();
     text.extend(
         answer.claim.iter().map(|claim| format!("Claim {}\n", harmless(&claim.to_string()))),
@@ -107,7 +107,7 @@ fn describe(why: &Why) -> String {
         let shown = &why.blocked[..why.blocked.len().min(MAX_ROWS)];
         text.push_str(&format!(
             "\nWaiting for it\n{}{}",
-            blocked::table(shown),
+            blocked::table(None, shown),
             more(why.blocked.len(), MAX_ROWS)
         ));
     }
