@@ -38,6 +38,8 @@ enum Measure {
     CsiMemory,
     /// `doctor` on a large node
     Doctor,
+    /// The kubectl plugin with 1,000 simulated nodes
+    Cluster,
     /// Keeping the findings current on a large node
     LargeNode,
     /// The same beside many hung mounts and failed disks
@@ -100,6 +102,7 @@ fn main() {
             Measure::Csi => measures::csi::cost,
             Measure::CsiMemory => measures::csi::memory,
             Measure::Doctor => measures::doctor::run,
+            Measure::Cluster => measures::cluster::run,
             Measure::LargeNode => measures::findings::large_node,
             Measure::SickNode => measures::findings::sick_node,
             Measure::Quiet => measures::findings::quiet,

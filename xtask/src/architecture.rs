@@ -50,8 +50,7 @@ impl Architecture {
         }
     }
 
-    /// Cargo, set to run `subcommand` for this architecture. For another one than this machine's, it
-    /// builds the standard library from source, so that it works where rustup cannot add a target.
+    /// Cargo, set to run `subcommand` for this architecture.
     pub fn cargo(self, subcommand: &str) -> Result<Command> {
         let mut cargo = shell::cargo();
         cargo.args([subcommand, "--locked"]);
@@ -63,13 +62,8 @@ impl Architecture {
         let libc = format!("libc6-dev-{}-cross", self.name());
         shell::require(&[(&gcc, &compiler), (&gcc, &libc)])?;
         let target = format!("{}-unknown-linux-gnu", self.processor());
-        cargo
-            .args(["-Zbuild-std", "--target", &target])
-            .args(["--config", &format!("target.{target}.linker='{gcc}'")])
-            // Build scripts notice RUSTC_BOOTSTRAP, so they would be run again at every change of target.
-            .env("CARGO_TARGET_DIR", shell::checkout().join("target/cross"))
-            .env("RUSTC_BOOTSTRAP", "1")
-            .env("__CARGO_TESTS_ONLY_SRC_ROOT", toolchain::standard_library()?);
+        cargo.args(["--config", &format!("target.{target}.linker='{gcc}'")]);
+        toolchain::for_another_target(&mut cargo, &target)?;
         Ok(cargo)
     }
 }

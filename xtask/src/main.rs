@@ -62,11 +62,14 @@ enum Task {
         #[arg(long)]
         debug: bool,
     },
-    /// Build static binaries, Debian packages and an OCI image archive, for x86-64 and arm64
+    /// Build static binaries, Debian packages and an OCI image archive for x86-64 and arm64, and the kubectl plugin
     Dist {
         /// Build only for this machine's architecture
         #[arg(long)]
         native: bool,
+        /// Where the plugin's archives will be served from, for its krew manifest
+        #[arg(long, value_name = "URL", default_value = dist::DEFAULT_BASE_URL)]
+        base_url: String,
     },
     /// Build the packages, and try them with a real kubelet, Prometheus and OTLP collector
     E2e { only: Option<e2e::Part> },
@@ -121,8 +124,9 @@ fn run() -> Result<ExitCode> {
         Task::Matrix(options) => vm::matrix::run(&options)?,
         Task::Ci(options) => ci::run(&options)?,
         Task::Ebpf { check } => ebpf::build(Mode::from_check_flag(check))?,
-        Task::Dist { native } => {
-            drop(dist::build(if native { dist::Reach::ThisMachine } else { dist::Reach::All })?)
+        Task::Dist { native, base_url } => {
+            let reach = if native { dist::Reach::ThisMachine } else { dist::Reach::All };
+            dist::build(reach, &base_url)?;
         }
         Task::E2e { only } => e2e::run(only)?,
         Task::Manifests { check } => manifests::run(Mode::from_check_flag(check))?,

@@ -3,6 +3,7 @@
 use std::{
     env,
     ffi::OsStr,
+    fs::File,
     path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::LazyLock,
@@ -82,6 +83,11 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?.trim_end().to_owned())
 }
 
+pub fn sha256(file: &Path) -> Result<String> {
+    let line = output(Command::new("sha256sum").stdin(File::open(file)?))?;
+    Ok(line.split(' ').next().unwrap_or_default().to_owned())
+}
+
 /// Runs a cargo command that builds, and returns the target name and path of each executable.
 pub fn executables(cargo: &mut Command, for_rustc: &[&str]) -> Result<Vec<(String, PathBuf)>> {
     let messages =
@@ -117,9 +123,13 @@ impl Profile {
 }
 
 pub fn build_daemon(architecture: Architecture, profile: Profile) -> Result<PathBuf> {
+    build("mountscope", architecture, profile)
+}
+
+pub fn build(package: &str, architecture: Architecture, profile: Profile) -> Result<PathBuf> {
     let mut cargo = architecture.cargo("build")?;
     let mut built =
-        executables(cargo.args(["--package", "mountscope", "--profile", profile.name()]), &[])?;
+        executables(cargo.args(["--package", package, "--profile", profile.name()]), &[])?;
     Ok(built.pop().context("cargo built no executable")?.1)
 }
 

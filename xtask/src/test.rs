@@ -92,7 +92,14 @@ pub fn bench(kernel: Option<&str>, arguments: &[OsString]) -> Result<()> {
         ("mountsnoop", "libbpf-tools"),
         ("runc", "runc"),
         ("sqlite3", "sqlite3"),
+        ("/usr/bin/time", "time"),
     ])?;
+    let mut plugin = OsString::from("MOUNTSCOPE_PLUGIN=");
+    plugin.push(shell::build(
+        "kubectl-mountscope",
+        Architecture::of_this_machine()?,
+        Profile::ReleaseLto,
+    )?);
     let words = with_daemon("mountscope-bench", Profile::ReleaseLto)?;
     let mut env = match kernel {
         None => shell::as_root("env"),
@@ -102,7 +109,7 @@ pub fn bench(kernel: Option<&str>, arguments: &[OsString]) -> Result<()> {
             guest
         }
     };
-    shell::run(env.args(words).args(arguments))
+    shell::run(env.arg(plugin).args(words).args(arguments))
 }
 
 /// Builds the program of `package`, and the daemon with `profile`. Returns the arguments with which

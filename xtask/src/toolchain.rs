@@ -1,4 +1,4 @@
-//! Sets stable Rust up to build for the BPF target, so that every machine builds the same bytes.
+//! Sets stable Rust up to build for other targets. For BPF, every machine builds the same bytes.
 
 use std::{
     env,
@@ -139,6 +139,17 @@ fn linker() -> Result<PathBuf> {
 
 fn sysroot() -> Result<PathBuf> {
     Ok(shell::output(Command::new("rustc").args(["--print", "sysroot"]))?.into())
+}
+
+/// Has cargo build for `target`, with the standard library from source, so that it works where rustup cannot add one.
+pub fn for_another_target(cargo: &mut Command, target: &str) -> Result<()> {
+    cargo
+        .args(["-Zbuild-std", "--target", target])
+        // Build scripts notice RUSTC_BOOTSTRAP, so they would be run again at every change of target.
+        .env("CARGO_TARGET_DIR", shell::checkout().join("target/cross"))
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("__CARGO_TESTS_ONLY_SRC_ROOT", standard_library()?);
+    Ok(())
 }
 
 /// The source of the standard library: rustup's, or conda-forge's where rustup cannot download.

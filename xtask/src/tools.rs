@@ -58,6 +58,15 @@ pub fn collector() -> Result<PathBuf> {
     pypi("rotel", &["--pre", "rotel"])
 }
 
+/// `python3` with the libraries for a gRPC server.
+pub fn grpc_python() -> Result<PathBuf> {
+    pypi("grpc", &["grpcio", "protobuf"])
+}
+
+pub fn zigbuild() -> Result<PathBuf> {
+    pypi("zigbuild", &["cargo-zigbuild", "ziglang==0.15.2"])
+}
+
 pub fn kubernetes() -> Result<PathBuf> {
     let parts = ["node", "server", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES}"));
     conda(&format!("kubernetes-{KUBERNETES}"), &[&parts[..], &["etcd".to_owned()]].concat())

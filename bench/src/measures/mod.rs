@@ -1,6 +1,7 @@
 pub mod abuse;
 pub mod causes;
 pub mod churn;
+pub mod cluster;
 pub mod csi;
 pub mod doctor;
 pub mod executor;

@@ -110,7 +110,7 @@ fn explain(problem: &Problem<'_>, cluster: &Cluster, paint: Paint) -> String {
 
 /// The words that name one of its pods in another command.
 fn subject(Problem { finding, node, .. }: &Problem<'_>) -> Option<Vec<String>> {
-    let pod = finding.pods.first()?;
+    let pod = finding.pods.iter().min_by_key(ToString::to_string)?;
     Some(match (&pod.name, &pod.namespace) {
         // The name of a pod that has gone may be that of a new one by now.
         (Some(name), Some(namespace)) if finding.kind != FindingKind::Orphaned => {

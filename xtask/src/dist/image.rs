@@ -6,7 +6,7 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::{architecture::Architecture, shell};
@@ -80,9 +80,8 @@ fn media_type(kind: &str) -> String {
 fn store(layout: &Path, kind: &str, contents: &[u8]) -> Result<Value> {
     let unnamed = layout.join("blob");
     fs::write(&unnamed, contents)?;
-    let sum = shell::output(Command::new("sha256sum").arg(&unnamed))?;
-    let digest = sum.split(' ').next().context("sha256sum printed nothing")?;
-    fs::rename(unnamed, layout.join("blobs/sha256").join(digest))?;
+    let digest = shell::sha256(&unnamed)?;
+    fs::rename(unnamed, layout.join("blobs/sha256").join(&digest))?;
     Ok(
         json!({"mediaType": media_type(kind), "digest": format!("sha256:{digest}"), "size": contents.len()}),
     )

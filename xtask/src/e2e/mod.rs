@@ -13,7 +13,7 @@ use crate::{
     dist,
     generated::Mode,
     manifests, shell,
-    tools::{collector, coredns, debian, helm, kubernetes},
+    tools::{collector, coredns, debian, grpc_python, helm, kubernetes},
 };
 
 #[derive(Clone, Copy, Eq, PartialEq, clap::ValueEnum)]
@@ -24,19 +24,23 @@ pub enum Part {
     Node,
     /// The CSI plugin with NFS servers, under kubelet in a guest
     Csi,
+    /// The kubectl plugin and a CSI driver that stages, under kubelet in a guest
+    Plugin,
 }
 
 pub fn run(only: Option<Part>) -> Result<()> {
     shell::require(&[
         ("busybox", "busybox-static"),
+        ("bindfs", "bindfs"),
         ("curl", "curl"),
         ("jq", "jq"),
         ("openssl", "openssl"),
+        ("pgrep", "procps"),
         ("/usr/bin/python3", "python3"),
         ("systemd-analyze", "systemd"),
     ])?;
     manifests::run(Mode::Check)?;
-    let packages = dist::build(dist::Reach::ThisMachine)?;
+    let packages = dist::build(dist::Reach::ThisMachine, dist::DEFAULT_BASE_URL)?;
     let is_wanted = |part| only.is_none_or(|only| only == part);
     if is_wanted(Part::Consumers) {
         let path = search_path(&[debian("prometheus")?, collector()?])?;
@@ -48,7 +52,7 @@ pub fn run(only: Option<Part>) -> Result<()> {
                 .arg(&packages.deb),
         )?;
     }
-    for (_, script) in [(Part::Node, "node.sh"), (Part::Csi, "csi.sh")]
+    for (_, script) in [(Part::Node, "node.sh"), (Part::Csi, "csi.sh"), (Part::Plugin, "plugin.sh")]
         .into_iter()
         .filter(|(part, _)| is_wanted(*part))
     {
@@ -66,6 +70,8 @@ pub fn run(only: Option<Part>) -> Result<()> {
             kubernetes()?,
             helm()?,
             coredns()?,
+            grpc_python()?,
+            packages.programs.clone(),
             debian("prometheus")?,
             debian("containerd")?,
             debian("runc")?.with_file_name("sbin"),

@@ -150,10 +150,11 @@ pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or_else(|| "-".to_owned(), |value| value.to_string())
 }
 
-/// The first of some names, and how many more there are.
-pub fn and_more(mut names: impl ExactSizeIterator<Item = String>) -> Option<String> {
-    let first = names.next()?;
-    Some(if names.len() == 0 { first } else { format!("{first} +{}", names.len()) })
+/// The first of some names in the alphabet, and how many more there are.
+pub fn and_more(names: impl ExactSizeIterator<Item = String>) -> Option<String> {
+    let more = names.len().checked_sub(1)?;
+    let first = names.min()?;
+    Some(if more == 0 { first } else { format!("{first} +{more}") })
 }
 
 pub fn joined(items: &[impl Display], separator: &str) -> String {
