@@ -213,6 +213,7 @@ pub fn run(arguments: Arguments, socket: PathBuf, mount_ns: Option<PathBuf>) -> 
             table_source,
             call_source,
             broken_hook: arguments.break_hook,
+            first_namespace: None,
             return_instances: arguments.return_instances,
             traces: true,
             ring_bytes: arguments.ring_size,

@@ -3,12 +3,14 @@
 use std::{
     ffi::CString,
     fs::{self, File},
+    process::Command,
     sync::atomic::{AtomicBool, Ordering},
     thread,
 };
 
 use mountscope_tests::{
-    Daemon, Sandbox, churn::Churn, disk::Disk, host, mounts, nfs::NfsServer, wait_until,
+    Daemon, Sandbox, binary, churn::Churn, container::Container, disk::Disk, host, mounts,
+    nfs::NfsServer, wait_until,
 };
 use nix::sys::signal::Signal;
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change};
@@ -225,6 +227,29 @@ fn a_hook_that_does_not_fire_fails_the_self_test() {
         );
     }
     assert_eq!(mounts::mountinfo(), before);
+}
+
+/// Bottlerocket's SELinux policy refuses a container any mount on the host's root. Here the limit on the
+/// number of mounts does that, since only the host is over it.
+#[scenario(GuestOnly, Needs(NoMountEvents), Matrix)]
+fn the_self_test_mounts_nothing_in_a_copy_of_the_hosts_namespace() {
+    const LIMIT: &str = "/proc/sys/fs/mount-max";
+    let sandbox = Sandbox::enter();
+    let container = Container::unshared("private", "true");
+    let room = mounts::mountinfo().iter().filter(|byte| **byte == b'\n').count() + 30;
+    (0..40).for_each(|number| mounts::tmpfs(sandbox.path(&number.to_string())));
+    let usual = fs::read(LIMIT).unwrap();
+    fs::write(LIMIT, room.to_string()).unwrap();
+    let mut command = Command::new("nsenter");
+    command.args(["--mount", "--target", &container.pid.to_string()]).arg(binary());
+    let host = format!("/proc/{}/ns/mnt", nix::unistd::gettid());
+    command.args(["run", "--call-source", "tracepoint", "--mount-ns", &host]);
+    let daemon = Daemon::start_with(&sandbox, &mut command);
+    fs::write(LIMIT, usual).unwrap();
+
+    assert_eq!(daemon.status()["table_source"], "hooks", "{}", daemon.feature("hooks"));
+    mounts::tmpfs(sandbox.path("new"));
+    daemon.assert_table_is_exact();
 }
 
 #[scenario(GuestOnly, Needs(NoMountEvents), Ci(Linux6_12))]

@@ -1,12 +1,19 @@
 //! `/metrics` and `/healthz`.
 
 use std::{
+    fs,
     io::{ErrorKind, Read, Write},
     net::TcpStream,
+    path::Path,
 };
 
-use mountscope_tests::{Daemon, Sandbox, eventually, mounts};
+use mountscope_tests::{Daemon, Sandbox, eventually, host, mounts, run};
+use nix::sched::{CloneFlags, unshare};
 use rustix::mount::{MountFlags, mount};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
 
 fn get(address: &str, route: &str) -> String {
     let mut stream = TcpStream::connect(address).unwrap();
@@ -101,4 +108,42 @@ fn every_kind_of_alert_has_a_tested_rule_and_a_section_in_the_runbook() {
             "{kind}"
         );
     }
+}
+
+/// Moves this thread into a network namespace that has only loopback, with this setting under net/ipv6/ on.
+fn enter_network(setting: &str) {
+    unshare(CloneFlags::CLONE_NEWNET).unwrap();
+    run(&["busybox", "ip", "link", "set", "lo", "up"]);
+    fs::write(format!("/proc/sys/net/ipv6/{setting}"), "1").unwrap();
+}
+
+#[test]
+fn a_bare_port_is_served_on_each_family_that_the_host_has() {
+    let sandbox = Sandbox::enter();
+    if !host::can_run(Path::new("/proc/sys/net/ipv6").exists(), "IPv6") {
+        return;
+    }
+    for (setting, address, reachable) in [
+        ("bindv6only", ":9470", &["127.0.0.1:9470", "[::1]:9470"][..]),
+        ("bindv6only", "::1:9470", &["[::1]:9470"]),
+        ("conf/all/disable_ipv6", ":9470", &["127.0.0.1:9470"]),
+    ] {
+        enter_network(setting);
+        let _daemon = Daemon::start(&sandbox, &["--without=all", "--metrics", address]);
+        reachable.iter().for_each(|address| assert!(get(address, "/healthz").ends_with("ok\n")));
+    }
+
+    // A kernel that was booted with ipv6.disable=1 refuses such a socket in this way.
+    let is_ipv6 =
+        SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, libc::AF_INET6 as u64);
+    let filter = SeccompFilter::new(
+        [(libc::SYS_socket, vec![SeccompRule::new(vec![is_ipv6.unwrap()]).unwrap()])].into(),
+        SeccompAction::Allow,
+        SeccompAction::Errno(libc::EAFNOSUPPORT as u32),
+        std::env::consts::ARCH.try_into().unwrap(),
+    );
+    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+    let daemon = Daemon::start(&sandbox, &["--without=all", "--metrics", ":9470"]);
+    assert_eq!(address_of(&daemon), "0.0.0.0:9470");
+    assert!(get("127.0.0.1:9470", "/healthz").ends_with("ok\n"));
 }

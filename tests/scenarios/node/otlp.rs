@@ -7,7 +7,9 @@ use std::{
     time::Instant,
 };
 
-use mountscope_tests::{Background, Daemon, Sandbox, WAIT_TIMEOUT, eventually, mounts, wait_until};
+use mountscope_tests::{
+    Background, Daemon, Sandbox, WAIT_TIMEOUT, eventually, host, mounts, wait_until,
+};
 use serde_json::{Value, json};
 
 struct Export {
@@ -261,5 +263,19 @@ fn with_mutual_tls_events_reach_only_a_collector_that_is_trusted() {
     drop(wary);
 
     let _daemon = trusting(&server);
+    assert_eq!(Export::accept(&collector).answer("200 OK", "")[0]["mountscope.type"], "ready");
+}
+
+#[test]
+fn an_ipv6_address_needs_no_brackets_since_kubernetes_puts_none_around_it() {
+    let sandbox = Sandbox::enter();
+    let collector = TcpListener::bind("[::1]:0");
+    if !host::can_run(collector.is_ok(), "IPv6") {
+        return;
+    }
+    let collector = collector.unwrap();
+    collector.set_nonblocking(true).unwrap();
+    let url = format!("http://::1:{}", collector.local_addr().unwrap().port());
+    let _daemon = Daemon::start_with(&sandbox, exporting_to(&sandbox, &url).arg("--without=all"));
     assert_eq!(Export::accept(&collector).answer("200 OK", "")[0]["mountscope.type"], "ready");
 }

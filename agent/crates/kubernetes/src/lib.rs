@@ -38,7 +38,7 @@ pub struct Config {
     pub node: String,
     /// The mount namespace that the daemon was started in, if it has left that. A pod's token is only
     /// there, and kubelet replaces it about once an hour.
-    pub first_namespace: Option<File>,
+    pub first_namespace: Option<Arc<File>>,
 }
 
 #[derive(Clone)]
@@ -57,7 +57,7 @@ impl Kubernetes {
         let engine = engine.clone();
         let counts = started.events.clone();
         thread::Builder::new().name("kubernetes".to_owned()).spawn(move || {
-            match runtime_in(config.first_namespace.as_ref()) {
+            match runtime_in(config.first_namespace.as_deref()) {
                 Ok(runtime) => runtime.block_on(run(config, &engine, pods, alerts, &counts)),
                 Err(error) => {
                     pods.turn_off(

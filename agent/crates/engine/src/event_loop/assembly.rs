@@ -154,7 +154,7 @@ impl Assembly<'_> {
             self.attach_somehow(|probes, functions| probes.attach_hooks(functions, left_out))?;
         let mut source = Hooks::new(hooks, mountinfo.clone());
         if options.allow(ProbeFamily::SelfTest).is_ok() {
-            source.self_test(&mut self.probes()?.0)?;
+            source.self_test(&mut self.probes()?.0, options.first_namespace.as_deref())?;
         }
         Ok(source.into())
     }

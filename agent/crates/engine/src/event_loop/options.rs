@@ -1,6 +1,6 @@
 //! The settings of an engine. Most of them are flags of `mountscope run`.
 
-use std::{path::PathBuf, time::Duration};
+use std::{fs::File, path::PathBuf, sync::Arc, time::Duration};
 
 use mountscope_model::event::{CallSource, TableSource};
 
@@ -80,6 +80,8 @@ pub struct Options {
     pub call_source: Option<CallSource>,
     /// A kernel function that `hooks` is to leave without its probe, to test that the daemon notices.
     pub broken_hook: Option<String>,
+    /// The mount namespace that the process was started in, if it has left that. `hooks` tests itself in a copy of it.
+    pub first_namespace: Option<Arc<File>>,
     /// How many calls of one function a return probe can follow at once.
     pub return_instances: u32,
     pub ring_bytes: u32,
@@ -100,6 +102,7 @@ impl Default for Options {
             table_source: None,
             call_source: None,
             broken_hook: None,
+            first_namespace: None,
             return_instances: RETURN_INSTANCES,
             ring_bytes: 4 << 20,
             without: Vec::new(),

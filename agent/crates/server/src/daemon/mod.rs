@@ -3,6 +3,7 @@
 pub mod anchor;
 mod host;
 mod log;
+mod metrics_port;
 pub mod plugin;
 mod signals;
 mod sinks;
@@ -84,8 +85,8 @@ pub fn run(config: Config) -> Result<()> {
     run_with(config, procfs, stdout, stderr).inspect_err(|_| outputs::restore_stderr())
 }
 
-fn run_with(config: Config, procfs: Procfs, stdout: Output, stderr: Output) -> Result<()> {
-    let metrics = config.metrics.as_deref().map(listen_for_scrapes).transpose()?;
+fn run_with(mut config: Config, procfs: Procfs, stdout: Output, stderr: Output) -> Result<()> {
+    let metrics = config.metrics.as_deref().map(metrics_port::listen).transpose()?;
     let origin = origin(config.node.clone());
     let mut kubernetes = config.kubernetes.then(|| kubernetes::Config {
         credentials: Credentials::from_environment(),
@@ -100,9 +101,11 @@ fn run_with(config: Config, procfs: Procfs, stdout: Output, stderr: Output) -> R
                 format!("cannot open the network namespace that goes with {}", namespace.display())
             })?;
         }
+        let first = Arc::new(procfs.file("self/ns/mnt")?);
         if let Some(kubernetes) = &mut kubernetes {
-            kubernetes.first_namespace = Some(procfs.file("self/ns/mnt")?);
+            kubernetes.first_namespace = Some(first.clone());
         }
+        config.engine.first_namespace = Some(first);
         enter_namespace(namespace)?;
     }
     config.kubelet_root.iter().try_for_each(host::require_kubelet_root)?;
@@ -145,18 +148,6 @@ pub fn origin(node: Option<String>) -> Origin {
     let milliseconds = jiff::Timestamp::now().as_millisecond().unsigned_abs();
     let instance = ulid::Ulid::from_parts(milliseconds, fastrand::u128(..));
     Origin { node: node.unwrap_or_else(host_name), instance: instance.to_string() }
-}
-
-/// Opens the port for metrics. An address with only a port, such as `:9464`, means every IPv4 address.
-fn listen_for_scrapes(address: &str) -> Result<TcpListener> {
-    let listener = TcpListener::bind(if address.starts_with(':') {
-        format!("0.0.0.0{address}")
-    } else {
-        address.to_owned()
-    });
-    listener
-        .and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
-        .with_context(|| format!("cannot serve metrics on {address}"))
 }
 
 /// Runs the daemon, and gives its engine once that has finished. It adds the sockets that it makes to

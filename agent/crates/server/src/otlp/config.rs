@@ -1,6 +1,9 @@
 //! The exporter's settings, from `--otlp` and OpenTelemetry's standard variables.
 
-use std::time::Duration;
+use std::{
+    net::{Ipv4Addr, Ipv6Addr},
+    time::Duration,
+};
 
 use hyper::{
     HeaderMap, Uri,
@@ -155,10 +158,30 @@ fn collector_url(
         let (base, query) = text.split_at(text.find('?').unwrap_or(text.len()));
         text = format!("{}{LOGS_PATH}{query}", base.trim_end_matches('/'));
     }
-    match text.parse::<Uri>() {
+    match with_right_brackets(&text).unwrap_or(text).parse::<Uri>() {
         Ok(url) if matches!(url.scheme_str(), Some("http" | "https")) => Ok(url),
         _ => Err(error),
     }
+}
+
+/// Puts brackets around an IPv6 host, or takes them from an IPv4 host, if the URL needs either. Kubernetes replaces
+/// `$(NODE_IP)` with a bare address of either family. A number after the last colon is the port, if it can be.
+fn with_right_brackets(url: &str) -> Option<String> {
+    let (scheme, rest) = url.split_once("://")?;
+    let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    let (user, address) = authority.split_at(authority.rfind('@').map_or(0, |at| at + 1));
+    let is_ipv6 = |host: &str| host.parse::<Ipv6Addr>().is_ok();
+    let address = match address.rsplit_once(':') {
+        Some((host, port)) if is_ipv6(host) && port.parse::<u16>().is_ok() => {
+            format!("[{host}]:{port}")
+        }
+        _ if is_ipv6(address) => format!("[{address}]"),
+        _ => {
+            let (host, port) = address.strip_prefix('[')?.split_once(']')?;
+            format!("{}{port}", host.parse::<Ipv4Addr>().ok()?)
+        }
+    };
+    Some(format!("{scheme}://{user}{address}{path}"))
 }
 
 #[cfg(test)]
@@ -195,6 +218,27 @@ mod tests {
             url(Some("http://e:4318/v1/logs"), &[("LOGS_ENDPOINT", "http://d")]).unwrap(),
             "http://e:4318/v1/logs"
         );
+    }
+
+    #[test]
+    fn an_address_of_either_family_works_with_brackets_or_without() {
+        for (given, meant) in [
+            ("fd00::2:4318", "[fd00::2]:4318"),
+            ("fd00:::4318", "[fd00::]:4318"),
+            ("2001:db8:0:1:2:3:4:5:14318", "[2001:db8:0:1:2:3:4:5]:14318"),
+            ("2001:db8:0:1:2:3:4:5", "[2001:db8:0:1:2:3:4:5]"),
+            ("fd00::2", "[fd00::2]"),
+            ("me:secret@fd00::2:4318/a:b", "me:secret@[fd00::2]:4318/a:b"),
+            ("[fd00::2]:4318", "[fd00::2]:4318"),
+            ("[10.0.0.2]:4318", "10.0.0.2:4318"),
+        ] {
+            assert_eq!(
+                url(Some(&format!("http://{given}")), &[]).unwrap(),
+                format!("http://{meant}/v1/logs")
+            );
+        }
+        let grpc = [("PROTOCOL", "grpc"), ("ENDPOINT", "fd00::2:4317")];
+        assert_eq!(url(None, &grpc).unwrap(), "gRPC to https://[fd00::2]:4317/");
     }
 
     #[test]

@@ -14,10 +14,11 @@ const PROXY_VARIABLES: [&str; 6] =
 
 /// Gives `None` if the collector is to be reached directly.
 pub fn for_collector(collector: &Uri, variables: &mut Variables<'_>) -> Option<Intercept> {
-    let host = collector.host()?.to_ascii_lowercase();
+    let host = collector.host()?.trim_matches(['[', ']']).to_ascii_lowercase();
     let exceptions = variables.get("NO_PROXY").or_else(|| variables.get("no_proxy"));
     let exceptions = exceptions.unwrap_or_default().to_ascii_lowercase();
-    if exceptions.split(',').any(|pattern| matches(pattern.trim(), &host)) {
+    if exceptions.split(',').any(|pattern| matches(pattern.trim().trim_matches(['[', ']']), &host))
+    {
         return None;
     }
     let (name, proxy) = PROXY_VARIABLES.into_iter().find_map(|name| {

@@ -4,11 +4,16 @@
 //! A thread makes every kind of change in a mount namespace of its own, inside a fresh tmpfs. After
 //! each change, the table that the hooks have built must equal mountinfo.
 
-use std::{fs, io, sync::atomic::Ordering, time::Instant};
+use std::{
+    fs::{self, File},
+    io,
+    sync::atomic::Ordering,
+    time::Instant,
+};
 
 use mountscope_bpf::probes::{Probes, Record};
 use mountscope_model::table::{Mount, Table, mountinfo};
-use mountscope_sys::{clock::Now, mount_api};
+use mountscope_sys::{clock::Now, mount_api, process::enter_with_this_thread};
 use nix::sched::{CloneFlags, unshare};
 use rustix::{
     fs::CWD,
@@ -65,12 +70,17 @@ const STEPS: &[Step] = &[
 ];
 
 impl Hooks {
-    pub fn self_test(&mut self, probes: &mut Probes) -> Result<(), SourceError> {
+    /// `first_namespace` is the mount namespace that the process was started in, if it has left that.
+    pub fn self_test(
+        &mut self,
+        probes: &mut Probes,
+        first_namespace: Option<&File>,
+    ) -> Result<(), SourceError> {
         let scratch = Mountinfo::new(self.mountinfo.procfs.clone());
         let real = std::mem::replace(&mut self.mountinfo, scratch);
         let result = std::thread::scope(|scope| {
             let tested = scope.spawn(|| {
-                let result = self.run_steps(probes);
+                let result = self.run_steps(probes, first_namespace);
                 probes.stop_following().map_err(SourceError::from).and(result)
             });
             tested.join().unwrap_or_else(|_| Err(SourceError::Disturbed))
@@ -79,9 +89,14 @@ impl Hooks {
         result
     }
 
-    fn run_steps(&mut self, probes: &mut Probes) -> Result<(), SourceError> {
+    fn run_steps(
+        &mut self,
+        probes: &mut Probes,
+        first_namespace: Option<&File>,
+    ) -> Result<(), SourceError> {
         let failed = |step| move |cause| SourceError::SelfTest { step, cause: Box::new(cause) };
-        enter_scratch_namespace().map_err(|error| failed("its set-up")(SourceError::Io(error)))?;
+        enter_scratch_namespace(first_namespace)
+            .map_err(|error| failed("its set-up")(SourceError::Io(error)))?;
         // The scratch namespace's root has a `#` in its source, which shows how this kernel prints one.
         let lines = self.mountinfo.read()?;
         let is_plain =
@@ -121,14 +136,16 @@ impl Hooks {
     }
 }
 
-fn enter_scratch_namespace() -> io::Result<()> {
+fn enter_scratch_namespace(first_namespace: Option<&File>) -> io::Result<()> {
+    // A security policy may let a container mount on its own root but not on the host's, as Bottlerocket's does.
+    first_namespace.map(enter_with_this_thread).transpose()?;
     unshare(CloneFlags::CLONE_NEWNS)?;
     // The namespace must be made private first, or the test's mounts would propagate to the host.
     change("/", Propagation::PRIVATE | Propagation::REC)?;
     let root = mount_api::detached("tmpfs", Some(ROOT_SOURCE))?;
     mount::move_mount(&root, "", CWD, "/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     nix::unistd::fchdir(&root)?;
-    // The new namespace holds copies of the host's mounts, which keep their filesystems alive. So
+    // The new namespace holds copies of the old one's mounts, which keep their filesystems alive. So
     // they are detached at once, unless `pivot_root` fails and only `chroot` is left.
     match nix::unistd::pivot_root(".", ".") {
         Ok(()) => Ok(mount::unmount(".", UnmountFlags::DETACH)?),
