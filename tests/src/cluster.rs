@@ -5,11 +5,12 @@ use std::{
     collections::BTreeMap,
     fs,
     io::{self, BufRead, BufReader, Read, Write},
-    net::{Shutdown, TcpListener, TcpStream},
+    net::{Shutdown, SocketAddr, TcpListener, TcpStream},
     path::PathBuf,
     process::Command,
     sync::{Arc, Mutex, MutexGuard},
     thread,
+    time::Instant,
 };
 
 use serde_json::{Value, json};
@@ -25,6 +26,7 @@ pub struct Request {
     /// With its query.
     pub path: String,
     pub body: Value,
+    pub at: Instant,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -37,6 +39,12 @@ pub enum Behaviour {
     Down,
     /// It answers with this status each request whose path has these words.
     Refusing(u16, &'static str),
+    /// It answers each watch with the status 429, and says only in a header how many seconds to wait.
+    Throttling(u64),
+    /// It accepts each watch, and then says that the version which was asked for is too old.
+    Forgetful,
+    /// As `Refusing`, with a body that is one line of 600 MiB.
+    Flooding(u16, &'static str),
 }
 
 #[derive(Default)]
@@ -57,6 +65,7 @@ struct State {
 
 pub struct ApiServer {
     state: Arc<Mutex<State>>,
+    pub address: SocketAddr,
     pub kubeconfig: PathBuf,
     token_file: PathBuf,
 }
@@ -84,17 +93,18 @@ pub fn pod(number: usize, claims: &[&str]) -> Value {
 impl ApiServer {
     pub fn start(sandbox: &Sandbox) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
         fs::create_dir_all(sandbox.own("account")).unwrap();
         let kubeconfig = sandbox.own("account/kubeconfig");
         let token_file = sandbox.own("account/token");
         let config = json!({
             "current-context": "a",
             "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
-            "clusters": [{"name": "a", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
+            "clusters": [{"name": "a", "cluster": {"server": format!("http://{address}")}}],
             "users": [{"name": "a", "user": {"tokenFile": token_file}}],
         });
         fs::write(&kubeconfig, config.to_string()).unwrap();
-        let server = Self { state: Arc::default(), kubeconfig, token_file };
+        let server = Self { state: Arc::default(), address, kubeconfig, token_file };
         server.accept_only("CANARY-1");
         fs::write(&server.token_file, "CANARY-1\r\n").unwrap();
         let state = server.state.clone();
@@ -175,7 +185,7 @@ impl State {
         self.changes.push(change);
     }
 
-    fn answer(&mut self, Request { method, path, body }: &Request) -> Result<Value, u16> {
+    fn answer(&mut self, Request { method, path, body, .. }: &Request) -> Result<Value, u16> {
         let path = path.split('?').next().unwrap();
         match &**method {
             "GET" if path == "/api/v1/pods" => {
@@ -210,7 +220,9 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let mut words = head.first().ok_or(io::ErrorKind::UnexpectedEof)?.split(' ').map(str::to_owned);
     let method = words.next().unwrap();
     let path = words.next().unwrap();
-    let request = Request { method, path, body: serde_json::from_slice(&body).unwrap_or_default() };
+    let body = serde_json::from_slice(&body).unwrap_or_default();
+    let request = Request { method, path, body, at: Instant::now() };
+    let is_watch = request.path.contains("watch=true");
 
     let mut state = state.lock().unwrap();
     state.requests.push(request.clone());
@@ -221,8 +233,22 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
             return Ok(());
         }
         Behaviour::Refusing(code, words) if request.path.contains(words) => Err(code),
+        Behaviour::Throttling(seconds) if is_watch => {
+            let head = format!("HTTP/1.1 429 -\r\nconnection: close\r\nretry-after: {seconds}");
+            return write!(stream, "{head}\r\n\r\nToo many requests");
+        }
+        Behaviour::Forgetful if is_watch => {
+            let error = json!({"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "too old"}});
+            return writeln!(stream, "HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n{error}");
+        }
+        Behaviour::Flooding(code, words) if request.path.contains(words) => {
+            drop(state);
+            write!(stream, "HTTP/1.1 {code} -\r\nconnection: close\r\n\r\n{{\"message\": \"")?;
+            let mebibyte = vec![b'x'; 1 << 20];
+            return (0..600).try_for_each(|_| stream.write_all(&mebibyte));
+        }
         _ if header("authorization") != Some(&format!("Bearer {}", state.token)) => Err(401),
-        _ if request.path.contains("watch=true") => {
+        _ if is_watch => {
             let version = request
                 .path
                 .split(['?', '&'])

@@ -14,7 +14,7 @@ use mountscope_tests::{
 };
 use serde_json::{Value, json};
 
-use super::{await_metric, metrics, published, staged, start};
+use super::{await_metric, await_off, metrics, published, staged, start};
 use crate::diagnosis::support::{Running, cleared, doctor, raised, show, summary};
 
 fn health(claim: &str, health: &str) -> String {
@@ -266,4 +266,47 @@ fn a_dead_server_of_500_pods_keeps_to_the_rate_limit_and_hides_no_other_fault() 
         requests.iter().filter(|request| request.path.contains("persistentvolume")).count(),
         2
     );
+}
+
+#[test]
+fn a_namespace_that_refuses_events_costs_the_others_nothing() {
+    let sandbox = Sandbox::enter();
+    let api = ApiServer::start(&sandbox);
+    let shared = sandbox.dir("shared");
+    let mut server = Fuse::mount(&shared);
+    for (number, namespace) in ["strict", "strict", "a", "b", "c", "d"].into_iter().enumerate() {
+        let mut pod = pod(number, &[]);
+        pod["metadata"]["namespace"] = namespace.into();
+        api.put_pod(pod);
+        mounts::bind(&shared, published(&sandbox, number, "inline"));
+    }
+    api.set_behaviour(Behaviour::Refusing(403, "/strict/events"));
+    let daemon = start(&sandbox, &api, &[]);
+    server.die();
+    await_metric(&daemon, r#"mountscope_kubernetes_events_total{outcome="written"} 4"#);
+    await_off(&daemon, "kubernetes_events", "in the namespace strict");
+
+    api.set_behaviour(Behaviour::Well);
+    wait_until("the refused Events", || api.events().len() == 6);
+    wait_until("the feature", || daemon.feature("kubernetes_events")["on"] == true);
+}
+
+#[test]
+fn a_hundred_dead_servers_do_not_hold_up_the_event_of_a_failed_disk() {
+    let sandbox = Sandbox::enter();
+    let api = ApiServer::start(&sandbox);
+    (0..=100).for_each(|number| api.put_pod(pod(number, &[])));
+    let mut servers =
+        Vec::from_iter((0..100).map(|number| Fuse::mount(published(&sandbox, number, "inline"))));
+    let disk = faults::mounted("ext4", &published(&sandbox, 100, "disk"), "errors=remount-ro");
+    let daemon = start(&sandbox, &api, &[]);
+    servers.iter_mut().for_each(Fuse::die);
+    await_metric(&daemon, r#"mountscope_alerts_open{kind="fuse_disconnected"} 100"#);
+    wait_until("the burst", || api.events().len() >= 40);
+
+    faults::ext4_error(&disk);
+    let failed = Instant::now();
+    assert_eq!(event_on(&api, "web-100")["reason"], "FilesystemFailed");
+    show("the disk's Event, after its error", failed.elapsed());
+    assert!(api.events().len() < 60, "it has waited for the others");
 }

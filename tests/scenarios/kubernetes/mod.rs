@@ -1,5 +1,6 @@
 //! The names of volumes and claims, and `--kubernetes`, against a stand-in for the API server.
 
+mod credentials;
 mod doctor;
 mod events;
 mod fixing;
@@ -40,6 +41,19 @@ fn staged(sandbox: &Sandbox, claim: &str) -> String {
 fn await_volume(daemon: &Daemon, path: &str, volume: &Value) {
     let route = format!("/v1/why?path={}", encoded(path));
     wait_until(&format!("{volume} on {path}"), || daemon.get(&route)["volume"] == *volume);
+}
+
+/// Waits until `status` says that a feature is off, in words that include these.
+#[track_caller]
+fn await_off(daemon: &Daemon, feature: &str, words: &str) {
+    wait_until(&format!("{feature} to be off for {words}"), || {
+        let features = daemon.status()["features"].take();
+        features
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|entry| entry["name"] == feature && entry.to_string().contains(words))
+    });
 }
 
 /// Waits until the metrics have this line.

@@ -1,28 +1,15 @@
 //! The API server is optional at every moment.
 
-use std::{fs, process::Command};
+use std::fs;
 
 use mountscope_tests::{
-    Daemon, Sandbox, binary,
-    cluster::{ApiServer, Behaviour, pod, pod_uid},
-    encoded, mounts, run, wait_until,
+    Daemon, Sandbox,
+    cluster::{ApiServer, Behaviour, Request, pod, pod_uid},
+    encoded, mounts, wait_until,
 };
 use serde_json::json;
 
-use super::{await_volume, published, start};
-
-/// Waits until `status` says that a feature is off, in words that include these.
-#[track_caller]
-fn await_off(daemon: &Daemon, feature: &str, words: &str) {
-    wait_until(&format!("{feature} to be off for {words}"), || {
-        let features = daemon.status()["features"].take();
-        features
-            .as_array()
-            .unwrap()
-            .iter()
-            .any(|entry| entry["name"] == feature && entry.to_string().contains(words))
-    });
-}
+use super::{await_off, await_volume, published, start};
 
 #[test]
 fn a_server_that_is_silent_down_or_refusing_costs_only_its_names() {
@@ -77,81 +64,65 @@ fn a_claim_is_known_although_its_volume_may_not_be_read() {
     await_off(&daemon, "kubernetes_volumes", "get persistentvolumes");
 }
 
-#[test]
-fn credentials_that_are_missing_or_broken_are_named_and_not_quoted() {
-    let sandbox = Sandbox::enter();
-    let file = sandbox.own("kubeconfig");
-    let mut command = sandbox.command(&["run", "--kubernetes"]);
-    command.env_remove("KUBECONFIG").env_remove("KUBERNETES_SERVICE_HOST");
-    await_off(&Daemon::start_with(&sandbox, &mut command), "kubernetes", "KUBECONFIG is not set");
-
-    fs::write(&file, "users: [{user: {token: CANARY}").unwrap();
-    let daemon = Daemon::start_with(&sandbox, command.env("KUBECONFIG", &file));
-    await_off(&daemon, "kubernetes", "not a kubeconfig");
-    assert!(!daemon.log().contains("CANARY"));
-    fs::copy(ApiServer::start(&sandbox).kubeconfig, file).unwrap();
-    wait_until("the fixed file to be read", || daemon.feature("kubernetes")["on"] == true);
+/// The lists of pods that the server was asked for, and the watches.
+fn lists_and_watches(api: &ApiServer) -> (Vec<Request>, Vec<Request>) {
+    let of_pods = api.requests().into_iter().filter(|request| request.path.contains("/pods?"));
+    of_pods.partition(|request| !request.path.contains("watch=true"))
 }
 
 #[test]
-fn a_kubeconfig_works_as_people_write_it_and_none_ends_the_daemon() {
+fn a_throttled_watch_waits_and_goes_on_from_where_it_was() {
     let sandbox = Sandbox::enter();
     let api = ApiServer::start(&sandbox);
-    let good = fs::read_to_string(&api.kubeconfig).unwrap();
-    let file = sandbox.own("kubeconfig");
-    let start = |config: String| {
-        fs::write(&file, config).unwrap();
-        let mut command = sandbox.command(&["run"]);
-        api.configure(&mut command).env("KUBECONFIG", format!("/missing:{}", file.display()));
-        Daemon::start_with(&sandbox, &mut command)
-    };
-    for user in [r#""token":"CANARY-1\n","unused""#, r#""token":"old","tokenFile""#] {
-        let daemon = start(good.replace(r#""tokenFile""#, user));
-        wait_until(user, || daemon.feature("kubernetes")["on"] == true);
-    }
-    await_off(
-        &start(good.replace(r#""tokenFile""#, r#""token":"a\nb","unused""#)),
-        "kubernetes",
-        "token",
-    );
-    await_off(&start(good.replace("http://", "")), "kubernetes", "must be an https://");
-}
-
-#[test]
-fn in_a_pod_the_new_token_is_read_and_the_first_process_stays_in_the_container() {
-    let sandbox = Sandbox::enter();
-    let api = ApiServer::start(&sandbox);
-    // As in a pod, the token is on a mount that the host's namespace does not have.
-    let account = api.kubeconfig.parent().unwrap().to_str().unwrap();
-    let script = "cd \"$0\"; mount -t tmpfs account \"$0\"; cp kubeconfig \"$0\"; mv token \"$0\"; exec \"$@\"";
-    let host = format!("/proc/{}/ns/mnt", nix::unistd::gettid());
-    let mut command = Command::new("unshare");
-    command.args(["--mount", "sh", "-ec", script, account]).arg(binary());
-    let mut daemon = Daemon::start_with(
-        &sandbox,
-        api.configure(command.args(["run", "--anchor", "--mount-ns", &host])),
-    );
-    wait_until("the watch", || daemon.feature("kubernetes")["on"] == true);
-    daemon.assert_table_is_exact();
-
-    api.accept_only("CANARY-2");
-    await_off(&daemon, "kubernetes", "status 401");
-    // This enters the container as `kubectl exec` does.
-    let first = daemon.pid().to_string();
-    run(&[
-        "nsenter",
-        "--mount",
-        "--target",
-        &first,
-        "sh",
-        "-c",
-        "echo CANARY-2 >\"$0/token\"",
-        account,
-    ]);
-    wait_until("the new token to be used", || daemon.feature("kubernetes")["on"] == true);
-
-    let target = sandbox.path("last");
+    api.bind("data");
+    api.set_behaviour(Behaviour::Throttling(2));
+    let daemon = Daemon::start_with(&sandbox, api.configure(&mut sandbox.command(&["run"])));
+    await_off(&daemon, "kubernetes", "status 429");
+    api.put_pod(pod(1, &["data"]));
+    api.set_behaviour(Behaviour::Well);
+    let target = published(&sandbox, 1, "data");
     mounts::tmpfs(&target);
-    assert!(daemon.stop().success());
-    assert_eq!(daemon.events_of("mount.added").pop().unwrap()["mount"]["target"], target);
+    let volume =
+        json!({"name": "pv-data", "plugin": "csi", "driver": "disk.example", "claim": "data"});
+    await_volume(&daemon, &target, &volume);
+
+    let (lists, watches) = lists_and_watches(&api);
+    assert_eq!(lists.len(), 1);
+    assert!((watches[1].at - watches[0].at).as_secs() >= 2);
+}
+
+#[test]
+fn a_server_that_keeps_forgetting_is_reported_and_asked_ever_less_often() {
+    let sandbox = Sandbox::enter();
+    let api = ApiServer::start(&sandbox);
+    api.set_behaviour(Behaviour::Forgetful);
+    let daemon = Daemon::start_with(&sandbox, api.configure(&mut sandbox.command(&["run"])));
+    wait_until("five lists", || lists_and_watches(&api).0.len() >= 5);
+    let (lists, _) = lists_and_watches(&api);
+    assert!((lists[4].at - lists[3].at).as_secs() >= 2);
+    await_off(&daemon, "kubernetes", "status 410");
+}
+
+#[test]
+fn no_answer_is_read_beyond_its_limit() {
+    let sandbox = Sandbox::enter();
+    let api = ApiServer::start(&sandbox);
+    api.bind("data");
+    api.put_pod(pod(1, &["data"]));
+    api.set_behaviour(Behaviour::Flooding(200, "persistentvolumeclaims"));
+    let daemon = start(&sandbox, &api, &[]);
+    let peak_kibibytes = || -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", daemon.pid())).unwrap();
+        status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    };
+    await_off(&daemon, "kubernetes_claims", "limit of 8 MiB");
+    for (behaviour, words) in [
+        (Behaviour::Flooding(200, "watch=true"), "limit of 8 MiB"),
+        (Behaviour::Flooding(200, "pods"), "limit of 64 MiB"),
+        (Behaviour::Flooding(500, "pods"), "status 500"),
+    ] {
+        api.set_behaviour(behaviour);
+        await_off(&daemon, "kubernetes", words);
+    }
+    assert!(peak_kibibytes() < 256 << 10, "{} KiB", peak_kibibytes());
 }

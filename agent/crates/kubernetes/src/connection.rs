@@ -1,62 +1,27 @@
-//! Finds the API server and our credentials, and sends requests with a time limit.
+//! Sends requests to the API server, with a time limit.
 
-use std::{cell::RefCell, env, fs, path::PathBuf, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    time::Duration,
+};
 
 use futures_util::Stream;
 use hyper::{
     Request,
     header::{AUTHORIZATION, HeaderValue, USER_AGENT},
 };
-use kube::{
-    Client, Config,
-    config::{KubeConfigOptions, Kubeconfig},
-    core::WatchEvent,
-};
-use secrecy::ExposeSecret;
+use kube::{Client, client::Body, core::WatchEvent};
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
-use super::error::ApiServerError;
+use super::{
+    answer::{self, MAX_LIST_BYTES, MAX_OBJECT_BYTES},
+    credentials::{Access, Credentials, Token},
+    error::ApiServerError,
+};
 
 /// How long the API server gets to answer a request.
 pub const TIMEOUT: Duration = Duration::from_secs(10);
-
-/// Where the address of the API server and our credentials are to be found.
-pub enum Credentials {
-    Kubeconfigs(Vec<PathBuf>),
-    ServiceAccount,
-    Missing,
-}
-
-impl Credentials {
-    /// Call this before the working directory is changed.
-    pub fn from_environment() -> Self {
-        let list = env::var_os("KUBECONFIG").unwrap_or_default();
-        let files: Vec<PathBuf> = env::split_paths(&list).flat_map(std::path::absolute).collect();
-        if !files.is_empty() {
-            Self::Kubeconfigs(files)
-        } else if env::var_os("KUBERNETES_SERVICE_HOST").is_some() {
-            Self::ServiceAccount
-        } else {
-            Self::Missing
-        }
-    }
-
-    async fn load(&self) -> Result<Config, ApiServerError> {
-        match self {
-            Self::Kubeconfigs(files) => {
-                // As for kubectl, a list may name files that do not exist.
-                let mut present = files.iter().filter(|file| files.len() == 1 || file.exists());
-                let merged = present.try_fold(Kubeconfig::default(), |merged, file| {
-                    merged.merge(Kubeconfig::read_from(file)?)
-                })?;
-                Ok(Config::from_custom_kubeconfig(merged, &KubeConfigOptions::default()).await?)
-            }
-            Self::ServiceAccount => Ok(Config::incluster()?),
-            Self::Missing => Err(ApiServerError::NoCredentials),
-        }
-    }
-}
 
 #[derive(Clone)]
 struct Session {
@@ -64,104 +29,86 @@ struct Session {
     token: Option<Token>,
 }
 
-/// We send the token ourselves. The client would keep an old one for a minute, and panics on one that
-/// ends in a newline.
-#[derive(Clone)]
-enum Token {
-    Fixed(HeaderValue),
-    /// The file is read for each request.
-    InFile(String),
-}
-
-impl Token {
-    fn header(self) -> Result<HeaderValue, ApiServerError> {
-        match self {
-            Self::Fixed(header) => Ok(header),
-            Self::InFile(file) => bearer(
-                &fs::read_to_string(&file)
-                    .map_err(|error| ApiServerError::TokenFile(file, error))?,
-            ),
-        }
-    }
-}
-
 pub struct ApiClient {
     credentials: Credentials,
     /// This is dropped at each failure that may be its fault, so that every file is then read afresh.
     session: RefCell<Option<Session>>,
+    /// Whether the latest session has no credentials.
+    is_anonymous: Cell<bool>,
 }
 
 impl ApiClient {
     pub fn new(credentials: Credentials) -> Self {
-        Self { credentials, session: RefCell::new(None) }
+        Self { credentials, session: RefCell::new(None), is_anonymous: Cell::new(false) }
     }
 
+    /// Sends a request whose answer is one object.
     pub async fn request<T: DeserializeOwned>(
         &self,
         request: Request<Vec<u8>>,
     ) -> Result<T, ApiServerError> {
-        self.send(request, async |client, request| client.request(request).await).await
+        self.send(request, async |body| answer::parse(body, MAX_OBJECT_BYTES).await).await
+    }
+
+    pub async fn list<T: DeserializeOwned>(
+        &self,
+        request: Request<Vec<u8>>,
+    ) -> Result<T, ApiServerError> {
+        self.send(request, async |body| answer::parse(body, MAX_LIST_BYTES).await).await
     }
 
     /// Begins a watch. The time limit applies only until the server has accepted it.
-    pub async fn watch<T: Clone + DeserializeOwned>(
+    pub async fn watch<T: DeserializeOwned>(
         &self,
         request: Request<Vec<u8>>,
-    ) -> Result<impl Stream<Item = kube::Result<WatchEvent<T>>>, ApiServerError> {
-        self.send(request, async |client, request| client.request_events(request).await).await
+    ) -> Result<impl Stream<Item = Result<WatchEvent<T>, ApiServerError>>, ApiServerError> {
+        self.send(request, async |body| Ok(answer::changes(body))).await
     }
 
     async fn send<T>(
         &self,
         mut request: Request<Vec<u8>>,
-        exchange: impl AsyncFnOnce(Client, Request<Vec<u8>>) -> kube::Result<T>,
+        read: impl AsyncFnOnce(Body) -> Result<T, ApiServerError>,
     ) -> Result<T, ApiServerError> {
         let attempt = async {
-            let Session { client, token } = self.session().await?;
+            let Session { client, token } = self.session()?;
             if let Some(token) = token {
                 request.headers_mut().insert(AUTHORIZATION, token.header()?);
             }
-            Ok(exchange(client, request).await?)
+            let response = client.send(request.map(Body::from)).await?;
+            read(answer::accepted(response).await?).await
         };
         let result = timeout(TIMEOUT, attempt).await.unwrap_or(Err(ApiServerError::TimedOut));
-        result.inspect_err(|failure| {
+        result.map_err(|failure| {
             if matches!(failure.code(), None | Some(401 | 403)) {
                 self.session.take();
+            }
+            match failure.code() {
+                Some(401 | 403) if self.is_anonymous.get() => {
+                    ApiServerError::Anonymous(failure.into())
+                }
+                _ => failure,
             }
         })
     }
 
-    async fn session(&self) -> Result<Session, ApiServerError> {
+    fn session(&self) -> Result<Session, ApiServerError> {
         if let Some(session) = self.session.borrow().clone() {
             return Ok(session);
         }
-        let mut config = self.credentials.load().await?;
-        // The daemon reaps every child that is not a worker, and would take such a program's exit status.
-        if config.auth_info.exec.is_some() || config.auth_info.auth_provider.is_some() {
-            return Err(ApiServerError::CredentialPlugin);
+        let access = self.credentials.load()?;
+        if !self.is_anonymous.replace(access.is_anonymous()) && access.is_anonymous() {
+            tracing::info!(
+                "KUBECONFIG has no credentials for this server, so requests go without any"
+            );
         }
-        // The client would panic on any other.
-        if !matches!(config.cluster_url.scheme_str(), Some("http" | "https")) {
-            return Err(ApiServerError::NoUrl);
-        }
+        let Access { mut config, token } = access;
         // The client's own retries would be requests that the rate limit for Events does not count.
         config.default_retry = false;
         let agent = concat!("mountscope/", env!("CARGO_PKG_VERSION"));
         config.headers.push((USER_AGENT, HeaderValue::from_static(agent)));
-        let token = match (config.auth_info.token_file.take(), config.auth_info.token.take()) {
-            (Some(file), _) => Some(Token::InFile(file)),
-            (None, Some(token)) => Some(Token::Fixed(bearer(token.expose_secret())?)),
-            (None, None) => None,
-        };
         let session = Session { client: Client::try_from(config)?, token };
         self.session.replace(Some(session.clone()));
         Ok(session)
     }
-}
-
-fn bearer(token: &str) -> Result<HeaderValue, ApiServerError> {
-    let header = format!("Bearer {}", token.trim_start_matches('\u{feff}').trim());
-    let mut header = HeaderValue::try_from(header).map_err(|_| ApiServerError::NotAToken)?;
-    header.set_sensitive(true);
-    Ok(header)
 }

@@ -2,7 +2,9 @@
 
 use std::{io, time::Duration};
 
-use kube::{config::KubeconfigError, core::Status};
+use kube::core::Status;
+
+use super::credentials::KubeconfigFault;
 
 /// A proxy can answer with a whole page. This much of it is shown.
 const MAX_QUOTED_CHARS: usize = 400;
@@ -13,23 +15,25 @@ pub enum ApiServerError {
     NoCredentials,
     #[error("the pod's service account cannot be used")]
     ServiceAccount(#[from] kube::config::InClusterError),
-    /// The parser's own message is left out, because it quotes the file with its secrets.
-    #[error("the file that KUBECONFIG names is not a kubeconfig")]
-    NotAKubeconfig,
     #[error("KUBECONFIG cannot be used")]
-    Kubeconfig(#[source] KubeconfigError),
-    #[error("KUBECONFIG has a program fetch its credentials, and the daemon runs none")]
-    CredentialPlugin,
+    Kubeconfig(#[from] KubeconfigFault),
+    #[error("the request went without credentials, since KUBECONFIG has none for this server")]
+    Anonymous(#[source] Box<Self>),
     #[error("cannot read a token from {0}")]
     TokenFile(String, #[source] io::Error),
     #[error("the token has a line break or a control character in it")]
     NotAToken,
-    #[error("the server in KUBECONFIG must be an https:// or http:// URL")]
-    NoUrl,
+    #[error("the token is empty")]
+    EmptyToken,
     #[error("the API server has not answered in time")]
     TimedOut,
-    #[error("the API server has answered with status {}: {:.MAX_QUOTED_CHARS$}", .0.code, .0.message)]
-    Refused(Box<Status>),
+    #[error("the API server has answered with status {}: {:.MAX_QUOTED_CHARS$}", .status.code, .status.message)]
+    Refused { status: Box<Status>, retry_after: Option<Duration> },
+    #[error("the API server's answer is over the limit of {} MiB", .0 >> 20)]
+    TooLarge(usize),
+    /// The parser's own message is left out, because it can quote a pod's secrets.
+    #[error("the answer is not what an API server would send")]
+    NotUnderstood,
     #[error("cannot talk to the API server")]
     Client(#[source] Box<dyn std::error::Error + Send + Sync>),
 }
@@ -37,7 +41,6 @@ pub enum ApiServerError {
 impl From<kube::Error> for ApiServerError {
     fn from(error: kube::Error) -> Self {
         match error {
-            kube::Error::Api(status) => Self::Refused(status),
             kube::Error::Service(cause) => Self::Client(cause),
             other => Self::Client(other.into()),
         }
@@ -50,24 +53,13 @@ impl From<kube::core::request::Error> for ApiServerError {
     }
 }
 
-impl From<KubeconfigError> for ApiServerError {
-    fn from(error: KubeconfigError) -> Self {
-        match error {
-            KubeconfigError::Parse(_) => Self::NotAKubeconfig,
-            other => Self::Kubeconfig(other),
-        }
-    }
-}
-
 impl ApiServerError {
     /// The HTTP status, if the server has answered.
     pub fn code(&self) -> Option<u16> {
-        if let Self::Refused(status) = self { Some(status.code) } else { None }
+        if let Self::Refused { status, .. } = self { Some(status.code) } else { None }
     }
 
     pub fn retry_after(&self) -> Option<Duration> {
-        let Self::Refused(status) = self else { return None };
-        let seconds = status.details.as_ref()?.retry_after_seconds;
-        Some(Duration::from_secs(seconds.into()))
+        if let Self::Refused { retry_after, .. } = self { *retry_after } else { None }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use mountscope_engine::Handle;
 use mountscope_model::{backoff::Backoff, errors::one_line, features::Features};
 
-use super::error::ApiServerError;
+use super::{credentials::KubeconfigFault, error::ApiServerError};
 
 /// All the nodes of a cluster fail at the same moment. The wide jitter keeps them from coming back together.
 const BACKOFF: Backoff =
@@ -63,6 +63,20 @@ impl ApiFeature {
         self.backoff.next_delay_at_least(failure.retry_after())
     }
 
+    /// Counts a failure without reporting it, and gives the time to wait, unless it follows another failure.
+    pub fn excuse_once(&mut self, failure: &ApiServerError) -> Option<Duration> {
+        let is_first = self.backoff.failures() == 0;
+        is_first.then(|| self.backoff.next_delay_at_least(failure.retry_after()))
+    }
+
+    /// Reports a failure that may concern only one namespace.
+    pub fn report_failure_in(&self, namespace: &str, failure: &ApiServerError) {
+        self.turn_off(
+            &format!("in the namespace {namespace}, {}", one_line(failure)),
+            &format!("see that no webhook or quota there refuses it, and {}", self.remedy(failure)),
+        );
+    }
+
     /// Makes the pause after the next failure a short one again.
     pub fn reset_backoff(&mut self) {
         self.backoff.reset();
@@ -79,16 +93,27 @@ impl ApiFeature {
             _ if failure.code() == Some(401) => {
                 "give the daemon a token or a certificate that the API server accepts"
             }
-            ApiServerError::NotAKubeconfig
-            | ApiServerError::Kubeconfig(_)
-            | ApiServerError::NoUrl
-            | ApiServerError::NotAToken => "correct that file, which the daemon keeps reading",
-            ApiServerError::TimedOut | ApiServerError::Refused(_) | ApiServerError::Client(_) => {
-                "check the API server and the network; the daemon keeps trying"
-            }
-            _ => {
+            ApiServerError::NoCredentials
+            | ApiServerError::ServiceAccount(_)
+            | ApiServerError::TokenFile(..)
+            | ApiServerError::Kubeconfig(KubeconfigFault::CredentialPlugin) => {
                 "run the daemon in a pod that has its service account's token, or set KUBECONFIG to a \
                  file with a token or a client certificate"
+            }
+            ApiServerError::Anonymous(_) => {
+                "give the user of its current context a token, or a client certificate and an https:// server"
+            }
+            ApiServerError::Kubeconfig(_)
+            | ApiServerError::NotAToken
+            | ApiServerError::EmptyToken => "correct that file, which the daemon keeps reading",
+            ApiServerError::TooLarge(_) => {
+                "delete this node's finished pods if it has thousands, or else check what answers at that address"
+            }
+            ApiServerError::TimedOut
+            | ApiServerError::Refused { .. }
+            | ApiServerError::NotUnderstood
+            | ApiServerError::Client(_) => {
+                "check the API server and the network; the daemon keeps trying"
             }
         };
         remedy.to_owned()

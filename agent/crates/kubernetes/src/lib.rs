@@ -5,8 +5,10 @@
 //! only ever hands its results to the engine, so nothing else waits for it. This crate must not
 //! judge a mount by rules of its own, and must not know the executor or the daemon's API.
 
+mod answer;
 mod claims;
 mod connection;
+mod credentials;
 mod error;
 mod events;
 mod feature;
@@ -16,7 +18,7 @@ mod pods;
 
 use std::{fs::File, io, sync::Arc, thread};
 
-pub use connection::Credentials;
+pub use credentials::Credentials;
 use mountscope_diagnosis::Diagnosis;
 use mountscope_engine::{
     Handle,

@@ -53,6 +53,16 @@ impl Backoff {
     }
 }
 
+/// Parses a `Retry-After` header, which holds either a number of seconds or a date.
+pub fn parse_retry_after(value: &str) -> Option<Duration> {
+    let until = |date: jiff::Timestamp| {
+        Duration::try_from(date.duration_since(jiff::Timestamp::now())).unwrap_or_default()
+    };
+    value.trim().parse().ok().map(Duration::from_secs).or_else(|| {
+        jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(value).ok().map(until)
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use std::time::Duration;

@@ -1,8 +1,9 @@
 //! Reports each alert, and each action of `fix`, as an Event on the pods and the claims that it concerns.
 //!
-//! `draft` words an alert for one object, `pending` folds repeats and decides what may be written when,
-//! and this file gathers the alerts and talks to the API server.
+//! `draft` words an alert for one object, `pending` folds repeats and chooses the next request, `budget` shares
+//! out the rate limit, and this file gathers the alerts and talks to the API server.
 
+mod budget;
 mod draft;
 mod pending;
 
@@ -86,10 +87,17 @@ pub async fn report(
             };
             match send(api, &write, node).await {
                 Ok(outcome) => {
-                    feature.turn_on();
+                    let mut pending_events = pending_events.borrow_mut();
+                    pending_events.finish(&write, outcome);
+                    if !pending_events.is_any_refused() {
+                        feature.turn_on();
+                    }
                     feature.reset_backoff();
-                    pending_events.borrow_mut().finish(&write, outcome);
-                    *counts.lock() = pending_events.borrow().counts();
+                    *counts.lock() = pending_events.counts();
+                }
+                Err(failure) if may_be_local(&failure) => {
+                    feature.report_failure_in(&write.draft.subject.object.namespace, &failure);
+                    pending_events.borrow_mut().refuse(&write, Instant::now());
                 }
                 Err(failure) => sleep(feature.report_failure(&failure)).await,
             }
@@ -98,6 +106,18 @@ pub async fn report(
     tokio::select! {
         () = gather => {}
         () = deliver => {}
+    }
+}
+
+/// Whether a failure may concern only one namespace. A webhook can refuse with any status, and can be slow. Even a
+/// 429 can come from a limit on one namespace, but then it names no time to wait, as that of a busy server does.
+fn may_be_local(failure: &ApiServerError) -> bool {
+    match failure {
+        ApiServerError::Refused { status, retry_after } => {
+            status.code != 401 && retry_after.is_none()
+        }
+        ApiServerError::Anonymous(refusal) => may_be_local(refusal),
+        other => matches!(other, ApiServerError::TimedOut),
     }
 }
 
@@ -130,11 +150,10 @@ async fn send(api: &ApiClient, write: &Write, node: &str) -> Result<Outcome, Api
         events.create(&PostParams::default(), event.to_string().into_bytes())
     };
     let Ok(request) = request else { return Ok(Outcome::Rejected) };
-    let status = match api.request::<IgnoredAny>(request).await {
-        Ok(_) => return Ok(Outcome::Written),
-        Err(ApiServerError::Refused(status)) => status,
-        Err(other) => return Err(other),
+    let Err(failure) = api.request::<IgnoredAny>(request).await else {
+        return Ok(Outcome::Written);
     };
+    let ApiServerError::Refused { status, .. } = &failure else { return Err(failure) };
     let mut causes = status.details.iter().flat_map(|details| &details.causes);
     match status.code {
         // The answer to an earlier attempt was lost.
@@ -145,7 +164,7 @@ async fn send(api: &ApiClient, write: &Write, node: &str) -> Result<Outcome, Api
             tracing::warn!("the API server has rejected an Event: {:?}", status.message);
             Ok(Outcome::Rejected)
         }
-        _ => Err(ApiServerError::Refused(status)),
+        _ => Err(failure),
     }
 }
 

@@ -1,26 +1,26 @@
-//! Folds repeated drafts into series, and keeps the writing of Events within a rate limit. No I/O happens here.
-//!
-//! A dead server can concern every pod on every node at once. So a node has [`BURST`] requests, and earns
-//! one more in each [`REFILL_PERIOD`]. The last [`RESERVE`] are kept for the first Events of an alert, so
-//! that one wide outage does not hide the next fault.
+//! Folds repeated drafts into series, and chooses which to write next. No I/O happens here.
 
 use std::time::Duration;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use mountscope_engine::{findings::Topic, metrics::EventCounts};
-use mountscope_model::event::Time;
+use mountscope_model::{backoff::Backoff, event::Time};
 use tokio::time::Instant;
 
-use super::draft::{Draft, Subject};
+use super::{
+    budget::Budget,
+    draft::{Draft, Subject},
+};
 
-const BURST: u32 = 50;
-const RESERVE: u32 = 10;
-const REFILL_PERIOD: Duration = Duration::from_secs(5);
+/// The pause for a namespace in which a request has failed.
+const NAMESPACE_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(120));
 /// The API server deletes an Event after an hour. That of an alert which stays open is renewed this often.
 const RENEWAL_PERIOD: Duration = Duration::from_secs(30 * 60);
 /// An Event that is still unwritten this long after its alert has ended is given up.
 const MAX_AGE: Duration = Duration::from_secs(10 * 60);
 const MAX_SERIES: usize = 4096;
+/// Each kind of alert has room for this many series, even when the others have taken [`MAX_SERIES`].
+const ROOM_FOR_EACH_KIND: usize = 64;
 
 /// A request that is to be sent.
 pub struct Write {
@@ -64,6 +64,10 @@ struct Series {
     /// The count that needs no more writing.
     written_count: u32,
     exists: bool,
+    /// Whether all that is left to write is that the alert is still open.
+    is_renewal: bool,
+    /// How many of its requests have failed in a row.
+    failures: u32,
 }
 
 impl Series {
@@ -72,12 +76,17 @@ impl Series {
     }
 }
 
+/// The pause of a namespace whose latest request has failed.
+struct Pause {
+    until: Instant,
+    backoff: Backoff,
+}
+
 pub struct PendingEvents {
     series: HashMap<Subject, Series>,
-    /// How many requests each alert has had.
-    requests: HashMap<u64, u32>,
-    /// When the rate limit will allow a full burst again, if nothing more is sent.
-    full_at: Instant,
+    series_by_kind: HashMap<Topic, usize>,
+    budget: Budget,
+    refusing: HashMap<String, Pause>,
     latest_serial: u64,
     written: u64,
     dropped: u64,
@@ -87,8 +96,9 @@ impl PendingEvents {
     pub fn new(now: Instant) -> Self {
         Self {
             series: HashMap::default(),
-            requests: HashMap::default(),
-            full_at: now,
+            series_by_kind: HashMap::default(),
+            budget: Budget::new(now),
+            refusing: HashMap::default(),
             latest_serial: Time::now().as_serial_number(),
             written: 0,
             dropped: 0,
@@ -108,22 +118,32 @@ impl PendingEvents {
             self.dropped += u64::from(!is_kept);
             is_kept
         });
-        let alerts: foldhash::HashSet<u64> =
-            self.series.values().map(|series| series.draft.alert).collect();
-        self.requests.retain(|alert, _| alerts.contains(alert));
+        self.series_by_kind.clear();
+        for subject in self.series.keys() {
+            *self.series_by_kind.entry(subject.kind).or_default() += 1;
+        }
+        self.budget
+            .forget_all_but(&self.series.values().map(|series| series.draft.alert).collect());
+        let waiting = self.series.iter().filter(|(_, series)| series.is_waiting());
+        let namespaces: HashSet<&String> =
+            waiting.map(|(subject, _)| &subject.object.namespace).collect();
+        self.refusing.retain(|namespace, _| namespaces.contains(namespace));
     }
 
     pub fn put(&mut self, draft: Draft, state: AlertState, now: Instant) {
         let is_open = state == AlertState::Open;
-        let is_full = self.series.len() >= MAX_SERIES;
+        let of_kind = self.series_by_kind.entry(draft.subject.kind).or_default();
+        let is_full = self.series.len() >= MAX_SERIES && *of_kind >= ROOM_FOR_EACH_KIND;
         match self.series.get_mut(&draft.subject) {
             Some(series) => {
                 if draft.alert > series.draft.alert {
                     series.last = draft.raised;
                     series.counted_at = now;
                     series.draft = draft;
+                    series.is_renewal = false;
                     series.count += 1;
                 } else if now - series.counted_at >= RENEWAL_PERIOD {
+                    series.is_renewal |= !series.is_waiting();
                     series.last = Time::now();
                     series.counted_at = now;
                     series.count += 1;
@@ -134,6 +154,11 @@ impl PendingEvents {
             // The draft of an open alert comes again at each review, and must not be counted each time.
             None if is_full => self.dropped += u64::from(!is_open),
             None => {
+                // What was refused in this namespace may have been another object, so a new one is tried at once.
+                if let Some(pause) = self.refusing.get_mut(&draft.subject.object.namespace) {
+                    pause.until = now;
+                }
+                *of_kind += 1;
                 self.latest_serial += 1;
                 let series = Series {
                     serial: self.latest_serial,
@@ -145,6 +170,8 @@ impl PendingEvents {
                     is_open,
                     written_count: 0,
                     exists: false,
+                    is_renewal: false,
+                    failures: 0,
                     draft,
                 };
                 self.series.insert(series.draft.subject.clone(), series);
@@ -152,27 +179,28 @@ impl PendingEvents {
         }
     }
 
-    /// Gives the most urgent request, if there is one and the rate limit allows it, and counts it. New
-    /// Events come before repeats, and among them those of the alert that has had the fewest requests.
+    /// Gives the most urgent request that the rate limit allows, if there is one, and counts it. Renewals come last.
     pub fn next(&mut self, now: Instant) -> Option<Write> {
-        let requests =
-            |series: &Series| self.requests.get(&series.draft.alert).copied().unwrap_or(0);
-        let waiting = self.series.values().filter(|series| series.is_waiting());
-        let series =
-            waiting.min_by_key(|series| (series.exists, requests(series), series.serial))?;
-        let limit =
-            if series.exists || requests(series) >= RESERVE { BURST - RESERVE } else { BURST };
-        let full_at = self.full_at.max(now) + REFILL_PERIOD;
-        if full_at > now + REFILL_PERIOD * limit {
+        if self.budget.is_spent(now) {
             return None;
         }
-        self.full_at = full_at;
+        let is_plenty_left = self.budget.has_more_than_reserve(now);
+        let may_go =
+            |series: &&Series| match self.refusing.get(&series.draft.subject.object.namespace) {
+                Some(pause) => pause.until <= now && is_plenty_left,
+                None => is_plenty_left || !series.is_renewal && self.budget.is_news(&series.draft),
+            };
+        let waiting = self.series.values().filter(|series| series.is_waiting());
+        let series = waiting.filter(may_go).min_by_key(|series| {
+            let (kind, namespace, alert) = self.budget.shares(&series.draft);
+            (series.is_renewal, kind, namespace, series.failures, alert, series.serial)
+        })?;
+        self.budget.spend(&series.draft, now);
         let &Series { serial, count, first, last, exists, is_open, .. } = series;
         let mut draft = series.draft.clone();
         if !is_open && matches!(draft.subject.kind, Topic::Alert(_)) {
             draft.note.push_str(" It had ended when this was written.");
         }
-        *self.requests.entry(draft.alert).or_default() += 1;
         // The name of an Event has at most 253 bytes, and each of its parts must end in a letter or a digit.
         let object = &draft.subject.object.name;
         let start = object[..object.floor_char_boundary(200)].trim_end_matches(['-', '.']);
@@ -180,7 +208,10 @@ impl PendingEvents {
     }
 
     pub fn finish(&mut self, write: &Write, outcome: Outcome) {
+        self.refusing.remove(&write.draft.subject.object.namespace);
+        self.budget.count_answer(&write.draft);
         let Some(series) = self.series.get_mut(&write.draft.subject) else { return };
+        series.failures = 0;
         match outcome {
             Outcome::Written => {
                 series.exists = true;
@@ -193,6 +224,21 @@ impl PendingEvents {
                 self.dropped += 1;
             }
         }
+    }
+
+    /// Keeps a request that has failed for later, and lets its namespace pause while the others go on.
+    pub fn refuse(&mut self, write: &Write, now: Instant) {
+        let subject = &write.draft.subject;
+        let first = Pause { until: now, backoff: NAMESPACE_BACKOFF };
+        let pause = self.refusing.entry(subject.object.namespace.clone()).or_insert(first);
+        pause.until = now + pause.backoff.next_delay();
+        if let Some(series) = self.series.get_mut(subject) {
+            series.failures = series.failures.saturating_add(1);
+        }
+    }
+
+    pub fn is_any_refused(&self) -> bool {
+        !self.refusing.is_empty()
     }
 
     pub fn counts(&self) -> EventCounts {
@@ -264,6 +310,49 @@ mod tests {
                 && (pending_events.counts().waiting, pending_events.counts().dropped)
                     == (0, waiting)
         );
+    }
+
+    #[test]
+    fn a_crowd_of_alerts_that_fills_the_queue_leaves_room_for_another_kind() {
+        let now = Instant::now();
+        let mut pending_events = PendingEvents::new(now);
+        let mut open: Vec<Draft> = (0..5000).map(|pod| draft(pod as u64 / 50, pod)).collect();
+        assert_eq!(review(&mut pending_events, &open, now).len(), 40);
+        // The second is the same disk, which fails again.
+        for (alert, count) in [(100, 1), (101, 2)] {
+            let mut disk = draft(alert, 0);
+            disk.subject.kind = super::Topic::Alert(AlertKind::FilesystemFailed);
+            open.push(disk);
+            let written = review(&mut pending_events, &open, now);
+            assert_eq!(
+                Vec::from_iter(written.iter().map(|write| (write.draft.alert, write.count))),
+                [(alert, count)]
+            );
+        }
+    }
+
+    #[test]
+    fn a_namespace_that_refuses_is_tried_ever_less_often_and_holds_up_no_other() {
+        let start = Instant::now();
+        let mut pending_events = PendingEvents::new(start);
+        let mut open: Vec<Draft> = (0..530).map(|pod| draft(1, pod)).collect();
+        open[..500]
+            .iter_mut()
+            .for_each(|draft| draft.subject.object.namespace = "strict".to_owned());
+        open.iter().for_each(|draft| pending_events.put(draft.clone(), AlertState::Open, start));
+        let mut refusals = 0;
+        for now in (0..600).map(|second| start + Duration::from_secs(second)) {
+            while let Some(write) = pending_events.next(now) {
+                if write.draft.subject.object.namespace == "strict" {
+                    pending_events.refuse(&write, now);
+                    refusals += 1;
+                } else {
+                    pending_events.finish(&write, Outcome::Written);
+                }
+            }
+            assert_eq!(pending_events.counts().written, 30);
+        }
+        assert!((10..15).contains(&refusals), "{refusals}");
     }
 
     #[test]

@@ -21,7 +21,7 @@ use hyper_util::{
     client::legacy::Client,
     rt::{TokioExecutor, TokioTimer},
 };
-use mountscope_model::errors::one_line;
+use mountscope_model::{backoff::parse_retry_after, errors::one_line};
 use opentelemetry_proto::tonic::collector::logs::v1::{
     ExportLogsServiceRequest, ExportLogsServiceResponse,
 };
@@ -147,7 +147,7 @@ async fn judge(response: Response<Incoming>, time_left: Duration) -> Answer {
             let advice = response.headers().get(header::RETRY_AFTER);
             Answer::TryLater {
                 why: format!("it answered with HTTP status {status}, so it will be tried again"),
-                after: advice.and_then(|value| retry_after(value.to_str().ok()?)),
+                after: advice.and_then(|value| parse_retry_after(value.to_str().ok()?)),
             }
         }
         status => Answer::Refused { why: format!("it answered with HTTP status {status}") },
@@ -168,16 +168,6 @@ fn rejected(body: &[u8]) -> Option<u64> {
             .try_into()
             .ok(),
     }
-}
-
-/// Parses a `Retry-After` header, which holds either a number of seconds or a date.
-fn retry_after(value: &str) -> Option<Duration> {
-    let until = |date: jiff::Timestamp| {
-        Duration::try_from(date.duration_since(jiff::Timestamp::now())).unwrap_or_default()
-    };
-    value.trim().parse().ok().map(Duration::from_secs).or_else(|| {
-        jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(value).ok().map(until)
-    })
 }
 
 #[cfg(test)]
