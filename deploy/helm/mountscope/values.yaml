@@ -1,8 +1,13 @@
+# With false, the chart makes nothing. A chart that includes this one can also name it as its `condition`.
+enabled: true
+
 image:
   # Where you pushed the image that `cargo xtask dist` builds.
   repository: localhost/mountscope
   # The chart's appVersion, if this is empty.
   tag: ""
+  # Such as sha256:..., to pin the image.
+  digest: ""
   # Kubernetes' own default, if this is empty.
   pullPolicy: ""
 imagePullSecrets: []
@@ -72,7 +77,23 @@ resourceQuota:
 nodeSelector:
   kubernetes.io/os: linux
 affinity: {}
+
+# As in a DaemonSet. One node is updated at a time, unless you set rollingUpdate.maxUnavailable, such as to 10%.
+updateStrategy: {}
+minReadySeconds: 0
+revisionHistoryLimit: 10
+
+# Labels for every object and pod, and for the pods alone. Neither becomes part of a selector.
+commonLabels: {}
+podLabels: {}
 podAnnotations: {}
+daemonSetAnnotations: {}
+serviceAccount:
+  annotations: {}
+
+# Additions such as seLinuxOptions. The container is always privileged.
+podSecurityContext: {}
+securityContext: {}
 
 openShift:
   # Let the pod use the SecurityContextConstraints `privileged`.
@@ -83,6 +104,10 @@ mountNamespace: /proc/1/ns/mnt
 # kubelet's podLogsDir, if that is not /var/log/pods.
 podLogs: ""
 
-# More arguments for `mountscope run`, and more variables in the form of a container's `env`.
+# More arguments for `mountscope run`, and more variables in the form of a container's `env` and `envFrom`.
 extraArgs: []
 extraEnv: []
+extraEnvFrom: []
+# Volumes for a kubeconfig or for OTLP's certificates. Every other path that the daemon is given is the host's.
+extraVolumes: []
+extraVolumeMounts: []

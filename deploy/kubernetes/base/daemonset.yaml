@@ -73,3 +73,5 @@ spec:
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 6
+  minReadySeconds: 0
+  revisionHistoryLimit: 10

@@ -1,10 +1,10 @@
-{{- if and (.Values.csi).enabled (.Values.csi).createDriverObject }}
+{{- if and (include "mountscope.enabled" .) (.Values.csi).enabled (.Values.csi).createDriverObject }}
 apiVersion: storage.k8s.io/v1
 kind: CSIDriver
 metadata:
   name: {{ quote .Values.csi.driverName }}
   labels:
-    {{- include "mountscope.labels" . | nindent 4 }}
+    {{- include "mountscope.labels" (list .) | nindent 4 }}
 spec:
   attachRequired: false
   podInfoOnMount: true

@@ -1,15 +1,23 @@
+{{- if include "mountscope.enabled" . }}
+{{- if not (has (((.Values.updateStrategy).rollingUpdate).maxSurge | default 0 | toString) (list "0" "0%")) }}
+{{- fail "updateStrategy.rollingUpdate.maxSurge must be 0, since two daemons cannot share a node's port and socket" }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  {{- include "mountscope.metadata" . | nindent 2 }}
+  {{- include "mountscope.metadata" (list .) | nindent 2 }}
+  {{- with .Values.daemonSetAnnotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
 spec:
   selector:
     matchLabels:
-      {{- include "mountscope.labels" . | nindent 6 }}
+      {{- include "mountscope.selector" . | nindent 6 }}
   template:
     metadata:
       labels:
-        {{- include "mountscope.labels" . | nindent 8 }}
+        {{- include "mountscope.labels" (list . .Values.podLabels) | nindent 8 }}
       {{- $annotations := .Values.podAnnotations | default dict }}
       {{- if not (.Values.podMonitor).enabled }}
       {{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString .Values.metrics.port) }}
@@ -42,9 +50,18 @@ spec:
       {{- end }}
       {{- end }}
       {{- end }}
+      {{- with .Values.podSecurityContext }}
+      securityContext:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.extraVolumes }}
+      volumes:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
       containers:
         - name: mountscope
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          {{- $image := printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) }}
+          image: {{ list $image .Values.image.digest | compact | join "@" | quote }}
           {{- with .Values.image.pullPolicy }}
           imagePullPolicy: {{ . }}
           {{- end }}
@@ -105,8 +122,16 @@ spec:
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+          {{- with .Values.extraEnvFrom }}
+          envFrom:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+          {{- with .Values.extraVolumeMounts }}
+          volumeMounts:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
           securityContext:
-            privileged: true
+            {{- merge (dict "privileged" true) (.Values.securityContext | default dict) | toYaml | nindent 12 }}
           ports:
             - name: metrics
               containerPort: {{ .Values.metrics.port }}
@@ -129,3 +154,11 @@ spec:
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 6
+  {{- with .Values.updateStrategy }}
+  updateStrategy:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+  {{- range $key, $value := pick .Values "minReadySeconds" "revisionHistoryLimit" }}
+  {{ $key }}: {{ int $value }}
+  {{- end }}
+{{- end }}

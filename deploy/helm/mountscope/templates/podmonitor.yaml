@@ -1,15 +1,12 @@
-{{- if (.Values.podMonitor).enabled }}
+{{- if and (include "mountscope.enabled" .) (.Values.podMonitor).enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  {{- include "mountscope.metadata" . | nindent 2 }}
-    {{- with omit (.Values.podMonitor.labels | default dict) "app.kubernetes.io/name" }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  {{- include "mountscope.metadata" (list . .Values.podMonitor.labels) | nindent 2 }}
 spec:
   selector:
     matchLabels:
-      {{- include "mountscope.labels" . | nindent 6 }}
+      {{- include "mountscope.selector" . | nindent 6 }}
   podMetricsEndpoints:
     - port: metrics
       interval: {{ (.Values.podMonitor).interval | default "30s" }}

@@ -1,11 +1,8 @@
-{{- if (.Values.prometheusRule).enabled }}
+{{- if and (include "mountscope.enabled" .) (.Values.prometheusRule).enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  {{- include "mountscope.metadata" . | nindent 2 }}
-    {{- with omit (.Values.prometheusRule.labels | default dict) "app.kubernetes.io/name" }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  {{- include "mountscope.metadata" (list . .Values.prometheusRule.labels) | nindent 2 }}
 spec:
   {{- .Files.Get "files/rules.yaml" | fromYaml | toYaml | nindent 2 }}
 {{- end }}

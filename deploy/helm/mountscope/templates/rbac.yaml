@@ -1,16 +1,20 @@
-{{- if or (.Values.kubernetes).enabled (.Values.openShift).enabled }}
+{{- if and (include "mountscope.enabled" .) (or (.Values.kubernetes).enabled (.Values.openShift).enabled) }}
 {{- $role := printf "%s-%s" .Release.Namespace (include "mountscope.name" .) }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  {{- include "mountscope.metadata" . | nindent 2 }}
+  {{- include "mountscope.metadata" (list .) | nindent 2 }}
+  {{- with (.Values.serviceAccount).annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: {{ $role | quote }}
   labels:
-    {{- include "mountscope.labels" . | nindent 4 }}
+    {{- include "mountscope.labels" (list .) | nindent 4 }}
 rules:
   {{- if (.Values.kubernetes).enabled }}
   # It asks only for its own node's pods, but RBAC cannot say that.
@@ -37,7 +41,7 @@ kind: ClusterRoleBinding
 metadata:
   name: {{ $role | quote }}
   labels:
-    {{- include "mountscope.labels" . | nindent 4 }}
+    {{- include "mountscope.labels" (list .) | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
