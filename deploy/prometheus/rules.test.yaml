@@ -442,3 +442,128 @@ tests:
             exp_annotations:
               summary: A mount keeps failing, so its pod cannot start.
               description: Run `mountscope doctor` on n1.
+  # A daemon stays down for hours, and comes back. Its job also has a target that is not ours.
+  - interval: 1m
+    input_series:
+      - series: up{instance="n1",job="pods"}
+        values: 1x4 0x180 1x9
+      - series: mountscope_info{instance="n1",job="pods",version="1"}
+        values: 1x4 stale _x180 1x9
+      - series: up{instance="n2",job="pods"}
+        values: 1x200
+      - series: mountscope_info{instance="n2",job="pods",version="1"}
+        values: 1x200
+      - series: up{instance="web",job="pods"}
+        values: 0x200
+    alert_rule_test:
+      - alertname: MountscopeDown
+        eval_time: 8m
+      - alertname: MountscopeDown
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {instance: "n1", job: pods, severity: warning}
+            exp_annotations:
+              summary: The daemon is down or cannot be scraped, so no other rule can fire for its node.
+              description: Look at its pod, or run `systemctl status mountscope`, on n1.
+      - alertname: MountscopeDown
+        eval_time: 3h
+        exp_alerts:
+          - exp_labels: {instance: "n1", job: pods, severity: warning}
+            exp_annotations:
+              summary: The daemon is down or cannot be scraped, so no other rule can fire for its node.
+              description: Look at its pod, or run `systemctl status mountscope`, on n1.
+      - alertname: MountscopeDown
+        eval_time: 188m
+  # A daemon is upgraded, which takes two minutes, and another moves to a new job.
+  - interval: 1m
+    input_series:
+      - series: up{instance="n1",job="pods"}
+        values: 1x4 0 0 1x20
+      - series: mountscope_info{instance="n1",job="pods",version="1"}
+        values: 1x4 stale
+      - series: mountscope_info{instance="n1",job="pods",version="2"}
+        values: _x7 1x20
+      - series: mountscope_info{instance="n2",job="pods",version="1"}
+        values: 1x4 stale
+      - series: mountscope_info{instance="n2",job="new",version="1"}
+        values: _x5 1x20
+    alert_rule_test:
+      - alertname: MountscopeDown
+        eval_time: 6m
+      - alertname: MountscopeDown
+        eval_time: 20m
+  # The only target vanishes.
+  - interval: 1m
+    input_series:
+      - series: up{instance="n1",job="pods"}
+        values: 1x4 stale
+      - series: mountscope_info{instance="n1",job="pods",version="1"}
+        values: 1x4 stale
+    alert_rule_test:
+      - alertname: MountscopeDown
+        eval_time: 8m
+      - alertname: MountscopeDown
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {instance: "n1", job: pods, severity: warning}
+            exp_annotations:
+              summary: The daemon is down or cannot be scraped, so no other rule can fire for its node.
+              description: Look at its pod, or run `systemctl status mountscope`, on n1.
+      - alertname: MountscopeDown
+        eval_time: 70m
+  # Three targets vanish, and kube-state-metrics shows that the nodes of two were removed.
+  - interval: 1m
+    input_series:
+      - series: mountscope_info{instance="[fd00::3]:9470",job="pods",version="1"}
+        values: 1x4 stale
+      - series: kube_node_info{instance="state",node="n3",internal_ip="fd00::3"}
+        values: 1x5 stale
+      - series: mountscope_info{instance="n1",job="pods",version="1"}
+        values: 1x4 stale
+      - series: mountscope_info{instance="n2",job="pods",version="1"}
+        values: 1x4 stale
+      - series: kube_node_info{instance="state",node="n1"}
+        values: 1x30 stale
+      - series: kube_node_info{instance="state",node="n2"}
+        values: 1x5 stale
+    alert_rule_test:
+      - alertname: MountscopeDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: "n1", job: pods, severity: warning}
+            exp_annotations:
+              summary: The daemon is down or cannot be scraped, so no other rule can fire for its node.
+              description: Look at its pod, or run `systemctl status mountscope`, on n1.
+  # A daemon that has never answered is known by its target's labels.
+  - interval: 1m
+    input_series:
+      - series: up{instance="n1",job="storage/mountscope"}
+        values: 0x10
+      - series: up{instance="n2",job="a",container="mountscope"}
+        values: 0x10
+      - series: up{instance="n3",job="b",app_kubernetes_io_name="my-mountscope"}
+        values: 0x10
+      - series: up{instance="n4:9470",job="c"}
+        values: 0x10
+      - series: up{instance="n4:9100",job="c"}
+        values: 0x10
+    alert_rule_test:
+      - alertname: MountscopeDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: "n1", job: storage/mountscope, severity: warning}
+            exp_annotations:
+              summary: The daemon is down or cannot be scraped, so no other rule can fire for its node.
+              description: Look at its pod, or run `systemctl status mountscope`, on n1.
+          - exp_labels: {instance: "n2", job: a, severity: warning}
+            exp_annotations:
+              summary: The daemon is down or cannot be scraped, so no other rule can fire for its node.
+              description: Look at its pod, or run `systemctl status mountscope`, on n2.
+          - exp_labels: {instance: "n3", job: b, severity: warning}
+            exp_annotations:
+              summary: The daemon is down or cannot be scraped, so no other rule can fire for its node.
+              description: Look at its pod, or run `systemctl status mountscope`, on n3.
+          - exp_labels: {instance: "n4:9470", job: c, severity: warning}
+            exp_annotations:
+              summary: The daemon is down or cannot be scraped, so no other rule can fire for its node.
+              description: Look at its pod, or run `systemctl status mountscope`, on n4:9470.

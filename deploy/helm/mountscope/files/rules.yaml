@@ -210,3 +210,31 @@ groups:
         annotations:
           summary: The probes are off, so calls are not traced and most alerts cannot fire.
           description: Run `mountscope status` on {{ $labels.instance }}.
+      # A target is ours if it has lately given our metrics, or if its labels say so. One that has vanished counts
+      # for an hour, unless kube-state-metrics shows that its node has gone too. ALERTS keeps the alert going after
+      # that hour for a target that is still there.
+      - alert: MountscopeDown
+        expr: |-
+          group by (job, instance) (
+            label_replace(max_over_time(mountscope_info[1h]), "host", "$1", "instance", `\[?(.+?)\]?(?::\d+)?`)
+              unless on (host) (
+                (
+                  label_replace(max_over_time(kube_node_info[2h]), "host", "$1", "node", "(.+)")
+                  or label_replace(max_over_time(kube_node_info[2h]), "host", "$1", "internal_ip", "(.+)")
+                )
+                and on () kube_node_info
+                unless on (node) kube_node_info
+              )
+            or (up == 0 and on (job, instance) ALERTS{alertname="MountscopeDown"})
+            or up{job=~".*mountscope.*"} == 0
+            or up{container="mountscope"} == 0
+            or up{app_kubernetes_io_name=~".*mountscope.*"} == 0
+            or up{instance=~".+:9470"} == 0
+          )
+          unless on (instance) mountscope_info
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The daemon is down or cannot be scraped, so no other rule can fire for its node.
+          description: Look at its pod, or run `systemctl status mountscope`, on {{ $labels.instance }}.
