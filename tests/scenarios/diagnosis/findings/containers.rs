@@ -1,16 +1,19 @@
 //! A finding lasts for as long as any container has its fault, and names no container that works.
 
+use std::fs;
+
 use mountscope_tests::{
     Sandbox,
+    bundle::Bundle,
     container::{Container, alone},
     faults,
     fuse::Fuse,
-    mounts, run,
+    mounts, run, wait_until,
 };
 use serde_json::json;
 
-use super::{all_alerts, assert_all_agree, cleared_alerts, start};
-use crate::diagnosis::support::{aged_tmpfs, cleared, raised};
+use super::{all_alerts, assert_all_agree, cleared_alerts, start, summary};
+use crate::diagnosis::support::{aged_tmpfs, cleared, doctor, raised};
 
 #[scenario(Matrix)]
 fn a_dead_mount_is_one_alert_until_the_last_container_that_has_it_has_gone() {
@@ -39,6 +42,29 @@ fn a_dead_mount_is_one_alert_until_the_last_container_that_has_it_has_gone() {
         let alert = raised(&mut daemon, "fuse_disconnected", |_| true);
         cleared(&mut daemon, &alert);
         assert_eq!(all_alerts(&mut daemon).len(), 1);
+    });
+}
+
+#[test]
+fn a_container_that_its_runtime_is_still_setting_up_has_no_replaced_mount() {
+    alone(|| {
+        let sandbox = Sandbox::enter();
+        // As with /dev/shm, the host has a mount of its own where the container is to get another.
+        let [source, destination] = ["source", "destination"].map(|name| sandbox.path(name));
+        mounts::tmpfs(&source);
+        mounts::tmpfs(&destination);
+        let mut bundle = Bundle::new(&sandbox, &[(&source, &destination)], &["/bin/true"]);
+        let [waits, go_on] = ["waits", "go-on"].map(|name| bundle.directory.join(name));
+        run(&["mkfifo", go_on.to_str().unwrap()]);
+        // runc runs this hook before it changes the container's root.
+        let hook = json!({"path": "/bin/sh", "args": ["sh", "-c", ": >$0; : <$1", waits, go_on]});
+        bundle.config["hooks"] = json!({"createRuntime": [hook]});
+        let mut runc = bundle.command().spawn().unwrap();
+        wait_until("the hook", || waits.exists());
+        let (_, report) = doctor(&sandbox, &[]);
+        fs::write(go_on, "").unwrap();
+        assert!(runc.wait().unwrap().success());
+        assert_eq!(summary(&report), json!([]), "{report}");
     });
 }
 

@@ -150,7 +150,7 @@ impl<'a, H: Host> HostMounts<'a, H> {
 
     /// Those of a container's mounts that the host has replaced, each with the host's path for it.
     fn replaced_in<'c>(&self, container: &'c Container) -> Vec<(&'c Mount, Text)> {
-        if container.view.is_like_init {
+        if container.view.is_like_init || container.is_being_set_up() {
             return Vec::new();
         }
         let mut by_mount = HashMap::default();

@@ -26,6 +26,8 @@ pub struct Container {
     pub view: NamespaceView,
     /// What its runtime was told to bind into it. This is `None` if that could not be read in time.
     pub binds: Option<Arc<[Bind]>>,
+    /// Whether its root directory is the host's.
+    pub has_root_of_host: bool,
     /// The mounts that it may depend on. Views of the kernel are left out.
     pub mounts: Vec<MountInContainer>,
     /// Its mounts of autofs that nothing propagates to.
@@ -88,6 +90,7 @@ impl Container {
             private_automounts: private_automounts.map(|entry| entry.mount).collect(),
             view,
             binds: None,
+            has_root_of_host: false,
             mounts,
             size: table.len(),
             stacks,
@@ -101,11 +104,18 @@ impl Container {
         self.mounts.iter().filter(|mount| !mount.filesystem.is_covered)
     }
 
+    /// Until its runtime changes its root, it is a copy of the host that is about to be thrown away, and its paths are
+    /// not yet those of its bundle.
+    pub fn is_being_set_up(&self) -> bool {
+        self.has_root_of_host && self.binds.as_ref().is_some_and(|binds| !binds.is_empty())
+    }
+
     /// The host's path that its runtime was told to bind on this target.
     pub fn source_of(&self, target: &Text) -> Option<Text> {
+        let binds = self.binds.as_ref().filter(|_| !self.is_being_set_up())?;
         let is_on_target =
             |bind: &&Bind| path::normalize(&bind.target).is_ok_and(|written| written == *target);
-        path::normalize(&self.binds.as_ref()?.iter().rfind(is_on_target)?.source).ok()
+        path::normalize(&binds.iter().rfind(is_on_target)?.source).ok()
     }
 
     /// Its mount on `target`, as a finding lists it.

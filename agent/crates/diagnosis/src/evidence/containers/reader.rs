@@ -328,9 +328,14 @@ impl ContainerReader {
                         .visible_at(&mount.target)
                         .is_some_and(|entry| entry.mount.dev == mount.dev)
             };
-            Container::new(view, table, |mount| {
+            let root_of = |table: &Table| {
+                table.visible_at(b"/").map(|entry| (entry.mount.dev, entry.mount.root.clone()))
+            };
+            let container = Container::new(view, table, |mount| {
                 !(is_of_another_pod(mount) || table.len() > LARGE && follows_host(mount))
-            })
+            });
+            let has_root_of_host = root_of(table).is_some_and(|root| Some(root) == root_of(home));
+            Container { has_root_of_host, ..container }
         })
     }
 }
