@@ -54,6 +54,20 @@ for pod in files db; do
   expect "the pod $pod is ready" is_ready "/api/v1/namespaces/default/pods?fieldSelector=metadata.name=$pod"
   expect "Prometheus has the claim of $pod as ok" has_health $pod ok
 done
+source "$here/dashboard.sh"
+# panel_has POD TITLE: each query of that panel of the dashboard has data for the pod's claim.
+panel_has() {
+  local query queries
+  queries=$(dashboard_queries default "$1-data" "$2") || return
+  while read -r query; do
+    curl -sf http://127.0.0.1:9090/api/v1/query --data-urlencode "query=$query" | jq -e '.data.result != []' || return
+  done <<<"$queries"
+}
+for title in 'Health and volume' 'Tasks that wait' 'Oldest wait' Errors Requests; do
+  expect "the dashboard's panel $title has the claim of db" panel_has db "$title"
+done
+writes_and_has_latency() { kubectl exec db -- /busybox dd if=/dev/zero of=/data/1 count=1 conv=fsync && panel_has db Latency; }
+expect "the dashboard has the latency of its writes" writes_and_has_latency
 shows_walk() {
   kubectl -n mountscope exec ds/mountscope -- mountscope why --timeout 60s --json --pod db | tee why.log |
     jq -e '.timeline | any(.kind == "ownership" and .files >= 2000 and .process.comm == "kubelet") and last.kind == "container"'
@@ -76,6 +90,7 @@ shows() {
   cat last.log
   expect "kubectl describe pvc $1-data shows it too" describes "pvc/$1-data" "$3" "$4"
   expect "Prometheus has the claim of $1 as $2" has_health "$1" "$2"
+  expect "the dashboard has its finding" panel_has "$1" 'Open findings'
   timeout_seconds=0 expect "doctor, through kubectl exec, names the pod $1 and its claim" doctor_names "$1" "$2"
 }
 
