@@ -1,4 +1,4 @@
-//! `mountscope list`: prints the mounts of a namespace or of a saved mountinfo file.
+//! `mountscope list`: prints the mounts of a namespace or of a saved table.
 
 use std::{
     path::{Path, PathBuf},
@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
 use mountscope_diagnosis::why::locate::{Locator, Tables};
 use mountscope_engine::sources;
@@ -14,8 +14,7 @@ use mountscope_model::{
     answers::{Mounts, Position},
     event::{Mount, Text},
     requests::{Encoding, Selection},
-    secrets,
-    table::{Table, saved},
+    table::{self, Table},
 };
 use mountscope_server::services::resolve_selection;
 use mountscope_sys::procfs::Procfs;
@@ -25,14 +24,10 @@ use mountscope_worker::Pool;
 use super::{
     Client,
     backend::{Needs, start_locally},
-    client, values,
+    client, input, saved, values,
     workload::{self, WorkloadFlags},
 };
 
-/// The largest file that `--from` reads. A table of 100,000 mounts with long lines is half as
-/// large.
-const MAX_FILE_BYTES: u64 = 128 << 20;
-const MAX_BAD_LINES_SHOWN: usize = 20;
 /// The depth at which the tree stops indenting. Thousands of mounts can be stacked on one path,
 /// each the child of the last.
 const MAX_INDENT: usize = 16;
@@ -63,7 +58,8 @@ pub struct Arguments {
     /// List the mounts in the mount namespace of the process with this PID
     #[arg(long, conflicts_with_all = ["from", "workload"])]
     pid: Option<u32>,
-    /// List the mounts in a saved copy of /proc/PID/mountinfo; `-` is stdin
+    /// List the mounts in a saved copy of /proc/PID/mountinfo or /proc/mounts, plain or gzipped,
+    /// or in a bundle; `-` is stdin
     #[arg(long, value_name = "FILE", conflicts_with = "workload")]
     from: Option<PathBuf>,
     #[command(flatten)]
@@ -92,7 +88,7 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     let name = arguments.workload.name();
     let route = route(&selection, encoding) + &workload::parameter(name.as_ref());
     let body = match (&arguments.from, arguments.pid) {
-        (Some(file), _) => encode(&read_saved(file)?, selection),
+        (Some(file), _) => encode(&read_saved(file, &selection, arguments.format)?, selection),
         (None, Some(pid)) => {
             let table = read_live(pid)
                 .with_context(|| format!("cannot list the mounts of process {pid}"))?;
@@ -137,31 +133,21 @@ pub fn locator_for(table: Arc<Table>, pid: Option<u32>) -> Result<Locator> {
     Ok(Locator::new(Tables::JustRead(table, pid), workers))
 }
 
-fn read_saved(file: &Path) -> Result<Table> {
-    let name = file.display();
-    let contents = super::input::read(file, MAX_FILE_BYTES)?;
-    // Files in /proc report a size of zero, so some tools copy them as empty files.
-    ensure!(
-        !contents.trim_ascii().is_empty(),
-        "{name} is empty: save it with `cat /proc/PID/mountinfo`"
-    );
-    let (mounts, bad_lines) = saved::parse(&contents);
-    if mounts.is_empty() {
-        let cause = bad_lines.first().map(|line| format!(" ({line})")).unwrap_or_default();
-        bail!(
-            "{name} has no mounts{cause}: it should be a copy of /proc/PID/mountinfo, not of /proc/mounts"
+fn read_saved(file: &Path, selection: &Selection, format: Format) -> Result<Table> {
+    let (table, saved_as) = saved::read_table(file)?;
+    if saved_as == table::saved::Format::Mounts {
+        let lack = format!(
+            "{} is in the format of /proc/mounts, which has no ids, devices or roots",
+            input::name(file)
         );
-    }
-    for line in bad_lines.iter().take(MAX_BAD_LINES_SHOWN) {
-        output::warn(format_args!("{name}: {line}"));
-    }
-    if bad_lines.len() > MAX_BAD_LINES_SHOWN {
+        let advice = "needs a copy of /proc/PID/mountinfo";
+        ensure!(!matches!(selection, Selection::Refs(_)), "{lack}: --refs {advice}");
+        ensure!(format != Format::Mountinfo, "{lack}: --format mountinfo {advice}");
         output::warn(format_args!(
-            "{name}: {} more lines are not mounts",
-            bad_lines.len() - MAX_BAD_LINES_SHOWN
+            "{lack}: the tree is inferred from the paths, and propagation is unknown"
         ));
     }
-    Ok(Table::from_mounts(mounts.into_iter().map(secrets::mask_mount).collect()))
+    Ok(table)
 }
 
 fn render(Mounts { mounts, position }: Mounts) -> String {

@@ -1,11 +1,11 @@
-//! `list --from`: a mountinfo file from another machine.
+//! `list --from`: a mount table from another machine.
 
 use std::{
     fs::{self, File},
     process::{Command, Output},
 };
 
-use mountscope_tests::{Sandbox, mounts};
+use mountscope_tests::{Sandbox, mounts, run};
 use serde_json::{Value, json};
 
 use super::support::exited_with;
@@ -54,8 +54,13 @@ fn a_bad_line_is_named_by_number_and_the_rest_is_kept() {
 #[test]
 fn a_file_without_mounts_is_told_what_is_wrong_with_it() {
     let sandbox = Sandbox::enter();
-    for (contents, mentions) in [("\n", "is empty"), ("/dev/sda1 / ext4 rw 0 0\n", "/proc/mounts")]
-    {
+    for (contents, mentions) in [
+        ("\n", "is empty"),
+        ("hello\n", "/proc/PID/mountinfo"),
+        (include_str!("../../fixtures/v1.jsonl"), "mountscope trace --from"),
+        (&run(&["findmnt"]), "as from `list`, `findmnt` or `df`"),
+        (&AWKWARD.repeat(2), "two mount tables joined, since line 4"),
+    ] {
         let message = exited_with(1, &list(&sandbox, contents, "tree"));
         assert!(message.contains(mentions), "{message}");
     }
@@ -80,4 +85,42 @@ fn the_targets_are_those_that_findmnt_reads() {
     findmnt.args(["--list", "--json", "--output", "TARGET", "-F"]).arg(sandbox.own("saved"));
     let theirs = findmnt.env("LC_ALL", "C.UTF-8").output().unwrap();
     assert_eq!(each(&ours, "mounts", "target"), each(&theirs, "filesystems", "target"));
+}
+
+#[test]
+fn proc_mounts_and_the_output_of_mount_list_the_same_mounts_as_mountinfo() {
+    let sandbox = Sandbox::enter();
+    ["a b", "a b", "a b/c"].into_iter().for_each(|name| mounts::tmpfs(sandbox.path(name)));
+    let expected = list(&sandbox, mounts::mountinfo(), "json");
+    for contents in [fs::read_to_string("/proc/thread-self/mounts").unwrap(), run(&["mount"])] {
+        let listed = list(&sandbox, &contents, "json");
+        assert!(exited_with(0, &listed).contains("inferred from the paths"));
+        for field in ["target", "fstype"] {
+            assert_eq!(each(&listed, "mounts", field), each(&expected, "mounts", field));
+        }
+        assert!(
+            each(&listed, "mounts", "covered").ends_with(&[true, false, false].map(Value::from))
+        );
+        assert!(exited_with(1, &list(&sandbox, &contents, "mountinfo")).contains("has no ids"));
+    }
+}
+
+#[test]
+fn a_gzipped_table_is_listed_and_the_advice_for_a_bundle_of_several_works() {
+    let sandbox = Sandbox::enter();
+    for node in ["a", "b"] {
+        let directory = sandbox.dir(&format!("mountscope-bundle/nodes/{node}"));
+        fs::write(format!("{directory}/mountinfo"), AWKWARD).unwrap();
+    }
+    let table = sandbox.path("mountscope-bundle/nodes/a/mountinfo");
+    let gzipped = Command::new("gzip").args(["--stdout", &table]).output().unwrap().stdout;
+    assert_eq!(list(&sandbox, gzipped, "mountinfo").stdout, AWKWARD.as_bytes());
+
+    let bundle = sandbox.path("the cluster.tar.gz");
+    run(&["tar", "-czf", &bundle, "-C", &sandbox.path(""), "mountscope-bundle"]);
+    let message = exited_with(1, &sandbox.run(&["list", "--from", &bundle]));
+    assert!(message.contains("has 2 mount tables"), "{message}");
+    let advice = message.split('`').nth(1).unwrap();
+    let program = format!("| {}", mountscope_tests::binary().display());
+    assert!(run(&["sh", "-c", &advice.replace("| mountscope", &program)]).contains("/empty"));
 }

@@ -5,12 +5,13 @@
 use std::collections::BTreeMap;
 
 use mountscope_model::event::{
-    Call, CallError, CallFlag, DurationBound, Flag, PhaseTimes, Pod, Process, Syscall, Text, Time,
+    Call, CallError, CallFlag, DurationBound, Flag, Level, PhaseTimes, Pod, Process, Syscall, Text,
+    Time,
 };
 use serde::Serialize;
 
 use super::{
-    Record,
+    Outcome, Record,
     bounded::{NAME_BYTES, PATH_BYTES, add, clip},
 };
 
@@ -79,6 +80,8 @@ pub struct Action {
     /// The syscall of the action's last call. If there is an `error`, this is the call that failed.
     pub syscall: Syscall,
     pub error: Option<CallError>,
+    /// Whether that error is part of normal work, as those of a container's start are.
+    pub routine: bool,
     /// Whether this is a sequence that its process left unfinished although no call failed.
     pub abandoned: bool,
     pub calls: u64,
@@ -107,6 +110,7 @@ impl Action {
             options_hidden: 0,
             syscall: call.syscall,
             error: None,
+            routine: false,
             abandoned: false,
             calls: 0,
             duration_ns: 0,
@@ -160,6 +164,8 @@ impl Action {
         }
         add(&mut self.options_hidden, call.options_hidden.into());
         (self.time, self.syscall, self.error) = (record.time, call.syscall, call.error.clone());
+        // The daemon makes a warning of every other failure.
+        self.routine = call.error.is_some() && record.level == Some(Level::Info);
         add(&mut self.calls, 1);
         add(&mut self.duration_ns, call.duration_ns);
         add(self.syscalls.entry(call.syscall).or_default(), call.duration_ns);
@@ -173,6 +179,14 @@ impl Action {
             }
         }
         self.pod = record.pod.clone().or(self.pod.take());
+    }
+
+    pub fn outcome(&self) -> Outcome {
+        match self.error {
+            None => Outcome::Done,
+            Some(_) if self.routine => Outcome::RoutineFailure,
+            Some(_) => Outcome::Failure,
+        }
     }
 
     pub fn comm(&self) -> Option<&Text> {

@@ -8,13 +8,14 @@ use mountscope_model::event::{CallError, Pod, Syscall, Text, error_hint};
 use super::{
     Action, By, Kind, Record,
     bounded::{Groups, Recent},
-    latency::{Heat, Latency},
+    latency::{Heat, Latency, Outcome},
     report::{FailureRow, GroupRow, OTHERS, OperationRow},
 };
 
 const MAX_SLOWEST: usize = 10;
 
-type Cause = (Kind, Syscall, Option<Text>, CallError);
+/// The last says whether the failure is routine.
+type Cause = (Kind, Syscall, Option<Text>, CallError, bool);
 
 #[derive(Default)]
 pub struct Actions {
@@ -62,7 +63,7 @@ impl Actions {
         let mut pod = record.pod.clone();
         pod.iter_mut().for_each(|pod| self.name(pod));
         let comm = record.process.as_ref().and_then(|process| process.comm.as_ref());
-        self.add_to_group(comm, pod.as_ref(), &record.node, duration_ns, false);
+        self.add_to_group(comm, pod.as_ref(), &record.node, duration_ns, Outcome::Done);
     }
 
     fn add_to_group(
@@ -71,7 +72,7 @@ impl Actions {
         pod: Option<&Pod>,
         node: &str,
         duration_ns: u64,
-        has_failed: bool,
+        outcome: Outcome,
     ) {
         let Some(by) = self.by else { return };
         let (latency, known) = self.groups.entry(match by {
@@ -79,7 +80,7 @@ impl Actions {
             By::Pod => pod.map(|pod| pod.uid.clone().into()),
             By::Node => Some(node.into()),
         });
-        latency.record(duration_ns, has_failed);
+        latency.record(duration_ns, outcome);
         if by == By::Pod && known.as_ref().is_none_or(|known| known.name.is_none()) {
             *known = pod.cloned();
         }
@@ -88,14 +89,20 @@ impl Actions {
     pub fn add(&mut self, mut action: Action) {
         action.pod.iter_mut().for_each(|pod| self.name(pod));
         let duration = action.duration_ns;
-        let failed = action.error.is_some();
-        self.total.record(duration, failed);
+        let outcome = action.outcome();
+        self.total.record(duration, outcome);
         self.abandoned += u64::from(action.abandoned);
         self.heat.record(action.time, duration);
-        self.operations.entry((action.operation, action.fstype.clone())).record(duration, failed);
-        self.add_to_group(action.comm(), action.pod.as_ref(), &action.node, duration, failed);
+        self.operations.entry((action.operation, action.fstype.clone())).record(duration, outcome);
+        self.add_to_group(action.comm(), action.pod.as_ref(), &action.node, duration, outcome);
         if let Some(error) = &action.error {
-            let cause = (action.operation, action.syscall, action.fstype.clone(), error.clone());
+            let cause = (
+                action.operation,
+                action.syscall,
+                action.fstype.clone(),
+                error.clone(),
+                action.routine,
+            );
             let (count, first) = self.failures.entry(cause);
             *count += 1;
             first.get_or_insert_with(|| action.clone());
@@ -140,7 +147,8 @@ impl Actions {
             fstype: cause.as_ref().and_then(|cause| cause.2.clone()),
             hint: cause
                 .as_ref()
-                .and_then(|(_, syscall, _, error)| error_hint(*syscall, error.known()?)),
+                .and_then(|(_, syscall, _, error, _)| error_hint(*syscall, error.known()?)),
+            routine: cause.as_ref().is_some_and(|cause| cause.4),
             error: cause.map_or(OTHERS.to_owned(), |cause| cause.3.to_string()),
             count,
             first,

@@ -3,13 +3,13 @@
 
 use mountscope_model::{
     event::{CallFilter, CallSource},
-    units::{count, counted},
+    units::counted,
 };
 
 use super::{
     Record,
     bounded::{Groups, add},
-    saved::{MAX_LINE_BYTES, Tally},
+    saved::Tally,
 };
 
 #[derive(Default)]
@@ -79,19 +79,7 @@ impl Coverage {
         if self.untraced {
             notes.push("A daemon that wrote this stream could not trace calls.".to_owned());
         }
-        let limit = format!("longer than {} KiB", MAX_LINE_BYTES / 1024);
-        let reasons = [
-            (input.not_events, "with no event"),
-            (input.unreadable, "cut short or not understood"),
-            (input.too_long, &limit),
-        ];
-        let reasons = reasons.iter().filter(|(lines, _)| *lines > 0);
-        let reasons: Vec<_> =
-            reasons.map(|(lines, why)| format!("{} {why}", count(*lines))).collect();
-        if input.skipped > 0 {
-            let skipped = counted(input.skipped, "line");
-            notes.push(format!("Skipped {skipped}: {}.", reasons.join(", ")));
-        }
+        notes.extend(input.note());
         notes
     }
 }

@@ -8,7 +8,7 @@ use mountscope_model::event::{Helper, Text};
 use super::{
     Record,
     bounded::{Groups, NAME_BYTES, Recent, add, clip},
-    latency::Latency,
+    latency::{Latency, Outcome},
     report::{HelperRow, OTHERS},
 };
 
@@ -36,7 +36,8 @@ impl Helpers {
     pub fn add(&mut self, record: &Record, helper: &Helper) {
         let syscall_ns = helper.pid.map_or(0, |pid| self.running.take(&(record.origin(), pid)));
         let (latency, sum) = self.ended.entry(clip(&helper.name, NAME_BYTES));
-        latency.record(helper.duration_ns, helper.exit_code != Some(0));
+        let outcome = if helper.exit_code == Some(0) { Outcome::Done } else { Outcome::Failure };
+        latency.record(helper.duration_ns, outcome);
         add(sum, syscall_ns.min(helper.duration_ns));
         // The record's process is the helper's parent, which may be a helper too: `mount` runs
         // `mount.nfs` and waits for it. So the parent is credited with the same time in calls.

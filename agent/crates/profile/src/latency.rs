@@ -30,10 +30,20 @@ fn bucket(duration_ns: u64) -> usize {
     EDGES_NS.partition_point(|edge| *edge <= duration_ns)
 }
 
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Outcome {
+    Done,
+    Failure,
+    /// A failure that is part of normal work.
+    RoutineFailure,
+}
+
 #[derive(Clone, Default, Serialize)]
 pub struct Summary {
     pub count: u64,
     pub errors: u64,
+    /// How many of those are part of normal work.
+    pub routine_errors: u64,
     pub total_ns: u64,
     pub p50_ns: u64,
     pub p90_ns: u64,
@@ -41,6 +51,13 @@ pub struct Summary {
     pub max_ns: u64,
     /// How many durations fell into each bucket. The report's `bucket_edges_ns` has the bounds.
     pub histogram: Buckets,
+}
+
+impl Summary {
+    /// The errors that are no part of normal work.
+    pub fn failures(&self) -> u64 {
+        self.errors - self.routine_errors
+    }
 }
 
 pub struct Latency {
@@ -56,11 +73,12 @@ impl Default for Latency {
 }
 
 impl Latency {
-    pub fn record(&mut self, duration_ns: u64, failed: bool) {
+    pub fn record(&mut self, duration_ns: u64, outcome: Outcome) {
         let sums = &mut self.sums;
         let duration_ns = duration_ns.min(LARGEST);
         sums.count += 1;
-        sums.errors += u64::from(failed);
+        sums.errors += u64::from(outcome != Outcome::Done);
+        sums.routine_errors += u64::from(outcome == Outcome::RoutineFailure);
         add(&mut sums.total_ns, duration_ns);
         sums.max_ns = sums.max_ns.max(duration_ns);
         sums.histogram[bucket(duration_ns)] += 1;

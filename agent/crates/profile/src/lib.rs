@@ -10,6 +10,7 @@ mod action_totals;
 mod bounded;
 mod counters;
 mod coverage;
+mod findings;
 mod helpers;
 mod join;
 mod latency;
@@ -23,10 +24,11 @@ pub use action::{Action, Kind};
 pub use action_totals::Actions;
 pub use bounded::Recent;
 pub use join::Joiner;
-pub use latency::{Buckets, EDGES_NS, HeatMap, Latency, Summary};
+pub use latency::{Buckets, EDGES_NS, HeatMap, Latency, Outcome, Summary};
 use mountscope_model::{
-    answers::{Counters, InFlight},
-    event::{Text, Time},
+    answers::{Counters, InFlight, Status},
+    event::{FORMAT_VERSION, Text, Time},
+    units::{count, counted},
 };
 pub use record::{EventType, Record, RecordedStep};
 pub use report::{By, Report};
@@ -35,6 +37,7 @@ use self::{
     bounded::{Groups, PATH_BYTES, clip},
     counters::Nfs,
     coverage::Coverage,
+    findings::{Findings, MAX_FINDINGS},
     helpers::Helpers,
     report::{AlertRow, OTHERS, ReaderRow, TableCost},
     saved::Tally,
@@ -46,6 +49,7 @@ pub struct Profile {
     span: Option<(Time, Time)>,
     calls: u64,
     coverage: Coverage,
+    findings: Findings,
     joiner: Joiner,
     actions: Actions,
     starts: Starts,
@@ -76,9 +80,21 @@ impl Profile {
         }
     }
 
+    /// Takes in the alerts that are open when a live profile begins, for which no event will come.
+    pub fn add_open_alerts(&mut self, status: &Status) {
+        for open in &status.alerts {
+            let event = serde_json::json!({
+                "v": FORMAT_VERSION, "type": "alert", "time": Time::now(), "node": status.node,
+                "instance": status.instance, "message": open.message, "alert": open.alert,
+            });
+            Record::parse(event.to_string().as_bytes()).inspect(|record| self.findings.add(record));
+        }
+    }
+
     pub fn add(&mut self, record: &Record) {
         self.cover(record.time, &record.node);
         self.coverage.add(record);
+        self.findings.add(record);
         if let Some(pod) = &record.pod {
             self.actions.learn_name(pod);
         }
@@ -159,6 +175,13 @@ impl Profile {
         if actions.overflowed() {
             notes.push(format!("There were too many groups: the later ones are in {OTHERS}."));
         }
+        if self.findings.left_out > 0 {
+            notes.push(format!(
+                "A report holds {} findings, so it lacks {}. Warnings that have ended go first.",
+                count(MAX_FINDINGS as u64),
+                counted(self.findings.left_out, "other"),
+            ));
+        }
         let named = |name: Option<String>| name.unwrap_or(OTHERS.to_owned());
         let alerts = self.alerts.into_rows().map(|(kind, (count, first_message))| AlertRow {
             kind: named(kind),
@@ -173,6 +196,7 @@ impl Profile {
             lost: self.coverage.lost,
             filtered: if input.is_some() { self.coverage.filtered() } else { Some(false) },
             input,
+            findings: self.findings.into_rows(),
             calls: self.calls,
             abandoned: actions.abandoned,
             total: actions.total.summary(),

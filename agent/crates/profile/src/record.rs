@@ -4,8 +4,8 @@
 //! this version does not know.
 
 use mountscope_model::event::{
-    AlertKind, Call, CallFilter, CallId, CallSource, Helper, Lost, Named, NfsTimeout, Pod, Process,
-    StepKind, Text, Time,
+    AlertKind, Call, CallFilter, CallId, CallSource, Claim, FindingKind, Helper, Level, Lost,
+    Named, NfsTimeout, Pod, Process, StepKind, Text, Time,
 };
 use serde::{
     Deserialize, Deserializer,
@@ -43,6 +43,9 @@ pub struct Record {
     pub node: String,
     #[serde(default)]
     pub instance: String,
+    pub seq: Option<u64>,
+    #[serde(default, deserialize_with = "if_known")]
+    pub level: Option<Level>,
     pub message: Option<String>,
     pub process: Option<Process>,
     pub requested_by: Option<Process>,
@@ -97,7 +100,12 @@ pub struct RecordedStep {
 
 #[derive(Deserialize)]
 pub struct Alert {
+    pub id: Option<String>,
     pub kind: Named<AlertKind>,
+    #[serde(default, deserialize_with = "if_known")]
+    pub finding: Option<FindingKind>,
+    pub age_ns: Option<u64>,
+    pub claims: Option<Vec<Claim>>,
     pub target: Option<Text>,
     pub targets: Option<Vec<Text>>,
     pub pods: Option<Vec<Pod>>,
@@ -113,6 +121,7 @@ impl Record {
             names.extend([Some(uid), name.as_mut(), namespace.as_mut()].into_iter().flatten());
         }
         names.extend(record.nfs.as_mut().map(|nfs| &mut nfs.server));
+        names.extend(record.alert.as_mut().and_then(|alert| alert.id.as_mut()));
         for name in names.into_iter().filter(|name| name.len() > NAME_BYTES) {
             *name = name[..name.floor_char_boundary(NAME_BYTES)].to_owned();
         }

@@ -3,7 +3,7 @@
 
 use mountscope_model::{
     answers::{InFlight, MountGroup},
-    event::{Named, Pod, StepKind, Syscall, Text, Time},
+    event::{Level, Named, Pod, StepKind, Syscall, Text, Time},
 };
 use serde::Serialize;
 
@@ -36,6 +36,7 @@ pub struct Report {
     pub filtered: Option<bool>,
     /// How many lines of a saved stream were read and skipped. Null for a live profile.
     pub input: Option<Tally>,
+    pub findings: Vec<FindingRow>,
     pub calls: u64,
     pub abandoned: u64,
     pub total: Summary,
@@ -62,6 +63,30 @@ impl Report {
     pub fn period_ns(&self) -> u64 {
         self.end.0.abs_diff(self.start.0)
     }
+}
+
+#[derive(Serialize)]
+pub struct FindingRow {
+    pub node: String,
+    pub kind: String,
+    pub level: Level,
+    /// When the fault began, which can be before the period.
+    pub since: Time,
+    /// This and `ending` are null if the finding is still open at the end of the stream.
+    pub until: Option<Time>,
+    pub ending: Option<Ending>,
+    pub message: Option<Text>,
+    pub pods: Vec<Text>,
+    pub claims: Vec<Text>,
+    pub targets: Vec<Text>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    Cleared,
+    /// The daemon has started again, and raises a new alert if the fault is still there.
+    Restart,
 }
 
 #[derive(Serialize)]
@@ -121,6 +146,8 @@ pub struct FailureRow {
     pub syscall: Option<Syscall>,
     pub fstype: Option<Text>,
     pub error: String,
+    /// Whether these failures are part of normal work.
+    pub routine: bool,
     pub hint: Option<&'static str>,
     pub count: u64,
     pub first: Option<Action>,

@@ -7,7 +7,7 @@ use mountscope_model::event::{Named, Pod, StepKind, Text, Time};
 use super::{
     Action, Kind, Record, RecordedStep,
     bounded::{Groups, NAME_BYTES, Recent, add, clip},
-    latency::Latency,
+    latency::{Latency, Outcome},
     report::{OTHERS, Start, StartStep, StepRow},
 };
 
@@ -33,7 +33,7 @@ pub struct Starts {
 
 impl Starts {
     pub fn add_step(&mut self, record: &Record, step: &RecordedStep) {
-        self.kinds.entry(step.kind.to_string()).record(step.duration_ns, false);
+        self.kinds.entry(step.kind.to_string()).record(step.duration_ns, Outcome::Done);
         let on = step.device.as_ref().or(step.target.as_ref());
         if let Some(pod) = &record.pod {
             self.add_to_pod(pod, step.kind.clone(), record.time, step.duration_ns, on, step.files);

@@ -2,8 +2,8 @@
 
 use mountscope_model::event::{Call, Flag};
 use mountscope_profile::{
-    By, Kind,
-    saved::{MAX_LINE_BYTES, Reader},
+    By, Kind, Outcome,
+    saved::{MAX_EVENT_BYTES, Reader},
 };
 use mountscope_testing::streams::{call, event, lines, merged, report_of};
 use proptest::{
@@ -96,12 +96,82 @@ fn groups_and_open_sequences_are_bounded_and_nothing_goes_uncounted() {
 }
 
 #[test]
-fn a_line_may_reach_the_limit_and_not_pass_it() {
-    let line = event(0, "synced", json!({})).to_string();
-    let padded = |length: usize| format!("{line}{}\n", " ".repeat(length - line.len()));
-    let stream = padded(MAX_LINE_BYTES + 1) + &padded(MAX_LINE_BYTES);
+fn an_event_may_reach_the_limit_and_not_pass_it() {
+    let rest = &event(0, "synced", json!({})).to_string().replace(r#","v":1"#, "")[1..];
+    let padded =
+        |length: usize| format!("{{\"v\":1,{}{rest}\n", " ".repeat(length - rest.len() - 7));
+    let stream = padded(MAX_EVENT_BYTES + 1) + &padded(MAX_EVENT_BYTES);
     let tally = report_of(stream, None).input.unwrap();
     assert_eq!((tally.events, tally.too_long, tally.skipped), (1, 1, 1));
+}
+
+#[test]
+fn an_export_of_any_size_is_taken_apart() {
+    let events = Vec::from_iter((0..4000).map(|ms| event(ms, "synced", json!({}))));
+    let hits = Vec::from_iter(
+        events.iter().map(|event| json!({"_source": {"message": event.to_string()}})),
+    );
+    let pairs = Vec::from_iter(events.iter().map(|event| json!(["1", event.to_string()])));
+    for export in [json!(events), json!({"hits": {"hits": hits}}), json!({"values": pairs})] {
+        let text = export.to_string();
+        assert!(text.len() > MAX_EVENT_BYTES);
+        assert_eq!(report_of(text, None).input.unwrap().events, 4000);
+    }
+}
+
+#[test]
+fn a_name_in_a_cut_event_is_not_taken_for_an_event() {
+    let forged = json!(event(0, "synced", json!({})).to_string());
+    let tally =
+        report_of(format!(r#"{{"v":1,"call":{{"source":{forged},"tar"#), None).input.unwrap();
+    assert_eq!((tally.events, tally.unreadable), (0, 1));
+}
+
+fn alert(ms: u64, kind: &str, node: &str, level: &str, id: u64) -> serde_json::Value {
+    let alert =
+        json!({"id": id.to_string(), "kind": "full", "finding": "full", "age_ns": 1_000_000});
+    event(ms, kind, json!({"node": node, "level": level, "alert": alert}))
+}
+
+#[test]
+fn a_finding_lasts_until_it_is_cleared_or_its_daemon_starts_again() {
+    let stream = [
+        alert(1, "alert", "a", "error", 1),
+        alert(2, "alert", "b", "error", 1),
+        alert(3, "alert", "c", "error", 1),
+        alert(4, "alert.cleared", "a", "info", 1),
+        event(5, "ready", json!({"node": "b", "instance": "later", "ready": {}})),
+        alert(6, "alert.cleared", "d", "info", 1),
+    ];
+    let report = report_of(lines(stream), None);
+    let ms = |time: mountscope_model::event::Time| (time.0 - report.start.0) / 1_000_000 + 1;
+    let rows = report
+        .findings
+        .iter()
+        .map(|row| json!([row.node, ms(row.since), row.until.map(ms), row.ending]));
+    assert_eq!(
+        json!(Vec::from_iter(rows)),
+        json!([
+            ["a", 0, 4, "cleared"],
+            ["b", 1, 5, "restart"],
+            ["c", 2, null, null],
+            ["d", 5, 6, "cleared"]
+        ])
+    );
+}
+
+#[test]
+fn a_flood_of_warnings_does_not_push_an_error_out_of_the_report() {
+    let flood = (0..1500).flat_map(|id| {
+        [alert(id, "alert", "a", "warn", id), alert(id, "alert.cleared", "a", "info", id)]
+    });
+    let report = report_of(lines(flood.chain([alert(2000, "alert", "b", "error", 0)])), None);
+    assert_eq!((report.findings.len(), &*report.findings[0].node), (1000, "b"));
+    assert!(
+        report.notes.iter().any(|note| note.contains("lacks 501 others")),
+        "{:?}",
+        report.notes
+    );
 }
 
 #[test]
@@ -125,7 +195,10 @@ fn wrapped(line: &str, style: u8, cut: usize) -> String {
         3 => format!("[pod/mountscope-x/agent] {time} {line}\n"),
         4 => format!("{time} stdout P {head}\n{time} stderr F \n{time} stdout F {tail}\n"),
         5 => docker(head) + &docker(&format!("{tail}\n")),
-        _ => format!("{}\n", json!({"MESSAGE": line, "_PID": "7"})),
+        6 => format!("{}\n", json!({"MESSAGE": line, "_PID": "7"})),
+        7 => format!("{}\n", json!({"MESSAGE": line.as_bytes()})),
+        8 => format!("{:#}\n", json!({"_source": {"text": format!("{time} {line}")}})),
+        _ => format!("\0\0\0level=info msg={}\n", json!(line)),
     }
 }
 
@@ -134,11 +207,11 @@ proptest! {
 
     #[test]
     fn every_event_is_found_however_it_is_wrapped_and_read(
-        parts in vec((any::<String>(), 0..7_u8, any::<usize>(), any::<bool>()), 1..8),
+        parts in vec((any::<String>(), 0..10_u8, any::<usize>(), any::<bool>()), 1..8),
         block in 1..600_usize,
     ) {
-let mut stream = String::new();
-let mut noise = 0;
+        let mut stream = String::new();
+        let mut noise = 0;
         for (message, style, cut, is_noisy) in &parts {
             let line = event(0, "alert", json!({"message": message})).to_string();
             stream += &wrapped(&line, *style, *cut);
@@ -148,13 +221,16 @@ let mut noise = 0;
             }
         }
         stream += r#"{"v":1,"time":"20"#;
-let mut reader = Reader::default();
-let mut found = Vec::new();
+        let mut reader = Reader::default();
+        let mut found = Vec::new();
         for bytes in stream.as_bytes().chunks(block) {
             reader.feed(bytes, &mut |_, record| found.extend(record.message));
         }
         reader.finish(&mut |_, record| found.extend(record.message));
-        prop_assert_eq!(found, parts.into_iter().map(|part| part.0).collect::<Vec<_>>());
+        let mut messages = Vec::from_iter(parts.into_iter().map(|part| part.0));
+        messages.sort();
+        found.sort();
+        prop_assert_eq!(found, messages);
         prop_assert_eq!((reader.tally.not_events, reader.tally.unreadable), (noise, 1));
     }
 
@@ -172,7 +248,7 @@ let mut found = Vec::new();
     #[test]
     fn percentiles_are_within_one_percent(mut times in vec(1..10_000_000_000_u64, 1..200)) {
         let mut latency = mountscope_profile::Latency::default();
-        times.iter().for_each(|time| latency.record(*time, false));
+        times.iter().for_each(|time| latency.record(*time, Outcome::Done));
         times.sort_unstable();
         let it = latency.summary();
         for (percent, got) in [(50, it.p50_ns), (90, it.p90_ns), (99, it.p99_ns), (100, it.max_ns)] {

@@ -32,6 +32,7 @@ pub async fn run(arguments: &Arguments, client: &Client) -> Result<ExitCode> {
     let started = Instant::now();
     profile.cover(Time::now(), &live.status.node);
     if !has_command {
+        profile.add_open_alerts(&live.status);
         output::warn(format_args!("profiling {}; Ctrl-C reports", live.describe()));
     }
     live.end_after(arguments.period);

@@ -37,7 +37,7 @@ pub struct Arguments {
     /// Profile for this long; Ctrl-C reports sooner
     #[arg(long = "for", group = "what", value_name = "DURATION", value_parser = values::positive_duration)]
     period: Option<Duration>,
-    /// Read saved events, plain or gzipped, also inside a container's log or the journal;
+    /// Read saved events, plain or gzipped, also inside a container's log, the journal or a bundle;
     /// `-` is stdin
     #[arg(long, group = "what", value_name = "FILE", num_args = 1..)]
     from: Vec<PathBuf>,
@@ -63,12 +63,12 @@ pub fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
         return block_on(live::run(&arguments, client))?;
     }
     let mut profile = Profile::new(arguments.by);
-    let (tally, notes) = saved::read("profile", &arguments.from, |_, record| {
+    let input = saved::read_in_order("profile", &arguments.from)?.for_each(|_, record| {
         profile.add(&record);
         Ok(())
     })?;
-    let mut report = profile.finish(Some(tally));
-    report.notes.extend(notes);
+    let mut report = profile.finish(Some(input.tally));
+    report.notes.extend(input.notes);
     publish(&report, &arguments)?;
     Ok(ExitCode::SUCCESS)
 }

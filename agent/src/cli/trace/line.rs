@@ -2,10 +2,10 @@
 //! the next is known.
 
 use mountscope_model::{
-    event::{Helper, Process, Text},
+    event::{Helper, Process, Text, Time},
     units,
 };
-use mountscope_profile::{Action, EventType, Record, RecordedStep};
+use mountscope_profile::{Action, EventType, Outcome, Record, RecordedStep};
 use mountscope_terminal::output::{Ink, Paint, harmless, joined, or_dash};
 use unicode_width::UnicodeWidthStr;
 
@@ -23,7 +23,19 @@ pub struct Effects {
     pub matching: Option<Text>,
 }
 
+/// What all the lines of one trace have in common.
+#[derive(Clone, Copy, Default)]
+pub struct Layout {
+    pub paint: Paint,
+    /// A trace of the past gives dates, and says who is behind each process, since that has long gone.
+    pub is_of_the_past: bool,
+    /// The width of the column of nodes, if there is one.
+    pub node_width: Option<usize>,
+}
+
 pub struct Line {
+    pub time: Time,
+    node: String,
     /// The cells, in the order of [`Line::header`].
     cells: [String; 7],
     ink: Ink,
@@ -32,7 +44,12 @@ pub struct Line {
 impl Line {
     pub fn header() -> Self {
         let titles = ["TIME (UTC)", "PROCESS", "ACTION", "TYPE", "TOOK", "RESULT", "WHAT"];
-        Self { cells: titles.map(str::to_owned), ink: Ink::Bold }
+        Self {
+            time: Time::default(),
+            node: "NODE".to_owned(),
+            cells: titles.map(str::to_owned),
+            ink: Ink::Bold,
+        }
     }
 
     pub fn action(action: &Action, effects: &Effects) -> Self {
@@ -64,12 +81,12 @@ impl Line {
             describe::result(action).to_owned(),
             joined(&parts, "; "),
         ];
-        let ink = match action.error {
-            Some(_) => Ink::Red,
-            None if is_slow || action.abandoned => Ink::Yellow,
-            None => Ink::Plain,
+        let ink = match action.outcome() {
+            Outcome::Failure => Ink::Red,
+            _ if is_slow || action.abandoned => Ink::Yellow,
+            _ => Ink::Plain,
         };
-        Self { cells, ink }
+        Self { time: action.time, node: action.node.clone(), cells, ink }
     }
 
     pub fn helper(record: &Record, helper: &Helper) -> Self {
@@ -129,7 +146,7 @@ impl Line {
             "-".to_owned(),
             what,
         ];
-        Self { cells, ink }
+        Self { time: record.time, node: record.node.clone(), cells, ink }
     }
 
     /// Adds who is behind a process: the one that asked the executor, or else its parent.
@@ -141,12 +158,20 @@ impl Line {
         self
     }
 
-    pub fn render(self, paint: Paint) -> String {
+    pub fn render(self, layout: Layout) -> String {
         let [time, process, action, fstype, took, result, what] =
             self.cells.map(|cell| harmless(&cell));
-        let process = format!("{process}{}", " ".repeat(24_usize.saturating_sub(process.width())));
+        let process = padded(&process, 24);
+        let node = layout
+            .node_width
+            .map(|width| padded(&harmless(&self.node), width.max("NODE".len())) + " ");
+        let node = node.unwrap_or_default();
         let text =
-            format!("{time:12} {process} {action:11} {fstype:8} {took:>7} {result:9} {what}");
-        paint.with(self.ink, text) + "\n"
+            format!("{time:12} {node}{process} {action:11} {fstype:8} {took:>7} {result:9} {what}");
+        layout.paint.with(self.ink, text) + "\n"
     }
+}
+
+fn padded(text: &str, width: usize) -> String {
+    format!("{text}{}", " ".repeat(width.saturating_sub(text.width())))
 }

@@ -2,20 +2,22 @@
 //! node or by one command. It also prints those that the daemon remembers, or that a saved stream has.
 
 mod filter;
+mod headings;
 mod line;
+mod past;
 mod tracer;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Result, bail};
-use mountscope_model::{event::Time, requests::StreamRequest, units};
+use mountscope_model::{event::Time, requests::StreamRequest};
 use mountscope_terminal::output::{self, Closed, Format, Paint};
 
-use self::{filter::Filter, tracer::Tracer};
+use self::{filter::Filter, line::Layout, tracer::Tracer};
 use super::{
     Client, block_on,
     live::{Live, Step, Traced},
-    saved, values,
+    values,
 };
 
 /// The daemon takes whole milliseconds, and less than a year.
@@ -37,10 +39,13 @@ pub struct Arguments {
     /// Begin with the past events since then: a duration such as 1h, the latest 19:00 in UTC, or a time in RFC 3339
     #[arg(long, value_name = "DURATION|TIME", value_parser = values::past_time, conflicts_with = "command")]
     since: Option<Time>,
-    /// Read saved events, plain or gzipped, also inside a container's log or the journal;
+    /// Read saved events, plain or gzipped, also inside a container's log, the journal or a bundle;
     /// `-` is stdin
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["command", "period"])]
     from: Vec<PathBuf>,
+    /// With --from, print the events as they come, unsorted and with any repeats, for a pipe that does not end
+    #[arg(long, requires = "from")]
+    follow: bool,
     /// Print the events as JSON lines, a line for each call; COMMAND's output goes to stderr
     #[arg(long)]
     json: bool,
@@ -55,22 +60,7 @@ pub fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     if arguments.from.is_empty() {
         return block_on(follow(arguments, client))?;
     }
-    let format = Format::from_json_flag(arguments.json);
-    let mut tracer = Tracer::new(arguments.filter, format, Paint::for_stdout());
-    tracer.may_lack_calls = true;
-    tracer.names_origins = true;
-    let since = arguments.since;
-    let (tally, mut notes) = saved::read("trace", &arguments.from, |line, record| {
-        if since.is_none_or(|since| record.time >= since) {
-            tracer.add_event(&[line.trim_ascii_end(), b"\n"].concat(), record);
-        }
-        output::print(tracer.take_finished_lines())
-    })?;
-    tracer.show_rest();
-    output::print(tracer.take_output())?;
-    let skipped = units::counted(tally.skipped, "line");
-    notes.extend((tally.skipped > 0).then(|| format!("skipped {skipped} with no readable event")));
-    notes.iter().for_each(output::warn);
+    past::run(arguments)?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -89,8 +79,12 @@ async fn follow(arguments: Arguments, client: &Client) -> Result<ExitCode> {
         None => bail!("--since needs a running daemon: without one, use --from with its saved log"),
     }
     let format = Format::from_json_flag(arguments.json);
-    let mut tracer = Tracer::new(arguments.filter, format, Paint::for_stdout());
-    tracer.names_origins = arguments.since.is_some();
+    let layout = Layout {
+        paint: Paint::for_stdout(),
+        is_of_the_past: arguments.since.is_some(),
+        node_width: None,
+    };
+    let mut tracer = Tracer::new(arguments.filter, format, layout);
     if !has_command && arguments.period != Some(Duration::ZERO) {
         output::warn(format_args!("tracing {}; Ctrl-C stops", live.describe()));
     }

@@ -9,6 +9,7 @@ mod mount;
 pub mod mountinfo;
 pub mod path;
 mod pattern;
+mod proc_mounts;
 mod propagation;
 mod queries;
 pub mod saved;
