@@ -129,9 +129,11 @@ fn our_own_bundle_gives_its_events_and_its_table() {
         assert_eq!(String::from_utf8(output.stderr).unwrap(), "", "{command}");
         assert!(String::from_utf8(output.stdout).unwrap().contains(&volume), "{command}");
     }
-    for (member, cause) in
-        [("findings.json", "findings of `doctor`"), ("status.json", "daemon's status")]
-    {
+    for (member, cause) in [
+        ("findings.json", "findings of `doctor`"),
+        ("findings.txt", "findings of `doctor`"),
+        ("status.json", "daemon's status"),
+    ] {
         let file = sandbox.path(member);
         fs::write(&file, run(&["tar", "-xOf", bundle, &format!("mountscope-bundle/{member}")]))
             .unwrap();
@@ -176,6 +178,8 @@ fn what_holds_no_events_is_an_error_that_says_why() {
         (&b""[..], &[][..], "no events"),
         (b"hello\n{\"a\":1}\n", &[], "Skipped 2 lines"),
         (&[&br#"{"v":1,"a":""#[..], &[b'x'; 300_000]].concat(), &[], "256 KiB"),
+        (br#"{"v":"1","type":"ready"}"#, &[], r#"invalid type: string "1""#),
+        (STREAM.replace(r#""v":1"#, r#""v":2"#).as_bytes(), &[], "version 2 of the format"),
         (b"{\"MESSAGE\":null}\n", &[], "`--all`"),
         (b"20 1 8:1 / / rw - ext4 /dev/sda1 rw\n", &[], "mountscope list --from"),
         (b"\x28\xb5\x2f\xfd", &[], "zstdcat"),

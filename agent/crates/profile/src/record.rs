@@ -145,6 +145,16 @@ impl Record {
         (record.v == mountscope_model::event::FORMAT_VERSION).then_some(record)
     }
 
+    /// Says why [`Self::parse`] refuses a line.
+    pub fn problem_with(line: &[u8]) -> String {
+        match serde_json::from_slice::<Self>(line) {
+            Ok(Self { v, .. }) => {
+                format!("it is of version {v} of the format, so it needs a later mountscope")
+            }
+            Err(error) => format!("it was altered on the way ({error})"),
+        }
+    }
+
     /// Identifies the run of a daemon that wrote this event. A stream may mix several, and pids and
     /// descriptors can be compared only within one.
     pub fn origin(&self) -> u64 {

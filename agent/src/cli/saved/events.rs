@@ -110,21 +110,30 @@ pub fn read_as_they_come(
     for file in files {
         let mut read = |source: &Source, text: &mut dyn Read| {
             let before = reader.tally.events;
-            let sample = read_text(&mut reader, source, text, &mut take)?;
-            if reader.tally.events == before {
-                notes.add(&source.name, Contents::of(&sample).in_place_of(Wanted::Events));
+            match read_text(&mut reader, source, text, &mut take) {
+                // The other files of an archive may be sound.
+                Err(error) if error.is::<Damaged>() => notes.add(Note::Cause(format!("{error:#}"))),
+                Err(error) => return Err(error),
+                Ok(_) if reader.tally.events > before => {}
+                Ok(sample) => notes.add(match Contents::of(&sample).in_place_of(Wanted::Events) {
+                    Some(other) => Note::Cause(format!("{} {other}", source.name)),
+                    None => Note::NoEvents(source.name.clone()),
+                }),
             }
             Ok(())
         };
         match (Unpacker { command, wanted: Wanted::Events, read: &mut read }).open(file) {
-            Err(error) if error.is::<Damaged>() => notes.causes.push(format!("{error:#}")),
+            Err(error) if error.is::<Damaged>() => notes.add(Note::Cause(format!("{error:#}"))),
             result => result?,
         }
     }
     let tally = reader.tally;
     if tally.events == 0 {
         let names = joined(&Vec::from_iter(files.iter().map(|file| input::name(file))), ", ");
-        bail!("no events in {names}: {}", why_none(&tally, &notes));
+        if !notes.causes.is_empty() && notes.others.is_empty() {
+            bail!("no events, since {}", joined(&notes.causes, "; "));
+        }
+        bail!("no events in {names}: {}", why_none(&tally));
     }
     Ok(Input { tally, notes: notes.into_sentences() })
 }
@@ -161,40 +170,45 @@ fn read_text(
     }
 }
 
+enum Note {
+    /// Says why a file has no events, or only some.
+    Cause(String),
+    /// Names a file that has none, for no known cause.
+    NoEvents(String),
+}
+
 /// What there is to say of single files.
 #[derive(Default)]
 struct Notes {
-    /// Each says why a file has no events, or only some.
     causes: Vec<String>,
-    /// The files that have none, for no known cause.
     others: Vec<String>,
     unnamed: u64,
 }
 
 impl Notes {
-    fn add(&mut self, name: &str, cause: Option<&str>) {
-        match cause {
+    fn add(&mut self, note: Note) {
+        match note {
             _ if self.causes.len() + self.others.len() >= MAX_NOTES => self.unnamed += 1,
-            Some(cause) => self.causes.push(format!("{name} {cause}")),
-            None => self.others.push(format!("{name} has no events")),
+            Note::Cause(cause) => self.causes.push(cause),
+            Note::NoEvents(name) => self.others.push(format!("{name} has no events")),
         }
     }
 
     fn into_sentences(self) -> Vec<String> {
-        let rest = (self.unnamed > 0)
-            .then(|| format!("No events are in {}", counted(self.unnamed, "other file")));
+        let rest = (self.unnamed > 0).then(|| {
+            format!("Events are also missing from {}", counted(self.unnamed, "other file"))
+        });
         self.causes.into_iter().chain(self.others).chain(rest).map(|note| note + ".").collect()
     }
 }
 
-fn why_none(tally: &Tally, notes: &Notes) -> String {
-    if !notes.causes.is_empty() && notes.others.is_empty() {
-        return joined(&notes.causes, "; ");
-    }
-    let advice = if tally.unreadable > 0 {
-        "its events are cut short, were altered on the way, or are of a newer format"
-    } else {
-        "it should hold what `mountscope run` prints on stdout, or be a bundle with an events.jsonl"
+fn why_none(tally: &Tally) -> String {
+    let advice = match &tally.first_problem {
+        Some(problem) => &format!("the first cannot be read, since {problem}"),
+        None if tally.unreadable > 0 => "its events are cut short, or are no longer JSON",
+        None => {
+            "it should hold what `mountscope run` prints on stdout, or be a bundle with an events.jsonl"
+        }
     };
     let skipped = tally.note().map(|note| format!(". {note}")).unwrap_or_default();
     format!("{advice}{skipped}")

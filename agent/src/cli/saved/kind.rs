@@ -76,6 +76,7 @@ pub enum Contents {
     Columns,
     Findings,
     Status,
+    /// What `profile` or `trace` has printed.
     Report,
     Page,
     Unknown,
@@ -108,7 +109,8 @@ impl Contents {
             {
                 Self::Report
             }
-            () if has_key("findings") => Self::Findings,
+            () if has_line("TIME (UTC) ", " RESULT ") => Self::Report,
+            () if has_key("findings") || has_line("", ". Looked at ") => Self::Findings,
             () if has_key("mounts") && has_key("fstype") || has_key("filesystems") => {
                 Self::TableInJson
             }
@@ -152,7 +154,7 @@ impl Contents {
                 "is a daemon's status: `--from` reads the whole file that `mountscope doctor --bundle` writes"
             }
             (Self::Report, _) => {
-                "is a report of `profile`: `--from` reads the events that it was made from"
+                "is what `profile` or `trace` has printed: `--from` reads the events that it was made from"
             }
             (Self::Page, _) => "is a web page: open it in a browser",
         })

@@ -35,7 +35,7 @@ pub enum Warning {
     BadLine { number: u64, cause: LineError },
     #[error(
         "line {number} has the same mount id as line {first}: parts of two tables are joined, or the table \
-         changed while it was saved"
+         was edited or changed while it was saved"
     )]
     RepeatedId { number: u64, first: u64 },
 }
@@ -75,7 +75,7 @@ pub fn parse(text: &[u8]) -> Result<SavedTable, Joined> {
         if line.is_empty() || line.starts_with(b"#") {
             continue;
         }
-        let (format, mount) = match parse_line(line) {
+        let (format, mount) = match parse_line(line).or_else(|_| parse_line(&as_typed(line))) {
             Ok(parsed) => parsed,
             Err(_) if is_decoration(line) => continue,
             Err(cause) => {
@@ -104,6 +104,16 @@ fn parse_line(line: &[u8]) -> Result<(Format, Mount), LineError> {
     parse_loosely(line)
         .map(|mount| (Format::Mountinfo, mount))
         .or_else(|cause| Ok((Format::Mounts, proc_mounts::parse_line(line).ok_or(cause)?)))
+}
+
+/// Undoes what a web page or a word processor does to blanks, and to the dash between them.
+fn as_typed(line: &[u8]) -> Vec<u8> {
+    let Ok(line) = str::from_utf8(line) else { return line.to_vec() };
+    line.replace('\u{a0}', " ")
+        .replace(" \u{2013} ", " - ")
+        .replace(" \u{2014} ", " - ")
+        .trim()
+        .into()
 }
 
 /// Fails if there are two of these mounts, of which a table has one.
@@ -212,6 +222,7 @@ mod tests {
             CLEAN.replace('\n', " \n\n    "),
             CLEAN.replace(' ', "\t"),
             CLEAN.replace(' ', "  "),
+            CLEAN.replace('-', "\u{2013}").replace(' ', "\u{a0}"),
             format!("```\nroot@node:~# cat /proc/1/mountinfo\n{CLEAN}[root@node ~]# \n```"),
         ] {
             assert_eq!(mounts(saved.as_bytes()), clean, "{saved:?}");

@@ -20,8 +20,10 @@ pub struct Reader {
     line: Vec<u8>,
     /// The lines that no container runtime has marked as its own.
     plain: Scanner,
-    /// A container's stdout and stderr, whose pieces can be interleaved.
-    outputs: [Scanner; 2],
+    /// A container's stdout and stderr in a CRI log, where their pieces can be interleaved.
+    cri: [Scanner; 2],
+    /// The same in Docker's log.
+    docker: [Scanner; 2],
 }
 
 impl Reader {
@@ -49,7 +51,7 @@ impl Reader {
 
     fn pass_line_on(&mut self) {
         match cri(&self.line) {
-            Some((is_stderr, piece)) => self.outputs[usize::from(is_stderr)].push(piece),
+            Some((is_stderr, piece)) => self.cri[usize::from(is_stderr)].push(piece),
             None => self.plain.push(&self.line),
         }
         self.line.clear();
@@ -57,8 +59,8 @@ impl Reader {
 
     fn scan(&mut self, is_end: bool, found: &mut impl FnMut(&[u8], Record)) {
         let tally = &mut self.tally;
-        self.plain.scan(is_end, &mut Search::new(tally, found, Some(&mut self.outputs)));
-        for output in &mut self.outputs {
+        self.plain.scan(is_end, &mut Search::new(tally, found, Some(&mut self.docker)));
+        for output in self.cri.iter_mut().chain(&mut self.docker) {
             output.scan(is_end, &mut Search::new(tally, found, None));
         }
     }

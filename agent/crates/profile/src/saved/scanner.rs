@@ -137,10 +137,7 @@ impl<'a> Search<'a> {
         }
         self.depth += 1;
         let is_counted = match json.first() {
-            Some(b'{') => {
-                self.take_event(json)
-                    || self.in_fields(serde_json::from_slice(json).unwrap_or_default())
-            }
+            Some(b'{') => self.take_event(json) || self.in_fields(json),
             Some(b'[') => self.in_all(serde_json::from_slice::<Vec<_>>(json).unwrap_or_default()),
             Some(b'"') if json.contains(&b'{') => {
                 self.in_text(serde_json::from_slice::<String>(json).unwrap_or_default().into())
@@ -166,10 +163,13 @@ impl<'a> Search<'a> {
     }
 
     /// Searches the fields of an object that could not be read as an event.
-    fn in_fields(&mut self, mut fields: BTreeMap<String, &RawValue>) -> bool {
+    fn in_fields(&mut self, json: &[u8]) -> bool {
+        let mut fields: BTreeMap<String, &RawValue> =
+            serde_json::from_slice(json).unwrap_or_default();
         let field = |name: &str| fields.get(name).map_or("", |value| value.get());
         if !field("v").is_empty() && !field("type").is_empty() {
             self.tally.skip(Reason::Unreadable);
+            self.tally.first_problem.get_or_insert_with(|| Record::problem_with(json));
             return true;
         }
         // journalctl gives null for a long message, and an array of bytes for one that is not printable.

@@ -17,6 +17,9 @@ pub struct Tally {
     pub too_long: u64,
     /// The entries of a journal whose message `journalctl -o json` has replaced with null.
     pub emptied: u64,
+    /// What is wrong with the first event that is valid JSON and cannot be read.
+    #[serde(skip)]
+    pub first_problem: Option<String>,
 }
 
 #[derive(Clone, Copy)]
