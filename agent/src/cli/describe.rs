@@ -12,6 +12,7 @@ use mountscope_profile::{
     report::{OTHERS, OperationRow},
 };
 use mountscope_terminal::output::{joined, or_dash};
+use unicode_width::UnicodeWidthStr;
 
 /// The date and the time in UTC, to the second.
 pub fn date(time: Time) -> String {
@@ -63,4 +64,13 @@ pub fn phases(action: &Action) -> String {
 
 pub fn operation(row: &OperationRow) -> String {
     row.operation.map_or(OTHERS.to_owned(), |kind| kind.to_string())
+}
+
+/// The end of a text, which is the telling part of a path and of a name with its namespace.
+pub fn end_of(text: &str, width: usize) -> String {
+    let fits = |start: &usize| text[*start..].width() < width;
+    match text.char_indices().map(|(start, _)| start).find(fits) {
+        Some(start) if text.width() > width => format!("…{}", &text[start..]),
+        _ => text.to_owned(),
+    }
 }

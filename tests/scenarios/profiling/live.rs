@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use mountscope_tests::{Background, Daemon, Sandbox, fuse::Fuse, host, mounts, wait_until};
+use mountscope_tests::{Background, Daemon, Sandbox, faults, fuse::Fuse, host, mounts, wait_until};
 use rustix::mount::{MountFlags, mount};
 use serde_json::{Value, json};
 
@@ -170,4 +170,23 @@ fn a_period_ends_by_itself_and_a_daemon_that_stops_still_leaves_a_report() {
     assert_eq!(profile.exit_code(), Some(1));
     let text = profile.stdout();
     assert!(text.contains("for 1 action") && text.contains("The daemon stopped"), "{text}");
+}
+
+#[test]
+fn a_finding_that_is_open_before_the_period_is_in_the_report() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, &[]);
+    let volume = sandbox.path("volume");
+    let _disk = faults::mounted("ext4", &volume, "rw");
+    faults::shut_down(&volume);
+    daemon.wait_for("alert", |event| event["alert"]["targets"][0] == volume);
+    let report: Value =
+        serde_json::from_str(&sandbox.stdout(&["profile", "--for=1ms", "--json"])).unwrap();
+    let finding =
+        report["findings"].as_array().unwrap().iter().find(|row| row["targets"][0] == volume);
+    assert!(
+        finding.is_some_and(|row| row["kind"] == "failed" && row["until"].is_null()),
+        "{report}"
+    );
+    mounts::unmount(&volume);
 }

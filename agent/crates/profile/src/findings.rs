@@ -96,7 +96,10 @@ fn row(record: &Record, alert: &Alert) -> FindingRow {
         since: Time(record.time.0.saturating_sub_unsigned(alert.age_ns.unwrap_or(0))),
         until: None,
         ending: None,
-        message: record.message.clone().map(|message| clip(&message.into(), PATH_BYTES)),
+        message: record
+            .message
+            .as_ref()
+            .map(|message| message[..message.floor_char_boundary(PATH_BYTES)].to_owned()),
         pods: names(pods),
         claims: names(alert.claims.as_deref().unwrap_or_default()),
         targets: targets

@@ -196,6 +196,7 @@ impl Profile {
             lost: self.coverage.lost,
             filtered: if input.is_some() { self.coverage.filtered() } else { Some(false) },
             input,
+            findings_left_out: self.findings.left_out,
             findings: self.findings.into_rows(),
             calls: self.calls,
             abandoned: actions.abandoned,

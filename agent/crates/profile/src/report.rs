@@ -37,6 +37,8 @@ pub struct Report {
     /// How many lines of a saved stream were read and skipped. Null for a live profile.
     pub input: Option<Tally>,
     pub findings: Vec<FindingRow>,
+    /// How many findings were beyond the limit.
+    pub findings_left_out: u64,
     pub calls: u64,
     pub abandoned: u64,
     pub total: Summary,
@@ -75,7 +77,7 @@ pub struct FindingRow {
     /// This and `ending` are null if the finding is still open at the end of the stream.
     pub until: Option<Time>,
     pub ending: Option<Ending>,
-    pub message: Option<Text>,
+    pub message: Option<String>,
     pub pods: Vec<Text>,
     pub claims: Vec<Text>,
     pub targets: Vec<Text>,

@@ -4,11 +4,13 @@
 //! then render the report, from the tables that `sections` builds.
 
 mod charts;
+mod findings;
 mod html;
 mod live;
 mod sections;
 mod table_cost;
 mod text;
+mod timeline;
 
 use std::{
     ffi::OsString,

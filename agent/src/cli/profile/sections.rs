@@ -9,12 +9,14 @@ use mountscope_profile::{
 };
 use mountscope_terminal::output::{harmless, or_dash};
 
-use super::table_cost;
+use super::{findings, table_cost};
 use crate::cli::describe;
 
 const LATENCY: [&str; 7] = [">COUNT", ">ERRORS", ">P50", ">P90", ">P99", ">MAX", ">TOTAL"];
 /// The title of the table that the HTML page follows with waterfalls.
 pub const STARTS: &str = "Slowest starts of pods";
+/// The title of the table that the text follows with histograms.
+pub const OPERATIONS: &str = "By operation";
 const MAX_NODES_NAMED: usize = 4;
 
 /// One table of the report. Control characters in its cells are already escaped. A column whose
@@ -65,17 +67,22 @@ pub fn heading(report: &Report) -> String {
 /// The report's opening sentences, from which a reader can tell whether mounts are what is slow.
 pub fn verdict(report: &Report) -> Vec<String> {
     let total = &report.total;
-    let mut lines = vec![match report.slowest.first() {
+    let routine = match total.routine_errors {
+        0 => String::new(),
+        errors => format!(", not counting {} of normal work", counted(errors, "failure")),
+    };
+    let mut lines = Vec::from_iter(findings::summary(report));
+    lines.push(match report.slowest.first() {
         None => "No mount call returned.".to_owned(),
         Some(slowest) => format!(
-            "Callers waited {} in all for {} ({}); {} failed. The slowest took {}.",
+            "Callers waited {} in all for {} ({}); {} failed{routine}. The slowest took {}.",
             duration(total.total_ns),
             counted(total.count, "action"),
             counted(report.calls, "call"),
-            if total.errors == 0 { "none".to_owned() } else { count(total.errors) },
+            if total.failures() == 0 { "none".to_owned() } else { count(total.failures()) },
             duration(slowest.duration_ns),
         ),
-    }];
+    });
     if let Some(costliest) = report.volume_steps.first() {
         let total = report
             .volume_steps
@@ -100,19 +107,20 @@ pub fn verdict(report: &Report) -> Vec<String> {
     lines
 }
 
-/// The report's tables, without the empty ones. The table by operation comes first.
+/// The report's tables, without the empty ones. What has gone wrong comes first.
 pub fn sections(report: &Report) -> Vec<Section> {
     let all = [
-        operations,
-        volume_steps,
+        findings::section,
+        in_flight,
+        failures,
         groups,
         slowest_starts,
+        volume_steps,
         slowest,
-        in_flight,
-        helpers,
-        failures,
-        alerts,
         nfs,
+        operations,
+        helpers,
+        routine_failures,
         readers,
         table_cost::callers,
         table_cost::groups,
@@ -150,7 +158,7 @@ fn shown(value: Option<impl ToString>) -> String {
 }
 
 fn with_latency(mut cells: Vec<String>, latency: &Summary) -> Vec<String> {
-    cells.extend([latency.count, latency.errors].map(count));
+    cells.extend([latency.count, latency.failures()].map(count));
     cells.extend(
         [latency.p50_ns, latency.p90_ns, latency.p99_ns, latency.max_ns, latency.total_ns]
             .map(duration),
@@ -162,7 +170,7 @@ fn operations(report: &Report) -> Section {
     let rows = report.operations.iter().map(|row| {
         with_latency(vec![describe::operation(row), or_dash(row.fstype.as_ref())], &row.latency)
     });
-    Section::new("By operation", &[&["OPERATION", "TYPE"][..], &LATENCY].concat(), rows)
+    Section::new(OPERATIONS, &[&["OPERATION", "TYPE"][..], &LATENCY].concat(), rows)
 }
 
 fn volume_steps(report: &Report) -> Section {
@@ -252,28 +260,30 @@ fn helpers(report: &Report) -> Section {
 }
 
 fn failures(report: &Report) -> Section {
-    let rows = report.failures.iter().map(|row| {
+    table_of_failures("Failures", report, false)
+}
+
+fn routine_failures(report: &Report) -> Section {
+    table_of_failures("Failures that are part of normal work", report, true)
+}
+
+fn table_of_failures(title: &str, report: &Report, routine: bool) -> Section {
+    let rows = report.failures.iter().filter(|row| row.routine == routine).map(|row| {
         let first = row.first.as_ref();
         vec![
             count(row.count),
             row.error.clone(),
             shown(row.syscall),
             shown(row.fstype.as_ref()),
+            shown(first.map(|first| &first.node).filter(|_| report.nodes.len() > 1)),
             shown(first.and_then(|first| first.process.as_ref())),
             shown(first.and_then(|first| first.target.as_ref().or(first.source.as_ref()))),
-            shown(row.hint),
+            shown(row.hint.filter(|_| !routine)),
         ]
     });
-    let header = [">COUNT", "ERROR", "CALL", "TYPE", "FIRST BY", "FIRST ON", "LIKELY CAUSE"];
-    Section::new("Failures", &header, rows)
-}
-
-fn alerts(report: &Report) -> Section {
-    let rows = report
-        .alerts
-        .iter()
-        .map(|row| vec![count(row.count), row.kind.clone(), shown(row.first_message.as_ref())]);
-    Section::new("Alerts", &[">COUNT", "KIND", "THE FIRST"], rows)
+    let header =
+        [">COUNT", "ERROR", "CALL", "TYPE", "FIRST NODE", "FIRST BY", "FIRST ON", "LIKELY CAUSE"];
+    Section::new(title, &header, rows)
 }
 
 fn nfs(report: &Report) -> Section {

@@ -23,7 +23,7 @@ pub fn render(report: &Report, paint: Paint) -> String {
     for note in &report.notes {
         let _ = writeln!(text, "{}", paint.with(Ink::Yellow, format!("Note: {}", harmless(note))));
     }
-    for (index, mut section) in sections::sections(report).into_iter().enumerate() {
+    for mut section in sections::sections(report) {
         let _ = writeln!(text, "\n{}", paint.with(Ink::Bold, &section.title));
         let more = section.rows.len().saturating_sub(MAX_ROWS);
         section.rows.truncate(MAX_ROWS);
@@ -34,7 +34,7 @@ pub fn render(report: &Report, paint: Paint) -> String {
         if more > 0 {
             let _ = writeln!(text, "  and {more} more, which --json and --html show");
         }
-        if index == 0 {
+        if section.title == sections::OPERATIONS {
             let rows = report.operations.iter();
             let rows = rows.filter(|row| row.latency.count >= MIN_FOR_HISTOGRAM);
             text.extend(rows.take(MAX_HISTOGRAMS).map(|row| histogram(row, paint)));

@@ -32,6 +32,30 @@ pub struct Panel {
 }
 
 impl Panel {
+    /// Findings with one cause are one item. The worst are given in full, with their remedies, as far as the panel then
+    /// keeps to `usual_height`, and the others get a line each. The very worst may take up to `max_height`.
+    pub fn of_findings(
+        all: &[Finding],
+        width: usize,
+        usual_height: usize,
+        max_height: usize,
+    ) -> Self {
+        let all = findings::by_cause(all);
+        let mut items = Vec::new();
+        let mut height = all.len();
+        let mut is_in_full = true;
+        for finding in &all {
+            let full = if is_in_full { finding_lines(finding, width) } else { Vec::new() };
+            height += full.len().saturating_sub(1);
+            is_in_full &= height <= usual_height || items.is_empty() && full.len() <= max_height;
+            let colour = if finding.level == Level::Error { Color::Red } else { Color::Yellow };
+            items.push((if is_in_full { full } else { vec![in_one_line(finding, width)] }, colour));
+        }
+        let title =
+            if is_in_full { "Findings" } else { "Findings (`mountscope doctor` has each in full)" };
+        Self { title: title.to_owned(), header: None, items }
+    }
+
     fn of_text(title: &str, text: &str, colour: Color) -> Self {
         let mut lines = text.lines().map(str::to_owned);
         Self {
@@ -70,34 +94,15 @@ impl Panel {
             widths[widest] = widths[widest].saturating_sub(1).max(header[widest].width());
         }
         for row in &mut rows {
-            elastic.iter().for_each(|column| row[*column] = end_of(&row[*column], widths[*column]));
+            elastic
+                .iter()
+                .for_each(|column| row[*column] = describe::end_of(&row[*column], widths[*column]));
         }
         Self::of_text(title, &align(header, rows, width), Color::Reset)
     }
 }
 
 impl View {
-    /// The remedies are left out if the findings would then not fit in `height`.
-    pub fn findings(&self, width: usize, height: usize) -> Panel {
-        let all = &self.status.findings;
-        let with_remedies = |wanted: usize| {
-            let item = |(index, finding): (usize, &Finding)| {
-                let colour = if finding.level == Level::Error { Color::Red } else { Color::Yellow };
-                (finding_lines(finding, index < wanted, width), colour)
-            };
-            all.iter().enumerate().map(item).collect::<Vec<_>>()
-        };
-        let fits = |items: &Vec<(Vec<String>, Color)>| {
-            items.iter().map(|(lines, _)| lines.len()).sum::<usize>() <= height
-        };
-        let items = [all.len(), 1]
-            .map(with_remedies)
-            .into_iter()
-            .find(fits)
-            .unwrap_or_else(|| with_remedies(0));
-        Panel { title: "Findings".to_owned(), header: None, items }
-    }
-
     pub fn volumes(&self, width: usize) -> Panel {
         let all = &self.symptoms.volumes;
         let row = |volume| {
@@ -162,8 +167,12 @@ impl View {
     fn latency(&self, name: &str, latency: &Summary) -> Vec<String> {
         let name: String = name.chars().take(NAME_WIDTH).collect();
         let rate = rate(latency.count as f64 / self.sums.period.as_secs_f64());
-        let mut cells =
-            vec![format!("{name:NAME_WIDTH$}"), rate, count(latency.count), count(latency.errors)];
+        let mut cells = vec![
+            format!("{name:NAME_WIDTH$}"),
+            rate,
+            count(latency.count),
+            count(latency.failures()),
+        ];
         cells.extend(
             [latency.p50_ns, latency.p99_ns, latency.max_ns]
                 .map(|time| format!("{:>6}", duration(time))),
@@ -208,8 +217,25 @@ impl View {
     }
 }
 
+/// Its kind, whom it concerns, and where it is. One that names nothing gives the start of its message.
+fn in_one_line(finding: &Finding, width: usize) -> String {
+    let claims = finding.claims.iter().map(|claim| format!("claim {claim}"));
+    let pods = finding.pods.iter().map(|pod| format!("pod {pod}"));
+    let others = finding.pods.len().checked_sub(2).map(|more| format!("and {} more", more + 1));
+    let names = Vec::from_iter(claims.take(1).chain(pods.take(1)).chain(others));
+    let whom = if names.is_empty() { String::new() } else { format!(" for {}", names.join(", ")) };
+    let start = harmless(&format!("{}{whom}", finding.kind));
+    match finding.targets.first() {
+        Some(target) => {
+            let room = width.saturating_sub(start.width() + " on ".len()).max(2);
+            format!("{start} on {}", describe::end_of(&target.to_string(), room))
+        }
+        None => wrap(&format!("{start}: {}", harmless(&finding.message)), width).swap_remove(0),
+    }
+}
+
 /// A command has lines of its own, and is never cut.
-fn finding_lines(finding: &Finding, with_remedy: bool, width: usize) -> Vec<String> {
+fn finding_lines(finding: &Finding, width: usize) -> Vec<String> {
     let mut lines = wrap(&harmless(&format!("{}: {}", finding.kind, finding.message)), width);
     let pods: Vec<String> = finding.pods.iter().map(findings::pod_name).collect();
     if pods.iter().any(|pod| !finding.message.contains(pod)) {
@@ -218,7 +244,7 @@ fn finding_lines(finding: &Finding, with_remedy: bool, width: usize) -> Vec<Stri
         let named = pods[..pods.len().min(MAX_PODS)].join(", ");
         lines.extend(wrap(&format!("  Pods: {named}{}", more.unwrap_or_default()), width));
     }
-    for (index, step) in finding.remedies.iter().enumerate().filter(|_| with_remedy) {
+    for (index, step) in finding.remedies.iter().enumerate() {
         let label = if index == 0 { "To fix" } else { "Then" };
         lines.extend(wrap(&harmless(&format!("  {label}: {}", step.advice)), width));
         lines.extend(
@@ -228,15 +254,6 @@ fn finding_lines(finding: &Finding, with_remedy: bool, width: usize) -> Vec<Stri
         );
     }
     lines
-}
-
-/// The end of a text, which is the telling part of a path and of a name with its namespace.
-fn end_of(text: &str, width: usize) -> String {
-    let fits = |start: &usize| text[*start..].width() < width;
-    match text.char_indices().map(|(start, _)| start).find(fits) {
-        Some(start) if text.width() > width => format!("…{}", &text[start..]),
-        _ => text.to_owned(),
-    }
 }
 
 /// Cuts a text into lines that fill the width, as the terminal itself would.
@@ -269,7 +286,34 @@ fn wrap(text: &str, width: usize) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use super::{Panel, wrap};
+    use serde_json::json;
+
+    use super::{Finding, Panel, wrap};
+
+    #[test]
+    fn among_many_findings_the_worst_keeps_its_whole_remedy_and_each_names_its_pod() {
+        let command = format!("fsfreeze --unfreeze /{}", "long/".repeat(30));
+        let finding = |number: usize| -> Finding {
+            serde_json::from_value(json!({
+                "id": number.to_string(), "kind": "stalled", "level": "error",
+                "message": format!("{}it is frozen", "so on ".repeat(30)), "remedy": "",
+                "remedies": [{"advice": "thaw it", "command": command}],
+                "targets": [format!("/{}data", "long/".repeat(30))], "claims": [], "containers": [], "pods": [{"uid": format!("db-{number}")}],
+            }))
+            .unwrap()
+        };
+        let panel = Panel::of_findings(&Vec::from_iter((0..5).map(finding)), 80, 11, 20);
+        assert!(panel.items[0].0.concat().contains(&command), "{:?}", panel.items[0]);
+        for (number, (lines, _)) in panel.items.iter().enumerate().skip(1) {
+            let [line] = &lines[..] else { panic!("{lines:?}") };
+            assert!(
+                line.starts_with(&format!("stalled for pod db-{number} on …"))
+                    && line.ends_with("/data")
+            );
+            assert!(line.chars().count() <= 80);
+        }
+        assert!(panel.title.contains("mountscope doctor"));
+    }
 
     #[test]
     fn a_long_word_goes_on_in_the_next_line() {

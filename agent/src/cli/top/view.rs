@@ -17,8 +17,8 @@ use unicode_width::UnicodeWidthStr;
 
 use super::{panels::Panel, symptoms::Symptoms, window::Sums};
 
-/// The findings take at most this share of the screen for their remedies, in hundredths.
-const SHARE_OF_FINDINGS: usize = 55;
+/// The share of the screen that the findings usually keep to, in hundredths.
+const SHARE_OF_FINDINGS: usize = 65;
 
 /// Which panels come first. The others get the rows that those leave.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -66,7 +66,12 @@ impl View {
         frame.render_widget(Paragraph::new(self.summary()), top);
         let width = usize::from(middle.width);
         let mut rows = usize::from(middle.height);
-        let findings = self.findings(width, rows * SHARE_OF_FINDINGS / 100);
+        let (usual_height, max_height) = match first {
+            // One row is the panel's title.
+            First::Volumes => (rows * SHARE_OF_FINDINGS / 100, rows.saturating_sub(1)),
+            First::Calls => (0, 0),
+        };
+        let findings = Panel::of_findings(&self.status.findings, width, usual_height, max_height);
         let mut groups = [
             vec![findings, self.volumes(width), self.blocked(width), self.in_flight()],
             vec![self.operations(), self.callers(), self.queue()],
@@ -142,7 +147,7 @@ impl View {
             period.as_secs_f64(),
             counted(total.count, "action"),
             rate(total.count as f64 / period.as_secs_f64()),
-            count(total.errors),
+            count(total.failures()),
             duration(total.total_ns),
         );
         vec![Line::styled(first, Style::new().bold()), Line::from(second)]
