@@ -180,6 +180,7 @@ fn what_holds_no_events_is_an_error_that_says_why() {
         (&[&br#"{"v":1,"a":""#[..], &[b'x'; 300_000]].concat(), &[], "256 KiB"),
         (br#"{"v":"1","type":"ready"}"#, &[], r#"invalid type: string "1""#),
         (STREAM.replace(r#""v":1"#, r#""v":2"#).as_bytes(), &[], "version 2 of the format"),
+        (b"{\x1b[34m\"v\"\x1b[0m:1}", &[], "colour codes"),
         (b"{\"MESSAGE\":null}\n", &[], "`--all`"),
         (b"20 1 8:1 / / rw - ext4 /dev/sda1 rw\n", &[], "mountscope list --from"),
         (b"\x28\xb5\x2f\xfd", &[], "zstdcat"),

@@ -108,7 +108,8 @@ mod tests {
     fn the_findings_lead_and_routine_failures_do_not_count_against_a_node() {
         let masking =
             call(0, ("runc", 1), "mount", 5, json!({"error": "ENOENT", "target": "/proc/kcore"}));
-        let alert = json!({"id": "1", "kind": "full", "pods": [{"uid": "<u>"}], "claims": [{"namespace": "a", "name": "<c>"}]});
+        let alert = json!({"id": "1", "kind": "full", "pods": [{"uid": "<u>"}],
+            "claims": [{"namespace": "a", "name": "<c>"}]});
         let stream = lines([
             merged(masking, json!({"node": "well", "level": "info"})),
             event(500, "alert", json!({"node": "sick", "level": "error", "alert": alert})),

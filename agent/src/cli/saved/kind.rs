@@ -79,6 +79,7 @@ pub enum Contents {
     /// What `profile` or `trace` has printed.
     Report,
     Page,
+    Coloured,
     Unknown,
 }
 
@@ -118,6 +119,7 @@ impl Contents {
                 Self::Columns
             }
             () if infer::text::is_html(sample) => Self::Page,
+            () if words.contains("\x1b[0m") || words.contains("\x1b[m") => Self::Coloured,
             () => Self::Unknown,
         }
     }
@@ -155,6 +157,9 @@ impl Contents {
             }
             (Self::Report, _) => {
                 "is what `profile` or `trace` has printed: `--from` reads the events that it was made from"
+            }
+            (Self::Coloured, _) => {
+                "has a terminal's colour codes, as from `jq -C`: save it without colours"
             }
             (Self::Page, _) => "is a web page: open it in a browser",
         })

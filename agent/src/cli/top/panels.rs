@@ -298,7 +298,8 @@ mod tests {
                 "id": number.to_string(), "kind": "stalled", "level": "error",
                 "message": format!("{}it is frozen", "so on ".repeat(30)), "remedy": "",
                 "remedies": [{"advice": "thaw it", "command": command}],
-                "targets": [format!("/{}data", "long/".repeat(30))], "claims": [], "containers": [], "pods": [{"uid": format!("db-{number}")}],
+                "targets": [format!("/{}data", "long/".repeat(30))],
+                "claims": [], "containers": [], "pods": [{"uid": format!("db-{number}")}],
             }))
             .unwrap()
         };
