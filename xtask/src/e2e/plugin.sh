@@ -24,6 +24,7 @@ modprobe fuse
 python3 "$here/staging_driver.py" $kubelet_root /run/data >driver.log 2>&1 &
 driver=$!
 expect "the agent is ready" is_ready $ours
+expect "it has loaded its probes" is_logged '.type == "ready"'
 
 pod() {
   cat <<POD
@@ -64,6 +65,8 @@ for name in web-0 web-1; do
   expect "the pod $name is ready" is_ready "/api/v1/namespaces/shop/pods?fieldSelector=metadata.name=$name"
 done
 at_once "its volume is staged" grep /globalmount /proc/1/mountinfo
+expect "the staging mount has its driver and its volume" \
+  is_logged '.type == "mount.added" and .process.comm == "bindfs" and .volume.driver == "staging.example.com" and .volume.name == "pv-uploads"'
 at_once "doctor finds nothing" says 0 '^Nothing is wrong. Looked at .* on 1 node' doctor
 at_once "volumes has the claim" says 0 "^$HOSTNAME +shop/uploads +shop/web-0 \+1 +fuse +ok" volumes -n shop
 timeout_seconds=0 expect "staging has caused no alert and no warning" is_silent
