@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::{Result, bail};
 use mountscope_model::units::{count, counted};
-use mountscope_terminal::output::{Ink, Paint, harmless};
+use mountscope_terminal::output::{self, Ink, Paint, harmless};
 use serde::Serialize;
 
 use crate::{
@@ -43,6 +43,9 @@ pub struct Answer<T> {
 pub struct Silent {
     pub node: String,
     pub reason: String,
+    /// Whether its agent has run, and has given an error.
+    #[serde(skip)]
+    pub has_answered: bool,
 }
 
 /// A row of a node's answer, with its node.
@@ -96,7 +99,12 @@ pub fn ask_all<T: Send>(
             match result {
                 Ok(report) => answers.nodes.push(Answer { node: node.name.clone(), report }),
                 Err(error) => {
-                    answers.silent.push(Silent::new(node, &reason(&error, node, agent)));
+                    let has_answered =
+                        matches!(error, KubectlError::Agent(_) | KubectlError::OldAgent);
+                    answers.silent.push(Silent {
+                        has_answered,
+                        ..Silent::new(node, &reason(&error, node, agent))
+                    });
                     if let KubectlError::Forbidden(words) = error {
                         refusals.push((agent, words));
                     }
@@ -121,6 +129,16 @@ pub fn ask_all<T: Send>(
             agent.namespace
         );
     }
+    let warnings = agents.iter().flat_map(|(node, agent)| {
+        let all =
+            agent.warnings.lock().map(|mut all| std::mem::take(&mut *all)).unwrap_or_default();
+        all.into_iter().map(|warning| (node.name.clone(), warning))
+    });
+    let warnings = Vec::from_iter(warnings);
+    drop(progress);
+    for line in lines_by_reason(warnings.iter().map(|(node, warning)| (&**node, &**warning))) {
+        output::warn(format_args!("on {line}"));
+    }
     answers.nodes.sort_by(|one, other| one.node.cmp(&other.node));
     answers.silent.sort_by(|one, other| one.node.cmp(&other.node));
     Ok(answers)
@@ -138,7 +156,7 @@ fn reason(error: &KubectlError, node: &Node, agent: &Container) -> String {
 
 impl Silent {
     fn new(node: &Node, reason: &str) -> Self {
-        Self { node: node.name.clone(), reason: reason.to_owned() }
+        Self { node: node.name.clone(), reason: reason.to_owned(), has_answered: false }
     }
 }
 
@@ -146,9 +164,11 @@ impl<T> Answers<T> {
     /// For a command whose exit code would otherwise say that all is well.
     pub fn require_one(self) -> Result<Self> {
         match (&self.nodes[..], &self.silent[..]) {
-            ([], [only]) => bail!("the node {} gave no answer: {}", only.node, only.reason),
+            ([], [only]) => {
+                bail!("there is no result from the node {}: {}", only.node, only.reason)
+            }
             ([], [first, ..]) => bail!(
-                "none of the {} gave an answer. The first is {}: {}",
+                "there is no result from any of the {}. The first is {}: {}",
                 counted(self.silent.len() as u64, "node"),
                 first.node,
                 first.reason
@@ -188,15 +208,25 @@ impl<T> Answers<T> {
 
 /// A section with a line for each reason, which names the nodes that have it. With no reason, it is empty.
 pub fn nodes_by_reason<'a>(heading: &str, all: impl Iterator<Item = (&'a str, &'a str)>) -> String {
+    let lines = String::from_iter(lines_by_reason(all).map(|line| format!("- {line}\n")));
+    if lines.is_empty() { lines } else { format!("\n{heading}\n{lines}") }
+}
+
+/// A long list of nodes comes after its reason, which would be lost at the end of it.
+fn lines_by_reason<'a>(
+    all: impl Iterator<Item = (&'a str, &'a str)>,
+) -> impl Iterator<Item = String> {
     let mut groups = BTreeMap::<&str, Vec<&str>>::new();
     for (node, reason) in all {
         groups.entry(reason).or_default().push(node);
     }
-    let line = |(reason, nodes): (&&str, &Vec<&str>)| {
-        harmless(&format!("- {}: {reason}", nodes.join(", "))) + "\n"
-    };
-    let heading = (!groups.is_empty()).then(|| format!("\n{heading}\n"));
-    heading.into_iter().chain(groups.iter().map(line)).collect()
+    groups.into_iter().map(|(reason, nodes)| {
+        let names = nodes.join(", ");
+        harmless(&match nodes.len() {
+            ..=3 => format!("{names}: {reason}"),
+            many => format!("each of {}: {reason}. They are {names}", counted(many as u64, "node")),
+        })
+    })
 }
 
 /// A line on a terminal, which is wiped at the end. It uses no escape sequence, which an old console would print.

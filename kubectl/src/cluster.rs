@@ -1,8 +1,8 @@
 //! The flags that say which cluster to ask, and how.
 
-use std::{num::NonZeroUsize, time::Duration};
+use std::{ffi::OsString, num::NonZeroUsize, time::Duration};
 
-use mountscope_model::units;
+use mountscope_model::{event::Text, units};
 
 use crate::{kubectl::Kubectl, objects};
 
@@ -19,7 +19,10 @@ pub struct Cluster {
     pub all_namespaces: bool,
     /// Print JSON
     #[arg(long, global = true)]
-    pub json: bool,
+    json: bool,
+    /// The same, as kubectl spells it
+    #[arg(long, short = 'o', global = true, value_parser = ["json"], value_name = "FORMAT")]
+    output: Option<String>,
     /// How long to wait for each node [default: 20s]
     #[arg(long, global = true, value_name = "DURATION", value_parser = units::parse_timeout)]
     timeout: Option<Duration>,
@@ -38,6 +41,19 @@ impl Cluster {
     /// As in kubectl, `-A` overrides `-n`.
     pub fn namespace(&self) -> Option<&str> {
         self.namespace.as_deref().filter(|_| !self.all_namespaces)
+    }
+
+    pub fn json(&self) -> bool {
+        self.json || self.output.is_some()
+    }
+
+    /// A command of this plugin for a person to paste. It goes to the same agents as this one did.
+    pub fn suggest(&self, arguments: &[impl AsRef<str>]) -> String {
+        let agents = self.agent_namespace.iter().flat_map(|name| ["--agent-namespace", name]);
+        let ours = arguments.iter().map(AsRef::as_ref).chain(agents).map(OsString::from);
+        let words = ours.chain(self.kubectl.own_flags());
+        let quoted = words.map(|word| Text::from(word.into_encoded_bytes()).for_shell());
+        format!("kubectl mountscope {}", Vec::from_iter(quoted).join(" "))
     }
 
     pub fn timeout(&self) -> Duration {

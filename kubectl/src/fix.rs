@@ -74,8 +74,11 @@ pub fn run(arguments: Arguments, cluster: &Cluster) -> Result<ExitCode> {
             }
         })
     };
-    let answers = ask_all(cluster, &workload.nodes, ask)?;
-    output::print_if_read(if cluster.json {
+    let mut answers = ask_all(cluster, &workload.nodes, ask)?;
+    if answers.silent.iter().all(|silent| silent.has_answered) {
+        answers = answers.require_one()?;
+    }
+    output::print_if_read(if cluster.json() {
         answers::json(&ClusterFix {
             actions: answers.rows(|report| &report.actions),
             left: answers.rows(|report| &report.left),
@@ -83,7 +86,15 @@ pub fn run(arguments: Arguments, cluster: &Cluster) -> Result<ExitCode> {
             silent: &answers.silent,
         })
     } else {
-        answers.by_node(|report| render(report, Paint::for_stdout())).into()
+        let mut text = answers.by_node(|report| render(report, Paint::for_stdout()));
+        if answers
+            .nodes
+            .iter()
+            .all(|answer| answer.report.actions.is_empty() && answer.report.left.is_empty())
+        {
+            text += &workload.other_nodes(cluster, &arguments.nodes);
+        }
+        text.into()
     })?;
     let is_done = answers.silent.is_empty()
         && answers.nodes.iter().all(|answer| answer.report.leaves_nothing_to_fix());

@@ -1,13 +1,15 @@
 //! Runs `kubectl get` and `kubectl exec`, and tells their failures apart.
 
 use std::{
+    collections::BTreeSet,
     ffi::OsString,
     io::{BufRead, BufReader, ErrorKind},
     process::Command,
+    sync::Mutex,
     time::Duration,
 };
 
-use mountscope_model::{event::Text, units};
+use mountscope_model::units;
 use serde::de::DeserializeOwned;
 
 use crate::process::{self, Finished, Limits, RunError};
@@ -22,6 +24,8 @@ const MAX_ANSWER_BYTES: u64 = 64 << 20;
 const MAX_MESSAGE_CHARACTERS: usize = 500;
 /// kubectl adds this line to the stderr of a command that ran and failed.
 const COMMAND_FAILED: &str = "command terminated with exit code";
+const AGENT_SAYS: &str = "mountscope: ";
+const MAX_WARNINGS: usize = 5;
 /// The agent's command line exits with 2 if it does not know a command or a flag.
 const WRONG_USAGE: i32 = 2;
 
@@ -33,6 +37,9 @@ pub struct Kubectl {
     /// The kubeconfig file to use
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<OsString>,
+    /// The user to impersonate
+    #[arg(long = "as", global = true, value_name = "USER")]
+    user: Option<OsString>,
     /// The program to run as kubectl, such as oc
     #[arg(long = "kubectl", global = true, env = "MOUNTSCOPE_KUBECTL", default_value = "kubectl")]
     program: OsString,
@@ -56,8 +63,7 @@ pub enum KubectlError {
     Failed(String),
     #[error("its agent is of an earlier release that cannot answer this, so upgrade it")]
     OldAgent,
-    /// The agent has run, and has given this error.
-    #[error("{0}")]
+    #[error("its agent says that {0}")]
     Agent(String),
     #[error(
         "the answer cannot be understood ({0}), so check that this plugin is as new as the agent"
@@ -75,11 +81,18 @@ pub enum Namespaces<'a> {
 }
 
 /// Where an `exec` runs.
-#[derive(Clone)]
 pub struct Container {
     pub namespace: String,
     pub pod: String,
     pub name: &'static str,
+    /// What is worth knowing beside its answers, such as that its daemon is not running.
+    pub warnings: Mutex<BTreeSet<String>>,
+}
+
+impl Container {
+    pub fn warn(&self, warning: impl ToString) {
+        self.warnings.lock().iter_mut().for_each(|all| _ = all.insert(warning.to_string()));
+    }
 }
 
 impl Kubectl {
@@ -114,7 +127,12 @@ impl Kubectl {
     ) -> Result<T, KubectlError> {
         let finished = self.exec(container, arguments, time, read_json)?;
         match finished.stdout {
-            Ok(answer) => Ok(answer),
+            Ok(answer) => {
+                let warnings =
+                    finished.stderr.lines().filter_map(|line| line.strip_prefix(AGENT_SAYS));
+                warnings.take(MAX_WARNINGS).for_each(|warning| container.warn(shortened(warning)));
+                Ok(answer)
+            }
             Err(ref error) if error.is_eof() && !finished.status.success() => {
                 Err(failure(&finished))
             }
@@ -140,12 +158,11 @@ impl Kubectl {
         finished.stdout.map_err(|error| KubectlError::CannotRun(error.to_string()))
     }
 
-    /// A command of this plugin for a person to paste. It goes to the same cluster as this one did.
-    pub fn suggest(&self, arguments: &[impl AsRef<str>]) -> String {
-        let ours = arguments.iter().map(|word| word.as_ref().as_bytes().to_vec());
-        let flags = self.flags().map(OsString::into_encoded_bytes);
-        let words = ours.chain(flags).map(|word| Text::from(word).for_shell());
-        format!("kubectl mountscope {}", Vec::from_iter(words).join(" "))
+    /// The flags with which another command of this plugin reaches the same cluster.
+    pub fn own_flags(&self) -> impl Iterator<Item = OsString> {
+        let program =
+            (self.program != "kubectl").then(|| ["--kubectl".into(), self.program.clone()]);
+        self.flags().chain(program.into_iter().flatten())
     }
 
     fn exec<T: Send + 'static>(
@@ -163,7 +180,7 @@ impl Kubectl {
     }
 
     fn flags(&self) -> impl Iterator<Item = OsString> {
-        [("--context", &self.context), ("--kubeconfig", &self.kubeconfig)]
+        [("--context", &self.context), ("--kubeconfig", &self.kubeconfig), ("--as", &self.user)]
             .into_iter()
             .filter_map(|(flag, value)| Some([flag.into(), value.clone()?]))
             .flatten()
@@ -203,7 +220,7 @@ fn failure<T>(Finished { status, stderr, .. }: &Finished<T>) -> KubectlError {
         return KubectlError::Failed(format!("kubectl has failed without a message ({status})"));
     };
     if last.starts_with(COMMAND_FAILED) {
-        let said = lines.next().map(|line| line.trim_start_matches("mountscope: "));
+        let said = lines.next().map(|line| line.trim_start_matches(AGENT_SAYS));
         return match status.code() {
             Some(WRONG_USAGE) => KubectlError::OldAgent,
             _ => KubectlError::Agent(shortened(said.unwrap_or(last))),

@@ -169,20 +169,19 @@ impl Pod {
         unmet(&self.status.conditions, "PodScheduled")?.message.as_deref()
     }
 
-    /// The claim of an ephemeral volume is named after the pod and the volume.
-    pub fn uses_claim(&self, claim: &str) -> bool {
-        self.spec.volumes.iter().any(|volume| match &volume.persistent_volume_claim {
-            Some(source) => source.claim_name == claim,
-            None => {
-                volume.ephemeral.is_some()
-                    && claim == format!("{}-{}", self.metadata.name, volume.name)
-            }
+    /// The names of its claims. That of an ephemeral volume is named after the pod and the volume.
+    pub fn claims(&self) -> impl Iterator<Item = String> {
+        self.spec.volumes.iter().filter_map(|volume| match &volume.persistent_volume_claim {
+            Some(source) => Some(source.claim_name.clone()),
+            None => volume.ephemeral.map(|_| format!("{}-{}", self.metadata.name, volume.name)),
         })
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default)]
 pub struct DaemonSet {
+    pub metadata: Metadata,
     pub spec: DaemonSetSpec,
 }
 

@@ -17,7 +17,8 @@ use crate::{
     agents::{self, NodeFlags},
     asking::{Answer, Answers, OnNode, Silent, ask_all, nodes_by_reason},
     cluster::Cluster,
-    workload::{Name, NamespaceFilter, Workload},
+    namespace::NamespaceFilter,
+    workload::{Name, Workload},
 };
 
 #[derive(clap::Args)]
@@ -75,7 +76,7 @@ pub fn volumes(arguments: VolumesArguments, cluster: &Cluster) -> Result<ExitCod
     let answers = ask(cluster, &arguments.subject, &command, time, narrow)?;
     let mut volumes = answers.rows(|answer| &answer.volumes);
     volumes.sort_by_cached_key(|volume| volume.row.rank());
-    output::print(if cluster.json {
+    output::print(if cluster.json() {
         answers::json(&ClusterVolumes { volumes, silent: &answers.silent })
     } else {
         let (nodes, volumes) = apart(&volumes);
@@ -88,7 +89,7 @@ pub fn blocked(arguments: BlockedArguments, cluster: &Cluster) -> Result<ExitCod
     let mut command = vec!["blocked".to_owned(), "--json".to_owned()];
     command.extend(arguments.longer.map(|longer| format!("--longer={}us", longer.as_micros())));
     let narrow = |answer: &mut Blocked, namespace: &NamespaceFilter| {
-        answer.tasks.retain(|task| task.pod.as_ref().is_some_and(|pod| namespace.has(pod)));
+        answer.tasks.retain(|task| namespace.is_concerned_by(task));
     };
     let answers = ask(cluster, &arguments.subject, &command, cluster.timeout(), narrow)?;
     let mut tasks = answers.rows(|answer| &answer.tasks);
@@ -96,7 +97,7 @@ pub fn blocked(arguments: BlockedArguments, cluster: &Cluster) -> Result<ExitCod
     let unchecked = answers.rows(|answer| &answer.unchecked);
     let is_whole = |answer: &Answer<Blocked>| answer.report.complete;
     let complete = answers.silent.is_empty() && answers.nodes.iter().all(is_whole);
-    output::print(if cluster.json {
+    output::print(if cluster.json() {
         answers::json(&ClusterBlocked { complete, tasks, unchecked, silent: &answers.silent })
     } else {
         let (nodes, tasks) = apart(&tasks);

@@ -14,6 +14,7 @@ use crate::{
     asking::ask_all,
     cluster::Cluster,
     kubectl::{Container, KubectlError},
+    suggestions::suggest_fix,
     workload::{Kind, Name, Workload},
 };
 
@@ -51,27 +52,27 @@ pub fn run(arguments: Arguments, cluster: &Cluster) -> Result<ExitCode> {
         let worst = answer.report.findings.iter().map(|finding| finding.kind).min();
         (worst.is_none(), worst)
     });
-    if cluster.json {
+    if cluster.json() {
         output::print(answers::json(&answers))?;
         return Ok(ExitCode::SUCCESS);
     }
     let mut text = answers.by_node(why::of_workload);
-    let mut findings = answers.nodes.iter().flat_map(|answer| &answer.report.findings);
-    if findings.any(|finding| finding.fix.is_some()) {
-        let nodes =
-            arguments.nodes.names.iter().flat_map(|node| ["--node".to_owned(), node.clone()]);
-        let words =
-            Vec::from_iter(["fix".to_owned()].into_iter().chain(workload.words()).chain(nodes));
-        text += &format!(
-            "\nTo plan the repair from here, run `{}`.\n",
-            cluster.kubectl.suggest(&words)
-        );
+    let mut findings = answers
+        .nodes
+        .iter()
+        .flat_map(|answer| answer.report.findings.iter().map(|finding| (&answer.node, finding)))
+        .peekable();
+    if findings.peek().is_none() {
+        text += &workload.other_nodes(cluster, &arguments.nodes);
+    }
+    if let Some(repair) = findings.find_map(|(node, finding)| suggest_fix(finding, node, cluster)) {
+        text += &format!("\nTo plan a repair from here, run `{repair}`.\n");
     }
     output::print(text)?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// An agent of the first release has no `--pvc`, and one without `--kubernetes` knows no claims. Both know the pods,
+/// An agent of an earlier release has no `--pvc`, and one without `--kubernetes` knows no claims. Both know the pods,
 /// and the name of each mount's PersistentVolume.
 fn through_pods(
     cluster: &Cluster,

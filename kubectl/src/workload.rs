@@ -6,8 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, bail, ensure};
-use mountscope_model::{event, kubelet};
-use mountscope_terminal::output;
+use mountscope_model::kubelet;
 use serde::de::DeserializeOwned;
 
 use crate::{
@@ -102,7 +101,8 @@ impl Workload {
         {
             let why = pod.why_not_scheduled().unwrap_or("`kubectl describe` may say why");
             bail!(
-                "the pod {namespace}/{} has no node yet, so nothing is mounted for it: {why}",
+                "the pod {namespace}/{} has no node yet ({why}). If an earlier pod has left a mount on a node, name \
+                 that with --node",
                 pod.metadata.name
             );
         }
@@ -189,13 +189,15 @@ impl Workload {
         }
     }
 
-    /// The words that name it in another command.
-    pub fn words(&self) -> Vec<String> {
-        let mut words = vec![format!("{}/{}", self.kind.resource(), self.name)];
-        if !self.namespace.is_empty() {
-            words.extend(["-n".to_owned(), self.namespace.clone()]);
+    /// The advice for when all looks well, since an earlier pod may have run on a node that was not asked.
+    pub fn other_nodes(&self, cluster: &Cluster, flags: &NodeFlags) -> String {
+        if !flags.names.is_empty() {
+            return String::new();
         }
-        words
+        format!(
+            "\nOnly the nodes that have its pods now were asked. `{}` shows what an earlier pod has left on another.\n",
+            cluster.suggest(&["doctor", "-n", &self.namespace])
+        )
     }
 }
 
@@ -251,43 +253,13 @@ fn not_found(cluster: &Cluster, name: &Name, more: &str) -> anyhow::Error {
     anyhow!("there is no {} {} in {place}{more}", name.kind.resource(), name.name)
 }
 
-fn pods_in(cluster: &Cluster, namespace: &str) -> Result<Vec<Pod>> {
+pub fn pods_in(cluster: &Cluster, namespace: &str) -> Result<Vec<Pod>> {
     let listed = cluster.kubectl.get::<List<Pod>>(Namespaces::One(namespace), &["pods"]);
     Ok(listed.map_err(|error| cannot_list(&format!("the pods of {namespace}"), error))?.items)
 }
 
 fn users_of(cluster: &Cluster, claim: &Claim) -> Result<Vec<Pod>> {
     let mut pods = pods_in(cluster, &claim.metadata.namespace)?;
-    pods.retain(|pod| pod.uses_claim(&claim.metadata.name));
+    pods.retain(|pod| pod.claims().any(|name| name == claim.metadata.name));
     Ok(pods)
-}
-
-/// Tells what belongs to the namespace of `-n`.
-pub struct NamespaceFilter {
-    name: String,
-    /// An agent may know a pod only by its uid.
-    uids: BTreeSet<String>,
-}
-
-impl NamespaceFilter {
-    pub fn of(cluster: &Cluster) -> Result<Option<Self>> {
-        let Some(name) = cluster.namespace() else { return Ok(None) };
-        let uids =
-            BTreeSet::from_iter(pods_in(cluster, name)?.into_iter().map(|pod| pod.metadata.uid));
-        if uids.is_empty() {
-            output::warn(format_args!("the namespace {name} has no pods, or does not exist"));
-        }
-        Ok(Some(Self { name: name.to_owned(), uids }))
-    }
-
-    pub fn has(&self, pod: &event::Pod) -> bool {
-        pod.namespace.as_ref() == Some(&self.name) || self.uids.contains(&pod.uid)
-    }
-
-    /// Drops the pods and the claims of other namespaces, and says whether any are left.
-    pub fn narrow(&self, pods: &mut Vec<event::Pod>, claims: &mut Vec<event::Claim>) -> bool {
-        pods.retain(|pod| self.has(pod));
-        claims.retain(|claim| claim.namespace == self.name);
-        !pods.is_empty() || !claims.is_empty()
-    }
 }

@@ -1,7 +1,8 @@
 //! Writes the file that `doctor --bundle` makes. The agents have masked the secrets in all of it.
 
 use std::{
-    io,
+    fs::File,
+    io::{self, Seek},
     path::{Path, PathBuf},
     sync::Mutex,
     time::SystemTime,
@@ -32,24 +33,28 @@ const FILES: [(&str, &[&str]); 3] = [
     ("events.jsonl", &["trace", "--json", "--since=720h", "--for=0"]),
 ];
 
-/// It is private to its owner, and takes its name only once it is whole.
+/// It is put together in a file without a name, so that Ctrl-C leaves nothing behind.
 pub struct Bundle {
     path: PathBuf,
-    archive: Mutex<io::Result<tar::Builder<GzEncoder<NamedTempFile>>>>,
+    directory: PathBuf,
+    archive: Mutex<io::Result<tar::Builder<GzEncoder<File>>>>,
 }
 
 impl Bundle {
     /// This comes before the nodes are asked, so that a wrong path is refused at once.
     pub fn create(path: PathBuf) -> Result<Self> {
         let cannot = || format!("cannot write {}", path.display());
-        ensure!(path.is_file() || !path.exists(), "{}: it is not a regular file", cannot());
+        ensure!(
+            path.is_file() || !path.exists() && path != Path::new("-"),
+            "{}: it is not a regular file",
+            cannot()
+        );
         let directory =
             std::path::absolute(&path)?.parent().map(Path::to_owned).with_context(cannot)?;
         ensure!(directory.is_dir(), "{}: {} is no directory", cannot(), directory.display());
-        let file =
-            NamedTempFile::with_prefix_in(".mountscope-bundle-", directory).with_context(cannot)?;
+        let file = tempfile::tempfile_in(&directory).with_context(cannot)?;
         let archive = tar::Builder::new(GzEncoder::new(file, Compression::default()));
-        Ok(Self { path, archive: Mutex::new(Ok(archive)) })
+        Ok(Self { path, directory, archive: Mutex::new(Ok(archive)) })
     }
 
     pub fn write(
@@ -75,17 +80,24 @@ impl Bundle {
         })?;
         for silent in &fetched.silent {
             output::warn(format_args!(
-                "the bundle lacks files of {}: {}",
+                "the bundle lacks some files of {}: {}",
                 silent.node, silent.reason
             ));
         }
         let archive = self.archive.into_inner().map_err(|_| anyhow!("a thread has panicked"))?;
-        let finish = || Ok::<_, io::Error>(archive?.into_inner()?.finish()?.persist(&self.path)?);
+        let finish = || {
+            let mut whole = archive?.into_inner()?.finish()?;
+            whole.rewind()?;
+            // Only its owner can read this.
+            let mut named = NamedTempFile::new_in(&self.directory)?;
+            io::copy(&mut whole, &mut named)?;
+            Ok::<_, io::Error>(named.persist(&self.path)?)
+        };
         finish().with_context(|| format!("cannot write {}", self.path.display()))?;
         output::warn(format_args!(
-            "wrote {}, with the mounts and the events of {}",
+            "wrote {}, with files of {}",
             self.path.display(),
-            counted(fetched.nodes.len() as u64, "node")
+            counted(chosen.len() as u64, "node")
         ));
         Ok(())
     }

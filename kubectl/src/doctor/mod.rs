@@ -18,7 +18,7 @@ use crate::{
     agents::{self, NodeFlags},
     asking::{Answers, ask_all},
     cluster::Cluster,
-    workload::NamespaceFilter,
+    namespace::NamespaceFilter,
 };
 
 #[derive(clap::Args)]
@@ -40,16 +40,24 @@ pub fn run(arguments: Arguments, cluster: &Cluster) -> Result<ExitCode> {
     let namespace = NamespaceFilter::of(cluster)?;
     let command =
         [vec!["doctor".to_owned(), "--json".to_owned()], cluster.agent_timeout()].concat();
-    let answers = ask_all(cluster, &nodes, |_, agent| {
+    let answers = ask_all(cluster, &nodes, |node, agent| {
         let mut report: Report = cluster.kubectl.exec_json(agent, &command, cluster.timeout())?;
         if let Some(namespace) = &namespace {
+            for finding in report.findings.iter().filter(|_| namespace.nodes.contains(node)) {
+                if finding.pods.is_empty() && finding.claims.is_empty() {
+                    agent.warn(format_args!(
+                        "the node itself has a finding ({}), which -n leaves out",
+                        finding.kind
+                    ));
+                }
+            }
             report
                 .findings
                 .retain_mut(|finding| namespace.narrow(&mut finding.pods, &mut finding.claims));
         }
         Ok(report)
     })?;
-    output::print_if_read(if cluster.json {
+    output::print_if_read(if cluster.json() {
         answers::json(&answers)
     } else {
         text::render(&answers, cluster, Paint::for_stdout()).into()

@@ -22,7 +22,8 @@ pub struct Problem<'a> {
     pub nodes: BTreeSet<&'a str>,
     pub pods: BTreeSet<Pod>,
     pub claims: BTreeSet<Claim>,
-    pub since: Option<Time>,
+    /// When it began, and whether that may have been much earlier.
+    pub since: Option<(Time, bool)>,
 }
 
 /// The worst comes first, and among equals the one with the most pods.
@@ -40,7 +41,8 @@ pub fn fold(answers: &[Answer<Report>]) -> Vec<Problem<'_>> {
             let claims = BTreeSet::from_iter(
                 finding.claims.iter().map(|claim| Claim { uid: None, ..claim.clone() }),
             );
-            let since = finding.since;
+            // Without a daemon, a fault is first seen when it is asked about.
+            let since = finding.since.map(|since| (since, report.checked.watched_ns.is_some()));
             match problems.get_mut(place) {
                 None => problems.push(Problem {
                     finding,

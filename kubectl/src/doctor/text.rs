@@ -2,7 +2,7 @@
 
 use mountscope_model::{
     answers::doctor::Report,
-    event::{FindingKind, LayerKind, Level},
+    event::{LayerKind, Level},
     units::counted,
 };
 use mountscope_terminal::{
@@ -17,6 +17,7 @@ use super::{
 use crate::{
     asking::{Answers, nodes_by_reason},
     cluster::Cluster,
+    suggestions::{suggest, suggest_fix},
 };
 
 /// How many problems are explained below the table, unless they are all on one node.
@@ -32,7 +33,7 @@ pub fn render(answers: &Answers<Report>, cluster: &Cluster, paint: Paint) -> Str
             problems.iter().take(explained).map(|problem| explain(problem, cluster, paint)),
         );
         if let Some(next) = problems.get(explained) {
-            let command = cluster.kubectl.suggest(&["doctor", "--node", next.node]);
+            let command = cluster.suggest(&["doctor", "--node", next.node]);
             text +=
                 &format!("\nTo have the other rows explained, name a node, as in `{command}`.\n");
         }
@@ -41,6 +42,7 @@ pub fn render(answers: &Answers<Report>, cluster: &Cluster, paint: Paint) -> Str
     let place =
         cluster.namespace().map(|name| format!(" in the namespace {name}")).unwrap_or_default();
     text += &match problems.len() {
+        0 if answers.nodes.is_empty() => "No node has answered.".to_owned(),
         0 if is_complete(answers) => format!("Nothing is wrong{place}."),
         0 => format!("Nothing was found{place}, but not everything could be checked."),
         count => format!("{}{place}.", counted(count as u64, "problem")),
@@ -67,7 +69,9 @@ fn row(problem: &Problem<'_>) -> [String; 5] {
         or_dash(and_more(problem.pods.iter().map(pod_name))),
         or_dash(and_more(problem.claims.iter().map(|claim| harmless(&claim.to_string())))),
         summary(problem),
-        or_dash(problem.since.map(|since| since.to_the_second())),
+        or_dash(problem.since.map(|(since, is_latest)| {
+            format!("{}{}", if is_latest { "before " } else { "" }, since.to_the_second())
+        })),
     ]
 }
 
@@ -98,24 +102,8 @@ fn explain(problem: &Problem<'_>, cluster: &Cluster, paint: Paint) -> String {
         harmless(&finding.message),
         labelled("To fix", [harmless(&finding.remedy)].into_iter())
     );
-    if let Some(words) = subject(problem) {
-        let command = |name: &str| {
-            [cluster.kubectl.suggest(&[&[name.to_owned()], &words[..]].concat())].into_iter()
-        };
-        text.extend(finding.fix.is_some().then(|| labelled("From here", command("fix"))));
-        text += &labelled("More", command("why"));
+    if let Some(repair) = suggest_fix(finding, node, cluster) {
+        text += &labelled("From here", [repair].into_iter());
     }
-    text
-}
-
-/// The words that name one of its pods in another command.
-fn subject(Problem { finding, node, .. }: &Problem<'_>) -> Option<Vec<String>> {
-    let pod = finding.pods.iter().min_by_key(ToString::to_string)?;
-    Some(match (&pod.name, &pod.namespace) {
-        // The name of a pod that has gone may be that of a new one by now.
-        (Some(name), Some(namespace)) if finding.kind != FindingKind::Orphaned => {
-            vec![format!("pod/{name}"), "-n".to_owned(), namespace.clone()]
-        }
-        _ => vec![format!("pod/{}", pod.uid), "--node".to_owned(), (*node).to_owned()],
-    })
+    text + &labelled("More", suggest("why", finding, node, cluster).into_iter())
 }

@@ -117,12 +117,19 @@ fn a_namespace_keeps_its_own_pods_even_those_known_only_by_uid() {
     cluster.publish();
     cluster.on_get(
         "pods -o json -n shop",
-        &prints(&json!({"items": [{"metadata": {"uid": "nameless"}}]})),
+        &prints(&json!({"items": [{"metadata": {"uid": "nameless"}, "spec": {"nodeName": "a"}}]})),
     );
     assert_eq!(
         run(&cluster, "doctor -n shop").rows(),
         ["a|shop/db|-|stale|-", "a|nameless|-|full|-"]
     );
+    assert!(
+        run(&cluster, "doctor -n shop")
+            .stderr
+            .contains("on a: the node itself has a finding (pileup)")
+    );
+    cluster.on_get("pods -o json -n shpo", &prints(&json!({"items": []})));
+    run(&cluster, "doctor -n shpo").assert_refuses("there is no namespace shpo");
     assert_eq!(run(&cluster, "-n shop doctor -A").rows().len(), 4);
 }
 
@@ -137,7 +144,7 @@ fn the_context_reaches_every_call_and_every_printed_command_and_text_stays_text(
     let outcome = run(&cluster, "doctor --context a;b --kubeconfig file");
     outcome.assert_prints(
         32,
-        "kubectl mountscope why pod/db -n shop --context 'a;b' --kubeconfig file\n",
+        "kubectl mountscope why pod/db -n shop --node a --context 'a;b' --kubeconfig file\n",
     );
     assert!(!outcome.stdout.contains('\u{1b}'));
     assert!(
@@ -223,4 +230,52 @@ fn volumes_and_blocked_put_the_worst_first_and_name_agents_that_are_too_old() {
     assert!(text.rows()[0].starts_with("b|/data|-|ext4|failed"), "{}", text.stdout);
     text.assert_prints(0, "- old: its agent is of an earlier release");
     run(&cluster, "blocked --node old").assert_refuses("upgrade it");
+}
+
+#[test]
+fn a_namespace_keeps_the_threads_of_the_host_that_wait_for_its_volumes() {
+    let [ours, other] = ["1", "2"].map(|digit| digit.repeat(32));
+    let task = |pid: u32, target: String, claim: &str| {
+        json!({
+            "process": {"pid": pid}, "during": "syscall", "dev": "8:0", "fstype": "ext4", "target": target,
+            "volume": {"claim": claim}, "age_ns": 1, "killable": false, "dying": false, "certain": true,
+        })
+    };
+    let tasks = [
+        task(1, format!("/pods/{ours}/mount"), "data"),
+        task(2, format!("/pods/{other}/mount"), "data"),
+        task(3, "/globalmount".to_owned(), "data"),
+        task(4, "/globalmount".to_owned(), "logs"),
+    ];
+    let mut cluster = SimulatedCluster::default();
+    cluster.add_node(
+        "a",
+        &prints(&json!({"complete": true, "unchecked": [], "whole_node": true, "tasks": tasks})),
+    );
+    cluster.publish();
+    let pod = json!({"metadata": {"uid": ours}, "spec": {"volumes": [{"persistentVolumeClaim": {"claimName": "data"}}]}});
+    cluster.on_get("pods -o json -n shop", &prints(&json!({"items": [pod]})));
+    let answer = run(&cluster, "blocked -n shop -o json").json();
+    assert_eq!(
+        Vec::from_iter(
+            answer["tasks"].as_array().unwrap().iter().map(|task| &task["process"]["pid"])
+        ),
+        [1, 3]
+    );
+}
+
+#[test]
+fn an_agent_that_works_without_its_daemon_is_named() {
+    let mut cluster = SimulatedCluster::default();
+    let report =
+        reports(&[with_cause(finding("failed", &[]), "scsi", "/dev/sdb", "2026-03-01T19:00:00Z")]);
+    let report = report.replace(r#""mounts""#, r#""watched_ns": 1, "mounts""#);
+    cluster.add_node(
+        "a",
+        &format!("echo 'mountscope: no daemon listens; working without it' >&2\n{report}"),
+    );
+    cluster.publish();
+    let outcome = run(&cluster, "doctor");
+    assert_eq!(outcome.stderr, "mountscope: on a: no daemon listens; working without it\n");
+    outcome.assert_prints(32, "before 2026-03-01 19:00:00 UTC");
 }

@@ -1,6 +1,7 @@
 //! Whatever keeps the plugin from asking gets one sentence that says what to do.
 
-use mountscope_testing::cluster::{AGENTS, SimulatedCluster, reports};
+use mountscope_testing::cluster::{AGENTS, SimulatedCluster, prints, reports};
+use serde_json::json;
 
 use crate::{execs, run};
 
@@ -22,6 +23,10 @@ fn a_cluster_that_is_out_of_reach_or_has_no_agent() {
     cluster.agents.clear();
     cluster.publish();
     run(&cluster, "doctor").assert_refuses("helm install");
+    let template = json!({"spec": {"containers": [{"name": "mountscope"}]}});
+    let set = json!({"metadata": {"namespace": "a", "name": "b"}, "spec": {"template": template}});
+    cluster.on_get("daemonsets -o json -A", &prints(&json!({"items": [set]})));
+    run(&cluster, "doctor").assert_refuses("`kubectl -n a describe daemonset b`");
     cluster.on_get(AGENTS, FORBIDDEN);
     run(&cluster, "doctor").assert_refuses("--agent-namespace");
     cluster.on_get(

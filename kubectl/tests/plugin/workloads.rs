@@ -87,6 +87,9 @@ fn a_pod_whose_name_the_agent_has_not_learnt_is_asked_about_by_its_uid() {
     let unknown = exits(1, "mountscope: no pod shop/db is known here");
     let script = format!("if [ $4 != uid-db ]; then\n{unknown}fi\n{}", explains(&[], &[]));
     run(&cluster(&script, ""), "why pod/db -n shop").assert_prints(0, "Node a\n");
+    run(&cluster(&unknown, ""), "fix pod/db -n shop").assert_refuses("its agent says that no pod");
+    run(&cluster(&script, ""), "why pod/db -n shop")
+        .assert_prints(0, "Only the nodes that have its pods now");
     run(&cluster(&unknown, ""), "why pod/db -n shop")
         .assert_refuses("no pod shop/db is known here");
 }
@@ -98,8 +101,7 @@ fn a_name_that_leads_to_no_node_says_why() {
     pending["status"] =
         json!({"conditions": [{"type": "PodScheduled", "status": "False", "message": "no disk"}]});
     cluster.on_get("pod new -o json -n shop", &prints(&pending));
-    run(&cluster, "why pod/new -n shop")
-        .assert_refuses("has no node yet, so nothing is mounted for it: no disk");
+    run(&cluster, "why pod/new -n shop").assert_refuses("has no node yet (no disk)");
     cluster.on_get(
         "pvc idle -o json -n shop",
         &prints(&json!({"metadata": {"name": "idle", "namespace": "shop"}})),

@@ -77,8 +77,13 @@ pub fn render(report: &FixReport, paint: Paint) -> String {
         ([], _) => "No action applies.\n".to_owned(),
         (_, 0) => format!("{}.\n", counts.join(", ")),
         _ => format!(
-            "{}. Nothing has been changed: add --yes to carry the plan out.\n",
-            counts.join(", ")
+            "{}. Nothing has been changed: add --yes to carry the plan out{}.\n",
+            counts.join(", "),
+            if actions.iter().any(|action| action.needs_force) {
+                ", with --force where it needs that"
+            } else {
+                ""
+            }
         ),
     });
     text + &findings::unchecked(unchecked)

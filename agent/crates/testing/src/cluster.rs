@@ -52,7 +52,7 @@ impl SimulatedCluster {
     pub fn plugin(&self, program: &Path) -> Command {
         let mut plugin = Command::new(program);
         plugin
-            .env("MOUNTSCOPE_KUBECTL", concat!(env!("CARGO_MANIFEST_DIR"), "/src/kubectl.sh"))
+            .env("PATH", concat!(env!("CARGO_MANIFEST_DIR"), "/simulated:/usr/bin:/bin"))
             .env("SIMULATED_CLUSTER", self.path())
             .current_dir(self.path());
         plugin

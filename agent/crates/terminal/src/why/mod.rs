@@ -33,7 +33,7 @@ pub fn of_workload(answer: &WorkloadWhy) -> String {
     text.push_str(&causes::timeline(&answer.timeline));
     text.push_str(&causes::failed_mounts(&answer.failed_mounts, &answer.findings));
     if answer.volumes.is_empty() {
-        text.push_str("\nNo volume of it is mounted in this namespace.\n");
+        text.push_str("\nNo volume of it is mounted on this node.\n");
     }
     text.extend(
         answer.volumes.iter().map(|volume| {
