@@ -22,6 +22,8 @@ enum Measure {
     Churn,
     /// 100 and 1,000 calls a second
     Rates,
+    /// runc starts containers, and runs programs in one
+    Runc,
     /// Sixteen threads bind and unmount as fast as they can
     Threads,
     /// A syscall that has nothing to do with mounts
@@ -93,6 +95,7 @@ fn main() {
         let run = match measure {
             Measure::Churn => measures::churn::one_thread,
             Measure::Rates => measures::rates::run,
+            Measure::Runc => measures::runc::run,
             Measure::Exit => measures::exit::run,
             Measure::Threads => measures::churn::many_threads,
             Measure::Syscall => measures::syscall::run,

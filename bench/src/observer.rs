@@ -89,7 +89,7 @@ impl Observer {
         self
     }
 
-    fn printed_bytes(&self) -> u64 {
+    pub fn printed_bytes(&self) -> u64 {
         self.output.as_file().metadata().unwrap().len()
     }
 
@@ -105,6 +105,12 @@ impl Observer {
             thread::sleep(QUIET);
             printed == self.printed_bytes() && cpu::of_family(self.pid()) - spent < 5000.0
         });
+    }
+
+    /// Waits until the daemon has reported any container's set-up, which it does a second after that has ended, at
+    /// its next tick. A peer gets the same time, so that what each spends while idle counts alike.
+    pub fn await_ticks(&self) {
+        thread::sleep(Duration::from_millis(1600));
     }
 
     /// The CPU time that the observer and its children spend during `work`, and on catching up.

@@ -36,6 +36,9 @@ pub fn result(action: &Action) -> &str {
 
 /// The action's source and target, such as `/dev/sdb1 on /mnt`.
 pub fn place(action: &Action) -> String {
+    if action.operation == Kind::ContainerSetup {
+        return units::counted(action.calls, "call");
+    }
     // The kernel ignores the source of the other kinds, so callers pass anything.
     let has_source = matches!(action.operation, Kind::Mount | Kind::Bind | Kind::Move);
     match (action.source.as_ref().filter(|_| has_source), &action.target) {

@@ -13,6 +13,7 @@ pub mod footprint;
 pub mod paced;
 pub mod queries;
 pub mod rates;
+pub mod runc;
 pub mod symptoms;
 pub mod syscall;
 pub mod table_cost;

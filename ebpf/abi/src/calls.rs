@@ -5,6 +5,8 @@ use bytemuck::{Pod, Zeroable};
 use crate::Task;
 
 pub const PHASES: usize = 4;
+/// A container's start is taken to be over this long after its namespace was created.
+pub const START_LASTS_NS: u64 = 5_000_000_000;
 
 /// A part of a call that is timed separately. If one phase begins inside another, the outer one
 /// gets all of the time, so no time is counted twice.
@@ -28,6 +30,8 @@ pub struct InFlight {
     pub task: Task,
     pub syscall: u32,
     pub mount_ns: u32,
+    /// Non-zero if it looks like routine work, so that its records wake nobody.
+    pub may_wait: u64,
     /// When the syscall exited, if the caller still has a teardown to wait for. Until then it is
     /// zero.
     pub exited: u64,
@@ -85,6 +89,8 @@ pub mod call_bits {
     /// The caller has yet to tear a mount down, so a [`ReturnRecord`](super::ReturnRecord) will
     /// follow.
     pub const DEFERRED: u32 = 1 << 8;
+    /// The call looks like routine work, so its records have woken nobody.
+    pub const MAY_WAIT: u32 = 1 << 9;
 }
 
 /// A traced syscall has exited.

@@ -49,6 +49,10 @@ pub enum RecordKind {
     ToolExited,
 }
 
+/// A batch of records is large enough to wake the agent once it fills one part in this many of the ring. The rest of
+/// the ring is a reserve for an agent that has to wait for a CPU.
+pub const BATCHES_IN_RING: u64 = 16;
+
 /// Indexes of the `COUNTERS` map.
 #[derive(Clone, Copy, strum::EnumCount)]
 #[repr(u32)]
@@ -66,6 +70,8 @@ pub enum Counter {
     Urgent,
     /// This is not a count. While the agent has it non-zero, an urgent record wakes the agent.
     WakeIfUrgent,
+    /// This is not a count. While the agent has it non-zero, routine work wakes the agent as any other does.
+    WakeForRoutine,
 }
 
 /// The size of the `COUNTERS` map.

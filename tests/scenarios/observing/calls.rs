@@ -70,7 +70,7 @@ fn the_old_api_is_decoded() {
 #[test]
 fn the_new_api_is_decoded() {
     let sandbox = Sandbox::enter();
-    let daemon = Daemon::start(&sandbox, &[]);
+    let daemon = Daemon::start(&sandbox, &["--calls", "all"]);
     let target = sandbox.dir("a");
     let context = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC).unwrap();
     fsconfig_set_string(&context, "source", "src").unwrap();

@@ -14,6 +14,7 @@ mod loss;
 mod paths;
 mod places;
 mod readability;
+mod routine;
 mod saved;
 mod secrets;
 mod short_lived;

@@ -8,7 +8,8 @@ use super::support::events_naming;
 #[test]
 fn healthy_containers_cause_nothing_above_info_and_a_broken_one_warns() {
     let sandbox = Sandbox::enter();
-    let mut daemon = Daemon::start(&sandbox, &["--scope", "host", "--slow", "1h"]);
+    let mut daemon =
+        Daemon::start(&sandbox, &["--scope", "host", "--calls", "all", "--slow", "1h"]);
     let healthy = Bundle::new(&sandbox, &[(&sandbox.dir("volume"), "/data")], &["/bin/true"]);
     // This many of one failure would be a storm however quickly they came.
     let starts = host::rounds(55, 3);
@@ -23,11 +24,8 @@ fn healthy_containers_cause_nothing_above_info_and_a_broken_one_warns() {
     let events = events_naming(&mut daemon, &healthy.name);
     let loud: Vec<&Value> = events.iter().filter(|event| event["level"] != "info").collect();
     assert_eq!(loud, [] as [&Value; 0]);
-    assert!(events.iter().all(|event| event["call"]["error"].is_string()
-        || event["call"]["mnt_ns"].is_null()
-        || event["call"]["mnt_ns"] == super::support::namespace()));
     let masks = events.iter().filter(|event| event["call"]["error"] == "ENOENT").count();
-    assert!(masks >= starts, "the routine failures must stay in the stream: {masks}");
+    assert!(masks >= starts, "the routine failures must stay in a stream of all calls: {masks}");
 
     let events = events_naming(&mut daemon, &broken.name);
     let warning = events.iter().find(|event| event["level"] == "warn").unwrap();

@@ -34,6 +34,8 @@ pub enum Kind {
     Attach,
     /// Opening a handle on a mount, without making a copy of it.
     OpenTree,
+    /// All the routine calls that have set up a container, where a stream has only their sum.
+    ContainerSetup,
     /// The call is of a syscall that only a later version knows.
     Unknown,
 }
@@ -99,16 +101,34 @@ pub struct Action {
 
 impl Action {
     pub fn new(record: &Record, call: &Call) -> Self {
-        let mut action = Self {
+        let mut action = Self::without_calls(record, Kind::of(call), call.syscall);
+        action.extend(record, call);
+        action
+    }
+
+    /// The action of a `container.setup` event.
+    pub fn of_setup(record: &Record) -> Option<Self> {
+        let setup = record.setup.as_ref()?;
+        let syscall = if setup.new_root { Syscall::PivotRoot } else { Syscall::Mount };
+        Some(Self {
+            calls: setup.calls,
+            duration_ns: setup.duration_ns,
+            pod: record.pod.clone(),
+            ..Self::without_calls(record, Kind::ContainerSetup, syscall)
+        })
+    }
+
+    fn without_calls(record: &Record, operation: Kind, syscall: Syscall) -> Self {
+        Self {
             time: record.time,
             node: record.node.clone(),
-            operation: Kind::of(call),
+            operation,
             fstype: None,
             source: None,
             target: None,
             options: Vec::new(),
             options_hidden: 0,
-            syscall: call.syscall,
+            syscall,
             error: None,
             routine: false,
             abandoned: false,
@@ -120,9 +140,7 @@ impl Action {
             process: record.process.clone(),
             requested_by: record.requested_by.clone(),
             pod: None,
-        };
-        action.extend(record, call);
-        action
+        }
     }
 
     /// Adds the next call of a sequence to this action.

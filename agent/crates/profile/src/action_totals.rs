@@ -14,8 +14,7 @@ use super::{
 
 const MAX_SLOWEST: usize = 10;
 
-/// The last says whether the failure is routine.
-type Cause = (Kind, Syscall, Option<Text>, CallError, bool);
+type Cause = (Kind, Syscall, Option<Text>, CallError);
 
 #[derive(Default)]
 pub struct Actions {
@@ -95,14 +94,8 @@ impl Actions {
         self.heat.record(action.time, duration);
         self.operations.entry((action.operation, action.fstype.clone())).record(duration, outcome);
         self.add_to_group(action.comm(), action.pod.as_ref(), &action.node, duration, outcome);
-        if let Some(error) = &action.error {
-            let cause = (
-                action.operation,
-                action.syscall,
-                action.fstype.clone(),
-                error.clone(),
-                action.routine,
-            );
+        if let Some(error) = action.error.as_ref().filter(|_| outcome == Outcome::Failure) {
+            let cause = (action.operation, action.syscall, action.fstype.clone(), error.clone());
             let (count, first) = self.failures.entry(cause);
             *count += 1;
             first.get_or_insert_with(|| action.clone());
@@ -147,8 +140,7 @@ impl Actions {
             fstype: cause.as_ref().and_then(|cause| cause.2.clone()),
             hint: cause
                 .as_ref()
-                .and_then(|(_, syscall, _, error, _)| error_hint(*syscall, error.known()?)),
-            routine: cause.as_ref().is_some_and(|cause| cause.4),
+                .and_then(|(_, syscall, _, error)| error_hint(*syscall, error.known()?)),
             error: cause.map_or(OTHERS.to_owned(), |cause| cause.3.to_string()),
             count,
             first,

@@ -66,8 +66,8 @@ impl Coverage {
                  so counts are too low and percentiles too high.",
             ),
             Some(true) => Some(
-                "The stream was filtered (--calls home): from containers' namespaces it may have \
-                 only failed and slow calls.",
+                "The stream was filtered (--calls home): it lacks routine calls, and has at most a sum of those that \
+                 set up each container.",
             ),
             Some(false) => None,
             None => Some(

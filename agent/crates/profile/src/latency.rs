@@ -42,7 +42,7 @@ pub enum Outcome {
 pub struct Summary {
     pub count: u64,
     pub errors: u64,
-    /// How many of those are part of normal work.
+    /// The failures that are part of normal work, which `errors` leaves out.
     pub routine_errors: u64,
     pub total_ns: u64,
     pub p50_ns: u64,
@@ -51,13 +51,6 @@ pub struct Summary {
     pub max_ns: u64,
     /// How many durations fell into each bucket. The report's `bucket_edges_ns` has the bounds.
     pub histogram: Buckets,
-}
-
-impl Summary {
-    /// The errors that are no part of normal work.
-    pub fn failures(&self) -> u64 {
-        self.errors - self.routine_errors
-    }
 }
 
 pub struct Latency {
@@ -77,7 +70,7 @@ impl Latency {
         let sums = &mut self.sums;
         let duration_ns = duration_ns.min(LARGEST);
         sums.count += 1;
-        sums.errors += u64::from(outcome != Outcome::Done);
+        sums.errors += u64::from(outcome == Outcome::Failure);
         sums.routine_errors += u64::from(outcome == Outcome::RoutineFailure);
         add(&mut sums.total_ns, duration_ns);
         sums.max_ns = sums.max_ns.max(duration_ns);

@@ -34,7 +34,7 @@ pub use record::{EventType, Record, RecordedStep};
 pub use report::{By, Report};
 
 use self::{
-    bounded::{Groups, PATH_BYTES, clip},
+    bounded::{Groups, PATH_BYTES, add, clip},
     counters::Nfs,
     coverage::Coverage,
     findings::{Findings, MAX_FINDINGS},
@@ -101,7 +101,7 @@ impl Profile {
         if let Some(call) = &record.call
             && !self.in_flight.iter().any(|late| late.id == call.id)
         {
-            self.calls += 1;
+            add(&mut self.calls, 1);
             self.helpers.credit(record, call.duration_ns);
             if let Some(action) = self
                 .joiner
@@ -110,6 +110,12 @@ impl Profile {
             {
                 self.count(action);
             }
+        }
+        if let Some(action) =
+            Action::of_setup(record).and_then(|action| self.starts.add_action(record, action))
+        {
+            add(&mut self.calls, action.calls);
+            self.count(action);
         }
         if record.kind == EventType::MountAdded
             && let Some(staging) = self.starts.note_mounted(record)

@@ -4,8 +4,8 @@
 //! this version does not know.
 
 use mountscope_model::event::{
-    AlertKind, Call, CallFilter, CallId, CallSource, Claim, FindingKind, Helper, Level, Lost,
-    Named, NfsTimeout, Pod, Process, StepKind, Text, Time,
+    AlertKind, Call, CallFilter, CallId, CallSource, Claim, ContainerSetup, FindingKind, Helper,
+    Level, Lost, Named, NfsTimeout, Pod, Process, StepKind, Text, Time,
 };
 use serde::{
     Deserialize, Deserializer,
@@ -52,6 +52,7 @@ pub struct Record {
     pub pod: Option<Pod>,
     pub ready: Option<Ready>,
     pub call: Option<Call>,
+    pub setup: Option<ContainerSetup>,
     pub call_id: Option<CallId>,
     pub mount: Option<Place>,
     pub previous: Option<Place>,
@@ -131,6 +132,9 @@ impl Record {
         if let Some(step) = &mut record.step {
             step.kind.clip(NAME_BYTES);
             step.duration_ns = step.duration_ns.min(LARGEST);
+        }
+        if let Some(setup) = &mut record.setup {
+            setup.duration_ns = setup.duration_ns.min(LARGEST);
         }
         if let Some(alert) = &mut record.alert {
             alert.kind.clip(NAME_BYTES);

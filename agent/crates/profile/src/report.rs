@@ -148,8 +148,6 @@ pub struct FailureRow {
     pub syscall: Option<Syscall>,
     pub fstype: Option<Text>,
     pub error: String,
-    /// Whether these failures are part of normal work.
-    pub routine: bool,
     pub hint: Option<&'static str>,
     pub count: u64,
     pub first: Option<Action>,

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use mountscope_model::event::{Named, Pod, StepKind, Text, Time};
+use mountscope_model::event::{Named, Pod, StepKind, Syscall, Text, Time};
 
 use super::{
     Action, Kind, Record, RecordedStep,
@@ -51,7 +51,7 @@ impl Starts {
                 return None;
             }
             Some(pod) if is_mount => self.add_mount(pod, &action),
-            Some(pod) if action.operation == Kind::PivotRoot => {
+            Some(pod) if action.syscall == Syscall::PivotRoot => {
                 self.add_to_pod(pod, StepKind::Container.into(), action.time, 0, None, None);
             }
             _ => {}

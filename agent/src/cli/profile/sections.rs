@@ -79,7 +79,7 @@ pub fn verdict(report: &Report) -> Vec<String> {
             duration(total.total_ns),
             counted(total.count, "action"),
             counted(report.calls, "call"),
-            if total.failures() == 0 { "none".to_owned() } else { count(total.failures()) },
+            if total.errors == 0 { "none".to_owned() } else { count(total.errors) },
             duration(slowest.duration_ns),
         ),
     });
@@ -120,7 +120,6 @@ pub fn sections(report: &Report) -> Vec<Section> {
         nfs,
         operations,
         helpers,
-        routine_failures,
         readers,
         table_cost::callers,
         table_cost::groups,
@@ -158,7 +157,7 @@ fn shown(value: Option<impl ToString>) -> String {
 }
 
 fn with_latency(mut cells: Vec<String>, latency: &Summary) -> Vec<String> {
-    cells.extend([latency.count, latency.failures()].map(count));
+    cells.extend([latency.count, latency.errors].map(count));
     cells.extend(
         [latency.p50_ns, latency.p90_ns, latency.p99_ns, latency.max_ns, latency.total_ns]
             .map(duration),
@@ -260,15 +259,7 @@ fn helpers(report: &Report) -> Section {
 }
 
 fn failures(report: &Report) -> Section {
-    table_of_failures("Failures", report, false)
-}
-
-fn routine_failures(report: &Report) -> Section {
-    table_of_failures("Failures that are part of normal work", report, true)
-}
-
-fn table_of_failures(title: &str, report: &Report, routine: bool) -> Section {
-    let rows = report.failures.iter().filter(|row| row.routine == routine).map(|row| {
+    let rows = report.failures.iter().map(|row| {
         let first = row.first.as_ref();
         vec![
             count(row.count),
@@ -278,12 +269,12 @@ fn table_of_failures(title: &str, report: &Report, routine: bool) -> Section {
             shown(first.map(|first| &first.node).filter(|_| report.nodes.len() > 1)),
             shown(first.and_then(|first| first.process.as_ref())),
             shown(first.and_then(|first| first.target.as_ref().or(first.source.as_ref()))),
-            shown(row.hint.filter(|_| !routine)),
+            shown(row.hint),
         ]
     });
     let header =
         [">COUNT", "ERROR", "CALL", "TYPE", "FIRST NODE", "FIRST BY", "FIRST ON", "LIKELY CAUSE"];
-    Section::new(title, &header, rows)
+    Section::new("Failures", &header, rows)
 }
 
 fn nfs(report: &Report) -> Section {

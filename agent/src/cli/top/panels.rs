@@ -167,12 +167,8 @@ impl View {
     fn latency(&self, name: &str, latency: &Summary) -> Vec<String> {
         let name: String = name.chars().take(NAME_WIDTH).collect();
         let rate = rate(latency.count as f64 / self.sums.period.as_secs_f64());
-        let mut cells = vec![
-            format!("{name:NAME_WIDTH$}"),
-            rate,
-            count(latency.count),
-            count(latency.failures()),
-        ];
+        let mut cells =
+            vec![format!("{name:NAME_WIDTH$}"), rate, count(latency.count), count(latency.errors)];
         cells.extend(
             [latency.p50_ns, latency.p99_ns, latency.max_ns]
                 .map(|time| format!("{:>6}", duration(time))),

@@ -147,7 +147,7 @@ impl View {
             period.as_secs_f64(),
             counted(total.count, "action"),
             rate(total.count as f64 / period.as_secs_f64()),
-            count(total.failures()),
+            count(total.errors),
             duration(total.total_ns),
         );
         vec![Line::styled(first, Style::new().bold()), Line::from(second)]

@@ -8,7 +8,7 @@ use mountscope_model::{
     event::{AlertKind, FindingKind, Pod, Process, Text},
     table::path,
 };
-use mountscope_profile::{Action, Record};
+use mountscope_profile::{Action, Outcome, Record};
 
 use crate::cli::values;
 
@@ -30,7 +30,7 @@ pub struct Filter {
     /// Only actions for this pod, given as its name, NAMESPACE/NAME or uid
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     pod: Option<String>,
-    /// Only failures and alerts
+    /// Only alerts, and the failures that are no part of normal work
     #[arg(long)]
     failed: bool,
     /// Only actions that took at least this long
@@ -63,7 +63,7 @@ impl<'a> Subject<'a> {
             family: None,
             processes: action.process.iter().chain(&action.requested_by).map(identity).collect(),
             pods: action.pod.iter().collect(),
-            failed: action.error.is_some(),
+            failed: action.outcome() == Outcome::Failure,
             duration_ns: action.duration_ns,
         }
     }

@@ -89,9 +89,12 @@ impl Tracer {
         if let Some(pod) = &mut record.pod {
             self.name(pod);
         }
-        match &record.call {
-            _ if self.format == Format::Text => self.add_record(record),
-            Some(call) => self.offer(&Action::new(&record, call), None, || line.to_vec()),
+        if self.format == Format::Text {
+            return self.add_record(record);
+        }
+        let of_call = record.call.as_ref().map(|call| Action::new(&record, call));
+        match of_call.or_else(|| Action::of_setup(&record)) {
+            Some(action) => self.offer(&action, None, || line.to_vec()),
             None if self.wants(&record) => self.lines.push((record.time, line.to_vec())),
             None => {}
         }
@@ -157,6 +160,8 @@ impl Tracer {
             if let Some(action) = self.joiner.push(&record, call) {
                 self.show_action(&action, effects);
             }
+        } else if let Some(action) = Action::of_setup(&record) {
+            self.show_action(&action, Effects::default());
         } else if let Some(call) = record.call_id {
             if let Some(path) = self.filter.matching_path(&record) {
                 self.effects.entry((origin, call)).matching = Some(path);

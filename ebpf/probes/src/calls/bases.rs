@@ -12,7 +12,7 @@ use super::{
 use crate::shared::{
     kernel::{UserAddress, current, current_pid, fresh},
     loops::global,
-    output::{Buffer, NAME_BYTES},
+    output::{Buffer, NAME_BYTES, Urgency},
     paths, task,
 };
 
@@ -52,7 +52,8 @@ fn report_one(call: &mut InFlight, which: u32) {
         record.kind = RecordKind::Base as u32;
         (record.global_tid, record.started) = (call.task.global_tid, call.started);
         (record.path, record.named_by) = (which, fresh(&call.lookup.named_by) as u32);
-        push_base(buffer.slot(), fresh(&call.lookup.descriptor)) && buffer.send()
+        push_base(buffer.slot(), fresh(&call.lookup.descriptor))
+            && buffer.send_as(Urgency::of(call))
     });
 }
 
@@ -107,7 +108,7 @@ fn read_descriptor(lookup: &mut Lookup) {
 
 /// Compares whole words. A branch for each byte would multiply the verifier's work past its limit.
 #[inline(always)]
-fn starts_with<const N: usize>(text: &[u64; 3], prefix: &[u8; N]) -> bool {
+pub fn starts_with<const N: usize>(text: &[u64; 3], prefix: &[u8; N]) -> bool {
     prefix.chunks(8).zip(text).all(|(bytes, word)| {
         let wanted = bytes.iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte));
         word & (u64::MAX >> (64 - 8 * bytes.len())) == wanted

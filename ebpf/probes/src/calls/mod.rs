@@ -13,4 +13,5 @@ mod by_functions;
 mod by_tracepoints;
 mod namespaces;
 mod rate_limit;
+mod routine;
 mod tracking;

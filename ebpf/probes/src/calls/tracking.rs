@@ -13,12 +13,12 @@ use mountscope_abi::{
 
 use super::{
     arguments::{self, MS_BIND, MS_REMOUNT},
-    bases, binds, namespaces, rate_limit,
+    bases, binds, namespaces, rate_limit, routine,
 };
 use crate::shared::{
     in_flight,
     kernel::{Address, UserAddress, current, current_tid, now, setting},
-    output::{Buffer, EVENTS, NOT_URGENT, count, signal_flags},
+    output::{Buffer, EVENTS, Urgency, count, signal_flags},
     syscall, task,
 };
 
@@ -97,6 +97,7 @@ fn track(registers: Address, syscall: u32, is_compat: bool) -> bool {
     in_flight::mark_busy(tid);
     if let Some(call) = in_flight::of_thread(tid) {
         task::describe_current(&mut call.task);
+        routine::judge(call);
     }
     true
 }
@@ -115,15 +116,22 @@ fn changes_superblock(syscall: u32, arguments: &[u64; 5]) -> bool {
         || syscall == Syscall::Fsconfig as u32 && arguments[1] as u32 == FSCONFIG_CMD_RECONFIGURE
 }
 
-/// Whether a call that has succeeded may have changed the table in a way that no record describes in full.
-/// A bind has the options of the mount that it copies, and an unmount needs none.
+/// A call is urgent if it may have changed the table in a way that no record describes in full. A bind has the options
+/// of the mount that it copies, and an unmount needs none.
 #[inline(always)]
-fn is_urgent(call: &InFlight) -> bool {
+fn urgency(call: &InFlight, result: i64) -> Urgency {
     let is_bind = call.syscall == Syscall::Mount as u32
         && call.arguments[3] & (MS_REMOUNT | MS_BIND) == MS_BIND;
     let is_plain = is_bind || call.syscall == Syscall::Umount2 as u32;
-    !is_plain && call.mount_ns == setting(|settings| &settings.home_ns)
-        || changes_superblock(call.syscall, &call.arguments)
+    let is_at_home = call.mount_ns == setting(|settings| &settings.home_ns);
+    let is_urgent = !is_plain && is_at_home && call.may_wait == 0
+        || changes_superblock(call.syscall, &call.arguments);
+    match result as i32 {
+        0 if is_urgent => Urgency::Urgent,
+        // Many of the calls of a container's start fail, but hardly any routine call of the host does.
+        ..0 if is_at_home => Urgency::Normal,
+        _ => Urgency::of(call),
+    }
 }
 
 /// Reports the call. If a teardown is queued, the call stays in flight until [`finish`].
@@ -165,7 +173,11 @@ pub fn exit<const FINDS_BINDS: bool>(call: &mut InFlight, result: i64) {
         // but by the exit the kernel has done so for every string that it read.
         arguments::append::<FINDS_BINDS>(buffer, call, result, detached);
         rate_limit::charge(call, result, buffer.length() - size_of::<CallRecord>());
-        buffer.send_urgently_if(result == 0 && is_urgent(call))
+        let urgency = urgency(call, result);
+        if urgency == Urgency::Routine {
+            buffer.head::<CallRecord>().bits |= call_bits::MAY_WAIT;
+        }
+        buffer.send_as(urgency)
     });
     if !sent {
         // A call that is out of scope was traced only because it may change the table, so its loss
@@ -213,6 +225,6 @@ pub fn finish(call: &InFlight, returned: u64) {
     };
     // The record is sent before the call is forgotten. Otherwise the agent could find the call gone
     // with no record, and conclude that the record was lost.
-    let _ = EVENTS.output::<ReturnRecord>(&record, signal_flags(NOT_URGENT));
+    let _ = EVENTS.output::<ReturnRecord>(&record, signal_flags(Urgency::of(call)));
     in_flight::forget(record.global_tid);
 }

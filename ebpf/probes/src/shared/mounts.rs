@@ -7,7 +7,7 @@ use super::{
     in_flight,
     kernel::{Address, copy, current_tid, fresh, has, now, setting},
     loops::{global, repeat},
-    output::{Buffer, NAME_BYTES, PATH_BYTES, count},
+    output::{Buffer, NAME_BYTES, PATH_BYTES, Urgency, count},
     task,
 };
 
@@ -28,10 +28,12 @@ const CHAIN_BATCH: u32 = 46;
 pub fn report(kind: RecordKind, fill: impl FnOnce(&mut Buffer)) {
     let mut cause = Task::default();
     let mut call_started = 0;
+    let mut urgency = Urgency::Normal;
     match in_flight::of_thread(current_tid()) {
         Some(call) => {
             copy(&mut cause, &call.task);
             call_started = call.started;
+            urgency = Urgency::of(call);
         }
         None => task::describe_current(&mut cause),
     }
@@ -44,7 +46,9 @@ pub fn report(kind: RecordKind, fill: impl FnOnce(&mut Buffer)) {
         fill(buffer);
         // Only the filesystem can print the rest of such a mount, and only while it is mounted.
         let lacks_fields = fresh(&buffer.head::<MountRecord>().bits) & OWN_FIELDS != 0;
-        buffer.send_urgently_if(lacks_fields || kind == RecordKind::DentryChanged)
+        let is_urgent =
+            lacks_fields && urgency != Urgency::Routine || kind == RecordKind::DentryChanged;
+        buffer.send_as(if is_urgent { Urgency::Urgent } else { urgency })
     });
     if !sent {
         count(Counter::LostChanges);

@@ -3,12 +3,14 @@
 //! A program's stack is too small for a record with paths, so records are built in a [`Buffer`].
 
 use aya_ebpf::{
-    bindings::{BPF_F_MMAPABLE, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
+    bindings::{
+        BPF_F_MMAPABLE, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP, BPF_RB_RING_SIZE,
+    },
     helpers::generated::bpf_ringbuf_output,
     macros::map,
     maps::{Array, PerCpuArray, RingBuf},
 };
-use mountscope_abi::{COUNTER_SLOTS, Counter, RECORD_BYTES};
+use mountscope_abi::{BATCHES_IN_RING, COUNTER_SLOTS, Counter, InFlight, RECORD_BYTES};
 
 use super::kernel::{Address, add, entry, fresh};
 
@@ -30,8 +32,30 @@ static BUFFERS: PerCpuArray<Buffer> = PerCpuArray::with_max_entries(2, 0);
 
 pub const PATH_BYTES: usize = 4096;
 pub const NAME_BYTES: usize = 256;
-/// The argument of [`signal_flags`] for a record that can wait until the agent next reads the ring.
-pub const NOT_URGENT: bool = false;
+
+/// How soon the agent should see a record.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Urgency {
+    /// It wakes the agent only as part of a full batch.
+    Routine,
+    /// It wakes an idle agent.
+    Normal,
+    /// It tells of a change about which the agent must ask the kernel before that is undone.
+    Urgent,
+}
+
+impl Urgency {
+    /// That of a record which belongs to this call.
+    #[inline(always)]
+    pub fn of(call: &InFlight) -> Self {
+        if call.may_wait != 0 { Self::Routine } else { Self::Normal }
+    }
+}
+
+#[inline(always)]
+pub fn value_of(counter: Counter) -> u64 {
+    entry(COUNTERS.get_ptr_mut(counter as u32)).map_or(0, |value| *value)
+}
 
 #[inline(always)]
 pub fn count(counter: Counter) {
@@ -46,8 +70,14 @@ pub fn count(counter: Counter) {
 /// through [`Counter::WakeAt`] or [`Counter::WakeIfUrgent`]. If the agent asks just after this check, it
 /// finds the record at its next tick.
 #[inline(always)]
-pub fn signal_flags(is_urgent: bool) -> u64 {
-    if is_urgent {
+pub fn signal_flags(urgency: Urgency) -> u64 {
+    if urgency == Urgency::Routine
+        && EVENTS.query(BPF_RB_AVAIL_DATA.into())
+            < EVENTS.query(BPF_RB_RING_SIZE.into()) / BATCHES_IN_RING
+    {
+        return BPF_RB_NO_WAKEUP.into();
+    }
+    if urgency == Urgency::Urgent {
         count(Counter::Urgent);
         if let Some(wanted @ 1..) = entry(COUNTERS.get_ptr_mut(Counter::WakeIfUrgent as u32)) {
             *wanted = 0;
@@ -197,12 +227,12 @@ impl Buffer {
     /// Sends the record to the agent. Returns false if the ring is full.
     #[inline(always)]
     pub fn send(&mut self) -> bool {
-        self.send_urgently_if(NOT_URGENT)
+        self.send_as(Urgency::Normal)
     }
 
     #[inline(always)]
-    pub fn send_urgently_if(&mut self, is_urgent: bool) -> bool {
-        self.send_to(&EVENTS, signal_flags(is_urgent))
+    pub fn send_as(&mut self, urgency: Urgency) -> bool {
+        self.send_to(&EVENTS, signal_flags(urgency))
     }
 
     #[inline(always)]

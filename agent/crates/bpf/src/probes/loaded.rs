@@ -120,6 +120,11 @@ impl Probes {
         self.ring.wake_if_urgent(is_wanted);
     }
 
+    /// Says whether the records of routine work are to wake the agent as others do. At first they are not.
+    pub fn wake_for_routine(&mut self, is_wanted: bool) {
+        self.ring.wake_for_routine(is_wanted);
+    }
+
     /// How many records have told of a change about which the kernel must be asked while it lasts.
     pub fn urgent_records(&self) -> u64 {
         self.ring.urgent_records()

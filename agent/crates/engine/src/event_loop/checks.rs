@@ -48,6 +48,7 @@ impl Engine {
         }
         self.tracer.forget_ended_calls();
         self.take_in_dropped_calls(now);
+        self.publisher.with_routine_work(|routine| routine.let_time_pass(now));
         self.publisher.report_suppressed(Reports::Due);
         let in_flight = self.tracer.calls_in_flight();
         self.observe(&Observation::Check(&in_flight), now);

@@ -99,6 +99,9 @@ impl Engine {
                 (!probes.has_read(written)).then(|| Instant::now() + RECORD_WAIT);
         }
 
+        self.pace.note(&records);
+        let lost_calls = self.tracer.probes.as_ref().map_or(0, |probes| probes.losses().calls);
+        self.publisher.with_routine_work(|routine| routine.preview(&records, lost_calls));
         self.keeper.preview(&records);
         self.publish_changes(now);
         for record in records {
@@ -275,6 +278,7 @@ impl Engine {
         }
         let unfinished = self.tracer.calls.take_all(now);
         self.publish_all(unfinished);
+        self.publisher.with_routine_work(|routine| routine.finish());
         self.take_in_dropped_calls(now);
         self.check_optional_probes(now);
         self.observe(&Observation::End, now);

@@ -7,20 +7,22 @@
 //! Under a steady load of binds and unmounts this *batch delay* grows, up to the next regular
 //! check. Their records say all that there is to know, so only their delivery is put off. Any other
 //! change is *urgent*, since the kernel must be asked about it while it lasts, and wakes the loop.
+//!
+//! Routine work, such as a container's start, is no news. Its records wait for the next regular check, unless they
+//! fill a batch or someone reads all calls.
 
 use std::{
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use mountscope_abi::BATCHES_IN_RING;
+use mountscope_bpf::probes::Record;
 use tokio::sync::Notify;
 
 use super::{Engine, TICK};
 
 pub const BATCH_DELAY: Duration = Duration::from_millis(25);
-/// A batch delay ends early when the ring is full to one part in this many. The rest of the ring is a reserve
-/// for a daemon that has to wait for a CPU.
-const BATCHES_IN_RING: usize = 16;
 /// A load is steady while it makes an event at least this often. A caller that waits for each of its
 /// events cannot keep that up, so it is never made to wait long.
 const STEADY_INTERVAL: Duration = Duration::from_millis(10);
@@ -39,6 +41,8 @@ pub struct Pace {
     urgent_records: u64,
     /// Whether something was published from outside the loop since then, such as an alert.
     has_other_news: bool,
+    /// Whether a call or a report that is not routine has been taken in since then.
+    has_new_records: bool,
 }
 
 impl Pace {
@@ -51,7 +55,17 @@ impl Pace {
             batch_delay: BATCH_DELAY,
             urgent_records: 0,
             has_other_news: false,
+            has_new_records: false,
         }
+    }
+
+    pub fn note(&mut self, records: &[Record]) {
+        self.has_new_records |= records.iter().any(|record| match record {
+            Record::Call(traced) => !traced.may_wait,
+            Record::Report(_) => true,
+            // These come with a call, or make an event.
+            Record::Base(_) | Record::Mount(_) | Record::Return(_) => false,
+        });
     }
 }
 
@@ -72,12 +86,14 @@ impl Engine {
         let may_wait = is_steady && self.keeper.source().is_in_step() && !self.has_subscribers();
         let pace = &mut self.pace;
         let has_other_news = std::mem::take(&mut pace.has_other_news);
+        let has_news = std::mem::take(&mut pace.has_new_records) || events > 0;
         pace.iterated_at = now;
         let Some(probes) = &mut self.tracer.probes else {
-            pace.batch = (seen != before).then_some(usize::MAX);
-            return if seen != before { now + BATCH_DELAY } else { due };
+            pace.batch = has_news.then_some(usize::MAX);
+            return if has_news { now + BATCH_DELAY } else { due };
         };
 
+        probes.wake_for_routine(self.publisher.hub.wants_all_calls());
         // The probes are told first, so that an urgent record is either counted here or wakes the loop.
         probes.wake_if_urgent(may_wait);
         let urgent_records = probes.urgent_records();
@@ -87,7 +103,7 @@ impl Engine {
         probes.wake_if_urgent(may_wait_longer);
         pace.batch_delay =
             if may_wait_longer { TICK.min(pace.batch_delay * 4) } else { BATCH_DELAY };
-        pace.batch = (seen != before).then_some(probes.ring_bytes() / BATCHES_IN_RING);
+        pace.batch = has_news.then_some(probes.ring_bytes() / BATCHES_IN_RING as usize);
         probes.wake_at(pace.batch.unwrap_or(0));
         match pace.batch {
             Some(_) => due.clamp(now + BATCH_DELAY, now + pace.batch_delay),
@@ -106,7 +122,7 @@ impl Engine {
         let is_due = match self.pace.batch {
             Some(_) if self.pace.batch_delay > BATCH_DELAY => true,
             Some(batch) => seen.0.wrapping_sub(self.pace.seen.0) >= batch,
-            None => seen != self.pace.seen,
+            None => self.pace.has_new_records || seen.1 != self.pace.seen.1,
         };
         if is_due {
             self.pace.wake.notify_one();

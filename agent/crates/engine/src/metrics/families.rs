@@ -85,7 +85,7 @@ families! {
     CALL_DURATION_SECONDS: Histogram "mountscope_call_duration_seconds" ["syscall", "fstype"]
         "How long callers waited for mount syscalls, including an unmount's teardown.";
     CALL_ERRORS_TOTAL: Counter "mountscope_call_errors_total" ["syscall", "error"]
-        "Mount syscalls that failed.";
+        "Mount syscalls that failed, other than as part of normal work.";
     CALLS_IN_FLIGHT: Gauge "mountscope_calls_in_flight" []
         "Mount syscalls that have not returned.";
     HELPER_DURATION_SECONDS: Histogram "mountscope_helper_duration_seconds" ["helper", "outcome"]

@@ -11,7 +11,7 @@ pub use csi::{CsiMethod, CsiMetrics};
 pub use families::FAMILIES;
 use foldhash::HashMap;
 use mountscope_bpf::probes::calls::DroppedCalls;
-use mountscope_model::event::{AlertKind, Event, Payload, Suppression, Syscall, Text};
+use mountscope_model::event::{AlertKind, Event, Level, Payload, Suppression, Syscall, Text};
 use prometheus::{Histogram, HistogramVec, IntCounter, IntCounterVec, Registry, TextEncoder};
 pub use readings::Readings;
 
@@ -110,9 +110,10 @@ impl Metrics {
                     .entry((call.syscall, fstype))
                     .or_insert_with(|| self.calls.with_label_values(&[syscall, fstype]))
                     .observe(seconds(call.duration_ns));
-                call.error.iter().for_each(|error| {
-                    self.call_errors.with_label_values(&[syscall, error.as_str()]).inc()
-                });
+                // A failure that is part of normal work has the level `info`.
+                if let Some(error) = call.error.as_ref().filter(|_| event.level != Level::Info) {
+                    self.call_errors.with_label_values(&[syscall, error.as_str()]).inc();
+                }
             }
             Payload::Helper { helper } => {
                 let family = ["mount.", "umount.", "fusermount", "mount", "umount"]

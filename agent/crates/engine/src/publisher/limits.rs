@@ -13,7 +13,7 @@ const SECOND: i64 = 1_000_000_000;
 const MAX_REPEATS: u32 = 50;
 /// A failure after a pause of this long is no repeat.
 const REPEATS_END: i64 = 5 * SECOND;
-/// Each caller may log 1,000 failed helpers and calls in running containers at once, and then 20 a
+/// Each caller may log 1,000 failed helpers, set-ups and calls in running containers at once, and then 20 a
 /// second. The limit is a leaky bucket, whose level is kept as the time that it takes to drain.
 const COST_OF_ONE: i64 = SECOND / 20;
 const BUCKET_SIZE: i64 = 1000 * COST_OF_ONE;
@@ -53,6 +53,9 @@ impl Limits {
                 let bytes: usize = paths.into_iter().flatten().map(|path| path.len()).sum();
                 let calls = 1 + (bytes / BYTES_PER_CALL) as i64;
                 (!self.allows(process, calls, now)).then_some(Suppression::Container)
+            }
+            Payload::ContainerSetup { .. } => {
+                (!self.allows(process, 1, now)).then_some(Suppression::Container)
             }
             Payload::Helper { helper } if helper.exit_code != Some(0) => {
                 (!self.allows(process, 1, now)).then_some(Suppression::Repeats)

@@ -1,25 +1,31 @@
 //! The one way by which an event gets out.
 //!
 //! The publisher adds the names of the pod, the container, the volume and the requester, counts the
-//! event in the metrics, and gives it to the sinks. Those number it and apply their filters. It also keeps
-//! one caller from filling the log: `limits` decides what is left out, and `suppressed` accounts for it.
+//! event in the metrics, and gives it to the sinks. Those number it and apply their filters. `routine` keeps
+//! routine work out of the log. Nor can one caller fill it: `limits` decides what is left out, and `suppressed` accounts
+//! for it.
 
 mod limits;
 mod requesters;
+mod routine;
 mod suppressed;
 
 use std::time::{Duration, Instant};
 
 use mountscope_bpf::probes::calls::DroppedCalls;
 use mountscope_model::{
-    event::{CallFilter, Event, Lost, MountEvent, Payload, Suppression},
+    event::{CallFilter, Event, Level, Lost, MountEvent, Payload, Suppression, Syscall},
     table::{Cause, Change, Entry},
 };
 use mountscope_sys::clock::Now;
 pub use requesters::{Requester, Requesters};
 pub use suppressed::Reports;
 
-use self::{limits::Limits, suppressed::SuppressedEvents};
+use self::{
+    limits::Limits,
+    routine::{Routine, RoutineWork},
+    suppressed::SuppressedEvents,
+};
 use crate::{
     metrics::{Metrics, Readings},
     sinks::Hub,
@@ -31,6 +37,7 @@ pub struct Publisher {
     pub names: Names,
     pub requesters: Requesters,
     metrics: Metrics,
+    routine: RoutineWork,
     limits: Limits,
     suppressed: SuppressedEvents,
     home_ns: u32,
@@ -47,6 +54,7 @@ impl Publisher {
             names,
             requesters: Requesters::default(),
             metrics: Metrics::new()?,
+            routine: RoutineWork::default(),
             limits: Limits::default(),
             suppressed: SuppressedEvents::default(),
             home_ns,
@@ -56,35 +64,66 @@ impl Publisher {
     }
 
     pub fn publish(&mut self, mut event: Event) {
+        self.metrics.observe(&event);
+        let needs = self.narrowest_filter_for(&event);
+        let remounts =
+            matches!(&event.body.payload, Payload::Call { call } if call.changes_superblock());
+        let routine = self.routine.judge(&event, needs == CallFilter::Notable || remounts);
+        self.publish_due();
+        if matches!(routine, Some(Routine::Counted)) && !self.hub.wants_all_calls() {
+            return;
+        }
         self.names.lock().annotate(&mut event);
         self.requesters.annotate(&mut event);
-        self.metrics.observe(&event);
-        let mut needs = self.narrowest_filter_for(&event);
+        match routine {
+            Some(routine) => {
+                self.hub.publish(&event, CallFilter::All);
+                self.routine.keep(event, routine);
+            }
+            None => self.publish_within_limits(CallFilter::All, &event, needs),
+        }
+    }
+
+    /// Does something with the routine work, and publishes what has then become due.
+    pub fn with_routine_work(&mut self, change: impl FnOnce(&mut RoutineWork)) {
+        change(&mut self.routine);
+        self.publish_due();
+    }
+
+    /// The readers of all calls have had these events already, or the calls that they stand for.
+    fn publish_due(&mut self) {
+        for mut event in self.routine.take_due() {
+            self.names.lock().annotate(&mut event);
+            self.publish_within_limits(CallFilter::Home, &event, self.narrowest_filter_for(&event));
+        }
+    }
+
+    fn publish_within_limits(&mut self, widest: CallFilter, event: &Event, mut needs: CallFilter) {
         if let Some(process) = &event.body.process
-            && let Some(suppression) = self.limits.judge(&event, needs, self.home_ns)
+            && let Some(suppression) = self.limits.judge(event, needs, self.home_ns)
         {
             self.metrics.count_suppressed(suppression, 1);
             self.suppressed.add(
                 suppression,
                 process,
                 1,
-                || limits::describe(&event),
+                || limits::describe(event),
                 Instant::now(),
             );
             needs = CallFilter::All;
         }
-        self.hub.publish(&event, needs);
+        self.hub.publish_up_to(widest, event, needs);
     }
 
-    /// The strictest value of `--calls` that still lets this event through.
+    /// The strictest value of `--calls` that still lets this event through, unless it is part of routine work.
     fn narrowest_filter_for(&self, event: &Event) -> CallFilter {
         let (has_failed, duration_ns, is_wanted) = match &event.body.payload {
             Payload::Call { call } => {
-                let is_wanted = call.mnt_ns == self.home_ns
-                    || !call.is_part_of_a_start()
-                    || call.changes_superblock();
-                (call.error.is_some(), call.duration_ns, is_wanted)
+                // An expected failure has the level `info`. Only that of an unmount tells something about a path.
+                let is_wanted = call.error.is_none() || call.syscall == Syscall::Umount2;
+                (event.level != Level::Info, call.duration_ns, is_wanted)
             }
+            Payload::ContainerSetup { .. } => return CallFilter::Home,
             Payload::Helper { helper } => {
                 (helper.exit_code != Some(0), helper.duration_ns, helper.mnt_ns == self.home_ns)
             }

@@ -33,6 +33,7 @@ fn is_finding(tries: &[(u64, u32, &str, Option<&str>)], end: u64) -> bool {
             anchor: None,
             reconfigured: None,
             mounts: 0,
+            may_wait: false,
             is_routine: false,
         };
         show(&mut set_ups, *second, &Observation::Check(&[]));

@@ -145,8 +145,18 @@ impl Hub {
     /// Queues an event for every sink that wants it. `needs` is the narrowest [`CallFilter`] that
     /// lets this event through. Call [`Self::flush`] afterwards to wake the readers.
     pub fn publish(&mut self, event: &Event, needs: CallFilter) {
+        self.publish_up_to(CallFilter::All, event, needs);
+    }
+
+    /// Whether a sink wants every call.
+    pub fn wants_all_calls(&self) -> bool {
+        self.sinks.iter().any(|sink| sink.filter.calls == CallFilter::All)
+    }
+
+    /// As [`Self::publish`], but leaves out the sinks whose filter is wider than `widest`.
+    pub fn publish_up_to(&mut self, widest: CallFilter, event: &Event, needs: CallFilter) {
         let name = event.body.payload.name();
-        let wants = |sink: &Sink| sink.filter.wants(event, needs);
+        let wants = |sink: &Sink| sink.filter.calls <= widest && sink.filter.wants(event, needs);
         // The history has what the default log has, whatever the sinks want.
         let is_remembered = needs <= CallFilter::Home;
         if !is_remembered && !self.sinks.iter().any(wants) {

@@ -16,7 +16,7 @@ use mountscope_model::{
 use mountscope_sys::clock::Now;
 use smallvec::SmallVec;
 
-use super::routine_failures::Routine;
+use super::routine_failures::{Routine, is_failed_health_check};
 use crate::sources::resolve_target;
 
 /// A call that propagates takes effect in many places. Only this many are remembered.
@@ -122,7 +122,8 @@ impl Calls {
         if has_no_type && call.error.is_none() || call.syscall == Syscall::Umount2 {
             call.fstype = fstype.flatten().or(call.fstype.take());
         }
-        traced.is_routine = self.routine.judge(call);
+        traced.is_routine =
+            self.routine.judge(call) || is_failed_health_check(traced, home_table.is_some());
     }
 
     /// Gives the event of a call that has been located, unless its teardown is still to come.

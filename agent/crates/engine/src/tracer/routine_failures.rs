@@ -1,12 +1,17 @@
 //! Recognises the failures that are part of normal work, so that a healthy node logs no warning.
 //!
 //! Programs often try a call instead of asking first, since the answer could be out of date by the time
-//! that they act on it. Each pattern here goes by what the call does, and never by who makes it.
+//! that they act on it. Each pattern here goes by what the call does. Only our own health checks are known by
+//! who makes them.
 
 use std::{hash::BuildHasher, time::Duration};
 
 use foldhash::{HashMap, fast::RandomState};
-use mountscope_model::event::{Call, Flag, Monotonic, Syscall, Text};
+use mountscope_bpf::probes::calls::TracedCall;
+use mountscope_model::{
+    event::{Call, Flag, Monotonic, Syscall, Text, WORKER_NAME},
+    table::path,
+};
 use nix::errno::Errno;
 
 /// For this long after an unmount, another one of the same path is only making sure.
@@ -47,7 +52,9 @@ impl Routine {
             (Syscall::Umount2, Some(Errno::EINVAL | Errno::ENOENT)) => {
                 let is_a_precaution =
                     call.has_flag(Flag::MNT_DETACH) || call.has_flag(Flag::UMOUNT_NOFOLLOW);
-                was_just_unmounted() || is_a_precaution && call.is_part_of_a_start()
+                was_just_unmounted()
+                    || is_a_precaution && call.is_part_of_a_start()
+                    || tests_umount(call)
             }
             // The first such call only marks the mount as expired.
             (Syscall::Umount2, Some(Errno::EAGAIN)) => call.has_flag(Flag::MNT_EXPIRE),
@@ -58,6 +65,25 @@ impl Routine {
             (_, Some(errno)) => tests_the_kernel(call, errno),
         }
     }
+}
+
+/// Kubernetes' mount library, which kubelet and most CSI drivers use, begins by unmounting a new temporary directory.
+/// That shows it what umount(8) says of a path that is not mounted.
+fn tests_umount(call: &Call) -> bool {
+    let name = call.target.as_ref().and_then(|target| path::components(target).last());
+    name.is_some_and(|name| name.starts_with(b"kubelet-detect-safe-umount"))
+}
+
+/// A worker clones a mount before it asks it anything, and that mount may have gone or may be unbindable. The executor's
+/// own clones are of descriptors in the home namespace.
+pub fn is_failed_health_check(
+    TracedCall { call, process, .. }: &TracedCall,
+    is_at_home: bool,
+) -> bool {
+    call.error.is_some()
+        && call.syscall == Syscall::OpenTree
+        && process.comm.as_deref() == Some(WORKER_NAME.to_bytes())
+        && (!is_at_home || call.source.as_ref().is_some_and(|path| path.starts_with(b"/")))
 }
 
 /// Whether this is one of the tries with which a runtime sets up a container's root.
@@ -104,6 +130,7 @@ mod tests {
         unmount("/a", None, 2);
         assert!(unmount("/a", Some("EINVAL"), 3));
         assert!(!unmount("/a", Some("EBUSY"), 4));
+        assert!(unmount("/tmp/kubelet-detect-safe-umount2585758152", Some("EINVAL"), 4));
         assert!(!unmount("/b", Some("EINVAL"), 5));
         assert!(!unmount("/a", Some("EINVAL"), 2 + MAKING_SURE.as_secs()));
     }

@@ -53,10 +53,9 @@ pub struct Call {
     pub ns_born: Option<Monotonic>,
 }
 
-/// A container's start is taken to be over this long after its namespace was created.
-const START_LASTS: Duration = Duration::from_secs(5);
-
 impl Call {
+    pub const START_LASTS: Duration = Duration::from_nanos(mountscope_abi::START_LASTS_NS);
+
     /// When the caller stopped waiting.
     pub fn ended(&self) -> Monotonic {
         Monotonic::from_nanos(self.id.started.as_nanos().saturating_add(self.duration_ns))
@@ -64,12 +63,13 @@ impl Call {
 
     /// Whether the caller's namespace was new at the time.
     pub fn is_part_of_a_start(&self) -> bool {
-        self.ns_born.is_some_and(|born| self.id.started - born < START_LASTS)
+        self.ns_born.is_some_and(|born| self.id.started - born < Self::START_LASTS)
     }
 
-    /// Whether this is a remount of a whole filesystem by mount(2), which reaches every namespace.
+    /// Whether this is a remount of a whole filesystem, which reaches every namespace.
     pub fn changes_superblock(&self) -> bool {
         self.has_flag(Flag::MS_REMOUNT) && !self.has_flag(Flag::MS_BIND)
+            || self.has_flag(Flag::FSCONFIG_CMD_RECONFIGURE)
     }
 
     /// Whether the kernel ignored the type that the caller gave, which can then be any word.

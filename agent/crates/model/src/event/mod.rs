@@ -21,6 +21,7 @@ mod nfs;
 mod operation;
 mod phase;
 mod process;
+mod setup;
 mod step;
 mod text;
 mod time;
@@ -45,9 +46,10 @@ pub use named::{Named, WireName};
 pub use nfs::{NfsTimeout, TimeoutStage};
 pub use operation::{Operation, OperationError, OperationKind, OperationState};
 pub use phase::{CurrentPhase, PhaseTimes};
-pub use process::{Caller, Parent, Process};
+pub use process::{Caller, Parent, Process, WORKER_NAME};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+pub use setup::ContainerSetup;
 pub use step::{StepKind, VolumeStep};
 pub use text::{Text, harmless, push_octal, unescape};
 pub use time::Time;
@@ -146,6 +148,10 @@ pub enum Payload {
     /// A mount syscall returned.
     #[serde(rename = "call")]
     Call { call: Call },
+    /// The routine calls that have set up a container, or any other new mount namespace. `time` is when the last one
+    /// returned. A stream of all calls has those calls instead.
+    #[serde(rename = "container.setup")]
+    ContainerSetup { setup: ContainerSetup },
     #[serde(rename = "mount.added")]
     MountAdded(MountEvent),
     #[serde(rename = "mount.removed")]
@@ -193,6 +199,7 @@ impl Payload {
     pub const TYPES: &[&str] = &[
         "ready",
         "call",
+        "container.setup",
         "mount.added",
         "mount.removed",
         "mount.changed",
@@ -238,6 +245,7 @@ impl Payload {
         match self {
             Self::Ready { .. } => "ready",
             Self::Call { .. } => "call",
+            Self::ContainerSetup { .. } => "container.setup",
             Self::MountAdded(_) => "mount.added",
             Self::MountRemoved(_) => "mount.removed",
             Self::MountChanged(_) => "mount.changed",
@@ -306,9 +314,9 @@ pub enum CallSource {
 )]
 #[serde(rename_all = "lowercase")]
 pub enum CallFilter {
-    /// Calls that failed or were slow
+    /// Calls that failed unexpectedly or were slow
     Notable,
-    /// Those, and all calls in the home namespace and in containers that have finished starting
+    /// Those, and all others but routine work. A container's set-up is one event
     Home,
     /// Every call
     All,

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Text;
 
+/// The name (`comm`) that a worker gives itself, by which any daemon recognises it.
+pub const WORKER_NAME: &std::ffi::CStr = c"mountscope-work";
+
 #[derive(Clone, Debug, Default, Eq, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Process {
     /// The pid in the daemon's pid namespace. Null if the process is outside that namespace.

@@ -16,6 +16,4 @@ pub use self::{
     location::{ExpectedTarget, Location},
     messages::{Message, ProgressMessage},
 };
-
-/// The name (`comm`) that a worker gives itself, by which a later daemon recognises it.
-pub const WORKER_NAME: &std::ffi::CStr = c"mountscope-work";
+pub use mountscope_model::event::WORKER_NAME;

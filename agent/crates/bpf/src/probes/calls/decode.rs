@@ -39,6 +39,8 @@ pub struct TracedCall {
     pub reconfigured: Option<Reconfigured>,
     /// How many mounts the caller's namespace has now.
     pub mounts: u64,
+    /// Whether the probes took it for routine work, and woke nobody for it.
+    pub may_wait: bool,
     /// Whether the call has failed as part of normal work. The tracer decides that.
     pub is_routine: bool,
 }
@@ -176,6 +178,7 @@ fn decode_call(
     Some(TracedCall {
         reconfigured: reconfigured(&call, record),
         mounts: record.mounts,
+        may_wait: record.bits & call_bits::MAY_WAIT != 0,
         is_routine: false,
         process: tasks.process(&record.task),
         deferred: record.bits & call_bits::DEFERRED != 0,

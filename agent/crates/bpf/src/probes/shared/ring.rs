@@ -44,6 +44,10 @@ impl Ring {
         self.counters.set(Counter::WakeIfUrgent as usize, is_wanted.into());
     }
 
+    pub fn wake_for_routine(&mut self, is_wanted: bool) {
+        self.counters.set(Counter::WakeForRoutine as usize, is_wanted.into());
+    }
+
     pub fn urgent_records(&self) -> u64 {
         self.counters.get(Counter::Urgent as usize)
     }

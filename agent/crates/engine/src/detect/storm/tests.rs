@@ -25,6 +25,7 @@ fn show(trial: &mut Trial<Storms>, call: Call) {
         anchor: None,
         reconfigured: None,
         mounts: 1,
+        may_wait: false,
         is_routine: false,
     };
     trial.show(now, Observation::Call(&traced));

@@ -172,6 +172,7 @@ impl Handle {
                     Some(time) if time <= freshness.asked + QUERY_TIMEOUT => time,
                     too_late => {
                         let stale = too_late.is_some() || engine.keeper.is_stale();
+                        engine.publisher.with_routine_work(|routine| routine.release_mounted());
                         let position = Position { seq: engine.publisher.hub.seq(), stale };
                         return answer(&mut engine, position);
                     }

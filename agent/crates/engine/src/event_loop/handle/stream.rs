@@ -113,6 +113,8 @@ impl Stream<'_> {
                     let remembered =
                         since.map(|since| hub.remembered(since, &filter)).unwrap_or_default();
                     let queue = hub.add_sink(SUBSCRIBER, filter, SUBSCRIBER_QUEUE_BYTES);
+                    // The loop tells the probes which calls its readers are waiting for.
+                    engine.pace.wake.notify_one();
                     let position = Position { seq, stale };
                     let origin = hub.origin.clone();
                     Subscription { queue, snapshot, remembered, position, origin }

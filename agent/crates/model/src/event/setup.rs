@@ -1,0 +1,20 @@
+//! The `container.setup` event, which stands for the routine calls with which a container is started.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct ContainerSetup {
+    /// The inode of the new mount namespace.
+    pub mnt_ns: u32,
+    /// How many calls it stands for. One that has an event of its own, as a slow one has, is not counted.
+    pub calls: u64,
+    /// How many of those have failed as part of normal work.
+    pub expected_failures: u64,
+    /// What their callers waited, in all.
+    pub duration_ns: u64,
+    /// The time from the creation of the namespace until the last of them returned.
+    pub elapsed_ns: u64,
+    /// Whether one of them was a `pivot_root` that succeeded. A container has one, and a plain `unshare` has none.
+    pub new_root: bool,
+}

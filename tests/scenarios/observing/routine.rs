@@ -1,0 +1,153 @@
+//! Routine work stays out of the default stream, and whatever only looked like it does not.
+
+use std::{
+    fs::{self, File},
+    process::Command,
+};
+
+use mountscope_tests::{
+    Daemon, Sandbox, bundle::Bundle, container::Container, fuse::Fuse, mounts, run,
+};
+use rustix::{
+    fs::CWD,
+    mount::{
+        FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, fsconfig_create,
+        fsconfig_set_string, fsmount, fsopen, move_mount,
+    },
+};
+use serde_json::{Value, json};
+
+use super::support::events_naming;
+
+/// The type of each event since the previous call, or for a call its syscall.
+fn news(daemon: &mut Daemon) -> Vec<String> {
+    let name = |line: &str| {
+        let event: Value = serde_json::from_str(line).unwrap();
+        event["call"]["syscall"].as_str().or(event["type"].as_str()).unwrap().to_owned()
+    };
+    daemon.take_lines().lines().map(name).filter(|name| name != "ready").collect()
+}
+
+#[scenario(Matrix)]
+fn a_start_is_one_event_that_counts_what_a_stream_of_all_calls_has() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, &["--scope", "host", "--slow", "1h"]);
+    let bundle = Bundle::new(&sandbox, &[(&sandbox.dir("volume"), "/data")], &["/bin/true"]);
+    let runc = bundle.command();
+    let mut trace = sandbox.command(&["trace", "--json", "--"]);
+    trace.arg(runc.get_program()).args(runc.get_args()).current_dir(&bundle.directory);
+    let traced = String::from_utf8(trace.output().unwrap().stdout).unwrap();
+    let traced =
+        Vec::from_iter(traced.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
+    let pivot = traced.iter().find(|event| event["call"]["syscall"] == "pivot_root").unwrap();
+    let pid = &pivot["process"]["pid"];
+
+    let event = daemon.wait_for("container.setup", |event| event["process"]["pid"] == *pid);
+    let calls = traced.iter().map(|event| &event["call"]);
+    let calls = Vec::from_iter(calls.filter(|call| call["mnt_ns"] == event["setup"]["mnt_ns"]));
+    let failures = calls.iter().filter(|call| call["error"].is_string()).count();
+    assert!(failures > 0);
+    let setup = &event["setup"];
+    assert_eq!(
+        json!([setup["calls"], setup["expected_failures"], setup["new_root"]]),
+        json!([calls.len(), failures, true])
+    );
+    assert!(setup["duration_ns"].as_u64() <= setup["elapsed_ns"].as_u64());
+    assert!(daemon.stop().success());
+    let mut logged = events_naming(&mut daemon, &bundle.name);
+    logged.retain(|other| other["process"]["pid"] == *pid);
+    assert_eq!(logged, [event.clone()]);
+
+    let saved = sandbox.own("saved.jsonl");
+    fs::write(&saved, format!("{event}\n")).unwrap();
+    let report =
+        sandbox.command(&["profile", "--json", "--from"]).arg(&saved).output().unwrap().stdout;
+    let report: Value = serde_json::from_slice(&report).unwrap();
+    let sums = json!([report["calls"], report["total"]["total_ns"], report["total"]["errors"]]);
+    assert_eq!(sums, json!([calls.len(), setup["duration_ns"], 0]));
+
+    fs::write(&saved, String::from_iter(traced.iter().map(|event| format!("{event}\n")))).unwrap();
+    let failed =
+        sandbox.command(&["trace", "--json", "--failed", "--from"]).arg(&saved).output().unwrap();
+    assert_eq!((failed.status.code(), &failed.stdout[..]), (Some(0), &b""[..]));
+}
+
+#[scenario(Matrix)]
+fn an_exec_and_a_health_check_log_nothing_and_are_still_counted() {
+    let sandbox = Sandbox::enter();
+    let bucket = sandbox.path("bucket");
+    let _server = Fuse::mount(&bucket);
+    let bundle = Bundle::new(&sandbox, &[], &["/bin/sleep", "600"]);
+    let state = format!("--root={}", bundle.directory.join("state").display());
+    let name = bundle.name.clone();
+    let _container = Container::of_bundle(bundle, &[]);
+    let mut daemon = Daemon::start(&sandbox, &["--slow", "1h"]);
+    assert!(
+        Command::new("runc").args([&state, "exec", &name, "/bin/true"]).status().unwrap().success()
+    );
+    assert_eq!(daemon.get(&format!("/v1/why?path={bucket}"))["health"], "ok");
+    let metrics = String::from_utf8(daemon.api().get("/metrics").body).unwrap();
+    assert!(daemon.stop().success());
+    assert_eq!(news(&mut daemon), [""; 0]);
+    assert!(metrics.contains(r#"syscall="open_tree""#), "{metrics}");
+}
+
+#[test]
+fn an_expected_failure_is_no_error_in_the_metrics() {
+    let sandbox = Sandbox::enter();
+    let daemon = Daemon::start(&sandbox, &[]);
+    let [mounted, bare] = ["mounted", "bare"].map(|name| sandbox.dir(name));
+    mounts::tmpfs(&mounted);
+    for target in [&mounted, &mounted, &bare] {
+        let _ = rustix::mount::unmount(target, rustix::mount::UnmountFlags::empty());
+    }
+    daemon.assert_table_is_exact();
+    let metrics = String::from_utf8(daemon.api().get("/metrics").body).unwrap();
+    let errors = metrics.lines().filter(|line| line.starts_with("mountscope_call_errors_total"));
+    assert_eq!(
+        Vec::from_iter(errors),
+        [r#"mountscope_call_errors_total{error="EINVAL",syscall="umount2"} 1"#]
+    );
+}
+
+#[test]
+fn a_bind_of_an_executable_that_stays_is_logged_and_so_is_its_end() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, &["--slow", "1h"]);
+    let target = sandbox.path("program");
+    File::create(&target).unwrap();
+    let bind_itself = || run(&["mount", "--no-canonicalize", "--bind", "/proc/self/exe", &target]);
+    bind_itself();
+    daemon.wait_for("mount.added", |event| event["mount"]["target"] == *target);
+    mounts::unmount(&target);
+    daemon.wait_for("mount.removed", |event| event["mount"]["target"] == *target);
+
+    // A reader that has been shown the mount must hear that it has gone, however soon that is.
+    bind_itself();
+    daemon.assert_table_is_exact();
+    mounts::unmount(&target);
+    assert!(daemon.stop().success());
+    assert_eq!(daemon.events_of("mount.removed").len(), 2);
+    let calls = daemon.events_of("call");
+    assert_eq!(calls.iter().filter(|event| event["call"]["target"] == *target).count(), 4);
+}
+
+#[test]
+fn a_detached_mount_is_logged_whole_once_it_is_attached_or_fails() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, &["--slow", "1h"]);
+    let open = || fsopen("proc", FsOpenFlags::FSOPEN_CLOEXEC).unwrap();
+    let detached = || {
+        let context = open();
+        fsconfig_create(&context).unwrap();
+        fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty()).unwrap()
+    };
+    drop(detached());
+    fsconfig_set_string(open(), "hidepid", "wrong").unwrap_err();
+    move_mount(detached(), "", CWD, sandbox.dir("proc"), MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
+        .unwrap();
+    assert!(daemon.stop().success());
+    let mut calls = news(&mut daemon);
+    calls.retain(|name| name != "mount.added");
+    assert_eq!(calls, ["fsopen", "fsconfig", "fsopen", "fsconfig", "fsmount", "move_mount"]);
+}
