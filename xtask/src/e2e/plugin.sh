@@ -67,8 +67,12 @@ done
 at_once "its volume is staged" grep /globalmount /proc/1/mountinfo
 expect "the staging mount has its driver and its volume" \
   is_logged '.type == "mount.added" and .process.comm == "bindfs" and .volume.driver == "staging.example.com" and .volume.name == "pv-uploads"'
+expect "a container's set-up is one event, with its pod" \
+  is_logged '.type == "container.setup" and .pod.name == "web-0" and .container.name == "app" and .setup.new_root'
 at_once "doctor finds nothing" says 0 '^Nothing is wrong. Looked at .* on 1 node' doctor
 at_once "volumes has the claim" says 0 "^$HOSTNAME +shop/uploads +shop/web-0 \+1 +fuse +ok" volumes -n shop
+has_no_routine_calls() { ! is_logged '.call.source == "/proc/self/exe" or .call.source == "/dev/null" or .call.syscall == "open_tree"'; }
+at_once "starts, execs and health checks have logged no call" has_no_routine_calls
 timeout_seconds=0 expect "staging has caused no alert and no warning" is_silent
 
 server_of_the_volume() { pgrep --full '^bindfs /run/data/uploads '; }

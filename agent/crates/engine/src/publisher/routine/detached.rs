@@ -1,11 +1,15 @@
 //! Holds back the calls that make a detached mount, until that is attached or something goes wrong with it.
 //!
-//! A mount that is never attached changes no namespace. A health check makes one, so that it holds no real mount. At
-//! each `exec`, runc 1.2 and later make a private procfs, and an overlay that protects their own executable. A new
-//! filesystem of any other type may have touched a disk or a server, so its calls are never held back.
+//! A mount that is never attached changes no namespace. A health check makes one so that it holds no real mount, and
+//! reads fusectl through one. At each `exec`, runc 1.2 and later make a private procfs, and an overlay that protects
+//! their own executable. A new filesystem of any other type may have touched a disk or a server, so its calls are never
+//! held back.
 
 use foldhash::HashMap;
-use mountscope_model::event::{Call, Event, Flag, Monotonic, Payload, Process, Syscall};
+use mountscope_model::{
+    event::{Call, Event, Flag, Monotonic, Payload, Process, Syscall},
+    fstype::{Driver, FsType},
+};
 
 use super::HOLD_TIME;
 
@@ -39,9 +43,7 @@ impl DetachedMounts {
         let is_held = !stands_out
             && match (call.syscall, &earlier) {
                 (Syscall::OpenTree, _) => true,
-                (Syscall::Fsopen, _) => {
-                    matches!(call.fstype.as_deref(), Some(b"proc" | b"overlay"))
-                }
+                (Syscall::Fsopen, _) => call.fstype.as_deref().is_some_and(is_made_for_private_use),
                 (Syscall::Fsconfig | Syscall::Fsmount, Some(earlier)) => earlier.len() < MAX_CALLS,
                 (Syscall::MountSetattr, Some(earlier)) => {
                     earlier.len() < MAX_CALLS && is_detached(earlier)
@@ -85,6 +87,10 @@ impl DetachedMounts {
     fn take(&mut self, descriptor: Descriptor) -> Option<Vec<Event>> {
         self.calls.iter_mut().find_map(|calls| calls.remove(&descriptor))
     }
+}
+
+fn is_made_for_private_use(fstype: &[u8]) -> bool {
+    matches!(FsType::named(fstype).driver, Driver::Fusectl | Driver::Overlay | Driver::Proc)
 }
 
 /// A plain `open_tree` gives a handle on a real mount, so a change through that is a real one.
