@@ -253,7 +253,8 @@ fn a_namespace_keeps_the_threads_of_the_host_that_wait_for_its_volumes() {
         &prints(&json!({"complete": true, "unchecked": [], "whole_node": true, "tasks": tasks})),
     );
     cluster.publish();
-    let pod = json!({"metadata": {"uid": ours}, "spec": {"volumes": [{"persistentVolumeClaim": {"claimName": "data"}}]}});
+    let volume = json!({"persistentVolumeClaim": {"claimName": "data"}});
+    let pod = json!({"metadata": {"uid": ours}, "spec": {"volumes": [volume]}});
     cluster.on_get("pods -o json -n shop", &prints(&json!({"items": [pod]})));
     let answer = run(&cluster, "blocked -n shop -o json").json();
     assert_eq!(

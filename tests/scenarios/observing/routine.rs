@@ -56,7 +56,7 @@ fn a_start_is_one_event_that_counts_what_a_stream_of_all_calls_has() {
     assert!(daemon.stop().success());
     let mut logged = events_naming(&mut daemon, &bundle.name);
     logged.retain(|other| other["process"]["pid"] == *pid);
-    assert_eq!(logged, [event.clone()]);
+    assert_eq!(logged, std::slice::from_ref(&event));
 
     let saved = sandbox.own("saved.jsonl");
     fs::write(&saved, format!("{event}\n")).unwrap();

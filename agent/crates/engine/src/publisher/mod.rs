@@ -2,8 +2,8 @@
 //!
 //! The publisher adds the names of the pod, the container, the volume and the requester, counts the
 //! event in the metrics, and gives it to the sinks. Those number it and apply their filters. `routine` keeps
-//! routine work out of the log. Nor can one caller fill it: `limits` decides what is left out, and `suppressed` accounts
-//! for it.
+//! routine work out of the log. Nor can one caller fill it: `limits` decides what is left out, and `suppressed`
+//! accounts for it.
 
 mod limits;
 mod requesters;

@@ -74,8 +74,8 @@ fn tests_umount(call: &Call) -> bool {
     name.is_some_and(|name| name.starts_with(b"kubelet-detect-safe-umount"))
 }
 
-/// A worker clones a mount before it asks it anything, and that mount may have gone or may be unbindable. The executor's
-/// own clones are of descriptors in the home namespace.
+/// A worker clones a mount before it asks it anything, and that mount may have gone or may be unbindable. The
+/// executor's own clones are of descriptors in the home namespace.
 pub fn is_failed_health_check(
     TracedCall { call, process, .. }: &TracedCall,
     is_at_home: bool,

@@ -40,8 +40,8 @@ pub struct RoutineWork {
 }
 
 impl RoutineWork {
-    /// A change comes before its call, so this is shown each batch of records first. `lost_calls` is how many records of
-    /// calls have been lost since the start.
+    /// A change comes before its call, so this is shown each batch of records first. `lost_calls` is how many records
+    /// of calls have been lost since the start.
     pub fn preview(&mut self, records: &[Record], lost_calls: u64) {
         self.has_gaps = std::mem::replace(&mut self.lost_calls, lost_calls) != lost_calls;
         if self.has_gaps {
