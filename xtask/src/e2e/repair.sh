@@ -33,6 +33,8 @@ expect "the repair is an Event on the pod" has_event repaired RebindDone
 helm upgrade mountscope "$checkout/deploy/helm/mountscope" --namespace mountscope --reuse-values --set 'autoFix={rebind,unmount}'
 fixes_unasked() { api $ours | jq -e '.items | length == 1 and any(.[0].spec.containers[0].env[]; .name == "MOUNTSCOPE_AUTO_FIX")' && is_ready $ours; }
 expect "the daemon runs with autoFix" fixes_unasked
+# Its pod is ready while it still loads its probes, which takes long under emulation.
+expect "it has started" watches
 break_and_mount_afresh 2
 expect "the pod reads both again, with nobody having asked" reads 2
 is_read_only() { ! kubectl exec repaired -- /busybox touch /part/new; }
