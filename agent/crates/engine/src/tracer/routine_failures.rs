@@ -20,32 +20,39 @@ const MAX_REMEMBERED: usize = 4096;
 
 #[derive(Default)]
 pub struct Routine {
-    /// When each place was last unmounted, by a hash of its namespace and its path. The newer of the two
-    /// maps replaces the older when it is full.
-    unmounted: [HashMap<u64, Monotonic>; 2],
+    /// When each place was last unmounted, and each namespace last got a new root, by a hash of the namespace and the
+    /// place. The newer of the two maps replaces the older when it is full.
+    latest: [HashMap<u64, Monotonic>; 2],
     hasher: RandomState,
 }
 
 impl Routine {
     /// Whether the call has failed as part of normal work. It must be shown every call, in order.
     pub fn judge(&mut self, call: &Call) -> bool {
-        let place = || self.hasher.hash_one((call.mnt_ns, call.ns_born, call.place()));
+        let key = |syscall| {
+            let place = call.place().filter(|_| syscall == Syscall::Umount2);
+            self.hasher.hash_one((call.mnt_ns, call.ns_born, syscall, place))
+        };
         let Some(error) = &call.error else {
-            if call.syscall == Syscall::Umount2 {
-                let place = place();
-                let [newer, older] = &mut self.unmounted;
+            if matches!(call.syscall, Syscall::Umount2 | Syscall::PivotRoot) {
+                let key = key(call.syscall);
+                let [newer, older] = &mut self.latest;
                 if newer.len() >= MAX_REMEMBERED {
                     std::mem::swap(newer, older);
                     newer.clear();
                 }
-                newer.insert(place, call.id.started);
+                newer.insert(key, call.id.started);
             }
             return false;
         };
-        let was_just_unmounted = || {
-            let time = self.unmounted.iter().find_map(|map| map.get(&place()));
-            time.is_some_and(|time| call.id.started - *time < MAKING_SURE)
+        let follows = |syscall, within| {
+            let time = self.latest.iter().find_map(|map| map.get(&key(syscall)));
+            time.is_some_and(|time| call.id.started - *time < within)
         };
+        let was_just_unmounted = || follows(Syscall::Umount2, MAKING_SURE);
+        // On a busy node, a runtime can take long to get as far as the new root, after which it masks paths.
+        let is_starting =
+            || call.is_part_of_a_start() || follows(Syscall::PivotRoot, Call::START_LASTS);
         match (call.syscall, error.known()) {
             (_, None) => false,
             // Cleanup code unmounts until that fails, because mounts can be stacked.
@@ -58,9 +65,7 @@ impl Routine {
             }
             // The first such call only marks the mount as expired.
             (Syscall::Umount2, Some(Errno::EAGAIN)) => call.has_flag(Flag::MNT_EXPIRE),
-            (Syscall::Mount, Some(errno)) => {
-                call.is_part_of_a_start() && prepares_a_root(call, errno)
-            }
+            (Syscall::Mount, Some(errno)) => is_starting() && prepares_a_root(call, errno),
             (Syscall::Umount2 | Syscall::PivotRoot, _) => false,
             (_, Some(errno)) => tests_the_kernel(call, errno),
         }
@@ -133,6 +138,19 @@ mod tests {
         assert!(unmount("/tmp/kubelet-detect-safe-umount2585758152", Some("EINVAL"), 4));
         assert!(!unmount("/b", Some("EINVAL"), 5));
         assert!(!unmount("/a", Some("EINVAL"), 2 + MAKING_SURE.as_secs()));
+    }
+
+    #[test]
+    fn masking_is_routine_just_after_a_new_root_however_long_the_start_has_taken() {
+        let mut routine = Routine::default();
+        let mut mask = call("mount", "/proc/kcore", Some("ENOENT"), Duration::from_secs(61));
+        mask.source = Some("/dev/null".into());
+        mask.flags = vec![CallFlag::Set(Flag::MS_BIND.into())];
+        assert!(!routine.judge(&mask));
+        routine.judge(&call("pivot_root", ".", None, Duration::from_secs(60)));
+        assert!(routine.judge(&mask));
+        mask.id.started = mask.id.started + Duration::from_secs(5);
+        assert!(!routine.judge(&mask));
     }
 
     #[test]
