@@ -16,8 +16,9 @@ says() {
 at_once() { timeout_seconds=0 expect "$@" && cat last.log; }
 
 at_once "a cluster without the agent gets one sentence" says 1 'has no mountscope agent: install it' doctor
-# The release's name is in the agent's label, so the plugin cannot know that.
-helm install storage "$checkout/deploy/helm/mountscope" --namespace mountscope --create-namespace
+# The release's name is in the agent's label, so the plugin cannot know that. Under emulation, many a routine
+# call would be logged for being slow.
+helm install storage "$checkout/deploy/helm/mountscope" --namespace mountscope --create-namespace --set 'extraArgs={--slow=1m}'
 mkdir -p /run/data/uploads
 echo kept >/run/data/uploads/file
 modprobe fuse
@@ -67,11 +68,18 @@ done
 at_once "its volume is staged" grep /globalmount /proc/1/mountinfo
 expect "the staging mount has its driver and its volume" \
   is_logged '.type == "mount.added" and .process.comm == "bindfs" and .volume.driver == "staging.example.com" and .volume.name == "pv-uploads"'
-expect "a container's set-up is one event, with its pod" \
-  is_logged '.type == "container.setup" and .pod.name == "web-0" and .container.name == "app" and .setup.new_root'
+has_setup() {
+  stream | jq -c 'select(.type == "container.setup") | [.pod.name, .container.name, .setup.new_root, .setup.elapsed_ns]' | tee setups.log
+  grep -q '^\["web-0","app",true' setups.log
+}
+timeout_seconds=30 expect "a container's set-up is one event, with its pod" has_setup
+cat setups.log
 at_once "doctor finds nothing" says 0 '^Nothing is wrong. Looked at .* on 1 node' doctor
 at_once "volumes has the claim" says 0 "^$HOSTNAME +shop/uploads +shop/web-0 \+1 +fuse +ok" volumes -n shop
-has_no_routine_calls() { ! is_logged '.call.source == "/proc/self/exe" or .call.source == "/dev/null" or .call.syscall == "open_tree"'; }
+has_no_routine_calls() {
+  stream | jq -c 'select(.call.source == "/proc/self/exe" or .call.source == "/dev/null" or .call.syscall == "open_tree")' >routine.jsonl &&
+    ! grep . routine.jsonl
+}
 at_once "starts, execs and health checks have logged no call" has_no_routine_calls
 timeout_seconds=0 expect "staging has caused no alert and no warning" is_silent
 
