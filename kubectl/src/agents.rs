@@ -6,12 +6,9 @@ use anyhow::{Result, anyhow, bail, ensure};
 
 use crate::{
     cluster::Cluster,
-    kubectl::{Container, KubectlError, Namespaces},
+    kubectl::{AGENT, Container, KubectlError, Namespaces},
     objects::{self, DaemonSet, List, Pod},
 };
-
-/// The name of the agent's container in every release, and of its application unless a Helm release has another.
-const AGENT: &str = "mountscope";
 
 /// A node to ask.
 pub struct Node {
@@ -96,7 +93,7 @@ fn container(pod: &Pod) -> Result<Container, String> {
         None => Ok(Container {
             namespace: namespace.clone(),
             pod: name.clone(),
-            name: AGENT,
+
             warnings: Default::default(),
         }),
     }

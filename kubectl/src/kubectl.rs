@@ -14,6 +14,8 @@ use serde::de::DeserializeOwned;
 
 use crate::process::{self, Finished, Limits, RunError};
 
+/// The name of the agent's container in every release, and of its application unless a Helm release has another.
+pub const AGENT: &str = "mountscope";
 /// A `get` may have to log a person in first. Its answer is read as a stream, and little of it is kept.
 const GET: Limits = Limits {
     time: Duration::from_secs(60),
@@ -84,7 +86,7 @@ pub enum Namespaces<'a> {
 pub struct Container {
     pub namespace: String,
     pub pod: String,
-    pub name: &'static str,
+
     /// What is worth knowing beside its answers, such as that its daemon is not running.
     pub warnings: Mutex<BTreeSet<String>>,
 }
@@ -173,7 +175,7 @@ impl Kubectl {
         read: impl FnOnce(&mut dyn BufRead) -> T + Send + 'static,
     ) -> Result<Finished<T>, KubectlError> {
         let mut command = self.command();
-        command.args(["exec", "-n", &container.namespace, &container.pod, "-c", container.name]);
+        command.args(["exec", "-n", &container.namespace, &container.pod, "-c", AGENT]);
         command.args(["--", "mountscope"]).args(arguments);
         let limits = Limits { time, stdout_bytes: MAX_ANSWER_BYTES, prompts_after: None };
         self.run(&mut command, limits, read)

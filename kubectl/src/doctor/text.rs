@@ -1,13 +1,9 @@
 //! Prints the problems of a cluster for people: a table, and then what the first rows mean.
 
-use mountscope_model::{
-    answers::doctor::Report,
-    event::{LayerKind, Level},
-    units::counted,
-};
+use mountscope_model::{answers::doctor::Report, event::LayerKind, units::counted};
 use mountscope_terminal::{
-    findings::{labelled, pod_name},
-    output::{Ink, Paint, and_more, columns, harmless, or_dash},
+    findings::{self, labelled, pod_name},
+    output::{Paint, and_more, columns, harmless, or_dash},
 };
 
 use super::{
@@ -93,11 +89,11 @@ fn summary(Problem { finding, nodes, pods, .. }: &Problem<'_>) -> String {
 
 fn explain(problem: &Problem<'_>, cluster: &Cluster, paint: Paint) -> String {
     let Problem { finding, node, nodes, .. } = problem;
-    let ink = if finding.level == Level::Error { Ink::Red } else { Ink::Yellow };
+
     let example = if nodes.len() > 1 { ", for example" } else { "" };
     let mut text = format!(
         "\n{} on {}{example}: {}\n{}",
-        paint.with(ink, finding.kind),
+        findings::kind(finding, paint),
         harmless(node),
         harmless(&finding.message),
         labelled("To fix", [harmless(&finding.remedy)].into_iter())

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use mountscope_model::event::{Call, Flag, Syscall};
+use mountscope_model::event::{Call, Flag, Syscall, WORKER_NAME};
 
 use super::{Action, Kind, Record};
 
@@ -107,7 +107,8 @@ fn continues(last: Syscall, next: Syscall) -> bool {
 /// sequel. Returns `None` for mountscope's own sequences: it probes FUSE servers through detached
 /// mounts that it never means to attach.
 fn abandoned(action: Action) -> Option<Action> {
-    let is_ours =
-        action.comm().is_some_and(|comm| matches!(&**comm, b"mountscope" | b"mountscope-work"));
+    let is_ours = action
+        .comm()
+        .is_some_and(|comm| [b"mountscope", WORKER_NAME.to_bytes()].contains(&&**comm));
     (!is_ours).then(|| Action { abandoned: action.operation != Kind::OpenTree, ..action })
 }

@@ -135,10 +135,15 @@ pub fn container(mount: &ContainerMount) -> String {
     )
 }
 
-pub fn finding(finding: &Finding, paint: Paint) -> String {
+/// A finding's kind, in the colour of its level.
+pub fn kind(finding: &Finding, paint: Paint) -> String {
     let ink = if finding.level == Level::Error { Ink::Red } else { Ink::Yellow };
+    paint.with(ink, finding.kind)
+}
+
+pub fn finding(finding: &Finding, paint: Paint) -> String {
     [
-        format!("{}: {}\n", paint.with(ink, finding.kind), harmless(&finding.message)),
+        format!("{}: {}\n", kind(finding, paint), harmless(&finding.message)),
         labelled("Since", finding.since.map(|since| since.to_the_second()).into_iter()),
         labelled("Mounts", finding.targets.iter().map(ToString::to_string)),
         labelled("Pods", finding.pods.iter().map(pod_name)),

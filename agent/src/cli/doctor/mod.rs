@@ -54,8 +54,11 @@ pub async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     let timeout = arguments.timeout.unwrap_or(DEFAULT_TIMEOUT);
     let (backend, body) = examine(client, arguments.workload.name(), timeout).await?;
     let report: Report = output::parse(&body)?;
-    let text = render(&report, Paint::for_stdout());
-    output::print_if_read(if arguments.json.json { &body } else { text.as_bytes() })?;
+    output::print_if_read(if arguments.json.json {
+        body.clone()
+    } else {
+        render(&report, Paint::for_stdout()).into()
+    })?;
     if let Some(file) = arguments.bundle {
         bundle::write(&file, &backend, body, render(&report, Paint::default()), timeout).await?;
         output::warn(format_args!("wrote {}", file.display()));

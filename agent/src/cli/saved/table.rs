@@ -4,6 +4,7 @@ use std::{io::Read, path::Path};
 
 use anyhow::{Context, Result, bail};
 use mountscope_model::{
+    event::Text,
     secrets,
     table::{
         Table,
@@ -71,12 +72,12 @@ fn only_text(file: &Path) -> Result<(String, Vec<u8>)> {
     let name = input::name(file);
     if let [example, _, ..] = &members[..] {
         let more = if count > members.len() { " and others, which `tar -tf` lists" } else { "" };
-        let archive = if file == "-" { "FILE".to_owned() } else { quoted(&name) };
+        let archive = if file == "-" { "FILE".to_owned() } else { Text::from(&*name).for_shell() };
         bail!(
             "{name} has {count} mount tables ({}{more}): pick one, as with `tar -xOf {archive} {} | mountscope list \
              --from -`",
             joined(&members, ", "),
-            quoted(example),
+            Text::from(&**example).for_shell(),
         );
     }
     first.with_context(|| format!("{name} is an archive with no file named mountinfo in it"))
@@ -88,16 +89,11 @@ fn read_text(name: &str, text: &mut dyn Read) -> Result<Vec<u8>> {
         .read_to_end(&mut bytes)
         .with_context(|| Damaged(name.to_owned()))?;
     // A stream of events is often past the limit, which is then not the true cause.
-    if let Some(other) = Contents::of(&bytes)
-        .in_place_of(Wanted::Table)
-        .filter(|_| bytes.len() as u64 > MAX_TABLE_BYTES)
+    if bytes.len() as u64 > MAX_TABLE_BYTES
+        && let Some(other) = Contents::of(&bytes).in_place_of(Wanted::Table)
     {
         bail!("{name} {other}");
     }
     input::check_size(name, &bytes, MAX_TABLE_BYTES)?;
     Ok(bytes)
-}
-
-fn quoted(word: &str) -> String {
-    shlex::try_quote(word).map_or_else(|_| word.to_owned(), String::from)
 }
