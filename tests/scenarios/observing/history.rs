@@ -85,7 +85,7 @@ fn an_unmount_outlasts_floods_and_the_reach_of_the_history_is_told() {
             .filter(|history| history["complete_since"] != history["since"])
     });
     mount_and_unmount(&format!("{noise}/0"), round);
-    assert!(reach["bytes"].as_u64().unwrap() <= 8 << 20);
+    assert!(reach["bytes"].as_u64().unwrap() <= 4 << 20);
     assert_eq!(changes(&history(&daemon, &format!("path={volume}"))), ["mounted", "unmounted"]);
 
     let output = sandbox.run(&["trace", "--since", "1h", "--for", "0", "--path", &volume]);

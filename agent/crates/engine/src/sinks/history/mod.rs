@@ -18,11 +18,11 @@ use mountscope_model::{
     table::path,
 };
 
-use self::file::{File, Label, Line};
+use self::file::{File, Label, Line, Reader};
 use super::item::Published;
 
-/// The lines may take this much. With the maps around them, that is under 8 MiB.
-const MAX_BYTES: usize = 7 << 20;
+/// The lines may take this much. With the maps around them, that is under 4 MiB.
+const MAX_BYTES: usize = 3 << 20;
 /// Room is made this much at a time, since choosing where to make it takes a while.
 const BATCH_BYTES: usize = 64 << 10;
 const MAX_KEPT: Duration = Duration::from_secs(7 * 86_400);
@@ -89,6 +89,10 @@ fn paths_of(payload: &Payload) -> [Option<&[u8]>; 3] {
     [payload.target(), earlier, device].map(|path| path.map(|path| &**path))
 }
 
+fn parse(json: &[u8]) -> Option<Event> {
+    serde_json::from_slice(json).ok()
+}
+
 impl History {
     pub fn new(now: Time) -> Self {
         let latest = (None, 0, shapes(b""));
@@ -132,8 +136,11 @@ impl History {
         let choices = [(fine, MAX_FINE_FILES), (coarse, 2 * MAX_FINE_FILES)];
         let shape = choices.into_iter().find(fits).map_or(0, |(shape, _)| shape);
 
-        let grown = files.by_shape.entry(shape).or_default().push(label, json);
-        (files.bytes, self.bytes) = (files.bytes + grown, self.bytes + grown);
+        let file = files.by_shape.entry(shape).or_default();
+        let before = file.bytes;
+        file.push(label, json);
+        files.bytes = files.bytes - before + file.bytes;
+        self.bytes = self.bytes - before + file.bytes;
         if self.bytes > MAX_BYTES {
             self.forget_before(event.time.before(MAX_KEPT));
             while self.bytes > MAX_BYTES - BATCH_BYTES {
@@ -192,8 +199,8 @@ impl History {
 
     fn in_order(&self, wanted: impl Fn(&Label) -> bool) -> Vec<Line<'_>> {
         let all = self.files().flat_map(File::lines);
-        let mut lines: Vec<Line<'_>> = all.filter(|(label, _)| wanted(label)).collect();
-        lines.sort_unstable_by_key(|(label, _)| label.seq);
+        let mut lines: Vec<Line<'_>> = all.filter(|line| wanted(line.label)).collect();
+        lines.sort_unstable_by_key(|line| line.label.seq);
         lines
     }
 
@@ -207,13 +214,17 @@ impl History {
     /// one's type, and the strictest filter of calls that it passes.
     pub fn lines(&self, since: Time, wanted: impl Fn(&str, CallFilter) -> bool) -> Vec<u8> {
         let lines = self.in_order(|label| label.time >= since && wanted(label.name, label.needs));
-        lines.iter().map(|(_, json)| *json).collect::<Vec<_>>().concat()
+        let mut reader = Reader::default();
+        let mut text = Vec::new();
+        lines.iter().for_each(|line| text.extend_from_slice(reader.json(line)));
+        text
     }
 
     pub fn call(&self, id: CallId) -> Option<Call> {
         let key = hash(id) as u32;
         let lines = self.in_order(|label| label.keys[2] == key).into_iter();
-        let mut events = lines.filter_map(|(_, json)| serde_json::from_slice::<Event>(json).ok());
+        let mut reader = Reader::default();
+        let mut events = lines.filter_map(|line| parse(reader.json(&line)));
         events.find_map(|event| match event.body.payload {
             Payload::Call { call } if call.id == id => Some(call),
             _ => None,
@@ -229,9 +240,10 @@ impl History {
         let mut events = Vec::new();
         let mut calls = 0;
         let mut changes = 0;
-        for (label, json) in self.in_order(|label| label.keys.contains(&key)).into_iter().rev() {
-            let count = if label.name == "call" { &mut calls } else { &mut changes };
-            let event = (*count < limit).then(|| serde_json::from_slice::<Event>(json).ok());
+        let mut reader = Reader::default();
+        for line in self.in_order(|label| label.keys.contains(&key)).into_iter().rev() {
+            let count = if line.label.name == "call" { &mut calls } else { &mut changes };
+            let event = (*count < limit).then(|| parse(reader.json(&line)));
             if let Some(event) = event.flatten()
                 && paths_of(&event.body.payload).into_iter().flatten().any(is_it)
                 && wanted(&event)
@@ -249,7 +261,7 @@ impl History {
 mod tests {
     use std::sync::Arc;
 
-    use super::{CallFilter, Event, History, MAX_BYTES, MAX_KEPT, Payload, Published, Time};
+    use super::{CallFilter, Event, History, MAX_BYTES, MAX_KEPT, Payload, Published, Time, file::MAX_COMPRESSION};
     use mountscope_model::event::{LineWriter, Origin, Process};
     use mountscope_testing as testing;
 
@@ -261,7 +273,7 @@ mod tests {
             Self(History::new(Time(0)), LineWriter::new(origin), 0)
         }
 
-        fn unmount(&mut self, uid: u32, target: &str) {
+        fn unmount(&mut self, uid: u32, target: &str) -> &[u8] {
             self.2 += 1;
             let call =
                 testing::call("umount2", target, None, std::time::Duration::from_nanos(self.2));
@@ -270,6 +282,7 @@ mod tests {
             let event = event.by(Some(Arc::new(process)));
             let json = self.1.write(&event, self.2);
             self.0.remember(&Published { event: &event, seq: self.2, json }, CallFilter::Home);
+            json
         }
     }
 
@@ -294,9 +307,21 @@ mod tests {
         assert!(history.on(b"/mnt/0", 9, |_| true).is_empty());
         let reach = history.reach();
         let text = history.lines(Time(0), |_, _| true);
-        assert!(text.len() < reach.bytes as usize && reach.bytes as usize <= MAX_BYTES);
+        assert!(text.len() < MAX_COMPRESSION * MAX_BYTES && reach.bytes as usize <= MAX_BYTES);
         assert!(reach.since == Time(0) && reach.complete_since > Time(1));
         assert_eq!(text.iter().filter(|byte| **byte == b'\n').count() as u64, reach.events);
+    }
+
+    #[test]
+    fn more_text_than_the_history_has_memory_comes_back_byte_for_byte() {
+        let mut stream = Stream::new();
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut written = Vec::new();
+        while written.len() < 2 * MAX_BYTES {
+            let target = format!("/{}/{}", "d".repeat(random.usize(1..5)), random.u64(..));
+            written.extend_from_slice(stream.unmount(random.u32(..3), &target));
+        }
+        assert!(stream.0.lines(Time(0), |_, _| true) == written);
     }
 
     #[test]
@@ -304,7 +329,7 @@ mod tests {
         let mut stream = Stream::new();
         stream.unmount(0, "/mnt/data");
         stream.2 += 2 * MAX_KEPT.as_nanos() as u64;
-        (0..15_000).for_each(|_| stream.unmount(0, "/mnt/other"));
+        (0..30_000).for_each(|_| _ = stream.unmount(0, "/mnt/other"));
         assert!(
             stream.0.on(b"/mnt/data", 9, |_| true).is_empty() && stream.0.reach().since > Time(1)
         );
