@@ -90,7 +90,8 @@ impl Output {
         };
         let mut reply = [0u64; 2];
         let exchanged = writer
-            .write_all(&[&bytes.len().to_ne_bytes(), bytes].concat())
+            .write_all(&bytes.len().to_ne_bytes())
+            .and_then(|()| writer.write_all(bytes))
             .and_then(|()| writer.read_exact(bytemuck::bytes_of_mut(&mut reply)));
         match (exchanged, reply) {
             (Err(_), _) => (0, Err(Errno::EPIPE)),
@@ -154,13 +155,12 @@ fn serve_writes(stream: Standard, mut daemon: &UnixStream) -> io::Result<()> {
     SigSet::all().thread_block()?;
     nix::sys::prctl::set_name(WRITER_NAME)?;
     std::env::set_current_dir("/")?;
-    let mut requests = io::BufReader::with_capacity(1 << 17, daemon);
     let mut bytes = Vec::new();
     loop {
         let mut length = [0; size_of::<usize>()];
-        requests.read_exact(&mut length)?;
+        daemon.read_exact(&mut length)?;
         bytes.resize(usize::from_ne_bytes(length), 0);
-        requests.read_exact(&mut bytes)?;
+        daemon.read_exact(&mut bytes)?;
         let (written, result) = write_here(stream.descriptor(), &bytes);
         let reply = [written as u64, result.err().map_or(0, |errno| errno as u64)];
         daemon.write_all(bytemuck::bytes_of(&reply))?;
