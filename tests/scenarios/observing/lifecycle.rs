@@ -2,9 +2,15 @@
 
 use std::{fs, os::unix::net::UnixStream, process::Stdio};
 
-use mountscope_tests::{Api, Background, Daemon, Sandbox, churn::Churn, host, mounts, wait_until};
+use mountscope_tests::{
+    Api, Background, Daemon, Sandbox, churn::Churn, host, mounts, processes, wait_until,
+};
 use nix::sys::signal::Signal;
-use rustix::mount::{MountPropagationFlags, mount_bind_recursive, mount_change};
+use rustix::{
+    mount::{MountPropagationFlags, mount_bind_recursive, mount_change},
+    process::{Pid, getpriority_process},
+};
+use serde_json::json;
 
 use super::support::{
     Redirected, all_calls, events_at, exited_with, mount_and_unmount, with_each_source,
@@ -134,4 +140,15 @@ fn while_the_table_loads_health_and_status_are_answered_and_the_rest_waits() {
     let status = api.get("/v1/status").expect(200);
     assert!(status["loading"] == true && status["stale"] == true, "{status}");
     assert_eq!(api.get(&format!("/v1/check?path={stack}")).expect(200)["mounted"], true);
+}
+
+#[test]
+fn only_the_event_loop_has_a_raised_priority() {
+    let sandbox = Sandbox::enter();
+    let daemon = Daemon::with_executor(&sandbox);
+    let request = json!({"source": "x", "target": sandbox.path("volume"), "fstype": "tmpfs"});
+    daemon.post("/v1/mount", &request).expect(200);
+    let nice = |pid: u32| getpriority_process(Pid::from_raw(pid as i32)).unwrap();
+    let workers = processes::children(daemon.pid());
+    assert_eq!((nice(daemon.pid()), workers.into_iter().map(nice).min()), (-10, Some(0)));
 }

@@ -18,6 +18,7 @@ pub mod mapped_memory;
 pub mod mount_api;
 pub mod outputs;
 pub mod panics;
+pub mod priority;
 pub mod private_file;
 pub mod process;
 pub mod procfs;

@@ -26,6 +26,7 @@ use mountscope_model::event::{CallFilter, FixKind, Origin, Text};
 use mountscope_sys::{
     mount_api,
     outputs::{self, Output, Standard},
+    priority,
     procfs::Procfs,
 };
 use mountscope_worker::Pool;
@@ -224,6 +225,10 @@ async fn serve(config: Config, opened: Opened, sockets: &mut Vec<SocketLock>) ->
     }
     tokio::spawn(host::report_to_systemd(engine.clone()));
     stage.send_replace(Stage::Running(services.into()));
+    // Otherwise a few busy threads can make calls faster than the loop gets the CPU to read them.
+    if let Err(error) = priority::raise_for_this_thread() {
+        tracing::info!("the event loop keeps its ordinary CPU priority: {error}");
+    }
     let result = tokio::select! {
         Err(error) = engine.run() => Err(error).context("cannot wait for the probes"),
         () = signals.end() => Ok(()),
