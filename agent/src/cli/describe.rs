@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 
 use mountscope_model::{
-    event::{DurationBound, Time},
+    event::{DurationBound, Syscall, Time},
     units,
 };
 use mountscope_profile::{
@@ -37,7 +37,9 @@ pub fn result(action: &Action) -> &str {
 /// The action's source and target, such as `/dev/sdb1 on /mnt`.
 pub fn place(action: &Action) -> String {
     if action.operation == Kind::ContainerSetup {
-        return units::counted(action.calls, "call");
+        let has_root = action.syscall == Syscall::PivotRoot;
+        let calls = units::counted(action.calls, "call");
+        return if has_root { calls } else { format!("{calls}, with no new root") };
     }
     // The kernel ignores the source of the other kinds, so callers pass anything.
     let has_source = matches!(action.operation, Kind::Mount | Kind::Bind | Kind::Move);

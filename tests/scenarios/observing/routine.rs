@@ -3,16 +3,21 @@
 use std::{
     fs::{self, File},
     process::Command,
+    thread,
 };
 
 use mountscope_tests::{
     Daemon, Sandbox, bundle::Bundle, container::Container, fuse::Fuse, mounts, run,
 };
+use nix::{
+    sched::{CloneFlags, unshare},
+    unistd::{chroot, gettid},
+};
 use rustix::{
     fs::CWD,
     mount::{
-        FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, fsconfig_create,
-        fsconfig_set_string, fsmount, fsopen, move_mount,
+        FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, UnmountFlags, fsconfig_create,
+        fsconfig_set_string, fsmount, fsopen, move_mount, unmount,
     },
 };
 use serde_json::{Value, json};
@@ -33,6 +38,7 @@ fn a_start_is_one_event_that_counts_what_a_stream_of_all_calls_has() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &["--scope", "host", "--slow", "1h"]);
     let bundle = Bundle::new(&sandbox, &[(&sandbox.dir("volume"), "/data")], &["/bin/true"]);
+    let all_calls = daemon.api().subscribe("/v1/events?calls=all&type=call");
     let runc = bundle.command();
     let mut trace = sandbox.command(&["trace", "--json", "--"]);
     trace.arg(runc.get_program()).args(runc.get_args()).current_dir(&bundle.directory);
@@ -59,14 +65,21 @@ fn a_start_is_one_event_that_counts_what_a_stream_of_all_calls_has() {
     assert_eq!(logged, std::slice::from_ref(&event));
 
     let saved = sandbox.own("saved.jsonl");
-    fs::write(&saved, format!("{event}\n")).unwrap();
-    let report =
-        sandbox.command(&["profile", "--json", "--from"]).arg(&saved).output().unwrap().stdout;
-    let report: Value = serde_json::from_slice(&report).unwrap();
+    let profile = |events: &[&Value]| {
+        fs::write(&saved, String::from_iter(events.iter().map(|event| format!("{event}\n"))))
+            .unwrap();
+        let output =
+            sandbox.command(&["profile", "--json", "--from"]).arg(&saved).output().unwrap();
+        serde_json::from_slice::<Value>(&output.stdout).unwrap()
+    };
+    let report = profile(&[&event]);
     let sums = json!([report["calls"], report["total"]["total_ns"], report["total"]["errors"]]);
     assert_eq!(sums, json!([calls.len(), setup["duration_ns"], 0]));
 
-    fs::write(&saved, String::from_iter(traced.iter().map(|event| format!("{event}\n")))).unwrap();
+    let all_calls = Vec::from_iter(all_calls.filter(|call| call["process"]["pid"] == *pid));
+    let with_summary = profile(&Vec::from_iter(all_calls.iter().chain([&event])));
+    assert_eq!(with_summary["calls"], all_calls.len());
+
     let failed =
         sandbox.command(&["trace", "--json", "--failed", "--from"]).arg(&saved).output().unwrap();
     assert_eq!((failed.status.code(), &failed.stdout[..]), (Some(0), &b""[..]));
@@ -99,7 +112,7 @@ fn an_expected_failure_is_no_error_in_the_metrics() {
     let [mounted, bare] = ["mounted", "bare"].map(|name| sandbox.dir(name));
     mounts::tmpfs(&mounted);
     for target in [&mounted, &mounted, &bare] {
-        let _ = rustix::mount::unmount(target, rustix::mount::UnmountFlags::empty());
+        let _ = unmount(target, UnmountFlags::empty());
     }
     daemon.assert_table_is_exact();
     let metrics = String::from_utf8(daemon.api().get("/metrics").body).unwrap();
@@ -150,4 +163,36 @@ fn a_detached_mount_is_logged_whole_once_it_is_attached_or_fails() {
     let mut calls = news(&mut daemon);
     calls.retain(|name| name != "mount.added");
     assert_eq!(calls, ["fsopen", "fsconfig", "fsopen", "fsconfig", "fsmount", "move_mount"]);
+}
+
+#[test]
+fn a_call_in_a_new_namespace_that_reaches_beyond_it_is_logged_whole() {
+    let sandbox = Sandbox::enter();
+    let [forced, shared, root] = ["forced", "shared", "root"].map(|name| sandbox.path(name));
+    for target in [&forced, &shared, &root] {
+        mounts::tmpfs(target);
+    }
+    run(&["mount", "--make-shared", &shared]);
+    let inner = sandbox.dir("shared/inner");
+    let mut daemon = Daemon::start(&sandbox, &["--scope", "host", "--slow", "1h"]);
+    let threads = [
+        &(|| unmount(&forced, UnmountFlags::FORCE).unwrap()) as &(dyn Fn() + Sync),
+        &|| mounts::bind(&inner, &inner),
+        &|| {
+            chroot(&*root).unwrap();
+            unmount("/", UnmountFlags::empty()).unwrap();
+        },
+    ]
+    .map(|work| {
+        let in_new_namespace = || {
+            unshare(CloneFlags::CLONE_NEWNS).unwrap();
+            work();
+            gettid().as_raw()
+        };
+        thread::scope(|scope| scope.spawn(in_new_namespace).join().unwrap())
+    });
+    assert!(daemon.stop().success());
+    let calls = daemon.events_of("call");
+    let is_logged = |tid| calls.iter().any(|event| event["process"]["tid"] == tid);
+    assert_eq!(threads.map(is_logged), [true; 3]);
 }

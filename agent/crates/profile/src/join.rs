@@ -6,9 +6,9 @@
 
 use std::collections::BTreeMap;
 
-use mountscope_model::event::{Call, Flag, Syscall, WORKER_NAME};
+use mountscope_model::event::{Call, CallId, Flag, Syscall, WORKER_NAME};
 
-use super::{Action, Kind, Record};
+use super::{Action, Kind, Recent, Record};
 
 /// The most unfinished sequences that are kept. Closing a descriptor is not traced, so those that
 /// their process gave up would otherwise pile up.
@@ -31,6 +31,8 @@ pub struct Joiner {
     /// The keys of `open`, by the serial number of each sequence's latest call, so oldest first.
     by_age: BTreeMap<u64, Descriptor>,
     calls: u64,
+    /// The latest calls, each with its origin. A container's set-up is reported some seconds after its calls.
+    seen: Recent<(u64, CallId), (), 16_384>,
 }
 
 impl Joiner {
@@ -39,8 +41,9 @@ impl Joiner {
     /// descriptor was reused, or the oldest if there are too many.
     pub fn push(&mut self, record: &Record, call: &Call) -> Option<Action> {
         let pid = record.process.as_ref().and_then(|process| process.pid);
-        let descriptor =
-            |fd| Descriptor { origin: record.origin(), owner: pid.ok_or(call.id.thread), fd };
+        let origin = record.origin();
+        self.seen.entry((origin, call.id));
+        let descriptor = |fd| Descriptor { origin, owner: pid.ok_or(call.id.thread), fd };
         let earlier = call.fd.map(descriptor).filter(|key| {
             self.open.get(key).is_some_and(|(_, action)| continues(action.syscall, call.syscall))
         });
@@ -76,6 +79,12 @@ impl Joiner {
         self.by_age.insert(self.calls, key);
         self.open.insert(key, (self.calls, action));
         displaced.and_then(abandoned)
+    }
+
+    /// The action of a `container.setup` event, unless its calls have come one by one, from a stream of all calls.
+    pub fn setup(&self, record: &Record) -> Option<Action> {
+        let first_call = (record.origin(), record.setup.as_ref()?.first_call_id);
+        Action::of_setup(record).filter(|_| self.seen.get(&first_call).is_none())
     }
 
     pub fn waiting(&self) -> impl Iterator<Item = &Action> {

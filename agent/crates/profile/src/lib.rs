@@ -112,7 +112,7 @@ impl Profile {
             }
         }
         if let Some(action) =
-            Action::of_setup(record).and_then(|action| self.starts.add_action(record, action))
+            self.joiner.setup(record).and_then(|action| self.starts.add_action(record, action))
         {
             add(&mut self.calls, action.calls);
             self.count(action);

@@ -160,7 +160,7 @@ impl Tracer {
             if let Some(action) = self.joiner.push(&record, call) {
                 self.show_action(&action, effects);
             }
-        } else if let Some(action) = Action::of_setup(&record) {
+        } else if let Some(action) = self.joiner.setup(&record) {
             self.show_action(&action, Effects::default());
         } else if let Some(call) = record.call_id {
             if let Some(path) = self.filter.matching_path(&record) {

@@ -108,6 +108,7 @@ fn step_of_call(event: &Event, call: &Call) -> Option<Step> {
     let has = |flag| call.has_flag(flag);
     let source = call.resolved_source.as_ref().or(call.source.as_ref());
     let change = match call.syscall {
+        Syscall::Umount2 if call.unmounts_own_root() => Change::ReadOnly,
         Syscall::Umount2 => Change::Unmounted,
         Syscall::Mount if has(Flag::MS_REMOUNT) && has(Flag::MS_RDONLY) => Change::ReadOnly,
         Syscall::MountSetattr if has(Flag::MOUNT_ATTR_RDONLY) => Change::ReadOnly,

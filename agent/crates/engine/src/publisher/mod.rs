@@ -66,9 +66,7 @@ impl Publisher {
     pub fn publish(&mut self, mut event: Event) {
         self.metrics.observe(&event);
         let needs = self.narrowest_filter_for(&event);
-        let remounts =
-            matches!(&event.body.payload, Payload::Call { call } if call.changes_superblock());
-        let routine = self.routine.judge(&event, needs == CallFilter::Notable || remounts);
+        let routine = self.routine.judge(&event, needs == CallFilter::Notable);
         self.publish_due();
         if matches!(routine, Some(Routine::Counted)) && !self.hub.wants_all_calls() {
             return;

@@ -16,7 +16,7 @@ use mountscope_model::{
 use mountscope_sys::clock::Now;
 use smallvec::SmallVec;
 
-use super::routine_failures::{Routine, is_failed_health_check};
+use super::routine_failures::{RoutineFailures, is_failed_health_check};
 use crate::sources::resolve_target;
 
 /// A call that propagates takes effect in many places. Only this many are remembered.
@@ -48,7 +48,7 @@ pub struct Calls {
     /// The effects of the calls whose exit is still to be reported.
     effects: HashMap<CallId, Effects>,
     in_teardown: HashMap<CallId, Exited>,
-    routine: Routine,
+    routine: RoutineFailures,
 }
 
 impl Calls {

@@ -19,14 +19,14 @@ const MAKING_SURE: Duration = Duration::from_secs(60);
 const MAX_REMEMBERED: usize = 4096;
 
 #[derive(Default)]
-pub struct Routine {
+pub struct RoutineFailures {
     /// When each place was last unmounted, and each namespace last got a new root, by a hash of the namespace and the
     /// place. The newer of the two maps replaces the older when it is full.
     latest: [HashMap<u64, Monotonic>; 2],
     hasher: RandomState,
 }
 
-impl Routine {
+impl RoutineFailures {
     /// Whether the call has failed as part of normal work. It must be shown every call, in order.
     pub fn judge(&mut self, call: &Call) -> bool {
         let key = |syscall| {
@@ -34,8 +34,9 @@ impl Routine {
             self.hasher.hash_one((call.mnt_ns, call.ns_born, syscall, place))
         };
         let Some(error) = &call.error else {
-            if matches!(call.syscall, Syscall::Umount2 | Syscall::PivotRoot) {
-                let key = key(call.syscall);
+            let syscall = if call.gives_new_root() { Syscall::PivotRoot } else { call.syscall };
+            if matches!(syscall, Syscall::Umount2 | Syscall::PivotRoot) {
+                let key = key(syscall);
                 let [newer, older] = &mut self.latest;
                 if newer.len() >= MAX_REMEMBERED {
                     std::mem::swap(newer, older);
@@ -50,9 +51,7 @@ impl Routine {
             time.is_some_and(|time| call.id.started - *time < within)
         };
         let was_just_unmounted = || follows(Syscall::Umount2, MAKING_SURE);
-        // On a busy node, a runtime can take long to get as far as the new root, after which it masks paths.
-        let is_starting =
-            || call.is_part_of_a_start() || follows(Syscall::PivotRoot, Call::START_LASTS);
+        let has_new_root = || follows(Syscall::PivotRoot, Call::START_LASTS);
         match (call.syscall, error.known()) {
             (_, None) => false,
             // Cleanup code unmounts until that fails, because mounts can be stacked.
@@ -65,7 +64,13 @@ impl Routine {
             }
             // The first such call only marks the mount as expired.
             (Syscall::Umount2, Some(Errno::EAGAIN)) => call.has_flag(Flag::MNT_EXPIRE),
-            (Syscall::Mount, Some(errno)) => is_starting() && prepares_a_root(call, errno),
+            (Syscall::Mount, Some(errno)) => {
+                // On a busy node, a runtime can take long to get as far as the new root, after which it masks paths.
+                masks_a_path(call, errno) && (call.is_part_of_a_start() || has_new_root())
+                    || looks_for_a_mount(call, errno)
+                        && call.is_part_of_a_start()
+                        && !has_new_root()
+            }
             (Syscall::Umount2 | Syscall::PivotRoot, _) => false,
             (_, Some(errno)) => tests_the_kernel(call, errno),
         }
@@ -91,16 +96,20 @@ pub fn is_failed_health_check(
         && (!is_at_home || call.source.as_ref().is_some_and(|path| path.starts_with(b"/")))
 }
 
-/// Whether this is one of the tries with which a runtime sets up a container's root.
-fn prepares_a_root(call: &Call, errno: Errno) -> bool {
-    if !call.has_flag(Flag::MS_BIND) {
-        // It looks for the mount around a directory by trying that directory and each one above it.
-        return errno == Errno::EINVAL
-            && call.has_propagation_flag()
-            && !call.has_flag(Flag::MS_REMOUNT);
-    }
+/// A runtime finds the mount around a container's root by trying that directory and each one above it.
+fn looks_for_a_mount(call: &Call, errno: Errno) -> bool {
+    errno == Errno::EINVAL
+        && call.has_propagation_flag()
+        && !call.has_flag(Flag::MS_BIND)
+        && !call.has_flag(Flag::MS_REMOUNT)
+}
+
+/// Whether this is one of the tries with which a runtime masks a container's paths, or makes them read-only.
+fn masks_a_path(call: &Call, errno: Errno) -> bool {
     // A volume's target is given as a descriptor, and has been resolved. Its failure is a real one.
-    let is_plain = call.resolved_target.is_none() && !call.has_flag(Flag::MS_REMOUNT);
+    let is_plain = call.has_flag(Flag::MS_BIND)
+        && call.resolved_target.is_none()
+        && !call.has_flag(Flag::MS_REMOUNT);
     let masks = call.source.as_deref() == Some(b"/dev/null");
     let protects = call.source == call.target && call.has_flag(Flag::MS_REC);
     // The lists of paths to mask and to make read-only are the same for every kernel, so some of those
@@ -121,13 +130,13 @@ fn tests_the_kernel(call: &Call, errno: Errno) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::{Duration, Flag, MAKING_SURE, Monotonic, Routine};
+    use super::{Duration, Flag, MAKING_SURE, Monotonic, RoutineFailures};
     use mountscope_model::event::CallFlag;
     use mountscope_testing::call;
 
     #[test]
     fn an_unmount_of_nothing_is_routine_only_soon_after_a_real_one() {
-        let mut routine = Routine::default();
+        let mut routine = RoutineFailures::default();
         let mut unmount = |target, error, seconds| {
             routine.judge(&call("umount2", target, error, Duration::from_secs(seconds)))
         };
@@ -142,7 +151,7 @@ mod tests {
 
     #[test]
     fn masking_is_routine_just_after_a_new_root_however_long_the_start_has_taken() {
-        let mut routine = Routine::default();
+        let mut routine = RoutineFailures::default();
         let mut mask = call("mount", "/proc/kcore", Some("ENOENT"), Duration::from_secs(61));
         mask.source = Some("/dev/null".into());
         mask.flags = vec![CallFlag::Set(Flag::MS_BIND.into())];
@@ -154,6 +163,20 @@ mod tests {
     }
 
     #[test]
+    fn a_change_of_propagation_is_a_real_failure_once_the_root_has_been_moved_into_place() {
+        let mut routine = RoutineFailures::default();
+        let mut judge = |target, flag: Flag, error| {
+            let mut mount = call("mount", target, error, Duration::from_secs(1));
+            mount.ns_born = Some(Monotonic::ZERO);
+            mount.flags = vec![CallFlag::Set(flag.into())];
+            routine.judge(&mount)
+        };
+        assert!(judge("/rootfs", Flag::MS_PRIVATE, Some("EINVAL")));
+        judge("/", Flag::MS_MOVE, None);
+        assert!(!judge("/mnt", Flag::MS_SHARED, Some("EINVAL")));
+    }
+
+    #[test]
     fn masking_a_missing_path_is_routine_only_while_a_container_starts() {
         let judge = |source: &str, error, ns_born| {
             let mut bind = call("mount", "/proc/kcore", Some(error), Duration::from_secs(6));
@@ -161,7 +184,7 @@ mod tests {
             bind.ns_born = ns_born;
             bind.flags =
                 [Flag::MS_BIND, Flag::MS_REC].map(|flag| CallFlag::Set(flag.into())).into();
-            Routine::default().judge(&bind)
+            RoutineFailures::default().judge(&bind)
         };
         let new = Some(Monotonic::ZERO + Duration::from_secs(5));
         let old = Some(Monotonic::from_nanos(1));

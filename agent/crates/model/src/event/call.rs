@@ -70,6 +70,23 @@ impl Call {
     pub fn changes_superblock(&self) -> bool {
         self.has_flag(Flag::MS_REMOUNT) && !self.has_flag(Flag::MS_BIND)
             || self.has_flag(Flag::FSCONFIG_CMD_RECONFIGURE)
+            || self.unmounts_own_root()
+    }
+
+    /// The kernel does not unmount the caller's root, unless that is done lazily. It makes the filesystem read-only.
+    pub fn unmounts_own_root(&self) -> bool {
+        self.syscall == Syscall::Umount2 && self.is_on_root() && !self.has_flag(Flag::MNT_DETACH)
+    }
+
+    /// Whether the call has given its namespace a new root. A runtime that cannot use `pivot_root` moves a mount there.
+    pub fn gives_new_root(&self) -> bool {
+        self.error.is_none()
+            && (self.syscall == Syscall::PivotRoot
+                || self.has_flag(Flag::MS_MOVE) && self.is_on_root())
+    }
+
+    fn is_on_root(&self) -> bool {
+        [&self.target, &self.resolved_target].iter().any(|path| path.as_deref() == Some(b"/"))
     }
 
     /// Whether the kernel ignored the type that the caller gave, which can then be any word.

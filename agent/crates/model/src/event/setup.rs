@@ -3,6 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::CallId;
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct ContainerSetup {
     /// The inode of the new mount namespace.
@@ -15,6 +17,9 @@ pub struct ContainerSetup {
     pub duration_ns: u64,
     /// The time from the creation of the namespace until the last of them returned.
     pub elapsed_ns: u64,
-    /// Whether one of them was a `pivot_root` that succeeded. A container has one, and a plain `unshare` has none.
+    /// Whether the namespace got a new root. A plain `unshare` gets none, and nor does a container whose start fails early.
     pub new_root: bool,
+    /// The `id` of the first of them. A stream that has that call has the others too, and must not count them twice.
+    #[serde(default)]
+    pub first_call_id: CallId,
 }

@@ -55,12 +55,16 @@ impl ExecutableBinds {
                 && !bind.is_unmounted
                 && call.target.as_ref() == Some(&bind.target)
         })?;
-        if stands_out || call.error.is_some() || self.0[index].events.len() >= MAX_EVENTS {
+        if call.error.is_some() || self.0[index].events.len() >= MAX_EVENTS {
             due.extend(self.0.remove(index).events);
             return None;
         }
         self.0[index].is_unmounted = call.syscall == Syscall::Umount2;
-        Some(index)
+        if stands_out {
+            // A call that is merely slow is logged by itself.
+            self.forget_if_gone(index);
+        }
+        Some(index).filter(|_| !stands_out)
     }
 
     /// The same for a change to the table.
@@ -88,11 +92,13 @@ impl ExecutableBinds {
     }
 
     pub fn keep(&mut self, index: usize, event: Event) {
-        let bind = &mut self.0[index];
-        if bind.is_unmounted && bind.mounts.is_empty() {
+        self.0[index].events.push(event);
+        self.forget_if_gone(index);
+    }
+
+    fn forget_if_gone(&mut self, index: usize) {
+        if self.0[index].is_unmounted && self.0[index].mounts.is_empty() {
             self.0.remove(index);
-        } else {
-            bind.events.push(event);
         }
     }
 

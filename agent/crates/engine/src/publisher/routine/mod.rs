@@ -9,8 +9,9 @@ mod setups;
 
 use std::time::Duration;
 
+use foldhash::HashMap;
 use mountscope_bpf::probes::Record;
-use mountscope_model::event::{Event, Payload};
+use mountscope_model::event::{CallId, Event, Flag, Payload};
 use mountscope_sys::clock::Now;
 
 use self::{detached::DetachedMounts, executables::ExecutableBinds, setups::Setups};
@@ -32,6 +33,8 @@ pub struct RoutineWork {
     setups: Setups,
     detached: DetachedMounts,
     executables: ExecutableBinds,
+    /// By thread, the call that has made a logged change to the table, until that call's own event comes.
+    logged_causes: HashMap<u32, CallId>,
     lost_calls: u64,
     /// Whether the present batch lacks calls. Those may have attached any detached mount.
     has_gaps: bool,
@@ -54,17 +57,27 @@ impl RoutineWork {
         }
     }
 
-    /// Says whether an event is routine so far. If so, it must then be given to [`Self::keep`]. An event that
-    /// `stands_out` never is, and what was held back on its account becomes due.
-    pub fn judge(&mut self, event: &Event, stands_out: bool) -> Option<Routine> {
+    /// Says whether an event is routine so far. If so, it must then be given to [`Self::keep`]. A call that
+    /// `is_notable` never is, and what was held back on its account becomes due.
+    pub fn judge(&mut self, event: &Event, is_notable: bool) -> Option<Routine> {
         let Payload::Call { call } = &event.body.payload else {
-            return self.executables.judge_change(event).map(Routine::Executable);
+            let routine = self.executables.judge_change(event).map(Routine::Executable);
+            let cause = event.body.payload.change().and_then(|change| change.call_id);
+            if let Some(call) = cause.filter(|_| routine.is_none()) {
+                self.logged_causes.insert(call.thread, call);
+            }
+            return routine;
         };
         let process = event.body.process.as_ref()?;
+        // A remount and a forced unmount act on a filesystem in every namespace, and a mount can propagate into ours.
+        let stands_out = self.logged_causes.remove(&call.id.thread) == Some(call.id)
+            || is_notable
+            || call.changes_superblock()
+            || call.has_flag(Flag::MNT_FORCE);
         if let Some(index) = self.executables.judge_call(call, stands_out, &mut self.due) {
             return Some(Routine::Executable(index));
         }
-        if !stands_out && self.setups.add(call, process, event.time) {
+        if self.setups.add(call, process, event.time, stands_out) {
             return Some(Routine::Counted);
         }
         self.detached
@@ -82,6 +95,7 @@ impl RoutineWork {
 
     pub fn let_time_pass(&mut self, now: Now) {
         self.due.extend(self.setups.take_ended(now.monotonic));
+        self.logged_causes.retain(|_, call| now.monotonic - call.started < HOLD_TIME);
         self.detached.forget_old(now.monotonic);
         self.executables.release_old(now.monotonic, &mut self.due);
     }

@@ -261,7 +261,10 @@ impl History {
 mod tests {
     use std::sync::Arc;
 
-    use super::{CallFilter, Event, History, MAX_BYTES, MAX_KEPT, Payload, Published, Time, file::MAX_COMPRESSION};
+    use super::{
+        CallFilter, Event, History, MAX_BYTES, MAX_KEPT, Payload, Published, Time,
+        file::MAX_COMPRESSION,
+    };
     use mountscope_model::event::{LineWriter, Origin, Process};
     use mountscope_testing as testing;
 
