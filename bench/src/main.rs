@@ -36,8 +36,8 @@ enum Measure {
     Executor,
     /// The CSI plugin, beside spawning mount and umount for NFS; this needs --kernel
     Csi,
-    /// Resident memory with the CSI plugin and --kubernetes
-    CsiMemory,
+    /// Resident memory with every feature on
+    FullMemory,
     /// `doctor` on a large node
     Doctor,
     /// The kubectl plugin with 1,000 simulated nodes
@@ -48,7 +48,7 @@ enum Measure {
     SickNode,
     /// Ten minutes of a compiler, a database and containers that start and stop, which must raise nothing
     Quiet,
-    /// CPU beside 2,000 and 10,000 idle threads
+    /// CPU beside 1,000 volumes, with 2,000 and 10,000 idle threads
     IdleThreads,
     /// What counting errors costs a cached read, and the unpacking of a source tree
     FileCalls,
@@ -103,7 +103,7 @@ fn main() {
             Measure::Queries => measures::queries::run,
             Measure::Executor => measures::executor::run,
             Measure::Csi => measures::csi::cost,
-            Measure::CsiMemory => measures::csi::memory,
+            Measure::FullMemory => measures::footprint::with_every_feature,
             Measure::Doctor => measures::doctor::run,
             Measure::Cluster => measures::cluster::run,
             Measure::LargeNode => measures::findings::large_node,

@@ -1,6 +1,7 @@
 //! The daemon or one of its peers, with its output going to a file on disk.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     io::{BufRead, BufReader},
     process::{Child, Command, Stdio},
@@ -8,7 +9,8 @@ use std::{
     time::Duration,
 };
 
-use mountscope_tests::{Api, Sandbox, mounts, wait_until};
+use aya::sys::{Stats, enable_stats};
+use mountscope_tests::{Api, Sandbox, mounts, processes, wait_until};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
@@ -120,6 +122,32 @@ impl Observer {
         work();
         self.settle();
         cpu::of_family(self.pid()) - before
+    }
+
+    /// The time for which its eBPF programs run during `work`, in any process. The kernel's statistics slow them down.
+    pub fn probes_spent_on(&self, work: impl FnOnce()) -> f64 {
+        let _statistics = enable_stats(Stats::RunTime).unwrap();
+        let nanoseconds = || self.sum_over_bpf_objects("prog_id:", "run_time_ns:");
+        let before = nanoseconds();
+        work();
+        (nanoseconds() - before) as f64 / 1000.0
+    }
+
+    /// The kernel's memory for its maps. Only the ring and a few arrays are also part of its resident memory.
+    pub fn bytes_in_maps(&self) -> u64 {
+        self.sum_over_bpf_objects("map_id:", "memlock:")
+    }
+
+    /// Adds up a field of fdinfo, once for each `id`.
+    fn sum_over_bpf_objects(&self, id: &str, value: &str) -> u64 {
+        let of_descriptor = |text: &String| {
+            let field = |name: &str| {
+                text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<u64>().ok())
+            };
+            field(id).zip(field(value))
+        };
+        let descriptors = processes::descriptors(self.pid());
+        BTreeMap::from_iter(descriptors.iter().filter_map(of_descriptor)).values().sum()
     }
 
     /// The percentage of a core that it takes while nothing happens, with the workers that come and go meanwhile.

@@ -13,20 +13,26 @@ use std::{
 };
 
 use mountscope_tests::{
-    Api, Sandbox, churn::Churn, floods::fail_as_nobody, fuse::Fuse, mounts, wait_until,
-    while_repeating,
+    Api, Sandbox, churn::Churn, every_feature::EveryFeature, floods::fail_as_nobody, fuse::Fuse,
+    mounts, wait_until, while_repeating,
 };
 use nix::sys::signal::Signal;
 use rustix::mount::{UnmountFlags, unmount};
 use serde_json::json;
 
-use crate::Victim;
+use crate::{Victim, pods};
 
 /// More than the kernel's ring holds.
 const BINDS_WHILE_STOPPED: usize = 8000;
 
 /// Leaves its random mounts standing, and takes away those of the lap before.
-pub fn lap(sandbox: &Sandbox, daemon: &Victim, length: Duration, seed: u64) {
+pub fn lap(
+    sandbox: &Sandbox,
+    features: &EveryFeature,
+    daemon: &Victim,
+    length: Duration,
+    seed: u64,
+) {
     let _ = unmount(sandbox.path("churn"), UnmountFlags::DETACH);
     mounts::tmpfs(sandbox.path("churn"));
     let churn = Mutex::new(Churn::new(sandbox.path("churn"), seed));
@@ -58,11 +64,12 @@ pub fn lap(sandbox: &Sandbox, daemon: &Victim, length: Duration, seed: u64) {
         thread::sleep(Duration::from_millis(200));
     };
     let clients = || rude_clients(sandbox, &source);
+    let pods = || pods::live_and_suffer(sandbox, features);
 
     let _stalled = connect().subscribe("/v1/events?snapshot=true&calls=all");
     let dropped_before = dropped_for_subscribers(&mut connect());
     while_repeating(
-        &[&random_operation, &containers, &helpers, &executor, &hung, &flood, &clients],
+        &[&random_operation, &containers, &helpers, &executor, &hung, &flood, &clients, &pods],
         || {
             thread::sleep(length / 2);
             daemon.signal(Signal::SIGSTOP);

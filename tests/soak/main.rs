@@ -1,9 +1,10 @@
-//! Abuses one daemon for as many minutes as the argument says, in laps, during which its own log
+//! Abuses one daemon that has every feature on, for as many minutes as the argument says, in laps, during which its own log
 //! hangs. After each lap the table must be exact, and
 //! the daemon must hold no more than it did early on.
 
 mod abuse;
 mod holdings;
+mod pods;
 mod stream;
 
 use std::{
@@ -15,6 +16,7 @@ use std::{
 use holdings::Holdings;
 use mountscope_tests::{
     Api, Sandbox, binary, eventually,
+    every_feature::EveryFeature,
     fuse::{self, Fuse},
     mounts, wait_until,
 };
@@ -53,25 +55,31 @@ fn main() {
     let sandbox = Sandbox::enter();
     let root = sandbox.dir("executor");
     // A hung mount must become an alert within a lap.
-    let script = r#"exec "$0" run --allow-under "$1" --stuck-after 500ms 2>>"$2""#;
+    let script =
+        r#"log=$1; shift; exec "$0" run --stuck-after 500ms --blocked-after 1s "$@" 2>>"$log""#;
+    let features = EveryFeature::start(&sandbox);
     let disk = Fuse::mount(sandbox.path("logs"));
     let mut command = Command::new("sh");
-    command
-        .args(["-c", script])
-        .arg(binary())
-        .args([root, sandbox.path(&format!("logs/{}", fuse::LOG))]);
-    command.env("MOUNTSCOPE_SOCKET", sandbox.socket());
+    command.args(["-c", script]).arg(binary()).args([
+        &sandbox.path(&format!("logs/{}", fuse::LOG)),
+        "--allow-under",
+        &root,
+    ]);
+    features.configure(&mut command).env("MOUNTSCOPE_SOCKET", sandbox.socket());
     let mut daemon = Victim(command.stdout(Stdio::piped()).spawn().unwrap());
     // If a check fails, the disk must die first, or the daemon could not be reaped.
     let disk = disk;
     let stream = Stream::follow(daemon.0.stdout.take().unwrap());
     let mut api = Api::connect(&sandbox.socket());
 
+    // The daemon opens some descriptors only at the first fault of a kind.
+    (0..pods::KINDS_OF_FAULT).for_each(|_| pods::live_and_suffer(&sandbox, &features));
+
     let started = Instant::now();
     let mut history = Vec::new();
     for seed in 0..length.as_secs() / lap.as_secs() {
         disk.withhold_answers();
-        abuse::lap(&sandbox, &daemon, lap, seed);
+        abuse::lap(&sandbox, &features, &daemon, lap, seed);
         disk.resume();
         wait_until("the daemon to come to rest", || {
             let status = api.get("/v1/status").expect(200);
@@ -83,6 +91,7 @@ fn main() {
         history.push(Holdings::at_rest(daemon.0.id()));
         println!("{:>5} s  {}", started.elapsed().as_secs(), history[history.len() - 1]);
     }
+    assert!(features.exports() > 0 && !features.api_server.events().is_empty());
     holdings::assert_flat(&history);
     holdings::await_end_of_floods(daemon.0.id());
 

@@ -10,9 +10,12 @@ use std::{
 use serde_json::Value;
 
 /// A soak that never caused one of these did not do its job.
-const EXPECTED: [&str; 8] = [
+const EXPECTED: [&str; 11] = [
     "call",
+    "container.setup",
     "helper",
+    "io.error",
+    "fix",
     "operation",
     "fuse_unresponsive",
     "retry_storm",

@@ -10,6 +10,7 @@ pub mod container;
 pub mod csi;
 mod daemon;
 pub mod disk;
+pub mod every_feature;
 pub mod faults;
 pub mod floods;
 pub mod fuse;

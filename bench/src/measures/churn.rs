@@ -10,7 +10,7 @@ use crate::{
     cpu,
     load::Toggle,
     observer::{Observer, assert_exact},
-    report::{Samples, at_most, heading},
+    report::{Samples, at_most, figure, heading},
 };
 
 const CALLS: usize = 192_000;
@@ -92,31 +92,42 @@ fn compare(sandbox: &Sandbox, rounds: usize, toggle: &Toggle, place: &str) {
         peer_lost.push(100.0 * (CALLS - reported) as f64 / CALLS as f64);
     }
 
+    let [our_probes, peers_probes] = in_probes(sandbox, || toggle.flat_out(CALLS));
     heading(&format!("One thread makes {CALLS} calls flat out, binding and unmounting {place}"));
     rate.show("pace under mountscope", "calls a second");
     peer_lost.show("calls that mountsnoop misses", "%");
     at_most("calls and changes that mountscope misses, in all", missing as f64, 0.0);
     let ours = ours.show("mountscope, for a call and its change", "µs");
     at_most("ratio", ours / peers.show("mountsnoop, for a call that it reports", "µs"), 1.2);
+    figure("mountscope's probes, for a call", our_probes, "µs");
+    figure("mountsnoop's", peers_probes, "µs");
     alone.show("the loop, for a call, alone", "µs");
     let under_us = under_us.show("under mountscope", "µs");
     at_most("ratio", under_us / under_peer.show("under mountsnoop", "µs"), 1.1);
 }
 
+/// The time in our probes and in mountsnoop's for each call, from a round of its own.
+fn in_probes(sandbox: &Sandbox, work: impl Fn()) -> [f64; 2] {
+    let ours = Observer::mountscope(sandbox, &[]).probes_spent_on(&work);
+    let peers = Observer::mountsnoop(sandbox).probes_spent_on(&work);
+    [ours, peers].map(|spent| spent / CALLS as f64)
+}
+
 pub fn many_threads(sandbox: &Sandbox, rounds: usize) {
     let toggles: Vec<Toggle> =
         (0..THREADS).map(|index| Toggle::new(sandbox, &format!("toggled-{index}"))).collect();
+    let work = || {
+        thread::scope(|scope| {
+            for toggle in &toggles {
+                scope.spawn(|| toggle.flat_out(CALLS / THREADS));
+            }
+        })
+    };
     let mut lost = Samples::default();
     let mut answers = Answers::default();
     for _ in 0..rounds {
         let daemon = Observer::mountscope(sandbox, &[]);
-        answers.during(sandbox, &daemon, || {
-            thread::scope(|scope| {
-                for toggle in &toggles {
-                    scope.spawn(|| toggle.flat_out(CALLS / THREADS));
-                }
-            })
-        });
+        answers.during(sandbox, &daemon, work);
         let tally = Tally::of(daemon, sandbox, &sandbox.path("toggled"));
         lost.push(100.0 * (CALLS - tally.calls) as f64 / CALLS as f64);
     }
@@ -125,4 +136,7 @@ pub fn many_threads(sandbox: &Sandbox, rounds: usize) {
     ));
     lost.show("calls lost", "%");
     answers.show("meanwhile");
+    let [our_probes, peers_probes] = in_probes(sandbox, work);
+    figure("mountscope's probes, for a call", our_probes, "µs");
+    figure("mountsnoop's", peers_probes, "µs");
 }

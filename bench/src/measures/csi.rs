@@ -1,13 +1,12 @@
-//! The CSI plugin: what a pod's NFS volume costs beside spawning mount(8) and umount(8), and the memory
-//! of a daemon that has everything on.
+//! The CSI plugin: what a pod's NFS volume costs beside spawning mount(8) and umount(8).
 
 use std::{fs, process::Command};
 
 use mountscope_tests::{
-    Api, Sandbox,
-    cluster::{ApiServer, pod, pod_uid},
+    Sandbox,
+    cluster::pod_uid,
     csi::{Client, Volume},
-    host, processes, wait_until,
+    host,
 };
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
@@ -15,11 +14,10 @@ use crate::{
     cpu,
     load::Standing,
     observer::Observer,
-    report::{Samples, at_most, figure, heading},
+    report::{Samples, at_most, heading},
 };
 
 const CYCLES: usize = 40;
-const PODS: usize = 110;
 
 fn flags(sandbox: &Sandbox) -> [String; 2] {
     ["--csi-driver=nfs.csi.k8s.io".to_owned(), format!("--kubelet-root={}", sandbox.dir("kubelet"))]
@@ -99,26 +97,4 @@ fn compare(sandbox: &Sandbox, rounds: usize) -> f64 {
     bare.show("the two syscalls alone", "µs");
     at_most("ratio", ours / peers.show("spawning mount and umount", "µs"), 1.0 / 5.0);
     ours
-}
-
-pub fn memory(sandbox: &Sandbox, _: usize) {
-    heading(&format!("Resident memory with --csi-driver, and --kubernetes with {PODS} pods"));
-    let server = ApiServer::start(sandbox);
-    for number in 0..PODS {
-        server.bind(&format!("claim-{number}"));
-        server.put_pod(pod(number, &[&format!("claim-{number}")]));
-    }
-    let mut standing = Standing::new(sandbox, 0);
-    let mut command = sandbox.command(&["run"]);
-    let daemon = Observer::of_daemon(sandbox, server.configure(command.args(flags(sandbox))));
-    wait_until("the claims to be read", || server.requests().len() > 2 * PODS);
-    standing.grow_to(10_000);
-    (0..PODS).for_each(|index| drop(connect(sandbox).stats(&standing.target(index)).ok()));
-    daemon.settle();
-    let status = Api::connect(&sandbox.socket()).get("/v1/status").expect(200);
-    assert!(status["mounts"].as_u64() > Some(10_000));
-    let mebibytes = |pid| processes::resident_bytes(pid) as f64 / f64::from(1 << 20);
-    at_most("MiB at 10,000 mounts, made while it watches", mebibytes(daemon.pid()), 48.0);
-    let workers = processes::children(daemon.pid());
-    figure("idle workers beside it", workers.len() as f64, "");
 }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use mountscope_tests::{Api, Sandbox, processes};
+use mountscope_tests::{
+    Api, Sandbox, cluster::pod, every_feature::EveryFeature, processes, wait_until,
+};
 
 use crate::{
     load::Standing,
@@ -14,6 +16,7 @@ use crate::{
 /// every mount against the kernel once, which it does in the background.
 const IDLE: [(usize, Duration); 2] =
     [(100, Duration::from_secs(30)), (10_000, Duration::from_secs(180))];
+const PODS: usize = 110;
 
 pub fn memory(sandbox: &Sandbox, _: usize) {
     heading("Resident memory, the kernel's ring included");
@@ -45,6 +48,36 @@ pub fn memory(sandbox: &Sandbox, _: usize) {
         mebibytes(&Observer::mountscope(sandbox, &[])),
         "MiB",
     );
+}
+
+pub fn with_every_feature(sandbox: &Sandbox, _: usize) {
+    heading(&format!("Resident memory with every feature, {PODS} pods and a full history"));
+    let mut standing = Standing::new(sandbox, 0);
+    let features = EveryFeature::start(sandbox);
+    let server = &features.api_server;
+    for number in 0..PODS {
+        server.bind(&format!("claim-{number}"));
+        server.put_pod(pod(number, &[&format!("claim-{number}")]));
+    }
+    let mut command = sandbox.command(&["run", "--allow-under", &sandbox.dir("allowed")]);
+    let daemon = Observer::of_daemon(sandbox, features.configure(&mut command));
+    wait_until("the claims to be read", || server.requests().len() > 2 * PODS);
+    standing.grow_to(10_000);
+    for index in 0..PODS {
+        features.connect_to_plugin().stats(&standing.target(index)).ok();
+    }
+    let mut api = Api::connect(&sandbox.socket());
+    assert_eq!(api.get("/metrics").status, 200);
+    daemon.settle();
+    let status = api.get("/v1/status").expect(200);
+    assert!(status["mounts"].as_u64() > Some(10_000) && features.exports() > 0);
+    assert_ne!(status["history"]["complete_since"], status["history"]["since"]);
+    let mebibytes = |bytes: f64| bytes / f64::from(1 << 20);
+    let resident = processes::resident_bytes(daemon.pid());
+    at_most("MiB at 10,000 mounts, made while it watches", mebibytes(resident as f64), 40.0);
+    figure("the kernel's memory for its maps", mebibytes(daemon.bytes_in_maps() as f64), "MiB");
+    figure("events in the history", status["history"]["events"].as_f64().unwrap(), "");
+    figure("idle workers beside it", processes::children(daemon.pid()).len() as f64, "");
 }
 
 pub fn idle(sandbox: &Sandbox, _: usize) {

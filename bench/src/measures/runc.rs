@@ -1,8 +1,7 @@
 //! The log and the CPU for what a real node does all day: runc starts containers, and runs probes in them.
 
-use std::{fs, process::Command};
+use std::process::Command;
 
-use aya::sys::{Stats, enable_stats};
 use mountscope_tests::{Sandbox, bundle::Bundle, container::Container};
 
 use crate::{
@@ -20,7 +19,6 @@ struct Costs {
 }
 
 pub fn run(sandbox: &Sandbox, rounds: usize) {
-    let _statistics = enable_stats(Stats::RunTime).unwrap();
     let volumes = ["token", "config", "data"].map(|name| (sandbox.dir(name), format!("/{name}")));
     let volumes = Vec::from_iter(volumes.iter().map(|(source, target)| (&**source, &**target)));
     let short_lived = Bundle::new(sandbox, &volumes, &["/bin/true"]);
@@ -43,14 +41,14 @@ fn compare(sandbox: &Sandbox, rounds: usize, what: &str, work: impl Fn()) -> (f6
     let [mut ours, mut peers] = <[Costs; 2]>::default();
     let watch = |observer: Observer, costs: &mut Costs| {
         observer.await_ticks();
-        let probes_before = time_in_probes(observer.pid());
         let log_before = observer.printed_bytes();
+        let mut in_probes = 0.0;
         let spent = observer.spent_on(|| {
-            (0..TIMES).for_each(|_| work());
+            in_probes = observer.probes_spent_on(|| (0..TIMES).for_each(|_| work()));
             observer.await_ticks();
         });
         costs.process.push(spent / TIMES as f64);
-        costs.probes.push((time_in_probes(observer.pid()) - probes_before) / TIMES as f64);
+        costs.probes.push(in_probes / TIMES as f64);
         costs.log.push((observer.printed_bytes() - log_before) as f64 / TIMES as f64);
     };
     for _ in 0..rounds {
@@ -65,17 +63,4 @@ fn compare(sandbox: &Sandbox, rounds: usize, what: &str, work: impl Fn()) -> (f6
     };
     let (process, log) = show("mountscope", &ours);
     (process / show("mountsnoop", &peers).0, log)
-}
-
-/// The microseconds for which a process's eBPF programs have run, by the kernel's statistics.
-fn time_in_probes(pid: u32) -> f64 {
-    let mut by_program = std::collections::BTreeMap::new();
-    for entry in fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap() {
-        let text = fs::read_to_string(entry.unwrap().path()).unwrap_or_default();
-        let field = |name: &str| {
-            text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<u64>().ok())
-        };
-        by_program.extend(field("prog_id:").zip(field("run_time_ns:")));
-    }
-    by_program.values().sum::<u64>() as f64 / 1000.0
 }

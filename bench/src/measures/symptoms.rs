@@ -19,6 +19,7 @@ use serde_json::Value;
 
 use crate::{
     cpu,
+    load::Standing,
     observer::Observer,
     report::{Samples, at_most, figure, heading},
 };
@@ -26,7 +27,9 @@ use crate::{
 const IDLE_TIME: Duration = Duration::from_secs(40);
 
 pub fn idle_threads(sandbox: &Sandbox, _: usize) {
-    heading("An idle daemon, beside idle threads");
+    heading("An idle daemon, beside 1,000 volumes and idle threads");
+    let pods = Standing::new(sandbox, 0);
+    (0..1000).for_each(|index| mounts::tmpfs_with(pods.target(index), "size=1m"));
     let daemon = Observer::mountscope(sandbox, &[]);
     let (reader, writer) = std::io::pipe().unwrap();
     let end = std::sync::OnceLock::new();
@@ -48,6 +51,9 @@ pub fn idle_threads(sandbox: &Sandbox, _: usize) {
                 daemon.idle_percentage(IDLE_TIME),
                 limit,
             );
+            let in_probes = daemon.probes_spent_on(|| thread::sleep(IDLE_TIME / 4));
+            let percentage = 100.0 * in_probes / (IDLE_TIME / 4).as_micros() as f64;
+            figure("its probes, in itself and in other processes", percentage, "% of a core");
         }
         drop(writer);
         end.get_or_init(|| ());
