@@ -47,7 +47,7 @@ impl Item for Bytes {
 /// An event and its sequence number, for a sink that encodes events itself, on its own thread.
 pub struct Numbered {
     pub seq: u64,
-    /// Boxed, because a queue keeps its slots after a backlog has gone.
+    /// Boxed, because a queue keeps spare slots.
     pub event: Box<Event>,
 }
 

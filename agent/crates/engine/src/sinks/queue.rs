@@ -26,6 +26,8 @@ const BURST_BYTES: usize = 256 * 1024;
 /// in [`CROWDED_PARTS`] of its capacity, so that many stalled readers cannot use up the memory.
 const CROWDED_BYTES: usize = 64 << 20;
 const CROWDED_PARTS: usize = 8;
+/// Once a backlog has gone, its queue keeps room for this many events.
+const KEPT_SLOTS: usize = 2048;
 
 /// A number of events, and the range of sequence numbers that they lie in.
 #[derive(Clone, Copy)]
@@ -230,6 +232,9 @@ impl<T: Item> Queue<T> {
         {
             bytes += event.bytes;
             taken.push(event);
+        }
+        if state.events.is_empty() {
+            state.events.shrink_to(KEPT_SLOTS);
         }
         state.bytes -= bytes;
         self.group_bytes.fetch_sub(bytes, Ordering::Relaxed);

@@ -12,7 +12,8 @@ use foldhash::HashMap;
 /// few have thousands.
 enum Values<V> {
     One(V),
-    Many(BTreeSet<V>),
+    #[expect(clippy::box_collection, reason = "it halves the size of every key's values")]
+    Many(Box<BTreeSet<V>>),
 }
 
 pub struct Index<K, V>(HashMap<K, Values<V>>);
@@ -31,7 +32,7 @@ impl<K: Eq + Hash, V: Copy + Ord> Index<K, V> {
             }
             Entry::Occupied(mut occupied) => match occupied.get_mut() {
                 Values::One(first) => {
-                    *occupied.get_mut() = Values::Many(BTreeSet::from([*first, value]))
+                    *occupied.get_mut() = Values::Many(Box::new(BTreeSet::from([*first, value])))
                 }
                 Values::Many(values) => {
                     values.insert(value);
@@ -61,7 +62,7 @@ impl<K: Eq + Hash, V: Copy + Ord> Index<K, V> {
     {
         let (one, many) = match self.0.get(key) {
             Some(Values::One(value)) => (Some(value), None),
-            Some(Values::Many(values)) => (None, Some(values)),
+            Some(Values::Many(values)) => (None, Some(&**values)),
             None => (None, None),
         };
         one.into_iter().chain(many.into_iter().flatten()).copied()

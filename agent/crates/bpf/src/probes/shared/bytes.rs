@@ -1,7 +1,5 @@
 //! Reads structs and C strings out of a record, without ever reading past its end.
 
-use std::ffi::CStr;
-
 use bytemuck::Pod;
 
 /// The part of a record that is still to be read. Each method gives `None` if too little is left.
@@ -22,5 +20,5 @@ impl<'a> Reader<'a> {
 
 /// The bytes before the first NUL, or all of them if there is none.
 pub fn until_nul(bytes: &[u8]) -> &[u8] {
-    CStr::from_bytes_until_nul(bytes).map_or(bytes, CStr::to_bytes)
+    memchr::memchr(0, bytes).map_or(bytes, |end| &bytes[..end])
 }
