@@ -8,14 +8,13 @@ use std::{
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
-    sync::mpsc::{self, SyncSender},
     thread,
     time::Duration,
 };
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{
-    sync::{oneshot, watch},
+    sync::{mpsc, oneshot, watch},
     time::timeout,
 };
 
@@ -39,7 +38,7 @@ enum Task {
 
 pub struct Store {
     scope: String,
-    tasks: SyncSender<Task>,
+    tasks: mpsc::Sender<Task>,
     /// Is closed once the latest file has been written.
     latest: Option<watch::Receiver<()>>,
 }
@@ -50,14 +49,14 @@ impl Store {
         directory: PathBuf,
         scope: String,
     ) -> io::Result<(Self, Vec<(String, T)>)> {
-        let (tasks, queue) = mpsc::sync_channel(MAX_QUEUED);
+        let (tasks, queue) = mpsc::channel(MAX_QUEUED);
         let (tell, loaded) = oneshot::channel();
         let wanted_scope = scope.clone();
         thread::Builder::new().name("records".to_owned()).spawn(move || {
             let values = prepare(&directory).and_then(|()| load(&directory, &wanted_scope));
             let is_usable = values.is_ok();
             if tell.send(values).is_ok() && is_usable {
-                serve(&directory, &queue);
+                serve(&directory, queue);
             }
         })?;
         let values = timeout(LOAD_TIMEOUT, loaded).await?.map_err(io::Error::other)??;
@@ -115,9 +114,9 @@ fn load<T: DeserializeOwned>(directory: &Path, scope: &str) -> io::Result<Vec<(S
     Ok(values)
 }
 
-fn serve(directory: &Path, queue: &mpsc::Receiver<Task>) {
+fn serve(directory: &Path, mut queue: mpsc::Receiver<Task>) {
     let mut is_failing = false;
-    for task in queue {
+    while let Some(task) = queue.blocking_recv() {
         match task {
             Task::Remove { name } => drop(fs::remove_file(directory.join(name))),
             Task::Save { name, bytes, written } => {
