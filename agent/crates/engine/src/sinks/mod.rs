@@ -6,7 +6,6 @@
 //! reader gets a `lost` event that says how many.
 
 mod history;
-mod item;
 mod queue;
 pub mod stdout;
 
@@ -15,7 +14,6 @@ use std::{
     sync::{Arc, Weak},
 };
 
-pub use item::Numbered;
 use mountscope_model::event::{
     CallFilter, Event, LineWriter, Lost, Origin, Payload, Suppression, Time,
 };
@@ -23,8 +21,7 @@ pub use queue::{Queue, Queued, concatenate};
 
 use self::{
     history::History,
-    item::{Item, Published},
-    queue::{Kind, Producer, ReportGaps, Span},
+    queue::{Kind, ReportGaps, Span},
 };
 
 /// Which events a sink wants.
@@ -70,7 +67,7 @@ impl Filter {
 struct Sink {
     name: &'static str,
     filter: Filter,
-    queue: Weak<dyn Producer>,
+    queue: Weak<Queue>,
 }
 
 /// Hands each event to the sinks that want it, and counts what they lose.
@@ -125,16 +122,11 @@ impl Hub {
 
     /// Adds a sink whose queue holds up to `capacity` bytes. The sink lasts until the caller drops
     /// the queue. Sinks with the same name form a group, whose queues also have a joint bound.
-    pub fn add_sink<T: Item>(
-        &mut self,
-        name: &'static str,
-        filter: Filter,
-        capacity: usize,
-    ) -> Arc<Queue<T>> {
+    pub fn add_sink(&mut self, name: &'static str, filter: Filter, capacity: usize) -> Arc<Queue> {
         let mut group = self.sinks.iter().filter(|sink| sink.name == name);
         let member = group.find_map(|sink| sink.queue.upgrade());
         let queue = Arc::new(Queue::new(capacity, member.as_deref()));
-        self.sinks.push(Sink { name, filter, queue: Arc::<Queue<T>>::downgrade(&queue) });
+        self.sinks.push(Sink { name, filter, queue: Arc::downgrade(&queue) });
         queue
     }
 
@@ -163,15 +155,14 @@ impl Hub {
             return;
         }
         self.seq += 1;
-        let published =
-            Published { event, seq: self.seq, json: self.writer.write(event, self.seq) };
+        let json = self.writer.write(event, self.seq);
         if is_remembered {
-            self.history.remember(&published, needs);
+            self.history.remember(event, self.seq, json, needs);
         }
         let span = Span::of(self.seq);
         let kind = if name.starts_with("alert") { Kind::Alert } else { Kind::Ordinary };
         for sink in self.sinks.iter().filter(|sink| wants(sink)) {
-            if sink.queue.upgrade().is_some_and(|queue| !queue.push(&published, span, kind)) {
+            if sink.queue.upgrade().is_some_and(|queue| !queue.push(json, span, kind)) {
                 *self.lost.entry(sink.name).or_default() += 1;
             }
         }
@@ -215,7 +206,7 @@ impl Hub {
                 let report = Event::now(Payload::Lost { lost }).warning(message);
                 self.seq += 1;
                 let json = self.writer.write(&report, self.seq);
-                queue.push(&Published { event: &report, seq: self.seq, json }, gap, Kind::Report);
+                queue.push(json, gap, Kind::Report);
             }
             queue.wake();
         }
@@ -226,27 +217,15 @@ impl Hub {
 mod tests {
     use serde_json::{Value, json};
 
-    use super::{CallFilter, Event, Filter, Hub, Numbered, Origin, Payload, Queue};
+    use super::{CallFilter, Event, Filter, Hub, Origin, Payload, Queue};
     use mountscope_model::event::Resync;
 
     fn take(queue: &Queue) -> Vec<Value> {
         queue
             .take(usize::MAX)
             .iter()
-            .map(|line| serde_json::from_slice(&line.item).unwrap())
+            .map(|queued| serde_json::from_slice(&queued.line).unwrap())
             .collect()
-    }
-
-    #[test]
-    fn a_queue_of_whole_events_is_bounded_by_their_size() {
-        let mut hub = Hub::new(Origin { node: "n".into(), instance: "i".into() });
-        let queue = hub.add_sink::<Numbered>("events", Filter::new(CallFilter::All), 35_000);
-        let large = Event::now(Payload::Resync { resync: Resync { reason: "x".repeat(10_000) } });
-        (0..10).for_each(|_| hub.publish(&large, CallFilter::Notable));
-        let kept: Vec<u64> = queue.take(usize::MAX).iter().map(|queued| queued.item.seq).collect();
-        assert_eq!((kept, hub.lost()), (vec![1, 2, 3], 7));
-        hub.flush();
-        assert_eq!(queue.take(usize::MAX)[0].item.event.body.payload.name(), "lost");
     }
 
     #[test]

@@ -11,12 +11,12 @@ use std::{
     },
 };
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
-use super::item::{Item, Published};
-
+/// Lines are copied into blocks of this size, which saves an allocation for each line.
+const BLOCK_BYTES: usize = 32 * 1024;
 /// Alerts and reports of loss may fill a queue this far beyond its capacity.
 const RESERVE_BYTES: usize = 1 << 20;
 /// Readers are normally woken at the end of an iteration of the event loop. In a long one, a reader is
@@ -56,18 +56,19 @@ pub enum Kind {
 }
 
 /// An event in a queue, or taken from one.
-pub struct Queued<T> {
-    pub item: T,
-    /// How much of the queue's capacity it takes.
-    pub bytes: usize,
+pub struct Queued {
+    /// The event as JSON, with its newline.
+    pub line: Bytes,
     /// What to report if this is lost: the event itself, or for the report of a gap, that gap.
     stands_for: Span,
     kind: Kind,
 }
 
-struct State<T: Item> {
-    events: VecDeque<Queued<T>>,
-    storage: T::Storage,
+struct State {
+    events: VecDeque<Queued>,
+    /// Each queue has its own block. If queues shared blocks, a single line in a stalled queue would keep a whole
+    /// block alive, and the bound on that queue's memory would not hold.
+    block: BytesMut,
     bytes: usize,
     /// The events that were lost since the last report.
     gap: Option<Span>,
@@ -76,7 +77,7 @@ struct State<T: Item> {
     closed: bool,
 }
 
-impl<T: Item> State<T> {
+impl State {
     fn lose(&mut self, lost: Span) {
         self.gap = Some(self.gap.map_or(lost, |gap| Span {
             count: gap.count + lost.count,
@@ -86,16 +87,16 @@ impl<T: Item> State<T> {
     }
 }
 
-/// The queue of one sink. It holds each event as a `T`, which by default is a line of JSON.
-pub struct Queue<T: Item = Bytes> {
+/// The queue of one sink.
+pub struct Queue {
     capacity: usize,
     /// How many bytes all the queues of its group hold together.
     group_bytes: Arc<AtomicUsize>,
-    state: Mutex<State<T>>,
+    state: Mutex<State>,
     filled: Notify,
 }
 
-impl<T: Item> Drop for Queue<T> {
+impl Drop for Queue {
     fn drop(&mut self) {
         self.group_bytes.fetch_sub(self.lock().bytes, Ordering::Relaxed);
     }
@@ -109,32 +110,13 @@ pub(super) enum ReportGaps {
     Now,
 }
 
-/// The hub's end of a [`Queue`], which is the same whatever the queue holds.
-pub(super) trait Producer: Send + Sync {
+/// The hub's end of a queue.
+impl Queue {
     /// Returns false if the event was dropped. After that, every ordinary event is dropped until
     /// the gap has been taken, so that the report stands where the events are missing.
-    fn push(&self, event: &Published<'_>, stands_for: Span, kind: Kind) -> bool;
-
-    /// Takes the gap, if there is one and it is to be reported now.
-    fn take_gap(&self, when: ReportGaps) -> Option<Span>;
-
-    /// How many events the reader has given up on since the last call.
-    fn take_undelivered(&self) -> u64;
-
-    /// Wakes the reader if there is anything to read.
-    fn wake(&self);
-
-    /// Ends the stream. The reader can still take what is queued.
-    fn close(&self);
-
-    /// The counter that a new queue must share in order to join this one's group.
-    fn group_bytes(&self) -> Arc<AtomicUsize>;
-}
-
-impl<T: Item> Producer for Queue<T> {
-    fn push(&self, event: &Published<'_>, stands_for: Span, kind: Kind) -> bool {
+    pub(super) fn push(&self, json: &[u8], stands_for: Span, kind: Kind) -> bool {
         let mut state = self.lock();
-        let bytes = T::bytes(event);
+        let bytes = json.len();
         let total = state.bytes + bytes;
         let fits = if kind != Kind::Ordinary {
             total <= self.capacity + RESERVE_BYTES
@@ -150,48 +132,52 @@ impl<T: Item> Producer for Queue<T> {
         }
         state.bytes = total;
         self.group_bytes.fetch_add(bytes, Ordering::Relaxed);
-        let item = T::copy(event, &mut state.storage);
-        state.events.push_back(Queued { item, bytes, stands_for, kind });
+        if state.block.capacity() < bytes {
+            state.block.reserve(BLOCK_BYTES.max(bytes));
+        }
+        state.block.extend_from_slice(json);
+        let line = state.block.split().freeze();
+        state.events.push_back(Queued { line, stands_for, kind });
         true
     }
 
-    fn take_gap(&self, when: ReportGaps) -> Option<Span> {
+    /// Takes the gap, if there is one and it is to be reported now.
+    pub(super) fn take_gap(&self, when: ReportGaps) -> Option<Span> {
         let mut state = self.lock();
         let has_room = matches!(when, ReportGaps::Now) || state.bytes <= self.room() / 2;
         state.gap.take_if(|_| has_room)
     }
 
-    fn take_undelivered(&self) -> u64 {
+    /// How many events the reader has given up on since the last call.
+    pub(super) fn take_undelivered(&self) -> u64 {
         std::mem::take(&mut self.lock().undelivered)
     }
 
-    fn wake(&self) {
+    /// Wakes the reader if there is anything to read.
+    pub(super) fn wake(&self) {
         if !self.lock().events.is_empty() {
             self.filled.notify_one();
         }
     }
 
-    fn close(&self) {
+    /// Ends the stream. The reader can still take what is queued.
+    pub(super) fn close(&self) {
         self.lock().closed = true;
         self.filled.notify_one();
     }
-
-    fn group_bytes(&self) -> Arc<AtomicUsize> {
-        self.group_bytes.clone()
-    }
 }
 
-impl<T: Item> Queue<T> {
-    pub(super) fn new(capacity: usize, in_group_with: Option<&dyn Producer>) -> Self {
+impl Queue {
+    pub(super) fn new(capacity: usize, in_group_with: Option<&Self>) -> Self {
         let state = State {
             events: VecDeque::new(),
-            storage: T::Storage::default(),
+            block: BytesMut::new(),
             bytes: 0,
             gap: None,
             undelivered: 0,
             closed: false,
         };
-        let group_bytes = in_group_with.map(Producer::group_bytes).unwrap_or_default();
+        let group_bytes = in_group_with.map(|other| other.group_bytes.clone()).unwrap_or_default();
         Self { capacity, group_bytes, state: Mutex::new(state), filled: Notify::new() }
     }
 
@@ -201,19 +187,19 @@ impl<T: Item> Queue<T> {
         if is_crowded { self.capacity / CROWDED_PARTS } else { self.capacity }
     }
 
-    fn lock(&self) -> MutexGuard<'_, State<T>> {
+    fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock()
     }
 
     /// Counts as lost some events that the reader took but could not deliver.
-    pub fn give_up_on(&self, taken: &[Queued<T>]) {
+    pub fn give_up_on(&self, taken: &[Queued]) {
         let mut state = self.lock();
         taken.iter().for_each(|event| state.lose(event.stands_for));
         state.undelivered += taken.iter().filter(|event| event.kind != Kind::Report).count() as u64;
     }
 
     /// As [`Self::give_up_on`], when `count` of the events were refused and it is not known which.
-    pub fn give_up_on_some(&self, taken: &[Queued<T>], count: u64) {
+    pub fn give_up_on_some(&self, taken: &[Queued], count: u64) {
         let events = || taken.iter().filter(|event| event.kind != Kind::Report);
         let (Some(first), Some(last)) = (events().next(), events().next_back()) else { return };
         let count = count.min(events().count() as u64);
@@ -223,14 +209,14 @@ impl<T: Item> Queue<T> {
     }
 
     /// Takes the oldest events, and stops as soon as they add up to `max_bytes` or more.
-    pub fn take(&self, max_bytes: usize) -> Vec<Queued<T>> {
+    pub fn take(&self, max_bytes: usize) -> Vec<Queued> {
         let mut state = self.lock();
         let mut taken = Vec::new();
         let mut bytes = 0;
         while bytes < max_bytes
             && let Some(event) = state.events.pop_front()
         {
-            bytes += event.bytes;
+            bytes += event.line.len();
             taken.push(event);
         }
         if state.events.is_empty() {
@@ -242,7 +228,7 @@ impl<T: Item> Queue<T> {
     }
 
     /// As [`Self::take`], but waits for an event. Returns `None` once the stream has ended.
-    pub async fn next(&self, max_bytes: usize) -> Option<Vec<Queued<T>>> {
+    pub async fn next(&self, max_bytes: usize) -> Option<Vec<Queued>> {
         self.has_more().await.then(|| self.take(max_bytes))
     }
 
@@ -262,23 +248,21 @@ impl<T: Item> Queue<T> {
 }
 
 /// Joins lines of JSON into one buffer, so that they can be written at once.
-pub fn concatenate(lines: &[Queued<Bytes>]) -> Vec<u8> {
-    lines.iter().map(|line| &*line.item).collect::<Vec<_>>().concat()
+pub fn concatenate(lines: &[Queued]) -> Vec<u8> {
+    lines.iter().map(|queued| &*queued.line).collect::<Vec<_>>().concat()
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Kind, Producer, Published, Queue, Span};
-    use mountscope_model::event::{Event, Payload, Resync};
+    use super::{Kind, Queue, Span};
 
     #[test]
     fn stalled_readers_share_a_bound_and_leave_room_for_the_others() {
-        let event = Event::now(Payload::Resync { resync: Resync { reason: String::new() } });
-        let large = Published { event: &event, seq: 1, json: &vec![b'x'; 1 << 20] };
+        let large = vec![b'x'; 1 << 20];
         let fill = |queue: &Queue| {
             (1..).take_while(|seq| queue.push(&large, Span::of(*seq), Kind::Ordinary)).count()
         };
-        let first: Queue = Queue::new(16 << 20, None);
+        let first = Queue::new(16 << 20, None);
         let mut others = Vec::from([(); 5].map(|()| Queue::new(16 << 20, Some(&first))));
         assert_eq!(others.iter().map(fill).collect::<Vec<_>>(), [16, 16, 16, 16, 2]);
         others.truncate(2);

@@ -14,7 +14,7 @@ use std::{io, sync::Arc, thread, time::Duration};
 
 pub use config::Settings;
 use hyper::header::HeaderValue;
-use mountscope_engine::sinks::{Numbered, Queue, Queued};
+use mountscope_engine::sinks::{Queue, Queued};
 use mountscope_model::{backoff::Backoff, event::Origin};
 use opentelemetry_proto::tonic::{
     collector::logs::v1::ExportLogsServiceRequest, resource::v1::Resource,
@@ -31,8 +31,8 @@ use self::{
 };
 
 pub const QUEUE_BYTES: usize = 16 << 20;
-/// The size of a batch in the queue. Its request stays well below the 4 MiB that collectors accept.
-const BATCH_BYTES: usize = 512 * 1024;
+/// The size of a batch in the queue. Building its request takes about ten times this much memory.
+const BATCH_BYTES: usize = 128 * 1024;
 /// The pause after a batch that was not full, in which events gather for the next one.
 const BETWEEN_BATCHES: Duration = Duration::from_millis(200);
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(15));
@@ -91,7 +91,7 @@ struct Exporter {
 pub fn spawn(
     config: Config,
     origin: &Origin,
-    queue: Arc<Queue<Numbered>>,
+    queue: Arc<Queue>,
     progress: watch::Sender<Progress>,
 ) -> io::Result<oneshot::Receiver<()>> {
     let resource = records::resource(origin, &config.resource);
@@ -115,19 +115,20 @@ pub fn spawn(
 }
 
 impl Exporter {
-    async fn run(&mut self, queue: &Queue<Numbered>) {
+    async fn run(&mut self, queue: &Queue) {
         while let Some(batch) = queue.next(BATCH_BYTES).await {
             self.deliver(&batch, queue).await;
-            if batch.iter().map(|event| event.bytes).sum::<usize>() < BATCH_BYTES {
+            if batch.iter().map(|queued| queued.line.len()).sum::<usize>() < BATCH_BYTES {
                 sleep(BETWEEN_BATCHES).await;
             }
         }
     }
 
     /// Sends a batch, and retries until the collector accepts it or refuses it for good.
-    async fn deliver(&mut self, batch: &[Queued<Numbered>], queue: &Queue<Numbered>) {
+    async fn deliver(&mut self, batch: &[Queued], queue: &Queue) {
         loop {
-            let request = records::request(&self.resource, batch.iter().map(|queued| &queued.item));
+            let request =
+                records::request(&self.resource, batch.iter().map(|queued| &*queued.line));
             match self.transport.export(request).await {
                 Answer::Accepted { rejected } => {
                     if rejected > 0 {

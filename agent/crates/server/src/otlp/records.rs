@@ -1,16 +1,16 @@
 //! Turns events into OpenTelemetry's log records.
 //!
-//! A record's attributes are the event's fields, as its `Serialize` implementation names them, with
-//! nested names joined by dots. So a field that is added to an event needs no change here.
+//! A record's attributes are the fields of the event's line of JSON, with nested names joined by dots.
+//! So a field that is added to an event needs no change here.
 
-use mountscope_engine::sinks::Numbered;
-use mountscope_model::event::{Event, FORMAT_VERSION, Level, Origin, Time};
+use mountscope_model::event::{Level, Origin, Time};
 use opentelemetry_proto::tonic::{
     collector::logs::v1::ExportLogsServiceRequest,
     common::v1::{AnyValue, ArrayValue, InstrumentationScope, KeyValue, KeyValueList, any_value},
     logs::v1::{LogRecord, ResourceLogs, ScopeLogs, SeverityNumber},
     resource::v1::Resource,
 };
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
 /// The fields that OpenTelemetry's semantic conventions have a name for, each with that name. All
@@ -59,7 +59,7 @@ pub fn resource(origin: &Origin, configured: &[(String, String)]) -> Resource {
 
 pub fn request<'a>(
     resource: &Resource,
-    events: impl Iterator<Item = &'a Numbered>,
+    lines: impl Iterator<Item = &'a [u8]>,
 ) -> ExportLogsServiceRequest {
     let scope = InstrumentationScope {
         name: "mountscope".to_owned(),
@@ -68,7 +68,7 @@ pub fn request<'a>(
     };
     let logs = ScopeLogs {
         scope: Some(scope),
-        log_records: events.map(|numbered| record(&numbered.event, numbered.seq)).collect(),
+        log_records: lines.map(record).collect(),
         ..ScopeLogs::default()
     };
     ExportLogsServiceRequest {
@@ -80,38 +80,38 @@ pub fn request<'a>(
     }
 }
 
-fn record(event: &Event, seq: u64) -> LogRecord {
-    let severity = match event.level {
+/// An event, split into what has a place in a record and the `fields` that become its attributes.
+#[derive(Deserialize)]
+struct Line {
+    time: Time,
+    level: Level,
+    message: Option<String>,
+    #[serde(flatten)]
+    fields: Map<String, Value>,
+}
+
+fn record(line: &[u8]) -> LogRecord {
+    let Line { time, level, message, mut fields } =
+        serde_json::from_slice(line).expect("the daemon has written this line itself");
+    // These belong to the resource.
+    fields.retain(|key, _| key != "node" && key != "instance");
+    let severity = match level {
         Level::Info => SeverityNumber::Info,
         Level::Warn => SeverityNumber::Warn,
         Level::Error => SeverityNumber::Error,
     };
-    let fields = fields(event, seq);
-    let body = event.body.message.clone().unwrap_or_else(|| summary(&fields));
+    let body = message.unwrap_or_else(|| summary(&fields));
     let mut record = LogRecord {
-        time_unix_nano: event.time.0.unsigned_abs(),
+        time_unix_nano: time.0.unsigned_abs(),
         observed_time_unix_nano: Time::now().0.unsigned_abs(),
         severity_number: severity.into(),
         severity_text: severity.as_str_name().trim_start_matches("SEVERITY_NUMBER_").to_owned(),
-        event_name: format!("mountscope.{}", event.body.payload.name()),
+        event_name: format!("mountscope.{}", fields["type"].as_str().unwrap_or_default()),
         body: any_value(body.into()),
         ..LogRecord::default()
     };
     flatten("", fields, &mut record.attributes);
     record
-}
-
-/// The fields that become attributes: all those for which a record or its resource has no place.
-fn fields(event: &Event, seq: u64) -> Map<String, Value> {
-    // A body is a struct whose maps have strings as keys, so it always serializes to an object.
-    let mut fields = match serde_json::to_value(&event.body) {
-        Ok(Value::Object(fields)) => fields,
-        _ => Map::new(),
-    };
-    fields.remove("message");
-    fields.insert("v".to_owned(), FORMAT_VERSION.into());
-    fields.insert("seq".to_owned(), seq.into());
-    fields
 }
 
 /// The body of the record of an event that has no message, such as `call umount2 /mnt`.
@@ -159,22 +159,15 @@ fn any_value(value: Value) -> Option<AnyValue> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Map, Value};
-
-    use super::{Event, Origin, fields};
-    use mountscope_model::event::LineWriter;
+    use super::record;
 
     #[test]
-    fn the_attributes_are_the_fields_of_the_line_that_have_no_other_place() {
-        let mut writer = LineWriter::new(Origin { node: "n".into(), instance: "i".into() });
+    fn the_attributes_leave_out_what_has_another_place() {
         for line in include_str!("../../../../../tests/fixtures/v1.jsonl").lines() {
-            let event: Event = serde_json::from_str(line).unwrap();
-            let mut line: Map<String, Value> =
-                serde_json::from_slice(writer.write(&event, 7)).unwrap();
-            line.retain(|key, _| {
-                !["time", "level", "message", "node", "instance"].contains(&&**key)
-            });
-            assert_eq!(fields(&event, 7), line);
+            let attributes = record(line.as_bytes()).attributes;
+            let has = |name| attributes.iter().any(|pair| pair.key == format!("mountscope.{name}"));
+            assert_eq!(["v", "seq", "type"].map(has), [true; 3]);
+            assert_eq!(["time", "level", "message", "node", "instance"].map(has), [false; 5]);
         }
     }
 }

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use mountscope_model::{
     answers::{Position, Reach},
     event::{Call, CallFilter, CallId, Event, FixAction, Origin, Payload, Process, Ready, Time},
@@ -124,7 +123,7 @@ impl Stream<'_> {
     }
 
     /// Takes every line that a subscriber has not read yet, up to the calls that have returned by now.
-    pub async fn take_rest(&self, queue: &Queue) -> Vec<Queued<Bytes>> {
+    pub async fn take_rest(&self, queue: &Queue) -> Vec<Queued> {
         self.0
             .when_current(Fields::Known, |engine, _| {
                 engine.take_in_dropped_calls(Now::read());

@@ -19,7 +19,6 @@ use mountscope_model::{
 };
 
 use self::file::{File, Label, Line, Reader};
-use super::item::Published;
 
 /// The lines may take this much. With the maps around them, that is under 4 MiB.
 const MAX_BYTES: usize = 3 << 20;
@@ -99,8 +98,7 @@ impl History {
         Self { by_caller: HashMap::default(), bytes: 0, since: now, complete_since: now, latest }
     }
 
-    pub fn remember(&mut self, published: &Published<'_>, needs: CallFilter) {
-        let Published { event, seq, json } = *published;
+    pub fn remember(&mut self, event: &Event, seq: u64, json: &[u8], needs: CallFilter) {
         let payload = &event.body.payload;
         let name = event.body.payload.name();
         let target = payload.target();
@@ -262,8 +260,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::{
-        CallFilter, Event, History, MAX_BYTES, MAX_KEPT, Payload, Published, Time,
-        file::MAX_COMPRESSION,
+        CallFilter, Event, History, MAX_BYTES, MAX_KEPT, Payload, Time, file::MAX_COMPRESSION,
     };
     use mountscope_model::event::{LineWriter, Origin, Process};
     use mountscope_testing as testing;
@@ -284,7 +281,7 @@ mod tests {
             let event = Event::new(Time(self.2 as i64), Payload::Call { call });
             let event = event.by(Some(Arc::new(process)));
             let json = self.1.write(&event, self.2);
-            self.0.remember(&Published { event: &event, seq: self.2, json }, CallFilter::Home);
+            self.0.remember(&event, self.2, json, CallFilter::Home);
             json
         }
     }
