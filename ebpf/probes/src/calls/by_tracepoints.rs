@@ -69,9 +69,13 @@ fn thread_exit(_: RawTracePointContext) -> i32 {
 
 /// The agent runs this to check on a thread whose teardown seems to go on. If the thread has since
 /// run in user space or been stopped, the teardown is over, although no syscall has shown it.
+///
+/// It runs on another CPU than the thread, which may meanwhile replace its call with the next one. So the
+/// agent says which call it means, and asks only about one that has lasted a while.
 #[raw_tracepoint]
 fn finish_if_computing(ctx: RawTracePointContext) -> i32 {
     if let Some(call) = in_flight::of_thread(ctx.arg(0))
+        && call.started == ctx.arg::<u64>(1)
         && call.exited != 0
         && (user_time_since_exit(call) > 0
             || Address(call.thread).read::<u32>(Field::TaskState) & TASK_STOPPED != 0)

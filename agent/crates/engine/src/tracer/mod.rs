@@ -13,7 +13,7 @@ use mountscope_bpf::probes::{
 };
 use mountscope_model::{
     errors::one_line,
-    event::{CallSource, DurationBound, Event, Syscall, Text},
+    event::{CallId, CallSource, DurationBound, Event, Syscall, Text},
     features::Features,
 };
 use mountscope_sys::{clock::Now, procfs::Procfs};
@@ -137,8 +137,9 @@ impl Tracer {
         }
         self.teardowns_checked = Instant::now();
         if self.coverage.call_source == CallSource::Tracepoint {
-            for call in self.calls.in_teardown() {
-                if let Err(error) = probes.finish_if_computing(call.thread) {
+            let has_lasted = |call: &CallId| now.monotonic - call.started >= TEARDOWN_CHECKS.0;
+            for call in self.calls.in_teardown().filter(has_lasted) {
+                if let Err(error) = probes.finish_if_computing(call) {
                     tracing::debug!("{}", one_line(&error));
                 }
             }

@@ -64,7 +64,7 @@ impl Probes {
 
     /// Ends the call of a thread that was waiting for a teardown, if the thread has since run in
     /// user space or been stopped. The tracepoints would notice only at its next syscall.
-    pub fn finish_if_computing(&mut self, thread: u32) -> Result<(), ProbeError> {
-        self.object.run("finish_if_computing", &[thread.into()])
+    pub fn finish_if_computing(&mut self, call: CallId) -> Result<(), ProbeError> {
+        self.object.run("finish_if_computing", &[call.thread.into(), call.started.as_nanos()])
     }
 }
