@@ -109,8 +109,8 @@ impl Observer {
         });
     }
 
-    /// Waits until the daemon has reported any container's set-up, which it does a second after that has ended, at
-    /// its next tick. A peer gets the same time, so that what each spends while idle counts alike.
+    /// Waits until the daemon has reported any container's set-up and released a burst's memory, which it does at its
+    /// first tick a second later. A peer gets the same time, so that what each spends while idle counts alike.
     pub fn await_ticks(&self) {
         thread::sleep(Duration::from_millis(1600));
     }

@@ -1,6 +1,6 @@
 //! Binds and unmounts as fast as the kernel allows.
 
-use std::{thread, time::Instant};
+use std::{io::Write, thread, time::Instant};
 
 use mountscope_tests::Sandbox;
 use serde_json::Value;
@@ -71,6 +71,7 @@ fn compare(sandbox: &Sandbox, rounds: usize, toggle: &Toggle, place: &str) {
     let run = || cpu::spent_on(|| toggle.flat_out(CALLS)) / CALLS as f64;
     let [mut alone, mut under_us, mut under_peer, mut ours, mut peers, mut peer_lost, mut rate] =
         <[Samples; 7]>::default();
+    let mut writing = Samples::default();
     let mut missing = 0;
     for _ in 0..rounds {
         alone.push(run());
@@ -81,6 +82,7 @@ fn compare(sandbox: &Sandbox, rounds: usize, toggle: &Toggle, place: &str) {
             under_us.push(run());
             rate.push(CALLS as f64 / started.elapsed().as_secs_f64());
         });
+        writing.push(cpu_to_write(daemon.printed_bytes()) / CALLS as f64);
         let tally = Tally::of(daemon, sandbox, toggle.target());
         ours.push(spent / tally.calls as f64);
         missing += CALLS.abs_diff(tally.calls) + CALLS.abs_diff(tally.changes);
@@ -99,11 +101,19 @@ fn compare(sandbox: &Sandbox, rounds: usize, toggle: &Toggle, place: &str) {
     at_most("calls and changes that mountscope misses, in all", missing as f64, 0.0);
     let ours = ours.show("mountscope, for a call and its change", "µs");
     at_most("ratio", ours / peers.show("mountsnoop, for a call that it reports", "µs"), 1.2);
+    writing.show("only writing as many bytes to a file as mountscope has", "µs");
     figure("mountscope's probes, for a call", our_probes, "µs");
     figure("mountsnoop's", peers_probes, "µs");
     alone.show("the loop, for a call, alone", "µs");
     let under_us = under_us.show("under mountscope", "µs");
     at_most("ratio", under_us / under_peer.show("under mountsnoop", "µs"), 1.1);
+}
+
+/// No daemon that writes this many bytes of log can spend less.
+fn cpu_to_write(bytes: u64) -> f64 {
+    let mut file = tempfile::tempfile().unwrap();
+    let batch = vec![b'x'; 64 << 10];
+    cpu::spent_on(|| (0..bytes / batch.len() as u64).for_each(|_| file.write_all(&batch).unwrap()))
 }
 
 /// The time in our probes and in mountsnoop's for each call, from a round of its own.

@@ -24,6 +24,7 @@ pub fn memory(sandbox: &Sandbox, _: usize) {
     let daemon = Observer::mountscope(sandbox, &[]);
     let mebibytes = |daemon: &Observer| {
         daemon.settle();
+        daemon.await_ticks();
         processes::resident_bytes(daemon.pid()) as f64 / f64::from(1 << 20)
     };
     let [few, some, _, most] = [100, 10_000, 50_000, 90_000].map(|count| {
@@ -69,10 +70,16 @@ pub fn with_every_feature(sandbox: &Sandbox, _: usize) {
     let mut api = Api::connect(&sandbox.socket());
     assert_eq!(api.get("/metrics").status, 200);
     daemon.settle();
+    let mebibytes = |bytes: f64| bytes / f64::from(1 << 20);
+    figure(
+        "just after the burst of mounts",
+        mebibytes(processes::resident_bytes(daemon.pid()) as f64),
+        "MiB",
+    );
+    daemon.await_ticks();
     let status = api.get("/v1/status").expect(200);
     assert!(status["mounts"].as_u64() > Some(10_000) && features.exports() > 0);
     assert_ne!(status["history"]["complete_since"], status["history"]["since"]);
-    let mebibytes = |bytes: f64| bytes / f64::from(1 << 20);
     let resident = processes::resident_bytes(daemon.pid());
     at_most("MiB at 10,000 mounts, made while it watches", mebibytes(resident as f64), 40.0);
     figure("the kernel's memory for its maps", mebibytes(daemon.bytes_in_maps() as f64), "MiB");
