@@ -73,11 +73,7 @@ pub fn lap(
         || {
             thread::sleep(length / 2);
             daemon.signal(Signal::SIGSTOP);
-            let target = sandbox.dir("burst");
-            for _ in 0..BINDS_WHILE_STOPPED {
-                mounts::bind(&source, &target);
-                mounts::unmount(&target);
-            }
+            burst(sandbox, BINDS_WHILE_STOPPED);
             daemon.signal(Signal::SIGCONT);
             thread::sleep(length / 2);
             wait_until("the stalled subscriber's queue to overflow", || {
@@ -85,6 +81,14 @@ pub fn lap(
             });
         },
     );
+}
+
+pub fn burst(sandbox: &Sandbox, binds: usize) {
+    let target = sandbox.dir("burst");
+    for _ in 0..binds {
+        mounts::bind(&target, &target);
+        mounts::unmount(&target);
+    }
 }
 
 fn dropped_for_subscribers(api: &mut Api) -> u64 {

@@ -10,6 +10,7 @@ mod stream;
 use std::{
     env,
     process::{Child, Command, Stdio},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -72,7 +73,7 @@ fn main() {
     let stream = Stream::follow(daemon.0.stdout.take().unwrap());
     let mut api = Api::connect(&sandbox.socket());
 
-    // The daemon opens some descriptors only at the first fault of a kind.
+    // Even a short soak must have each kind of fault.
     (0..pods::KINDS_OF_FAULT).for_each(|_| pods::live_and_suffer(&sandbox, &features));
 
     let started = Instant::now();
@@ -81,6 +82,9 @@ fn main() {
         disk.withhold_answers();
         abuse::lap(&sandbox, &features, &daemon, lap, seed);
         disk.resume();
+        // After a burst and a pause, the daemon releases its free memory, which could otherwise hide a leak.
+        abuse::burst(&sandbox, 1000);
+        thread::sleep(Duration::from_secs(1));
         wait_until("the daemon to come to rest", || {
             let status = api.get("/v1/status").expect(200);
             status["stale"] == false
