@@ -1,6 +1,6 @@
 //! What the daemon holds between two laps.
 
-use std::{fmt, fs, path::Path, process::Command};
+use std::{fmt, process::Command};
 
 use mountscope_tests::{processes, wait_until};
 use serde_json::Value;
@@ -47,17 +47,11 @@ impl Holdings {
         Self {
             kibibytes: processes::resident_bytes(pid) / 1024,
             threads: processes::threads(pid),
-            descriptors: descriptors.len() - usize::from(holds_fusectl(pid)),
+            descriptors: descriptors.len(),
             workers: processes::children(pid).len(),
             map_entries: map_entries(&descriptors, |name| name != FLOOD_COUNTS),
         }
     }
-}
-
-/// The daemon keeps a detached fusectl from the first time that it needs one, which can be in any lap.
-fn holds_fusectl(pid: u32) -> bool {
-    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
-    descriptors.filter_map(|entry| fs::read_link(entry.path()).ok()).any(|to| to == Path::new("/"))
 }
 
 pub fn await_end_of_floods(pid: u32) {

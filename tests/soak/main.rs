@@ -75,6 +75,7 @@ fn main() {
 
     // Even a short soak must have each kind of fault.
     (0..pods::KINDS_OF_FAULT).for_each(|_| pods::live_and_suffer(&sandbox, &features));
+    compute_after_an_unmount(&sandbox);
 
     let started = Instant::now();
     let mut history = Vec::new();
@@ -104,4 +105,12 @@ fn main() {
     daemon.signal(Signal::SIGTERM);
     assert!(eventually("the daemon to exit", || daemon.0.try_wait().unwrap()).success());
     stream.assert_adds_up_to(&table["mounts"]);
+}
+
+/// The daemon loads one probe only when a thread makes no syscall after its unmount. Otherwise it could gain that
+/// descriptor in any lap.
+fn compute_after_an_unmount(sandbox: &Sandbox) {
+    abuse::burst(sandbox, 1);
+    let unmounted = Instant::now();
+    while unmounted.elapsed() < Duration::from_secs(1) {}
 }
