@@ -108,7 +108,7 @@ pub enum Profile {
     Dev,
     /// Optimised, and quick to build.
     Release,
-    /// The fastest binary, for packages and benchmarks.
+    /// The smallest and fastest binary, for packages and benchmarks.
     ReleaseLto,
 }
 
