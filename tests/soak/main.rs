@@ -1,6 +1,5 @@
-//! Abuses one daemon that has every feature on, for as many minutes as the argument says, in laps, during which its own log
-//! hangs. After each lap the table must be exact, and
-//! the daemon must hold no more than it did early on.
+//! Abuses one daemon that has every feature on, for as many minutes as the argument says, in laps, during which its
+//! own log hangs. After each lap the table must be exact, and the daemon must hold no more than it did early on.
 
 mod abuse;
 mod holdings;

@@ -17,7 +17,7 @@ pub struct ContainerSetup {
     pub duration_ns: u64,
     /// The time from the creation of the namespace until the last of them returned.
     pub elapsed_ns: u64,
-    /// Whether the namespace got a new root. A plain `unshare` gets none, and nor does a container whose start fails early.
+    /// Whether the namespace got a new root. A plain `unshare` gets none, and nor does a start that fails early.
     pub new_root: bool,
     /// The `id` of the first of them. A stream that has that call has the others too, and must not count them twice.
     #[serde(default)]
