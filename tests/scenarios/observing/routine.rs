@@ -80,6 +80,7 @@ fn a_start_is_one_event_that_counts_what_a_stream_of_all_calls_has() {
     let with_summary = profile(&Vec::from_iter(all_calls.iter().chain([&event])));
     assert_eq!(with_summary["calls"], all_calls.len());
 
+    fs::write(&saved, String::from_iter(traced.iter().map(|event| format!("{event}\n")))).unwrap();
     let failed =
         sandbox.command(&["trace", "--json", "--failed", "--from"]).arg(&saved).output().unwrap();
     assert_eq!((failed.status.code(), &failed.stdout[..]), (Some(0), &b""[..]));

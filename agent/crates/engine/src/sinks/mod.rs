@@ -229,6 +229,19 @@ mod tests {
     }
 
     #[test]
+    fn a_queue_is_bounded_by_the_size_of_its_events() {
+        let mut hub = Hub::new(Origin { node: "n".into(), instance: "i".into() });
+        let queue = hub.add_sink("events", Filter::new(CallFilter::All), 35_000);
+        let large = Event::now(Payload::Resync { resync: Resync { reason: "x".repeat(10_000) } });
+        (0..10).for_each(|_| hub.publish(&large, CallFilter::Notable));
+        let kept: Vec<u64> =
+            take(&queue).iter().map(|event| event["seq"].as_u64().unwrap()).collect();
+        assert_eq!((kept, hub.lost()), (vec![1, 2, 3], 7));
+        hub.flush();
+        assert_eq!(take(&queue)[0]["type"], "lost");
+    }
+
+    #[test]
     fn a_slow_reader_is_told_exactly_what_it_missed_and_others_miss_nothing() {
         let mut hub = Hub::new(Origin { node: "n".into(), instance: "i".into() });
         let filter = Filter::new(CallFilter::All);

@@ -307,7 +307,10 @@ mod tests {
         assert!(history.on(b"/mnt/0", 9, |_| true).is_empty());
         let reach = history.reach();
         let text = history.lines(Time(0), |_, _| true);
-        assert!(text.len() < MAX_COMPRESSION * MAX_BYTES && reach.bytes as usize <= MAX_BYTES);
+        assert!(
+            text.len() < MAX_COMPRESSION * reach.bytes as usize
+                && reach.bytes as usize <= MAX_BYTES
+        );
         assert!(reach.since == Time(0) && reach.complete_since > Time(1));
         assert_eq!(text.iter().filter(|byte| **byte == b'\n').count() as u64, reach.events);
     }
