@@ -8,7 +8,7 @@ use mountscope_tests::{
 use nix::sys::signal::Signal;
 use rustix::{
     mount::{MountPropagationFlags, mount_bind_recursive, mount_change},
-    process::{Pid, getpriority_process},
+    process::{Pid, getpriority_process, setpriority_process},
 };
 use serde_json::json;
 
@@ -145,6 +145,8 @@ fn while_the_table_loads_health_and_status_are_answered_and_the_rest_waits() {
 #[test]
 fn only_the_event_loop_has_a_raised_priority() {
     let sandbox = Sandbox::enter();
+    // The daemon would keep any other priority that the scenarios were started with.
+    setpriority_process(None, 0).unwrap();
     let daemon = Daemon::with_executor(&sandbox);
     let request = json!({"source": "x", "target": sandbox.path("volume"), "fstype": "tmpfs"});
     daemon.post("/v1/mount", &request).expect(200);
