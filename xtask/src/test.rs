@@ -80,7 +80,7 @@ pub fn names(runner: &mut Command) -> Result<Vec<String>> {
 }
 
 pub fn soak(minutes: u32, profile: Profile) -> Result<()> {
-    shell::require(&[("bpftool", "bpftool")])?;
+    shell::require(&[("bpftool", "bpftool"), ("mkfs.ext4", "e2fsprogs"), ("runc", "runc")])?;
     let words = with_daemon("mountscope-tests", profile)?;
     shell::run(shell::as_root("env").args(words).arg(minutes.to_string()))
 }
