@@ -108,7 +108,7 @@ pub enum Profile {
     Dev,
     /// Optimised, and quick to build.
     Release,
-    /// The smallest and fastest binary, for packages and benchmarks.
+    /// Optimised as a whole, for packages and benchmarks.
     ReleaseLto,
 }
 

@@ -31,7 +31,8 @@ use self::{
 };
 
 pub const QUEUE_BYTES: usize = 16 << 20;
-/// The size of a batch in the queue. Building its request takes about ten times this much memory.
+/// The size of a batch in the queue. Its request stays well below the 4 MiB that collectors accept, and building
+/// that takes several times this much memory.
 const BATCH_BYTES: usize = 128 * 1024;
 /// The pause after a batch that was not full, in which events gather for the next one.
 const BETWEEN_BATCHES: Duration = Duration::from_millis(200);

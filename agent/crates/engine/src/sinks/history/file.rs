@@ -1,7 +1,7 @@
 //! A *file* of the history: events that are alike, oldest first.
 //!
 //! Their text is kept in blocks, which grow with the file, so that a file with a single event wastes nothing. A
-//! block is compressed once it is full. Its events are so alike that this leaves about a sixth.
+//! block is compressed once it is full. Its events are so alike that this saves most of its memory.
 
 use std::{collections::VecDeque, ops::Range};
 
