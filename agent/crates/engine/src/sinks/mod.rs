@@ -199,8 +199,8 @@ impl Hub {
                     last_seq: Some(gap.last_seq),
                 };
                 let message = format!(
-                    "{} events were dropped because the {name} sink did not take them in time: \
-                     check that the program that reads it is running and keeps up",
+                    "{} events were dropped because the {name} sink did not take them: \
+                     check that the program that reads it is running, accepts them and keeps up",
                     gap.count
                 );
                 let report = Event::now(Payload::Lost { lost }).warning(message);
@@ -239,6 +239,23 @@ mod tests {
         assert_eq!((kept, hub.lost()), (vec![1, 2, 3], 7));
         hub.flush();
         assert_eq!(take(&queue)[0]["type"], "lost");
+    }
+
+    #[test]
+    fn a_reader_that_cannot_deliver_some_events_still_gets_the_next() {
+        let mut hub = Hub::new(Origin { node: "n".into(), instance: "i".into() });
+        let queue = hub.add_sink("otlp", Filter::new(CallFilter::All), 1 << 20);
+        let event = Event::now(Payload::Resync { resync: Resync { reason: String::new() } });
+        hub.publish(&event, CallFilter::Notable);
+        queue.give_up_on(&queue.take(usize::MAX));
+        hub.publish(&event, CallFilter::Notable);
+        hub.flush();
+        let events = take(&queue);
+        assert_eq!((&events[0]["seq"], hub.lost()), (&json!(2), 1));
+        assert_eq!(
+            events[1]["lost"],
+            json!({"count": 1, "where": "otlp", "first_seq": 1, "last_seq": 1})
+        );
     }
 
     #[test]

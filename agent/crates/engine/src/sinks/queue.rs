@@ -72,6 +72,8 @@ struct State {
     bytes: usize,
     /// The events that were lost since the last report.
     gap: Option<Span>,
+    /// Whether the gap has events for which there was no room, and not only some that the reader could not deliver.
+    has_overflowed: bool,
     /// How many events the reader could not deliver, since the hub last asked.
     undelivered: u64,
     closed: bool,
@@ -121,10 +123,11 @@ impl Queue {
         let fits = if kind != Kind::Ordinary {
             total <= self.capacity + RESERVE_BYTES
         } else {
-            total <= self.room() && state.gap.is_none()
+            total <= self.room() && !state.has_overflowed
         };
         if !fits {
             state.lose(stands_for);
+            state.has_overflowed = true;
             return false;
         }
         if total / BURST_BYTES > state.bytes / BURST_BYTES {
@@ -145,6 +148,7 @@ impl Queue {
     pub(super) fn take_gap(&self, when: ReportGaps) -> Option<Span> {
         let mut state = self.lock();
         let has_room = matches!(when, ReportGaps::Now) || state.bytes <= self.room() / 2;
+        state.has_overflowed &= !has_room;
         state.gap.take_if(|_| has_room)
     }
 
@@ -174,6 +178,7 @@ impl Queue {
             block: BytesMut::new(),
             bytes: 0,
             gap: None,
+            has_overflowed: false,
             undelivered: 0,
             closed: false,
         };
