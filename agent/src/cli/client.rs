@@ -91,7 +91,7 @@ impl Client {
         let calls = calls.and_then(|calls| calls.to_possible_value());
         route.extend(calls.map(|calls| format!("&calls={}", calls.get_name())));
         route.extend(types.as_ref().map(|types| format!("&type={}", types.join(","))));
-        route.extend(since.map(|since| format!("&since={}ms", since.as_millis())));
+        route.extend(since.map(|since| format!("&since={since}")));
         // The stream lasts for as long as the body of its request does.
         let body = Body::from_stream(end.map(|()| io::Result::Ok(Bytes::new())).into_stream());
         let response = self.send(Request::post(route), body, TIMEOUT).await?;

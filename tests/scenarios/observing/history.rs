@@ -112,6 +112,21 @@ fn a_stream_with_since_has_each_event_once_and_in_order() {
 }
 
 #[test]
+fn a_trace_since_the_time_of_an_event_begins_with_that_event() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, &[]);
+    let [earlier, wanted] = ["earlier", "wanted"].map(|name| sandbox.path(name));
+    mounts::tmpfs(&earlier);
+    mounts::tmpfs(&wanted);
+    let event = daemon.wait_for("mount.added", |event| event["mount"]["target"] == *wanted);
+    let time = event["time"].as_str().unwrap();
+    let trace = sandbox.stdout(&["trace", "--json", "--for=0", "--since", time]);
+    assert!(trace.contains(&wanted) && !trace.contains(&earlier), "{trace}");
+    let mut stream = daemon.api().subscribe(&format!("/v1/events?type=mount&since={time}"));
+    assert_eq!(stream.next(), Some(event));
+}
+
+#[test]
 fn an_unmount_in_a_running_container_is_logged_and_its_start_is_not() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &["--scope", "host", "--slow", "1h"]);

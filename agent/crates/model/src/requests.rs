@@ -1,13 +1,11 @@
 //! What a client can ask of the daemon: which mounts to list and in which format, which events to stream,
 //! and what to mount or unmount. The bodies of the last two are plain data, which the executor checks.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 
 use crate::{
     answers::{Mounts, Position, json},
-    event::{CallFilter, Text},
+    event::{CallFilter, Text, Time},
     table::{Entry, Table, mountinfo},
 };
 
@@ -82,8 +80,8 @@ pub struct StreamRequest {
     pub snapshot: bool,
     /// Whether the readers of mountinfo are to be counted for as long as the stream lasts.
     pub counts_readers: bool,
-    /// How far back the remembered events with which the stream begins are to go.
-    pub since: Option<Duration>,
+    /// The stream begins with the remembered events from this time on.
+    pub since: Option<Time>,
 }
 
 /// Asks for a mount or a remount.

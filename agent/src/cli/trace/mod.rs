@@ -20,10 +20,6 @@ use super::{
     values,
 };
 
-/// The daemon takes whole milliseconds, and less than a year.
-const MIN_AGE: Duration = Duration::from_millis(1);
-const MAX_AGE: Duration = Duration::from_secs(365 * 86_400);
-
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   mountscope trace                            Everything on this node, until Ctrl-C
@@ -66,11 +62,7 @@ pub fn run(arguments: Arguments, client: &Client) -> Result<ExitCode> {
 
 async fn follow(arguments: Arguments, client: &Client) -> Result<ExitCode> {
     let has_command = !arguments.command.is_empty();
-    let age = |since: Time| {
-        Duration::from_nanos(Time::now().0.saturating_sub(since.0).max(0).unsigned_abs())
-            .clamp(MIN_AGE, MAX_AGE)
-    };
-    let wanted = StreamRequest { since: arguments.since.map(age), ..StreamRequest::default() };
+    let wanted = StreamRequest { since: arguments.since, ..StreamRequest::default() };
     let traced = if has_command { Traced::Command } else { Traced::Node };
     let mut live = Live::start(client, traced, wanted).await?;
     match live.status.history.filter(|_| live.backend.engine().is_none()) {

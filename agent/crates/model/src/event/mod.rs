@@ -52,7 +52,7 @@ use serde::{Deserialize, Serialize};
 pub use setup::ContainerSetup;
 pub use step::{StepKind, VolumeStep};
 pub use text::{Text, harmless, push_octal, unescape};
-pub use time::Time;
+pub use time::{Time, TimeError};
 pub use workload::{Claim, Container, ContainerMount, Pod, Volume, Workload};
 
 /// The value of `v`. It changes only if a reader of earlier streams would break.

@@ -3,6 +3,7 @@
 use std::{
     borrow::Cow,
     fmt,
+    str::FromStr,
     time::{Duration, SystemTime},
 };
 
@@ -56,6 +57,24 @@ impl fmt::Display for Time {
     }
 }
 
+/// Why a text is not a [`Time`].
+#[derive(Debug, thiserror::Error)]
+pub enum TimeError {
+    #[error(transparent)]
+    Malformed(#[from] jiff::Error),
+    #[error("the time is too far from 1970")]
+    OutOfRange,
+}
+
+impl FromStr for Time {
+    type Err = TimeError;
+
+    fn from_str(text: &str) -> Result<Self, TimeError> {
+        let time: Timestamp = text.parse()?;
+        time.as_nanosecond().try_into().map(Self).map_err(|_| TimeError::OutOfRange)
+    }
+}
+
 impl Serialize for Time {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)
@@ -64,9 +83,7 @@ impl Serialize for Time {
 
 impl<'de> Deserialize<'de> for Time {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let time: Timestamp =
-            String::deserialize(deserializer)?.parse().map_err(D::Error::custom)?;
-        time.as_nanosecond().try_into().map(Self).map_err(D::Error::custom)
+        String::deserialize(deserializer)?.parse().map_err(D::Error::custom)
     }
 }
 

@@ -60,7 +60,7 @@ async fn respond(
         descendants_only: query.flag("followed")? == Some(true),
         snapshot: query.flag("snapshot")? == Some(true),
         counts_readers: query.flag("readers")? == Some(true),
-        since: query.duration("since", mountscope_model::units::parse_duration)?,
+        since: query.past_time("since")?,
     };
     let lines = services.subscribe(request, end).await?;
     Ok((

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::extract::Request;
 use mountscope_model::{
-    event::{Text, unescape},
+    event::{Text, Time, unescape},
     requests::WorkloadName,
     table::path,
 };
@@ -106,6 +106,21 @@ impl Query {
         let parse = |value: &Text| {
             parse(&value.to_string())
                 .map_err(|advice| ApiError::malformed(format!("`{name}` is \"{value}\": {advice}")))
+        };
+        self.one(name)?.map(parse).transpose()
+    }
+
+    /// A time in RFC 3339, or a duration, which counts back from now.
+    pub fn past_time(&self, name: &str) -> Result<Option<Time>, ApiError> {
+        let parse = |value: &Text| {
+            let text = value.to_string();
+            let ago = mountscope_model::units::parse_duration(&text);
+            ago.map(|ago| Time::now().before(ago)).or_else(|_| text.parse()).map_err(|_| {
+                ApiError::malformed(format!(
+                    "`{name}` is \"{value}\": write a duration of less than a year, such as 90s, \
+                     or a time such as 2026-03-01T19:00:00Z"
+                ))
+            })
         };
         self.one(name)?.map(parse).transpose()
     }

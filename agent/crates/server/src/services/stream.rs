@@ -40,7 +40,6 @@ impl Services {
     ) -> Result<BoxStream<'static, Bytes>, TooManySubscribers> {
         let StreamRequest { calls, types, descendants_only, snapshot, counts_readers, since } =
             request;
-        let since = since.map(|duration| Time::now().before(duration));
         let filter = Filter { calls: calls.unwrap_or(self.calls), types, descendants_only };
         let subscribed =
             self.engine.stream().subscribe(filter, snapshot, since, MAX_SUBSCRIBERS).await;
