@@ -80,6 +80,18 @@ fn a_start_is_one_event_that_counts_what_a_stream_of_all_calls_has() {
     let with_summary = profile(&Vec::from_iter(all_calls.iter().chain([&event])));
     assert_eq!(with_summary["calls"], all_calls.len());
 
+    // A trace may begin or end in the middle of a start.
+    let totals = |report: Value| {
+        json!([report["calls"], report["total"]["total_ns"], report["total"]["routine_errors"]])
+    };
+    let counted =
+        Vec::from_iter(all_calls.iter().filter(|call| call["call"]["mnt_ns"] == setup["mnt_ns"]));
+    let (first_half, second_half) = counted.split_at(counted.len() / 2);
+    for part in [first_half, second_half, &[]] {
+        let merged = profile(&[part, &[&event]].concat());
+        assert_eq!(totals(merged), json!([calls.len(), setup["duration_ns"], failures]));
+    }
+
     fs::write(&saved, String::from_iter(traced.iter().map(|event| format!("{event}\n")))).unwrap();
     let failed =
         sandbox.command(&["trace", "--json", "--failed", "--from"]).arg(&saved).output().unwrap();

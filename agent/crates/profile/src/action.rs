@@ -5,8 +5,8 @@
 use std::collections::BTreeMap;
 
 use mountscope_model::event::{
-    Call, CallError, CallFlag, DurationBound, Flag, Level, PhaseTimes, Pod, Process, Syscall, Text,
-    Time,
+    Call, CallError, CallFlag, ContainerSetup, DurationBound, Flag, Level, PhaseTimes, Pod,
+    Process, Syscall, Text, Time,
 };
 use serde::Serialize;
 
@@ -87,6 +87,9 @@ pub struct Action {
     /// Whether this is a sequence that its process left unfinished although no call failed.
     pub abandoned: bool,
     pub calls: u64,
+    /// For a container's set-up, how many of its calls have failed as part of normal work.
+    #[serde(skip)]
+    pub expected_failures: u64,
     /// The sum of its calls' durations. The time between the calls is not included.
     pub duration_ns: u64,
     pub duration_bound: DurationBound,
@@ -107,15 +110,15 @@ impl Action {
     }
 
     /// The action of a `container.setup` event.
-    pub fn of_setup(record: &Record) -> Option<Self> {
-        let setup = record.setup.as_ref()?;
+    pub fn of_setup(record: &Record, setup: &ContainerSetup) -> Self {
         let syscall = if setup.new_root { Syscall::PivotRoot } else { Syscall::Mount };
-        Some(Self {
+        Self {
             calls: setup.calls,
+            expected_failures: setup.expected_failures,
             duration_ns: setup.duration_ns,
             pod: record.pod.clone(),
             ..Self::without_calls(record, Kind::ContainerSetup, syscall)
-        })
+        }
     }
 
     fn without_calls(record: &Record, operation: Kind, syscall: Syscall) -> Self {
@@ -133,6 +136,7 @@ impl Action {
             routine: false,
             abandoned: false,
             calls: 0,
+            expected_failures: 0,
             duration_ns: 0,
             duration_bound: DurationBound::Exact,
             phases: BTreeMap::new(),

@@ -62,38 +62,41 @@ impl Actions {
         let mut pod = record.pod.clone();
         pod.iter_mut().for_each(|pod| self.name(pod));
         let comm = record.process.as_ref().and_then(|process| process.comm.as_ref());
-        self.add_to_group(comm, pod.as_ref(), &record.node, duration_ns, Outcome::Done);
+        if let Some(group) = self.group(comm, pod.as_ref(), &record.node) {
+            group.record(duration_ns, Outcome::Done);
+        }
     }
 
-    fn add_to_group(
+    /// The sums of the group that `--by` gives a caller, or `None` without that flag.
+    fn group(
         &mut self,
         comm: Option<&Text>,
         pod: Option<&Pod>,
         node: &str,
-        duration_ns: u64,
-        outcome: Outcome,
-    ) {
-        let Some(by) = self.by else { return };
+    ) -> Option<&mut Latency> {
+        let by = self.by?;
         let (latency, known) = self.groups.entry(match by {
             By::Process => comm.cloned(),
             By::Pod => pod.map(|pod| pod.uid.clone().into()),
             By::Node => Some(node.into()),
         });
-        latency.record(duration_ns, outcome);
         if by == By::Pod && known.as_ref().is_none_or(|known| known.name.is_none()) {
             *known = pod.cloned();
         }
+        Some(latency)
     }
 
     pub fn add(&mut self, mut action: Action) {
         action.pod.iter_mut().for_each(|pod| self.name(pod));
         let duration = action.duration_ns;
         let outcome = action.outcome();
-        self.total.record(duration, outcome);
+        self.total.record_action(&action);
         self.abandoned += u64::from(action.abandoned);
         self.heat.record(action.time, duration);
-        self.operations.entry((action.operation, action.fstype.clone())).record(duration, outcome);
-        self.add_to_group(action.comm(), action.pod.as_ref(), &action.node, duration, outcome);
+        self.operations.entry((action.operation, action.fstype.clone())).record_action(&action);
+        if let Some(group) = self.group(action.comm(), action.pod.as_ref(), &action.node) {
+            group.record_action(&action);
+        }
         if let Some(error) = action.error.as_ref().filter(|_| outcome == Outcome::Failure) {
             let cause = (action.operation, action.syscall, action.fstype.clone(), error.clone());
             let (count, first) = self.failures.entry(cause);

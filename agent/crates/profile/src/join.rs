@@ -6,9 +6,9 @@
 
 use std::collections::BTreeMap;
 
-use mountscope_model::event::{Call, CallId, Flag, Syscall, WORKER_NAME};
+use mountscope_model::event::{Call, CallId, ContainerSetup, Flag, Syscall, WORKER_NAME};
 
-use super::{Action, Kind, Recent, Record};
+use super::{Action, Kind, Recent, Record, bounded::add};
 
 /// The most unfinished sequences that are kept. Closing a descriptor is not traced, so those that
 /// their process gave up would otherwise pile up.
@@ -31,8 +31,9 @@ pub struct Joiner {
     /// The keys of `open`, by the serial number of each sequence's latest call, so oldest first.
     by_age: BTreeMap<u64, Descriptor>,
     calls: u64,
-    /// The latest calls, each with its origin. A container's set-up is reported some seconds after its calls.
-    seen: Recent<(u64, CallId), (), 16_384>,
+    /// The sums of the calls that have come one by one and that a `container.setup` event counts too, by their
+    /// origin and that event's first call. It is written some seconds after them.
+    counted: Recent<(u64, CallId), ContainerSetup, 4096>,
 }
 
 impl Joiner {
@@ -42,7 +43,12 @@ impl Joiner {
     pub fn push(&mut self, record: &Record, call: &Call) -> Option<Action> {
         let pid = record.process.as_ref().and_then(|process| process.pid);
         let origin = record.origin();
-        self.seen.entry((origin, call.id));
+        if let Some(first_call) = call.counted_in {
+            let sums = self.counted.entry((origin, first_call));
+            add(&mut sums.calls, 1);
+            add(&mut sums.expected_failures, call.error.is_some().into());
+            add(&mut sums.duration_ns, call.duration_ns);
+        }
         let descriptor = |fd| Descriptor { origin, owner: pid.ok_or(call.id.thread), fd };
         let earlier = call.fd.map(descriptor).filter(|key| {
             self.open.get(key).is_some_and(|(_, action)| continues(action.syscall, call.syscall))
@@ -81,10 +87,18 @@ impl Joiner {
         displaced.and_then(abandoned)
     }
 
-    /// The action of a `container.setup` event, unless its calls have come one by one, from a stream of all calls.
-    pub fn setup(&self, record: &Record) -> Option<Action> {
-        let first_call = (record.origin(), record.setup.as_ref()?.first_call_id);
-        Action::of_setup(record).filter(|_| self.seen.get(&first_call).is_none())
+    /// The action of a `container.setup` event, less those of its calls that a stream of all calls has given one by
+    /// one. This is `None` if that leaves none.
+    pub fn setup(&mut self, record: &Record) -> Option<Action> {
+        let whole = record.setup.as_ref()?;
+        let seen = self.counted.take(&(record.origin(), whole.first_call_id));
+        let rest = ContainerSetup {
+            calls: whole.calls.saturating_sub(seen.calls),
+            expected_failures: whole.expected_failures.saturating_sub(seen.expected_failures),
+            duration_ns: whole.duration_ns.saturating_sub(seen.duration_ns),
+            ..*whole
+        };
+        (rest.calls > 0).then(|| Action::of_setup(record, &rest))
     }
 
     pub fn waiting(&self) -> impl Iterator<Item = &Action> {

@@ -7,7 +7,10 @@ use hdrhistogram::Histogram;
 use mountscope_model::event::Time;
 use serde::Serialize;
 
-use super::bounded::{LARGEST, add};
+use super::{
+    Action,
+    bounded::{LARGEST, add},
+};
 
 /// Where each bucket of a histogram ends: 10µs, 20µs, 50µs and so on to 100s. One more bucket holds
 /// all longer durations.
@@ -77,6 +80,11 @@ impl Latency {
         sums.histogram[bucket(duration_ns)] += 1;
         // This cannot fail, because the histogram grows to fit any value up to `LARGEST`.
         let _ = self.fine.record(duration_ns);
+    }
+
+    pub fn record_action(&mut self, action: &Action) {
+        self.record(action.duration_ns, action.outcome());
+        add(&mut self.sums.routine_errors, action.expected_failures);
     }
 
     /// The sums with their percentiles, which use the nearest-rank method and are less than 1% too

@@ -93,7 +93,7 @@ impl Tracer {
             return self.add_record(record);
         }
         let of_call = record.call.as_ref().map(|call| Action::new(&record, call));
-        match of_call.or_else(|| Action::of_setup(&record)) {
+        match of_call.or_else(|| Some(Action::of_setup(&record, record.setup.as_ref()?))) {
             Some(action) => self.offer(&action, None, || line.to_vec()),
             None if self.wants(&record) => self.lines.push((record.time, line.to_vec())),
             None => {}

@@ -68,8 +68,13 @@ impl Publisher {
         let needs = self.narrowest_filter_for(&event);
         let routine = self.routine.judge(&event, needs == CallFilter::Notable);
         self.publish_due();
-        if matches!(routine, Some(Routine::Counted)) && !self.hub.wants_all_calls() {
-            return;
+        if let Some(Routine::Counted(first_call)) = routine
+            && let Payload::Call { call } = &mut event.body.payload
+        {
+            if !self.hub.wants_all_calls() {
+                return;
+            }
+            call.counted_in = Some(first_call);
         }
         self.names.lock().annotate(&mut event);
         self.requesters.annotate(&mut event);

@@ -47,6 +47,9 @@ pub struct Call {
     /// The descriptor that the call returned.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub result_fd: Option<i32>,
+    /// If a `container.setup` event counts this call too, that event's `first_call_id`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub counted_in: Option<CallId>,
     /// When the caller's namespace was created, if the probes saw that. The
     /// kernel reuses the numbers of namespaces at once, so only the two together identify one.
     #[serde(skip)]

@@ -141,6 +141,7 @@ impl Json {
             mnt_ns,
             fd,
             result_fd,
+            counted_in,
             ns_born: _,
         } = call;
         self.raw(r#","call":{"id":"#).call_id(*id);
@@ -158,7 +159,8 @@ impl Json {
         self.raw(r#","duration_bound":"#).any(duration_bound);
         self.raw(r#","phases":"#).any(phases);
         self.raw(r#","mnt_ns":"#).number(*mnt_ns);
-        self.if_any(r#","fd":"#, fd).if_any(r#","result_fd":"#, result_fd).raw("}");
+        self.if_any(r#","fd":"#, fd).if_any(r#","result_fd":"#, result_fd);
+        self.if_any(r#","counted_in":"#, counted_in).raw("}");
     }
 
     fn change(&mut self, MountEvent { mount, previous, call_id }: &MountEvent) {

@@ -19,7 +19,7 @@ pub struct ContainerSetup {
     pub elapsed_ns: u64,
     /// Whether the namespace got a new root. A plain `unshare` gets none, and nor does a start that fails early.
     pub new_root: bool,
-    /// The `id` of the first of them. A stream that has that call has the others too, and must not count them twice.
+    /// The `id` of the first of them. A stream of all calls has it in the `counted_in` of each.
     #[serde(default)]
     pub first_call_id: CallId,
 }

@@ -173,6 +173,7 @@ fn decode_call(
         mnt_ns: record.mount_ns,
         fd: Some(record.arguments[0] as i32).filter(|fd| takes_fd && *fd >= 0),
         result_fd: Some(result).filter(|fd| gives_fd && *fd >= 0),
+        counted_in: None,
         ns_born: (record.ns_born != 0).then_some(Monotonic::from_nanos(record.ns_born)),
     };
     Some(TracedCall {

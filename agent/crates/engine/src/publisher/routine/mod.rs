@@ -21,8 +21,8 @@ const HOLD_TIME: Duration = Duration::from_secs(5);
 
 /// Where an event that the default stream does not get is to go.
 pub enum Routine {
-    /// It has been added to its container's set-up.
-    Counted,
+    /// It has been added to the container's set-up that began with this call.
+    Counted(CallId),
     Detached(detached::Descriptor),
     /// It belongs to the bind at this index.
     Executable(usize),
@@ -77,8 +77,8 @@ impl RoutineWork {
         if let Some(index) = self.executables.judge_call(call, stands_out, &mut self.due) {
             return Some(Routine::Executable(index));
         }
-        if self.setups.add(call, process, event.time, stands_out) {
-            return Some(Routine::Counted);
+        if let Some(first_call) = self.setups.add(call, process, event.time, stands_out) {
+            return Some(Routine::Counted(first_call));
         }
         self.detached
             .judge(call, process, stands_out || self.has_gaps, &mut self.due)
@@ -87,7 +87,7 @@ impl RoutineWork {
 
     pub fn keep(&mut self, event: Event, routine: Routine) {
         match routine {
-            Routine::Counted => {}
+            Routine::Counted(_) => {}
             Routine::Detached(descriptor) => self.detached.keep(descriptor, event),
             Routine::Executable(index) => self.executables.keep(index, event),
         }

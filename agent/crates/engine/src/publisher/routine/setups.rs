@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use mountscope_model::{
-    event::{Call, ContainerSetup, Event, Monotonic, Payload, Process, Time},
+    event::{Call, CallId, ContainerSetup, Event, Monotonic, Payload, Process, Time},
     units,
 };
 
@@ -28,16 +28,16 @@ struct Setup {
 pub struct Setups(HashMap<(u32, Monotonic), Setup>);
 
 impl Setups {
-    /// Counts a call that ended at `time`, and says so, if it is part of a set-up that is still going on. One that
-    /// `stands_out` is not counted, but may still be the one that gives the container its root.
+    /// Counts a call that ended at `time`, if it is part of a set-up that is still going on, and gives the id of the
+    /// first one that was counted. One that `stands_out` is not counted, but may still give the container its root.
     pub fn add(
         &mut self,
         call: &Call,
         process: &Arc<Process>,
         time: Time,
         stands_out: bool,
-    ) -> bool {
-        let Some(born) = call.ns_born else { return false };
+    ) -> Option<CallId> {
+        let born = call.ns_born?;
         let key = (call.mnt_ns, born);
         let ended = (call.ended(), time);
         // A slow hook can keep a runtime waiting until its set-up has been reported. The rest is then a second one.
@@ -50,34 +50,35 @@ impl Setups {
                 deadline: born + Call::START_LASTS,
             });
         }
-        let Some(setup) = self.0.get_mut(&key) else { return false };
-        let Some(sums) = &mut setup.sums else { return false };
+        let setup = self.0.get_mut(&key)?;
+        let sums = setup.sums.as_mut()?;
         if sums.new_root {
             // The daemon may be behind, so this goes by the calls' own times too.
             let is_over = call.id.started - setup.ended.0 >= QUIET;
             // The container's own program takes over the runtime's process, but not its name.
             if is_over || (process.pid, &process.comm) != (setup.process.pid, &setup.process.comm) {
-                return false;
+                return None;
             }
         } else if call.gives_new_root() {
             sums.new_root = true;
             setup.deadline = call.ended() + Call::START_LASTS;
         }
         if call.id.started >= setup.deadline {
-            return false;
+            return None;
         }
         setup.ended = setup.ended.max(ended);
         sums.elapsed_ns = units::nanoseconds(setup.ended.0 - born);
         setup.process.clone_from(process);
-        if !stands_out {
-            if sums.calls == 0 {
-                sums.first_call_id = call.id;
-            }
-            sums.calls += 1;
-            sums.expected_failures += u64::from(call.error.is_some());
-            sums.duration_ns += call.duration_ns;
+        if stands_out {
+            return None;
         }
-        !stands_out
+        if sums.calls == 0 {
+            sums.first_call_id = call.id;
+        }
+        sums.calls += 1;
+        sums.expected_failures += u64::from(call.error.is_some());
+        sums.duration_ns += call.duration_ns;
+        Some(sums.first_call_id)
     }
 
     /// The events of the set-ups that are over, in the order in which they ended.
@@ -125,7 +126,7 @@ mod tests {
         error: Option<&str>,
         time: u64,
     ) -> bool {
-        setups.add(&call(mnt_ns, syscall, error, time), &Arc::default(), Time(0), false)
+        setups.add(&call(mnt_ns, syscall, error, time), &Arc::default(), Time(0), false).is_some()
     }
 
     /// The namespace, the calls, the expected failures and the new root of each set-up that is over.
@@ -148,7 +149,7 @@ mod tests {
         assert!(add(setups, 1, "pivot_root", None, 2000));
         assert!(add(setups, 1, "mount", Some("ENOENT"), 2010));
         let program = Arc::new(Process { comm: Some("mount".into()), ..Process::default() });
-        assert!(!setups.add(&call(1, "mount", None, 2020), &program, Time(0), false));
+        assert_eq!(setups.add(&call(1, "mount", None, 2020), &program, Time(0), false), None);
         assert_eq!(take(setups, 3000), []);
         assert!(!add(setups, 1, "mount", None, 3100));
         assert_eq!(take(setups, 3200), [(1, 3, 1, true)]);
@@ -163,7 +164,8 @@ mod tests {
         let setups = &mut Setups::default();
         assert!(add(setups, 1, "mount", None, 20));
         assert_eq!(take(setups, 7000), [(1, 1, 0, false)]);
-        assert!(!setups.add(&call(1, "pivot_root", None, 9000), &Arc::default(), Time(0), true));
+        let slow_root = call(1, "pivot_root", None, 9000);
+        assert_eq!(setups.add(&slow_root, &Arc::default(), Time(0), true), None);
         assert!(add(setups, 1, "mount", Some("ENOENT"), 9010));
         assert_eq!(take(setups, 10_100), [(1, 1, 1, true)]);
     }
