@@ -119,6 +119,17 @@ fn an_exec_and_a_health_check_log_nothing_and_are_still_counted() {
 }
 
 #[test]
+fn a_trace_of_the_past_has_a_start_that_has_only_just_happened() {
+    let sandbox = Sandbox::enter();
+    let _daemon = Daemon::start(&sandbox, &["--scope", "host", "--slow", "1h"]);
+    // With no new root, this set-up would be reported only after 6 s.
+    let container = Container::unshared("private", "true");
+    let pid = container.pid.to_string();
+    let trace = sandbox.stdout(&["trace", "--since=1m", "--for=0", "--pid", &pid]);
+    assert!(trace.contains("1 call, with no new root"), "{trace}");
+}
+
+#[test]
 fn an_expected_failure_is_no_error_in_the_metrics() {
     let sandbox = Sandbox::enter();
     let daemon = Daemon::start(&sandbox, &[]);

@@ -278,7 +278,7 @@ impl Engine {
         }
         let unfinished = self.tracer.calls.take_all(now);
         self.publish_all(unfinished);
-        self.publisher.with_routine_work(|routine| routine.finish());
+        self.publisher.with_routine_work(|routine| routine.report_now());
         self.take_in_dropped_calls(now);
         self.check_optional_probes(now);
         self.observe(&Observation::End, now);

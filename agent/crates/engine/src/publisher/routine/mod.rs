@@ -105,8 +105,8 @@ impl RoutineWork {
         self.executables.release_mounted(&mut self.due);
     }
 
-    /// The stream is about to end.
-    pub fn finish(&mut self) {
+    /// Gives up waiting for the end of the set-ups and the binds that are under way.
+    pub fn report_now(&mut self) {
         self.due.extend(self.setups.take_all());
         self.release_mounted();
     }

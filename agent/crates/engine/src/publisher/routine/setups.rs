@@ -23,6 +23,13 @@ struct Setup {
     deadline: Monotonic,
 }
 
+impl Setup {
+    fn event(&self, sums: ContainerSetup) -> Event {
+        Event::new(self.ended.1, Payload::ContainerSetup { setup: sums })
+            .by(Some(self.process.clone()))
+    }
+}
+
 /// By the number of the namespace and the time of its creation.
 #[derive(Default)]
 pub struct Setups(HashMap<(u32, Monotonic), Setup>);
@@ -90,8 +97,7 @@ impl Setups {
             let is_over =
                 |sums: &mut ContainerSetup| is_old || sums.new_root && now - setup.ended.0 >= QUIET;
             if let Some(sums) = setup.sums.take_if(is_over).filter(|sums| sums.calls > 0) {
-                let event = Event::new(setup.ended.1, Payload::ContainerSetup { setup: sums });
-                events.push(event.by(Some(setup.process.clone())));
+                events.push(setup.event(sums));
             }
             !is_old
         });
@@ -99,8 +105,17 @@ impl Setups {
         events
     }
 
+    /// The events of all that has been counted so far. A set-up that goes on gets another for its further calls.
     pub fn take_all(&mut self) -> Vec<Event> {
-        self.take_ended(Monotonic::MAX)
+        let take = |setup: &mut Setup| {
+            let sums = setup.sums.as_mut().filter(|sums| sums.calls > 0)?;
+            let rest = ContainerSetup { calls: 0, expected_failures: 0, duration_ns: 0, ..*sums };
+            let so_far = std::mem::replace(sums, rest);
+            Some(setup.event(so_far))
+        };
+        let mut events = Vec::from_iter(self.0.values_mut().filter_map(take));
+        events.sort_by_key(|event| event.time);
+        events
     }
 }
 
@@ -157,6 +172,15 @@ mod tests {
         assert_eq!(take(setups, 6010), [(2, 1, 0, false)]);
         assert_eq!(take(setups, 8100), []);
         assert!(setups.0.is_empty());
+    }
+
+    #[test]
+    fn a_start_that_is_reported_early_has_its_further_calls_in_a_second_event() {
+        let setups = &mut Setups::default();
+        assert!(add(setups, 1, "mount", None, 20) && add(setups, 1, "pivot_root", None, 30));
+        assert_eq!((setups.take_all().len(), setups.take_all().len()), (1, 0));
+        assert!(add(setups, 1, "mount", Some("ENOENT"), 40));
+        assert_eq!(take(setups, 1100), [(1, 1, 1, true)]);
     }
 
     #[test]
