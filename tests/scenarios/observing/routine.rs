@@ -170,6 +170,30 @@ fn a_bind_of_an_executable_that_stays_is_logged_and_so_is_its_end() {
 }
 
 #[test]
+fn a_bind_of_an_executable_is_logged_if_it_covers_a_mount_or_is_covered() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, &["--slow", "1h"]);
+    let [plain, below, above] = ["plain", "below", "above"].map(|name| {
+        let path = sandbox.path(name);
+        File::create(&path).unwrap();
+        path
+    });
+    let bind =
+        |source: &str, target: &str| run(&["mount", "--no-canonicalize", "--bind", source, target]);
+    bind("/proc/self/exe", &below);
+    bind(&plain, &below);
+    bind(&plain, &above);
+    bind("/proc/self/exe", &above);
+    assert!(daemon.stop().success());
+    let added = daemon.events_of("mount.added");
+    let mounts = Vec::from_iter(added.iter().map(|event| &event["mount"]));
+    assert_eq!(mounts.len(), 4, "{mounts:#?}");
+    for stack in mounts.chunks(2) {
+        assert_eq!(stack[1]["parent"], stack[0]["id"]);
+    }
+}
+
+#[test]
 fn a_detached_mount_is_logged_whole_once_it_is_attached_or_fails() {
     let sandbox = Sandbox::enter();
     let mut daemon = Daemon::start(&sandbox, &["--slow", "1h"]);

@@ -4,7 +4,9 @@
 //! and unmounts it. A mount's `mount.added` and `mount.removed` are both given or both dropped, so the stream still
 //! adds up to the table.
 
-use mountscope_model::event::{Call, CallId, Event, Flag, Monotonic, Payload, Syscall, Text};
+use mountscope_model::event::{
+    Call, CallId, Event, Flag, Monotonic, MountEvent, Payload, Syscall, Text,
+};
 
 use super::HOLD_TIME;
 
@@ -89,6 +91,14 @@ impl ExecutableBinds {
             self.0[index].mounts.retain(|other| other != uid);
         }
         Some(index)
+    }
+
+    /// Gives up holding back the binds at the place of a change that is logged. That mount covers the bind or is
+    /// covered by it, which would make no sense to a reader that has not heard of the bind.
+    pub fn release_beside(&mut self, change: &MountEvent, due: &mut Vec<Event>) {
+        let place = &change.mount.target;
+        let is_there = |event: &Event| event.body.payload.target() == Some(place);
+        self.release(|bind| bind.target == *place || bind.events.iter().any(is_there), due);
     }
 
     pub fn keep(&mut self, index: usize, event: Event) {

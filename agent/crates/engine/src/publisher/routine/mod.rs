@@ -61,12 +61,13 @@ impl RoutineWork {
     /// `is_notable` never is, and what was held back on its account becomes due.
     pub fn judge(&mut self, event: &Event, is_notable: bool) -> Option<Routine> {
         let Payload::Call { call } = &event.body.payload else {
-            let routine = self.executables.judge_change(event).map(Routine::Executable);
-            let cause = event.body.payload.change().and_then(|change| change.call_id);
-            if let Some(call) = cause.filter(|_| routine.is_none()) {
-                self.logged_causes.insert(call.thread, call);
+            if let Some(index) = self.executables.judge_change(event) {
+                return Some(Routine::Executable(index));
             }
-            return routine;
+            let change = event.body.payload.change()?;
+            self.executables.release_beside(change, &mut self.due);
+            self.logged_causes.extend(change.call_id.map(|call| (call.thread, call)));
+            return None;
         };
         let process = event.body.process.as_ref()?;
         // A remount and a forced unmount act on a filesystem in every namespace, and a mount can propagate into ours.
