@@ -5,7 +5,7 @@ use mountscope_model::{
     event::{Helper, Process, Text, Time},
     units,
 };
-use mountscope_profile::{Action, EventType, Outcome, Record, RecordedStep};
+use mountscope_profile::{Action, EventType, Kind, Outcome, Record, RecordedStep};
 use mountscope_terminal::output::{Ink, Paint, harmless, joined, or_dash};
 use unicode_width::UnicodeWidthStr;
 
@@ -75,7 +75,11 @@ impl Line {
         let cells = [
             action.time.time_of_day(),
             or_dash(action.process.as_ref()),
-            action.operation.to_string(),
+            match action.operation {
+                // The whole name is wider than the column.
+                Kind::ContainerSetup => "setup".to_owned(),
+                other => other.to_string(),
+            },
             or_dash(action.fstype.as_ref()),
             describe::took(action),
             describe::result(action).to_owned(),
