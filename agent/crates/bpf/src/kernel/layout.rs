@@ -181,18 +181,21 @@ layouts! {
         page_flags = "inode.i_data.i_pages.xa_flags",
         error = "super_block.s_wb_err",
     }
-    struct Nfs in "nfs" {
-        wrapped_inode = "nfs_inode.vfs_inode",
-        requests = "nfs_inode.nrequests",
+    // These are apart from the rest of NFS, because Linux 5.10 has their types even with no BTF for its modules.
+    struct NfsClient in "nfs" {
         client = "nfs_server.client",
-        tasks = "rpc_clnt.cl_tasks",
-        task_link = "rpc_task.tk_task",
-        task_procedure = "rpc_task.tk_msg.rpc_proc",
-        procedure_name = "rpc_procinfo.p_name",
         transport = "rpc_clnt.cl_xprt",
         address = "rpc_xprt.addr",
         network = "rpc_xprt.xprt_net",
         replies = "rpc_xprt.stat.recvs",
+    }
+    struct Nfs in "nfs" {
+        wrapped_inode = "nfs_inode.vfs_inode",
+        requests = "nfs_inode.nrequests",
+        tasks = "rpc_clnt.cl_tasks",
+        task_link = "rpc_task.tk_task",
+        task_procedure = "rpc_task.tk_msg.rpc_proc",
+        procedure_name = "rpc_procinfo.p_name",
         procedures = "rpc_clnt.cl_maxproc",
         metrics = "rpc_clnt.cl_metrics",
         metrics_size = "sizeof rpc_iostats",
@@ -388,6 +391,7 @@ pub struct Layouts {
     pub devices: Late<Devices>,
     pub tmpfs: Late<Tmpfs>,
     pub writeback: Late<Writeback>,
+    pub nfs_client: Late<NfsClient>,
     pub nfs: Late<Nfs>,
     pub ext4: Late<Ext4>,
     pub xfs: Late<Xfs>,
@@ -418,6 +422,7 @@ impl Layouts {
             devices: Late::new(btf),
             tmpfs: Late::new(btf),
             writeback: Late::new(btf),
+            nfs_client: Late::new(btf),
             nfs: Late::new(btf),
             ext4: Late::new(btf),
             xfs: Late::new(btf),

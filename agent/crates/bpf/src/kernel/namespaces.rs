@@ -91,7 +91,7 @@ pub fn network_of(
     let core = &layouts.core;
     let network = match reading.long(superblock.plus(core.super_magic)) {
         writes::NFS => {
-            let nfs = layouts.nfs.get()?;
+            let nfs = layouts.nfs_client.get()?;
             reading
                 .follow(superblock, &[core.super_private, nfs.client, nfs.transport, nfs.network])
         }

@@ -72,7 +72,7 @@ pub fn of_nfs(
         return None;
     }
     let nfs = layouts.nfs.get()?;
-    let client = writes::rpc_client(superblock, layouts, nfs, reading);
+    let client = writes::rpc_client(superblock, layouts, reading)?;
     let first = reading.pointer(client.plus(nfs.metrics));
     let count = reading.int(client.plus(nfs.procedures)).min(MAX_PROCEDURES);
     let procedures: Vec<Address> =

@@ -74,9 +74,7 @@ pub fn read(superblock: Address, layouts: &Layouts, reading: &mut Reading<'_>) -
         .map(|index| inodes[index].0)
         .collect();
     let has_requests = match nfs {
-        Some(nfs) => {
-            has_write_requests(rpc_client(superblock, layouts, nfs, reading), nfs, reading)?
-        }
+        Some(nfs) => has_write_requests(rpc_client(superblock, layouts, reading)?, nfs, reading)?,
         None => false,
     };
     Some(Writes {
@@ -103,10 +101,11 @@ fn dirty_inodes(
 pub fn rpc_client(
     superblock: Address,
     layouts: &Layouts,
-    nfs: &Nfs,
     reading: &mut Reading<'_>,
-) -> Address {
-    reading.follow(superblock, &[layouts.core.super_private, nfs.client])
+) -> Option<Address> {
+    Some(
+        reading.follow(superblock, &[layouts.core.super_private, layouts.nfs_client.get()?.client]),
+    )
 }
 
 fn has_write_requests(client: Address, nfs: &Nfs, reading: &mut Reading<'_>) -> Option<bool> {
@@ -127,8 +126,8 @@ pub fn nfs_transport(
     if reading.long(superblock.plus(layouts.core.super_magic)) != NFS {
         return None;
     }
-    let nfs = layouts.nfs.get()?;
-    let client = rpc_client(superblock, layouts, nfs, reading);
+    let nfs = layouts.nfs_client.get()?;
+    let client = rpc_client(superblock, layouts, reading)?;
     let transport = reading.pointer(client.plus(nfs.transport));
     // This is a `sockaddr_in` or a `sockaddr_in6`. Both have the family first, and then the port.
     let socket_address = transport.plus(nfs.address);
