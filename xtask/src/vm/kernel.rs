@@ -17,6 +17,7 @@ const BOOT_MODULES: &[&str] = &["virtio_pci", "9pnet_virtio", "9p", "overlay"];
 /// The other modules that a guest can load, if its kernel has them. Those that they depend on are
 /// included too.
 const MODULES: &[&str] = &[
+    "aes_generic",
     "autofs4",
     "btrfs",
     "ccm",
@@ -51,12 +52,12 @@ const MODULES: &[&str] = &[
     "nvmet_tcp",
     "raid1",
     "rbd",
-    "scsi_debug",
     "sd_mod",
     "seqiv",
     "sha512_generic",
     "squashfs",
     "target_core_file",
+    "tcm_loop",
     "xfs",
 ];
 

@@ -2,7 +2,7 @@
 
 use std::{fs, process::Command};
 
-use mountscope_tests::{Daemon, Sandbox, disk::Disk, mounts, run};
+use mountscope_tests::{Daemon, Sandbox, disk::Disk, host, mounts, run};
 
 use super::{assert_stack_begins, await_cause, await_no_findings, follow_remedy};
 use crate::diagnosis::support::{Running, Undo, assert_says, why_alone};
@@ -90,7 +90,10 @@ fn an_offline_disk_fails_its_volume_and_is_one_lost_path_of_a_multipath_device()
     let alone =
         why_alone(&sandbox, &["--socket", sandbox.own("no.sock").to_str().unwrap(), &target]);
     assert!(alone["health"] == "failed" && alone["stack"][1]["state"] == "offline", "{alone}");
-    assert_eq!(alone["unchecked"], serde_json::json!([]));
+    // An older kernel cannot say that nothing holds a mount.
+    if host::kernel_is_at_least(5, 19) {
+        assert_eq!(alone["unchecked"], serde_json::json!([]));
+    }
     assert!(follow_remedy(&finding, "echo running").status.success());
     await_no_findings(&daemon);
     fs::write(format!("{target}/file"), "it works").unwrap();
@@ -103,8 +106,9 @@ fn an_offline_disk_fails_its_volume_and_is_one_lost_path_of_a_multipath_device()
             "0 65536 multipath 1 queue_if_no_path 0 1 1 round-robin 0 2 1 {first} 1 {second} 1"
         ),
     );
-    let (volume, _volume) = map("volume", &format!("0 65536 crypt cipher_null-ecb - 0 {both} 0"));
-    run(&["mount", "-o", "noatime", &volume, &target]);
+    let key = "0123456789abcdef".repeat(2);
+    let (volume, _volume) = map("volume", &format!("0 65536 crypt aes-ecb {key} 0 {both} 0"));
+    format_and_mount(&volume, &target);
     run(&["sync", "-f", &target]);
     assert_stack_begins(&daemon, &target, "filesystem device_mapper multipath scsi scsi");
     run(&["dmsetup", "message", "paths", "0", "fail_path", second]);

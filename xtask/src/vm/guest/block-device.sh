@@ -32,10 +32,25 @@ prepare() {
     mkdir -p $state
 }
 
+# Gives the kernel's SCSI target a disk of this name, and sets $store to its directory.
+make_store() {
+    store=$config/target/core/fileio_0/$1
+    truncate -s 32M $state/$1
+    mkdir -p $store
+    echo "fd_dev_name=$state/$1,fd_dev_size=$((32 << 20))" >$store/control
+    echo 1 >$store/enable
+}
+
 make_scsi() {
-    prepare
-    modprobe scsi_debug dev_size_mb=32 add_host=2 vpd_use_hostno=0
-    await 2 '/sys/bus/pseudo/drivers/scsi_debug/adapter*/host*/target*/*/block/*'
+    prepare target_core_file tcm_loop
+    make_store scsi
+    for path in 1 2; do
+        portal=$config/target/loopback/naa.500000000000000$path/tpgt_1
+        mkdir -p $portal/lun/lun_0
+        echo naa.500000000000001$path >$portal/nexus
+        ln -s $store $portal/lun/lun_0/disk
+    done
+    await 2 '/sys/devices/tcm_loop_0/*/host*/target*/*/block/*'
 }
 
 make_nvme() {
@@ -61,12 +76,9 @@ heal_nvme() { ln -s $config/nvmet/subsystems/disk $config/nvmet/ports/1/subsyste
 
 make_iscsi() {
     prepare target_core_file iscsi_target_mod iscsi_tcp nf_tables
-    store=$config/target/core/fileio_0/disk
+    make_store iscsi
     portal=$config/target/iscsi/$target/tpgt_1
-    truncate -s 32M $state/iscsi
-    mkdir -p $store /etc/iscsi /run/lock/iscsi
-    echo "fd_dev_name=$state/iscsi,fd_dev_size=$((32 << 20))" >$store/control
-    echo 1 >$store/enable
+    mkdir -p /etc/iscsi /run/lock/iscsi
     mkdir -p $portal/lun/lun_0 $portal/np/127.0.0.1:3260
     ln -s $store $portal/lun/lun_0/disk
     echo 0 >$portal/attrib/authentication
