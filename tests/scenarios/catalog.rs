@@ -33,6 +33,8 @@ pub enum Property {
 /// What a scenario can need of the kernel.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Need {
+    /// BTF for modules, with which the daemon reads the state of ext4, XFS, overlays, FUSE and loop devices.
+    ModuleTypes,
     /// The system calls with which the executor and the CSI plugin work.
     Executor,
     /// What `why` needs in order to say that nothing holds a mount.
@@ -56,6 +58,7 @@ impl Need {
     fn versions(self) -> [[u32; 2]; 2] {
         let since = |version| [version, [u32::MAX, 0]];
         match self {
+            Self::ModuleTypes => since([5, 11]),
             Self::Executor => since([5, 12]),
             Self::Symptoms | Self::Ceph => since([5, 15]),
             Self::AllClear => since([5, 19]),

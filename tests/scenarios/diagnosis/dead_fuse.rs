@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::support::{Running, all_alerts, cleared, raised, show, why_route};
 
-#[scenario(Matrix)]
+#[scenario(Needs(ModuleTypes), Matrix)]
 fn a_server_that_dies_is_an_alert_untouched_and_one_that_is_unmounted_is_none() {
     let sandbox = Sandbox::enter();
     let [old, dying, tidy, real] = ["old", "dying", "tidy", "real"].map(|name| sandbox.dir(name));

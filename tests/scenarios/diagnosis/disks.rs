@@ -258,7 +258,7 @@ fn brief_freezes_and_a_slow_device_raise_nothing_and_the_watch_fails_no_unmount(
     assert_eq!(all_alerts(&mut daemon), [] as [Value; 0]);
 }
 
-#[scenario(GuestOnly, Matrix)]
+#[scenario(GuestOnly, Needs(ModuleTypes), Matrix)]
 fn a_mapped_device_that_is_suspended_stalls_and_one_that_errs_fails() {
     let sandbox = Sandbox::enter();
     let disk = Disk::ext4(16);

@@ -84,7 +84,7 @@ fn a_full_filesystem_is_the_cause_for_the_loop_devices_that_need_room_in_it_and_
     });
 }
 
-#[scenario(Matrix)]
+#[scenario(Needs(ModuleTypes), Matrix)]
 fn a_freeze_names_who_made_it_also_for_the_loop_device_that_waits_for_it() {
     let sandbox = Sandbox::enter();
     let nested = Nested::new(sandbox.path("outer"), sandbox.path("inner"));

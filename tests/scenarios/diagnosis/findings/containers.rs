@@ -98,7 +98,7 @@ fn a_live_mount_on_top_of_a_dead_one_heals_the_containers_that_get_it() {
     });
 }
 
-#[scenario(Matrix)]
+#[scenario(Needs(ModuleTypes), Matrix)]
 fn a_failed_disk_is_found_in_a_container_that_alone_has_it_and_under_an_overlay() {
     alone(|| {
         let sandbox = Sandbox::enter();

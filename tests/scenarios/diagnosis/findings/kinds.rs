@@ -17,7 +17,7 @@ use crate::diagnosis::support::{
     POD, Running, assert_health, doctor, name_the_pod, raised, why_alone,
 };
 
-#[scenario(Matrix)]
+#[scenario(Needs(ModuleTypes), Matrix)]
 fn an_ext4_that_carries_on_with_an_unreadable_directory_has_io_errors_until_it_is_repaired() {
     alone(|| {
         let sandbox = Sandbox::enter();
@@ -41,7 +41,7 @@ fn an_ext4_that_carries_on_with_an_unreadable_directory_has_io_errors_until_it_i
     });
 }
 
-#[scenario(GuestOnly, Matrix)]
+#[scenario(GuestOnly, Needs(ModuleTypes), Matrix)]
 fn only_the_volume_that_has_reached_its_project_quota_is_full() {
     alone(|| {
         let sandbox = Sandbox::enter();
@@ -69,7 +69,7 @@ fn only_the_volume_that_has_reached_its_project_quota_is_full() {
     });
 }
 
-#[scenario(Matrix)]
+#[scenario(Needs(ModuleTypes), Matrix)]
 fn an_overlay_whose_lower_upper_or_work_directory_is_deleted_says_so() {
     alone(|| {
         let sandbox = Sandbox::enter();
