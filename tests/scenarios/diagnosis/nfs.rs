@@ -124,7 +124,8 @@ fn each_dead_server_is_one_alert_and_slow_or_healthy_ones_are_none() {
     }
     let healthy = Share::mount(&sandbox, "healthy", "");
     let slow = Share::mount(&sandbox, "slow", "");
-    let mut daemon = Daemon::start(&sandbox, &[]);
+    // Under emulation this can take over a minute, after which the slow server would rightly be `slow`.
+    let mut daemon = Daemon::start(&sandbox, &["--slow-after", "1h"]);
     // The first diagnosis reads the kernel's types and starts workers, which takes many seconds under emulation.
     assert_eq!(daemon.get("/v1/doctor?timeout=60s")["findings"], json!([]));
 
@@ -245,5 +246,6 @@ fn a_server_that_completes_other_requests_is_not_unresponsive() {
         fs::read_to_string(format!("/proc/{}/stack", reader.pid())).unwrap().contains("direct")
     });
     let why = daemon.get(&why_route(&busy.target));
-    assert!(why["health"] == "unknown" && why.to_string().contains("other requests"), "{why}");
+    let verdict = json!([why["health"], why["stack"][1]["state"], why["findings"]]);
+    assert_eq!(verdict, json!(["ok", "answering", []]), "{why}");
 }
