@@ -56,7 +56,7 @@ fn all_ways_of_tracing_report_the_same_calls() {
 
 #[scenario(GuestOnly, Matrix)]
 fn only_with_tracepoints_do_other_syscalls_run_a_probe() {
-    const SYSCALLS: usize = 20_000;
+    const SYSCALLS: usize = 200_000;
     assert!(host::is_guest(), "the kernel's statistics are on or off for the whole machine");
     fs::write("/proc/sys/kernel/bpf_stats_enabled", "1").unwrap();
     let sandbox = Sandbox::enter();
@@ -73,7 +73,7 @@ fn only_with_tracepoints_do_other_syscalls_run_a_probe() {
     };
     let [best, tracepoint] = [host::function_sources()[0], "tracepoint"].map(runs_under);
     fs::write("/proc/sys/kernel/bpf_stats_enabled", "0").unwrap();
-    // The rest of the machine may run a few.
+    // Reading the counts runs a few thousand probes, since those on files see each read.
     assert!(best < SYSCALLS / 20 && tracepoint >= 2 * SYSCALLS, "{best}, {tracepoint}");
 }
 
