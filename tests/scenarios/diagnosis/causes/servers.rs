@@ -1,6 +1,6 @@
 //! Real NFS, SMB and Ceph servers that refuse this node, have lost its directory, or cannot be reached.
 
-use std::{fs, os::unix::fs::OpenOptionsExt, process::Command};
+use std::{fs, os::fd::AsRawFd, process::Command};
 
 use mountscope_tests::{Daemon, Sandbox, eventually, faults, mounts, processes, run, wait_until};
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
@@ -63,13 +63,14 @@ fn a_mount_from_the_network_namespace_of_a_driver_that_has_gone_says_so() {
         |script: &str| run(&["nsenter", &format!("--net={namespace}"), "sh", "-ec", script]);
     // The pod's only way out is a relay, which goes with it as its veth would.
     in_pod("busybox ip link set lo up");
-    let relay = [
-        "socat",
-        "TCP-LISTEN:2049,reuseaddr",
-        "EXEC:'nsenter --net=/proc/1/ns/net socat - TCP\\:127.0.0.1\\:2049'",
-    ];
-    let relay =
-        Running::start(Command::new("nsenter").arg(format!("--net={namespace}")).args(relay));
+    let handle = fs::File::open(&namespace).unwrap();
+    let start_relay = || {
+        let network = format!("--net=/proc/{}/fd/{}", std::process::id(), handle.as_raw_fd());
+        let onwards = "EXEC:'nsenter --net=/proc/1/ns/net socat - TCP\\:127.0.0.1\\:2049'";
+        let words = [&network, "socat", "TCP-LISTEN:2049,reuseaddr", onwards];
+        Running::start(Command::new("nsenter").args(words))
+    };
+    let relay = start_relay();
     wait_until("the relay", || in_pod("cat /proc/net/tcp").contains(":0801 "));
     in_pod(&format!(
         "mount -i -t nfs -o vers=4.0,addr=127.0.0.1,clientaddr=127.0.0.1,soft,timeo=100,retrans=2 127.0.0.1:/ {target}"
@@ -81,15 +82,18 @@ fn a_mount_from_the_network_namespace_of_a_driver_that_has_gone_says_so() {
         run(&["kill", "-KILL", &child.to_string()]);
     }
     drop([relay, driver]);
-    let _user = Running::statfs(&target);
+    let user = Running::statfs(&target);
     let finding = eventually("the namespace to be named", || {
         Some(await_cause(&daemon, "unresponsive", &target, "nfs_server"))
             .filter(|finding| finding["message"].as_str().unwrap().contains("no process left"))
     });
     assert!(!finding["remedy"].as_str().unwrap().contains("check the server"), "{finding}");
-    // The last unmount would wait for the server.
-    std::mem::forget(fs::File::options().read(true).custom_flags(libc::O_PATH).open(&target));
-    unmount(&*target, UnmountFlags::DETACH).unwrap();
+
+    // A client that stayed cut off would be a finding in every later scenario.
+    let _relay = start_relay();
+    wait_until("the server to answer", || rustix::fs::statfs(&*target).is_ok());
+    drop((user, daemon));
+    mounts::unmount(&target);
 }
 
 #[scenario(GuestOnly, Needs(SmbServer), Matrix)]
