@@ -171,7 +171,7 @@ fn each_dead_server_is_one_alert_and_slow_or_healthy_ones_are_none() {
     assert_eq!(alerts.len(), dying.len(), "{alerts:?}");
 }
 
-#[scenario(GuestOnly, Matrix)]
+#[scenario(GuestOnly, Needs(Symptoms), Matrix)]
 fn outages_older_than_the_daemon_are_found_and_explained() {
     let sandbox = Sandbox::enter();
     let shares = ["vers=3", "vers=4.2"].map(|options| Share::mount(&sandbox, options, options));
