@@ -60,23 +60,26 @@ fn the_daemon_repairs_a_stale_volume_and_its_sub_path_although_nobody_uses_them(
     let sandbox = Sandbox::enter();
     let server = NfsServer::start();
     let volume = volume_of_pod(&sandbox);
-    mount_directory(&server, "volume", &volume, "vers=4.2");
+    // Otherwise the second mount could take the deleted directory from the cache, and be stale itself.
+    let options = "vers=4.2,lookupcache=none";
+    mount_directory(&server, "volume", &volume, options);
     let sub_path = sandbox.dir(&format!("kubelet/pods/{POD}/volume-subpaths/pv/app/0"));
     mounts::bind(format!("{volume}/sub"), &sub_path);
     let container = Container::runc(&sandbox, &[(&volume, "/data"), (&sub_path, "/sub")]);
-    let started = Instant::now();
     let mut daemon = Daemon::start(&sandbox, &["--scope=host", "--auto-fix", "rebind"]);
+    let ready = Instant::now();
     // This has the container read, as it would have been long before on a node.
     assert_eq!(doctor(&sandbox, &[]).0, 0);
     fs::remove_dir_all(server.directory().join("volume")).unwrap();
     detach(&volume);
-    mount_directory(&server, "volume", &volume, "vers=4.2");
+    mount_directory(&server, "volume", &volume, options);
     let mounted = Instant::now();
+    fs::read(format!("{volume}/file")).expect("the fresh mount must work");
     wait_until("both repairs", || daemon.events_of("fix").len() >= 2);
     show("until both repairs", mounted.elapsed());
     assert!(container.can("cat /data/file /sub/file"));
-    // A daemon sends its first routine health check after 48 s at the earliest.
-    assert!(started.elapsed().as_secs() < 48, "only a routine health check has found it");
+    // A daemon sends its first routine health check about 48 s after it is ready, at the earliest.
+    assert!(ready.elapsed().as_secs() < 40, "only a routine health check has found it");
 }
 
 #[scenario(GuestOnly, Needs(Executor), Matrix)]
