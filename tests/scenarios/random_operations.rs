@@ -6,16 +6,27 @@ use mountscope_tests::{
     Daemon, Sandbox,
     churn::Churn,
     host::{self, seed},
+    processes,
 };
 
 const THREADS: u64 = 4;
 
 /// A table that is only right because it was read afresh would hide a broken source.
-fn assert_never_resynced(mut daemon: Daemon) {
+///
+/// Records are lost when a thread is preempted inside a probe that another then needs. The kernel counts the probes
+/// that it skips for that reason, so where it has skipped none, nothing excuses a resync.
+fn assert_no_needless_resync(mut daemon: Daemon) {
+    let descriptors = processes::descriptors(daemon.pid()).concat();
+    let counts = descriptors.lines().filter_map(|line| line.strip_prefix("recursion_misses:"));
+    let skipped: usize = counts.map(|count| count.trim().parse::<usize>().unwrap()).sum();
     assert!(daemon.stop().success());
     let resyncs = daemon.events_of("resync");
     let lost = daemon.events_of("lost");
-    assert!(resyncs.is_empty(), "{resyncs:?}, after {lost:?}");
+    println!("{} resyncs, and the kernel has skipped {skipped} probes", resyncs.len());
+    assert!(resyncs.is_empty() || skipped > 0, "{resyncs:?}, after {lost:?}");
+    assert!(
+        resyncs.iter().all(|event| event["resync"]["reason"] == "the probes' records were lost")
+    );
 }
 
 fn compare_after_each(source: &str, set_up: impl FnOnce(&mut Churn)) {
@@ -29,7 +40,7 @@ fn compare_after_each(source: &str, set_up: impl FnOnce(&mut Churn)) {
             panic!("after operation {round}, {operation}, {difference}");
         }
     }
-    assert_never_resynced(daemon);
+    assert_no_needless_resync(daemon);
 }
 
 /// Threads work on the same mounts at once, and stop now and then for a comparison.
@@ -66,7 +77,7 @@ fn compare_between_bursts(source: &str) {
         differences.len(),
         differences[0]
     );
-    assert_never_resynced(daemon);
+    assert_no_needless_resync(daemon);
 }
 
 #[scenario(Ci(Linux6_1), Matrix)]
