@@ -150,7 +150,11 @@ impl Probes {
     pub fn take_records(&mut self, now: Now) -> Vec<Record> {
         self.object.flush_log();
         self.ring.drain(|bytes| self.inbox.receive(bytes, now));
-        self.inbox.take_records()
+        let records = self.inbox.take_records();
+        if !records.is_empty() {
+            self.inbox.losses.note_record();
+        }
+        records
     }
 
     /// Returns records that were taken and not dealt with. They come first in the next batch.
@@ -164,8 +168,8 @@ impl Probes {
     }
 
     /// What was lost since this method was last called.
-    pub fn take_losses(&mut self) -> Losses {
-        self.inbox.losses.check_skipped_calls(|| attachment::misses(&self.on_calls));
+    pub fn take_losses(&mut self, is_for_query: bool) -> Losses {
+        self.inbox.losses.check_skipped_calls(is_for_query, || attachment::misses(&self.on_calls));
         self.inbox.losses.take_new()
     }
 

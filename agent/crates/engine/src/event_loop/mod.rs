@@ -107,7 +107,7 @@ impl Engine {
         for record in records {
             self.take_in(record, now);
         }
-        self.check_losses();
+        self.check_losses(freshness.is_some());
         self.settle(freshness, now, &mut iteration);
         self.resync_if_due(now, &mut iteration);
         if let Some((ended, next)) = self.tracer.check_teardowns(now) {
@@ -170,8 +170,9 @@ impl Engine {
         }
     }
 
-    fn check_losses(&mut self) {
-        let losses = self.tracer.probes.as_mut().map(Probes::take_losses).unwrap_or_default();
+    fn check_losses(&mut self, is_for_query: bool) {
+        let probes = self.tracer.probes.as_mut();
+        let losses = probes.map(|probes| probes.take_losses(is_for_query)).unwrap_or_default();
         if losses != Losses::default() {
             let count = losses.calls + losses.changes + losses.others;
             self.publisher.publish_loss(Some(count), losses.calls);

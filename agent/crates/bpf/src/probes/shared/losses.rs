@@ -40,6 +40,8 @@ pub struct LossCounters<C = Words> {
     /// The kernel's count when the probes were attached. Daemons share their kprobes, and so that count.
     skipped_before: u64,
     skips_checked: Instant,
+    /// Whether a probe has sent a record since then. The kernel skips a probe only while another is at work.
+    has_been_busy: bool,
     malformed: u64,
     /// The total at the previous [`Self::take_new`].
     reported: Losses,
@@ -52,14 +54,21 @@ impl<C: ProbeCounters> LossCounters<C> {
             skipped_calls: 0,
             skipped_before: 0,
             skips_checked: Instant::now(),
+            has_been_busy: false,
             malformed: 0,
             reported: Losses::default(),
         }
     }
 
-    /// Updates the number of skipped probes on calls from `ask_kernel`, unless it is recent.
-    pub fn check_skipped_calls(&mut self, ask_kernel: impl FnOnce() -> u64) {
-        if self.skips_checked.elapsed() >= SKIP_CHECK_PERIOD {
+    pub fn note_record(&mut self) {
+        self.has_been_busy = true;
+    }
+
+    /// Updates the number of skipped probes on calls from `ask_kernel`, unless it is recent. A query cannot wait for
+    /// that, since a skipped call may have changed a mount's flags.
+    pub fn check_skipped_calls(&mut self, is_for_query: bool, ask_kernel: impl FnOnce() -> u64) {
+        if is_for_query && self.has_been_busy || self.skips_checked.elapsed() >= SKIP_CHECK_PERIOD {
+            self.has_been_busy = false;
             self.skipped_calls =
                 self.skipped_calls.max(ask_kernel().saturating_sub(self.skipped_before));
             self.skips_checked = Instant::now();
@@ -94,5 +103,26 @@ impl<C: ProbeCounters> LossCounters<C> {
             changes: total.changes - before.changes,
             others: total.others - before.others,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Counter, LossCounters, ProbeCounters};
+
+    struct NothingLost;
+
+    impl ProbeCounters for NothingLost {
+        fn count(&self, _: Counter) -> u64 {
+            0
+        }
+    }
+
+    #[test]
+    fn a_query_learns_at_once_of_probes_that_were_skipped_beside_a_record() {
+        let mut losses = LossCounters::new(NothingLost);
+        losses.note_record();
+        losses.check_skipped_calls(true, || 3);
+        assert_eq!(losses.take_new().calls, 3);
     }
 }
