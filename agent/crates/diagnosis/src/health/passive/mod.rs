@@ -155,6 +155,9 @@ impl PassiveChecks {
             )
             .filter(|_| has_failed || has_new_errors);
         let waiting_requests = state.as_ref().and_then(|state| state.waiting_requests);
+        // The superblock overrules the mount, whose device number may have gone to another filesystem by now.
+        let current_type = state.as_ref().map_or(fs_type, |state| state.fs_type);
+        let is_fuse = current_type.is_some_and(|fs_type| fs_type.driver == Driver::Fuse);
         Condition {
             dev,
             fs_type,
@@ -167,7 +170,7 @@ impl PassiveChecks {
             logged: damage.or(cause).cloned(),
             room: state.as_ref().map_or(Room::Unknown, |state| self.room(state)),
             waiting_since: memory.episodes.follow(dev, &found, now),
-            waiting_requests: waiting_requests.or_else(|| self.in_fusectl(dev, driver)),
+            waiting_requests: waiting_requests.or_else(|| is_fuse.then(|| self.in_fusectl(dev))?),
             fault: found.fault,
             unknown_reason: found.unknown_reason,
             superblock_state: state,
@@ -242,7 +245,7 @@ impl PassiveChecks {
     }
 
     /// How many requests wait for a FUSE server, for when the kernel's memory cannot be read.
-    fn in_fusectl(&self, dev: Dev, driver: Driver) -> Option<u32> {
+    fn in_fusectl(&self, dev: Dev) -> Option<u32> {
         let report = |error: &io::Error| {
             self.features.off(
                 "fuse",
@@ -251,10 +254,7 @@ impl PassiveChecks {
             );
         };
         let open = || FuseControl::open().inspect_err(report).ok();
-        (driver == Driver::Fuse)
-            .then(|| self.fusectl.get_or_init(open))?
-            .as_ref()?
-            .waiting(dev.major, dev.minor)
+        self.fusectl.get_or_init(open).as_ref()?.waiting(dev.major, dev.minor)
     }
 }
 
