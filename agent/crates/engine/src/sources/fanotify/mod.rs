@@ -303,9 +303,11 @@ impl Fanotify {
 
 impl EventSource for Fanotify {
     fn resync(&mut self, table: &mut Table, probes: &mut Probes) -> Result<(), SourceError> {
-        // The notifications that have queued up are thrown away, since the listing will cover them.
-        self.watch.read().map_err(SourceError::Fanotify)?;
-        self.pairing = self.pairing.take().map(|_| Pairing::default());
+        // The notifications that have queued up are not applied, since the listing will cover them.
+        let queued = self.watch.read().map_err(SourceError::Fanotify)?;
+        if let Some(pairing) = &mut self.pairing {
+            pairing.resync(queued);
+        }
         self.detached.clear();
         let listed_at = clock::monotonic();
         let look_up = |uid| match self.look_up(uid) {

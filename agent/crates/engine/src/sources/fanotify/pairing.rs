@@ -48,6 +48,13 @@ impl Pairing {
         self.balances.values().any(|(balance, iteration)| *balance < 0 && now - *iteration > 1)
     }
 
+    /// Takes the notifications that were queued when a resync began. Its listing covers them, so none needs a
+    /// sighting. A sighting that has no notification yet is kept, since its thread may have been preempted.
+    pub fn resync(&mut self, queued: Vec<Notification>) {
+        queued.into_iter().for_each(|notification| self.notified(notification));
+        self.balances.retain(|_, (balance, _)| *balance > 0);
+    }
+
     pub fn awaits_sightings(&self) -> bool {
         self.balances.values().any(|(balance, _)| *balance < 0)
     }
@@ -65,5 +72,14 @@ mod tests {
         pairing.sighted(Notification::Attached(1));
         pairing.notified(Notification::Detached(1));
         assert_eq!([(); 3].map(|()| pairing.end_iteration()), [false, false, true]);
+    }
+
+    #[test]
+    fn a_resync_between_a_sighting_and_its_notification_is_no_miss() {
+        let mut pairing = Pairing::default();
+        pairing.sighted(Notification::Attached(1));
+        pairing.resync(vec![Notification::Attached(2)]);
+        pairing.notified(Notification::Attached(1));
+        assert_eq!([(); 3].map(|()| pairing.end_iteration()), [false; 3]);
     }
 }
