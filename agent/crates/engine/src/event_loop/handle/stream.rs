@@ -104,12 +104,12 @@ impl Stream<'_> {
         let fields = if with_snapshot { Fields::Complete } else { Fields::Known };
         self.0
             .when_current(fields, |engine, Position { stale, .. }| {
-                // A reader of all calls gets no summary as it is written, so it must find the latest in the history.
-                if since.is_some() && filter.calls == CallFilter::All {
-                    engine.publisher.with_routine_work(|routine| routine.report_now());
-                }
-                let hub = &mut engine.publisher.hub;
-                (hub.count_sinks(SUBSCRIBER) < max).then(|| {
+                (engine.publisher.hub.count_sinks(SUBSCRIBER) < max).then(|| {
+                    // A reader of all calls gets no summary as it is written, so the history must have the latest.
+                    if since.is_some() && filter.calls == CallFilter::All {
+                        engine.publisher.with_routine_work(|routine| routine.report_now());
+                    }
+                    let hub = &mut engine.publisher.hub;
                     let snapshot = with_snapshot.then(|| engine.keeper.table().select(|_| true));
                     let seq =
                         hub.reserve(snapshot.as_ref().map_or(0, |mounts| mounts.len() as u64 + 1));
