@@ -109,7 +109,6 @@ fn an_offline_disk_fails_its_volume_and_is_one_lost_path_of_a_multipath_device()
     let key = "0123456789abcdef".repeat(2);
     let (volume, _volume) = map("volume", &format!("0 65536 crypt aes-ecb {key} 0 {both} 0"));
     format_and_mount(&volume, &target);
-    run(&["sync", "-f", &target]);
     assert_stack_begins(&daemon, &target, "filesystem device_mapper multipath scsi scsi");
     run(&["dmsetup", "message", "paths", "0", "fail_path", second]);
     await_cause(&daemon, "degraded", &target, "multipath");
