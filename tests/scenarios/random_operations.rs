@@ -11,22 +11,17 @@ use mountscope_tests::{
 
 const THREADS: u64 = 4;
 
-/// A table that is only right because it was read afresh would hide a broken source.
-///
-/// Records are lost when a thread is preempted inside a probe that another then needs. The kernel counts the probes
-/// that it skips for that reason, so where it has skipped none, nothing excuses a resync.
-fn assert_no_needless_resync(mut daemon: Daemon) {
-    let descriptors = processes::descriptors(daemon.pid()).concat();
-    let counts = descriptors.lines().filter_map(|line| line.strip_prefix("recursion_misses:"));
-    let skipped: usize = counts.map(|count| count.trim().parse::<usize>().unwrap()).sum();
+/// A table that is only right because it was read afresh would hide a broken source. `excuses` is how many resyncs
+/// for lost records are allowed.
+fn assert_no_needless_resync(mut daemon: Daemon, excuses: usize) {
     assert!(daemon.stop().success());
     let resyncs = daemon.events_of("resync");
+    let (for_losses, others): (Vec<_>, Vec<_>) = resyncs
+        .iter()
+        .partition(|event| event["resync"]["reason"] == "the probes' records were lost");
+    assert!(others.is_empty(), "{others:?}");
     let lost = daemon.events_of("lost");
-    println!("{} resyncs, and the kernel has skipped {skipped} probes", resyncs.len());
-    assert!(resyncs.is_empty() || skipped > 0, "{resyncs:?}, after {lost:?}");
-    assert!(
-        resyncs.iter().all(|event| event["resync"]["reason"] == "the probes' records were lost")
-    );
+    assert!(for_losses.len() <= excuses, "{for_losses:?} with {excuses} excuses, after {lost:?}");
 }
 
 fn compare_after_each(source: &str, set_up: impl FnOnce(&mut Churn)) {
@@ -40,7 +35,7 @@ fn compare_after_each(source: &str, set_up: impl FnOnce(&mut Churn)) {
             panic!("after operation {round}, {operation}, {difference}");
         }
     }
-    assert_no_needless_resync(daemon);
+    assert_no_needless_resync(daemon, 0);
 }
 
 /// Threads work on the same mounts at once, and stop now and then for a comparison.
@@ -77,7 +72,9 @@ fn compare_between_bursts(source: &str) {
         differences.len(),
         differences[0]
     );
-    assert_no_needless_resync(daemon);
+    // If a thread is preempted inside a probe, the kernel skips that probe for the others, and counts each time.
+    let skipped_probes = processes::probe_count(daemon.pid(), "recursion_misses");
+    assert_no_needless_resync(daemon, skipped_probes);
 }
 
 #[scenario(Ci(Linux6_1), Matrix)]

@@ -76,3 +76,14 @@ pub fn descriptors(pid: u32) -> Vec<String> {
     let files = fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten();
     files.filter_map(|file| fs::read_to_string(file.path()).ok()).collect()
 }
+
+/// The value of the line `name` in a descriptor's fdinfo.
+pub fn descriptor_field<'a>(info: &'a str, name: &str) -> Option<&'a str> {
+    info.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim()))
+}
+
+/// The sum of one of the kernel's counts, such as `run_cnt`, over the eBPF programs that a process holds.
+pub fn probe_count(pid: u32, name: &str) -> usize {
+    let count = |info: &String| descriptor_field(info, name)?.parse::<usize>().ok();
+    descriptors(pid).iter().filter_map(count).sum()
+}

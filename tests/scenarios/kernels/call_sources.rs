@@ -62,11 +62,7 @@ fn only_with_tracepoints_do_other_syscalls_run_a_probe() {
     let sandbox = Sandbox::enter();
     let runs_under = |source| {
         let daemon = Daemon::start(&sandbox, &["--call-source", source]);
-        let runs = || {
-            let descriptors = processes::descriptors(daemon.pid()).concat();
-            let counts = descriptors.lines().filter_map(|line| line.strip_prefix("run_cnt:"));
-            counts.map(|count| count.trim().parse::<usize>().unwrap()).sum::<usize>()
-        };
+        let runs = || processes::probe_count(daemon.pid(), "run_cnt");
         let before = runs();
         (0..SYSCALLS).for_each(|_| _ = rustix::process::getppid());
         runs() - before
