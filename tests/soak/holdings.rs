@@ -1,8 +1,11 @@
 //! What the daemon holds between two laps.
 
-use std::{fmt, process::Command};
+use std::{collections::BTreeMap, fmt, fs, process::Command};
 
-use mountscope_tests::{processes, wait_until};
+use mountscope_tests::{
+    processes::{self, descriptor_field},
+    wait_until,
+};
 use serde_json::Value;
 
 /// Of `BPF_MAP_TYPE_HASH`. The others are arrays, or evict by themselves.
@@ -17,7 +20,8 @@ const MAX_IDLE_WORKERS: usize = 4;
 pub struct Holdings {
     kibibytes: usize,
     threads: usize,
-    descriptors: usize,
+    /// How many descriptors lead to each file, or to each kind of thing that is no file, such as `socket`.
+    descriptors: BTreeMap<String, usize>,
     workers: usize,
     map_entries: usize,
 }
@@ -30,7 +34,11 @@ const MEASURES: [Measure; 5] = [
     ("KiB", |held| held.kibibytes, 8 * 1024),
     // One that encoded a listing stays for a while.
     ("threads", |held| held.threads, 2),
-    ("descriptors but for workers", |held| held.descriptors - 3 * held.workers, 0),
+    (
+        "descriptors but for workers",
+        |held| held.descriptors.values().sum::<usize>() - 3 * held.workers,
+        0,
+    ),
     ("workers", |held| held.workers, MAX_IDLE_WORKERS),
     // Other programs on the host may be mounting.
     ("entries in kernel maps", |held| held.map_entries, 2),
@@ -43,37 +51,44 @@ impl Holdings {
             let children = processes::children(pid);
             children.len() <= MAX_IDLE_WORKERS && children.into_iter().all(processes::is_alive)
         });
-        let descriptors = processes::descriptors(pid);
         Self {
             kibibytes: processes::resident_bytes(pid) / 1024,
             threads: processes::threads(pid),
-            descriptors: descriptors.len(),
+            descriptors: count_descriptors(pid),
             workers: processes::children(pid).len(),
-            map_entries: map_entries(&descriptors, |name| name != FLOOD_COUNTS),
+            map_entries: map_entries(pid, |name| name != FLOOD_COUNTS),
         }
     }
 }
 
+fn count_descriptors(pid: u32) -> BTreeMap<String, usize> {
+    let mut counts = BTreeMap::new();
+    let entries = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
+    for link in entries.filter_map(|entry| fs::read_link(entry.path()).ok()) {
+        let link = link.to_string_lossy();
+        let kind = ["pipe", "socket"].into_iter().find(|kind| link.starts_with(kind));
+        *counts.entry(kind.unwrap_or(&link).to_owned()).or_default() += 1;
+    }
+    counts
+}
+
 pub fn await_end_of_floods(pid: u32) {
     wait_until("the counts of floods to be removed", || {
-        map_entries(&processes::descriptors(pid), |name| name == FLOOD_COUNTS) == 0
+        map_entries(pid, |name| name == FLOOD_COUNTS) == 0
     });
 }
 
 /// How many entries the hash maps with the `wanted` names have together.
-fn map_entries(descriptors: &[String], wanted: fn(&str) -> bool) -> usize {
-    let field = |info: &str, name: &str| {
-        info.lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
-    };
-    let hashes =
-        descriptors.iter().filter(|info| field(info, "map_type:").as_deref() == Some(HASH));
+fn map_entries(pid: u32, wanted: fn(&str) -> bool) -> usize {
+    let descriptors = processes::descriptors(pid);
+    let hashes = descriptors.iter().filter(|info| descriptor_field(info, "map_type") == Some(HASH));
     let ask = |verb: &str, id: &str| {
         let output = Command::new("bpftool").args(["--json", "map", verb, "id", id]).output();
         serde_json::from_slice::<Value>(&output.unwrap().stdout).unwrap()
     };
-    let ids = hashes.filter_map(|info| field(info, "map_id:"));
+    let ids = hashes.filter_map(|info| descriptor_field(info, "map_id"));
     let ids = ids.filter(|id| wanted(ask("show", id)["name"].as_str().unwrap()));
-    let counts: Vec<usize> = ids.map(|id| ask("dump", &id).as_array().unwrap().len()).collect();
+    let counts: Vec<usize> = ids.map(|id| ask("dump", id).as_array().unwrap().len()).collect();
     assert!(!counts.is_empty(), "the daemon has no probes");
     counts.iter().sum()
 }
@@ -91,6 +106,11 @@ pub fn assert_flat(history: &[Holdings]) {
     for (name, read, play) in MEASURES {
         let early = history[..third].iter().map(read).max().unwrap();
         let late = history[history.len() - third..].iter().map(read).min().unwrap();
-        assert!(late <= early + play, "from {early} {name} early on to {late} at the end");
+        assert!(
+            late <= early + play,
+            "from {early} {name} early on to {late} at the end, with the descriptors {:?} and then {:?}",
+            history[0].descriptors,
+            history[history.len() - 1].descriptors
+        );
     }
 }
