@@ -6,7 +6,7 @@ use mountscope_tests::{
     Daemon, Sandbox,
     churn::Churn,
     host::{self, seed},
-    processes,
+    processes, wait_until,
 };
 
 const THREADS: u64 = 4;
@@ -38,6 +38,15 @@ fn compare_after_each(source: &str, set_up: impl FnOnce(&mut Churn)) {
     assert_no_needless_resync(daemon, 0);
 }
 
+/// A call must end even if the kernel has skipped the probe on its exit, or it would be reported as stuck.
+fn await_no_call_in_flight(daemon: &Daemon) {
+    wait_until("our calls to be no longer in flight", || {
+        let status = daemon.status();
+        let calls = status["in_flight"].as_array().unwrap();
+        calls.iter().all(|call| call["process"]["pid"] != std::process::id())
+    });
+}
+
 /// Threads work on the same mounts at once, and stop now and then for a comparison.
 fn compare_between_bursts(source: &str) {
     let sandbox = Sandbox::enter();
@@ -59,8 +68,12 @@ fn compare_between_bursts(source: &str) {
         }
         let compare = |_| {
             pause.wait();
-            let difference = std::panic::catch_unwind(|| daemon.table_difference())
-                .unwrap_or_else(|_| Some("the daemon did not answer".to_owned()));
+            let difference = std::panic::catch_unwind(|| {
+                let difference = daemon.table_difference();
+                await_no_call_in_flight(&daemon);
+                difference
+            });
+            let difference = difference.unwrap_or_else(|_| Some("is the panic above".to_owned()));
             pause.wait();
             difference
         };

@@ -26,6 +26,8 @@ pub enum Phase {
 #[repr(C)]
 pub struct InFlight {
     pub started: u64,
+    /// The address of the caller's saved registers, which hold the number of the syscall that it is in.
+    pub registers: u64,
     pub arguments: [u64; 5],
     pub task: Task,
     pub syscall: u32,

@@ -3,6 +3,7 @@
 //!
 //! The agent attaches `call_enter` and `call_exit`, or a variant of them, to each of those functions.
 
+use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use mountscope_abi::{Field, InFlight, Phase};
 
 use super::tracking::{self, WITH_BASES, WITH_BINDS, WITHOUT_BASES, WITHOUT_BINDS};
@@ -59,6 +60,19 @@ fn call_exit_describing(function: &impl Outcome) {
     }
 }
 on_exit!(call_exit_describing);
+
+/// The agent runs this to check on a call that seems to go on, since the kernel may have skipped the probe on its
+/// end. The arguments are the thread's id and the call's start.
+#[raw_tracepoint]
+fn forget_if_returned(ctx: RawTracePointContext) -> i32 {
+    if let Some(call) = in_flight::of_thread(ctx.arg(0))
+        && call.started == ctx.arg::<u64>(1)
+        && tracking::has_caller_left(call)
+    {
+        in_flight::forget(ctx.arg(0));
+    }
+    0
+}
 
 /// Reports a wait for a helper. It runs on the exit of `wait4`, `waitid` and `waitpid`.
 #[inline(always)]

@@ -5,7 +5,7 @@
 
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use aya_log_ebpf::warn;
-use mountscope_abi::{Field, InFlight};
+use mountscope_abi::{Counter, Field, InFlight};
 
 use super::tracking::{self, WITH_BASES, WITH_BINDS};
 use crate::{
@@ -13,6 +13,7 @@ use crate::{
     shared::{
         in_flight,
         kernel::{Address, current_tid, now},
+        output::count,
     },
     sightings,
 };
@@ -26,7 +27,9 @@ const TASK_STOPPED: u32 = 4;
 
 #[raw_tracepoint]
 fn sys_enter(ctx: RawTracePointContext) -> i32 {
-    finish_current();
+    if end_current() {
+        count(Counter::LostCalls);
+    }
     if !tracking::enter::<WITH_BASES>(Address(ctx.arg(0)), ctx.arg(1)) {
         warn!(&ctx, "too many mount calls are in flight: one is not traced");
     }
@@ -56,14 +59,10 @@ fn sys_exit_describing(ctx: RawTracePointContext) -> i32 {
 }
 
 /// Ends the call of a thread that exits. A thread that is killed during its teardown makes no
-/// further syscall, so nothing else would end its call. This also drops a call that is left over
-/// because the kernel skipped the probe on its exit.
+/// further syscall, so nothing else would end its call.
 #[raw_tracepoint]
 fn thread_exit(_: RawTracePointContext) -> i32 {
-    finish_current();
-    if in_flight::of_thread(current_tid()).is_some() {
-        in_flight::forget(current_tid());
-    }
+    end_current();
     0
 }
 
@@ -85,16 +84,19 @@ fn finish_if_computing(ctx: RawTracePointContext) -> i32 {
     0
 }
 
-/// Ends the current thread's call if it was waiting for a teardown. The thread has reached its next
-/// syscall or its exit, so that teardown is over.
+/// Ends the call of the current thread, which has reached its next syscall or its exit, so that any teardown is
+/// over. Returns true if the call was never reported, because the kernel skipped the probe on its exit.
 #[inline(always)]
-fn finish_current() {
-    if in_flight::any()
-        && let Some(call) = in_flight::of_thread(current_tid())
-        && call.exited != 0
-    {
-        finish(call);
+fn end_current() -> bool {
+    if !in_flight::any() {
+        return false;
     }
+    let Some(call) = in_flight::of_thread(current_tid()) else { return false };
+    if call.exited == 0 {
+        return in_flight::forget(current_tid());
+    }
+    finish(call);
+    false
 }
 
 #[inline(always)]

@@ -38,11 +38,7 @@ const WORKS: usize = 8;
 /// have been tracked and there was no room. `REPORTS_BASES` has the bases of its paths reported too.
 #[inline(always)]
 pub fn enter<const REPORTS_BASES: bool>(registers: Address, number: u64) -> bool {
-    let number = (number & !X32_BIT) as usize;
-    if number >= SYSCALL_NUMBERS {
-        return true;
-    }
-    let [native, compat] = setting(|settings| &settings.syscalls[number]);
+    let [native, compat] = syscall_codes(number);
     if native | compat == 0 {
         return true;
     }
@@ -59,6 +55,28 @@ pub fn enter<const REPORTS_BASES: bool>(registers: Address, number: u64) -> bool
         bases::report(call);
     }
     true
+}
+
+/// The codes of the syscalls that have this number, in a native call and in a 32-bit one. Zero means not traced.
+#[inline(always)]
+fn syscall_codes(number: u64) -> [u8; 2] {
+    let number = (number & !X32_BIT) as usize;
+    if number >= SYSCALL_NUMBERS {
+        return [0; 2];
+    }
+    setting(|settings| &settings.syscalls[number])
+}
+
+/// Whether the caller's registers show that it has returned from the call.
+#[inline(always)]
+pub fn has_caller_left(call: &InFlight) -> bool {
+    let number = syscall::number(Address(call.registers));
+    // On arm64, a pending signal clears the number before the teardown has run.
+    if (number as i32) < 0 {
+        return call.exited == 0;
+    }
+    let [native, compat] = syscall_codes(number.into());
+    call.syscall != native.into() && call.syscall != compat.into()
 }
 
 #[inline(never)]
@@ -81,6 +99,7 @@ fn track(registers: Address, syscall: u32, is_compat: bool) -> bool {
     let stored = Buffer::with(|buffer| {
         let call = buffer.start::<InFlight>();
         call.syscall = syscall;
+        call.registers = registers.0;
         call.mount_ns = mount_ns;
         call.arguments = arguments;
         let target = arguments::target(syscall, &arguments);

@@ -16,7 +16,10 @@ use mountscope_model::{
     event::{CallId, CallSource, DurationBound, Event, Syscall, Text},
     features::Features,
 };
-use mountscope_sys::{clock::Now, procfs::Procfs};
+use mountscope_sys::{
+    clock::{self, Now},
+    procfs::Procfs,
+};
 
 use self::calls::Calls;
 
@@ -24,6 +27,9 @@ use self::calls::Calls;
 /// after the second at the latest.
 const TEARDOWN_CHECKS: (Duration, Duration) =
     (Duration::from_millis(25), Duration::from_millis(500));
+
+/// A call that has been in flight for this long is compared with its thread's registers.
+const DOUBT_AFTER: Duration = Duration::from_millis(25);
 
 /// What is being traced. None of this changes while the daemon runs.
 #[derive(Clone, Copy)]
@@ -97,12 +103,24 @@ impl Tracer {
     /// The calls that have begun and not yet returned to their callers, oldest first.
     pub fn calls_in_flight(&mut self) -> Vec<CallInFlight> {
         let mut calls = self.probes.as_mut().map(Probes::calls_in_flight).unwrap_or_default();
-        calls.retain(|call| self.coverage.includes(call.mnt_ns));
+        calls.retain(|call| self.coverage.includes(call.mnt_ns) && self.goes_on(call.id));
         calls.sort_unstable_by_key(|call| call.id);
         for call in &mut calls {
             call.target = self.calls.place_of(call.id).or(call.target.take());
         }
         calls
+    }
+
+    /// Whether a call that the probes have in flight really goes on. The kernel can skip a probe on a function, and
+    /// the call would then seem to be stuck. The tracepoints find that out at the thread's next syscall.
+    fn goes_on(&mut self, call: CallId) -> bool {
+        let is_in_doubt = self.coverage.call_source != CallSource::Tracepoint
+            && clock::monotonic() - call.started >= DOUBT_AFTER;
+        let Some(probes) = self.probes.as_mut().filter(|_| is_in_doubt) else { return true };
+        if let Err(error) = probes.forget_if_returned(call) {
+            tracing::debug!("{}", one_line(&error));
+        }
+        probes.is_in_flight(call)
     }
 
     /// Whether some process is inside an unmount of `target` in the home namespace.

@@ -62,6 +62,12 @@ impl Probes {
         self.object.get("BIRTHS", mnt_ns).map(Monotonic::from_nanos)
     }
 
+    /// Ends a call if its thread is no longer in that syscall. The kernel may have skipped the probe that would have
+    /// ended it.
+    pub fn forget_if_returned(&mut self, call: CallId) -> Result<(), ProbeError> {
+        self.object.run("forget_if_returned", &[call.thread.into(), call.started.as_nanos()])
+    }
+
     /// Ends the call of a thread that was waiting for a teardown, if the thread has since run in
     /// user space or been stopped. The tracepoints would notice only at its next syscall.
     pub fn finish_if_computing(&mut self, call: CallId) -> Result<(), ProbeError> {
