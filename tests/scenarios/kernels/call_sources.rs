@@ -55,22 +55,28 @@ fn all_ways_of_tracing_report_the_same_calls() {
 }
 
 #[scenario(GuestOnly, Matrix)]
-fn only_with_tracepoints_do_other_syscalls_run_a_probe() {
+fn other_syscalls_run_no_probe_with_fentry_and_four_with_tracepoints() {
     const SYSCALLS: usize = 200_000;
     assert!(host::is_guest(), "the kernel's statistics are on or off for the whole machine");
     fs::write("/proc/sys/kernel/bpf_stats_enabled", "1").unwrap();
     let sandbox = Sandbox::enter();
-    let runs_under = |source| {
-        let daemon = Daemon::start(&sandbox, &["--call-source", source]);
+    let runs_for_each_syscall = |source: &str, flags: &[&str]| {
+        let daemon = Daemon::start(&sandbox, &[&["--call-source", source], flags].concat());
         let runs = || processes::probe_count(daemon.pid(), "run_cnt");
         let before = runs();
         (0..SYSCALLS).for_each(|_| _ = rustix::process::getppid());
-        runs() - before
+        // The remainder comes from reading the counts, since the probes on files see each read.
+        (runs() - before) / SYSCALLS
     };
-    let [best, tracepoint] = [host::function_sources()[0], "tracepoint"].map(runs_under);
+    let best = host::function_sources()[0];
+    let counts = [
+        runs_for_each_syscall(best, &[]),
+        runs_for_each_syscall(best, &["--without", "errors", "--without", "steps"]),
+        runs_for_each_syscall("tracepoint", &[]),
+    ];
     fs::write("/proc/sys/kernel/bpf_stats_enabled", "0").unwrap();
-    // Reading the counts runs a few thousand probes, since those on files see each read.
-    assert!(best < SYSCALLS / 20 && tracepoint >= 2 * SYSCALLS, "{best}, {tracepoint}");
+    // Without fentry, errors are counted on the tracepoints, which cost a read less than a kprobe would.
+    assert_eq!(counts, [if best == "kprobe" { 2 } else { 0 }, 0, 4]);
 }
 
 #[scenario(GuestOnly, Matrix)]
