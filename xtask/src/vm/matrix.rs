@@ -34,7 +34,8 @@ pub fn run(options: &Options) -> Result<()> {
     let mut guests = Vec::new();
     for &kernel in kernels {
         let built = test::build_scenarios(kernel.architecture, Profile::Release)?;
-        let built = built.copy_to(&logs.join(kernel.architecture.name()))?;
+        // Each kernel has its own copies, so that another run of this command leaves its guest alone.
+        let built = built.copy_to(&logs.join(kernel.name))?;
         let catalog = Catalog::of(&built, kernel.architecture)?;
         let mut job =
             catalog.job(&built, &catalog.select(kernel, |scenario| scenario.is_in_matrix)?)?;
