@@ -60,23 +60,25 @@ fn other_syscalls_run_no_probe_with_fentry_and_four_with_tracepoints() {
     assert!(host::is_guest(), "the kernel's statistics are on or off for the whole machine");
     fs::write("/proc/sys/kernel/bpf_stats_enabled", "1").unwrap();
     let sandbox = Sandbox::enter();
-    let runs_for_each_syscall = |source: &str, flags: &[&str]| {
+    let runs_under = |source: &str, flags: &[&str]| {
         let daemon = Daemon::start(&sandbox, &[&["--call-source", source], flags].concat());
         let runs = || processes::probe_count(daemon.pid(), "run_cnt");
         let before = runs();
         (0..SYSCALLS).for_each(|_| _ = rustix::process::getppid());
-        // The remainder comes from reading the counts, since the probes on files see each read.
-        (runs() - before) / SYSCALLS
+        runs() - before
     };
     let best = host::function_sources()[0];
     let counts = [
-        runs_for_each_syscall(best, &[]),
-        runs_for_each_syscall(best, &["--without", "errors", "--without", "steps"]),
-        runs_for_each_syscall("tracepoint", &[]),
+        runs_under(best, &[]),
+        runs_under(best, &["--without", "errors", "--without", "steps"]),
+        runs_under("tracepoint", &[]),
     ];
     fs::write("/proc/sys/kernel/bpf_stats_enabled", "0").unwrap();
     // Without fentry, errors are counted on the tracepoints, which cost a read less than a kprobe would.
-    assert_eq!(counts, [if best == "kprobe" { 2 } else { 0 }, 0, 4]);
+    let expected = [if best == "kprobe" { 2 } else { 0 }, 0, 4];
+    assert_eq!(counts.map(|runs| runs / SYSCALLS), expected, "{counts:?}");
+    // Reading the counts runs a few thousand probes, since those on files see each read.
+    assert!(counts[..2].iter().all(|runs| runs % SYSCALLS < SYSCALLS / 20), "{counts:?}");
 }
 
 #[scenario(GuestOnly, Matrix)]
