@@ -37,7 +37,7 @@ enum CallChoice {
     Auto,
     /// Exact times and phases, at no cost to other syscalls
     Fentry,
-    /// The same, at a higher cost to each call that is traced
+    /// Exact times and phases, at a higher cost to each traced call and a small one to others
     Kprobe,
     /// Works on more hosts, and slows every syscall a little
     Tracepoint,
