@@ -79,7 +79,7 @@ impl Diagnosis {
                 .failures
                 .all()
                 .filter(|streak| streak.is_finding)
-                .filter_map(|streak| streak.target.clone())
+                .filter_map(|streak| streak.place().cloned())
                 .collect()
         });
         for target in targets {

@@ -2,7 +2,9 @@
 
 use std::{fs, os::unix::fs::FileExt, process::Command, time::Duration};
 
-use mountscope_tests::{Daemon, Sandbox, disk::Disk, eventually, faults, mounts, run};
+use mountscope_tests::{
+    Daemon, Sandbox, bundle::Bundle, disk::Disk, eventually, faults, mounts, run,
+};
 use rustix::mount::{self as raw, FsOpenFlags, MountFlags};
 use serde_json::json;
 
@@ -69,6 +71,34 @@ fn a_damaged_xfs_is_explained_in_the_kernels_words_and_its_remedy_works() {
     run(&["mount", &disk.device, &target]);
     cleared(&mut daemon, &alert);
     mounts::unmount(&target);
+}
+
+#[test]
+fn a_runtime_that_cannot_bind_a_pods_volume_is_found_until_it_can() {
+    let sandbox = Sandbox::enter();
+    let pod_logs = name_the_pod(&sandbox);
+    let mut daemon = Daemon::start(&sandbox, &["--scope", "host", "--pod-logs", &pod_logs]);
+    let sub_path = sandbox.dir(&format!("pods/{POD}/volume-subpaths/config/app")) + "/0";
+    fs::write(&sub_path, "").unwrap();
+    mounts::bind(&sub_path, &sub_path);
+    let start = |image_has_directory: bool| {
+        let bundle = Bundle::new(&sandbox, &[(&sub_path, "/app.conf")], &["/bin/true"]);
+        if image_has_directory {
+            fs::create_dir(bundle.directory.join("rootfs/app.conf")).unwrap();
+        }
+        bundle.run()
+    };
+    assert_eq!([true; 3].map(start), [false; 3]);
+    let alert = raised(&mut daemon, "mount_failing", |_| true);
+    assert!(alert["pod"]["name"] == "db-0" && alert["alert"]["count"] == 3, "{alert}");
+    assert_says(&alert, "a file can be mounted only on a file");
+    for question in [&[&*sub_path][..], &["--pod", "db-0"]] {
+        let why = why_alone(&sandbox, question);
+        assert_eq!(why["failed_mounts"][0]["attempts"][2]["error"], "ENOTDIR", "{why}");
+        assert_eq!(why["findings"][0]["kind"], "mount_failing", "{why}");
+    }
+    assert!(start(false));
+    cleared(&mut daemon, &alert);
 }
 
 #[test]

@@ -59,9 +59,11 @@ pub fn judge(evidence: &Evidence<'_>) -> Vec<Draft> {
 
 fn finding(streak: Streak, evidence: &Evidence<'_>) -> Option<Draft> {
     let Account { words, logged, remedies } = account_for(&streak, evidence.checker)?;
+    let place = streak.place().cloned();
     let Streak { source, target, fstype, count, began, mut attempts, .. } = streak;
     let latest = attempts.pop_back()?;
     let what = match (&source, &fstype) {
+        _ if place != target => " of this volume into its container".to_owned(),
         (Some(source), Some(fstype)) => format!(" of {source} as {fstype}"),
         (Some(source), None) => format!(" of {source}"),
         (None, _) => String::new(),
@@ -88,8 +90,8 @@ fn finding(streak: Streak, evidence: &Evidence<'_>) -> Option<Draft> {
             problem,
         )
     };
-    Some(match target {
-        Some(target) => draft.headed_by(Affected::at_home(vec![target]), None),
+    Some(match place {
+        Some(place) => draft.headed_by(Affected::at_home(vec![place]), None),
         None => draft,
     })
 }

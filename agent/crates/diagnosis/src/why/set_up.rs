@@ -71,8 +71,7 @@ impl Diagnosis {
         let Some(path) = why.resolved.clone() else { return };
         let device = why.device.as_deref().and_then(Dev::parse);
         let is_its_own = |streak: &Streak| {
-            is_at_home
-                && streak.target.as_ref().is_some_and(|target| [&path, &why.path].contains(&target))
+            is_at_home && streak.place().is_some_and(|place| [&path, &why.path].contains(&place))
                 || device.is_some() && streak.source.as_ref().and_then(device_of) == device
         };
         why.failed_mounts = self.failed_mounts(is_its_own);
@@ -163,7 +162,7 @@ impl Diagnosis {
     /// The pods that are known only because their volumes are being set up, or were left behind.
     pub fn owners_of_set_ups(&self) -> BTreeSet<Owner> {
         let mut paths: Vec<Text> = self.engine.calls().set_ups(|set_ups, _| {
-            let failing = set_ups.failures.all().filter_map(|streak| streak.target.clone());
+            let failing = set_ups.failures.all().filter_map(|streak| streak.place().cloned());
             failing
                 .chain(set_ups.under_way(clock::monotonic()).filter_map(|step| step.target))
                 .collect()
@@ -184,8 +183,7 @@ impl Diagnosis {
     /// `is_its_own` says whether a path is that of one of the pod's or the claim's volumes.
     pub fn add_set_up_of(&self, answer: &mut WorkloadWhy, is_its_own: impl Fn(&Text) -> bool) {
         self.engine.calls().measure_now();
-        answer.failed_mounts =
-            self.failed_mounts(|streak| streak.target.as_ref().is_some_and(&is_its_own));
+        answer.failed_mounts = self.failed_mounts(|streak| streak.place().is_some_and(&is_its_own));
         let pods = Vec::from_iter(answer.pod.iter().chain(&answer.pods));
         let starts = self.starts_of_containers(&pods);
         let now = clock::monotonic();

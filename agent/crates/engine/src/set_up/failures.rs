@@ -58,9 +58,16 @@ pub struct Streak {
     variants: Vec<u64>,
 }
 
+impl Streak {
+    /// The path on the node that this is about: the target, or the pod's volume that a runtime cannot bind.
+    pub fn place(&self) -> Option<&Text> {
+        self.target.as_ref().or(self.source.as_ref().filter(|source| is_of_pod(source)))
+    }
+}
+
 #[derive(Default)]
 pub struct Failures {
-    /// By the target, or where that is not known, by the source.
+    /// By the target. Where that is not known or lies in a container, it is by the source.
     streaks: HashMap<Text, Streak>,
     /// The tries that have named no target. The exit of their helper may yet tell it.
     unplaced: Vec<(Mounting, Attempt, u64)>,
@@ -103,6 +110,10 @@ impl Failures {
         match &mounting.target {
             Some(target) if is_of_interest(target, call.mnt_ns, home_ns) => {
                 self.add(mounting, attempt, variant)
+            }
+            // Each try at starting a container has a root of its own, so only the source stays the same.
+            Some(_) if mounting.source.as_ref().is_some_and(is_of_pod) => {
+                self.add(Mounting { target: None, ..mounting }, attempt, variant)
             }
             None if self.unplaced.len() < MAX_STREAKS => {
                 // A container's own mounts are its own business, and only a device tells a driver's from those.
@@ -267,7 +278,7 @@ impl Failures {
         }
     }
 
-    /// Forgets the failures on a target.
+    /// Forgets the failures at a [place](Streak::place).
     pub fn end(&mut self, target: &Text) {
         self.version +=
             u64::from(self.streaks.remove(target).is_some_and(|streak| streak.is_finding));
@@ -302,7 +313,11 @@ impl Failures {
     }
 }
 
-/// In another namespace, only a CSI driver's mounts are the node's business.
+fn is_of_pod(path: &Text) -> bool {
+    volume_path(path).is_some_and(|volume| volume.pod.is_some())
+}
+
+/// In another namespace, only the targets of a CSI driver are the node's business.
 fn is_of_interest(target: &Text, mnt_ns: u32, home_ns: u32) -> bool {
     mnt_ns == home_ns || volume_path(target).is_some()
 }

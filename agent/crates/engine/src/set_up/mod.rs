@@ -104,7 +104,7 @@ impl SetUps {
             Some(_) => self.failures.take_in_failed_call(mounting, traced, home_ns),
             None => {
                 let Some(target) = mounting.target else { return };
-                self.failures.note_success(&target, None, traced.call.ended());
+                self.failures.note_success(&target, mounting.source.as_ref(), traced.call.ended());
                 self.timelines.note_mount_time(&target, mounting.started, traced.call.ended());
             }
         }

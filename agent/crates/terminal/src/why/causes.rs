@@ -100,7 +100,8 @@ pub fn failed_mounts(all: &[FailedMount], findings: &[Finding]) -> String {
         };
         let is_finding = findings.iter().any(|finding| {
             finding.kind == FindingKind::MountFailing
-                && finding.targets.first() == failed.target.as_ref()
+                && (finding.targets.first() == failed.target.as_ref()
+                    || failed.target.is_none() && finding.targets.first() == failed.source.as_ref())
         });
         let explanation = format!(
             "Why      {}\nTo fix   {}\n",

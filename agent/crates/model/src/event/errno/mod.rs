@@ -28,6 +28,9 @@ pub fn error_hint(syscall: Syscall, errno: Errno) -> Option<&'static str> {
         (Syscall::Mount | Syscall::Fsconfig, Errno::EINVAL) => {
             "check the options and the source, and see dmesg"
         }
+        (Syscall::Mount, Errno::ENOTDIR) => {
+            "a file can be mounted only on a file, and a directory only on a directory"
+        }
         (_, Errno::ENOENT) => "a path does not exist",
         (_, Errno::EPERM | Errno::EACCES) => {
             "check the caller's capabilities and its security policy"
