@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    process::Command,
+    process::{Command, Stdio},
     thread,
 };
 
@@ -145,6 +145,48 @@ fn an_expected_failure_is_no_error_in_the_metrics() {
         Vec::from_iter(errors),
         [r#"mountscope_call_errors_total{error="EINVAL",syscall="umount2"} 1"#]
     );
+}
+
+#[test]
+fn an_umount_command_whose_only_failure_is_an_expected_one_has_not_failed_either() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, &[]);
+    let [test, bare] = ["kubelet-detect-safe-umount1", "bare"].map(|name| sandbox.dir(name));
+    for targets in [&[&test][..], &[&bare], &[&bare, &test]] {
+        let mut umount =
+            Command::new("umount").args(targets).stderr(Stdio::null()).spawn().unwrap();
+        assert!(!umount.wait().unwrap().success());
+        daemon.wait_for("helper", |event| event["helper"]["pid"] == umount.id());
+    }
+    let trace = sandbox.stdout(&["trace", "--since=1m", "--for=0", "--failed"]);
+    assert_eq!(trace.matches("exited with code").count(), 2, "{trace}");
+    let metrics = String::from_utf8(daemon.api().get("/metrics").body).unwrap();
+    assert!(metrics.contains("_count{helper=\"umount\",outcome=\"failed\"} 2\n"), "{metrics}");
+    let saved = sandbox.own("saved.jsonl");
+    let helpers = daemon.events_of("helper");
+    fs::write(&saved, String::from_iter(helpers.iter().map(|event| format!("{event}\n")))).unwrap();
+    let report = sandbox.stdout(&["profile", "--json", "--from", saved.to_str().unwrap()]);
+    let row = &serde_json::from_str::<Value>(&report).unwrap()["helpers"][0];
+    assert_eq!(json!([row["errors"], row["routine_errors"]]), json!([2, 1]), "{row}");
+}
+
+#[test]
+fn a_failure_that_a_runtime_would_expect_is_a_warning_when_another_program_has_it() {
+    let sandbox = Sandbox::enter();
+    let mut daemon = Daemon::start(&sandbox, &["--scope", "host"]);
+    let [plain, missing] = [sandbox.dir("plain"), sandbox.path("missing")];
+    let in_container = format!("/missing-{:x}", fastrand::u64(..));
+    let entrypoint = ["/usr/bin/mount", "-o", "rbind", &in_container, &in_container];
+    assert!(!Bundle::new(&sandbox, &[], &entrypoint).run());
+    for arguments in [&["--make-private", &plain][..], &["-o", "rbind", &missing, &missing]] {
+        let output =
+            Command::new("unshare").args(["-m", "mount"]).args(arguments).output().unwrap();
+        assert!(!output.status.success());
+    }
+    for target in [in_container, plain, missing] {
+        let event = daemon.wait_for("call", |event| event["call"]["target"] == *target);
+        assert_eq!(event["level"], "warn", "{event}");
+    }
 }
 
 #[test]

@@ -36,7 +36,11 @@ impl Helpers {
     pub fn add(&mut self, record: &Record, helper: &Helper) {
         let syscall_ns = helper.pid.map_or(0, |pid| self.running.take(&(record.origin(), pid)));
         let (latency, sum) = self.ended.entry(clip(&helper.name, NAME_BYTES));
-        let outcome = if helper.exit_code == Some(0) { Outcome::Done } else { Outcome::Failure };
+        let outcome = match helper.exit_code {
+            Some(0) => Outcome::Done,
+            _ if helper.expected_failure => Outcome::RoutineFailure,
+            _ => Outcome::Failure,
+        };
         latency.record(helper.duration_ns, outcome);
         add(sum, syscall_ns.min(helper.duration_ns));
         // The record's process is the helper's parent, which may be a helper too: `mount` runs

@@ -98,7 +98,7 @@ impl<'a> Subject<'a> {
         };
         if let Some(helper) = &record.helper {
             subject.processes.push((helper.pid, Some(&helper.name)));
-            subject.failed = helper.exit_code != Some(0);
+            subject.failed = helper.has_failed();
             subject.duration_ns = helper.duration_ns;
         }
         if let Some(step) = &record.step {

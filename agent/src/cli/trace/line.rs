@@ -95,8 +95,8 @@ impl Line {
 
     pub fn helper(record: &Record, helper: &Helper) -> Self {
         let what = format!("{}[{}] {}", helper.name, or_dash(helper.pid), helper.outcome());
-        let (result, ink) =
-            if helper.exit_code == Some(0) { ("ok", Ink::Dim) } else { ("failed", Ink::Red) };
+        let result = if helper.exit_code == Some(0) { "ok" } else { "failed" };
+        let ink = if helper.has_failed() { Ink::Red } else { Ink::Dim };
         let mut line = Self::event(record, "helper", what, ink);
         let [.., took_cell, result_cell, _] = &mut line.cells;
         *took_cell = units::duration(helper.duration_ns);

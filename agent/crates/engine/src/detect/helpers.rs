@@ -9,10 +9,11 @@ use std::{mem, time::Duration};
 use foldhash::HashMap;
 use mountscope_bpf::probes::{
     Report,
+    calls::TracedCall,
     helpers::{HelperExit, HelperReport, Wait},
 };
 use mountscope_model::event::{
-    AlertCause, Event, Facts, FindingKind, Helper, Payload, Process, TheftCause,
+    AlertCause, Event, Facts, FindingKind, Helper, Payload, Process, Syscall, TheftCause,
 };
 use mountscope_model::remedy::Remedy;
 use mountscope_sys::clock::{Monotonic, Now};
@@ -108,6 +109,8 @@ impl Child {
 pub struct Helpers {
     /// The helpers that have exited lately, by the key that the probes give each child.
     children: HashMap<u64, Child>,
+    /// By the pid of each `umount` that has had a failed call: when that was, and whether all of those were routine.
+    failed_unmounts: HashMap<u32, (Monotonic, bool)>,
     /// The subject of a finding is a child's key and the time of its exit.
     opened: Opened<(u64, Monotonic)>,
 }
@@ -121,7 +124,9 @@ impl Detector for Helpers {
                 HelperReport::Reaped(wait) => self.reaped(wait, now, findings),
                 HelperReport::Missed(wait) => self.missed(wait, now, findings),
             },
+            Observation::Call(traced) if traced.call.error.is_some() => self.call_failed(traced),
             Observation::Check(_) => {
+                self.failed_unmounts.retain(|_, (time, _)| now.monotonic - *time < REMEMBERED_FOR);
                 self.report_until(now.monotonic - REAP_TIMEOUT, now, findings);
                 self.forget_until(now.monotonic - REMEMBERED_FOR, now, findings);
                 let why = "it happened once, ten seconds ago";
@@ -134,6 +139,16 @@ impl Detector for Helpers {
 }
 
 impl Helpers {
+    fn call_failed(&mut self, TracedCall { call, process, is_routine, .. }: &TracedCall) {
+        let is_of_umount =
+            call.syscall == Syscall::Umount2 && process.comm.as_deref() == Some(b"umount");
+        let Some(pid) = process.pid.filter(|_| is_of_umount) else { return };
+        if self.failed_unmounts.len() >= MAX_REMEMBERED {
+            self.failed_unmounts.clear();
+        }
+        self.failed_unmounts.entry(pid).or_insert((call.id.started, true)).1 &= is_routine;
+    }
+
     fn exited(&mut self, exit: &HelperExit, now: Now, findings: &mut Findings) {
         if self.children.len() >= MAX_REMEMBERED {
             let mut times: Vec<Monotonic> =
@@ -148,6 +163,9 @@ impl Helpers {
         }
         let mut child =
             Child { exit: exit.clone(), reaper: None, victim: None, is_reported: false };
+        let failures = exit.helper.pid.and_then(|pid| self.failed_unmounts.remove(&pid));
+        child.exit.helper.expected_failure = exit.helper.exit_code.is_some_and(|code| code != 0)
+            && failures.is_some_and(|(time, are_routine)| are_routine && time >= started);
         if exit.auto_reaped {
             child.report(now, findings);
         }

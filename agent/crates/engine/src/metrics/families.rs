@@ -89,7 +89,7 @@ families! {
     CALLS_IN_FLIGHT: Gauge "mountscope_calls_in_flight" []
         "Mount syscalls that have not returned.";
     HELPER_DURATION_SECONDS: Histogram "mountscope_helper_duration_seconds" ["helper", "outcome"]
-        "How long mount helpers ran.";
+        "How long mount helpers ran. The outcome is done, failed or expected_failure.";
     MOUNTS: Gauge "mountscope_mounts" []
         "Mounts in the table.";
     MOUNTS_LIMIT: Gauge "mountscope_mounts_limit" []

@@ -124,11 +124,13 @@ impl Metrics {
                     Some("umount.") => "umount.TYPE",
                     family => family.unwrap_or("other"),
                 };
+                let outcome = match helper.exit_code {
+                    Some(0) => "done",
+                    _ if helper.expected_failure => "expected_failure",
+                    _ => "failed",
+                };
                 self.helpers
-                    .with_label_values(&[
-                        family,
-                        if helper.exit_code == Some(0) { "done" } else { "failed" },
-                    ])
+                    .with_label_values(&[family, outcome])
                     .observe(seconds(helper.duration_ns));
             }
             Payload::MountAdded(_) => self.added.inc(),

@@ -128,7 +128,7 @@ impl Publisher {
             }
             Payload::ContainerSetup { .. } => return CallFilter::Home,
             Payload::Helper { helper } => {
-                (helper.exit_code != Some(0), helper.duration_ns, helper.mnt_ns == self.home_ns)
+                (helper.has_failed(), helper.duration_ns, helper.mnt_ns == self.home_ns)
             }
             _ => return CallFilter::Notable,
         };

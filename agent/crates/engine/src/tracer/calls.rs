@@ -122,8 +122,8 @@ impl Calls {
         if has_no_type && call.error.is_none() || call.syscall == Syscall::Umount2 {
             call.fstype = fstype.flatten().or(call.fstype.take());
         }
-        traced.is_routine =
-            self.routine.judge(call) || is_failed_health_check(traced, home_table.is_some());
+        traced.is_routine = self.routine.judge(call, &traced.process)
+            || is_failed_health_check(traced, home_table.is_some());
     }
 
     /// Gives the event of a call that has been located, unless its teardown is still to come.

@@ -1,15 +1,15 @@
 //! Recognises the failures that are part of normal work, so that a healthy node logs no warning.
 //!
 //! Programs often try a call instead of asking first, since the answer could be out of date by the time
-//! that they act on it. Each pattern here goes by what the call does. Only our own health checks are known by
-//! who makes them.
+//! that they act on it. Each pattern here goes by what the call does, and by what its caller has done before. Only our
+//! own health checks are known by who makes them.
 
 use std::{hash::BuildHasher, time::Duration};
 
 use foldhash::{HashMap, fast::RandomState};
 use mountscope_bpf::probes::calls::TracedCall;
 use mountscope_model::{
-    event::{Call, Flag, Monotonic, Syscall, Text, WORKER_NAME},
+    event::{Call, Flag, Monotonic, Process, Syscall, Text, WORKER_NAME},
     table::path,
 };
 use nix::errno::Errno;
@@ -18,62 +18,82 @@ use nix::errno::Errno;
 const MAKING_SURE: Duration = Duration::from_secs(60);
 const MAX_REMEMBERED: usize = 4096;
 
+/// A success in some namespace, after which certain failures there are expected.
+#[derive(Hash)]
+enum Precedent<'a> {
+    Unmount(Option<&'a Text>),
+    /// A runtime begins by changing the propagation of the mounts that its new namespace has inherited.
+    Isolation(Program<'a>),
+    NewRoot(Program<'a>),
+}
+
+/// A thread and its name. A container's own program takes over the runtime's thread, but not its name.
+type Program<'a> = (u32, Option<&'a Text>);
+
 #[derive(Default)]
 pub struct RoutineFailures {
-    /// When each place was last unmounted, and each namespace last got a new root, by a hash of the namespace and the
-    /// place. The newer of the two maps replaces the older when it is full.
+    /// When each precedent last happened, by a hash of it and its namespace. The newer of the two maps replaces the
+    /// older when it is full.
     latest: [HashMap<u64, Monotonic>; 2],
     hasher: RandomState,
 }
 
 impl RoutineFailures {
     /// Whether the call has failed as part of normal work. It must be shown every call, in order.
-    pub fn judge(&mut self, call: &Call) -> bool {
-        let key = |syscall| {
-            let place = call.place().filter(|_| syscall == Syscall::Umount2);
-            self.hasher.hash_one((call.mnt_ns, call.ns_born, syscall, place))
-        };
+    pub fn judge(&mut self, call: &Call, process: &Process) -> bool {
+        let program = (call.id.thread, process.comm.as_ref());
         let Some(error) = &call.error else {
-            let syscall = if call.gives_new_root() { Syscall::PivotRoot } else { call.syscall };
-            if matches!(syscall, Syscall::Umount2 | Syscall::PivotRoot) {
-                let key = key(syscall);
-                let [newer, older] = &mut self.latest;
-                if newer.len() >= MAX_REMEMBERED {
-                    std::mem::swap(newer, older);
-                    newer.clear();
-                }
-                newer.insert(key, call.id.started);
+            if call.syscall == Syscall::Umount2 {
+                self.remember(call, Precedent::Unmount(call.place()));
+            } else if call.gives_new_root() {
+                self.remember(call, Precedent::NewRoot(program));
+            } else if call.is_part_of_a_start() && call.has_propagation_flag() {
+                self.remember(call, Precedent::Isolation(program));
             }
             return false;
         };
-        let follows = |syscall, within| {
-            let time = self.latest.iter().find_map(|map| map.get(&key(syscall)));
+        let follows = |precedent, within| {
+            let key = self.key(call, precedent);
+            let time = self.latest.iter().find_map(|map| map.get(&key));
             time.is_some_and(|time| call.id.started - *time < within)
         };
-        let was_just_unmounted = || follows(Syscall::Umount2, MAKING_SURE);
-        let has_new_root = || follows(Syscall::PivotRoot, Call::START_LASTS);
+        let has_isolated = || follows(Precedent::Isolation(program), Call::START_LASTS);
+        // A slow hook or a busy node can keep a runtime from getting as far as the new root for long.
+        let has_new_root = || follows(Precedent::NewRoot(program), Call::START_LASTS);
+        let is_runtime = || has_isolated() || has_new_root();
         match (call.syscall, error.known()) {
             (_, None) => false,
             // Cleanup code unmounts until that fails, because mounts can be stacked.
             (Syscall::Umount2, Some(Errno::EINVAL | Errno::ENOENT)) => {
                 let is_a_precaution =
                     call.has_flag(Flag::MNT_DETACH) || call.has_flag(Flag::UMOUNT_NOFOLLOW);
-                was_just_unmounted()
-                    || is_a_precaution && call.is_part_of_a_start()
+                follows(Precedent::Unmount(call.place()), MAKING_SURE)
+                    || is_a_precaution && is_runtime()
                     || tests_umount(call)
             }
             // The first such call only marks the mount as expired.
             (Syscall::Umount2, Some(Errno::EAGAIN)) => call.has_flag(Flag::MNT_EXPIRE),
             (Syscall::Mount, Some(errno)) => {
-                // On a busy node, a runtime can take long to get as far as the new root, after which it masks paths.
-                masks_a_path(call, errno) && (call.is_part_of_a_start() || has_new_root())
-                    || looks_for_a_mount(call, errno)
-                        && call.is_part_of_a_start()
-                        && !has_new_root()
+                masks_a_path(call, errno) && is_runtime()
+                    || looks_for_a_mount(call, errno) && has_isolated() && !has_new_root()
             }
             (Syscall::Umount2 | Syscall::PivotRoot, _) => false,
             (_, Some(errno)) => tests_the_kernel(call, errno),
         }
+    }
+
+    fn key(&self, call: &Call, precedent: Precedent<'_>) -> u64 {
+        self.hasher.hash_one((call.mnt_ns, call.ns_born, precedent))
+    }
+
+    fn remember(&mut self, call: &Call, precedent: Precedent<'_>) {
+        let key = self.key(call, precedent);
+        let [newer, older] = &mut self.latest;
+        if newer.len() >= MAX_REMEMBERED {
+            std::mem::swap(newer, older);
+            newer.clear();
+        }
+        newer.insert(key, call.id.started);
     }
 }
 
@@ -130,7 +150,7 @@ fn tests_the_kernel(call: &Call, errno: Errno) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::{Duration, Flag, MAKING_SURE, Monotonic, RoutineFailures};
+    use super::{Call, Duration, Flag, MAKING_SURE, Monotonic, Process, RoutineFailures};
     use mountscope_model::event::CallFlag;
     use mountscope_testing::call;
 
@@ -138,7 +158,10 @@ mod tests {
     fn an_unmount_of_nothing_is_routine_only_soon_after_a_real_one() {
         let mut routine = RoutineFailures::default();
         let mut unmount = |target, error, seconds| {
-            routine.judge(&call("umount2", target, error, Duration::from_secs(seconds)))
+            routine.judge(
+                &call("umount2", target, error, Duration::from_secs(seconds)),
+                &Process::default(),
+            )
         };
         assert!(!unmount("/a", Some("EINVAL"), 1));
         unmount("/a", None, 2);
@@ -149,47 +172,62 @@ mod tests {
         assert!(!unmount("/a", Some("EINVAL"), 2 + MAKING_SURE.as_secs()));
     }
 
-    #[test]
-    fn masking_is_routine_just_after_a_new_root_however_long_the_start_has_taken() {
-        let mut routine = RoutineFailures::default();
-        let mut mask = call("mount", "/proc/kcore", Some("ENOENT"), Duration::from_secs(61));
-        mask.source = Some("/dev/null".into());
-        mask.flags = vec![CallFlag::Set(Flag::MS_BIND.into())];
-        assert!(!routine.judge(&mask));
-        routine.judge(&call("pivot_root", ".", None, Duration::from_secs(60)));
-        assert!(routine.judge(&mask));
-        mask.id.started = mask.id.started + Duration::from_secs(5);
-        assert!(!routine.judge(&mask));
+    fn named(comm: &str) -> Process {
+        Process { comm: Some(comm.into()), ..Process::default() }
+    }
+
+    /// A call in a namespace that was created at boot.
+    fn with_flag(
+        syscall: &str,
+        target: &str,
+        flag: Flag,
+        error: Option<&str>,
+        second: u64,
+    ) -> Call {
+        Call {
+            ns_born: Some(Monotonic::ZERO),
+            flags: vec![CallFlag::Set(flag.into())],
+            ..call(syscall, target, error, Duration::from_secs(second))
+        }
+    }
+
+    fn mask(source: &str, error: &str, second: u64) -> Call {
+        let bind = with_flag("mount", "/proc/kcore", Flag::MS_BIND, Some(error), second);
+        Call { source: Some(source.into()), ..bind }
     }
 
     #[test]
-    fn a_change_of_propagation_is_a_real_failure_once_the_root_has_been_moved_into_place() {
-        let mut routine = RoutineFailures::default();
-        let mut judge = |target, flag: Flag, error| {
-            let mut mount = call("mount", target, error, Duration::from_secs(1));
-            mount.ns_born = Some(Monotonic::ZERO);
-            mount.flags = vec![CallFlag::Set(flag.into())];
-            routine.judge(&mount)
-        };
-        assert!(judge("/rootfs", Flag::MS_PRIVATE, Some("EINVAL")));
-        judge("/", Flag::MS_MOVE, None);
-        assert!(!judge("/mnt", Flag::MS_SHARED, Some("EINVAL")));
+    fn a_runtimes_failures_are_routine_just_after_its_new_root_however_long_the_start_has_taken() {
+        let (mut routine, runtime) = (RoutineFailures::default(), named("crun"));
+        let unmount = |second| with_flag("umount2", ".", Flag::MNT_DETACH, Some("EINVAL"), second);
+        let failures = |second| [mask("/dev/null", "ENOENT", second), unmount(second)];
+        assert_eq!(failures(59).map(|call| routine.judge(&call, &runtime)), [false; 2]);
+        routine.judge(&with_flag("mount", "/", Flag::MS_MOVE, None, 60), &runtime);
+        assert_eq!(failures(61).map(|call| routine.judge(&call, &runtime)), [true; 2]);
+        assert_eq!(failures(61).map(|call| routine.judge(&call, &named("app"))), [false; 2]);
+        assert_eq!(failures(65).map(|call| routine.judge(&call, &runtime)), [false; 2]);
     }
 
     #[test]
-    fn masking_a_missing_path_is_routine_only_while_a_container_starts() {
-        let judge = |source: &str, error, ns_born| {
-            let mut bind = call("mount", "/proc/kcore", Some(error), Duration::from_secs(6));
-            bind.source = Some(source.into());
-            bind.ns_born = ns_born;
-            bind.flags =
-                [Flag::MS_BIND, Flag::MS_REC].map(|flag| CallFlag::Set(flag.into())).into();
-            RoutineFailures::default().judge(&bind)
+    fn looking_for_a_mount_is_routine_only_between_isolating_a_namespace_and_its_new_root() {
+        let mut routine = RoutineFailures::default();
+        let mut judge = |comm, target, flag, error| {
+            routine.judge(&with_flag("mount", target, flag, error, 1), &named(comm))
         };
-        let new = Some(Monotonic::ZERO + Duration::from_secs(5));
-        let old = Some(Monotonic::from_nanos(1));
-        assert!(judge("/dev/null", "ENOENT", new) && judge("/proc/kcore", "ENOENT", new));
-        assert!(!judge("/dev/null", "ENOENT", old) && !judge("/dev/null", "ENOENT", None));
-        assert!(!judge("/dev/null", "EPERM", new) && !judge("/data", "ENOENT", new));
+        assert!(!judge("runc", "/", Flag::MS_SLAVE, Some("EINVAL")));
+        judge("runc", "/", Flag::MS_SLAVE, None);
+        assert!(judge("runc", "/rootfs", Flag::MS_PRIVATE, Some("EINVAL")));
+        assert!(!judge("mount", "/rootfs", Flag::MS_PRIVATE, Some("EINVAL")));
+        judge("runc", "/", Flag::MS_MOVE, None);
+        assert!(!judge("runc", "/mnt", Flag::MS_SHARED, Some("EINVAL")));
+    }
+
+    #[test]
+    fn only_a_missing_path_or_a_directory_excuses_a_mask() {
+        let (mut routine, runtime) = (RoutineFailures::default(), named("runc"));
+        routine.judge(&with_flag("mount", "/", Flag::MS_SLAVE, None, 1), &runtime);
+        let mut judge = |source, error| routine.judge(&mask(source, error, 2), &runtime);
+        assert!(judge("/dev/null", "ENOENT") && judge("/dev/null", "ENOTDIR"));
+        assert!(!judge("/dev/null", "EPERM") && !judge("/data", "ENOENT"));
     }
 }

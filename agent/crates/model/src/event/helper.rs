@@ -12,6 +12,10 @@ pub struct Helper {
     /// Null if a signal ended the helper.
     pub exit_code: Option<u8>,
     pub signal: Option<u8>,
+    /// Whether this is a run of `umount` that has failed only because of an unmount whose failure is part of normal
+    /// work.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub expected_failure: bool,
     /// The time from the helper's exec to its exit.
     pub duration_ns: u64,
     /// The thread that collected the helper's exit status. Null if the kernel discarded the status,
@@ -22,6 +26,11 @@ pub struct Helper {
 }
 
 impl Helper {
+    /// Whether the helper has failed, other than as part of normal work.
+    pub fn has_failed(&self) -> bool {
+        self.exit_code != Some(0) && !self.expected_failure
+    }
+
     /// How the helper ended, for a message, such as "exited with code 0".
     pub fn outcome(&self) -> String {
         match self.exit_code {

@@ -79,6 +79,7 @@ fn decode_exit(record: &HelperRecord, tasks: &mut impl Processes) -> HelperExit 
         exit_code: (signal == 0).then_some((record.status >> 8) as u8),
         signal: (signal != 0).then_some(signal),
         duration_ns: record.exited.saturating_sub(record.helper.started),
+        expected_failure: false,
         reaped_by: None,
         mnt_ns: record.mount_ns,
     };
