@@ -49,6 +49,10 @@ impl RoutineFailures {
                 self.remember(call, Precedent::NewRoot(program));
             } else if call.is_part_of_a_start() && call.has_propagation_flag() {
                 self.remember(call, Precedent::Isolation(program));
+            } else if matches!(call.syscall, Syscall::Mount | Syscall::MoveMount) {
+                // There is something to unmount again, which a later call can miss if it has been covered.
+                let key = self.key(call, Precedent::Unmount(call.place()));
+                self.latest.iter_mut().for_each(|map| _ = map.remove(&key));
             }
             return false;
         };
@@ -170,6 +174,17 @@ mod tests {
         assert!(unmount("/tmp/kubelet-detect-safe-umount2585758152", Some("EINVAL"), 4));
         assert!(!unmount("/b", Some("EINVAL"), 5));
         assert!(!unmount("/a", Some("EINVAL"), 2 + MAKING_SURE.as_secs()));
+    }
+
+    #[test]
+    fn an_unmount_that_misses_a_newer_mount_is_a_real_failure() {
+        let mut routine = RoutineFailures::default();
+        let mut judge = |syscall, error| {
+            routine.judge(&call(syscall, "/a", error, Duration::from_secs(1)), &Process::default())
+        };
+        judge("umount2", None);
+        judge("mount", None);
+        assert!(!judge("umount2", Some("EINVAL")));
     }
 
     fn named(comm: &str) -> Process {
