@@ -81,23 +81,30 @@ fn a_runtime_that_cannot_bind_a_pods_volume_is_found_until_it_can() {
     let sub_path = sandbox.dir(&format!("pods/{POD}/volume-subpaths/config/app")) + "/0";
     fs::write(&sub_path, "").unwrap();
     mounts::bind(&sub_path, &sub_path);
-    let start = |image_has_directory: bool| {
-        let bundle = Bundle::new(&sandbox, &[(&sub_path, "/app.conf")], &["/bin/true"]);
+    let start = |image_has_directory: bool, has_own_users: bool| {
+        let binds = [(&*sub_path, "/harmless.conf"), (&*sub_path, "/app.conf")];
+        let mut bundle = Bundle::new(&sandbox, &binds, &["/bin/true"]);
+        if has_own_users {
+            bundle.map_users();
+            let cgroup = format!("/{}-pod{}.slice", bundle.name, POD.replace('-', "_"));
+            bundle.config["linux"]["cgroupsPath"] = json!(cgroup);
+        }
         if image_has_directory {
             fs::create_dir(bundle.directory.join("rootfs/app.conf")).unwrap();
         }
         bundle.run()
     };
-    assert_eq!([true; 3].map(start), [false; 3]);
+    assert_eq!([false, true, false].map(|has_own_users| start(true, has_own_users)), [false; 3]);
     let alert = raised(&mut daemon, "mount_failing", |_| true);
     assert!(alert["pod"]["name"] == "db-0" && alert["alert"]["count"] == 3, "{alert}");
+    assert_says(&alert, "rootfs/app.conf");
     assert_says(&alert, "a file can be mounted only on a file");
     for question in [&[&*sub_path][..], &["--pod", "db-0"]] {
         let why = why_alone(&sandbox, question);
         assert_eq!(why["failed_mounts"][0]["attempts"][2]["error"], "ENOTDIR", "{why}");
         assert_eq!(why["findings"][0]["kind"], "mount_failing", "{why}");
     }
-    assert!(start(false));
+    assert!(start(false, true));
     cleared(&mut daemon, &alert);
 }
 

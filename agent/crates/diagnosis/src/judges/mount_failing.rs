@@ -60,13 +60,13 @@ pub fn judge(evidence: &Evidence<'_>) -> Vec<Draft> {
 fn finding(streak: Streak, evidence: &Evidence<'_>) -> Option<Draft> {
     let Account { words, logged, remedies } = account_for(&streak, evidence.checker)?;
     let place = streak.place().cloned();
-    let Streak { source, target, fstype, count, began, mut attempts, .. } = streak;
+    let Streak { source, target, destination, fstype, count, began, mut attempts, .. } = streak;
     let latest = attempts.pop_back()?;
-    let what = match (&source, &fstype) {
-        _ if place != target => " of this volume into its container".to_owned(),
-        (Some(source), Some(fstype)) => format!(" of {source} as {fstype}"),
-        (Some(source), None) => format!(" of {source}"),
-        (None, _) => String::new(),
+    let what = match (&destination, &source, &fstype) {
+        (Some(destination), ..) => format!(" of this volume into its container, on {destination},"),
+        (None, Some(source), Some(fstype)) => format!(" of {source} as {fstype}"),
+        (None, Some(source), None) => format!(" of {source}"),
+        (None, None, _) => String::new(),
     };
     let problem = format!(
         "the mount{what} has failed {} in a row, most recently for {} {words}",

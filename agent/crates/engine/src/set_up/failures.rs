@@ -9,6 +9,7 @@ use mountscope_model::{
         CallError, Errno, Event, Flag, Monotonic, OperationKind, OperationState, Payload, Process,
         Text, WireName,
     },
+    kubelet::ids,
     table::path,
 };
 
@@ -45,6 +46,8 @@ pub struct Attempt {
 pub struct Streak {
     pub source: Option<Text>,
     pub target: Option<Text>,
+    /// Where a runtime has last tried to bind the source, which is a pod's volume. There is then no `target`.
+    pub destination: Option<Text>,
     pub fstype: Option<Text>,
     pub count: u64,
     pub began: Monotonic,
@@ -61,7 +64,7 @@ pub struct Streak {
 impl Streak {
     /// The path on the node that this is about: the target, or the pod's volume that a runtime cannot bind.
     pub fn place(&self) -> Option<&Text> {
-        self.target.as_ref().or(self.source.as_ref().filter(|source| is_of_pod(source)))
+        self.target.as_ref().or(self.source.as_ref().filter(|_| self.destination.is_some()))
     }
 }
 
@@ -88,7 +91,13 @@ impl Failures {
         home_ns: u32,
     ) {
         let TracedCall { call, process, is_routine, .. } = traced;
-        let is_unprivileged = process.uid != Some(0)
+        let pod = mounting.source.as_ref().and_then(volume_path).and_then(|volume| volume.pod);
+        // In a pod with a user namespace of its own, the runtime is not the node's root.
+        let is_in_that_pod = || {
+            let own = process.cgroup.as_ref().and_then(|cgroup| ids::in_cgroup(cgroup).pod);
+            own.is_some_and(|own| Some(own.uid) == pod)
+        };
+        let is_unprivileged = process.uid != Some(0) && !is_in_that_pod()
             || call.mnt_ns != home_ns
                 && call.error.as_ref().is_some_and(|error| *error == Errno::EPERM);
         // The executor's failures are taken from its operations, which know their targets.
@@ -112,8 +121,12 @@ impl Failures {
                 self.add(mounting, attempt, variant)
             }
             // Each try at starting a container has a root of its own, so only the source stays the same.
-            Some(_) if mounting.source.as_ref().is_some_and(is_of_pod) => {
-                self.add(Mounting { target: None, ..mounting }, attempt, variant)
+            Some(_) if pod.is_some() => {
+                let (source, destination) = (mounting.source.clone(), mounting.target);
+                self.add(Mounting { target: None, ..mounting }, attempt, variant);
+                if let Some(streak) = source.and_then(|source| self.streaks.get_mut(&source)) {
+                    streak.destination = destination;
+                }
             }
             None if self.unplaced.len() < MAX_STREAKS => {
                 // A container's own mounts are its own business, and only a device tells a driver's from those.
@@ -271,9 +284,16 @@ impl Failures {
         {
             streak.succeeded.get_or_insert(now);
         }
-        if let Some(source) = source.filter(|source| {
-            self.streaks.get(*source).is_some_and(|streak| streak.target.is_none())
-        }) {
+        // A pod can have one volume in several places, of which only one fails.
+        let has_same_name = |other: &Text| {
+            path::components(other).next_back() == path::components(target).next_back()
+        };
+        let is_its_own = |streak: &Streak| {
+            streak.target.is_none() && streak.destination.as_ref().is_none_or(has_same_name)
+        };
+        if let Some(source) =
+            source.filter(|source| self.streaks.get(*source).is_some_and(is_its_own))
+        {
             self.end(source);
         }
     }
@@ -311,10 +331,6 @@ impl Failures {
         });
         self.version += u64::from(has_changed);
     }
-}
-
-fn is_of_pod(path: &Text) -> bool {
-    volume_path(path).is_some_and(|volume| volume.pod.is_some())
 }
 
 /// In another namespace, only the targets of a CSI driver are the node's business.

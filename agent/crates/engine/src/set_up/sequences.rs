@@ -26,7 +26,12 @@ impl Sequences {
         let thread = call.id.thread;
         let own = || Mounting {
             started: call.id.started,
-            source: call.source.clone().filter(|source| !source.is_empty()),
+            source: call
+                .resolved_source
+                .as_ref()
+                .or(call.source.as_ref())
+                .filter(|source| !source.is_empty())
+                .cloned(),
             target: call.place().cloned(),
             fstype: call.fstype.clone().filter(|_| !call.ignores_type()),
         };
