@@ -39,6 +39,8 @@ const DAMAGED: [&str; 10] = [
 ];
 /// The error that made a filesystem give up is among this many of its lines up to that one.
 const NEARBY: usize = 4;
+/// Each thread that meets an error before ext4 has become read-only logs that it gives up. They do within this long.
+const SAME_FAILURE: Duration = Duration::from_secs(1);
 /// The priority `KERN_ERR`. Graver lines have lower numbers.
 const ERROR: u8 = 3;
 /// The priority `KERN_WARNING`.
@@ -55,6 +57,8 @@ struct DeviceLog {
     recent: VecDeque<(u8, String)>,
     /// Why it gave up.
     failure: Option<String>,
+    /// When it last gave up, and with which words.
+    gave_up: Option<(Duration, String)>,
     damage: Option<String>,
 }
 
@@ -142,11 +146,14 @@ impl FilesystemLogs {
     }
 
     fn take_in(&mut self, record: &str) {
-        if let Some(line) = parse_warning(record) {
+        let Some((time, priority, text)) = parse(record) else { return };
+        let line = || Text::from(text[..text.floor_char_boundary(MAX_BYTES)].trim()).to_string();
+        // XFS dumps a damaged block, which is left out.
+        if priority <= WARNING && !text.starts_with("00000") {
             self.latest.drain(..self.latest.len().saturating_sub(MAX_LATEST - 1));
-            self.latest.push_back(line);
+            self.latest.push_back((time, priority, line()));
         }
-        let Some((priority, device, text)) = parse(record) else { return };
+        let Some(device) = device_of(text) else { return };
         let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
         self.have_news.insert(device.to_owned());
         if says(&MOUNTED) {
@@ -154,43 +161,40 @@ impl FilesystemLogs {
             return;
         }
         let log = self.devices.entry(device.to_owned()).or_default();
-        let line = Text::from(&text[..text.floor_char_boundary(MAX_BYTES)]).to_string();
         if says(&DAMAGED) {
-            log.damage.get_or_insert_with(|| line.clone());
+            log.damage.get_or_insert_with(line);
         }
         if log.recent.len() == NEARBY {
             log.recent.pop_front();
         }
-        log.recent.push_back((priority, line.clone()));
-        // ext4 gives up only once in each mount, and logs no mount at all while the node makes many.
+        log.recent.push_back((priority, line()));
+        // ext4 fails only once in each mount, and logs no mount at all while the node makes many.
         if says(&GAVE_UP) && (log.failure.is_none() || text.starts_with("EXT4-fs")) {
-            log.failure = Some(log.first_error().cloned().unwrap_or(line));
+            let is_repeat = log.gave_up.replace((time, line())).is_some_and(|(then, words)| {
+                time.saturating_sub(then) < SAME_FAILURE && words == line()
+            });
+            if !is_repeat {
+                log.failure = Some(log.first_error().cloned().unwrap_or_else(line));
+            }
             log.recent.clear();
         }
     }
 }
 
-/// Gives the priority, the device and the text of a filesystem's record. Its text begins as `EXT4-fs (sda1):` or
-/// `BTRFS: error (device sda1 state A)` do. Any process with access to /dev/kmsg can write to the log, but its
-/// records get a priority above 7, and are left out.
-fn parse(record: &str) -> Option<(u8, &str, &str)> {
-    let (header, text) = record.lines().next()?.split_once(';')?;
-    let priority = header.split(',').next()?.parse().ok().filter(|priority| *priority < 8)?;
-    FILESYSTEMS.iter().find(|name| text.starts_with(*name))?;
-    let (_, subject) = text.split_once('(')?;
-    let device =
-        subject.strip_prefix("device ").unwrap_or(subject).split([' ', ':', ')']).next()?;
-    Some((priority, device, text.trim()))
-}
-
-/// Gives the time, the priority and the text of a warning or an error. XFS dumps a damaged block, which is left out.
-fn parse_warning(record: &str) -> Option<(Duration, u8, String)> {
+/// Gives the time, the priority and the text of a record. Any process with access to /dev/kmsg can write to the log,
+/// but its records get a priority above 7, and are left out.
+fn parse(record: &str) -> Option<(Duration, u8, &str)> {
     let (header, text) = record.lines().next()?.split_once(';')?;
     let mut fields = header.split(',');
-    let priority = fields.next()?.parse().ok().filter(|priority| *priority <= WARNING)?;
-    let time = Duration::from_micros(fields.nth(1)?.parse().ok()?);
-    let line = Text::from(text[..text.floor_char_boundary(MAX_BYTES)].trim()).to_string();
-    (!text.starts_with("00000")).then_some((time, priority, line))
+    let priority = fields.next()?.parse().ok().filter(|priority| *priority < 8)?;
+    Some((Duration::from_micros(fields.nth(1)?.parse().ok()?), priority, text))
+}
+
+/// The device in a filesystem's line, which begins as `EXT4-fs (sda1):` or `BTRFS: error (device sda1 state A)` do.
+fn device_of(text: &str) -> Option<&str> {
+    FILESYSTEMS.iter().find(|name| text.starts_with(*name))?;
+    let (_, subject) = text.split_once('(')?;
+    subject.strip_prefix("device ").unwrap_or(subject).split([' ', ':', ')']).next()
 }
 
 #[cfg(test)]
@@ -230,6 +234,27 @@ mod tests {
         ]);
         assert_eq!(logs.cause("loop1").unwrap(), "EXT4-fs (loop1): shut down requested (2)");
         assert_eq!(logs.error("loop1"), None);
+    }
+
+    #[test]
+    fn another_thread_that_meets_the_same_failure_is_not_its_cause() {
+        let first = [
+            "2,1,1000000,-;EXT4-fs error (device loop1): the first\n",
+            "2,2,1000100,-;EXT4-fs error (device loop1): Detected aborted journal\n",
+            "2,3,1000200,-;EXT4-fs (loop1): Remounting filesystem read-only\n",
+            "2,4,1000300,-;EXT4-fs error (device loop1): Detected aborted journal\n",
+            "2,5,1050000,-;EXT4-fs (loop1): Remounting filesystem read-only\n",
+        ];
+        let later = [
+            "2,6,9000000,-;EXT4-fs error (device loop1): of a later mount\n",
+            "2,7,9000100,-;EXT4-fs (loop1): Remounting filesystem read-only\n",
+        ];
+        let cause = |records: &[&str]| logs(records).cause("loop1").unwrap().clone();
+        assert_eq!(cause(&first), "EXT4-fs error (device loop1): the first");
+        assert_eq!(
+            cause(&[&first[..], &later].concat()),
+            "EXT4-fs error (device loop1): of a later mount"
+        );
     }
 
     #[test]
