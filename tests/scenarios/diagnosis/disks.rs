@@ -288,6 +288,7 @@ fn a_mapped_device_that_is_suspended_stalls_and_one_that_errs_fails() {
     cleared(&mut daemon, &stall);
     let _ = Command::new("sh").args(["-c", "mkdir $0/more; sync -f $0", &target]).output();
     let failure = raised(&mut daemon, "filesystem_failed", |alert| alert["health"] == "read_only");
+    assert_ne!(failure["alert"]["cause"]["state"], "suspended", "{failure}");
     mounts::unmount(&target);
     cleared(&mut daemon, &failure);
 }

@@ -236,9 +236,12 @@ impl Filesystems {
         self.news.of_health |=
             !details.unwell.iter().filter(is_told).eq(unwell.iter().filter(is_told));
         let faults = || unwell.iter().flat_map(|unwell| &unwell.verdict.faults);
+        let former = || details.unwell.iter().flat_map(|unwell| &unwell.verdict.faults);
+        // A fault of another kind gets an alert of its own, and may have another cause.
+        let is_new = |fault: &Fault| former().all(|former| former.kind() != fault.kind());
         if faults().next().is_none() {
             self.sick.remove(&dev);
-        } else if self.sick.insert(dev) {
+        } else if self.sick.insert(dev) || faults().any(is_new) {
             self.news.needs_containers |= self.is_in_scope(dev);
         }
         // A stall is timed by comparing looks.

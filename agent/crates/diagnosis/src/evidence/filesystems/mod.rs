@@ -103,7 +103,7 @@ pub struct News {
     /// A verdict has changed, or the mounts of a sick filesystem have.
     pub of_health: bool,
     pub of_mounts: bool,
-    /// A container that is not known yet may be concerned.
+    /// A container that is not known yet may be concerned, and what is known of the causes may be out of date.
     pub needs_containers: bool,
     pub has_pod_lost_mount: bool,
 }
