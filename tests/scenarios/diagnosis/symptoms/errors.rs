@@ -104,6 +104,43 @@ fn a_volume_whose_reads_fail_has_io_errors_with_its_processes_in_every_view() {
 }
 
 #[test]
+fn an_error_is_charged_without_a_lookup_in_a_failed_filesystem_unless_its_path_has_a_symlink() {
+    let sandbox = Sandbox::enter();
+    let [target, bucket] = ["disk", "bucket"].map(|name| sandbox.path(name));
+    let server = Fuse::mount(&bucket);
+    let disk = faults::mounted("ext4", &target, "rw");
+    fs::create_dir(format!("{target}/dir")).unwrap();
+    symlink(&bucket, format!("{target}/link")).unwrap();
+    // After a new mount, the kernel has cached these two names, and not what is in the directory.
+    mounts::unmount(&target);
+    run(&["mount", "-o", "errors=remount-ro", &disk.device, &target]);
+    run(&["stat", &format!("{target}/dir"), &format!("{target}/link")]);
+    let mut daemon = Daemon::start(&sandbox, &[]);
+    // ext4 logs each lookup that fails, with the name of its program.
+    let origin = format!("(device {})", disk.device.trim_start_matches("/dev/"));
+    let failed_lookups = || {
+        ["comm cat", "comm mountscope"].map(|program| {
+            let log = run(&["dmesg"]);
+            log.lines().filter(|line| line.contains(&origin) && line.contains(program)).count()
+        })
+    };
+    let [by_cat, by_daemon] = failed_lookups();
+    let mut charged_for_reading = |name: &str| {
+        let path = format!("{target}/{name}");
+        repeat(&[], 1, &format!("cat {path}"));
+        let event = daemon.wait_for("io.error", |event| event["io_error"]["path"] == path);
+        event["io_error"]["target"].clone()
+    };
+
+    fs::write(disk.image(), "").unwrap();
+    assert_eq!(charged_for_reading("dir/file"), target);
+    let after = failed_lookups();
+    assert!(after[0] > by_cat && after[1] <= by_daemon, "{after:?}");
+    server.fail(fuse::LOOKUP, libc::EIO);
+    assert_eq!(charged_for_reading("link/file"), bucket);
+}
+
+#[test]
 fn a_flood_is_counted_whole_in_a_few_events() {
     let sandbox = Sandbox::enter();
     let target = sandbox.path("bucket");

@@ -94,6 +94,14 @@ struct Queue {
     paused_until: Mutex<Instant>,
 }
 
+/// Whether a walk looks at the names inside a mount.
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Entering {
+    Yes,
+    OnlyForCachedSymlink,
+    No,
+}
+
 /// What the table says of a path.
 struct Plan {
     /// The last mount on the path.
@@ -140,15 +148,33 @@ impl Locator {
     }
 
     pub async fn locate(&self, written: &Text, timeout: Duration) -> Located {
-        self.walk(Walk::along(written), written, timeout, |_| true).await
+        self.walk(Walk::along(written), written, timeout, |_| Entering::Yes).await
     }
 
     /// Follows a path, which may have `..` in it, until it enters a filesystem with a server. That is asked nothing.
     pub async fn as_far_as_is_local(&self, written: &Text, timeout: Duration) -> Text {
+        self.as_far_as_is_harmless(written, timeout, |_| false).await
+    }
+
+    /// The same, but a mount that `is_spared` is not entered either, unless the cache shows a symlink on the path.
+    pub async fn as_far_as_is_harmless(
+        &self,
+        written: &Text,
+        timeout: Duration,
+        is_spared: impl Fn(&Mount) -> bool,
+    ) -> Text {
         let walk = Walk::along_any(written);
         let start = walk.path.clone();
-        let is_local = |mount: &Mount| !mount.is_remote() && !timeout.is_zero();
-        self.walk(walk, &start, timeout, is_local).await.path
+        let entering = |mount: &Mount| {
+            if mount.is_remote() || timeout.is_zero() {
+                Entering::No
+            } else if is_spared(mount) {
+                Entering::OnlyForCachedSymlink
+            } else {
+                Entering::Yes
+            }
+        };
+        self.walk(walk, &start, timeout, entering).await.path
     }
 
     async fn walk(
@@ -156,7 +182,7 @@ impl Locator {
         mut walk: Walk,
         written: &Text,
         timeout: Duration,
-        may_enter: impl Fn(&Mount) -> bool,
+        entering: impl Fn(&Mount) -> Entering,
     ) -> Located {
         let mut time_left = timeout;
         let mut disagreements = 0;
@@ -174,12 +200,13 @@ impl Locator {
             if names.is_empty() && walk.is_at_end() {
                 return end_at(&walk.path, Some(plan.entry), None);
             }
-            if !may_enter(&plan.entry.mount) {
+            let entering = entering(&plan.entry.mount);
+            if entering == Entering::No {
                 return end_at(&walk.path, None, None);
             }
             // Waiting for the table has a limit of its own, and must not be blamed on a filesystem.
             let began = Instant::now();
-            let found = self.look_up(&plan, &names, time_left).await;
+            let found = self.look_up(&plan, &names, entering, time_left).await;
             time_left = time_left.saturating_sub(began.elapsed());
             let obstacle = match found {
                 Ok(WalkEnd::Exists) if !walk.is_at_end() => {
@@ -258,6 +285,7 @@ impl Locator {
         &self,
         plan: &Plan,
         names: &[Text],
+        entering: Entering,
         timeout: Duration,
     ) -> Result<WalkEnd, Obstacle> {
         if names.is_empty() {
@@ -285,6 +313,7 @@ impl Locator {
             names: names.to_vec(),
             has_no_children: plan.has_no_children,
             is_remote: mount.is_remote(),
+            is_spared: entering == Entering::OnlyForCachedSymlink,
             may_ask: (!is_paused && !is_unresponsive && !is_special(mount)).then_some(*dev),
         };
         self.workers.run_until(job, deadline).await.map_err(|error| match error {

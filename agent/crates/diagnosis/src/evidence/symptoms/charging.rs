@@ -19,6 +19,7 @@ use super::{errors::Charge, is_our_worker};
 use crate::{
     Diagnosis,
     evidence::filesystems::{AllMounts, UsedMount},
+    health::Fault,
     why::{
         MountNamespace,
         locate::{Locator, Tables},
@@ -174,9 +175,15 @@ impl Charger {
         };
         let tables = tables.clone()?;
         let locator = Locator::new(tables.clone(), diagnosis.workers.clone());
-        let path = locator
-            .as_far_as_is_local(written, deadline.saturating_duration_since(Instant::now()))
-            .await;
+        // A lookup in a sick filesystem is slow, and would fail the unmount with which its repair begins. It is not
+        // needed either, since the call has left any symlink that it followed in the kernel's cache.
+        let is_sick = |mount: &Mount| {
+            let is_grave = |fault: &Fault| fault.is_failure() || !fault.allows_lookups();
+            let verdict = diagnosis.checker.known_fault(mount);
+            verdict.is_some_and(|verdict| verdict.faults.iter().any(is_grave))
+        };
+        let timeout = deadline.saturating_duration_since(Instant::now());
+        let path = locator.as_far_as_is_harmless(written, timeout, is_sick).await;
         let containing = |table: &Table| table.containing(&path).map(|entry| entry.mount.clone());
         let mount = match &tables {
             Tables::Kept(engine) => engine.last_table(containing),

@@ -37,10 +37,12 @@ enum Reach {
 pub fn locate(job: &Locate, procfs: &Procfs, channel: &Channel) -> Result<WalkEnd, JobError> {
     let place = &job.place;
     let failed = || cannot(format!("look up the path in {}", place.target));
-    if job.has_no_children
-        && let Some(end) = check_without_holding(job)
-    {
-        return Ok(end);
+    if job.has_no_children || job.is_spared {
+        match check_without_holding(job) {
+            Ok(end) => return Ok(end),
+            Err(Errno::AGAIN) if job.is_spared => return Ok(WalkEnd::NotCached),
+            Err(_) => {}
+        }
     }
     let root = open_cached(place, &place.target);
     match root.and_then(|root| walk_in_cache(job, root)) {
@@ -66,13 +68,13 @@ pub fn locate(job: &Locate, procfs: &Procfs, channel: &Channel) -> Result<WalkEn
 
 /// Finds out from the cache that the path has no symlink, without holding any mount on it. The kernel
 /// takes a reference only where a cached walk ends, so this one climbs back to the root.
-fn check_without_holding(job: &Locate) -> Option<WalkEnd> {
+/// Fails with ELOOP at a symlink, and with EAGAIN at a name that is not cached.
+fn check_without_holding(job: &Locate) -> Result<WalkEnd, Errno> {
     let whole = path::join(&job.place.target, job.names.iter().map(|name| &**name));
     let round_trip = path::join(&whole, path::components(&whole).map(|_| &b".."[..]));
     match open_cached(&job.place, &round_trip) {
-        Ok(_) => Some(WalkEnd::Exists),
-        Err(Errno::NOENT | Errno::NOTDIR) => Some(WalkEnd::NoDirectory),
-        Err(_) => None,
+        Err(Errno::NOENT | Errno::NOTDIR) => Ok(WalkEnd::NoDirectory),
+        opened => opened.map(|_| WalkEnd::Exists),
     }
 }
 

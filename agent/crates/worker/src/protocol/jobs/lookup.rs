@@ -40,6 +40,8 @@ pub struct Locate {
     /// Whether nothing is mounted inside the mount, so that only a symlink is to be looked for.
     pub has_no_children: bool,
     pub is_remote: bool,
+    /// Whether the mount is entered only if the cache shows a symlink on the path.
+    pub is_spared: bool,
     /// The filesystem whose lock must be taken to look up what is not cached. Without one, nothing is asked.
     pub may_ask: Option<Dev>,
 }
