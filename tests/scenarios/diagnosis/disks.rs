@@ -29,7 +29,11 @@ type Case = (&'static str, &'static str, fn(&Disk, &str), &'static str, &'static
 const EXT4_ERROR: Case = (
     "ext4",
     "errors=remount-ro",
-    |disk, _| faults::ext4_error(disk),
+    |disk, target| {
+        faults::ext4_error(disk);
+        // On some kernels, a write then logs an error of its own, which is not the cause.
+        assert!(fs::create_dir(format!("{target}/more")).is_err());
+    },
     "read_only",
     "a scenario's error",
 );

@@ -16,14 +16,10 @@ const MOUNTED: [&str; 5] = [
     "checksum algorithm",
     "has skinny extents",
 ];
+const EXT4_READ_ONLY: &str = "Remounting filesystem read-only";
 /// What they log when they give up.
-const GAVE_UP: [&str; 5] = [
-    "Remounting filesystem read-only",
-    "shut down",
-    "Shutting down",
-    "forced readonly",
-    "shutdown",
-];
+const GAVE_UP: [&str; 5] =
+    [EXT4_READ_ONLY, "shut down", "Shutting down", "forced readonly", "shutdown"];
 /// What XFS and btrfs log when they read something that is not as they wrote it.
 const DAMAGED: [&str; 10] = [
     "Metadata corruption",
@@ -39,8 +35,6 @@ const DAMAGED: [&str; 10] = [
 ];
 /// The error that made a filesystem give up is among this many of its lines up to that one.
 const NEARBY: usize = 4;
-/// Each thread that meets an error before ext4 has become read-only logs that it gives up. They do within this long.
-const SAME_FAILURE: Duration = Duration::from_secs(1);
 /// The priority `KERN_ERR`. Graver lines have lower numbers.
 const ERROR: u8 = 3;
 /// The priority `KERN_WARNING`.
@@ -50,6 +44,17 @@ const MAX_LATEST: usize = 256;
 /// After the lines that were there at the start, no more than this many are read at a time.
 const MAX_AT_ONCE: usize = 2000;
 
+/// Some kernels, such as Debian's 6.1, log again that ext4 gives up whenever a write meets its aborted journal. But
+/// they log the abort itself only once in each mount, which tells a new failure from such a repeat.
+#[derive(Default, Eq, PartialEq)]
+enum Journal {
+    #[default]
+    NotAborted,
+    /// The filesystem has not given up since the abort.
+    JustAborted,
+    AbortedEarlier,
+}
+
 /// What the filesystem on one device has logged since it was mounted.
 #[derive(Default)]
 struct DeviceLog {
@@ -57,8 +62,7 @@ struct DeviceLog {
     recent: VecDeque<(u8, String)>,
     /// Why it gave up.
     failure: Option<String>,
-    /// When it last gave up, and with which words.
-    gave_up: Option<(Duration, String)>,
+    journal: Journal,
     damage: Option<String>,
 }
 
@@ -153,6 +157,12 @@ impl FilesystemLogs {
             self.latest.drain(..self.latest.len().saturating_sub(MAX_LATEST - 1));
             self.latest.push_back((time, priority, line()));
         }
+        // The journal's name is that of its device, with a hyphen and the number of its inode.
+        if let Some(journal) = text.strip_prefix("Aborting journal on device ")
+            && let Some((device, _)) = journal.rsplit_once('-')
+        {
+            self.devices.entry(device.to_owned()).or_default().journal = Journal::JustAborted;
+        }
         let Some(device) = device_of(text) else { return };
         let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
         self.have_news.insert(device.to_owned());
@@ -168,13 +178,14 @@ impl FilesystemLogs {
             log.recent.pop_front();
         }
         log.recent.push_back((priority, line()));
-        // ext4 fails only once in each mount, and logs no mount at all while the node makes many.
+        // ext4 logs no mount at all while the node makes many, so a new failure may be all that shows of one.
         if says(&GAVE_UP) && (log.failure.is_none() || text.starts_with("EXT4-fs")) {
-            let is_repeat = log.gave_up.replace((time, line())).is_some_and(|(then, words)| {
-                time.saturating_sub(then) < SAME_FAILURE && words == line()
-            });
+            let is_repeat = log.journal == Journal::AbortedEarlier && text.contains(EXT4_READ_ONLY);
             if !is_repeat {
                 log.failure = Some(log.first_error().cloned().unwrap_or_else(line));
+            }
+            if log.journal == Journal::JustAborted {
+                log.journal = Journal::AbortedEarlier;
             }
             log.recent.clear();
         }
@@ -237,23 +248,24 @@ mod tests {
     }
 
     #[test]
-    fn another_thread_that_meets_the_same_failure_is_not_its_cause() {
+    fn a_write_that_meets_an_aborted_journal_is_not_the_cause() {
         let first = [
-            "2,1,1000000,-;EXT4-fs error (device loop1): the first\n",
-            "2,2,1000100,-;EXT4-fs error (device loop1): Detected aborted journal\n",
-            "2,3,1000200,-;EXT4-fs (loop1): Remounting filesystem read-only\n",
-            "2,4,1000300,-;EXT4-fs error (device loop1): Detected aborted journal\n",
-            "2,5,1050000,-;EXT4-fs (loop1): Remounting filesystem read-only\n",
+            "2,1,1000000,-;EXT4-fs error (device dm-1): the first\n",
+            "3,2,1000100,-;Aborting journal on device dm-1-8.\n",
+            "2,3,1000200,-;EXT4-fs (dm-1): Remounting filesystem read-only\n",
+            "2,4,5000000,-;EXT4-fs error (device dm-1): Detected aborted journal\n",
+            "2,5,5000100,-;EXT4-fs (dm-1): Remounting filesystem read-only\n",
         ];
         let later = [
-            "2,6,9000000,-;EXT4-fs error (device loop1): of a later mount\n",
-            "2,7,9000100,-;EXT4-fs (loop1): Remounting filesystem read-only\n",
+            "2,6,9000000,-;EXT4-fs error (device dm-1): of a later mount\n",
+            "3,7,9000100,-;Aborting journal on device dm-1-8.\n",
+            "2,8,9000200,-;EXT4-fs (dm-1): Remounting filesystem read-only\n",
         ];
-        let cause = |records: &[&str]| logs(records).cause("loop1").unwrap().clone();
-        assert_eq!(cause(&first), "EXT4-fs error (device loop1): the first");
+        let cause = |records: &[&str]| logs(records).cause("dm-1").unwrap().clone();
+        assert_eq!(cause(&first), "EXT4-fs error (device dm-1): the first");
         assert_eq!(
             cause(&[&first[..], &later].concat()),
-            "EXT4-fs error (device loop1): of a later mount"
+            "EXT4-fs error (device dm-1): of a later mount"
         );
     }
 
