@@ -35,6 +35,8 @@ const DAMAGED: [&str; 10] = [
 ];
 /// The error that made a filesystem give up is among this many of its lines up to that one.
 const NEARBY: usize = 4;
+/// An error that is followed by a longer pause is one that the filesystem has survived.
+const MAX_PAUSE: Duration = Duration::from_secs(2);
 /// The priority `KERN_ERR`. Graver lines have lower numbers.
 const ERROR: u8 = 3;
 /// The priority `KERN_WARNING`.
@@ -55,11 +57,17 @@ enum Journal {
     AbortedEarlier,
 }
 
+struct Line {
+    time: Duration,
+    priority: u8,
+    text: String,
+}
+
 /// What the filesystem on one device has logged since it was mounted.
 #[derive(Default)]
 struct DeviceLog {
-    /// Its latest lines with their priorities, since it last gave up.
-    recent: VecDeque<(u8, String)>,
+    /// Its latest lines, since it last gave up.
+    recent: VecDeque<Line>,
     /// Why it gave up.
     failure: Option<String>,
     journal: Journal,
@@ -68,7 +76,18 @@ struct DeviceLog {
 
 impl DeviceLog {
     fn first_error(&self) -> Option<&String> {
-        self.recent.iter().find(|(priority, _)| *priority <= ERROR).map(|(_, text)| text)
+        self.recent.iter().find(|line| line.priority <= ERROR).map(|line| &line.text)
+    }
+
+    /// Keeps only the lines after the latest pause. ext4 turns read-only right after an error, however long its
+    /// device makes that take.
+    fn forget_survived_errors(&mut self) {
+        let follows_pause = |index: &usize| {
+            let (before, line) = (&self.recent[index - 1], &self.recent[*index]);
+            line.time.saturating_sub(before.time) > MAX_PAUSE && !line.text.contains(EXT4_READ_ONLY)
+        };
+        let start = (1..self.recent.len()).rfind(follows_pause).unwrap_or(0);
+        self.recent.drain(..start);
     }
 }
 
@@ -177,11 +196,12 @@ impl FilesystemLogs {
         if log.recent.len() == NEARBY {
             log.recent.pop_front();
         }
-        log.recent.push_back((priority, line()));
+        log.recent.push_back(Line { time, priority, text: line() });
         // ext4 logs no mount at all while the node makes many, so a new failure may be all that shows of one.
         if says(&GAVE_UP) && (log.failure.is_none() || text.starts_with("EXT4-fs")) {
             let is_repeat = log.journal == Journal::AbortedEarlier && text.contains(EXT4_READ_ONLY);
             if !is_repeat {
+                log.forget_survived_errors();
                 log.failure = Some(log.first_error().cloned().unwrap_or_else(line));
             }
             if log.journal == Journal::JustAborted {
@@ -245,6 +265,18 @@ mod tests {
         ]);
         assert_eq!(logs.cause("loop1").unwrap(), "EXT4-fs (loop1): shut down requested (2)");
         assert_eq!(logs.error("loop1"), None);
+    }
+
+    #[test]
+    fn an_error_that_was_survived_is_not_the_cause_of_a_later_failure() {
+        let survived = "2,1,1000000,-;EXT4-fs error (device sdb): survived\n";
+        let error = "2,2,9000000,-;EXT4-fs error (device sdb): fatal\n";
+        // A slow device can keep ext4 for long between its error and its giving up.
+        let read_only = "2,3,40000000,-;EXT4-fs (sdb): Remounting filesystem read-only\n";
+        let shutdown = "1,2,9000000,-;EXT4-fs (sdb): shut down requested (2)\n";
+        let cause = |records: &[&str]| logs(records).cause("sdb").unwrap().clone();
+        assert_eq!(cause(&[survived, shutdown]), "EXT4-fs (sdb): shut down requested (2)");
+        assert_eq!(cause(&[survived, error, read_only]), "EXT4-fs error (device sdb): fatal");
     }
 
     #[test]
