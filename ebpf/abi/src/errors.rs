@@ -41,6 +41,8 @@ pub struct ErrorKey {
 #[repr(C)]
 pub struct ErrorRecord {
     pub key: ErrorKey,
+    /// When the error has happened, in nanoseconds on `CLOCK_MONOTONIC`.
+    pub time: u64,
     pub task: Task,
     pub mount_ns: u32,
     /// The filesystem and the mount of the file or of the base.

@@ -12,7 +12,7 @@ use aya_ebpf::{
 use mountscope_abi::{ERROR_PATH_BYTES, ErrorKey, ErrorRecord, Field, error_state};
 
 use crate::shared::{
-    kernel::{Address, UserAddress, add, current_pid, entry, fresh},
+    kernel::{Address, UserAddress, add, current_pid, entry, fresh, now},
     output::Buffer,
     paths, task,
 };
@@ -73,7 +73,7 @@ pub fn count_writeback(key: &ErrorKey) {
     if !add_to_count(key) {
         let is_described = Buffer::with(|buffer| {
             let record = buffer.start::<ErrorRecord>();
-            (record.key, record.dev) = (*key, key.mount as u32);
+            (record.key, record.time, record.dev) = (*key, now(), key.mount as u32);
             send(buffer)
         });
         start_count(key, is_described);
@@ -101,7 +101,7 @@ fn describe(buffer: &mut Buffer, failure: &Failure) {
     let vfsmount = Address(failure.key.mount);
     let mount = vfsmount.container(Field::MountVfs);
     let record = buffer.start::<ErrorRecord>();
-    record.key = failure.key;
+    (record.key, record.time) = (failure.key, now());
     task::describe_current(&mut record.task);
     record.mount_ns = task::mount_ns().read(Field::MountNsInode);
     record.dev = mount.follow(Field::MountSuper).read(Field::SuperDev);

@@ -7,8 +7,9 @@ use mountscope_tests::{
     container::{Cgroup, Container, alone},
     eventually, faults,
     fuse::{self, Fuse, LOG},
-    mounts, run, wait_until,
+    mounts, processes, run, wait_until,
 };
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use super::{await_finding, holds_for, of_pod, shell, volume};
@@ -138,6 +139,73 @@ fn an_error_is_charged_without_a_lookup_in_a_failed_filesystem_unless_its_path_h
     assert!(after[0] > by_cat && after[1] <= by_daemon, "{after:?}");
     server.fail(fuse::LOOKUP, libc::EIO);
     assert_eq!(charged_for_reading("link/file"), bucket);
+}
+
+#[scenario(Needs(Symptoms), Matrix)]
+fn the_errors_of_a_filesystem_that_has_gone_are_charged_neither_to_its_parent_nor_to_its_successor()
+{
+    let sandbox = Sandbox::enter();
+    let parent = sandbox.path("parent");
+    let _disk = faults::mounted("ext4", &parent, "rw");
+    run(&["mount", "--make-shared", &parent]);
+    let [gone, repaired] = ["gone", "repaired"].map(|name| format!("{parent}/{name}"));
+    let disks = [&gone, &repaired].map(|target| faults::mounted("ext4", target, "rw"));
+    let script = "touch $0/ready; exec sleep infinity";
+    let follower =
+        shell(&format!("exec unshare --mount --propagation slave sh -c '{script}' {parent}"));
+    wait_until("its namespace", || fs::exists(format!("{parent}/ready")).unwrap());
+    let mut daemon = Daemon::start(&sandbox, &[]);
+
+    // The daemon then learns of the errors and of the changes together.
+    processes::stop(daemon.pid());
+    let mut file = fs::File::create(format!("{repaired}/file")).unwrap();
+    for target in [&gone, &repaired] {
+        faults::shut_down(target);
+        let script = format!("touch {target}/new");
+        repeat(&[], 5, &script);
+        repeat(&["nsenter", "--mount", "--target", &follower.pid().to_string()], 5, &script);
+    }
+    (0..5).for_each(|_| assert!(file.write(b"more").is_err()));
+    drop(file);
+    [&gone, &repaired].into_iter().for_each(mounts::unmount);
+    run(&["mount", &disks[1].device, &repaired]);
+    let fresh = sandbox.dir("fresh");
+    let server = Fuse::mount(&fresh);
+    server.fail(fuse::LOOKUP, libc::EUCLEAN);
+    repeat(&[], 1, &format!("cat {fresh}/file"));
+    daemon.signal(Signal::SIGCONT);
+
+    assert_eq!(error_in(&mut daemon, &["openat"], "EUCLEAN")["io_error"]["target"], fresh);
+    let others = daemon.events_of("io.error").into_iter();
+    let others = others.filter(|event| event["io_error"]["target"] != fresh);
+    assert_eq!(Vec::from_iter(others), [] as [Value; 0]);
+    assert_eq!(findings(&daemon), json!([]));
+}
+
+#[test]
+fn a_server_is_not_blamed_for_the_place_that_one_of_its_symlinks_leads_to() {
+    let sandbox = Sandbox::enter();
+    let [source, served, read_only, bucket] =
+        ["source", "served", "read-only", "bucket"].map(|name| sandbox.dir(name));
+    run(&["mount", "-t", "tmpfs", "-o", "ro", "memory", &read_only]);
+    let server = Fuse::mount(&bucket);
+    server.fail(fuse::LOOKUP, libc::EIO);
+    symlink(&read_only, format!("{source}/read-only")).unwrap();
+    symlink(&bucket, format!("{source}/bucket")).unwrap();
+    let mut daemon = Daemon::start(&sandbox, &[]);
+    // After a refusal the server is asked for the symlink. After an I/O error the kernel's cache must have it.
+    for (seconds, link, error) in [(0, "read-only", "EROFS"), (600, "bucket", "EIO")] {
+        let options = format!("entry_timeout={seconds},attr_timeout={seconds}");
+        run(&["bindfs", "-o", &options, &source, &served]);
+        repeat(&[], 5, &format!("touch {served}/{link}/new"));
+        let marker = format!("{bucket}/{error}");
+        repeat(&[], 1, &format!("cat {marker}"));
+        daemon.wait_for("io.error", |event| event["io_error"]["path"] == marker);
+        run(&["umount", "--lazy", &served]);
+    }
+    let events = daemon.events_of("io.error");
+    assert!(events.iter().all(|event| event["io_error"]["target"] == bucket), "{events:?}");
+    assert!(events.iter().any(|event| event["process"]["comm"] == "touch"), "{events:?}");
 }
 
 #[test]

@@ -96,7 +96,7 @@ struct Queue {
 
 /// Whether a walk looks at the names inside a mount.
 #[derive(Clone, Copy, Eq, PartialEq)]
-enum Entering {
+pub(crate) enum Entering {
     Yes,
     OnlyForCachedSymlink,
     No,
@@ -153,27 +153,21 @@ impl Locator {
 
     /// Follows a path, which may have `..` in it, until it enters a filesystem with a server. That is asked nothing.
     pub async fn as_far_as_is_local(&self, written: &Text, timeout: Duration) -> Text {
-        self.as_far_as_is_harmless(written, timeout, |_| false).await
+        let entering = |mount: &Mount| if mount.is_remote() { Entering::No } else { Entering::Yes };
+        self.as_far_as_allowed(written, timeout, entering).await
     }
 
-    /// The same, but a mount that `is_spared` is not entered either, unless the cache shows a symlink on the path.
-    pub async fn as_far_as_is_harmless(
+    /// The same, but `entering` decides for each mount.
+    pub(crate) async fn as_far_as_allowed(
         &self,
         written: &Text,
         timeout: Duration,
-        is_spared: impl Fn(&Mount) -> bool,
+        entering: impl Fn(&Mount) -> Entering,
     ) -> Text {
         let walk = Walk::along_any(written);
         let start = walk.path.clone();
-        let entering = |mount: &Mount| {
-            if mount.is_remote() || timeout.is_zero() {
-                Entering::No
-            } else if is_spared(mount) {
-                Entering::OnlyForCachedSymlink
-            } else {
-                Entering::Yes
-            }
-        };
+        let entering =
+            |mount: &Mount| if timeout.is_zero() { Entering::No } else { entering(mount) };
         self.walk(walk, &start, timeout, entering).await.path
     }
 

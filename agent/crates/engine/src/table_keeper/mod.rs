@@ -5,6 +5,7 @@
 //! failing, it replaces that source with `rescan`.
 
 mod origins;
+mod recent_mounts;
 
 use std::{
     collections::VecDeque,
@@ -21,7 +22,7 @@ use mountscope_model::{
 use mountscope_sys::clock::{Monotonic, Now};
 use tokio::sync::Notify;
 
-use self::origins::Origins;
+use self::{origins::Origins, recent_mounts::RecentMounts};
 use crate::sources::{
     Freshness, Mountinfo, Progress, Rescan, Source, SourceError, Throttle, Touched, cpu_time,
 };
@@ -41,6 +42,7 @@ pub struct Keeper {
     /// Wakes the event loop. `rescan` needs it if it has to take over.
     wake: Arc<Notify>,
     origins: Origins,
+    pub recent_mounts: RecentMounts,
     /// The last mounts of the filesystems that have left the table, oldest first, and when each did.
     /// A container may still have such a filesystem, and only this says where it came from.
     departures: VecDeque<(Arc<Mount>, Monotonic)>,
@@ -78,6 +80,7 @@ impl Keeper {
             mountinfo,
             wake,
             origins: Origins::default(),
+            recent_mounts: RecentMounts::default(),
             departures: VecDeque::new(),
             departures_from: Now::read().monotonic,
             stale: None,
@@ -203,6 +206,7 @@ impl Keeper {
     pub fn take_change(&mut self, now: Now) -> Option<(Change, Cause)> {
         let (change, cause) = self.table.take_change()?;
         self.origins.note_change(&change, &cause, now);
+        self.recent_mounts.note_change(&change, &cause, now);
         if let Change::Removed(entry) = &change
             && self.table.of_dev(entry.mount.dev).next().is_none()
         {

@@ -7,6 +7,7 @@ use mountscope_model::{
     event::{Process, Text},
     table::{Dev, path},
 };
+use mountscope_sys::clock::Monotonic;
 use nix::errno::Errno;
 
 use crate::probes::{
@@ -36,7 +37,10 @@ pub enum FailedOn {
     Unknown,
 }
 
-pub fn decode(bytes: &[u8], tasks: &mut impl Processes) -> Option<(ErrorKey, FailedCall)> {
+pub fn decode(
+    bytes: &[u8],
+    tasks: &mut impl Processes,
+) -> Option<(ErrorKey, Monotonic, FailedCall)> {
     let mut reader = Reader(bytes);
     let record: ErrorRecord = reader.take()?;
     let key = record.key;
@@ -67,7 +71,7 @@ pub fn decode(bytes: &[u8], tasks: &mut impl Processes) -> Option<(ErrorKey, Fai
             FailedOn::Known { dev, mount: Some(record.mount_id) }
         };
     }
-    Some((key, call))
+    Some((key, Monotonic::from_nanos(record.time), call))
 }
 
 #[cfg(test)]
@@ -101,7 +105,7 @@ mod tests {
                 ..Zeroable::zeroed()
             };
             let bytes = [bytes_of(&record), strings.as_bytes()].concat();
-            let (_, call) = decode(&bytes, &mut Anonymous).unwrap();
+            let (.., call) = decode(&bytes, &mut Anonymous).unwrap();
             assert_eq!((call.path, call.on), (Some(path.into()), on), "{strings:?}");
         }
     }

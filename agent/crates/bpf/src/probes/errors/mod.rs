@@ -10,7 +10,11 @@ use aya::{
 };
 use foldhash::HashMap;
 use mountscope_abi::{ErrorKey, Family, error_state};
-use mountscope_sys::{bpf::Plain, mapped_memory::Words};
+use mountscope_sys::{
+    bpf::Plain,
+    clock::{self, Monotonic},
+    mapped_memory::Words,
+};
 
 pub use self::decode::{FailedCall, FailedOn};
 use super::{
@@ -39,13 +43,23 @@ struct Known {
     order: u64,
     /// The count when it was last read.
     taken: Option<u64>,
+    /// None of the errors that have not been taken is older than this.
+    since: Monotonic,
+}
+
+/// Some equal errors.
+pub struct Counted {
+    pub call: Arc<FailedCall>,
+    pub count: u64,
+    /// None of them is older than this.
+    pub since: Monotonic,
 }
 
 /// What has failed since the errors were last taken.
 #[derive(Default)]
 pub struct NewErrors {
     /// In the order in which each first failed.
-    pub counted: Vec<(Arc<FailedCall>, u64)>,
+    pub counted: Vec<Counted>,
     /// How many more there was no room to count.
     pub lost: u64,
 }
@@ -109,21 +123,26 @@ impl ErrorCounter {
         }
         self.state.set(error_state::HAS_NEWS as usize, 0);
         while let Some(bytes) = self.records.next() {
-            if let Some((key, call)) = decode::decode(&bytes, &mut self.tasks) {
+            if let Some((key, since, call)) = decode::decode(&bytes, &mut self.tasks) {
                 self.described += 1;
                 self.known.entry(key).or_insert(Known {
                     call: call.into(),
                     order: self.described,
                     taken: None,
+                    since,
                 });
             }
         }
         let mut counted = BTreeMap::new();
-        self.known.retain(|key, Known { call, order, taken }| {
+        let now = clock::monotonic();
+        self.known.retain(|key, Known { call, order, taken, since }| {
             let count = self.counts.get(&Plain(*key), 0).unwrap_or(0);
             let before = taken.replace(count);
             let more = count.saturating_sub(before.unwrap_or(0));
-            counted.extend((more > 0).then(|| (*order, (call.clone(), more))));
+            if more > 0 {
+                let since = std::mem::replace(since, now);
+                counted.insert(*order, Counted { call: call.clone(), count: more, since });
+            }
             // A record is written a moment before its count begins, so a new key is given another chance.
             let is_over = more == 0 && before.is_some();
             if is_over {

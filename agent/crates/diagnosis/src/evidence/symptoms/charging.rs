@@ -1,18 +1,18 @@
 //! Traces each failed call to its mount, and leaves out the failures that say nothing of storage.
 //!
 //! A descriptor names its mount. A path is followed through its caller's mount table, and a worker looks for
-//! symlinks in the part that lies on local filesystems. No server is asked anything.
+//! symlinks on it. That happens a moment after the call, so an error is left out if its mount has changed meanwhile.
 
 use std::{collections::hash_map::Entry, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
-use mountscope_bpf::probes::errors::{ErrorCounter, FailedCall, FailedOn, NewErrors};
+use mountscope_bpf::probes::errors::{Counted, ErrorCounter, FailedCall, FailedOn, NewErrors};
 use mountscope_model::{
     event::{Errno, Event, FindingKind, IoError, Payload, Pod, Text},
     fstype::{Class, Driver, FsType},
     table::{Dev, Mount, Table, path},
 };
-use mountscope_sys::clock;
+use mountscope_sys::clock::{self, Monotonic};
 use tokio::time::Instant;
 
 use super::{errors::Charge, is_our_worker};
@@ -22,7 +22,7 @@ use crate::{
     health::Fault,
     why::{
         MountNamespace,
-        locate::{Locator, Tables},
+        locate::{Entering, Locator, Tables},
     },
 };
 
@@ -40,10 +40,10 @@ const OFTEN_UNSUPPORTED: [&str; 5] = ["link", "linkat", "symlink", "symlinkat", 
 
 pub struct Charger {
     counter: ErrorCounter,
-    /// What the lookups have found since `looked_up`: the table of each root, and the mount of each path below one.
+    /// What the lookups have found since `looked_up`: the table of each root, and where each path below one leads.
     tables: HashMap<u32, Option<Tables>>,
-    mounts: HashMap<(u32, Text), Option<Arc<Mount>>>,
-    looked_up: Instant,
+    paths: HashMap<(u32, Text), Text>,
+    looked_up: Monotonic,
     /// When each filesystem was last asked because of its errors.
     asked: HashMap<Dev, Instant>,
 }
@@ -82,11 +82,11 @@ fn meaning(errno: Errno, syscall: Option<&str>, fs_type: FsType, is_writable: bo
 
 impl Charger {
     pub fn new(counter: ErrorCounter) -> Self {
-        let looked_up = Instant::now();
+        let looked_up = clock::monotonic();
         Self {
             counter,
             tables: HashMap::default(),
-            mounts: HashMap::default(),
+            paths: HashMap::default(),
             looked_up,
             asked: HashMap::default(),
         }
@@ -95,29 +95,32 @@ impl Charger {
     /// Takes the new errors, and gives each to the evidence and to the stream.
     pub async fn charge_new(&mut self, diagnosis: &Diagnosis) {
         let NewErrors { mut counted, lost } = self.counter.take();
-        counted.retain(|(call, _)| !call.process.as_deref().is_some_and(is_our_worker));
+        counted.retain(|Counted { call, .. }| !call.process.as_deref().is_some_and(is_our_worker));
         if counted.is_empty() && lost == 0 {
             return;
         }
         // A filesystem can fail a call as soon as it is mounted.
         diagnosis.engine.recent_table(|_| ());
         diagnosis.look_at_changes().await;
-        if self.looked_up.elapsed() >= LOOKUP_LASTS {
+        let now = clock::monotonic();
+        if now - self.looked_up >= LOOKUP_LASTS
+            || !diagnosis.engine.mounted_or_unmounted_since(self.looked_up).is_empty()
+        {
             self.tables.clear();
-            self.mounts.clear();
+            self.paths.clear();
             self.asked.retain(|_, asked| asked.elapsed() < LOOK_PAUSE);
-            self.looked_up = Instant::now();
+            self.looked_up = now;
         }
         let deadline = Instant::now() + LOOKUP_TIMEOUT;
         let mut events = Vec::new();
-        for (call, count) in counted {
+        for Counted { call, count, since } in counted {
             let pod = diagnosis
                 .engine
                 .names()
                 .workload_in(call.process.as_ref().and_then(|process| process.cgroup.as_ref()))
                 .pod;
             if let Some((dev, used)) =
-                self.find_mount(&call, pod.as_ref(), diagnosis, deadline).await
+                self.find_mount(&call, since, pod.as_ref(), diagnosis, deadline).await
             {
                 events.extend(self.charge(call, count, dev, used, pod.as_ref(), diagnosis));
             }
@@ -128,6 +131,7 @@ impl Charger {
     async fn find_mount(
         &mut self,
         call: &FailedCall,
+        since: Monotonic,
         pod: Option<&Pod>,
         diagnosis: &Diagnosis,
         deadline: Instant,
@@ -135,12 +139,15 @@ impl Charger {
         let (dev, id, own) = match call.on {
             FailedOn::Known { dev, mount } => (dev, mount, None),
             FailedOn::Path { root } => {
-                let own = self.follow(call, root, diagnosis, deadline).await?;
+                let own = self.follow(call, root, since, diagnosis, deadline).await?;
                 (own.dev, Some(own.id), Some(own))
             }
             FailedOn::Unknown => return None,
         };
         let containers = diagnosis.containers.latest();
+        if !containers.has(dev) && is_mounted_afresh(dev, since, diagnosis) {
+            return None;
+        }
         let used = diagnosis.engine.last_table(|home| {
             let mounts = AllMounts { home, containers: &containers };
             let used = mounts.identify(dev, id, pod);
@@ -153,11 +160,12 @@ impl Charger {
         Some((dev, used))
     }
 
-    /// The mount that a failed call's path leads to, from the root of the mount `root`.
+    /// The mount that a failed call's path has led to, from the root of the mount `root`.
     async fn follow(
         &mut self,
         call: &FailedCall,
         root: u32,
+        since: Monotonic,
         diagnosis: &Diagnosis,
         deadline: Instant,
     ) -> Option<Arc<Mount>> {
@@ -166,31 +174,26 @@ impl Charger {
         if call.errno == Errno::EROFS && !may_be_writable(call, written, diagnosis) {
             return None;
         }
-        if let Some(known) = self.mounts.get(&(root, written.clone())) {
-            return known.clone();
-        }
         let tables = match self.tables.entry(root) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => new.insert(tables_of(call, root, diagnosis, deadline).await),
         };
-        let tables = tables.clone()?;
-        let locator = Locator::new(tables.clone(), diagnosis.workers.clone());
-        // A lookup in a sick filesystem is slow, and would fail the unmount with which its repair begins. It is not
-        // needed either, since the call has left any symlink that it followed in the kernel's cache.
-        let is_sick = |mount: &Mount| {
-            let is_grave = |fault: &Fault| fault.is_failure() || !fault.allows_lookups();
-            let verdict = diagnosis.checker.known_fault(mount);
-            verdict.is_some_and(|verdict| verdict.faults.iter().any(is_grave))
+        let tables = tables.as_ref()?;
+        let path = match self.paths.entry((root, written.clone())) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let locator = Locator::new(tables.clone(), diagnosis.workers.clone());
+                let timeout = deadline.saturating_duration_since(Instant::now());
+                let entering = |mount: &Mount| entering(mount, call.errno, diagnosis);
+                new.insert(locator.as_far_as_allowed(written, timeout, entering).await)
+            }
         };
-        let timeout = deadline.saturating_duration_since(Instant::now());
-        let path = locator.as_far_as_is_harmless(written, timeout, is_sick).await;
-        let containing = |table: &Table| table.containing(&path).map(|entry| entry.mount.clone());
-        let mount = match &tables {
+        let containing = |table: &Table| table.containing(path).map(|entry| entry.mount.clone());
+        let mount = match tables {
             Tables::Kept(engine) => engine.last_table(containing),
             Tables::JustRead(table, _) => containing(table),
         };
-        self.mounts.insert((root, written.clone()), mount.clone());
-        mount
+        mount.filter(|_| !has_changed_under(path, tables, since, diagnosis))
     }
 
     fn charge(
@@ -253,6 +256,58 @@ impl Charger {
             .add(Charge { call, count, dev, directory: used.directory, kind, is_telling }, now);
         Some(event)
     }
+}
+
+/// How far a worker may go into a mount, to find the symlinks on the path of a call that has failed with `errno`.
+///
+/// A lookup in a sick filesystem is slow, and would fail the unmount with which its repair begins. It is not needed
+/// either, since the call has left any symlink that it followed in the kernel's cache. A server can have names dropped
+/// from there at once. So it is asked if the error is a refusal, which shows that it answers, until one proves its own.
+fn entering(mount: &Mount, errno: Errno, diagnosis: &Diagnosis) -> Entering {
+    let is_grave = |fault: &Fault| fault.is_failure() || !fault.allows_lookups();
+    let verdict = diagnosis.checker.known_fault(mount);
+    let is_sick = verdict.is_some_and(|verdict| verdict.faults.iter().any(is_grave));
+    let may_be_asked = || {
+        let errors = &diagnosis.symptoms.lock().errors.filesystems;
+        matches!(errno, Errno::EROFS | Errno::ENOSPC | Errno::EDQUOT)
+            && errors.get(&mount.dev).is_none_or(|errors| errors.programs.is_empty())
+    };
+    match (mount.is_remote(), is_sick) {
+        (true, true) => Entering::No,
+        (false, false) => Entering::Yes,
+        (true, false) if may_be_asked() => Entering::Yes,
+        _ => Entering::OnlyForCachedSymlink,
+    }
+}
+
+/// Whether a mount on a path has come or gone after this time, in the home namespace or by propagation from there.
+fn has_changed_under(
+    path: &Text,
+    tables: &Tables,
+    since: Monotonic,
+    diagnosis: &Diagnosis,
+) -> bool {
+    let changed = diagnosis.engine.mounted_or_unmounted_since(since);
+    let is_on_path = |target: &Text| path::is_at_or_under(path, target);
+    changed.iter().any(|mount| match tables {
+        Tables::Kept(_) => is_on_path(&mount.target),
+        Tables::JustRead(table, _) => diagnosis.engine.last_table(|home| {
+            let copies =
+                home.parent_of(mount).map(|parent| table.propagated_paths(parent, &mount.target));
+            copies.into_iter().flatten().any(|copy| is_on_path(&copy.path))
+        }),
+    })
+}
+
+/// Whether a filesystem is in the home namespace only by mounts that were made after this time. It is then a new
+/// one on the same device, which has nothing to do with earlier errors.
+fn is_mounted_afresh(dev: Dev, since: Monotonic, diagnosis: &Diagnosis) -> bool {
+    let mut changed = diagnosis.engine.mounted_or_unmounted_since(since);
+    changed.retain(|mount| mount.dev == dev);
+    let is_new = |uid| changed.iter().any(|mount| mount.uid == uid);
+    diagnosis
+        .engine
+        .last_table(|home| home.of_dev(dev).next().is_some() && home.of_dev(dev).all(is_new))
 }
 
 /// Whether the mount that a path lies in, by its text alone, is known to say `rw`.

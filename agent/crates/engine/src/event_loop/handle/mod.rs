@@ -241,6 +241,11 @@ impl Handle {
         self.lock().keeper.departures_since(since)
     }
 
+    /// The mounts that have come or gone after this time, which must be a recent one.
+    pub fn mounted_or_unmounted_since(&self, since: Monotonic) -> Vec<Arc<Mount>> {
+        self.lock().keeper.recent_mounts.since(since)
+    }
+
     /// Whether the table is known not to have had this filesystem since this time.
     pub fn has_never_had(&self, dev: Dev, since: Monotonic) -> bool {
         self.lock().keeper.has_never_had(dev, since)
